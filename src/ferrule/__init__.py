@@ -1,0 +1,1 @@
+"""Ferrule, an LLM inference server."""

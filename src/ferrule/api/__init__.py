@@ -1,0 +1,1 @@
+"""HTTP: the OpenAI and native routes."""

@@ -1,0 +1,1 @@
+"""Executors: they run a program over a step."""

@@ -1,0 +1,25 @@
+"""The errors that users can cause. Each holds a sentence that is fit to show them."""
+
+
+class FerruleError(Exception):
+    """Base of every error that is the caller's to fix, as opposed to a bug of ours."""
+
+
+class StartError(FerruleError):
+    """The model, the settings or the machine do not allow a start."""
+
+
+class BadRequest(FerruleError, ValueError):
+    """A request that cannot be served as it stands. The message names the field."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(f"{field}: {message}" if field else message)
+        self.field = field
+
+
+class Overloaded(FerruleError):
+    """The queue is full. The same request may succeed later."""
+
+
+class Unavailable(FerruleError):
+    """The engine is shutting down, or its worker cannot be restarted."""

@@ -1,0 +1,82 @@
+"""What the front end and the worker say to each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ferrule.core.plan import Plan
+from ferrule.core.request import Request
+from ferrule.core.step import Score
+
+
+class Submit(Struct, tag=True, array_like=True):
+    """Start a sequence, or carry on with one that a dead worker had begun."""
+
+    sequence_id: int  # never reused while the worker lives
+    request: Request
+    choice: int = 0
+    output: list[int] = []
+
+
+class Abort(Struct, tag=True, array_like=True):
+    """Drop a sequence, in whatever state. No Update follows. An unknown id is ignored."""
+
+    sequence_id: int
+
+
+class Flush(Struct, tag=True, array_like=True):
+    """Forget every cached page that no sequence uses."""
+
+
+Event = Submit | Abort | Flush
+
+
+class Finish(Struct, frozen=True, array_like=True):
+    """Why a sequence ended."""
+
+    kind: Literal["stop", "length", "abort", "error"]
+    matched: int | str | None = None  # the stop token, or the stop string
+    message: str | None = None
+
+
+class Update(Struct, array_like=True):
+    """What one step added to a sequence. A stop token is part of `tokens`."""
+
+    sequence_id: int
+    tokens: list[int] = []
+    scores: list[Score] = []
+    prompt_scores: list[Score] = []  # in order from Logprobs.prompt_start, each position once
+    cached_tokens: int = 0  # of the prompt, found in the cache when first admitted
+    preemptions: int = 0  # so far
+    finish: Finish | None = None
+
+
+class Load(Struct, frozen=True, array_like=True):
+    """The scheduler's state, for logs and metrics."""
+
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0  # held by sequences, or by a step in flight
+    cached_pages: int = 0  # held by the cache alone
+    preemptions: int = 0  # since the worker started
+
+
+class Report(Struct, tag=True, array_like=True):
+    """Sent after each step, and whenever the load changes without one."""
+
+    updates: list[Update]
+    load: Load
+    admitted: list[int] = []  # sequences that left the queue for the first time
+
+
+class Ready(Struct, tag=True):
+    """The weights are loaded and the worker takes events."""
+
+    plan: Plan
+    backend: str  # the executor and its kernels, as the start-up log names them
+
+
+class Failed(Struct, tag=True):
+    """The worker could not start, and exits."""
+
+    message: str

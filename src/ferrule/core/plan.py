@@ -1,0 +1,55 @@
+"""The Plan: every size and limit, fixed at start. Buffers and the scheduler both read it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+KvType = Literal["bfloat16", "float16", "float32", "fp8_e4m3"]
+KV_ELEMENT_BYTES: dict[KvType, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8_e4m3": 1}
+
+
+class KvLayout(Struct, frozen=True):
+    """The shape of the cache. A page holds `page_size` slots of every layer."""
+
+    layers: int
+    heads: int
+    key_dim: int
+    value_dim: int  # 0 in a latent cache, whose values are the front of its keys
+    element: KvType = "bfloat16"
+    page_size: int = 16
+
+    @property
+    def token_bytes(self) -> int:
+        width = self.heads * (self.key_dim + self.value_dim)
+        return self.layers * width * KV_ELEMENT_BYTES[self.element]
+
+    @property
+    def page_bytes(self) -> int:
+        return self.page_size * self.token_bytes
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+
+class Vocab(Struct, frozen=True):
+    """Ids below `config_size` can be read; only those below `tokenizer_size` are sampled."""
+
+    config_size: int
+    tokenizer_size: int
+
+
+class Plan(Struct, frozen=True):
+    kv: KvLayout
+    vocab: Vocab
+    pages: int  # in the pool; always enough for one sequence of the full context length
+    context_length: int  # the most tokens in a sequence, prompt and output together
+    seats: int  # the most sequences that run at once
+    step_rows: int  # the most tokens that one step computes; at least `seats`
+    prefill_rows: int  # the most of those that go to prompts; at most `step_rows`
+    logit_rows: int  # the most rows that get logits in a step; at least `seats`
+    set_by: dict[str, str] = {}  # for each limit above, the flag or fact that bounds it
+    memory_bytes: dict[str, int] = {}  # by part: weights, KV pool, activations, ...
+
+    @property
+    def pages_per_seat(self) -> int:
+        return self.kv.pages_for(self.context_length)

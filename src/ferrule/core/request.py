@@ -1,0 +1,53 @@
+"""A parsed request: every value in it is in range, so nothing further in checks again."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+MAX_TOP_LOGPROBS = 128
+"""The most alternatives, and the most named tokens, that a request may score at a position."""
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How logits become a token. The stages apply in the order of the fields."""
+
+    # Penalties count output tokens only.
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    temperature: float = 0.0  # exactly 0 is greedy; otherwise at least 1e-6
+    # The three filters each look at the whole distribution, and a token must pass them all.
+    top_k: int = 0  # 0 is off; otherwise below the size of the vocabulary
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # in [0, 2**64)
+
+
+class Logprobs(Struct, frozen=True, omit_defaults=True):
+    """Which logprobs to report. Output tokens are always scored."""
+
+    top: int = 0
+    token_ids: tuple[int, ...] = ()  # scored at every position
+    prompt_start: int | None = None  # the first prompt position to score, 1 or more
+
+
+class Grammar(Struct, frozen=True):
+    """A constraint on the output, as llguidance's grammar text."""
+
+    source: str
+    kind: Literal["json_schema", "regex", "ebnf", "structural_tag", "tools"]
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """What a client asked for. Prompt and output together fit the plan's context length."""
+
+    prompt: list[int]  # never empty
+    max_new_tokens: int  # 0 computes the prompt and samples nothing
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()  # with the model's end tokens, unless ignored
+    min_new_tokens: int = 0  # no stop token is sampled before the output is this long
+    logprobs: Logprobs | None = None
+    grammar: Grammar | None = None
+    priority: int = 0  # higher goes first
+    cache_salt: str = ""  # requests share cached pages only when their salts are equal

@@ -1,0 +1,68 @@
+"""What the scheduler and an executor say to each other: a Step goes in, an Outcome comes out."""
+
+from msgspec import Struct
+
+from ferrule.core.request import Request
+
+
+class Admit(Struct):
+    """A sequence takes a seat: the executor's row of state for it. Any earlier state is dropped."""
+
+    seat: int
+    request: Request
+    choice: int  # which of the request's `n` sequences this is; part of the sampler's key
+    output: list[int]  # tokens generated before a pre-emption or a restart
+    cached: int  # leading tokens whose KV is already in the pages of its first Run
+
+
+class Run(Struct):
+    """One sequence's share of a step: compute its next `rows` tokens.
+
+    The executor knows the tokens. It got them from the Admit, or sampled them itself in an
+    earlier step, so a Run can be built before that step's Outcome has arrived.
+    """
+
+    seat: int
+    sequence_id: int
+    rows: int
+    pages: list[int] = []  # appended to the seat's page table
+    sample: bool = False  # the last row is the newest known token: sample the one after it
+    # Rows [score_from, score_from + scored) of this run each score the prompt token after them.
+    score_from: int = 0
+    scored: int = 0
+
+    @property
+    def logit_rows(self) -> int:
+        return self.scored + self.sample
+
+
+class Step(Struct):
+    """One ragged batch. Executors run steps in order; a seat has at most one Run in each."""
+
+    admits: list[Admit]
+    runs: list[Run]
+
+
+class Score(Struct, array_like=True):
+    """The logprobs at one position. All are finite: an impossible token gets FLOOR_LOGPROB."""
+
+    logprob: float
+    top: list[tuple[int, float]] = []  # (token id, logprob), most likely first
+    named: list[float] = []  # aligned with Logprobs.token_ids
+
+
+FLOOR_LOGPROB = -9999.0
+
+
+class Result(Struct):
+    """What one Run gave."""
+
+    tokens: list[int] = []  # sampled; one for a Run that samples
+    scores: list[Score] = []  # aligned with tokens, when the request wants logprobs
+    prompt_scores: list[Score] = []  # one for each scored row
+    fault: str | None = None  # the run's values were not finite: ignore the rest, cache nothing
+
+
+class Outcome(Struct):
+    results: list[Result]  # aligned with Step.runs
+    seconds: float  # how long the executor worked on the step

@@ -1,0 +1,1 @@
+"""The engine that users call: parsing, worker supervision and replay."""

@@ -1,0 +1,1 @@
+"""Settings and a program in, a Plan out."""

@@ -1,0 +1,1 @@
+"""Text in and out: tokenizer, chat templates, detokenizer, stop strings, grammars, parsers."""

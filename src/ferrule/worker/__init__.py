@@ -1,0 +1,1 @@
+"""The engine process, which joins the scheduler to an executor."""
