@@ -1,0 +1,21 @@
+"""Reads a model's config.json."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ferrule.core.errors import StartError
+from ferrule.core.files import read_json
+
+
+def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
+    """The config's keys, under those of `overrides`, which is a JSON object."""
+    if not (folder / "config.json").is_file():
+        raise StartError(f"{folder} has no config.json, so it is not a model's folder.")
+    try:
+        changes = json.loads(overrides)
+    except json.JSONDecodeError:
+        changes = None
+    if not isinstance(changes, dict):
+        raise StartError(f"--json-model-override-args must be a JSON object, not {overrides!r}.")
+    return read_json(folder / "config.json") | changes

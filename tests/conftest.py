@@ -1,0 +1,26 @@
+"""Model folders that tests share."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.support.checkpoints import write_llama
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The real SmolLM2-135M-Instruct."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(smollm, tmp_path_factory):
+    """A random two-layer Llama with SmolLM2's tokenizer, template and end tokens."""
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    write_llama(folder, vocab_size=49152, bos_token_id=1, eos_token_id=2)
+    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        shutil.copyfile(smollm / name, folder / name)
+    return folder
