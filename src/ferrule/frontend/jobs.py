@@ -1,0 +1,58 @@
+"""What callers hand to the Service, and what they get back."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ferrule.core.messages import Finish
+from ferrule.core.request import Request
+from ferrule.core.step import Score
+
+
+class TextOptions(Struct, frozen=True):
+    """How a sequence's tokens become text."""
+
+    stop: tuple[str, ...] = ()
+    no_stop_trim: bool = False  # keep the stop string, or the stop token's text
+    skip_special_tokens: bool = True
+    keep_special: frozenset[int] = frozenset()  # token ids that are written out all the same
+
+
+class Job(Struct, frozen=True):
+    """One sequence to generate. The `n` choices of a request share its id and its Request."""
+
+    request_id: str
+    request: Request
+    choice: int = 0
+    text: TextOptions = TextOptions()
+
+
+class Delta(Struct):
+    """What one sequence has added since its last Delta. The counts are totals so far."""
+
+    index: int  # the job's place in its group
+    text: str = ""
+    token_ids: list[int] = []  # ends with the stop token, or the token that ended a stop string
+    scores: list[Score] = []  # aligned with token_ids, when the request wants logprobs
+    prompt_scores: list[Score] = []  # all of them, in the sequence's first Delta
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0
+    finish: Finish | None = None  # set in the sequence's last Delta
+
+
+Latency = Literal["queue", "first_token", "inter_token", "end_to_end"]
+
+
+class Stats(Struct):
+    """Totals since the Service started. They carry over a worker's restart."""
+
+    sequences: int = 0  # that have ended, in whatever way
+    aborts: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    restarts: int = 0
+    tokens_per_s: float = 0.0  # over the last --decode-log-interval steps; 0 when idle
