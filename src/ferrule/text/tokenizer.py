@@ -1,0 +1,179 @@
+"""Turns text into token ids and back, from a folder's tokenizer.json and tokenizer_config.json."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from ferrule.core.errors import BadRequest, StartError
+from ferrule.core.files import read_json, read_text
+
+# Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    """The JSON object in a file that a checkpoint may leave out."""
+    return read_json(path) if path.exists() else {}
+
+
+def check_unicode(text: str, field: str | None) -> None:
+    """Refuse half of a surrogate pair, which JSON can spell and UTF-8 cannot."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRequest(
+            f"\\u{ord(text[error.start]):04x} is half of a surrogate pair. Send valid Unicode.",
+            field,
+        ) from None
+
+
+class Tokenizer:
+    """A byte-level BPE or SentencePiece tokenizer. Any number of threads may share one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = read_optional(folder / "tokenizer_config.json")
+        self.backend = _load_backend(folder / "tokenizer.json")
+        self.named_tokens = _named_tokens(folder, self.config)
+        """Such as {"bos_token": "<s>"}: the variables that a chat template sees."""
+        self._add_configured_tokens()
+
+        added = self.backend.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {token.content: id_ for id_, token in added.items()}
+        named = {self.token_id(text) for text in self.named_tokens.values()}
+        self.special_ids = frozenset(i for i, token in added.items() if token.special or i in named)
+        """What `skip_special_tokens` leaves out."""
+        self.size: int = max(self.backend.get_vocab(with_added_tokens=True).values(), default=0) + 1
+        """One more than the largest id. A model's own vocabulary is often larger."""
+        self._read_decoder()
+
+    def _add_configured_tokens(self) -> None:
+        """Some checkpoints list tokens in tokenizer_config.json that tokenizer.json lacks."""
+        known = self.backend.get_added_tokens_decoder()
+        try:
+            listed = {int(i): v for i, v in (self.config.get("added_tokens_decoder") or {}).items()}
+            tokens = [
+                tokenizers.AddedToken(v["content"], **{k: v[k] for k in _TOKEN_FLAGS if k in v})
+                for i, v in sorted(listed.items())
+                if i not in known
+            ]
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise StartError(
+                f"added_tokens_decoder in {self.folder / 'tokenizer_config.json'} must map "
+                'token ids to objects with a "content".'
+            ) from None
+        contents = {token.content for token in (*known.values(), *tokens)}
+        tokens += [
+            tokenizers.AddedToken(text, special=True, normalized=False)
+            for text in self.named_tokens.values()
+            if text not in contents and self.token_id(text) is not None
+        ]
+        if tokens:
+            self.backend.add_tokens(tokens)
+
+    def _read_decoder(self) -> None:
+        """Learn how a token spells its bytes, so that decoding can go one token at a time."""
+        decoder = self.backend.decoder
+        described = json.loads(decoder.__getstate__()) if decoder else {"type": "no"}
+        self._byte_level = self._byte_fallback = False
+        self._replacements: list[tuple[str, str]] = []
+        self.strips_first_space = False
+        """SentencePiece puts a space before a text, which decoding takes off again."""
+        for stage in described.get("decoders", [described]):
+            match stage:
+                case {"type": "ByteLevel"}:
+                    self._byte_level = True
+                case {"type": "ByteFallback"}:
+                    self._byte_fallback = True
+                case {"type": "Replace", "pattern": {"String": old}, "content": new}:
+                    self._replacements.append((old, new))
+                case {"type": "Metaspace", "replacement": old, "prepend_scheme": scheme}:
+                    self._replacements.append((old, " "))
+                    self.strips_first_space = scheme != "never"
+                case {"type": "Strip", "content": " ", "start": 0 | 1 as start, "stop": 0}:
+                    self.strips_first_space = start == 1
+                case {"type": "Fuse"}:
+                    pass
+                case _:
+                    raise StartError(
+                        f"{self.folder / 'tokenizer.json'} has {stage['type']} decoder. "
+                        "Only byte-level BPE and SentencePiece tokenizers are supported."
+                    )
+
+    def encode(self, text: str, add_special_tokens: bool = True, field: str = "text") -> list[int]:
+        """The ids of `text`. Pass False for a rendered chat: its template writes the start token.
+
+        Other threads run meanwhile. `field` names the text in an error.
+        """
+        check_unicode(text, field)
+        # The batch call releases the GIL, and the fast one leaves out offsets.
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """The text of a whole sequence, with U+FFFD for bytes that are not UTF-8."""
+        skipped = self.special_ids if skip_special_tokens else ()
+        data = b"".join([self.token_bytes(i) for i in token_ids if i not in skipped])
+        text = data.decode(errors="replace")
+        return text.removeprefix(" ") if self.strips_first_space else text
+
+    def token_id(self, token: str) -> int | None:
+        """The id of the token with this very spelling, such as "<|im_end|>"."""
+        found: int | None = self.backend.token_to_id(token)
+        return found
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text. An id that the tokenizer lacks adds nothing."""
+        token: str | None = self.backend.id_to_token(token_id) if token_id < self.size else None
+        if token is None:
+            return b""
+        if self._byte_level and token not in self.added_tokens:
+            try:
+                return bytes([_BYTE_OF_CHAR[char] for char in token])
+            except KeyError:
+                return token.encode()
+        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        for old, new in self._replacements:
+            token = token.replace(old, new)
+        return token.encode()
+
+    def token_text(self, token_id: int) -> str:
+        """The token as logprobs show it: with its leading space, and U+FFFD for a partial one."""
+        return self.token_bytes(token_id).decode(errors="replace")
+
+
+def _load_backend(path: Path) -> Any:
+    if not path.exists():
+        raise StartError(
+            f"{path.parent} has no tokenizer.json. Name a folder or model that has one with "
+            "--tokenizer-path, or send token ids and pass --skip-tokenizer-init."
+        )
+    text = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library has no narrower type
+        raise StartError(f"{path} is not a valid tokenizer: {error}.") from None
+    # Training scripts leave these in the file, and they would cut or pad prompts in silence.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _named_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    if "added_tokens_decoder" not in config:  # the older layout
+        config = config | read_optional(folder / "special_tokens_map.json")
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        config = config | extra
+    texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in config.items()}
+    return {k: v for k, v in texts.items() if k.endswith("_token") and isinstance(v, str)}
