@@ -6,7 +6,18 @@ from msgspec import Struct
 
 from ferrule.core.plan import Plan
 from ferrule.core.request import Request
+from ferrule.core.settings import Settings
 from ferrule.core.step import Score
+
+
+class Start(Struct, tag=True, array_like=True):
+    """The first message to a worker. It answers with Ready or Failed."""
+
+    settings: Settings
+    folder: str
+    tokenizer_folder: str | None  # this and the next are None with --skip-tokenizer-init
+    tokenizer_size: int | None
+    end_tokens: frozenset[int]
 
 
 class Submit(Struct, tag=True, array_like=True):
@@ -69,14 +80,14 @@ class Report(Struct, tag=True, array_like=True):
     admitted: list[int] = []  # sequences that left the queue for the first time
 
 
-class Ready(Struct, tag=True):
+class Ready(Struct, tag=True, array_like=True):
     """The weights are loaded and the worker takes events."""
 
     plan: Plan
     backend: str  # the executor and its kernels, as the start-up log names them
 
 
-class Failed(Struct, tag=True):
+class Failed(Struct, tag=True, array_like=True):
     """The worker could not start, and exits."""
 
     message: str

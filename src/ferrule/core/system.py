@@ -53,6 +53,19 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
 
 
+def anonymous_file(size_bytes: int) -> int:
+    """A descriptor to map here and in a child. On Linux it needs no writable folder."""
+    if sys.platform == "linux":
+        descriptor = os.memfd_create("ferrule")
+    else:
+        import tempfile
+
+        descriptor, path = tempfile.mkstemp()
+        os.unlink(path)
+    os.ftruncate(descriptor, size_bytes)
+    return descriptor
+
+
 def raise_open_file_limit() -> None:
     """Each client takes a descriptor, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -1,0 +1,74 @@
+"""The link between the front end and the worker: msgpack frames on an inherited socket pair.
+
+The pair has no address, so no other process can reach it. The worker may block on a write; the
+front end never does, and always reads, so a full buffer cannot deadlock them.
+"""
+
+import select
+import socket
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from ferrule.core.messages import Event, Start
+
+HEADER_BYTES = 4
+_encoder = msgpack.Encoder()
+
+
+def frame(message: Struct) -> bytes:
+    body = _encoder.encode(message)
+    return len(body).to_bytes(HEADER_BYTES) + body
+
+
+class FrameReader:
+    """Turns bytes, however they were cut, back into messages of the given types."""
+
+    def __init__(self, types: Any) -> None:
+        self._decode = msgpack.Decoder(types).decode
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        buffer = self._buffer
+        buffer += data
+        messages = []
+        while len(buffer) > HEADER_BYTES:
+            end = HEADER_BYTES + int.from_bytes(buffer[:HEADER_BYTES])
+            if len(buffer) < end:
+                break
+            messages.append(self._decode(buffer[HEADER_BYTES:end]))
+            del buffer[:end]
+        return messages
+
+
+class Link:
+    """The worker's end. Raises ConnectionError once the front end has gone."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._frames = FrameReader(Start | Event)
+        self._alarm, self._bell = socket.socketpair()
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+        self._poll.register(self._alarm, select.POLLIN)
+
+    def send(self, message: Struct) -> None:
+        self._connection.sendall(frame(message))
+
+    def receive(self, wait: bool) -> list[Any]:
+        """The messages that have arrived. With `wait`, sleep until one does, or until `wake`."""
+        messages: list[Any] = []
+        woken = False
+        while ready := self._poll.poll(None if wait and not (messages or woken) else 0):
+            for descriptor, _ in ready:
+                if descriptor == self._alarm.fileno():
+                    woken = bool(self._alarm.recv(4096))
+                elif data := self._connection.recv(1 << 16):
+                    messages += self._frames.feed(data)
+                else:
+                    raise ConnectionError("the front end closed the link")
+        return messages
+
+    def wake(self) -> None:
+        """End the current or the next wait. Any thread may call this."""
+        self._bell.send(b"\0")
