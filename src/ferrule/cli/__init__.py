@@ -1,1 +1,1 @@
-"""The command line: one file a command."""
+"""The `ferrule` command: one file a command, and the parser that they share."""

@@ -1,60 +1,286 @@
-"""Every setting of a server. A field's name is its flag, with underscores for dashes."""
+"""Every setting of a server. A field's name is its flag, with underscores for dashes.
 
-from typing import Literal
+A field is the whole declaration: the parser, the Engine's keywords and docs/flags.md read it.
+"""
 
-from msgspec import Struct
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args
+
+from msgspec import NODEFAULT, Struct, structs
+
+from ferrule.core.errors import StartError
+from ferrule.core.flags import Flag, as_text, dashed, either, is_off, quoted, resolve
+from ferrule.core.sglang_flags import (
+    IGNORED_VARIABLES,
+    REFUSED_VARIABLES,
+    SGLANG_FLAGS,
+    VARIABLE_PREFIXES,
+)
+
+logger = logging.getLogger("ferrule")
+
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+
+_model = partial(Flag, "The model")
+_scheduling = partial(Flag, "Memory and scheduling")
+_requests = partial(Flag, "Requests")
+_http = partial(Flag, "HTTP")
+_logs = partial(Flag, "Logs")
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    # The model
-    model_path: str
-    tokenizer_path: str | None = None
-    served_model_name: str | None = None
-    revision: str | None = None
-    download_dir: str | None = None
-    load_format: Literal["auto", "dummy"] = "auto"
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    context_length: int | None = None
-    json_model_override_args: str = "{}"
-    skip_tokenizer_init: bool = False
+    model_path: Annotated[
+        str, _model("A folder, or a name on the Hugging Face Hub.", aliases=("model",), form="path")
+    ]
+    tokenizer_path: Annotated[
+        str | None, _model("Where the tokenizer is, if not with the model.", form="path")
+    ] = None
+    served_model_name: Annotated[
+        str | None, _model("The model's name in the API, if not its path.")
+    ] = None
+    revision: Annotated[str | None, _model("A branch, tag or commit on the Hub.")] = None
+    download_dir: Annotated[
+        str | None, _model("Where downloads go, if not to the Hub's cache.", form="path")
+    ] = None
+    load_format: Annotated[
+        Literal["auto", "dummy"],
+        _model(
+            "auto reads safetensors; dummy makes random weights.",
+            synonyms={"safetensors": "auto"},
+            tuning_values=("fastsafetensors", "runai_streamer", "layered"),
+            in_sglang="Also reads pt, gguf and other formats.",
+        ),
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        _model(
+            "The type of the weights; auto follows the checkpoint.",
+            synonyms={"half": "float16", "float": "float32"},
+        ),
+    ] = "auto"
+    context_length: Annotated[
+        int | None, _model("The most tokens in a prompt and its output, if not the model's own.")
+    ] = None
+    json_model_override_args: Annotated[
+        str, _model("Keys that replace those in config.json.", form="json")
+    ] = "{}"
+    skip_tokenizer_init: Annotated[
+        bool, _model("Load no tokenizer: token ids in, token ids out.")
+    ] = False
 
-    # Memory and scheduling
-    cpu_threads: int | None = None
-    mem_fraction_static: float | None = None
-    max_total_tokens: int | None = None
-    max_running_requests: int | None = None
-    max_queued_requests: int = 8192
-    chunked_prefill_size: int | None = None  # -1: as large as --max-prefill-tokens
-    max_prefill_tokens: int = 16384
-    schedule_policy: Literal["lpm", "fcfs"] = "lpm"
-    schedule_low_priority_values_first: bool = False
-    disable_radix_cache: bool = False
-    disable_overlap_schedule: bool = False
-    random_seed: int | None = None
-    watchdog_timeout: float = 300.0
+    cpu_threads: Annotated[
+        int | None,
+        _scheduling(
+            "Threads that run the model, if not one for each usable core.",
+            high=1024,
+            in_sglang="Has no such flag.",
+        ),
+    ] = None
+    mem_fraction_static: Annotated[
+        float | None,
+        _scheduling(
+            "The share of memory for weights and KV. Rarely needed: the plan sees what is free.",
+            aliases=("mem_fraction",),
+            low=0.001,
+            high=1,
+        ),
+    ] = None
+    max_total_tokens: Annotated[int | None, _scheduling("A cap on the KV pool, in tokens.")] = None
+    max_running_requests: Annotated[
+        int | None, _scheduling("The most sequences in a step, if not the plan's choice.")
+    ] = None
+    max_queued_requests: Annotated[
+        int,
+        _scheduling(
+            "The most requests that may wait. Further ones get a 429.",
+            in_sglang="Has no limit by default, and answers 503.",
+        ),
+    ] = 8192
+    chunked_prefill_size: Annotated[
+        int | None,
+        _scheduling(
+            "The most prompt tokens in a step. -1: as large as --max-prefill-tokens.",
+            low=-1,
+            synonyms={"0": "-1"},
+            in_sglang="Takes -1 to mean that no prompt is ever split.",
+        ),
+    ] = None
+    max_prefill_tokens: Annotated[
+        int, _scheduling("The most prompt tokens in a step when --chunked-prefill-size is -1.")
+    ] = 16384
+    schedule_policy: Annotated[
+        Literal["lpm", "fcfs"],
+        _scheduling(
+            "Which waiting request goes next: the longest cached prefix, or the first come.",
+            tuning_values=("random", "dfs-weight", "lof", "priority", "routing-key"),
+            in_sglang="Defaults to fcfs.",
+        ),
+    ] = "lpm"
+    schedule_low_priority_values_first: Annotated[
+        bool, _scheduling("Serve requests with a lower priority value first.")
+    ] = False
+    disable_radix_cache: Annotated[bool, _scheduling("Share no prefix between requests.")] = False
+    disable_overlap_schedule: Annotated[
+        bool, _scheduling("Build each step only after the last has ended.")
+    ] = False
+    random_seed: Annotated[
+        int | None,
+        _scheduling("Fixes the seeds given to requests that bring none.", low=0, high=2**63 - 1),
+    ] = None
+    watchdog_timeout: Annotated[
+        float,
+        _scheduling(
+            "Seconds without progress after which the worker is restarted.",
+            low=0.1,
+            in_sglang="Times a whole step, and ends the server.",
+        ),
+    ] = 300.0
 
-    # Requests
-    chat_template: str | None = None
-    default_chat_template_kwargs: str = "{}"
-    tool_call_parser: str = "auto"
-    reasoning_parser: str = "auto"
-    sampling_defaults: Literal["model", "openai"] = "model"
-    allow_auto_truncate: bool = False
-    incremental_streaming_output: bool = False
-    stream_interval: int = 1
+    chat_template: Annotated[
+        str | None,
+        _requests(
+            "A chat template file, if not the model's own.",
+            form="path",
+            in_sglang="Also takes the names of its built-in templates.",
+        ),
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        str, _requests("Variables for the chat template. A request's own win.", form="json")
+    ] = "{}"
+    tool_call_parser: Annotated[
+        str,
+        _requests(
+            "The format of the model's tool calls; auto reads it from the chat template.",
+            in_sglang="Parses none by default.",
+        ),
+    ] = "auto"
+    reasoning_parser: Annotated[
+        str,
+        _requests(
+            "The format of the model's reasoning; auto reads it from the chat template.",
+            in_sglang="Parses none by default.",
+        ),
+    ] = "auto"
+    sampling_defaults: Annotated[
+        Literal["model", "openai"],
+        _requests("Whose sampling defaults apply: generation_config.json's, or OpenAI's."),
+    ] = "model"
+    allow_auto_truncate: Annotated[
+        bool, _requests("Cut a request that is too long, in place of a 400.")
+    ] = False
+    incremental_streaming_output: Annotated[
+        bool,
+        _requests("Stream only what is new from /generate.", aliases=("stream_output",)),
+    ] = False
+    stream_interval: Annotated[int, _requests("Tokens in each chunk of a stream.")] = 1
 
-    # HTTP
-    host: str = "127.0.0.1"
-    port: int = 30000
-    api_key: str | None = None
-    admin_api_key: str | None = None
-    ssl_keyfile: str | None = None
-    ssl_certfile: str | None = None
-    allowed_origins: tuple[str, ...] = ()
-    skip_server_warmup: bool = False
+    host: Annotated[str, _http("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, _http("The port to listen on.", low=0, high=65535)] = 30000
+    api_key: Annotated[
+        str | None, _http("A bearer token for all routes but health and metrics.", form="secret")
+    ] = None
+    admin_api_key: Annotated[
+        str | None, _http("A bearer token for the routes that manage the server.", form="secret")
+    ] = None
+    ssl_keyfile: Annotated[str | None, _http("The TLS private key, as PEM.", form="path")] = None
+    ssl_certfile: Annotated[str | None, _http("The TLS certificate, as PEM.", form="path")] = None
+    allowed_origins: Annotated[
+        tuple[str, ...],
+        _http(
+            "The sites whose pages may call the server, such as https://chat.example.com.",
+            in_sglang="Has no such flag, and allows every site.",
+        ),
+    ] = ()
+    skip_server_warmup: Annotated[bool, _http("Send no request before the ready line.")] = False
 
-    # Logs
-    log_level: str = "info"
-    log_level_http: str | None = None
-    log_requests: bool = False
-    decode_log_interval: int = 40
+    log_level: Annotated[
+        LogLevel, _logs("The least severe messages to log.", synonyms={"warn": "warning"})
+    ] = "info"
+    log_level_http: Annotated[
+        LogLevel | None,
+        _logs("The same for the HTTP server, if it differs.", synonyms={"warn": "warning"}),
+    ] = None
+    log_requests: Annotated[bool, _logs("Log each request.")] = False
+    decode_log_interval: Annotated[int, _logs("Steps between lines on throughput.")] = 40
+
+    def __rich_repr__(self) -> list[tuple[str, object]]:
+        return list(public_settings(self).items())
+
+    def __repr__(self) -> str:
+        return f"Settings({', '.join(f'{k}={v!r}' for k, v in public_settings(self).items())})"
+
+
+def _declared() -> Iterator[Flag]:
+    defaults = {field.name: field.default for field in structs.fields(Settings)}
+    for name, annotation in Settings.__annotations__.items():
+        kind, flag = get_args(annotation)
+        if NoneType in get_args(kind):
+            kind, _ = get_args(kind)
+        default = None if defaults[name] is NODEFAULT else defaults[name]
+        yield replace(flag, name=name, type=kind, default=default)
+
+
+FLAGS = {flag.name: flag for flag in (*_declared(), *SGLANG_FLAGS)}
+SPELLINGS = {spelling: flag.name for flag in FLAGS.values() for spelling in flag.names}
+
+
+def public_settings(settings: Settings) -> dict[str, object]:
+    """The settings that are fit for a log or an info route: all but the secrets."""
+    return {k: v for k, v in structs.asdict(settings).items() if FLAGS[k].form != "secret"}
+
+
+def settings_from(
+    options: Mapping[str, object], note: Callable[[str], None] = logger.warning
+) -> Settings:
+    """Checks options, named as flags with underscores; None means not given.
+
+    Raises StartError. `note` gets a line for each flag or variable that has no effect.
+    """
+    values: dict[str, Any] = {}
+    notes = list(_check_environment())
+    for typed, value in options.items():
+        flag = FLAGS[resolve(typed, SPELLINGS)]
+        if value is None:
+            continue
+        if flag.name in values:
+            raise StartError(f"{dashed(flag.name)} is given twice, under two of its names.")
+        if flag.fate == "refused":
+            _refuse_unless_neutral(flag, value)
+        elif flag.fate == "ignored":
+            if flag.type is not bool or flag.parse(value):
+                notes.append(f"Ignoring {dashed(flag.name)}: {flag.topic}.")
+        elif as_text(value) in flag.tuning_values:
+            notes.append(f"Ignoring {dashed(flag.name)} {as_text(value)}: using {flag.default}.")
+        else:
+            values[flag.name] = flag.parse(value)
+    if "model_path" not in values:
+        raise StartError("No model is given: name a folder or a Hub model with --model-path.")
+    if "ssl_keyfile" in values and "ssl_certfile" not in values:
+        raise StartError("--ssl-keyfile needs --ssl-certfile too.")
+    for line in notes:
+        note(line)
+    return Settings(**values)
+
+
+def _refuse_unless_neutral(flag: Flag, value: object) -> None:
+    switch = flag.type is bool
+    if flag.parse(value) if switch else as_text(value).lower() not in flag.neutral:
+        given = dashed(flag.name) if switch else f"{dashed(flag.name)} {quoted(value)}"
+        advice = f"remove it, or use {either(flag.neutral)}" if flag.neutral else "remove it"
+        raise StartError(f"{given} needs {flag.topic}, which Ferrule lacks; {advice}.")
+
+
+def _check_environment() -> Iterator[str]:
+    for typed, value in sorted(os.environ.items()):
+        name = "SGLANG_" + typed.removeprefix("SGL_") if typed.startswith("SGL_") else typed
+        if name in REFUSED_VARIABLES:
+            if value and not is_off(value):
+                feature = REFUSED_VARIABLES[name]
+                raise StartError(f"{typed} needs {feature}, which Ferrule lacks; unset it.")
+        elif name in IGNORED_VARIABLES or name.startswith(VARIABLE_PREFIXES):
+            yield f"Ignoring {typed}: {IGNORED_VARIABLES.get(name, 'Ferrule does not read it')}."

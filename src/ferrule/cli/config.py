@@ -1,0 +1,54 @@
+"""Reads a --config file: a YAML mapping from flag names to values."""
+
+from pathlib import Path
+
+import yaml
+
+from ferrule.core.errors import StartError
+from ferrule.core.files import read_text
+from ferrule.core.flags import dashed, resolve
+from ferrule.core.settings import SPELLINGS
+
+MAX_BYTES = 256 * 1024
+
+
+def read_options(path: Path) -> dict[str, object]:
+    """The file's options, each under its flag's main name."""
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise StartError(f"{path} is too large for --config, which takes {MAX_BYTES} bytes.")
+    try:
+        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        if root is None:
+            return {}
+        if not isinstance(root, yaml.MappingNode):
+            raise StartError(f"{path} must hold lines such as `port: 30000`.")
+        return _options(root, path)
+    # PyYAML's own messages quote the line, which may hold a key.
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StartError(f"{path} is not valid YAML{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise StartError(f"{path} is not valid YAML.") from None
+
+
+def _options(root: yaml.MappingNode, path: Path) -> dict[str, object]:
+    options: dict[str, object] = {}
+    for key, node in root.value:
+        place = f"{path}, line {key.start_mark.line + 1}"
+        try:
+            name = resolve(key.value if isinstance(key, yaml.ScalarNode) else "", SPELLINGS)
+        except StartError as error:
+            raise StartError(f"{place}: {error}") from None
+        if name in options:
+            raise StartError(f"{place}: {dashed(name)} is given twice.")
+        options[name] = _value(node)
+    return options
+
+
+def _value(node: yaml.Node) -> object:
+    """Scalars stay as typed, as on a command line: YAML would turn the key 0123 into 83."""
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item) for item in node.value]
+    return yaml.SafeLoader("").construct_document(node)

@@ -1,0 +1,48 @@
+"""Picks the command to run, and turns a refusal into one sentence and an exit status."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ferrule.core.errors import FerruleError, StartError
+
+# Each is a module of this package with a `run(arguments)`, imported only when it is chosen.
+COMMANDS = {"serve": "Serve a model over HTTP."}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        _dispatch(*(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+    except FerruleError as error:
+        print(f"ferrule: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # `ferrule serve --help | head`; Python flushes once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0
+
+
+def _dispatch(command: str = "--help", *arguments: str) -> None:
+    if command in COMMANDS:
+        importlib.import_module(f"ferrule.cli.{command.replace('-', '_')}").run(arguments)
+    elif command in ("-h", "--help", "help"):
+        print("usage: ferrule COMMAND [flags]\n\nFerrule, an LLM inference server.\n\ncommands:")
+        for name, summary in COMMANDS.items():
+            print(f"  {name:<12}{summary}")
+        print("\n`ferrule COMMAND --help` lists its flags; `ferrule --version` gives the version.")
+    elif command == "--version":
+        from importlib.metadata import version
+
+        print("ferrule", version("ferrule"))
+    else:
+        from ferrule.core.flags import closest, quoted
+
+        typed = command.partition("=")[0]
+        close = closest(typed, [*COMMANDS, "--help", "--version"])
+        advice = f"did you mean {close}?" if close else "try `ferrule serve MODEL`, or --help."
+        raise StartError(f"There is no command {quoted(typed)}; {advice}")

@@ -1,0 +1,164 @@
+"""SGLang's flags and environment variables that are no setting of ours, and what we do with each.
+
+A row reads as it would in a usage line: `--name|--alias`, then `X` if it takes a value or `X...`
+if it takes several. A refused flag lists its neutral values in place of the `X`, as `=a,b`.
+When a feature is built, its flags leave these tables for `Settings`.
+"""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from ferrule.core.flags import Flag, Words
+
+# These change no result. The key says why they have nothing to do.
+_IGNORED = {
+    "this is always on": """
+        --enable-metrics  --enable-cache-report  --enable-mixed-chunk  --sleep-on-idle
+        --enable-priority-scheduling  --enable-deterministic-inference
+    """,
+    "a checkpoint's own code never runs": "--trust-remote-code",
+    "a KV page always holds 16 tokens": "--page-size X",
+    "grammars always run on llguidance": """
+        --grammar-backend X  --disable-outlines-disk-cache
+    """,
+    "the scheduler has no such control": """
+        --schedule-conservativeness X  --radix-eviction-policy X  --num-continuous-decode-steps X
+        --scheduler-recv-interval X  --priority-scheduling-preemption-threshold X
+        --prefill-max-requests X  --max-micro-batch-size|--pp-max-micro-batch-size X
+        --swa-full-tokens-ratio X  --disable-hybrid-swa-memory  --disable-chunked-prefix-cache
+    """,
+    "it tunes GPUs, and the model runs on the CPU": """
+        --attention-backend X  --prefill-attention-backend X  --decode-attention-backend X
+        --sampling-backend X  --moe-runner-backend X  --fp8-gemm-backend X
+        --base-gpu-id X  --gpu-id-step X
+        --cuda-graph-max-bs X  --cuda-graph-max-bs-decode X  --cuda-graph-max-bs-prefill X
+        --cuda-graph-bs X...  --cuda-graph-bs-decode X...  --cuda-graph-bs-prefill X...
+        --disable-cuda-graph  --disable-decode-cuda-graph  --disable-prefill-cuda-graph
+        --disable-cuda-graph-padding  --enable-piecewise-cuda-graph  --disable-piecewise-cuda-graph
+        --enable-torch-compile  --torch-compile-max-bs X  --enable-memory-saver
+        --enable-flashinfer-mla  --enable-flashmla  --flashinfer-mla-disable-ragged
+        --enable-flashinfer-allreduce-fusion  --disable-flashinfer-autotune
+        --triton-attention-reduce-in-fp32  --triton-attention-num-kv-splits X
+        --disable-shared-experts-fusion  --cpu-offload-gb X
+    """,
+    "it tunes parallelism, and the model runs on one rank": """
+        --load-balance-method X  --deepep-mode X  --deepep-config X  --moe-dense-tp-size X
+        --enable-dp-lm-head  --enable-two-batch-overlap  --tbo-token-distribution-threshold X
+        --enable-single-batch-overlap  --enable-eplb  --eplb-algorithm X
+        --eplb-rebalance-num-iterations X  --ep-num-redundant-experts X  --ep-dispatch-algorithm X
+        --init-expert-location X  --dist-init-addr|--nccl-init-addr X  --dist-timeout X
+        --nccl-port X  --disable-custom-all-reduce  --enable-p2p-check  --enable-nccl-nvls
+        --enable-symm-mem  --enable-mscclpp  --numa-node X...
+    """,
+    "it tunes speculative decoding, which is off": """
+        --speculative-num-steps X  --speculative-eagle-topk X  --speculative-num-draft-tokens X
+        --speculative-draft-model-revision X  --speculative-draft-load-format X
+        --speculative-draft-model-quantization X  --speculative-attention-mode X
+        --speculative-draft-attention-backend X  --speculative-ngram-min-match-window-size X
+        --speculative-ngram-max-match-window-size X  --speculative-ngram-min-bfs-breadth X
+        --speculative-ngram-max-bfs-breadth X  --speculative-ngram-match-type X
+        --speculative-ngram-branch-length X  --speculative-ngram-max-trie-depth X
+        --speculative-ngram-capacity X
+    """,
+    "it tunes disaggregation, which is off": """
+        --disaggregation-bootstrap-port X  --disaggregation-transfer-backend X
+        --disaggregation-ib-device X  --disaggregation-decode-polling-interval X
+        --disaggregation-decode-enable-radix-cache  --disaggregation-decode-tp X
+        --disaggregation-decode-dp X  --disaggregation-prefill-pp X  --num-reserved-decode-tokens X
+    """,
+    "the prefix cache has one tier": """
+        --enable-hierarchical-cache  --hicache-ratio X  --hicache-size X  --hicache-write-policy X
+        --hicache-io-backend X  --hicache-mem-layout X  --hicache-storage-backend X
+    """,
+    "loading and tokenizing have no such control": """
+        --model-loader-extra-config X  --weight-loader-disable-mmap  --model-impl X
+        --tokenizer-worker-num X  --enable-tokenizer-batch-encode  --warmups X
+    """,
+    "logs and metrics have no such control": """
+        --log-requests-level X  --show-time-cost  --enable-request-time-stats-logging
+        --enable-metrics-for-all-schedulers  --collect-tokens-histogram  --crash-dump-folder X
+        --bucket-time-to-first-token X...  --bucket-inter-token-latency X...
+        --bucket-e2e-request-latency X...
+    """,
+    "logits are always fp32, and always checked": "--enable-fp32-lm-head  --enable-nan-detection",
+}
+
+# These would change results or the API. The key names what they need.
+_REFUSED = {
+    "speculative decoding": """
+        --speculative-algorithm =none  --speculative-draft-model-path|--speculative-draft-model X
+        --speculative-token-map X  --speculative-accept-threshold-single =1,1.0
+        --speculative-accept-threshold-acc =1,1.0
+    """,
+    "tensor parallelism": "--tp-size|--tensor-parallel-size|--tp =1",
+    "data parallelism": """
+        --dp-size|--data-parallel-size|--dp =1  --enable-dp-attention
+        --attn-dp-size|--attention-data-parallel-size =1
+    """,
+    "expert parallelism": """
+        --ep-size|--expert-parallel-size|--ep =1  --moe-a2a-backend =none  --enable-ep-moe
+        --enable-deepep-moe
+    """,
+    "pipeline parallelism": "--pp-size|--pipeline-parallel-size|--pp =1",
+    "serving from several hosts": "--nnodes =1  --node-rank =0  --use-ray",
+    "prefill/decode disaggregation": "--disaggregation-mode =null",
+    "quantization": """
+        --quantization =none  --kv-cache-dtype =auto,bf16,bfloat16  --quantization-param-path X
+        --torchao-config X
+    """,
+    "devices other than the CPU": "--device =auto,cpu",
+    "tokenizers other than tokenizer.json": "--tokenizer-mode =auto,slow",
+    "LoRA": """
+        --enable-lora  --lora-paths X...  --max-loras-per-batch X  --max-lora-rank X
+        --lora-target-modules X...  --lora-backend X
+    """,
+    "embeddings": "--is-embedding  --enable-return-hidden-states",
+    "images": "--enable-multimodal  --mm-attention-backend X  --limit-mm-data-per-request X",
+    "custom logit processors": "--enable-custom-logit-processor",
+    "server-wide sampling overrides": "--preferred-sampling-params X",
+    "a choice of white space in JSON": """
+        --constrained-json-whitespace-pattern X  --constrained-json-disable-any-whitespace
+    """,
+    "completion templates": "--completion-template X",
+    "tool servers": "--tool-server X",
+    "a root path for routes": "--fastapi-root-path X",
+    "gRPC": "--grpc-mode",
+    "tracing and KV events": "--enable-trace  --otlp-traces-endpoint X  --kv-events-config X",
+}
+
+# SGLANG_X was once spelled SGL_X. Any other variable with these prefixes is ignored too.
+VARIABLE_PREFIXES = ("SGLANG_", "SGL_", "KVCACHED_")
+IGNORED_VARIABLES = {
+    "SGLANG_ENABLE_JIT_DEEPGEMM": "it tunes GPUs, and the model runs on the CPU",
+    "SGLANG_CUTLASS_MOE": "it tunes GPUs, and the model runs on the CPU",
+    "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "the model runs on one rank",
+    "SGLANG_HOST_IP": "the model runs on one rank",
+    "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "it tunes disaggregation, which is off",
+    "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "it tunes disaggregation, which is off",
+    "SGLANG_HEALTH_CHECK_TIMEOUT": "health checks have no such control",
+    "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": (
+        "to pass the model's context length, raise max_position_embeddings "
+        "with --json-model-override-args"
+    ),
+    "ENABLE_KVCACHED": "KV memory is always committed only as it is used",
+}
+REFUSED_VARIABLES = {"SGLANG_USE_MODELSCOPE": "downloads from ModelScope"}
+
+
+def _flags(table: dict[str, str], fate: Literal["ignored", "refused"]) -> Iterator[Flag]:
+    for topic, rows in table.items():
+        for row in f" {rows}".split(" --")[1:]:
+            spellings, _, value = row.strip().partition(" ")
+            name, *aliases = spellings.replace("|--", "|").replace("-", "_").split("|")
+            yield Flag(
+                topic,
+                "",
+                name=name,
+                aliases=tuple(aliases),
+                type={"": bool, "X...": Words}.get(value, str),
+                fate=fate,
+                neutral=tuple(value[1:].split(",")) if value.startswith("=") else (),
+            )
+
+
+SGLANG_FLAGS = (*_flags(_IGNORED, "ignored"), *_flags(_REFUSED, "refused"))
