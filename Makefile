@@ -1,0 +1,70 @@
+# Every routine job. Each target sets up what it needs in .venv, and CI calls the same ones.
+
+MODEL = HuggingFaceTB/SmolLM2-360M-Instruct
+PORT =
+ARGS =
+PYTHON = python3
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+CXX_FILES := $(shell find csrc -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
+
+.PHONY: help serve test test-full check format docs
+.NOTPARALLEL:
+
+help:
+	@echo "make serve      serve a model; takes MODEL=, PORT= and ARGS="
+	@echo "make test       make check, then the tests"
+	@echo "make test-full  the same, with the slow tests too"
+	@echo "make check      lint, format, types and import order"
+	@echo "make format     format Python and C++"
+	@echo "make docs       write docs/flags.md"
+
+serve: .venv/.built
+	@exec $(BIN)/ferrule serve "$(MODEL)" $(if $(PORT),--port "$(PORT)") $(ARGS)
+
+test: check .venv/.test-group
+	$(BIN)/pytest $(ARGS)
+
+test-full: check .venv/.test-group
+	$(BIN)/pytest -m "full or not full" $(ARGS)
+
+check: .venv/.built .venv/.check-group
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: .venv/.check-group
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+docs: .venv/.built
+	$(BIN)/python -m ferrule.cli.reference > docs/flags.md.new && mv docs/flags.md.new docs/flags.md
+
+# Folders are listed too, so that removing a file also rebuilds.
+.venv/.built: .venv/.build-group CMakeLists.txt $(shell find csrc)
+	@echo '#include <span>' | $(CXX) -std=c++20 -x c++ -fsyntax-only - 2>/dev/null || { \
+	  echo "Ferrule needs a C++20 compiler. Install one: 'sudo apt install g++', or on macOS 'xcode-select --install'." >&2; exit 1; }
+	@$(BIN)/python -c 'import os, sys, sysconfig; sys.exit(not os.path.exists(sysconfig.get_config_h_filename()))' || { \
+	  echo "Ferrule needs Python's headers. Install them: 'sudo apt install python3-dev'." >&2; exit 1; }
+	@echo "Building Ferrule ..."
+	@PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable .
+	@touch $@
+
+.PRECIOUS: .venv/.%-group
+.venv/.%-group: pyproject.toml .venv/.ready
+	@echo "Installing the $* tools ..."
+	@$(PIP) --group $*
+	@touch $@
+
+.venv/.ready:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	  echo "Ferrule needs Python 3.11 or later, and '$(PYTHON)' is older or missing. Install it, and name it with PYTHON=python3.11." >&2; exit 1; }
+	@$(PYTHON) -c 'import ensurepip, venv' 2>/dev/null || { \
+	  echo "Ferrule needs Python's venv module. Install it: 'sudo apt install python3-venv'." >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	@$(PIP) 'pip>=25.1'  # the first with dependency groups
+	@touch $@
