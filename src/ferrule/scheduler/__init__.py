@@ -1,1 +1,1 @@
-"""Decides what each step computes. No I/O, clock, tensor or thread lives here."""
+"""Decides what each step computes. Pure Python: no I/O, clock, tensor or thread."""

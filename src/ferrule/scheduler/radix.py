@@ -1,0 +1,65 @@
+"""The radix tree that finds cached pages by their tokens, and the order in which they leave."""
+
+from collections import OrderedDict
+
+from msgspec import Struct
+
+EVICTED = -1
+
+
+class Node(Struct, eq=False, gc=False):
+    """One full page. Nodes point only at their parents, so the collector need not visit them."""
+
+    key: "Key"
+    page: int  # EVICTED once the node has left the tree
+    holders: int = 0
+
+
+Key = tuple[Node | str, bytes]
+"""An edge: the parent (for a first page, the cache salt) and the page's tokens."""
+
+
+class RadixTree:
+    """A tree with one page of tokens on each edge.
+
+    Sequences hold whole paths from the root and release them leaf first. So a node always comes
+    after its children among the idle ones, and the least recently used node is always a leaf.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: dict[Key, Node] = {}
+        self.idle: OrderedDict[Node, None] = OrderedDict()  # held by nobody, oldest first
+
+    def insert(self, key: Key, page: int) -> tuple[Node, int | None]:
+        """Offer a page and hold its node. Also gives the page that this made spare, if any.
+
+        Where the tokens are in the tree already, an idle copy gives way to the new one. A copy
+        that others are reading stays, and the offered page remains the caller's own.
+        """
+        node, spare = self.nodes.get(key), None
+        if node is None:
+            node = self.nodes[key] = Node(key, page)
+        elif not node.holders:
+            del self.idle[node]
+            spare, node.page = node.page, page
+        node.holders += 1
+        return node, spare
+
+    def hold(self, path: list[Node]) -> None:
+        for node in path:
+            if not node.holders:
+                del self.idle[node]
+            node.holders += 1
+
+    def release(self, path: list[Node]) -> None:
+        for node in reversed(path):
+            node.holders -= 1
+            if not node.holders:
+                self.idle[node] = None
+
+    def evict(self) -> int:
+        """Remove the least recently used leaf and give its page."""
+        node, _ = self.idle.popitem(last=False)
+        del self.nodes[node.key]
+        page, node.page = node.page, EVICTED
+        return page

@@ -1,0 +1,97 @@
+"""A sequence as the scheduler sees it: the tokens that are known, and how many are computed."""
+
+from array import array
+
+from ferrule.core.messages import Finish, Submit, Update
+from ferrule.core.step import Result, Run
+from ferrule.scheduler.radix import Node
+
+NO_SEAT = -1
+
+
+class Sequence:
+    def __init__(self, submit: Submit, rank: int, arrival: int) -> None:
+        request = submit.request
+        self.id = submit.sequence_id
+        self.request = request
+        self.choice = submit.choice
+        self.order = (rank, arrival)  # the lowest is admitted first and pre-empted last
+        self.tokens = array("i", request.prompt + submit.output)  # as Updates have reported them
+        self.prompt_length = len(request.prompt)
+        self.max_length = self.prompt_length + request.max_new_tokens
+
+        # The first prompt position whose score no run has been asked for. Scores come before any
+        # output, so a replay that has output owes none.
+        start = request.logprobs.prompt_start if request.logprobs else None
+        self.next_score = self.prompt_length if start is None or submit.output else start
+
+        self.seat = NO_SEAT
+        self.pages: list[int] = []
+        self.pages_sent = 0  # those that the executor knows of
+        self.path: list[Node] = []  # its leading pages in the tree; held only while it has a seat
+        self.computed = 0  # leading tokens whose KV is committed
+        self.planned = 0  # the same, once the steps in flight have ended
+        self.stopped = False
+
+        self.overtaken = 0  # by later arrivals, while it waited
+        self.cached_tokens = 0
+        self.preemptions = 0
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_length :].tolist()
+
+    @property
+    def gap(self) -> int:
+        """Tokens that its prefill has yet to plan."""
+        return len(self.tokens) - self.planned
+
+    @property
+    def reusable(self) -> int:
+        """Leading tokens that may come from the cache: those whose logits nobody needs."""
+        owes_scores = self.next_score < self.prompt_length
+        return (self.next_score if owes_scores else len(self.tokens)) - 1
+
+    def plan_prefill(self, rows: int, logit_rows: int) -> Run | None:
+        """Plan the longest chunk within both limits. The caller adds the pages."""
+        start = self.planned
+        end = min(start + rows, len(self.tokens))
+        first = self.next_score - 1  # a position is scored by the row before it
+        scored = max(0, min(end, self.prompt_length - 1) - first)
+        if scored > logit_rows:
+            end, scored = first + logit_rows, logit_rows
+        sample = end == len(self.tokens) < self.max_length
+        if sample and scored == logit_rows:
+            end, sample = end - 1, False
+        if end <= start:
+            return None
+        self.planned = end
+        self.next_score += scored
+        return Run(
+            self.seat, self.id, end - start, [], sample, first - start if scored else 0, scored
+        )
+
+    def accept(self, result: Result) -> Update | None:
+        """Take in the result of the run just computed, and say what the client should hear."""
+        if result.fault is not None:
+            failed = Finish("error", message=result.fault)
+            return Update(self.id, [], [], [], self.cached_tokens, self.preemptions, failed)
+        finish = None
+        for token in result.tokens:
+            self.tokens.append(token)
+            if token in self.request.stop_token_ids:
+                finish = Finish("stop", token)
+        length = len(self.tokens)
+        if not finish and length >= self.max_length and (result.tokens or self.computed == length):
+            finish = Finish("length")
+        if not (result.tokens or result.prompt_scores or finish):
+            return None
+        return Update(
+            self.id,
+            result.tokens,
+            result.scores,
+            result.prompt_scores,
+            self.cached_tokens,
+            self.preemptions,
+            finish,
+        )
