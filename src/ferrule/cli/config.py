@@ -1,5 +1,6 @@
 """Reads a --config file: a YAML mapping from flag names to values."""
 
+import re
 from pathlib import Path
 
 import yaml
@@ -7,26 +8,31 @@ import yaml
 from ferrule.core.errors import StartError
 from ferrule.core.files import read_text
 from ferrule.core.flags import dashed, resolve
-from ferrule.core.settings import SPELLINGS
+from ferrule.core.settings import FLAGS, SPELLINGS
 
 MAX_BYTES = 256 * 1024
+
+# What comes before a line's value. Text copied from a web page has no-break spaces there.
+_LEAD = re.compile(r"^[ \xa0]*(?:(?:-|[\w-]+:)[ \xa0]+)?", re.MULTILINE)
 
 
 def read_options(path: Path) -> dict[str, object]:
     """The file's options, each under its flag's main name."""
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise StartError(f"{path} is too large for --config, which takes {MAX_BYTES} bytes.")
+    text = _LEAD.sub(lambda lead: lead[0].replace("\xa0", " "), read_text(path))
     try:
-        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
         if root is None:
             return {}
         if not isinstance(root, yaml.MappingNode):
             raise StartError(f"{path} must hold lines such as `port: 30000`.")
         return _options(root, path)
-    # PyYAML's own messages quote the line, which may hold a key.
     except yaml.MarkedYAMLError as error:
+        # PyYAML quotes the line and the word at fault, and either may be a key.
+        problem = re.sub(r"(alias|tag|handle|anchor) ['\"].*", r"\1", error.problem or "")
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise StartError(f"{path} is not valid YAML{line}: {error.problem}.") from None
+        raise StartError(f"{path} is not valid YAML{line}: {problem}.") from None
     except (yaml.YAMLError, ValueError, RecursionError):
         raise StartError(f"{path} is not valid YAML.") from None
 
@@ -34,14 +40,15 @@ def read_options(path: Path) -> dict[str, object]:
 def _options(root: yaml.MappingNode, path: Path) -> dict[str, object]:
     options: dict[str, object] = {}
     for key, node in root.value:
-        place = f"{path}, line {key.start_mark.line + 1}"
         try:
             name = resolve(key.value if isinstance(key, yaml.ScalarNode) else "", SPELLINGS)
+            if name in options:
+                raise StartError(f"{dashed(name)} is given twice.")
+            options[name] = _value(node)
+            if options[name] is not None and FLAGS[name].fate == "used":
+                FLAGS[name].parse(options[name])  # here, while the line is known
         except StartError as error:
-            raise StartError(f"{place}: {error}") from None
-        if name in options:
-            raise StartError(f"{place}: {dashed(name)} is given twice.")
-        options[name] = _value(node)
+            raise StartError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
     return options
 
 

@@ -23,7 +23,13 @@ class SettingsParser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
         self.add_argument("MODEL", nargs="?", help="The same as --model-path.")
-        self.add_argument("--config", metavar="FILE", help="A YAML file of flags; these win.")
+        self.add_argument(
+            "--config",
+            metavar="FILE",
+            action="append",
+            default=[],
+            help="A YAML file of flags. The command line wins.",
+        )
         topics = dict.fromkeys(flag.topic for flag in FLAGS.values() if flag.fate == "used")
         groups = {topic: self.add_argument_group(topic) for topic in topics}
         for flag in FLAGS.values():
@@ -38,17 +44,19 @@ class SettingsParser(argparse.ArgumentParser):
         parsed, extra = self.parse_known_args(self._spelled_out(arguments))
         options = {k: v for k, v in vars(parsed).items() if k in FLAGS and v is not None}
         if extra:
-            raise StartError(f"{quoted(extra[0])} belongs to no flag; see --help.")
+            raise StartError(
+                f"{quoted(extra[0].partition('=')[0])} belongs to no flag; see --help."
+            )
         if parsed.MODEL is not None and "model_path" in options:
             raise StartError(
                 f"{quoted(parsed.MODEL)} belongs to no flag, and --model-path names the model."
             )
         if parsed.MODEL is not None:
             options["model_path"] = parsed.MODEL
-        if parsed.config is not None:
+        for file in reversed(parsed.config):
             from ferrule.cli.config import read_options
 
-            options = read_options(Path(parsed.config).expanduser()) | options
+            options = read_options(Path(file)) | options
         notes: list[str] = []
         settings = settings_from(options, notes.append)
         logger = logs.configure(settings)
@@ -68,8 +76,7 @@ class SettingsParser(argparse.ArgumentParser):
         return spelled
 
 
-def metavar(flag: Flag) -> str:
-    """What stands for the flag's value in the help and the docs."""
+def _metavar(flag: Flag) -> str:
     if flag.choices:
         return "{" + ",".join(flag.choices) + "}"
     if flag.type in (int, float):
@@ -83,4 +90,4 @@ def _shape(flag: Flag) -> dict[str, Any]:
     if flag.type is bool:
         return shape | {"action": "store_true"}
     several = {"action": "extend", "nargs": "+"} if flag.type == Words else {}
-    return shape | several | {"metavar": metavar(flag)}
+    return shape | several | {"metavar": _metavar(flag)}

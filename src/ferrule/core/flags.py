@@ -63,10 +63,14 @@ class Flag:
             return "a JSON object"
         if self.type is bool:
             return "true or false"
-        return "one or more values" if self.type == Words else "some text"
+        if self.type == Words:
+            return "one or more values"
+        return "a path" if self.form == "path" else "text that is not blank"
 
     def parse(self, value: object) -> object:
         """The setting's value, from a command line's text or from a Python caller's object."""
+        if as_text(value) in self.tuning_values:
+            return self.default
         try:
             return self._convert(self.synonyms.get(as_text(value).lower(), value))
         except (ValueError, TypeError, RecursionError):
@@ -96,7 +100,9 @@ class Flag:
 
 def resolve(typed: str, names: Mapping[str, str]) -> str:
     """The flag that a name, an alias or a unique prefix means. `names` maps spellings to flags."""
-    name = typed.lstrip("-").replace("-", "_")
+    name, *value = re.split(r"[\s=:]", typed.lstrip("-").replace("-", "_"), maxsplit=1)
+    if value:  # It may be a key, so it is not shown.
+        raise StartError(f"{quoted(dashed(name))} must stand apart from its value.")
     if name in names:
         return names[name]
     matches = sorted({flag for spelling, flag in names.items() if spelling.startswith(name)})

@@ -254,10 +254,10 @@ def settings_from(
         elif flag.fate == "ignored":
             if flag.type is not bool or flag.parse(value):
                 notes.append(f"Ignoring {dashed(flag.name)}: {flag.topic}.")
-        elif as_text(value) in flag.tuning_values:
-            notes.append(f"Ignoring {dashed(flag.name)} {as_text(value)}: using {flag.default}.")
         else:
             values[flag.name] = flag.parse(value)
+            if (word := as_text(value)) in flag.tuning_values:
+                notes.append(f"Ignoring {dashed(flag.name)} {word}: using {flag.default}.")
     if "model_path" not in values:
         raise StartError("No model is given: name a folder or a Hub model with --model-path.")
     if "ssl_keyfile" in values and "ssl_certfile" not in values:

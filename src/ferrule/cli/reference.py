@@ -1,0 +1,129 @@
+"""Prints docs/flags.md from the settings and the tables of SGLang's flags. `make docs` runs it."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+from ferrule.cli.config import MAX_BYTES
+from ferrule.core.flags import Flag, Words, dashed, either
+from ferrule.core.settings import FLAGS
+from ferrule.core.sglang_flags import IGNORED_VARIABLES, REFUSED_VARIABLES, VARIABLE_PREFIXES
+
+_OPENING = f"""\
+# Flags
+
+<!-- `make docs` writes this page from src/ferrule/core/settings.py and sglang_flags.py. -->
+
+```sh
+ferrule serve MODEL [flags]
+python -m ferrule.launch_server --model-path MODEL [flags]
+```
+
+- The flags of SGLang 0.4, 0.5 and 1.0 are understood. Each is a setting, is
+  [ignored](#ignored-flags) with one log line, or is [refused](#refused-flags) by name. Any other
+  flag stops the start, with a suggestion if one is close.
+- `--flag=value`, underscores for dashes, and any unique prefix all work. If a flag is given twice,
+  the last wins; a list grows.
+- An integer may end in `k`, `M`, `G` or `T` (powers of ten, as in `25.6k`), or in `Ki`, `Mi`, `Gi`
+  or `Ti`.
+- `ferrule.Engine` takes the same names as keywords, such as `max_total_tokens=8192`.
+
+## Config files
+
+`--config FILE` reads a YAML mapping of up to {MAX_BYTES // 1024} KiB.
+The command line wins over it, and a later file over an earlier one.
+
+```yaml
+model-path: HuggingFaceTB/SmolLM2-360M-Instruct
+context-length: 4Ki
+disable-radix-cache: true
+allowed-origins: [https://chat.example.com]
+default-chat-template-kwargs:
+  enable_thinking: false
+```
+
+A key with no value, or with `null`, is left at its default. A key given twice is refused. Unlike
+SGLang, Ferrule also reads `--config=FILE`, several files, and keys with underscores.
+"""
+
+
+def page() -> str:
+    return "\n".join([_OPENING, *_settings(), *_differences(), *_variables()])
+
+
+def _settings() -> Iterator[str]:
+    for topic, flags in _by_topic("used"):
+        rows = ((_names(f), _values(f), _default(f), f.help) for f in flags)
+        yield f"## {topic}\n"
+        yield _table(("Flag", "Takes", "Default", "Meaning"), rows)
+
+
+def _differences() -> Iterator[str]:
+    yield "## Differences from SGLang\n\n### Settings\n"
+    changed = ((_names(f), f.in_sglang) for f in FLAGS.values() if f.in_sglang)
+    yield _table(("Flag", "SGLang"), changed)
+
+    yield "### Ignored flags\n\nEach only tunes something, so it is accepted with one log line.\n"
+    ignored = [
+        (", ".join(map(_names, flags)), _sentence(why)) for why, flags in _by_topic("ignored")
+    ]
+    ignored += [
+        (f"{_names(f)} {_code(f.tuning_values)}", f"`{f.default}` is used.")
+        for f in FLAGS.values()
+        if f.tuning_values
+    ]
+    yield _table(("Flags", "Why"), ignored)
+
+    yield "### Refused flags\n\nEach would change results or the API, so it stops the start.\n"
+    refused = ((", ".join(map(_refusal, flags)), need) for need, flags in _by_topic("refused"))
+    yield _table(("Flags", "What they need"), refused)
+
+
+def _variables() -> Iterator[str]:
+    yield "### Environment variables\n"
+    yield (
+        "`SGL_X` is read as `SGLANG_X`. A variable that is not listed and starts with\n"
+        f"{_code(VARIABLE_PREFIXES)} is ignored with one log line.\n"
+    )
+    rows = [(f"`{name}`", f"Ignored: {why}.") for name, why in IGNORED_VARIABLES.items()]
+    rows += [
+        (f"`{name}`", f"Refused: it needs {need}.") for name, need in REFUSED_VARIABLES.items()
+    ]
+    yield _table(("Variable", "Effect"), rows)
+
+
+def _by_topic(fate: str) -> Iterable[tuple[str, Iterable[Flag]]]:
+    return groupby((flag for flag in FLAGS.values() if flag.fate == fate), lambda flag: flag.topic)
+
+
+def _names(flag: Flag) -> str:
+    return " / ".join(f"`{dashed(name)}`" for name in flag.names)
+
+
+def _refusal(flag: Flag) -> str:
+    return _names(flag) + (f" (unless {_code(flag.neutral)})" if flag.neutral else "")
+
+
+def _values(flag: Flag) -> str:
+    allowed = "" if flag.type is bool else _code(flag.choices) if flag.choices else flag.allowed
+    return allowed + "".join(f"; `{word}` is `{ours}`" for word, ours in flag.synonyms.items())
+
+
+def _default(flag: Flag) -> str:
+    return f"`{flag.default}`" if flag.default else "off" if flag.type is bool else ""
+
+
+def _code(words: Words) -> str:
+    return either(tuple(f"`{word}`" for word in words))
+
+
+def _sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."
+
+
+def _table(header: Words, rows: Iterable[Words]) -> str:
+    lines = [header, ("---",) * len(header), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+if __name__ == "__main__":
+    print(page(), end="")

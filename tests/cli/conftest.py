@@ -1,0 +1,46 @@
+"""Runs command lines in this process, with the server replaced by a list of its settings."""
+
+import logging
+import os
+import shlex
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from ferrule.cli.main import main
+from ferrule.core.sglang_flags import IGNORED_VARIABLES, VARIABLE_PREFIXES
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    logger = logging.getLogger("ferrule")
+    level = logger.level
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)
+    for name in os.environ:
+        if name.startswith(VARIABLE_PREFIXES) or name in IGNORED_VARIABLES:
+            monkeypatch.delenv(name)
+
+    def run(line, serve=None):
+        served = []
+        server = SimpleNamespace(serve=serve or served.append)
+        monkeypatch.setitem(sys.modules, "ferrule.api.server", server)
+        status = main(shlex.split(line))
+        lines = capsys.readouterr().err.splitlines()
+        return SimpleNamespace(status=status, lines=lines, settings=next(iter(served), None))
+
+    yield run
+    logger.setLevel(level)
+
+
+@pytest.fixture
+def refusal(run):
+    """The one sentence with which a command line is refused."""
+
+    def refusal(line):
+        result = run(line)
+        assert (result.status, result.settings, len(result.lines)) == (1, None, 1)
+        return result.lines[0]
+
+    return refusal

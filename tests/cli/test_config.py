@@ -1,0 +1,101 @@
+"""--config files, as people save them."""
+
+import pytest
+
+from ferrule.cli.config import MAX_BYTES
+from ferrule.core.settings import Settings
+
+TEXT = """\
+# A comment
+model: modèle
+context_length: 4Ki
+
+api-key: 0123
+revision: no
+disable-radix-cache: true
+log-requests: false
+enable-lora: false
+tokenizer-path:
+tp-size: 1
+allowed-origins: [http://a, http://b]
+default-chat-template-kwargs:
+  enable_thinking: false
+"""
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "server.yaml"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_reads_the_same_however_it_was_saved(run, file, encoding, newline):
+    file.write_text(TEXT, encoding, newline=newline)
+
+    assert run(f"serve --config={file}").settings == Settings(
+        model_path="modèle",
+        context_length=4096,
+        api_key="0123",
+        revision="no",
+        disable_radix_cache=True,
+        allowed_origins=("http://a", "http://b"),
+        default_chat_template_kwargs='{"enable_thinking": false}',
+    )
+
+
+def test_no_break_spaces_from_a_web_page_separate_like_spaces(run, file):
+    file.write_text("model:\xa0a\xa0b\nallowed-origins:\n\xa0\xa0-\xa0c", "utf-8")
+
+    result = run(f"serve --config {file}")
+
+    assert result.settings == Settings(model_path="a\xa0b", allowed_origins=("c",))
+
+
+def test_the_command_line_wins_and_then_the_later_file(run, file):
+    later = file.with_name("later.yaml")
+    file.write_text("model: a\nport: 1\nhost: a\nrevision: a\ntensor-parallel-size: 8")
+    later.write_text("port: 2\nhost: b")
+
+    result = run(f"serve --port 3 --tp 1 --config {file} --config {later} m")
+
+    assert result.settings == Settings(model_path="m", port=3, host="b", revision="a")
+
+
+def test_a_file_of_comments_sets_nothing(run, file):
+    file.write_text("# port: 1\n")
+
+    assert run(f"serve m --config {file}").settings == Settings(model_path="m")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("host: a\nprot: 1", "line 2: There is no flag '--prot'; did you mean --port?"),
+        ("model: a\nmodel_path: b", "line 2: --model-path is given twice."),
+        ("\n\nport: [1, 2]", "line 3: --port takes an integer"),
+        ("- port", "must hold lines such as"),
+        ("api-key:hunter2", "must hold lines such as"),
+        ("port: 1\napi-key: 'hunter2", "not valid YAML at line 2"),
+        ("api-key: *hunter2", "not valid YAML at line 1"),
+        ("api-key: !hunter2", "--api-key takes text"),
+        ("api-key: [hunter2]", "--api-key takes text"),
+        ("json-model-override-args: {a: !!python/name:os.getcwd ''}", "not valid YAML at line 1"),
+        ("allowed-origins:\n\t- a", r"line 2: found character '\t'"),
+        ("port: \x01", "not valid YAML"),
+        pytest.param("port: " + "[" * 600, "not valid YAML", id="deep"),
+        pytest.param("#" * (MAX_BYTES + 1), "too large", id="large"),
+    ],
+)
+def test_a_bad_file_is_named_and_shows_no_key(refusal, file, text, words):
+    file.write_text(text)
+
+    line = refusal(f"serve m --config {file}")
+
+    assert str(file) in line
+    assert words in line
+    assert "hunter2" not in line
+
+
+def test_a_missing_file_is_named(refusal, file):
+    assert f"Cannot read {file}" in refusal(f"serve m --config {file}")
