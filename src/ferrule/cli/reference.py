@@ -18,7 +18,7 @@ ferrule serve MODEL [flags]
 python -m ferrule.launch_server --model-path MODEL [flags]
 ```
 
-- The flags of SGLang 0.4, 0.5 and 1.0 are understood. Each is a setting, is
+- The common flags of SGLang 0.4, 0.5 and 1.0 are understood. Each is a setting, is
   [ignored](#ignored-flags) with one log line, or is [refused](#refused-flags) by name. Any other
   flag stops the start, with a suggestion if one is close.
 - `--flag=value`, underscores for dashes, and any unique prefix all work. If a flag is given twice,

@@ -65,7 +65,7 @@ class Flag:
             return "true or false"
         if self.type == Words:
             return "one or more values"
-        return "a path" if self.form == "path" else "text that is not blank"
+        return "a path" if self.form == "path" else "text"
 
     def parse(self, value: object) -> object:
         """The setting's value, from a command line's text or from a Python caller's object."""
@@ -74,8 +74,9 @@ class Flag:
         try:
             return self._convert(self.synonyms.get(as_text(value).lower(), value))
         except (ValueError, TypeError, RecursionError):
-            given = "" if self.form == "secret" else f", not {quoted(value)}"
-            raise StartError(f"{dashed(self.name)} takes {self.allowed}{given}.") from None
+            hidden = self.form == "secret" and value != ""
+            given = "the value given" if hidden else quoted(value)
+            raise StartError(f"{dashed(self.name)} takes {self.allowed}, not {given}.") from None
 
     def _convert(self, value: object) -> object:
         if self.type is bool:
