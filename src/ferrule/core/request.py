@@ -32,11 +32,14 @@ class Logprobs(Struct, frozen=True, omit_defaults=True):
     prompt_start: int | None = None  # the first prompt position to score, 1 or more
 
 
+GrammarKind = Literal["json_schema", "regex", "ebnf", "structural_tag", "tools"]
+
+
 class Grammar(Struct, frozen=True):
     """A constraint on the output, as llguidance's grammar text."""
 
     source: str
-    kind: Literal["json_schema", "regex", "ebnf", "structural_tag", "tools"]
+    kind: GrammarKind
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
