@@ -1,0 +1,94 @@
+"""Tool calls and reasoning: picks a model's formats, and from them the format of each reply."""
+
+from collections.abc import Collection
+
+from ferrule.core.errors import StartError
+from ferrule.core.request import Grammar
+from ferrule.text.parsers import formats
+from ferrule.text.parsers.constraints import Tools, after_reasoning, forced_calls
+from ferrule.text.parsers.formats import END_THINK, REASONING_FORMATS, THINK, TOOL_FORMATS
+from ferrule.text.parsers.reply import Delta, ReplyFormat, ReplyParser, Thinking
+from ferrule.text.tokenizer import Tokenizer
+
+__all__ = ["Delta", "Parsers", "ReplyFormat", "ReplyParser", "Tools"]
+
+
+class Parsers:
+    """The formats of one model."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template_source: str,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+    ) -> None:
+        """The last two are the flags' values: a format's name, "auto" or "none"."""
+        self._tokenizer = tokenizer
+        detected = formats.detect_tool_format(template_source)
+        self.tool_call_parser = _pick(
+            "--tool-call-parser", tool_call_parser, TOOL_FORMATS, detected
+        )
+        detected = formats.detect_reasoning_format(template_source)
+        self.reasoning_parser = _pick(
+            "--reasoning-parser", reasoning_parser, REASONING_FORMATS, detected
+        )
+
+    def reply_format(
+        self,
+        prompt: str,
+        *,
+        tools: Tools | None = None,
+        forced: bool = False,
+        parallel: bool = True,
+        grammar: Grammar | None = None,
+        continued: str | None = None,
+        separate_reasoning: bool = True,
+    ) -> ReplyFormat:
+        """The format of replies to a rendered chat.
+
+        `tools` are those that may be called: none under tool_choice "none", one for a named
+        function. `forced` demands a call. `grammar` is the request's own constraint, which then
+        applies after any reasoning. `continued` is the last message under continue_final_message.
+        """
+        tool_format = TOOL_FORMATS.get(self.tool_call_parser or "") if tools else None
+        if tools and forced:
+            tool_format = tool_format or formats.JSON_LIST
+            grammar = forced_calls(tool_format, tools, parallel, self._tokenizer)
+        elif grammar:
+            tool_format = None  # the reply is the constrained text, whatever it looks like
+
+        reasoning = REASONING_FORMATS.get(self.reasoning_parser or "")
+        thinking = _thinking(prompt, continued, reasoning.always) if reasoning else "off"
+        if grammar and thinking != "off":
+            grammar = after_reasoning(grammar, thinking == "open", self._tokenizer)
+
+        markup = tool_format.markup if tool_format else ""
+        markup += f"{THINK} {END_THINK}" if thinking != "off" else ""
+        added = self._tokenizer.added_tokens if markup else {}
+        return ReplyFormat(
+            grammar=grammar,
+            keep=frozenset(token_id for text, token_id in added.items() if text in markup),
+            thinking=thinking,
+            separate_reasoning=separate_reasoning,
+            call_ends_reasoning=bool(reasoning and reasoning.ends_at_call and not grammar),
+            tool_format=tool_format,
+            tool_names=frozenset(tools or ()),
+            parallel=parallel,
+        )
+
+
+def _pick(flag: str, value: str, known: Collection[str], detected: str | None) -> str | None:
+    if value not in ("auto", "none", *known):
+        raise StartError(f"{flag} {value} is not known. Use auto, none, {', '.join(known)}.")
+    return {"auto": detected, "none": None}.get(value, value)
+
+
+def _thinking(prompt: str, continued: str | None, always: bool) -> Thinking:
+    """Only the reply's own start counts: earlier messages may well mention the tags."""
+    if continued:
+        return "open" if continued.rfind(THINK) > continued.rfind(END_THINK) else "off"
+    end = prompt.rstrip()
+    if end.endswith(END_THINK):
+        return "off"
+    return "open" if always or end.endswith(THINK) else "optional"
