@@ -1,7 +1,7 @@
 """How many rows a step gives to prefill, so that streams stay smooth."""
 
 from collections import deque
-from statistics import median_low
+from statistics import median_high
 
 from ferrule.core.plan import Plan
 
@@ -34,7 +34,7 @@ class Pacer:
         limit = min(self._plan.prefill_rows, self._plan.step_rows - decoders)
         if not decoders:
             return limit
-        work = max(0.0, STEP_SECONDS * median_low(self._speeds or [0.0]) - decoders)
+        work = max(0.0, STEP_SECONDS * median_high(self._speeds or [0.0]) - decoders)
         base = DOUBLING_POSITION + position  # the next line solves work_of(rows, position) == work
         rows = max(MIN_ROWS, int((base**2 + 2 * DOUBLING_POSITION * work) ** 0.5 - base))
         if rows < backlog <= rows + rows // 4:

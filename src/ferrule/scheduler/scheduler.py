@@ -25,7 +25,7 @@ class Flight(Struct):
     sequences: list[Sequence]  # aligned with step.runs
     prefill_work: float = 0.0
     decoders: int = 0
-    flush: bool = False  # a Flush came while this step pinned pages
+    flush: bool = False  # it pins an ended sequence's pages, which a Flush must still forget
 
 
 class Scheduler:
@@ -48,7 +48,6 @@ class Scheduler:
         self._prefilling: dict[int, Sequence] = {}  # in order of admission
         self._decoding: dict[int, Sequence] = {}  # every known token is planned, but the newest
         self._flights: deque[Flight] = deque()
-        self._admitted: list[int] = []  # since the last report
         self._pool_full = False  # nobody can be admitted until the queue changes or pages return
         self._preemptions = 0
 
@@ -77,8 +76,8 @@ class Scheduler:
                 self._stop(self._sequences[event.sequence_id])
         else:
             self._pool.flush()
-            if self._flights:  # which may pin the pages of sequences that have already ended
-                self._flights[-1].flush = True
+            for flight in self._flights:
+                flight.flush = any(sequence.stopped for sequence in flight.sequences)
 
     def next_step(self) -> Step | None:
         """Build a step. None means that nothing can run before the next commit or event."""
@@ -116,8 +115,7 @@ class Scheduler:
             self._pacer.record(flight.prefill_work, flight.decoders, outcome.seconds)
         if flight.flush:
             self._pool.flush()
-        admitted, self._admitted = self._admitted, []
-        return Report(updates, self.load, admitted)
+        return Report(updates, self.load)
 
     def _make_room(self) -> bool:
         """Pre-empt until every decoder can have its next slot. False: commit a step first.
@@ -228,7 +226,6 @@ class Scheduler:
         self._prefilling[sequence.id] = sequence
         if not sequence.preemptions:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-            self._admitted.append(sequence.id)
 
     def _stop(self, sequence: Sequence) -> None:
         sequence.stopped = True

@@ -1,0 +1,114 @@
+"""Print the scheduler's own time a step as its load grows: python benchmarks/scheduler_cost.py."""
+
+import random
+from collections.abc import Iterator
+from itertools import count
+from time import thread_time
+
+from ferrule.core.messages import Abort, Submit
+from ferrule.core.plan import KvLayout, Plan, Vocab
+from ferrule.core.request import Request
+from ferrule.core.settings import Settings
+from ferrule.core.step import Outcome, Result, Step
+from ferrule.scheduler.scheduler import Scheduler
+
+SAMPLED, SILENT = Result([7]), Result()
+
+
+class Bench:
+    """The worker's loop around an executor that takes no time."""
+
+    def __init__(self, seats: int = 256, pages: int = 65536) -> None:
+        kv, vocab = KvLayout(1, 1, 1, 1), Vocab(50000, 50000)
+        plan = Plan(kv, vocab, pages, pages * kv.page_size, seats, 2048 + seats, 2048, seats)
+        self.scheduler = Scheduler(plan, Settings(model_path=""))
+        self.running: Step | None = None
+        self.ids = count()
+        self.rng = random.Random(0)
+
+    def requests(self, number: int, prompt: int, output: int) -> list[Submit]:
+        prompts = (self.rng.choices(range(50000), k=prompt) for _ in range(number))
+        return [Submit(next(self.ids), Request(tokens, output)) for tokens in prompts]
+
+    def handle(self, events: list[Submit] | list[Abort]) -> float:
+        """Give the seconds an event."""
+        start = thread_time()
+        for event in events:
+            self.scheduler.handle(event)
+        return (thread_time() - start) / len(events)
+
+    def turn(self, turns: int) -> float:
+        """Give the seconds a step, with the making of its outcome included."""
+        start = thread_time()
+        for _ in range(turns):
+            step = self.scheduler.next_step()
+            if self.running:
+                results = [SAMPLED if run.sample else SILENT for run in self.running.runs]
+                self.scheduler.commit(Outcome(results, 0.01))
+            self.running = step
+        return (thread_time() - start) / turns
+
+
+def decode(running: int, waiting: int = 0, warm_up: int = 100) -> float:
+    bench = Bench(seats=running)
+    bench.handle(bench.requests(running + waiting, 100, warm_up + 2000))
+    bench.turn(warm_up)
+    load = bench.scheduler.load
+    assert (load.running, load.waiting) == (running, waiting)
+    return bench.turn(1000)
+
+
+def decode_in_a_full_pool(waiting: int) -> float:
+    bench = Bench(pages=256)
+    bench.handle(bench.requests(1, 2100, 1900) + bench.requests(1, 2100, 1))
+    bench.handle(bench.requests(waiting - 1, 100, 1))
+    bench.turn(100)
+    assert bench.scheduler.load.running == 1
+    return bench.turn(1000)
+
+
+def churn(waiting: int) -> float:
+    """About four sequences end and four begin in each step."""
+    bench = Bench()
+    submits = bench.requests(256 + waiting + 1200, 100, 0)
+    for submit in submits:
+        submit.request = Request(submit.request.prompt, bench.rng.randint(32, 96))
+    bench.handle(submits)
+    bench.turn(100)
+    seconds = bench.turn(200)
+    assert bench.scheduler.load.waiting >= waiting
+    return seconds
+
+
+def evicting_request(pages: int) -> float:
+    """A whole request of 512 + 1 tokens, when the tree holds every page of the pool."""
+    bench = Bench(seats=1, pages=pages)
+    for number in (pages // 32 + 1, 200):
+        bench.handle(bench.requests(number, 512, 1))
+        seconds = bench.turn(2 * number)
+    assert bench.scheduler.idle
+    assert bench.scheduler.load.cached_pages == pages
+    return 2 * seconds
+
+
+def figures() -> Iterator[tuple[str, float]]:
+    yield "step: 1 running", decode(1)
+    yield "step: 1 running, 100,000 tokens into its output", decode(1, warm_up=100_000)
+    yield "step: 1 running, 8,192 waiting for a seat", decode(1, 8192)
+    yield "step: 1 running, 8,192 waiting for pages", decode_in_a_full_pool(8192)
+    yield "step: 32 running", decode(32)
+    yield "step: 256 running", decode(256)
+    yield "step: 256 running, 2,000 waiting", decode(256, 2000)
+    for waiting in (2000, 8192):
+        yield f"step: 256 running, {waiting:,} waiting, 4 replaced a step", churn(waiting)
+    for pages in (8192, 81920):
+        yield f"request of 512 tokens: tree of {pages:,} pages", evicting_request(pages)
+    for queued in (512, 8192):
+        bench = Bench()
+        yield f"submit: {queued:,} queued", bench.handle(bench.requests(queued, 100, 1))
+        yield f"abort: {queued:,} queued", bench.handle([Abort(i) for i in range(queued)])
+
+
+if __name__ == "__main__":
+    for name, seconds in figures():
+        print(f"{name:<56}{seconds * 1e6:8.1f} µs")

@@ -1,0 +1,145 @@
+"""A fake executor whose KV is a hash of the prefix, so that any wrong page gives a wrong token."""
+
+import zlib
+from collections import deque
+from dataclasses import dataclass
+from itertools import accumulate
+
+from ferrule.core.messages import Finish
+from ferrule.core.request import Request
+from ferrule.core.step import Outcome, Result, Score
+
+VOCAB = 12
+POISON = -1  # stands for NaN: it spreads to every later slot
+
+
+def root(request):
+    return zlib.crc32(request.cache_salt.encode())
+
+
+def next_kv(previous, token):
+    return POISON if previous == POISON else hash((previous, token))
+
+
+def score(kv):
+    return Score(-float(hash(tuple(kv)) % 1_000_003))
+
+
+def sample(kv, request, choice):
+    return hash((*kv, request.sampling.seed, choice)) % VOCAB
+
+
+def answer(request, choice):
+    """The output, its scores, the prompt's scores and the finish, with no page or step involved."""
+    kv = list(accumulate(request.prompt, next_kv, initial=root(request)))[1:]
+    start = request.logprobs and request.logprobs.prompt_start
+    prompt_scores = [score(kv[:position]) for position in range(start or len(kv), len(kv))]
+    tokens, scores = [], []
+    while len(tokens) < request.max_new_tokens:
+        tokens.append(token := sample(kv, request, choice))
+        scores += [score(kv)] if request.logprobs else []
+        if token in request.stop_token_ids:
+            return tokens, scores, prompt_scores, Finish("stop", token)
+        kv.append(next_kv(kv[-1], token))
+    return tokens, scores, prompt_scores, Finish("length")
+
+
+@dataclass
+class Seat:
+    request: Request
+    choice: int
+    tokens: list
+    computed: int
+    pages: list
+    sequence_id: int | None = None
+
+
+class FakeExecutor:
+    """Checks each step as it is given, and runs it only when its outcome is asked for."""
+
+    def __init__(self, plan, fails=lambda run: False):
+        self.plan = plan
+        self.fails = fails
+        self.size = plan.kv.page_size
+        self.slots = [0] * (plan.pages * self.size)
+        self.seats = {}
+        self.flights = deque()  # for each step, (run, seat, first row, page table) of each run
+
+    def forward(self, step):
+        for admit in step.admits:
+            tokens = admit.request.prompt + admit.output
+            assert 0 <= admit.seat < self.plan.seats, "no such seat"
+            assert admit.cached % self.size == 0, "a cache hit ends inside a page"
+            assert admit.cached < len(tokens), "a cache hit covers the last token"
+            assert any(run.seat == admit.seat for run in step.runs), "an admit has no run"
+            self.seats[admit.seat] = Seat(admit.request, admit.choice, tokens, admit.cached, [])
+        work = []
+        for run in step.runs:
+            seat = self.seats[run.seat]
+            assert seat.sequence_id in (None, run.sequence_id), "a run is on another's seat"
+            seat.sequence_id = run.sequence_id
+            seat.pages = seat.pages + run.pages
+            work.append((run, seat, seat.computed, seat.pages))
+            seat.computed += run.rows
+            assert len(seat.pages) == self.plan.kv.pages_for(seat.computed), "wrong count of pages"
+        self._check_limits(work)
+        self.flights.append(work)
+        self._check_writes()
+
+    def _check_limits(self, work):
+        plan = self.plan
+        runs = [run for run, *_ in work]
+        prompt_rows = sum(
+            max(0, min(start + run.rows, len(seat.request.prompt)) - start)
+            for run, seat, start, _ in work
+        )
+        assert runs, "an empty step"
+        assert len({run.seat for run in runs}) == len(runs), "a seat runs twice"
+        assert sum(run.rows for run in runs) <= plan.step_rows, "over step_rows"
+        assert prompt_rows <= plan.prefill_rows, "over prefill_rows"
+        assert sum(run.logit_rows for run in runs) <= plan.logit_rows, "over logit_rows"
+        for run, _, start, pages in work:
+            assert 0 < run.rows <= plan.context_length - start, "outside the context"
+            assert 0 <= run.score_from <= run.rows - run.scored, "scores outside the run"
+            assert all(0 <= page < plan.pages for page in pages), "no such page"
+
+    def _check_writes(self):
+        """A page that one sequence is writing is in no other's table, in any step in flight."""
+        everything = [item for work in self.flights for item in work]
+        writers = {
+            page: seat
+            for _, seat, start, pages in everything
+            for page in pages[start // self.size :]
+        }
+        for _, seat, _, pages in everything:
+            assert len(set(pages)) == len(pages), "a page is in a table twice"
+            assert all(writers.get(page, seat) is seat for page in pages), (
+                "a shared page is written"
+            )
+
+    def pinned(self):
+        return {page for work in self.flights for *_, pages in work for page in pages}
+
+    def outcome(self, seconds):
+        return Outcome([self._run(*item) for item in self.flights.popleft()], seconds)
+
+    def _run(self, run, seat, start, pages):
+        request, size, end = seat.request, self.size, start + run.rows
+        assert end <= len(seat.tokens), "a run passes the known tokens"
+        fault = self.fails(run)
+        kv = [value for page in pages for value in self.slots[page * size : (page + 1) * size]]
+        del kv[start:]
+        for position in range(start, end):
+            previous = POISON if fault else kv[-1] if kv else root(request)
+            kv.append(next_kv(previous, seat.tokens[position]))
+            self.slots[pages[position // size] * size + position % size] = kv[-1]
+        first = start + run.score_from
+        result = Result(prompt_scores=[score(kv[: first + row + 1]) for row in range(run.scored)])
+        if run.sample:
+            assert end == len(seat.tokens), "a sample before the newest token"
+            assert end < len(request.prompt) + request.max_new_tokens, "past max_new_tokens"
+            result.tokens = [sample(kv, request, seat.choice)]
+            result.scores = [score(kv)] if request.logprobs else []
+            seat.tokens += result.tokens
+        result.fault = "not finite" if fault else None
+        return result

@@ -1,0 +1,178 @@
+"""The real scheduler in the worker's loop, with every invariant checked on every turn."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ferrule.core.messages import Abort, Finish, Flush, Submit
+from ferrule.core.plan import KvLayout, Plan, Vocab
+from ferrule.core.request import Request
+from ferrule.core.settings import Settings
+from ferrule.scheduler.scheduler import Scheduler
+from tests.simulation.executor import VOCAB, FakeExecutor, answer
+
+
+def make_plan(pages=64, page_size=4, seats=8, prefill_rows=64, **limits):
+    defaults = {
+        "context_length": pages * page_size,
+        "step_rows": prefill_rows + seats,
+        "logit_rows": seats,
+    }
+    kv = KvLayout(1, 1, 1, 1, page_size=page_size)
+    sizes = {"pages": pages, "seats": seats, "prefill_rows": prefill_rows, **defaults, **limits}
+    return Plan(kv, Vocab(VOCAB, VOCAB), **sizes)
+
+
+@dataclass
+class Client:
+    """What the Updates have said about one sequence."""
+
+    request: Request
+    choice: int
+    tokens: list
+    scores: list
+    prompt_scores: list
+    finish: Finish | None = None
+    cached_tokens: int = 0
+    preemptions: int = 0
+    rows: int = 0  # computed for it
+    turns: list = field(default_factory=list)  # at which it had a run
+
+
+class Rig:
+    def __init__(self, plan=None, overlap=True, **settings):
+        self.plan = plan or make_plan()
+        self.overlap = overlap
+        self.scheduler = Scheduler(self.plan, Settings(model_path="", **settings))
+        self.executor = FakeExecutor(self.plan)
+        self.seconds = lambda step: 0.001
+        self.clients = []
+        self.live = set()
+        self.steps = []
+        self.turns = 0
+        self.seen = Counter()  # the hard cases that have happened
+        self._quiet_turns = 0
+
+    def submit(self, request, choice=0, replayed=0):
+        """Start a sequence, or replay one that has `replayed` tokens of output. Gives its id."""
+        tokens, scores, prompt_scores, _ = answer(request, choice)
+        had = tokens[:replayed], scores[:replayed], prompt_scores if replayed else []
+        sequence_id = len(self.clients)
+        self.clients.append(Client(request, choice, *had))
+        self.live.add(sequence_id)
+        self.scheduler.handle(Submit(sequence_id, request, choice, tokens[:replayed]))
+        return sequence_id
+
+    def abort(self, sequence_id):
+        if sequence_id in self.live:
+            self.live.remove(sequence_id)
+            self.clients[sequence_id].finish = Finish("abort")
+            self._quiet_turns = 0
+        self.scheduler.handle(Abort(sequence_id))
+
+    def flush(self):
+        self.scheduler.handle(Flush())
+
+    def in_flight(self, sequence_id):
+        flights = self.executor.flights
+        return any(run.sequence_id == sequence_id for work in flights for run, *_ in work)
+
+    def run(self):
+        while not self.scheduler.idle:
+            self.turn()
+        assert not self.live, "a sequence was lost"
+        assert self.scheduler.load.used_pages == 0, "pages leaked"
+
+    def turn(self):
+        """One pass of the worker's loop: build a step, then commit the oldest one."""
+        self.turns += 1
+        was_running = bool(self.executor.flights)
+        step = self.scheduler.next_step()
+        assert step or was_running or self.scheduler.idle, "the scheduler is stuck"
+        if step:
+            self._start(step)
+        self._check_pages()
+        if was_running or (step and not self.overlap):
+            oldest = self.steps[-len(self.executor.flights)]
+            self._hear(self.scheduler.commit(self.executor.outcome(self.seconds(oldest))))
+            self._check_pages()
+        # A grammar has seen the reported tokens, and must now mask the step that is left.
+        for work in self.executor.flights:
+            for run, seat, *_ in work:
+                if run.sequence_id in self.live:
+                    client = self.clients[run.sequence_id]
+                    assert seat.tokens == client.request.prompt + client.tokens, "tokens differ"
+        # Even one row a step gets some prefill to its end within this many turns.
+        self._quiet_turns = self._quiet_turns + 1 if self.live else 0
+        assert self._quiet_turns <= 2 * self.plan.context_length + 4, "no progress"
+
+    def _start(self, step):
+        self.executor.forward(step)
+        self.steps.append(step)
+        for run in step.runs:
+            assert run.sequence_id in self.live, "a stopped sequence runs"
+            self.clients[run.sequence_id].rows += run.rows
+            self.clients[run.sequence_id].turns.append(self.turns)
+        for admit in step.admits:
+            self.seen["cache hit"] += admit.cached > 0
+            self.seen["cache hit on output"] += admit.cached > len(admit.request.prompt)
+        self.seen["full step"] += sum(run.rows for run in step.runs) == self.plan.step_rows
+        self.seen["full logits"] += sum(run.logit_rows for run in step.runs) == self.plan.logit_rows
+        self.seen["mixed step"] += len({run.sample for run in step.runs}) == 2
+
+    def _hear(self, report):
+        for update in report.updates:
+            assert update.sequence_id in self.live, "an update after the end"
+            client = self.clients[update.sequence_id]
+            if update.preemptions > client.preemptions:
+                self.seen["pre-emption"] += 1
+                self.seen["pre-emption amid prompt scores"] += bool(
+                    client.prompt_scores and update.prompt_scores
+                )
+            client.tokens += update.tokens
+            client.scores += update.scores
+            client.prompt_scores += update.prompt_scores
+            client.cached_tokens, client.preemptions = update.cached_tokens, update.preemptions
+            assert client.cached_tokens <= len(client.request.prompt), "too many cached tokens"
+            self._quiet_turns = 0
+            if update.finish:
+                client.finish = update.finish
+                self.live.remove(update.sequence_id)
+                self._check_answer(client)
+                flying = " with a run in flight" * self.in_flight(update.sequence_id)
+                self.seen[update.finish.kind + flying] += 1
+        assert report.load.running + report.load.waiting == len(self.live), "wrong load"
+
+    def _check_answer(self, client):
+        *expected, finish = answer(client.request, client.choice)
+        got = [client.tokens, client.scores, client.prompt_scores]
+        if client.finish.kind == "error":
+            finish = Finish("error", message="not finite")
+            expected = [whole[: len(part)] for whole, part in zip(expected, got, strict=True)]
+        assert (got, client.finish) == (expected, finish), "wrong answer"
+
+    def _check_pages(self):
+        """Each page is in one place: free, in the tree, or one sequence's own."""
+        scheduler, pool = self.scheduler, self.scheduler._pool
+        holders = {*scheduler._prefilling.values(), *scheduler._decoding.values()}
+        holders.update(sequence for flight in scheduler._flights for sequence in flight.sequences)
+        nodes = pool.tree.nodes.values()
+        free = [*pool.free.returned, *range(pool.free.untouched, self.plan.pages)]
+        own, held = [], Counter()
+        for sequence in holders:
+            shared = {node.page for node in sequence.path}
+            own += [page for page in sequence.pages if page not in shared]
+            held.update(sequence.path)
+            if not shared <= set(sequence.pages):
+                self.seen["a page computed twice"] += 1
+        every = sorted([*free, *own, *(node.page for node in nodes)])
+        assert every == list(range(self.plan.pages)), "pages are not conserved"
+        assert all(node.holders == held.get(node, 0) for node in nodes), "wrong holders"
+        idle = {node for node in nodes if not node.holders}
+        assert idle == set(pool.tree.idle), "wrong idle nodes"
+        parents = {node.key[0] for node in nodes if not isinstance(node.key[0], str)}
+        assert parents <= set(nodes), "a parent was evicted before its child"
+        loose = {*free, *(node.page for node in idle)}
+        assert not loose & self.executor.pinned(), "a page in flight is not pinned"
+        assert len(holders) + len(scheduler._seats) == self.plan.seats, "seats are not conserved"
+        if not free:
+            self.seen["no free page"] += 1

@@ -1,0 +1,132 @@
+"""The scheduler survives random traffic, and the simulator notices when it does not."""
+
+from collections import Counter
+
+import pytest
+
+from ferrule.scheduler.pacing import Pacer
+from ferrule.scheduler.pages import PagePool
+from ferrule.scheduler.radix import RadixTree
+from ferrule.scheduler.scheduler import Scheduler
+from ferrule.scheduler.sequence import Sequence
+from tests.simulation.traffic import simulate
+
+HARD_CASES = [
+    "a page computed twice",
+    "abort between steps",
+    "abort ended",
+    "abort in flight",
+    "abort waiting",
+    "cache hit",
+    "cache hit on output",
+    "error",
+    "error with a run in flight",
+    "flush",
+    "full context",
+    "full logits",
+    "full step",
+    "length",
+    "mixed step",
+    "no free page",
+    "pre-emption",
+    "pre-emption amid prompt scores",
+    "prompt only",
+    "replay",
+    "stop",
+    "stop with a run in flight",
+]
+
+
+def test_a_thousand_seeds_give_right_answers_and_meet_every_hard_case():
+    seen = Counter()
+    for seed in range(1000):
+        seen.update(simulate(seed))
+
+    assert {case: seen[case] for case in HARD_CASES if seen[case] < 5} == {}
+
+
+def leak_a_page(release):
+    def planted(pool, sequence):
+        sequence.pages = sequence.pages[:-1]
+        release(pool, sequence)
+
+    return planted
+
+
+def cache_a_page_one_token_early(_):
+    def planted(pool, sequence):
+        while key := pool.next_key(sequence, min(sequence.computed + 1, len(sequence.tokens))):
+            node, spare = pool.tree.insert(key, sequence.pages[len(sequence.path)])
+            sequence.path.append(node)
+            if spare is not None:
+                pool.free.give(spare)
+
+    return planted
+
+
+def reuse_one_token_more(reusable):
+    return property(lambda sequence: reusable.fget(sequence) + 1)
+
+
+def give_one_row_more(rows):
+    return lambda *arguments: rows(*arguments) + 1
+
+
+def give_one_logit_row_more(plan_prefill):
+    return lambda sequence, rows, logit_rows: plan_prefill(sequence, rows, logit_rows + 1)
+
+
+def ignore_the_salt(next_key):
+    def planted(pool, sequence, within):
+        key = next_key(pool, sequence, within)
+        return key if not key or sequence.path else ("", key[1])
+
+    return planted
+
+
+def evict_parents_first(release):
+    return lambda tree, path: release(tree, path[::-1])
+
+
+def free_pages_in_flight(unseat):
+    def planted(scheduler, sequence):
+        sequence.computed = sequence.planned
+        unseat(scheduler, sequence)
+
+    return planted
+
+
+def cache_a_faulty_run(commit):
+    def planted(scheduler, outcome):
+        flight = scheduler._flights[0]
+        for sequence, run in zip(flight.sequences, flight.step.runs, strict=True):
+            sequence.computed += run.rows
+            if not sequence.stopped:
+                scheduler._pool.publish(sequence)
+            sequence.computed -= run.rows
+        return commit(scheduler, outcome)
+
+    return planted
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "plant", "complaint"),
+    [
+        (PagePool, "release", leak_a_page, "pages are not conserved"),
+        (PagePool, "publish", cache_a_page_one_token_early, "wrong answer|shared page"),
+        (PagePool, "next_key", ignore_the_salt, "wrong answer"),
+        (Sequence, "reusable", reuse_one_token_more, "stuck|scores outside"),
+        (Sequence, "plan_prefill", give_one_logit_row_more, "over logit_rows"),
+        (Pacer, "rows", give_one_row_more, "over (step|prefill)_rows"),
+        (RadixTree, "release", evict_parents_first, "evicted before its child"),
+        (Scheduler, "_unseat_unless_in_flight", free_pages_in_flight, "not pinned"),
+        (Scheduler, "commit", cache_a_faulty_run, "wrong answer"),
+    ],
+)
+def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, owner, name, plant, complaint):
+    monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
+
+    with pytest.raises(AssertionError, match=complaint) as caught:
+        list(map(simulate, range(1000)))
+
+    assert "To replay" in caught.value.__notes__[0]

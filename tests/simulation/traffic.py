@@ -1,0 +1,104 @@
+"""Seeded random plans and traffic: arrivals, aborts, faults, flushes and replays on tiny pools."""
+
+import random
+
+from ferrule.core.request import Logprobs, Request, Sampling
+from tests.simulation.executor import VOCAB, answer
+from tests.simulation.rig import Rig, make_plan
+
+
+def random_rig(rng):
+    page_size, seats = rng.choice([1, 2, 2, 3, 4, 16]), rng.randint(1, 6)
+    context_length = rng.randint(8, 48) + 3 * page_size
+    prefill_rows = rng.choice([1, 2, 3, 5, 8, 16, 200])
+    plan = make_plan(
+        pages=-(-context_length // page_size) + rng.choice([0, 0, 1, 3, 20]),
+        page_size=page_size,
+        seats=seats,
+        prefill_rows=prefill_rows,
+        context_length=context_length,
+        step_rows=max(seats, prefill_rows) + rng.choice([0, 1, seats]),
+        logit_rows=seats + rng.choice([0, 0, 2, 20]),
+    )
+    rig = Rig(
+        plan,
+        overlap=rng.random() < 0.7,
+        schedule_policy=rng.choice(["lpm", "lpm", "fcfs"]),
+        schedule_low_priority_values_first=rng.random() < 0.3,
+        disable_radix_cache=rng.random() < 0.15,
+    )
+    fault_rate = rng.choice([0, 0, 0.03])
+    rig.executor.fails = lambda run: rng.random() < fault_rate
+    rig.seconds = lambda step: rng.choice([0.0, 0.001, 0.3, 60.0])
+    return rig
+
+
+def random_request(rng, rig):
+    """Most prompts carry on from part of an earlier sequence, as the turns of a chat do."""
+    context_length = rig.plan.context_length
+    earlier = rng.choice(rig.clients) if rig.clients else None
+    if earlier and rng.random() < 0.2:
+        return earlier.request
+    prompt = []
+    if earlier and rng.random() < 0.7:
+        prompt = earlier.request.prompt + earlier.tokens
+        prompt = prompt[: rng.choice([len(prompt), rng.randint(0, len(prompt))])]
+    fresh = rng.randint(not prompt, rng.choice([3, context_length // 2]))
+    prompt = (prompt + rng.choices(range(VOCAB), k=fresh))[:context_length]
+    room = context_length - len(prompt)
+    prompt_start = rng.choice([None, 1, rng.randint(1, len(prompt))])
+    return Request(
+        prompt,
+        max_new_tokens=min(room, rng.choice([0, 1, room, room, rng.randint(0, room)])),
+        sampling=Sampling(seed=rng.randrange(2)),
+        stop_token_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 1]))),
+        logprobs=Logprobs(prompt_start=prompt_start) if rng.random() < 0.4 else None,
+        priority=rng.choice([0, 0, 0, 1, -1]),
+        cache_salt=rng.choice(["", "", "", "tenant"]),
+    )
+
+
+def arrive(rng, rig):
+    request, choice = random_request(rng, rig), rng.choice([0, 0, 1])
+    length = len(answer(request, choice)[0])
+    replayed = rng.randrange(length) if length and rng.random() < 0.15 else 0
+    rig.submit(request, choice, replayed)
+    rig.seen["replay"] += replayed > 0
+    rig.seen["prompt only"] += request.max_new_tokens == 0
+    rig.seen["full context"] += len(request.prompt) + length == rig.plan.context_length
+
+
+def abort(rng, rig):
+    sequence_id = rng.randrange(len(rig.clients))
+    if sequence_id not in rig.live:
+        state = "ended"
+    elif rig.in_flight(sequence_id):
+        state = "in flight"
+    else:
+        state = "between steps" if rig.clients[sequence_id].turns else "waiting"
+    rig.seen[f"abort {state}"] += 1
+    rig.abort(sequence_id)
+
+
+def simulate(seed):
+    """Run one seed to its end, and give the count of each hard case that it met."""
+    rng = random.Random(seed)
+    rig = random_rig(rng)
+    arrivals, rate = rng.randint(4, 24), rng.choice([0.15, 0.4, 0.9])
+    try:
+        while len(rig.clients) < arrivals or not rig.scheduler.idle:
+            while len(rig.clients) < arrivals and rng.random() < rate:
+                arrive(rng, rig)
+            if rig.clients and rng.random() < 0.03:
+                abort(rng, rig)
+            if rng.random() < 0.02:
+                rig.seen["flush"] += rig.scheduler.load.cached_pages > 0
+                rig.flush()
+            rig.turn()
+        rig.run()
+        rig.flush()
+        assert rig.scheduler.load.cached_pages == 0, "a flush left pages"
+    except Exception as error:
+        error.add_note(f"To replay: tests.simulation.traffic.simulate({seed})")
+        raise
+    return rig.seen
