@@ -1,8 +1,13 @@
 """The output of a group of sequences, as its one reader sees it."""
 
+import asyncio
+import math
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Self
 
 from ferrule.frontend.jobs import Delta
+from ferrule.frontend.sequence import Sequence
 
 
 class Stream:
@@ -12,6 +17,18 @@ class Stream:
     A wait may time out or be cancelled without losing a Delta. What the reader has not taken
     is merged into one Delta for each sequence, so a slow reader delays nobody.
     """
+
+    def __init__(
+        self, sequences: list[Sequence], interval: int, abort: Callable[[list[Sequence]], None]
+    ) -> None:
+        self._sequences = sequences
+        self._interval: float = interval
+        self._abort = abort
+        self._running = len(sequences)
+        self._unread: OrderedDict[int, None] = OrderedDict()  # indices, the longest waiting first
+        self._changed = asyncio.Event()
+        for sequence in sequences:
+            sequence.on_change = self._offer
 
     def __enter__(self) -> Self:
         return self
@@ -24,12 +41,32 @@ class Stream:
 
     async def __anext__(self) -> Delta:
         """The next Delta. A sequence gives one for every --stream-interval tokens."""
-        raise NotImplementedError
+        while not self._unread:
+            if not self._running:
+                raise StopAsyncIteration
+            self._changed.clear()
+            await self._changed.wait()
+        index, _ = self._unread.popitem(last=False)
+        return self._sequences[index].take()
 
     async def collect(self) -> list[Delta]:
         """Instead of iterating: wait for the end, and give one whole Delta a job, in order."""
-        raise NotImplementedError
+        self._interval = math.inf
+        while self._running:
+            self._changed.clear()
+            await self._changed.wait()
+        self._unread.clear()
+        return [sequence.take() for sequence in self._sequences]
 
     def close(self) -> None:
         """Abort the sequences that still run. Harmless after the end."""
-        raise NotImplementedError
+        if self._running:
+            self._abort(self._sequences)
+
+    def _offer(self, sequence: Sequence) -> None:
+        if sequence.finish:
+            self._running -= 1
+        elif len(sequence.tokens) - sequence.taken < self._interval:
+            return
+        self._unread[sequence.index] = None
+        self._changed.set()

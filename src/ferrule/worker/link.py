@@ -6,6 +6,7 @@ front end never does, and always reads, so a full buffer cannot deadlock them.
 
 import select
 import socket
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, msgpack
@@ -48,6 +49,7 @@ class Link:
         self._connection = connection
         self._frames = FrameReader(Start | Event)
         self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
         self._poll.register(self._alarm, select.POLLIN)
@@ -71,4 +73,5 @@ class Link:
 
     def wake(self) -> None:
         """End the current or the next wait. Any thread may call this."""
-        self._bell.send(b"\0")
+        with suppress(BlockingIOError):  # A full buffer is alarm enough.
+            self._bell.send(b"\0")

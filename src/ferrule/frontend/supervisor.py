@@ -1,0 +1,81 @@
+"""Keeps a worker running: replaces one that dies or stalls, and gives up if none will start."""
+
+import asyncio
+import logging
+from time import monotonic
+
+from ferrule.core.errors import StartError
+from ferrule.core.messages import Finish, Start
+from ferrule.frontend.dispatch import Dispatcher
+from ferrule.frontend.process import WorkerProcess
+
+log = logging.getLogger("ferrule")
+
+# The pause before each try at a restart. When all of the tries in a row have failed, we give up.
+BACKOFF_S = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+SETTLED_S = 10.0  # a worker that lasts this long, or gives a token, resets the pause
+
+
+class Supervisor:
+    backend: str
+
+    def __init__(self, worker: WorkerProcess, start: Start, dispatcher: Dispatcher) -> None:
+        self.worker = worker
+        self.failure: str | None = None
+        self.failed = asyncio.Event()
+        self._start = start
+        self._dispatcher = dispatcher
+        self._task: asyncio.Task[None] | None = None
+        worker.configure(start)
+
+    async def start(self) -> None:
+        await self._connect()
+        self._task = asyncio.create_task(self._supervise())
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+        self.worker.close()
+
+    async def _connect(self) -> None:
+        dispatcher = self._dispatcher
+        ready = await self.worker.ready(dispatcher.report, busy=lambda: bool(dispatcher.live))
+        self.backend = ready.backend
+        dispatcher.resume(ready.plan, self.worker.send)
+
+    async def _supervise(self) -> None:
+        dispatcher = self._dispatcher
+        setbacks = 0
+        try:
+            while True:
+                began_s, tokens = monotonic(), dispatcher.meter.stats.generated_tokens
+                fate = await self.worker.death()
+                log.error("The worker %s. Restarting it.", fate)
+                dispatcher.crashed(self.worker.killed_from_outside)
+                served = dispatcher.meter.stats.generated_tokens > tokens
+                setbacks = 0 if served or monotonic() - began_s > SETTLED_S else setbacks + 1
+                await asyncio.sleep(BACKOFF_S[min(setbacks, len(BACKOFF_S) - 1)])
+                await self._restart()
+                dispatcher.meter.stats.restarts += 1
+                log.info("The worker is back, with %d sequences to resume.", len(dispatcher.live))
+        except Exception as error:
+            self.failure = f"The worker cannot be restarted: {error}"
+            log.error("%s", self.failure, exc_info=not isinstance(error, StartError))
+            dispatcher.end(dispatcher.live, Finish("error", message=self.failure))
+            self.failed.set()
+        finally:
+            self.worker.close()
+
+    async def _restart(self) -> None:
+        for pause_s in BACKOFF_S[1:]:
+            try:
+                return await self._replace()
+            except StartError as error:
+                log.error("%s Trying again in %g s.", error, pause_s)
+                await asyncio.sleep(pause_s)
+        return await self._replace()
+
+    async def _replace(self) -> None:
+        self.worker = WorkerProcess()
+        self.worker.configure(self._start)
+        await self._connect()

@@ -1,0 +1,51 @@
+"""The one loop that joins the scheduler and the executor."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from ferrule.backends.executor import Executor
+from ferrule.core.messages import Abort, Report
+from ferrule.core.step import Outcome, Step
+from ferrule.scheduler.scheduler import Scheduler
+from ferrule.worker.grammars import Grammars
+from ferrule.worker.link import Link
+
+
+def serve(
+    link: Link,
+    scheduler: Scheduler,
+    executor: Executor,
+    grammars: Grammars,
+    heartbeat: memoryview,
+    overlap: bool,
+) -> NoReturn:
+    """Run steps until the link closes. With overlap, step n+1 starts before n is committed."""
+    running: Callable[[], Outcome] | None = None
+    load = scheduler.load
+    wait = True
+    while True:
+        for event in grammars.screen(link.receive(wait)):
+            scheduler.handle(event)
+        heartbeat[0] += 1
+        step = scheduler.next_step() if overlap or not running else None
+        if step:
+            if step.admits:  # said first, so that the front end knows who was here if we crash
+                link.send(Report([], load := scheduler.load, _admitted(step)))
+            executor.forward(step)
+        if running:
+            report = scheduler.commit(running())
+            link.send(report)
+            load = report.load
+            grammars.advance(report.updates)
+        wait = not (step or running)
+        running = executor.sample(grammars.masks(step)) if step else None
+        endings = grammars.take_endings()
+        for update in endings:
+            scheduler.handle(Abort(update.sequence_id))
+        if endings or (wait and scheduler.load != load):
+            link.send(Report(endings, load := scheduler.load))
+
+
+def _admitted(step: Step) -> list[int]:
+    seats = {admit.seat for admit in step.admits}
+    return [run.sequence_id for run in step.runs if run.seat in seats]
