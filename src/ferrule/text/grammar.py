@@ -16,7 +16,8 @@ MAX_GRAMMAR_CHARS = 256 * 1024
 """The longest schema or set of tools."""
 MAX_PATTERN_CHARS = 64 * 1024
 """The longest regex or EBNF grammar."""
-MAX_GBNF_RULES = 1024
+MAX_RULES = 1024
+"""The most GBNF rules, structures of a structural tag, or tools in a forced call."""
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -40,11 +41,11 @@ def from_json_schema(schema: str | Mapping[str, Any] | bool, field: str) -> Gram
 
 
 def from_regex(pattern: str, field: str) -> Grammar:
-    r"""Text that the pattern matches in full. \d means the ASCII digits."""
+    r"""Text that the pattern matches in full. \d, \w and \s are ASCII only."""
     from llguidance import regex_to_lark
 
     _check_text(pattern, MAX_PATTERN_CHARS, field)
-    return from_lark(f"start: /{regex_to_lark(pattern or '(?:)')}/", "regex", field)
+    return from_lark(f"start: /{regex_to_lark(pattern or '(?:)', 'dws')}/", "regex", field)
 
 
 def from_ebnf(text: str, field: str) -> Grammar:
@@ -57,8 +58,7 @@ def from_ebnf(text: str, field: str) -> Grammar:
         return from_lark(text, "ebnf", field)
     if not re.search(r"(?m)^[ \t]*+root[ \t]*+::=", text):
         raise BadRequest("the grammar needs a `root ::=` rule (GBNF) or `start:` (Lark).", field)
-    if (rules := text.count("::=")) > MAX_GBNF_RULES:  # converting is quadratic in them
-        raise BadRequest(f"has {rules:,} rules, and the limit is {MAX_GBNF_RULES:,}.", field)
+    check_count(text.count("::="), "rules", field)  # converting is quadratic in them
     try:
         # The extra rule lets a grammar without recursion become one regex. That is faster, and
         # exact: a lexer that is greedy between rules could never finish `word "s"`.
@@ -94,7 +94,7 @@ def from_structural_tag(spec: str | Mapping[str, Any], tokenizer: Tokenizer, fie
     """Free text in which each trigger leads into a structure: begin, JSON by a schema, end."""
     match _parse_json(spec, field):
         case {"structures": [_, *_] as structures, "triggers": [*triggers]}:
-            pass
+            check_count(max(len(structures), len(triggers)), "structures or triggers", field)
         case _:
             raise BadRequest(
                 'a structural tag needs "structures" and "triggers", both lists. '
@@ -112,11 +112,9 @@ def from_structural_tag(spec: str | Mapping[str, Any], tokenizer: Tokenizer, fie
             raise BadRequest(f'"begin" of structure {index} starts with no trigger.', field)
         first = _split_special(begin, tokenizer)[0]
         trigger = first if _special_id(first, tokenizer) is not None else min(fits, key=len)
-        rules += [
-            text_until(f"lead_{index}", trigger, tokenizer),
-            f"tag_{index}: lead_{index} {literal(begin.removeprefix(trigger), tokenizer)} "
-            f"{json_rule(schema, field)} {literal(end, tokenizer)}",
-        ]
+        rest, close = literal(begin.removeprefix(trigger), tokenizer), literal(end, tokenizer)
+        rules.append(text_until(f"lead_{index}", trigger, tokenizer))
+        rules.append(f"tag_{index}: lead_{index} {rest} {json_rule(schema, field)} {close}")
     tags = " | ".join(f"tag_{index}" for index in range(len(structures)))
     return from_lark("\n".join([f"start: ({tags})* {ANY_TEXT}", *rules]), "structural_tag", field)
 
@@ -139,7 +137,10 @@ def json_rule(schema: Any, field: str) -> str:
         raise BadRequest(f"a schema must be a JSON object, not {schema!r:.40}.", field)
     # This replaces a client's own options, with which unknown keywords could go unenforced.
     whole = {**({} if schema is True else schema), "x-guidance": _JSON_OPTIONS}
-    return f"%json {json.dumps(whole, ensure_ascii=False, separators=(',', ':'))}"
+    try:
+        return f"%json {json.dumps(whole, ensure_ascii=False, separators=(',', ':'))}"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadRequest(f"the schema is not valid JSON: {error!s:.200}", field) from None
 
 
 def literal(text: str, tokenizer: Tokenizer) -> str:
@@ -177,6 +178,11 @@ def _split_special(text: str, tokenizer: Tokenizer) -> list[str]:
 
 def _from_parts(parts: Sequence[Mapping[str, str]], kind: GrammarKind) -> Grammar:
     return Grammar(json.dumps({"grammars": parts}, ensure_ascii=False), kind)
+
+
+def check_count(count: int, things: str, field: str) -> None:
+    if count > MAX_RULES:
+        raise BadRequest(f"has {count:,} {things}, and the limit is {MAX_RULES:,}.", field)
 
 
 def _check_text(text: str, limit: int, field: str) -> None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _TRIALS = threading.Semaphore(2)  # at once: they share the cores with the model
-_NOISE = re.compile(r"(?m)^ *\d* \|.*|<non-verbose/>|\bEnable '\w+' option.*")
+_NOISE = re.compile(r"(?m)^ *\d* \|.*|\^+$|<non-verbose/>|\bEnable '\w+' option.*")
 
 
 class GrammarError(FerruleError):

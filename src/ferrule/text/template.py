@@ -1,8 +1,8 @@
 """Finds a model's chat template and renders conversations with it, as transformers does."""
 
 import json
+import time
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -191,7 +191,7 @@ def _compile(source: str) -> "jinja2.Template":
     )
     environment.filters["tojson"] = tojson
     environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    environment.globals["strftime_now"] = time.strftime
     try:
         return environment.from_string(source)
     except TemplateSyntaxError as error:

@@ -83,7 +83,7 @@ class Tokenizer:
     def _read_decoder(self) -> None:
         """Learn how a token spells its bytes, so that decoding can go one token at a time."""
         decoder = self.backend.decoder
-        described = json.loads(decoder.__getstate__()) if decoder else {"type": "no"}
+        described = json.loads(decoder.__getstate__()) if decoder else {"type": "none"}
         self._byte_level = self._byte_fallback = False
         self._replacements: list[tuple[str, str]] = []
         self.strips_first_space = False
@@ -105,7 +105,7 @@ class Tokenizer:
                     pass
                 case _:
                     raise StartError(
-                        f"{self.folder / 'tokenizer.json'} has {stage['type']} decoder. "
+                        f"{self.folder / 'tokenizer.json'} has a decoder of type {stage['type']}. "
                         "Only byte-level BPE and SentencePiece tokenizers are supported."
                     )
 

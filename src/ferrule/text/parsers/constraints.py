@@ -7,7 +7,14 @@ from typing import Any
 
 from ferrule.core.errors import BadRequest
 from ferrule.core.request import Grammar
-from ferrule.text.grammar import from_lark, json_rule, literal, text_until, with_preamble
+from ferrule.text.grammar import (
+    check_count,
+    from_lark,
+    json_rule,
+    literal,
+    text_until,
+    with_preamble,
+)
 from ferrule.text.parsers.formats import END_THINK, THINK, Slot, ToolFormat
 from ferrule.text.tokenizer import Tokenizer
 
@@ -17,8 +24,9 @@ Tools = Mapping[str, Mapping[str, Any] | None]
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties")
 
 
-def forced_calls(format: ToolFormat, tools: Tools, parallel: bool, tokenizer: Tokenizer) -> Grammar:
+def forced_calls(form: ToolFormat, tools: Tools, parallel: bool, tokenizer: Tokenizer) -> Grammar:
     """One call of one of the tools or, if `parallel`, one or more."""
+    check_count(len(tools), "tools", "tools")
 
     def markup(text: str) -> str:
         pieces = re.split(r"(\s+)", text)
@@ -26,7 +34,7 @@ def forced_calls(format: ToolFormat, tools: Tools, parallel: bool, tokenizer: To
 
     def spell(piece: str | Slot, name: str, arguments: str) -> str:
         if piece is Slot.OBJECT:
-            head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{format.arguments_key}": '
+            head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{form.arguments_key}": '
             return f'{literal(head, tokenizer)} {arguments} "}}"'
         if piece is Slot.NAME:
             return literal(name, tokenizer)
@@ -38,7 +46,7 @@ def forced_calls(format: ToolFormat, tools: Tools, parallel: bool, tokenizer: To
         for index, (name, schema) in enumerate(tools.items())
     ]
     groups = []
-    for number, layout in enumerate(format.layouts):
+    for number, layout in enumerate(form.layouts):
         calls = (
             " ".join(spell(piece, name, f"arguments_{index}") for piece in layout.call)
             for index, name in enumerate(tools)
@@ -46,7 +54,7 @@ def forced_calls(format: ToolFormat, tools: Tools, parallel: bool, tokenizer: To
         rules.append(f"call_{number}: {' | '.join(calls)}")
         more = f"({markup(layout.separator)} call_{number})*" if parallel else ""
         groups.append(f"{markup(layout.lead)} call_{number} {more} {markup(layout.close)}")
-    start = f"start: ({markup(format.trigger)}){'?' * format.bare} ({' | '.join(groups)})"
+    start = f"start: ({markup(form.trigger)}){'?' * form.bare} ({' | '.join(groups)})"
     return from_lark("\n".join([start, *rules]), "tools", "tools")
 
 

@@ -44,9 +44,9 @@ class ReplyParser:
     passed on as the model writes them, so a call that is cut off has incomplete JSON.
     """
 
-    def __init__(self, format: ReplyFormat) -> None:
+    def __init__(self, form: ReplyFormat) -> None:
         self.calls = 0  # started so far
-        self._format = format
+        self._format = form
         self._reader = Reader()
         self._pieces: list[tuple[Kind, int, list[str]]] = []
         self._steps = self._reply()
@@ -106,19 +106,19 @@ class ReplyParser:
         (self._content if held.strip() else self._reader.hold)(held)
 
     def _reasoning(self) -> Read[None]:
-        reader, format = self._reader, self._format
+        reader, form = self._reader, self._format
         tagged = yield from reader.accept(THINK)
-        if not tagged and format.thinking == "optional":
+        if not tagged and form.thinking == "optional":
             return
         sink: Sink = self._content
         markup: Sink = self._content
-        if format.separate_reasoning:
+        if form.separate_reasoning:
             sink, markup = lambda text: self._emit("reasoning", text), lambda text: None
         (markup if tagged else sink)(reader.release())
         yield from reader.run(_NEWLINES, markup if tagged else sink)
         ends = [END_THINK]
-        if format.tool_format and format.call_ends_reasoning:
-            ends.append(format.tool_format.trigger)
+        if form.tool_format and form.call_ends_reasoning:
+            ends.append(form.tool_format.trigger)
         if (yield from reader.until(Markers(ends), sink)) == END_THINK:
             reader.take(len(END_THINK), markup)
             yield from reader.run(_NEWLINES, markup)

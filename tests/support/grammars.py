@@ -1,0 +1,31 @@
+"""Stands in for a model under a grammar: follows a given text, or samples at random."""
+
+import random
+
+import numpy as np
+
+
+def allowed(matcher):
+    return np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")).tolist()
+
+
+def accepts(compiler, grammar, token_ids):
+    """Whether the masks let a model write these tokens and then end."""
+    matcher = compiler.matcher(grammar)
+    for token_id in token_ids:
+        if token_id not in allowed(matcher):
+            return False
+        matcher.advance([token_id])
+    return compiler.end_ids <= set(allowed(matcher))
+
+
+def wander(compiler, grammar, seed, favourites=()):
+    """A random output, with its end token. `favourites` are tokens that lead towards the end."""
+    rng, matcher, output = random.Random(seed), compiler.matcher(grammar), []
+    while not output or output[-1] not in compiler.end_ids:
+        assert len(output) < 5000, f"seed {seed} does not end"
+        choices = allowed(matcher)
+        liked = sorted(set(favourites).intersection(choices))
+        output.append(rng.choice(liked if liked and rng.random() < 0.3 else choices))
+        matcher.advance(output[-1:])
+    return output
