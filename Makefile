@@ -30,6 +30,7 @@ test-full: check .venv/.test-group
 	$(BIN)/pytest -m "full or not full" $(ARGS)
 
 check: .venv/.built .venv/.check-group
+	$(BIN)/python -m nanobind.stubgen -q -m ferrule.backends.cpu._native -O src/ferrule/backends/cpu
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

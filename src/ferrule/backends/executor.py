@@ -16,6 +16,8 @@ Token t is bit t % 32 of word t // 32, and there are ceil(vocab.config_size / 32
 must stay unchanged until the step's outcome has been read.
 """
 
+NOT_FINITE = "The model's values are not finite for this request, or no token is allowed."
+
 
 class Executor(Protocol):
     """Calls go forward, sample, forward, sample. None waits, and work is done in that order."""
@@ -27,7 +29,10 @@ class Executor(Protocol):
         """Check the step against the plan and start computing its logits."""
 
     def sample(self, masks: Masks) -> Callable[[], Outcome]:
-        """Start sampling the step last given to `forward`. Call the result to wait for it."""
+        """Start sampling the step last given to `forward`. Call the result to wait for it.
+
+        Each result is called once, in the order of the steps.
+        """
 
     def close(self) -> None:
         """Wait for work in flight and free everything."""

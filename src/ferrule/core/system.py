@@ -14,19 +14,25 @@ ROOT = Path("/")
 
 def usable_cpus(root: Path = ROOT) -> list[int]:
     """One CPU for each physical core that the affinity mask and the cgroup's quota allow."""
-    if sys.platform != "linux":
-        return list(range(os.cpu_count() or 1))
-    cores: dict[str, int] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
-        cores.setdefault(_read(topology / "thread_siblings_list") or str(cpu), cpu)
+    cores = _cores(root)
     count = len(cores)
     for group in _cgroups(root, "cpu"):
         v1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
         quota, period = _read(group / "cpu.max").split() or v1
         if quota.isdigit():
             count = min(count, max(1, math.floor(int(quota) / int(period))))
-    return list(cores.values())[:count]
+    return cores[:count]
+
+
+def thread_cpus(threads: int | None) -> list[int]:
+    """The CPU for each of so many threads, or of one a core; -1 leaves a thread unpinned.
+
+    Only threads that fill the affinity mask are pinned. Fewer may have neighbours who chose the
+    same cores.
+    """
+    cpus = usable_cpus()
+    count = threads or len(cpus)
+    return cpus if count == len(cpus) == len(_cores(ROOT)) else [-1] * count
 
 
 def free_memory_bytes(root: Path = ROOT) -> int:
@@ -73,6 +79,16 @@ def raise_open_file_limit() -> None:
     wanted = 10240 if hard == resource.RLIM_INFINITY else hard
     if soft != resource.RLIM_INFINITY and soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _cores(root: Path) -> list[int]:
+    if sys.platform != "linux":
+        return list(range(os.cpu_count() or 1))
+    cores: dict[str, int] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        cores.setdefault(_read(topology / "thread_siblings_list") or str(cpu), cpu)
+    return list(cores.values())
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

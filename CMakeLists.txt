@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.20)
+project(ferrule LANGUAGES CXX)
+
+option(FERRULE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+if(FERRULE_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+# Contraction would let the compiler round one row differently in tiles of different heights.
+set(FLAGS -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
+
+nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+  csrc/bindings.cpp csrc/isa.cpp csrc/machine.cpp csrc/pack.cpp csrc/pool.cpp csrc/seats.cpp
+  csrc/system.cpp)
+target_compile_options(_native PRIVATE ${FLAGS})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# Only these objects are built for more than the architecture's baseline; isa.cpp picks among them.
+function(kernel_set name)
+  add_library(${name} OBJECT csrc/kernels/kernels.cpp)
+  target_include_directories(${name} PRIVATE csrc)
+  target_compile_definitions(${name} PRIVATE FERRULE_ISA=${name})
+  target_compile_options(${name} PRIVATE ${FLAGS} ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+kernel_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
+  kernel_set(avx2 ${AVX2} -mtune=skylake)
+  kernel_set(avx512 ${AVX512} -mtune=skylake-avx512)
+  kernel_set(avx512_bf16 ${AVX512} -mavx512bf16 -mtune=icelake-server)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION ferrule/backends/cpu)

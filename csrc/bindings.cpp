@@ -1,0 +1,301 @@
+// The Python module. It turns arrays into checked pointers and keeps them alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+
+#include "isa.h"
+#include "machine.h"
+#include "numbers.h"
+#include "pack.h"
+#include "require.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ferrule {
+namespace {
+
+using Buffer = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Mask = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Counter = nb::ndarray<uint64_t, nb::shape<1>, nb::device::cpu>;
+
+// The threads and the weights' memory. One call uses them at a time.
+struct Device {
+  explicit Device(const std::vector<int>& cpus) : pool(cpus) {}
+
+  // A second Python thread gets an error: waiting here, with the GIL, could deadlock.
+  std::unique_lock<std::mutex> claim() {
+    std::unique_lock lock(busy, std::try_to_lock);
+    require(lock.owns_lock(), "the device is in use by another thread");
+    return lock;
+  }
+
+  Pool pool;
+  Arena arena;
+  std::mutex busy;
+};
+
+struct Weight {
+  Matrix matrix;
+  std::shared_ptr<Device> owner;
+};
+
+std::vector<Slab> slabs(const std::vector<Bytes>& parts) {
+  std::vector<Slab> result;
+  for (const Bytes& part : parts) {
+    require(part.shape(0) < 1 << 24, "a matrix is too large");
+    result.push_back({reinterpret_cast<const std::byte*>(part.data()),
+                      static_cast<int>(part.shape(0)), part.shape(1)});
+  }
+  return result;
+}
+
+Weight pack_weight(std::shared_ptr<Device> device, Format format, int columns,
+                   const std::vector<Bytes>& values, const std::optional<Floats>& bias,
+                   bool gated) {
+  Source source{format, columns, gated, slabs(values), {}};
+  if (bias) source.bias = {bias->data(), bias->size()};
+  const auto lock = device->claim();
+  nb::gil_scoped_release release;
+  return {pack(source, device->arena, device->pool), device};
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const KernelSet& set : usable_kernel_sets())
+    if (set.name == name) return *set.kernels;
+  throw std::invalid_argument("this CPU cannot run that kernel set");
+}
+
+// Keeps alive what a Machine points into.
+class Holdings {
+ public:
+  Rows rows(const Buffer& buffer, int count) {
+    const auto width = static_cast<int64_t>(buffer.shape(1));
+    require(buffer.shape(0) >= static_cast<size_t>(count), "a buffer is shorter than the plan");
+    require(0 < width && width < 1 << 24 && (width == 1 || buffer.stride(1) == 1) &&
+                buffer.stride(0) >= 0,
+            "a buffer's rows are not contiguous");
+    hold(buffer);
+    return {buffer.data(), static_cast<size_t>(buffer.stride(0)), static_cast<int>(width)};
+  }
+  const float* floats(const Floats& values) { return hold(values).data(); }
+  const Matrix* matrix(const Weight& weight) { return &hold(weight).matrix; }
+
+  template <class T>
+  const T& hold(const T& thing) {
+    auto copy = std::make_shared<T>(thing);
+    held_.push_back(copy);
+    return *copy;
+  }
+
+ private:
+  std::vector<std::shared_ptr<void>> held_;
+};
+
+nb::object to_python(const Draw& draw) {
+  const Score& score = *draw.score;
+  nb::list top, named;
+  for (int i = 0; i < draw.top; ++i) top.append(nb::make_tuple(score.top_ids[i], score.top[i]));
+  for (int i = 0; i < draw.named.size; ++i) named.append(score.named[i]);
+  return nb::make_tuple(score.logprob, top, named);
+}
+
+struct PyMachine : Holdings {
+  PyMachine(std::shared_ptr<Device> owner, const std::string& kernels, const Limits& limits,
+            const Cache& shape, const Buffer& logits, int sampled_vocab, const Counter& heartbeat)
+      : device(std::move(owner)),
+        machine(kernels_named(kernels), device->pool, limits, shape,
+                rows(logits, limits.logit_rows), sampled_vocab, hold(heartbeat).data()) {}
+
+  Rows step(const Buffer& buffer) { return rows(buffer, machine.limits().step_rows); }
+  Rows step(const std::optional<Buffer>& buffer) { return buffer ? step(*buffer) : Rows{}; }
+  Rows picked(const Buffer& buffer) { return rows(buffer, machine.limits().logit_rows); }
+
+  template <class Op>
+  void add(const Op& op) {
+    const auto lock = device->claim();
+    machine.add(op);
+  }
+
+  void forward(std::vector<Run> runs) {
+    const auto lock = device->claim();
+    nb::gil_scoped_release release;
+    machine.forward(std::move(runs));
+  }
+
+  // For each run: None after a fault, else its tokens, their scores, and the prompt's scores.
+  nb::list sample(const std::map<size_t, Mask>& masks) {
+    const auto lock = device->claim();
+    std::vector<const uint32_t*> by_run(machine.run_count());
+    for (const auto& [run, mask] : masks) {
+      require(run < by_run.size() && mask.size() >= ceil_div<size_t>(machine.vocab(), 32),
+              "a mask has no run, or is shorter than the vocabulary");
+      by_run[run] = reinterpret_cast<const uint32_t*>(mask.data());
+    }
+    std::vector<Seats::Result> results;
+    {
+      nb::gil_scoped_release release;
+      results = machine.sample(by_run);
+    }
+    nb::list out;
+    for (const auto& [fault, scored, count, sampled] : results) {
+      if (fault) {
+        out.append(nb::none());
+        continue;
+      }
+      nb::list tokens, scores, prompt_scores;
+      for (int i = 0; i < count; ++i) prompt_scores.append(to_python(scored[i]));
+      if (sampled) tokens.append(sampled->token);
+      if (sampled && sampled->score) scores.append(to_python(*sampled));
+      out.append(nb::make_tuple(tokens, scores, prompt_scores));
+    }
+    return out;
+  }
+
+  std::shared_ptr<Device> device;
+  Machine machine;
+};
+
+void bind_values(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("bfloat16", Format::kBf16)
+      .value("float16", Format::kFp16)
+      .value("float32", Format::kFp32);
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh);
+
+  nb::class_<Limits>(m, "Limits")
+      .def(nb::init<int, int, int, int, int>(), "seats"_a, "step_rows"_a, "logit_rows"_a,
+           "context"_a, "pages"_a);
+  nb::class_<Cache>(m, "Cache")
+      .def(
+          "__init__",
+          [](Cache* self, int layers, int heads, int key_dim, int value_dim) {
+            new (self) Cache{nullptr, 0, layers, heads, key_dim, value_dim};
+          },
+          "layers"_a, "heads"_a, "key_dim"_a, "value_dim"_a);
+  nb::class_<Sampling>(m, "Sampling")
+      .def(nb::init<float, float, float, int, float, float, float, uint64_t>(), "temperature"_a,
+           "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a, "frequency_penalty"_a,
+           "presence_penalty"_a, "key"_a);
+  using Ids = std::vector<int32_t>;
+  nb::class_<Admission>(m, "Admission")
+      .def(nb::init<Ids, int, int, Sampling, Ids, std::vector<float>, Ids, int, std::optional<int>,
+                    Ids>(),
+           "tokens"_a, "prompt_length"_a, "cached"_a = 0, "sampling"_a = Admission{}.sampling,
+           "bias_ids"_a = Ids{}, "biases"_a = std::vector<float>{}, "stop_ids"_a = Ids{},
+           "min_new_tokens"_a = 0, "top"_a = nb::none(), "named"_a = Ids{});
+  using Tree = decltype(Run::tree);
+  nb::class_<Run>(m, "Run").def(nb::init<int, int, Ids, bool, int, int, Tree>(), "seat"_a, "rows"_a,
+                                "pages"_a, "sample"_a, "score_from"_a, "scored"_a,
+                                "tree"_a = Tree{});
+}
+
+// Buffers are written to, so a converted copy would be of no use: they are taken as they are.
+void bind_ops(nb::class_<PyMachine>& machine) {
+  const auto out = "out"_a.noconvert(), x = "x"_a.noconvert();
+  machine.def(
+      "embed",
+      [](PyMachine& m, Buffer out, const Weight& table, float scale) {
+        m.add(Embed{m.step(out), m.matrix(table), scale});
+      },
+      out, "table"_a, "scale"_a);
+  machine.def(
+      "angles",
+      [](PyMachine& m, Buffer out, Floats frequencies, float magnitude) {
+        require(out.shape(1) == 2 * frequencies.size(), "each frequency gives two columns");
+        m.add(Angles{m.step(out), m.floats(frequencies), magnitude});
+      },
+      out, "frequencies"_a, "magnitude"_a);
+  machine.def(
+      "norm",
+      [](PyMachine& m, Buffer out, Buffer x, std::optional<Buffer> add, float scale, Floats gain,
+         float eps) {
+        const int group = static_cast<int>(std::min(gain.size(), x.shape(1) + 1));
+        m.add(Norm{m.step(out), m.step(x), m.step(add), scale, m.floats(gain), group, eps});
+      },
+      out, x, "add"_a.noconvert().none(), "scale"_a, "gain"_a, "eps"_a);
+  machine.def(
+      "select", [](PyMachine& m, Buffer out, Buffer x) { m.add(Select{m.picked(out), m.step(x)}); },
+      out, x);
+  machine.def(
+      "linear",
+      [](PyMachine& m, Buffer out, Buffer x, const Weight& weight, Activation activation,
+         float scale, bool on_logit_rows) {
+        const auto rows = [&](Buffer& b) { return on_logit_rows ? m.picked(b) : m.step(b); };
+        m.add(Linear{rows(out), rows(x), m.matrix(weight), activation, scale, on_logit_rows});
+      },
+      out, x, "weight"_a, "activation"_a = Activation::kSilu, "scale"_a = 1.0f,
+      "on_logit_rows"_a = false);
+  machine.def(
+      "attention",
+      [](PyMachine& m, Buffer out, Buffer q, Buffer k, Buffer v, Buffer angles, int layer,
+         int heads, float scale, int window, bool interleaved) {
+        m.add(Attention{m.step(out), m.step(q), m.step(k), m.step(v), m.step(angles), layer, heads,
+                        scale, window, interleaved});
+      },
+      out, "q"_a.noconvert(), "k"_a.noconvert(), "v"_a.noconvert(), "angles"_a.noconvert(),
+      "layer"_a, "heads"_a, "scale"_a, "window"_a, "interleaved"_a);
+}
+
+}  // namespace
+}  // namespace ferrule
+
+NB_MODULE(_native, m) {
+  using namespace ferrule;
+  nb::set_leak_warnings(false);  // An executor that was never closed is still held by its thread.
+  bind_values(m);
+  m.def("pin_thread", &pin_thread, "cpu"_a);
+  m.def("kernel_sets", [] {
+    std::vector<std::string> names;
+    for (const KernelSet& set : usable_kernel_sets()) names.push_back(set.name);
+    return names;
+  });
+
+  nb::class_<Weight>(m, "Weight").def_prop_ro("nbytes", [](const Weight& weight) {
+    return weight.matrix.panel_bytes * weight.matrix.panels;
+  });
+  nb::class_<Device>(m, "Device")
+      .def(nb::new_([](const std::vector<int>& cpus) {
+             require(!cpus.empty() && cpus.size() <= 4096, "the number of threads is out of range");
+             return std::make_shared<Device>(cpus);
+           }),
+           "cpus"_a)
+      .def("pack", &pack_weight, "format"_a, "columns"_a, "values"_a, "bias"_a = nb::none(),
+           "gated"_a = false);
+
+  nb::class_<PyMachine> machine(m, "Machine");
+  machine
+      .def(nb::init<std::shared_ptr<Device>, const std::string&, const Limits&, const Cache&,
+                    const Buffer&, int, const Counter&>(),
+           "device"_a, "kernels"_a, "limits"_a, "cache"_a, "logits"_a.noconvert(),
+           "sampled_vocab"_a, "heartbeat"_a.noconvert())
+      .def(
+          "admit",
+          [](PyMachine& self, int seat, const Admission& admission) {
+            const auto lock = self.device->claim();
+            self.machine.admit(seat, admission);
+          },
+          "seat"_a, "admission"_a)
+      .def("forward", &PyMachine::forward, "runs"_a)
+      .def("sample", &PyMachine::sample, "masks"_a,
+           nb::sig(
+               "def sample(self, masks: collections.abc.Mapping[int, object]) -> list[typing.Any]"))
+      .def("op_seconds", [](PyMachine& self) {
+        const auto lock = self.device->claim();
+        return self.machine.op_seconds();
+      });
+  bind_ops(machine);
+}

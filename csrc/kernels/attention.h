@@ -1,0 +1,326 @@
+// Paged attention. Each block of kKeyBlock absolute positions gives its own (max, sum, output),
+// and blocks fold left to right: so neither chunks nor threads change a bit.
+#pragma once
+
+#include "cache.h"
+#include "maths.h"
+
+namespace ferrule::FERRULE_ISA {
+
+// Queries that share a KV head. Query i of a sequence is head i % group of its row i / group.
+struct Task {
+  int sequence, head;
+  int first, count;  // queries
+  int begin, end;    // the positions that any of them sees
+  int first_block, blocks;
+  float* parts;  // if its blocks go to different threads, each one's results; else null
+};
+
+// A query's running result is its output, then its max and its sum.
+struct Shape {
+  int group, key_width, value_width, part;
+
+  Shape(const Attention& op, const Cache& cache)
+      : group(op.heads / cache.heads),
+        key_width(round_up(cache.key_dim, kLanes)),
+        value_width(round_up(cache.value_dim, kTileVecs * kLanes)),
+        part(value_width + kLanes) {}
+};
+
+struct AttentionScratch {
+  Operand *queries, *weights;
+  float *scores, *parts, *totals;
+  Bf16* copies;
+
+  AttentionScratch(Carver& memory, const Shape& shape, const Cache& cache)
+      : queries(memory.take<Operand>(kQueryTile * shape.key_width)),
+        weights(memory.take<Operand>(kTileRows * kKeyBlock)),
+        scores(memory.take<float>(kTileRows * kKeyBlock)),
+        parts(memory.take<float>(kTileRows * shape.part)),
+        totals(memory.take<float>(kQueryTile * shape.part)),
+        copies(memory.take<Bf16>(kBlockPages * head_elements(cache) + 2 * shape.value_width)) {}
+};
+
+// scores[r][p] = query r . key p, for p below `count`. Lanes past it hold anything.
+template <int R>
+[[gnu::noinline]] void score_keys(const Operand* queries, int dim, const Block& view,
+                                  const Block& next, int count, float* scores) {
+  constexpr int V = kTileVecs;
+  for (int p = 0; p < count; p += V * kLanes) {
+    const Bf16 *keys[V], *ahead[V];
+    UNROLLED (v, V) {
+      const int at = p + v * kLanes;
+      keys[v] = view.pages[at / kPage] + key_index(at % kPage, 0);
+      ahead[v] = next.pages[at / kPage] + key_index(at % kPage, 0);
+    }
+    Vec sums[R][V] = {};
+    for (int d = 0; d < dim; d += 2) {
+      Words w[V];
+      UNROLLED (v, V) {
+        w[v] = load<Words>(keys[v] + d * kPage);
+        if (v * kLanes % kPage == 0) prefetch(ahead[v] + d * kPage);
+      }
+      accumulate(sums, queries + d / kLanes * kLanes * R + d % kLanes, kLanes, w);
+    }
+    UNROLLED (r, R)
+      UNROLLED (v, V) store(scores + r * kKeyBlock + p + v * kLanes, sums[r][v]);
+  }
+}
+
+// parts[r] = the sum over p below `count` of weights[r][p] times value p.
+template <int R>
+[[gnu::noinline]] void mix_values(const Operand* weights, const Cache& cache, const Block& view,
+                                  const Block& next, int count, float* parts, int stride) {
+  constexpr int V = kTileVecs;
+  const int dim = cache.value_dim;
+  for (int d = 0; d < dim; d += V * kLanes) {
+    Vec sums[R][V] = {};
+    const auto add_pair = [&](int p, uint32_t keep) INLINE_LAMBDA {
+      const int at = value_index(cache, static_cast<unsigned>(p) % kPage, d);
+      const unsigned page = static_cast<unsigned>(p) / kPage;
+      Words w[V];
+      UNROLLED (v, V) {
+        w[v] = load<Words>(view.pages[page] + at + 2 * v * kLanes) & keep;
+        if (v * kLanes % 16 == 0) prefetch(next.pages[page] + at + 2 * v * kLanes);
+      }
+      accumulate(sums, weights + p, kKeyBlock, w);
+    };
+    for (int p = 0; p + 1 < count; p += 2) add_pair(p, ~0u);
+    // The slot after the last may hold another request's NaN: leave it out, do not multiply it.
+    if (count % 2) add_pair(count - 1, 0xFFFF);
+    UNROLLED (r, R)
+      UNROLLED (v, V) store(parts + r * stride + d + v * kLanes, sums[r][v]);
+  }
+}
+
+// Turns the scores in [begin, end) into weights, and the others below `count` into zeros.
+INLINE void soften(float* scores, int begin, int end, int count, Operand* weights, float* stats) {
+  Vec peaks = splat(-kInfinity);
+  for (int p = 0; p < count; p += kLanes) {
+    Vec v = load(scores + p);
+    if (p < begin || p + kLanes > end) {
+      const Ints at = lane_numbers() + p;
+      v = (at >= begin) & (at < end) ? v : splat(-kInfinity);
+      store(scores + p, v);
+    }
+    peaks = max(v, peaks);
+  }
+  const float peak = greater(max_of(peaks), -3e38f);
+  Vec sum{};
+  for (int p = 0; p < count; p += kLanes) {
+    const Vec weight = exp2(load(scores + p) - peak);
+    sum += weight;
+    put(weights + p, weight);
+  }
+  stats[0] = peak;
+  stats[1] = sum_of(sum);
+}
+
+// A block that the query cannot see has a sum of zero. The total starts as one of those.
+INLINE void fold(float* total, const float* part, int width) {
+  if (part[width + 1] == 0) return;
+  if (total[width + 1] == 0)
+    return void(__builtin_memcpy(total, part, (width + 2) * sizeof(float)));
+  const float peak = greater(total[width], part[width]);
+  const Vec old = exp2(splat(total[width] - peak)), fresh = exp2(splat(part[width] - peak));
+  for (int d = 0; d < width; d += kLanes)
+    store(total + d, fma(load(part + d), fresh, load(total + d) * old));
+  total[width] = peak;
+  total[width + 1] = part[width + 1] * fresh[0] + total[width + 1] * old[0];
+}
+
+class Attender {
+ public:
+  Attender(const Attention& op, const Context& context, int thread, const Task& task)
+      : op_(op),
+        context_(context),
+        task_(task),
+        sequence_(context.batch.sequences[task.sequence]),
+        shape_(op, context.cache),
+        memory_(context, thread),
+        scratch_(memory_, shape_, context.cache) {}
+
+  // Scores are in units of ln 2. A tile's queries lie as [vector][row][kLanes].
+  void load_queries() const {
+    const int dim = context_.cache.key_dim;
+    for (int first = 0; first < task_.count; first += kTileRows) {
+      const int rows = lesser(kTileRows, task_.count - first), height = tile_height(rows);
+      Operand* tile = scratch_.queries + first * shape_.key_width;
+      for (int r = 0; r < height; ++r) {
+        const int query = first + lesser(r, rows - 1);
+        const float* q = op_.q[row(query)] + head(query) * dim;
+        for (int d = 0; d < dim; d += kLanes)
+          put(tile + d * height + r * kLanes, load_some(q + d, dim - d) * (op_.scale * kLog2E));
+      }
+    }
+  }
+
+  // Calls take(query, part) for each query, while the pages of `next` are fetched.
+  template <class Take>
+  void attend(int block, const Block& next, const Take& take) const {
+    const Cache& cache = context_.cache;
+    Block view(cache, sequence_, op_.layer, task_.head, block, task_.end);
+    gather_path(context_, op_.layer, task_.head, row(0), block, view, scratch_.copies);
+    const int base = block * kKeyBlock;
+    for (int first = 0; first < task_.count; first += kTileRows) {
+      const int rows = lesser(kTileRows, task_.count - first);
+      const int count = greater(0, lesser(kKeyBlock, position(first + rows - 1) + 1 - base));
+      with_height(rows, [&]<int R>() {
+        score_keys<R>(scratch_.queries + first * shape_.key_width, cache.key_dim, view, next, count,
+                      scratch_.scores);
+      });
+      for (int r = 0; r < rows; ++r) {
+        const int end = position(first + r) + 1, begin = op_.window ? end - op_.window : 0;
+        soften(scratch_.scores + r * kKeyBlock, begin - base, end - base, count,
+               scratch_.weights + r * kKeyBlock,
+               scratch_.parts + r * shape_.part + shape_.value_width);
+      }
+      with_height(rows, [&]<int R>() {
+        mix_values<R>(scratch_.weights, cache, view, next, count, scratch_.parts, shape_.part);
+      });
+      for (int r = 0; r < rows; ++r) take(first + r, scratch_.parts + r * shape_.part);
+    }
+  }
+
+  void clear() const {
+    for (int query = 0; query < task_.count; ++query) total(query)[shape_.value_width + 1] = 0;
+  }
+  void add(int query, const float* part) const { fold(total(query), part, shape_.value_width); }
+  void finish() const {
+    const int dim = context_.cache.value_dim;
+    for (int query = 0; query < task_.count; ++query) {
+      float* out = op_.out[row(query)] + head(query) * dim;
+      const float scale = 1 / total(query)[shape_.value_width + 1];
+      for (int d = 0; d < dim; d += kLanes)
+        store_some(out + d, dim - d, load(total(query) + d) * scale);
+    }
+  }
+
+ private:
+  int row(int query) const { return sequence_.first_row + (task_.first + query) / shape_.group; }
+  int head(int query) const {
+    return task_.head * shape_.group + (task_.first + query) % shape_.group;
+  }
+  int position(int query) const { return context_.batch.positions[row(query)]; }
+  float* total(int query) const { return scratch_.totals + query * shape_.part; }
+
+  const Attention& op_;
+  const Context& context_;
+  const Task& task_;
+  const Sequence& sequence_;
+  const Shape shape_;
+  Carver memory_;
+  const AttentionScratch scratch_;
+};
+
+// Results of split tasks that can wait to be folded. A task that finds no room stays whole.
+constexpr size_t kSplitParts = 16384;
+
+inline size_t most_tasks(const Attention& op, const Cache& cache, size_t rows) {
+  return rows * cache.heads * ceil_div(op.heads / cache.heads, kQueryTile);
+}
+
+// Head by head, so that sequences with a common prefix find it in the core's cache.
+inline int list_tasks(const Attention& op, const Context& context, Task* tasks) {
+  const Batch& batch = context.batch;
+  const int group = op.heads / context.cache.heads;
+  int count = 0;
+  for (int head = 0; head < context.cache.heads; ++head) {
+    for (int s = 0; s < batch.sequence_count; ++s) {
+      const Sequence& sequence = batch.sequences[s];
+      const int32_t* positions = batch.positions + sequence.first_row;
+      for (int first = 0; first < sequence.rows * group;) {
+        const int rows = greater(sequence.chain, first / group + 1);  // a tree node goes alone
+        const int last = lesser(first + kQueryTile, rows * group) - 1;
+        const int begin = op.window ? greater(0, positions[first / group] + 1 - op.window) : 0;
+        const int end = positions[last / group] + 1, block = begin / kKeyBlock;
+        tasks[count++] = {s,      head, first, last + 1 - first,
+                          begin,  end,  block, ceil_div(end, kKeyBlock) - block,
+                          nullptr};
+        first = last + 1;
+      }
+    }
+  }
+  return count;
+}
+
+struct Piece {
+  int task, first_block, blocks;
+};
+
+inline void attention(const Attention& op, const Context& context) {
+  const Cache& cache = context.cache;
+  const Shape shape(op, cache);
+  for_rows(context, context.batch.rows, [&](int row) { rotate_and_store(op, context, row); });
+
+  Carver memory(context.shared);
+  const size_t most = most_tasks(op, cache, context.batch.rows);
+  Task* tasks = memory.take<Task>(most);
+  Piece* pieces = memory.take<Piece>(most + kSplitParts);
+  float* parts = memory.take<float>(kSplitParts * shape.part);
+  const int task_count = list_tasks(op, context, tasks);
+
+  // With few tasks, threads would wait for the longest: each block becomes a piece of its own.
+  const int threads = context.pool->threads();
+  const bool few = threads > 1 && task_count < 8 * threads;
+  int piece_count = 0;
+  size_t used = 0;
+  for (int t = 0; t < task_count; ++t) {
+    Task& task = tasks[t];
+    const size_t size = static_cast<size_t>(task.blocks) * task.count;
+    if (few && task.blocks > 1 && used + size <= kSplitParts) {
+      task.parts = parts + used * shape.part;
+      used += size;
+      for (int i = 0; i < task.blocks; ++i) pieces[piece_count++] = {t, task.first_block + i, 1};
+    } else {
+      pieces[piece_count++] = {t, task.first_block, task.blocks};
+    }
+  }
+
+  const auto view = [&](const Piece& piece, int block) {
+    const Task& task = tasks[piece.task];
+    const Sequence& sequence = context.batch.sequences[task.sequence];
+    return Block(cache, sequence, op.layer, task.head, piece.first_block + block, task.end);
+  };
+  context.pool->run(piece_count, [&](int p, int thread) {
+    const Piece& piece = pieces[p];
+    const Task& task = tasks[piece.task];
+    const Attender attender(op, context, thread, task);
+    attender.load_queries();
+    attender.clear();
+    for (int i = 0; i < piece.blocks; ++i) {
+      const int block = piece.first_block + i;
+      const Block next = i + 1 < piece.blocks ? view(piece, i + 1)
+                                              : view(pieces[lesser(p + 1, piece_count - 1)], 0);
+      attender.attend(block, next, [&](int query, const float* part) {
+        if (!task.parts) return attender.add(query, part);
+        const size_t at = static_cast<size_t>(block - task.first_block) * task.count + query;
+        __builtin_memcpy(task.parts + at * shape.part, part, shape.part * sizeof(float));
+      });
+    }
+    if (!task.parts) attender.finish();
+  });
+
+  context.pool->run(used ? task_count : 0, [&](int t, int thread) {
+    const Task& task = tasks[t];
+    if (!task.parts) return;
+    const Attender attender(op, context, thread, task);
+    attender.clear();
+    for (int i = 0; i < task.blocks * task.count; ++i)
+      attender.add(i % task.count, task.parts + static_cast<size_t>(i) * shape.part);
+    attender.finish();
+  });
+}
+
+inline Needs attention_needs(const Attention& op, const Context& context, const Limits& limits) {
+  const Shape shape(op, context.cache);
+  const size_t most = most_tasks(op, context.cache, limits.step_rows);
+  Carver shared, own;
+  shared.take<Task>(most);
+  shared.take<Piece>(most + kSplitParts);
+  shared.take<float>(kSplitParts * shape.part);
+  AttentionScratch(own, shape, context.cache);
+  return {shared.bytes(), own.bytes()};
+}
+
+}  // namespace ferrule::FERRULE_ISA

@@ -1,0 +1,23 @@
+// Compiled once for each instruction set, into the namespace that FERRULE_ISA names.
+//
+// Kernels use no template or inline function of the standard library: the linker would keep one
+// set's copy of it for all the sets.
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "sample.h"
+
+namespace ferrule::FERRULE_ISA {
+
+extern const Kernels kKernels;
+constinit const Kernels kKernels = {
+    .embed = {embed, nullptr},
+    .angles = {angles, nullptr},
+    .norm = {norm, nullptr},
+    .select = {select, nullptr},
+    .linear = {linear, linear_needs},
+    .attention = {attention, attention_needs},
+    .sample = {sample, sample_needs},
+};
+
+}  // namespace ferrule::FERRULE_ISA

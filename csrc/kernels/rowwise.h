@@ -1,0 +1,65 @@
+// The ops that treat each row by itself.
+#pragma once
+
+#include "tile.h"
+
+namespace ferrule::FERRULE_ISA {
+
+inline void embed(const Embed& op, const Context& context) {
+  for_rows(context, context.batch.rows, [&](int row) {
+    float* out = op.out[row];
+    read_row(*op.table, context.batch.tokens[row], out);
+    for (int i = 0; i < op.out.width; ++i) out[i] *= op.scale;
+  });
+}
+
+inline void angles(const Angles& op, const Context& context) {
+  const int count = op.out.width / 2;
+  for_rows(context, context.batch.rows, [&](int row) {
+    for (int i = 0; i < count; ++i) {
+      // Models are trained with this product rounded to fp32.
+      const float angle = static_cast<float>(context.batch.positions[row]) * op.frequencies[i];
+      op.out[row][i] = __builtin_cosf(angle) * op.magnitude;
+      op.out[row][count + i] = __builtin_sinf(angle) * op.magnitude;
+    }
+  });
+}
+
+INLINE void add_row(float* x, const float* add, float scale, int width) {
+  for (int i = 0; i < width; i += kLanes) {
+    const int count = width - i;
+    store_some(x + i, count, fma(load_some(add + i, count), splat(scale), load_some(x + i, count)));
+  }
+}
+
+// The width alone fixes the order of the sum, so no batch can change a row's bits.
+inline void norm(const Norm& op, const Context& context) {
+  const int group = op.group;
+  for_rows(context, context.batch.rows, [&](int row) {
+    if (op.add.data) add_row(op.x[row], op.add[row], op.scale, op.x.width);
+    for (int first = 0; first < op.x.width; first += group) {
+      const float* x = op.x[row] + first;
+      float* out = op.out[row] + first;
+      Vec squares{};
+      for (int i = 0; i < group; i += kLanes) {
+        const Vec v = load_some(x + i, group - i);
+        squares = fma(v, v, squares);
+      }
+      const float mean = sum_of(squares) / static_cast<float>(group);
+      if (!(mean < kInfinity)) context.batch.faults[row] = 1;
+      const float scale = 1 / __builtin_sqrtf(mean + op.eps);
+      for (int i = 0; i < group; i += kLanes) {
+        const int count = group - i;
+        store_some(out + i, count, load_some(x + i, count) * scale * load_some(op.gain + i, count));
+      }
+    }
+  });
+}
+
+inline void select(const Select& op, const Context& context) {
+  for_rows(context, context.batch.logit_rows, [&](int row) {
+    __builtin_memmove(op.out[row], op.x[context.batch.picks[row]], op.x.width * sizeof(float));
+  });
+}
+
+}  // namespace ferrule::FERRULE_ISA

@@ -1,0 +1,51 @@
+// What kernels share: tile sizes, scratch memory, and loops over rows.
+#pragma once
+
+#include "ops.h"
+#include "vec.h"
+
+namespace ferrule::FERRULE_ISA {
+
+// Tiles are compiled for 1, 2, 3 and every even number of rows. A spare row's result is dropped.
+constexpr int tile_height(int rows) { return rows <= 3 ? rows : round_up(rows, 2); }
+
+// Calls body.operator()<R>() with the height R that holds `rows`.
+template <int R = 1, class Body>
+INLINE void with_height(int rows, const Body& body) {
+  if constexpr (R < kTileRows) {
+    if (rows > R) return with_height<tile_height(R + 1)>(rows, body);
+  }
+  body.template operator()<R>();
+}
+
+// Cuts arrays out of scratch memory. From null, it measures how much they take.
+class Carver {
+ public:
+  explicit Carver(std::byte* memory = nullptr) : base_(reinterpret_cast<uintptr_t>(memory)) {}
+  Carver(const Context& context, int thread) : Carver(context.own + thread * context.own_bytes) {}
+
+  template <class T>
+  T* take(size_t count) {
+    const size_t at = bytes_;
+    bytes_ += round_up(count * sizeof(T), 64);
+    return reinterpret_cast<T*>(base_ + at);
+  }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  uintptr_t base_;
+  size_t bytes_ = 0;
+};
+
+// Calls body(row) for each row. A few rows are not worth a barrier, and stay on this thread.
+template <class Body>
+void for_rows(const Context& context, int rows, const Body& body) {
+  constexpr int kRun = 8;
+  context.pool->run(ceil_div(rows, kRun), [&](int task, int) {
+    for (int row = task * kRun; row < lesser(rows, (task + 1) * kRun); ++row) body(row);
+  });
+}
+
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+}  // namespace ferrule::FERRULE_ISA

@@ -1,0 +1,153 @@
+// The vector types. Only this file knows the instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "numbers.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE [[gnu::always_inline]] inline
+#define INLINE_LAMBDA __attribute__((always_inline))
+// A loop that must vanish, so that the arrays it indexes can live in registers.
+#define UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); ++i)
+
+namespace ferrule::FERRULE_ISA {
+
+// A tile of a product is kTileRows by kTileVecs accumulators: as many as the registers hold.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTileRows = 12, kTileVecs = 2;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 6, kTileVecs = 2;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileRows = 4, kTileVecs = 4;
+#else
+constexpr int kLanes = 4, kTileRows = 4, kTileVecs = 2;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using NarrowHalves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+template <class V = Vec>
+INLINE V load(const void* from) {
+  V v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+INLINE void store(void* to, V v) {
+  __builtin_memcpy(to, &v, sizeof v);
+}
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
+// Lanes from `count` on read as `rest`.
+INLINE Vec load_some(const float* from, int count, float rest = 0) {
+  if (count >= kLanes) return load(from);
+  Vec v = splat(rest);
+  if (count > 0) __builtin_memcpy(&v, from, count * sizeof(float));
+  return v;
+}
+
+INLINE void store_some(float* to, int count, Vec v) {
+  if (count >= kLanes) return store(to, v);
+  if (count > 0) __builtin_memcpy(to, &v, count * sizeof(float));
+}
+
+// The build turns contraction off, so this is the only place where roundings merge.
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+// Combines the lanes, pairwise, in an order that never varies.
+template <int kDistance = kLanes / 2, class Combine>
+INLINE float reduce(Vec v, const Combine& combine) {
+  if constexpr (kDistance == 0) {
+    return v[0];
+  } else {
+    Vec other;
+    UNROLLED (i, kLanes) other[i] = v[i ^ kDistance];
+    return reduce<kDistance / 2>(combine(v, other), combine);
+  }
+}
+INLINE float sum_of(Vec v) {
+  return reduce(v, [](Vec a, Vec b) INLINE_LAMBDA { return a + b; });
+}
+INLINE float max_of(Vec v) {
+  return reduce(v, [](Vec a, Vec b) INLINE_LAMBDA { return max(a, b); });
+}
+
+INLINE Vec widen(const Fp16* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(load<float16x4_t>(from));
+#else
+  Vec v;
+  for (int i = 0; i < kLanes; ++i) v[i] = to_float(from[i]);
+  return v;
+#endif
+}
+
+// What bf16 weights are multiplied by: bf16 where the CPU has the instruction, else fp32.
+#if defined(__AVX512BF16__)
+using Operand = Bf16;
+INLINE void put(Bf16* to, Vec v) { store(to, _mm512_cvtneps_pbh(v)); }
+#else
+using Operand = float;
+#endif
+INLINE void put(float* to, Vec v) { store(to, v); }
+
+// sums[r][v] += x[r * stride] * w[v]
+template <int R, int V>
+INLINE void accumulate(Vec (&sums)[R][V], const float* x, size_t stride, const Vec (&w)[V]) {
+  UNROLLED (r, R) {
+    const Vec each = splat(x[r * stride]);
+    UNROLLED (v, V) sums[r][v] = fma(each, w[v], sums[r][v]);
+  }
+}
+
+// The same for two inputs at once: each word of w holds two bf16 weights.
+template <int R, int V>
+INLINE void accumulate(Vec (&sums)[R][V], const Operand* x, size_t stride, const Words (&w)[V]) {
+#if defined(__AVX512BF16__)
+  UNROLLED (r, R) {
+    const auto pair = bits_as<__m512bh>(load<uint32_t>(x + r * stride) + Words{});
+    UNROLLED (v, V) sums[r][v] = _mm512_dpbf16_ps(sums[r][v], pair, bits_as<__m512bh>(w[v]));
+  }
+#else
+  Vec half[V];
+  UNROLLED (v, V) half[v] = bits_as<Vec>(w[v] << 16);
+  accumulate(sums, x, stride, half);
+  UNROLLED (v, V) half[v] = bits_as<Vec>(w[v] & 0xFFFF0000);
+  accumulate(sums, x + 1, stride, half);
+#endif
+}
+
+}  // namespace ferrule::FERRULE_ISA

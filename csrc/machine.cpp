@@ -1,0 +1,125 @@
+#include "machine.h"
+
+#include <chrono>
+
+#include "numbers.h"
+#include "require.h"
+
+namespace ferrule {
+namespace {
+
+constexpr const char* kWidths = "an op's widths do not agree";
+
+const Limits& checked(const Limits& limits) {
+  for (int size : {limits.seats, limits.step_rows, limits.logit_rows})
+    require(0 < size && size <= 1 << 20, "a limit is out of range");
+  for (int size : {limits.context, limits.pages})
+    require(0 < size && size <= 1 << 26, "a limit is out of range");
+  return limits;
+}
+
+}  // namespace
+
+Machine::Machine(const Kernels& kernels, Pool& pool, const Limits& limits, Cache shape, Rows logits,
+                 int sampled_vocab, uint64_t* heartbeat)
+    : kernels_(kernels),
+      limits_(checked(limits)),
+      logits_(logits),
+      sampled_vocab_(sampled_vocab),
+      heartbeat_(heartbeat),
+      seats_(limits, logits.width) {
+  require(0 < sampled_vocab && sampled_vocab <= vocab(), "the sampled vocabulary is out of range");
+  for (int size : {shape.layers, shape.heads, shape.key_dim, shape.value_dim})
+    require(0 < size && size <= 4096, "the cache's shape is out of range");
+  require(shape.key_dim % 2 == 0, "keys have an even width");
+  const size_t width = size_t{kPage} * (shape.key_dim + shape.value_dim) * sizeof(Bf16);
+  // An odd multiple of 2 KiB, or one head's pages would all fall into the same few cache sets.
+  shape.page_stride = round_up(width * shape.layers * shape.heads, 2048) | 2048;
+  require(shape.page_stride < (size_t{1} << 46) / limits.pages, "the cache is too large");
+  cache_ = Mapping(shape.page_stride * limits.pages, Mapping::kHuge);
+  shape.data = cache_.data();
+  context_.pool = &pool;
+  context_.cache = shape;
+  reserve(kernels.sample, Sample{nullptr, 0, vocab(), sampled_vocab});
+}
+
+template <class Op>
+void Machine::reserve(const Kernel<Op>& kernel, const Op& op) {
+  if (!kernel.needs) return;
+  const Needs needs = kernel.needs(op, context_, limits_);
+  if (needs.shared_bytes > shared_.size()) {
+    shared_ = Mapping(needs.shared_bytes, Mapping::kHuge);
+    context_.shared = shared_.data();
+  }
+  if (needs.own_bytes > context_.own_bytes) {
+    own_ = Mapping(needs.own_bytes * context_.pool->threads(), Mapping::kSmall);
+    context_.own = own_.data();
+    context_.own_bytes = needs.own_bytes;
+  }
+}
+
+template <class Op>
+void Machine::append(const Kernel<Op>& kernel, const Op& op) {
+  reserve(kernel, op);
+  ops_.push_back([run = kernel.run, op](const Context& context) { run(op, context); });
+  op_seconds_.push_back(0);
+}
+
+void Machine::add(const Embed& op) {
+  require(op.out.width == op.table->columns && op.table->rows >= vocab() && !op.table->gated,
+          kWidths);
+  append(kernels_.embed, op);
+}
+
+void Machine::add(const Angles& op) { append(kernels_.angles, op); }
+
+void Machine::add(const Norm& op) {
+  require(op.group > 0 && op.x.width % op.group == 0 && op.out.width == op.x.width &&
+              (!op.add.data || op.add.width == op.x.width),
+          kWidths);
+  append(kernels_.norm, op);
+}
+
+void Machine::add(const Select& op) {
+  require(op.out.width == op.x.width, kWidths);
+  append(kernels_.select, op);
+}
+
+void Machine::add(const Linear& op) {
+  require(op.x.width == op.weight->columns && op.out.width == op.weight->rows, kWidths);
+  append(kernels_.linear, op);
+}
+
+void Machine::add(const Attention& op) {
+  const Cache& cache = context_.cache;
+  require(0 <= op.layer && op.layer < cache.layers, "the layer is outside the cache");
+  require(0 < op.heads && op.heads <= 4096 && op.heads % cache.heads == 0 && op.window >= 0,
+          "the heads do not divide among the cache's");
+  require(op.q.width == op.heads * cache.key_dim && op.k.width == cache.heads * cache.key_dim &&
+              op.v.width == cache.heads * cache.value_dim &&
+              op.out.width == op.heads * cache.value_dim && op.angles.width <= cache.key_dim,
+          kWidths);
+  append(kernels_.attention, op);
+}
+
+void Machine::forward(std::vector<Run> runs) {
+  using Clock = std::chrono::steady_clock;
+  context_.batch = seats_.lay_out(std::move(runs));
+  auto began = Clock::now();
+  for (size_t i = 0; i < ops_.size(); ++i) {
+    ops_[i](context_);
+    __atomic_fetch_add(heartbeat_, 1, __ATOMIC_RELAXED);
+    const auto ended = Clock::now();
+    op_seconds_[i] += std::chrono::duration<double>(ended - began).count();
+    began = ended;
+  }
+}
+
+std::vector<Seats::Result> Machine::sample(const std::vector<const uint32_t*>& masks) {
+  std::vector<Draw>& draws = seats_.draws(logits_, masks);
+  const Sample op{draws.data(), static_cast<int>(draws.size()), vocab(), sampled_vocab_};
+  kernels_.sample.run(op, context_);
+  return seats_.settle();
+}
+
+}  // namespace ferrule

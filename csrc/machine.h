@@ -1,0 +1,56 @@
+// A loaded program, with its cache, scratch memory and sequences.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "ops.h"
+#include "seats.h"
+#include "system.h"
+
+namespace ferrule {
+
+// Each `add` checks that the op's widths agree; the caller vouches for the rows behind a Rows.
+class Machine {
+ public:
+  Machine(const Kernels& kernels, Pool& pool, const Limits& limits, Cache shape, Rows logits,
+          int sampled_vocab, uint64_t* heartbeat);
+
+  void add(const Embed& op);
+  void add(const Angles& op);
+  void add(const Norm& op);
+  void add(const Select& op);
+  void add(const Linear& op);
+  void add(const Attention& op);
+
+  void admit(int seat, Admission admission) { seats_.admit(seat, std::move(admission)); }
+  void forward(std::vector<Run> runs);
+  std::vector<Seats::Result> sample(const std::vector<const uint32_t*>& masks);
+
+  const Limits& limits() const { return limits_; }
+  int vocab() const { return logits_.width; }
+  size_t run_count() const { return seats_.run_count(); }
+
+  // The time that each op has taken so far, in program order.
+  const std::vector<double>& op_seconds() const { return op_seconds_; }
+
+ private:
+  template <class Op>
+  void reserve(const Kernel<Op>& kernel, const Op& op);
+  template <class Op>
+  void append(const Kernel<Op>& kernel, const Op& op);
+
+  const Kernels& kernels_;
+  const Limits limits_;
+  const Rows logits_;
+  const int sampled_vocab_;
+  uint64_t* const heartbeat_;
+  Seats seats_;
+  Mapping cache_, shared_, own_;
+  Context context_{};
+  std::vector<std::function<void(const Context&)>> ops_;
+  std::vector<double> op_seconds_;
+};
+
+}  // namespace ferrule

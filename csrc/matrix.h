@@ -1,0 +1,38 @@
+// Weights, packed in the order in which the kernels read them.
+//
+// A matrix has one row for each output. It is cut into panels of 32 rows, and a panel is one
+// stream that runs along the inputs, with the 32 rows side by side. So each output has a vector
+// lane of its own, and sums its products in the order of the inputs whatever the batch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ferrule {
+
+constexpr int kPanel = 32;  // outputs in a panel
+constexpr int kBlock = 16;  // inputs that a kernel takes at a time
+constexpr int kSpan = 32;   // inputs are padded to a multiple of this
+
+enum class Format {
+  kBf16,  // [input pair][row][2]
+  kFp16,  // [input][row]
+  kFp32,  // [input][row]
+};
+
+struct Matrix {
+  Format format;
+  int rows;     // with `gated`, the outputs: half of the rows stored
+  int columns;  // inputs
+  int depth;    // columns, padded
+  int panels;
+  bool gated;  // each panel has 16 rows of the gate, then the 16 that they multiply
+  const std::byte* data;
+  size_t panel_bytes;
+  const float* bias;  // [panel][row], or null
+};
+
+// Writes one row's `columns` values.
+void read_row(const Matrix& matrix, int row, float* out);
+
+}  // namespace ferrule

@@ -1,0 +1,176 @@
+// What a kernel is given. The Machine has checked every size and index in here.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "matrix.h"
+#include "pool.h"
+
+namespace ferrule {
+
+constexpr int kPage = 16;       // slots in a page
+constexpr int kKeyBlock = 256;  // positions whose softmax is taken together
+constexpr int kQueryTile = 48;  // query vectors in one attention task
+constexpr int kMostTop = 128;   // alternatives that a Score can hold
+constexpr float kFloorLogprob = -9999;
+
+// Columns of a buffer.
+struct Rows {
+  float* data;
+  size_t stride;
+  int width;
+  [[gnu::always_inline]] float* operator[](size_t row) const { return data + row * stride; }
+};
+
+// One sequence's rows. Row i keeps its KV at index start + i of the page table.
+struct Sequence {
+  const int32_t* pages;
+  int start;
+  int first_row;
+  int rows;
+  int chain;  // so many rows each follow the one before; the rest are nodes of a tree
+};
+
+struct Batch {
+  int rows;
+  const int32_t* tokens;
+  const int32_t* positions;
+  const int32_t* parents;  // the row that a tree node follows
+  const int32_t* owners;   // each row's sequence
+  uint8_t* faults;         // set for a row whose values are not finite
+  int sequence_count;
+  const Sequence* sequences;
+  int logit_rows;
+  const int32_t* picks;  // the row behind each logit row
+};
+
+// A page holds [layer][head][keys, values]. Keys are [dim pair][slot][2] and values are
+// [slot pair][dim][2]: each is the panel of a small matrix product.
+struct Cache {
+  std::byte* data;
+  size_t page_stride;
+  int layers, heads, key_dim, value_dim;
+};
+
+struct Context {
+  Pool* pool;
+  Batch batch;
+  Cache cache;
+  std::byte* shared;  // scratch for the op as a whole
+  std::byte* own;     // scratch for each thread
+  size_t own_bytes;
+};
+
+// Scratch that an op needs, from any kernel set.
+struct Needs {
+  size_t shared_bytes, own_bytes;
+};
+
+struct Embed {
+  Rows out;
+  const Matrix* table;
+  float scale;
+};
+
+// Each row's cosines, then its sines.
+struct Angles {
+  Rows out;
+  const float* frequencies;
+  float magnitude;
+};
+
+// x += scale * add, if there is one. Then each run of `group` columns is normed into out.
+struct Norm {
+  Rows out, x, add;
+  float scale;
+  const float* gain;
+  int group;
+  float eps;
+};
+
+struct Select {
+  Rows out, x;
+};
+
+enum class Activation { kSilu, kGeluTanh };
+
+struct Linear {
+  Rows out, x;
+  const Matrix* weight;
+  Activation activation;  // if the weight is gated
+  float scale;
+  bool on_logit_rows;
+};
+
+// Rotates the last angles.width dims of each head of q and k in place, stores k and v, attends.
+struct Attention {
+  Rows out, q, k, v, angles;
+  int layer, heads;
+  float scale;
+  int window;  // 0: all of the past
+  bool interleaved;
+};
+
+struct Score {
+  float logprob;
+  int top_ids[kMostTop];
+  float top[kMostTop];
+  float named[kMostTop];
+};
+
+struct Sampling {
+  float temperature, top_p, min_p;
+  int top_k;
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  uint64_t key;
+};
+
+template <class T>
+struct List {
+  const T* data;
+  int size;
+};
+
+// One logit row's work: sample a token, or score the given one.
+struct Draw {
+  const float* logits;
+  const Sampling* sampling;  // null: score `token`
+  int position;              // of the token drawn
+  List<int32_t> output, bias_ids, banned, named;
+  const float* biases;
+  const uint32_t* mask;  // a bit for each token, or null
+  int top;
+  Score* score;  // or null
+  int token;     // a valid id even after a fault
+  bool fault;
+};
+
+struct Sample {
+  Draw* draws;
+  int count;
+  int vocab, sampled_vocab;
+};
+
+struct Limits {
+  int seats, step_rows, logit_rows, context, pages;
+};
+
+template <class Op>
+struct Kernel {
+  void (*run)(const Op&, const Context&);
+  Needs (*needs)(const Op&, const Context&, const Limits&);  // null: none
+};
+
+// One instruction set's kernels.
+struct Kernels {
+  Kernel<Embed> embed;
+  Kernel<Angles> angles;
+  Kernel<Norm> norm;
+  Kernel<Select> select;
+  Kernel<Linear> linear;
+  Kernel<Attention> attention;
+  Kernel<Sample> sample;
+};
+
+}  // namespace ferrule

@@ -1,0 +1,59 @@
+#include "system.h"
+
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <new>
+#include <utility>
+
+#include "numbers.h"
+
+namespace ferrule {
+
+constexpr size_t kHugePage = size_t{2} << 20;
+
+Mapping::Mapping(size_t bytes, Pages pages) : size_(bytes) {
+  reserved_ = bytes + 2 * kHugePage;  // room to align, and for a vector load at the very end
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  base_ = mmap(nullptr, reserved_, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (base_ == MAP_FAILED) throw std::bad_alloc();
+  data_ = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<uintptr_t>(base_), kHugePage));
+#ifdef __linux__
+  madvise(base_, reserved_, pages == kHuge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+#endif
+}
+
+Mapping& Mapping::operator=(Mapping&& other) noexcept {
+  std::swap(base_, other.base_);
+  std::swap(reserved_, other.reserved_);
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+  return *this;
+}
+
+Mapping::~Mapping() {
+  if (base_) munmap(base_, reserved_);
+}
+
+std::byte* Arena::take(size_t bytes) {
+  bytes = round_up(bytes, 64);
+  if (chunks_.empty() || used_ + bytes > chunks_.back().size()) {
+    chunks_.emplace_back(std::max(bytes, 256 * kHugePage), Mapping::kHuge);
+    used_ = 0;
+  }
+  return chunks_.back().data() + std::exchange(used_, used_ + bytes);
+}
+
+void pin_thread([[maybe_unused]] int cpu) {
+#ifdef __linux__
+  if (cpu < 0 || cpu >= CPU_SETSIZE) return;
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  CPU_SET(cpu, &set);
+  sched_setaffinity(0, sizeof set, &set);
+#endif
+}
+
+}  // namespace ferrule

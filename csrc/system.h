@@ -1,0 +1,43 @@
+// What the native code needs from the operating system: large memory and pinned threads.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+namespace ferrule {
+
+// Zeroed address space. Memory is committed when it is first touched.
+class Mapping {
+ public:
+  enum Pages { kSmall, kHuge };
+
+  Mapping() = default;
+  Mapping(size_t bytes, Pages pages);
+  Mapping(Mapping&& other) noexcept { *this = static_cast<Mapping&&>(other); }
+  Mapping& operator=(Mapping&& other) noexcept;
+  ~Mapping();
+
+  std::byte* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  void* base_ = nullptr;
+  size_t reserved_ = 0;
+  std::byte* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+// Hands out weights' memory back to back, so that small matrices share huge pages.
+class Arena {
+ public:
+  std::byte* take(size_t bytes);
+
+ private:
+  std::vector<Mapping> chunks_;
+  size_t used_ = 0;
+};
+
+// Keeps the calling thread on one CPU, where the system allows that.
+void pin_thread(int cpu);
+
+}  // namespace ferrule

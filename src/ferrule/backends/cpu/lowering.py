@@ -1,0 +1,93 @@
+"""Turns a program into a native Machine: allocates its buffers, packs its weights, adds its ops."""
+
+from functools import cache
+from typing import assert_never
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backends.cpu import _native
+from ferrule.backends.progress import loading
+from ferrule.core.plan import Plan
+from ferrule.core.program import (
+    Angles,
+    Attention,
+    Embed,
+    Linear,
+    Norm,
+    Program,
+    Select,
+    Value,
+    Weight,
+)
+from ferrule.weights.checkpoint import Checkpoint
+
+LINE_FLOATS = 16
+
+
+def lower(
+    program: Program,
+    checkpoint: Checkpoint,
+    plan: Plan,
+    device: _native.Device,
+    kernels: str,
+    heartbeat: NDArray[np.uint64],
+) -> _native.Machine:
+    buffers = [
+        _buffer(plan.logit_rows if buffer.logit_rows else plan.step_rows, buffer.width)
+        for buffer in program.buffers
+    ]
+
+    def rows(value: Value) -> NDArray[np.float32]:
+        return buffers[value.buffer][:, value.offset : value.offset + value.width]
+
+    @cache
+    def packed(weight: Weight, gated: bool) -> _native.Weight:
+        matrix = checkpoint.matrix(weight)
+        parts = [part.view(np.uint8) for part in matrix.parts]
+        return device.pack(_native.Format[program.dtype], weight.columns, parts, matrix.bias, gated)
+
+    kv, logits = plan.kv, rows(program.logits)
+    limits = _native.Limits(
+        plan.seats, plan.step_rows, plan.logit_rows, plan.context_length, plan.pages
+    )
+    shape = _native.Cache(kv.layers, kv.heads, kv.key_dim, kv.value_dim)
+    m = _native.Machine(
+        device, kernels, limits, shape, logits, plan.vocab.tokenizer_size, heartbeat
+    )
+    for op in loading(program.ops, heartbeat):
+        out = rows(op.out)
+        match op:
+            case Embed():
+                m.embed(out, packed(op.table, False), op.scale)
+            case Angles():
+                m.angles(out, np.array(op.rope.frequencies, np.float32), op.rope.magnitude)
+            case Norm():
+                add = rows(op.add) if op.add else None
+                m.norm(out, rows(op.x), add, op.scale, checkpoint.vector(op.gain), op.eps)
+            case Linear():
+                weight = packed(op.weight, op.gate is not None)
+                activation = _native.Activation[op.gate or "silu"]
+                on_logit_rows = program.buffers[op.out.buffer].logit_rows
+                m.linear(out, rows(op.x), weight, activation, op.scale, on_logit_rows)
+            case Attention():
+                q, k, v, angles = map(rows, (op.q, op.k, op.v, op.angles))
+                m.attention(
+                    out, q, k, v, angles, op.layer, op.q.heads, op.scale, op.window, op.interleaved
+                )
+            case Select():
+                m.select(out, rows(op.x))
+            case _:
+                assert_never(op)
+    return m
+
+
+def _buffer(rows: int, width: int) -> NDArray[np.float32]:
+    """Rows start on cache lines, an odd number apart, so that a tile's rows share no cache set.
+
+    The memory is committed as it is first used.
+    """
+    stride = (-(-width // LINE_FLOATS) | 1) * LINE_FLOATS
+    memory = np.zeros(rows * stride + LINE_FLOATS, np.float32)
+    skip = -memory.ctypes.data // memory.itemsize % LINE_FLOATS
+    return memory[skip : skip + rows * stride].reshape(rows, stride)

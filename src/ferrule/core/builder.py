@@ -1,0 +1,163 @@
+"""What a model file describes its network to. The builder fuses ops and assigns buffers."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from ferrule.core.program import (
+    Activation,
+    Angles,
+    Attention,
+    Buffer,
+    Dtype,
+    Embed,
+    Linear,
+    Norm,
+    Op,
+    Part,
+    Program,
+    Rope,
+    Scaled,
+    Select,
+    Value,
+    Vector,
+    Weight,
+)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Outputs that form heads. Such a linear can be split among ranks only between them."""
+
+    count: int
+    dim: int
+
+
+class Stream:
+    """The residual stream. An addition waits for the next norm, which does both in one pass."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+        self.pending: Scaled | None = None
+
+    def __iadd__(self, branch: Value | Scaled) -> Self:
+        assert self.pending is None, "a norm comes between two additions"
+        self.pending = branch if isinstance(branch, Scaled) else 1.0 * branch
+        return self
+
+
+class Builder:
+    """Names are relative to the builder's place among the checkpoint's modules."""
+
+    def __init__(self, eps: float) -> None:
+        self._eps = eps
+        self._path = ""
+        self._ops: list[Op] = []
+        self._buffers: list[Buffer] = []
+        self._angles: dict[Rope, Value] = {}
+
+    def at(self, name: str) -> "Builder":
+        inner = copy(self)
+        inner._path += name + "."
+        return inner
+
+    def each(self, name: str, count: int) -> Iterator["Builder"]:
+        return (self.at(f"{name}.{index}") for index in range(count))
+
+    def embed(self, name: str, vocab: int, width: int, scale: float = 1.0) -> Stream:
+        table = self._weight({name: vocab}, width)
+        return Stream(self._emit(Embed(self._new(width), table, scale)))
+
+    def norm(self, name: str, x: Stream | Value) -> Value:
+        """A stream's norm goes to a new value. Any other value's is in place, head by head."""
+        value = x.value if isinstance(x, Stream) else x
+        gain = Vector(f"{self._path}{name}.weight", value.head_dim)
+        if isinstance(x, Value):
+            return self._emit(Norm(x, x, gain, self._eps))
+        op = Norm(self._new(value.width), value, gain, self._eps)
+        if x.pending:
+            op = replace(op, add=x.pending.value, scale=x.pending.factor)
+            x.pending = None
+        return self._emit(op)
+
+    def linear(self, name: str, x: Value, outputs: int | Heads, bias: bool = False) -> Value:
+        return self.linears(x, {name: outputs}, bias)[0]
+
+    def linears(self, x: Value, outputs: dict[str, int | Heads], bias: bool = False) -> list[Value]:
+        """Several linears of one input, as one product."""
+        shapes = {n: o if isinstance(o, Heads) else Heads(1, o) for n, o in outputs.items()}
+        weight = self._weight({n: s.count * s.dim for n, s in shapes.items()}, x.width, bias)
+        out = self._emit(Linear(self._new(weight.rows), x, weight))
+        values, offset = [], 0
+        for shape in shapes.values():
+            values.append(Value(out.buffer, shape.count * shape.dim, offset, shape.count))
+            offset += values[-1].width
+        return values
+
+    def gated(
+        self, gate: str, up: str, x: Value, width: int, activation: Activation, bias: bool = False
+    ) -> Value:
+        """activation(gate x) * up x"""
+        weight = self._weight({gate: width, up: width}, x.width, bias)
+        return self._emit(Linear(self._new(width), x, weight, activation))
+
+    def attention(
+        self, q: Value, k: Value, v: Value, rope: Rope, scale: float | None = None, window: int = 0
+    ) -> Value:
+        if rope not in self._angles:
+            self._angles[rope] = self._emit(Angles(self._new(2 * len(rope.frequencies)), rope))
+        layer = sum(isinstance(op, Attention) for op in self._ops)
+        out = replace(self._new(q.heads * v.head_dim), heads=q.heads)
+        scale = q.head_dim**-0.5 if scale is None else scale
+        angles = self._angles[rope]
+        return self._emit(Attention(out, q, k, v, angles, rope.interleaved, layer, scale, window))
+
+    def logits(self, name: str, x: Value, vocab: int, tied: bool, scale: float = 1.0) -> Value:
+        embedding = next(op.table for op in self._ops if isinstance(op, Embed))
+        head = embedding if tied else self._weight({name: vocab}, x.width)
+        picked = self._emit(Select(self._new(x.width, logit_rows=True), x))
+        return self._emit(Linear(self._new(vocab, logit_rows=True), picked, head, scale=scale))
+
+    def finish(self, context_length: int, dtype: Dtype) -> Program:
+        """The program, whose last op gives the logits."""
+        ops, buffers = _share_buffers(self._ops, self._buffers)
+        return Program(ops, buffers, ops[-1].out, context_length, dtype)
+
+    def _new(self, width: int, logit_rows: bool = False) -> Value:
+        self._buffers.append(Buffer(width, logit_rows))
+        return Value(len(self._buffers) - 1, width)
+
+    def _emit(self, op: Op) -> Value:
+        self._ops.append(op)
+        return op.out
+
+    def _weight(self, rows: dict[str, int], columns: int, bias: bool = False) -> Weight:
+        return Weight(tuple(Part(self._path + name, n) for name, n in rows.items()), columns, bias)
+
+
+def _share_buffers(
+    ops: list[Op], buffers: list[Buffer]
+) -> tuple[tuple[Op, ...], tuple[Buffer, ...]]:
+    """Gives a buffer that no later op reads to the next value of its shape."""
+    uses = [{name: v for name, v in vars(op).items() if isinstance(v, Value)} for op in ops]
+    last_use = {value.buffer: index for index, use in enumerate(uses) for value in use.values()}
+    shared: list[Buffer] = []
+    free: defaultdict[Buffer, list[int]] = defaultdict(list)
+    home: dict[int, int] = {}
+    result = []
+    for index, (op, use) in enumerate(zip(ops, uses, strict=True)):
+        touched = sorted({value.buffer for value in use.values()})
+        for buffer in touched:
+            if buffer not in home:
+                if not free[buffers[buffer]]:
+                    free[buffers[buffer]].append(len(shared))
+                    shared.append(buffers[buffer])
+                home[buffer] = free[buffers[buffer]].pop()
+        moved: dict[str, Any] = {n: replace(v, buffer=home[v.buffer]) for n, v in use.items()}
+        result.append(replace(op, **moved))
+        for buffer in touched:
+            if last_use[buffer] == index:
+                free[buffers[buffer]].append(home[buffer])
+    return tuple(result), tuple(shared)

@@ -1,0 +1,165 @@
+"""A program: a network as a flat list of ops over buffers. It names weights and holds none."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Has a row for each token of a step, or for each one that gets logits."""
+
+    width: int
+    logit_rows: bool = False
+
+
+@dataclass(frozen=True)
+class Value:
+    """Columns [offset, offset + width) of a buffer, in `heads` equal parts."""
+
+    buffer: int
+    width: int
+    offset: int = 0
+    heads: int = 1
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    def __rmul__(self, factor: float) -> "Scaled":
+        return Scaled(self, factor)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    value: Value
+    factor: float
+
+
+@dataclass(frozen=True)
+class Part:
+    """A checkpoint's module, such as `model.layers.0.mlp.up_proj`, with its number of outputs."""
+
+    module: str
+    rows: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix of [outputs, inputs]: its parts, one under the other."""
+
+    parts: tuple[Part, ...]
+    columns: int
+    bias: bool = False
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A tensor of one dimension, plus a constant."""
+
+    name: str
+    size: int
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns a head's last 2 * len(frequencies) dims: pair j by position * frequencies[j]."""
+
+    frequencies: tuple[float, ...]
+    magnitude: float = 1.0  # multiplies both cosine and sine
+    interleaved: bool = False  # pairs are (2j, 2j + 1), not (j, j + half)
+
+
+@dataclass(frozen=True)
+class Embed:
+    """out = scale * table[token]"""
+
+    out: Value
+    table: Weight
+    scale: float
+
+
+@dataclass(frozen=True)
+class Angles:
+    """out = the cosines, then the sines, of the row's position."""
+
+    out: Value
+    rope: Rope
+
+
+@dataclass(frozen=True)
+class Norm:
+    """x += scale * add, if given. Then out = gain * RMS norm of each `gain.size` columns of x.
+
+    A row that is not finite here is a fault of its sequence.
+    """
+
+    out: Value
+    x: Value
+    gain: Vector
+    eps: float
+    add: Value | None = None
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Linear:
+    """out = scale * (x W^T + bias). With a gate: activation(first half) * second half of that."""
+
+    out: Value
+    x: Value
+    weight: Weight
+    gate: Activation | None = None
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Rotates q and k (in place, if the executor likes), stores k and v, and attends."""
+
+    out: Value
+    q: Value
+    k: Value
+    v: Value
+    angles: Value
+    interleaved: bool
+    layer: int
+    scale: float
+    window: int = 0  # a row sees so many positions, its own included; 0 is all
+
+
+@dataclass(frozen=True)
+class Select:
+    """out = the rows of x that get logits."""
+
+    out: Value
+    x: Value
+
+
+Op = Embed | Angles | Norm | Linear | Attention | Select
+
+
+@dataclass(frozen=True)
+class Program:
+    ops: tuple[Op, ...]
+    buffers: tuple[Buffer, ...]
+    logits: Value
+    context_length: int  # what the model was trained for
+    dtype: Dtype
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [op for op in self.ops if isinstance(op, Attention)]
+
+    @property
+    def weights(self) -> list[Weight | Vector]:
+        """Each once, in the order of first use."""
+        fields = (field for op in self.ops for field in vars(op).values())
+        return list(dict.fromkeys(f for f in fields if isinstance(f, Weight | Vector)))

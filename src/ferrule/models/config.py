@@ -1,0 +1,85 @@
+"""A model's config.json, read with checks, in the spellings of transformers 4 and 5."""
+
+import math
+from typing import Any, NoReturn
+
+from ferrule.core.errors import StartError
+from ferrule.core.program import Activation, Dtype
+
+LARGEST_SIZE = 2**24
+
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+class Keys:
+    """One JSON object of the config. A null counts as a missing key."""
+
+    def __init__(self, raw: dict[str, Any], path: str = "") -> None:
+        self.raw = {key: value for key, value in raw.items() if value is not None}
+        self._path = path
+
+    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value = self.raw.get(key, default)
+        if type(value) is float and value.is_integer():
+            value = int(value)
+        if type(value) is not int or not least <= value <= LARGEST_SIZE:
+            self.refuse(key, f"a whole number from {least} to {LARGEST_SIZE}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value: Any = self.raw.get(key, default)
+        if type(value) not in (int, float) or not 0 <= value < math.inf:
+            self.refuse(key, "a number that is not negative")
+        return float(value)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        return self.number(key, default) or self.refuse(key, "above zero")
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.raw.get(key, default)
+        return bool(value) if value in (True, False) else self.refuse(key, "true or false")
+
+    def choice(self, key: str, choices: list[str], default: str | None = None) -> str:
+        value = self.raw.get(key, default)
+        return str(value) if value in choices else self.refuse(key, "one of " + ", ".join(choices))
+
+    def section(self, key: str) -> "Keys":
+        value = self.raw.get(key, {})
+        if not isinstance(value, dict):
+            self.refuse(key, "an object")
+        return Keys(value, f"{self._path}{key}.")
+
+    def refuse(self, key: str, wanted: str) -> NoReturn:
+        found = f"is {self.raw[key]!r:.60}" if key in self.raw else "is missing"
+        raise StartError(f"config.json: {self._path}{key} {found}; it must be {wanted}.")
+
+
+class Config(Keys):
+    """The keys that all families share."""
+
+    def __init__(self, raw: dict[str, Any]) -> None:
+        super().__init__(raw)
+        self.vocab = self.size("vocab_size")
+        self.hidden = self.size("hidden_size")
+        self.layers = self.size("num_hidden_layers")
+        self.heads = self.size("num_attention_heads")
+        self.kv_heads = self.size("num_key_value_heads", self.heads)
+        self.head_dim = self.size("head_dim", self.hidden // self.heads)
+        self.eps = self.number("rms_norm_eps", 1e-6)
+        self.tied = self.flag("tie_word_embeddings")
+        self.activation = ACTIVATIONS[self.choice("hidden_act", list(ACTIVATIONS), "silu")]
+        if self.heads % self.kv_heads:
+            self.refuse("num_key_value_heads", f"a divisor of num_attention_heads, {self.heads}")
+        if self.layers > 4096:
+            self.refuse("num_hidden_layers", "at most 4096")
+
+    @property
+    def dtype(self) -> Dtype:
+        """Float32 checkpoints run in 16 bits unless a flag says otherwise, as in SGLang."""
+        stored = self.raw.get("dtype", self.raw.get("torch_dtype"))
+        return "float16" if stored == "float16" else "bfloat16"

@@ -1,0 +1,74 @@
+"""Finds the tensors that a program names, and accounts for every one in the checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.core.errors import StartError
+from ferrule.core.program import Program, Vector, Weight
+from ferrule.weights.tensors import Array, list_tensors
+
+DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
+
+# Tables that old checkpoints store and the config determines, and the copy of a tied head.
+SPARE_ENDINGS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A Weight's values: its parts in the program's dtype, one under the other."""
+
+    parts: list[Array]
+    bias: NDArray[np.float32] | None
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, program: Program) -> None:
+        """Refuses a checkpoint that does not match the program, before any weight is read."""
+        self._dtype = DTYPES[program.dtype]
+        self._tensors = list_tensors(folder)
+        wanted = {name: shape for w in program.weights for name, shape in _shapes(w).items()}
+        for name, shape in wanted.items():
+            if name not in self._tensors:
+                raise StartError(f"The tensor {name} is missing from {folder}.")
+            if (found := self._tensors[name].shape) != shape:
+                raise StartError(
+                    f"The tensor {name} has the shape {list(found)}; "
+                    f"config.json calls for {list(shape)}."
+                )
+        for name in sorted(self._tensors.keys() - wanted.keys()):
+            if name != HEAD and not name.endswith(SPARE_ENDINGS):
+                raise StartError(f"The tensor {name} is left over: config.json has no use for it.")
+
+    def matrix(self, weight: Weight) -> Matrix:
+        parts = [self._read(f"{part.module}.weight", self._dtype) for part in weight.parts]
+        if not weight.bias:
+            return Matrix(parts, None)
+        biases = [self._read(f"{part.module}.bias", np.float32) for part in weight.parts]
+        return Matrix(parts, np.concatenate(biases))
+
+    def vector(self, vector: Vector) -> NDArray[np.float32]:
+        return self._read(vector.name, np.float32) + np.float32(vector.offset)
+
+    def _read(self, name: str, dtype: type) -> Array:
+        values = self._tensors[name].read()
+        if values.dtype not in (*DTYPES.values(), np.float64):
+            raise StartError(
+                f"The tensor {name} holds {values.dtype}, not floats of 16 bits or more."
+            )
+        return values.astype(dtype, copy=False)
+
+
+def _shapes(weight: Weight | Vector) -> dict[str, tuple[int, ...]]:
+    if isinstance(weight, Vector):
+        return {weight.name: (weight.size,)}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for part in weight.parts:
+        shapes[f"{part.module}.weight"] = (part.rows, weight.columns)
+        if weight.bias:
+            shapes[f"{part.module}.bias"] = (part.rows,)
+    return shapes
