@@ -1,1 +1,28 @@
 """Ferrule, an LLM inference server."""
+
+from typing import TYPE_CHECKING, Any
+
+from ferrule.core.errors import BadRequest, FerruleError, Overloaded, StartError, Unavailable
+
+if TYPE_CHECKING:
+    from ferrule.frontend.engine import Engine
+
+__version__ = "0.1.0"
+__all__ = [
+    "BadRequest",
+    "Engine",
+    "FerruleError",
+    "Overloaded",
+    "StartError",
+    "Unavailable",
+    "__version__",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The worker and the command line import this package, and have no use for the Engine."""
+    if name == "Engine":
+        from ferrule.frontend.engine import Engine
+
+        return Engine
+    raise AttributeError(f"module 'ferrule' has no attribute {name!r}")

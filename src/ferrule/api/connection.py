@@ -1,0 +1,105 @@
+"""One client's connection: uvicorn's protocol, with the deadlines and the limit that it lacks."""
+
+import asyncio
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from ferrule.api.errors import error_body
+from ferrule.frontend import limits
+
+
+class Connection(HttpToolsProtocol):
+    _read_deadline: asyncio.TimerHandle | None = None
+    _write_deadline: asyncio.TimerHandle | None = None
+    _in_head = True
+    _head_bytes = 0
+    _recent_bytes = 0  # since the read deadline was set
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_bytes()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        _cancel(self._read_deadline)
+        _cancel(self._write_deadline)
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self._recent_bytes += len(data)
+        self._head_bytes += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            self._refuse(400, "The request is not valid HTTP/1.1.")
+        if not self._in_head:
+            self._head_bytes = 0
+        elif self._head_bytes > limits.MAX_HEAD_BYTES:
+            self._refuse(431, f"The headers are longer than {limits.MAX_HEAD_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._in_head = True
+        self._expect_bytes()
+
+    def on_headers_complete(self) -> None:
+        self._in_head = False
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            _cancel(self._read_deadline)
+            super().on_message_complete()
+            if self.cycle.response_complete and not self.pipeline:
+                self._expect_bytes()  # refused early: the rest of the body undid uvicorn's timer
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._write_deadline = self.loop.call_later(limits.WRITE_TIMEOUT_S, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        _cancel(self._write_deadline)
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 with each POST. httptools then skips the body: start over."""
+        method = self.parser.get_method()
+        if method == b"CONNECT":
+            self._refuse(405, "This server is not a proxy.")
+            return
+        headers = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.data_received(b"%s %s HTTP/1.1\r\n%s\r\n" % (method, self.url, b"".join(headers)))
+        self.loop.call_soon(self._read_on, rest)
+
+    def _read_on(self, rest: bytes) -> None:
+        if rest and not self.transport.is_closing():
+            self.data_received(rest)
+
+    def _expect_bytes(self) -> None:
+        _cancel(self._read_deadline)
+        self._recent_bytes = 0
+        self._read_deadline = self.loop.call_later(limits.READ_TIMEOUT_S, self._check_progress)
+
+    def _check_progress(self) -> None:
+        if self.flow.read_paused or self._recent_bytes >= limits.MAX_HEAD_BYTES:
+            self._expect_bytes()
+        else:
+            self._refuse(408, f"The request did not arrive within {limits.READ_TIMEOUT_S} s.")
+
+    def _refuse(self, status: int, message: str) -> None:
+        replying = self.cycle and self.cycle.response_started and not self.cycle.response_complete
+        if not replying and not self.transport.is_closing():
+            body = error_body(status, message)
+            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close"
+            self.transport.write(STATUS_LINE[status] + head % len(body) + b"\r\n\r\n" + body)
+        self.transport.close()
+
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()

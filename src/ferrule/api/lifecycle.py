@@ -1,0 +1,108 @@
+"""A running server's life: it answers while the model loads, says that it is ready, and drains."""
+
+import asyncio
+import gc
+import json
+import logging
+import signal
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+import uvloop
+
+from ferrule.api.connection import Connection
+from ferrule.api.routes import Api
+from ferrule.core.errors import StartError
+from ferrule.core.settings import Settings
+from ferrule.frontend.limits import BACKLOG
+from ferrule.frontend.service import Service
+
+log = logging.getLogger("ferrule")
+
+IDLE_CONNECTION_S = 75  # longer than clients and proxies keep theirs, so that they close first
+LAST_WRITES_S = 10
+
+
+class _Http(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would close the port at once, and then die of the signal."""
+        yield
+
+
+def run(service: Service, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+    api = Api(service)
+    _route_http_logs(service.settings)
+    config = uvicorn.Config(
+        api.app,
+        http=Connection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=IDLE_CONNECTION_S,
+        timeout_graceful_shutdown=LAST_WRITES_S,
+        ssl_context_factory=(lambda *_: tls) if tls else None,
+    )
+    uvloop.run(_serve(service, api, _Http(config), listener))
+
+
+async def _serve(service: Service, api: Api, http: _Http, listener: socket.socket) -> None:
+    stopping = asyncio.Event()
+
+    def stop(at_once: bool) -> None:
+        if at_once or stopping.is_set():
+            service.shutdown()
+        stopping.set()
+
+    async def live() -> None:
+        await service.start()
+        api.started.set()
+        gc.freeze()  # what is loaded by now stays, so no collection need look at it again
+        _announce(service.settings, listener.getsockname()[1])
+        raise StartError(await service.failure())
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, lambda: stop(not api.started.is_set()))
+    loop.add_signal_handler(signal.SIGINT, stop, True)
+    serving = asyncio.create_task(http.serve([listener]))
+    living, stopped = asyncio.create_task(live()), asyncio.create_task(stopping.wait())
+    await asyncio.wait((serving, living, stopped), return_when=asyncio.FIRST_COMPLETED)
+    living.cancel()
+    if stopping.is_set():
+        log.info("Shutting down once the running requests end. Signal again to abort them.")
+        await service.drain()
+    service.shutdown()
+    api.started.set()
+    http.should_exit = True
+    await serving
+    (outcome,) = await asyncio.gather(living, return_exceptions=True)
+    if isinstance(outcome, Exception) and not stopping.is_set():
+        raise outcome
+
+
+def _route_http_logs(settings: Settings) -> None:
+    level = logging.getLevelNamesMapping()[(settings.log_level_http or settings.log_level).upper()]
+    # Below a warning, uvicorn.error only tells of starting and stopping, as we do ourselves.
+    for name, least in (("uvicorn.access", level), ("uvicorn.error", max(level, logging.WARNING))):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = list(log.handlers), False
+        logger.setLevel(least)
+
+
+def _announce(settings: Settings, port: int) -> None:
+    host = settings.host.strip("[]")
+    host = "127.0.0.1" if host in ("", "0.0.0.0") else "::1" if host == "::" else host
+    scheme = "https" if settings.ssl_certfile else "http"
+    url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+    route = "/v1/chat/completions"
+    if settings.skip_tokenizer_init:
+        route, body = "/generate", json.dumps({"input_ids": [1, 2, 3]})
+    log.info("Try: curl %s%s%s -d '%s'", url, route, key, body)
+    log.info("The server is fired up and ready to roll!")

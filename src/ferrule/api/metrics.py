@@ -1,0 +1,72 @@
+"""Prometheus metrics, under SGLang's names and labels so that its dashboards work."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from ferrule.frontend.jobs import Latency
+from ferrule.frontend.service import Service
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_BUCKETS_S = [round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 2, 4, 6, 8)]
+_HISTOGRAMS: dict[Latency, tuple[str, str]] = {
+    "queue": ("queue_time_seconds", "From arrival to the first step."),
+    "first_token": ("time_to_first_token_seconds", "From arrival to the first token."),
+    "inter_token": ("inter_token_latency_seconds", "From one token to the next."),
+    "end_to_end": ("e2e_request_latency_seconds", "From arrival to the last token."),
+}
+
+
+class Metrics:
+    """Latencies are counted as they happen. The rest is read from the Service at each scrape."""
+
+    def __init__(self, service: Service, model_name: str) -> None:
+        self._service = service
+        self._labels = {"model_name": model_name, "engine_type": "unified"}
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        observers = {
+            latency: Histogram(
+                f"sglang:{name}", about, self._labels, registry=self._registry, buckets=_BUCKETS_S
+            )
+            .labels(**self._labels)
+            .observe
+            for latency, (name, about) in _HISTOGRAMS.items()
+        }
+        service.observe = lambda latency, seconds: observers[latency](seconds)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        plan, load, stats = self._service.plan, self._service.load, self._service.stats
+        hit_rate = stats.cached_tokens / max(stats.prompt_tokens, 1)
+        gauges = [
+            ("num_running_reqs", load.running, "Sequences that run."),
+            ("num_queue_reqs", load.waiting, "Sequences that wait."),
+            ("num_used_tokens", load.used_pages * plan.kv.page_size, "KV slots in use."),
+            ("token_usage", load.used_pages / plan.pages, "The share of KV slots in use."),
+            ("max_total_num_tokens", plan.pages * plan.kv.page_size, "KV slots in the pool."),
+            ("gen_throughput", stats.tokens_per_s, "Tokens generated a second."),
+            ("cache_hit_rate", hit_rate, "The share of prompt tokens found in the cache."),
+        ]
+        counters = [
+            ("prompt_tokens", stats.prompt_tokens, "Prompt tokens."),
+            ("generation_tokens", stats.generated_tokens, "Tokens generated."),
+            ("cached_tokens", stats.cached_tokens, "Prompt tokens found in the cache."),
+            ("num_requests", stats.sequences, "Sequences that have ended."),
+            ("num_aborted_requests", stats.aborts, "Sequences that were aborted."),
+            ("num_retracted_requests", stats.preemptions, "Pre-emptions."),
+            ("num_worker_restarts", stats.restarts, "Restarts of the worker."),
+        ]
+        ranked = self._labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+        for name, value, about in gauges:
+            gauge = GaugeMetricFamily(f"sglang:{name}", about, labels=list(ranked))
+            gauge.add_metric(list(ranked.values()), value)
+            yield gauge
+        for name, value, about in counters:
+            counter = CounterMetricFamily(f"sglang:{name}", about, labels=list(self._labels))
+            counter.add_metric(list(self._labels.values()), value)
+            yield counter

@@ -1,0 +1,60 @@
+"""Describes the routes as OpenAPI, from the same table and body types that serve them."""
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ferrule import __version__
+from ferrule.api.errors import ErrorBody
+from ferrule.frontend.call import Json
+
+JSON, EVENTS, TEXT = "application/json", "text/event-stream", "text/plain"
+
+
+class Endpoint(NamedTuple):
+    methods: str  # with spaces between
+    paths: str  # likewise
+    handler: Callable[[Request], Awaitable[Response]]  # its docstring is the summary
+    body: type[Any] | None = None
+    gives: tuple[str, ...] = (JSON,)
+
+
+def describe_api(endpoints: Sequence[Endpoint]) -> Json:
+    kinds = [ErrorBody, *(endpoint.body for endpoint in endpoints if endpoint.body)]
+    references, schemas = msgspec.json.schema_components(
+        kinds, ref_template="#/components/schemas/{name}"
+    )
+    content = {kind: {JSON: {"schema": ref}} for kind, ref in zip(kinds, references, strict=True)}
+    paths: dict[str, Json] = {}
+    for endpoint in endpoints:
+        operation: Json = {
+            "summary": inspect.getdoc(endpoint.handler),
+            "responses": {
+                "200": {"description": "Done.", "content": {kind: {} for kind in endpoint.gives}},
+                "default": {"description": "Refused.", "content": content[ErrorBody]},
+            },
+        }
+        if endpoint.body:
+            operation["requestBody"] = {"required": True, "content": content[endpoint.body]}
+        for path in endpoint.paths.replace(":path}", "}").split():
+            parameters = [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in re.findall(r"{(\w+)}", path)
+            ]
+            methods = endpoint.methods.lower().split()
+            paths[path] = {"parameters": parameters} | dict.fromkeys(methods, operation)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Ferrule", "version": __version__},
+        "paths": paths,
+        "security": [{}, {"key": []}],
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }

@@ -1,0 +1,88 @@
+"""Sends a call's output, whole or as server-sent events, and ends the work if the client leaves."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ferrule.api.errors import describe, error_body
+from ferrule.frontend.call import Call
+from ferrule.frontend.stream import Stream
+
+KEEP_ALIVE_S = 5.0
+
+Value = TypeVar("Value")
+_encode = msgspec.json.Encoder().encode
+
+
+def json_response(value: object) -> Response:
+    return Response(_encode(value), media_type="application/json")
+
+
+async def while_connected(
+    receive: Receive,
+    work: Coroutine[Any, Any, Value],
+    tick: Callable[[], Awaitable[None]] | None = None,
+) -> Value:
+    """Await `work`, unless the client leaves first. Call `tick` every KEEP_ALIVE_S meanwhile."""
+    working, watching = asyncio.create_task(work), asyncio.create_task(_disconnect(receive))
+    tasks: list[asyncio.Task[Any]] = [working, watching]
+    try:
+        while True:
+            await asyncio.wait(tasks, timeout=KEEP_ALIVE_S, return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                return working.result()
+            if watching.done():
+                raise ClientDisconnect
+            if tick:
+                await tick()
+    finally:
+        working.cancel()
+        watching.cancel()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class EventStream(Response):
+    """A token costs one encoding and one write: the tasks and the timer belong to the request."""
+
+    def __init__(self, call: Call, stream: Stream) -> None:
+        self._call = call
+        self._stream = stream
+        self._quiet = False  # nothing was sent since the last tick
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def pump() -> None:
+            async for chunks in self._call.follow(self._stream):
+                body = b"".join([b"data: %s\n\n" % _encode(chunk) for chunk in chunks])
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+                self._quiet = False
+
+        async def keep_alive() -> None:
+            was_quiet, self._quiet = self._quiet, True
+            if was_quiet:
+                body = b": keep-alive\n\n"
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # for nginx
+        ]
+        end = b"data: [DONE]\n\n"
+        with self._stream:
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            try:
+                await while_connected(receive, pump(), keep_alive)
+            except ClientDisconnect:
+                return
+            except Exception as error:
+                end = b"data: %s\n\n%s" % (error_body(*describe(error)), end)
+        await send({"type": "http.response.body", "body": end})

@@ -1,0 +1,231 @@
+"""The routes: one table, which both Starlette and /openapi.json read."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from msgspec import Struct
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from ferrule.api.chat import ChatCall
+from ferrule.api.chat_body import ChatBody
+from ferrule.api.completions import CompletionBody, CompletionCall
+from ferrule.api.errors import error_response, handle_error
+from ferrule.api.guard import Guard
+from ferrule.api.metrics import CONTENT_TYPE, Metrics
+from ferrule.api.openapi import EVENTS, JSON, TEXT, Endpoint, describe_api
+from ferrule.api.replies import EventStream, json_response, while_connected
+from ferrule.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from ferrule.core.errors import BadRequest, Overloaded, Unavailable
+from ferrule.core.request import Request as ModelRequest
+from ferrule.frontend import limits
+from ferrule.frontend.call import Call, Json
+from ferrule.frontend.decoding import decode_body
+from ferrule.frontend.info import model_info, server_info
+from ferrule.frontend.jobs import Job
+from ferrule.frontend.native import GenerateBody, GenerateCall
+from ferrule.frontend.options import Name, Options
+from ferrule.frontend.parser import Parser
+from ferrule.frontend.service import Service
+
+Body = TypeVar("Body")
+Parsed = TypeVar("Parsed")
+
+PROBE_TIMEOUT_S = 20
+INLINE_BYTES = 8192  # a smaller body is parsed sooner than a busy machine wakes a thread
+
+
+class AbortBody(Struct):
+    rid: Name | None = None
+    abort_all: bool | None = None
+
+
+class Api:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._parser = Parser(service)
+        self._metrics = Metrics(service, self._parser.model_name)
+        self._created = int(time.time())
+        self._pending_bytes = 0
+        # Requests wait here for their grammars, and so never use up the threads of the others.
+        self._compilers = ThreadPoolExecutor(32, "grammar")
+        self._probing = asyncio.Lock()
+        self.started = asyncio.Event()
+        """Requests that come while the model loads wait for this."""
+        self._endpoints = [
+            Endpoint("POST", "/v1/chat/completions", self.chat, ChatBody, (JSON, EVENTS)),
+            Endpoint("POST", "/v1/completions", self.complete, CompletionBody, (JSON, EVENTS)),
+            Endpoint("POST PUT", "/generate", self.generate, GenerateBody, (JSON, EVENTS)),
+            Endpoint("POST", "/tokenize /v1/tokenize", self.tokenize, TokenizeBody),
+            Endpoint("POST", "/detokenize /v1/detokenize", self.detokenize, DetokenizeBody),
+            Endpoint("GET", "/v1/models", self.models),
+            Endpoint("GET", "/v1/models/{model:path}", self.model),
+            Endpoint("GET", "/model_info /get_model_info", self.model_info),
+            Endpoint("GET", "/server_info /get_server_info", self.server_info),
+            Endpoint("POST", "/abort_request", self.abort, AbortBody, ()),
+            Endpoint("GET POST", "/flush_cache", self.flush_cache, None, (TEXT,)),
+            Endpoint("GET", "/health", self.health, None, ()),
+            Endpoint("GET", "/health_generate", self.health_generate, None, ()),
+            Endpoint("GET", "/metrics", self.metrics, None, (TEXT,)),
+            Endpoint("GET", "/openapi.json", self.openapi),
+        ]
+        self.app = Starlette(
+            routes=[self._route(path, e) for e in self._endpoints for path in e.paths.split()],
+            middleware=[Middleware(Guard, service.settings)],
+            exception_handlers={HTTPException: handle_error},
+        )
+
+    async def chat(self, request: Request) -> Response:
+        """Continue a conversation."""
+        return await self._answer(request, await self._parse(request, ChatBody, ChatCall))
+
+    async def complete(self, request: Request) -> Response:
+        """Continue one prompt or a batch, in OpenAI's format."""
+        call = await self._parse(request, CompletionBody, CompletionCall)
+        return await self._answer(request, call)
+
+    async def generate(self, request: Request) -> Response:
+        """Continue one prompt or a batch, in SGLang's format."""
+        return await self._answer(request, await self._parse(request, GenerateBody, GenerateCall))
+
+    async def tokenize(self, request: Request) -> Response:
+        """Turn text or a conversation into token ids."""
+        return json_response(await self._parse(request, TokenizeBody, tokenize))
+
+    async def detokenize(self, request: Request) -> Response:
+        """Turn token ids into text."""
+        return json_response(await self._parse(request, DetokenizeBody, detokenize))
+
+    async def models(self, request: Request) -> Response:
+        """List the model."""
+        return json_response({"object": "list", "data": [self._model_card()]})
+
+    async def model(self, request: Request) -> Response:
+        """Describe the model of this name."""
+        asked, served = request.path_params["model"], self._parser.model_name
+        if asked != served:
+            message = f"There is no model {asked!r:.80}. This server has {served!r}."
+            return error_response(404, message, "model", "model_not_found")
+        return json_response(self._model_card())
+
+    async def model_info(self, request: Request) -> Response:
+        """Describe the model, in SGLang's format."""
+        return json_response(model_info(self._parser))
+
+    async def server_info(self, request: Request) -> Response:
+        """Show the settings, the plan and the load."""
+        return json_response(server_info(self._parser))
+
+    async def abort(self, request: Request) -> Response:
+        """End one request, or all of them."""
+        body = await self._parse(request, AbortBody, lambda _, body: body)
+        if body.rid is None and not body.abort_all:
+            raise BadRequest("Give a request's id, or set abort_all.", "rid")
+        self._service.abort(None if body.abort_all else body.rid)
+        return Response()
+
+    async def flush_cache(self, request: Request) -> Response:
+        """Forget the cached prefixes. `?timeout=` gives running requests seconds to end."""
+        given = request.query_params.get("timeout", "0")
+        if not given.isascii() or not given.replace(".", "", 1).isdigit():
+            raise BadRequest(f"{given!r:.40} is not a number of seconds.", "timeout")
+        deadline_s = time.monotonic() + float(given)
+        while not self._service.flush_cache():
+            if time.monotonic() >= deadline_s or await request.is_disconnected():
+                raise BadRequest("The cache cannot be flushed while requests run or wait.")
+            await asyncio.sleep(0.05)
+        return PlainTextResponse("Cache flushed.\n")
+
+    async def health(self, request: Request) -> Response:
+        """Pass unless the engine is starting, stopping, dead or stalled."""
+        if not self._service.healthy:
+            raise Unavailable("The engine is starting, stopping or stalled.")
+        return Response()
+
+    async def health_generate(self, request: Request) -> Response:
+        """As /health, and an idle engine must also generate a token."""
+        load = self._service.load
+        if not (load.running or load.waiting or self._probing.locked()):
+            probe = Job(f"health-{uuid.uuid4().hex}", ModelRequest([0], max_new_tokens=1))
+            async with self._probing:
+                # After a timeout, /health knows whether the engine is stalled or only busy.
+                with suppress(Overloaded, TimeoutError), self._service.submit([probe]) as stream:
+                    (delta,) = await asyncio.wait_for(stream.collect(), PROBE_TIMEOUT_S)
+                    if delta.finish and delta.finish.kind == "error":
+                        raise Unavailable(f"The engine cannot generate: {delta.finish.message}")
+        return await self.health(request)
+
+    async def metrics(self, request: Request) -> Response:
+        """Metrics for Prometheus."""
+        return Response(self._metrics.render(), media_type=CONTENT_TYPE)
+
+    async def openapi(self, request: Request) -> Response:
+        """This description."""
+        return json_response(describe_api(self._endpoints))
+
+    def _route(self, path: str, endpoint: Endpoint) -> Route:
+        async def handle(request: Request) -> Response:
+            try:
+                if not self.started.is_set() and not path.startswith("/health"):
+                    await self.started.wait()
+                    await self.health(request)
+                return await endpoint.handler(request)
+            except ClientDisconnect:
+                return Response(status_code=499)  # nobody reads it
+            except Exception as error:
+                return await handle_error(request, error)
+
+        return Route(path, handle, methods=endpoint.methods.split())
+
+    async def _parse(
+        self, request: Request, kind: type[Body], parse: Callable[[Parser, Body], Parsed]
+    ) -> Parsed:
+        too_large = HTTPException(413, f"The body is larger than {limits.MAX_BODY_BYTES} bytes.")
+        if int(request.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
+            raise too_large
+        data = bytearray()
+        try:
+            async for piece in request.stream():
+                data += piece
+                self._pending_bytes += len(piece)
+                if len(data) > limits.MAX_BODY_BYTES:
+                    raise too_large
+                if self._pending_bytes > limits.MAX_PENDING_BYTES:
+                    raise Overloaded("Too many large requests are waiting to be read.")
+            small = len(data) <= INLINE_BYTES
+            run = asyncio.get_running_loop().run_in_executor
+            body = decode_body(data, kind) if small else await run(None, decode_body, data, kind)
+            if isinstance(body, Options | GenerateBody) and body.compiles():
+                return await run(self._compilers, parse, self._parser, body)
+            return (
+                parse(self._parser, body) if small else await run(None, parse, self._parser, body)
+            )
+        finally:
+            self._pending_bytes -= len(data)
+
+    async def _answer(self, request: Request, call: Call) -> Response:
+        stream = self._service.submit(call.jobs)
+        if call.streams:
+            return EventStream(call, stream)
+        with stream:
+            return json_response(await while_connected(request.receive, call.collect(stream)))
+
+    def _model_card(self) -> Json:
+        return {
+            "id": self._parser.model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "ferrule",
+            "root": self._parser.model_name,
+            "parent": None,
+            "max_model_len": self._service.plan.context_length,
+        }

@@ -1,0 +1,70 @@
+"""Starts a server. The order makes it quick: the port, the worker, and then our own imports."""
+
+import os
+import signal
+import socket
+import sys
+from typing import TYPE_CHECKING
+
+from ferrule.core import logs
+from ferrule.core.errors import StartError
+from ferrule.core.settings import Settings
+from ferrule.core.system import raise_open_file_limit
+from ferrule.frontend.limits import BACKLOG
+
+if TYPE_CHECKING:
+    import ssl
+
+
+def serve(settings: Settings) -> None:
+    """Serve until SIGTERM or Ctrl-C. Raises StartError."""
+    logs.configure(settings)
+    raise_open_file_limit()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # there is nothing to drain yet
+    tls = _load_certificate(settings)
+    with _listen(settings.host, settings.port) as listener:
+        from ferrule.frontend.service import Service
+
+        service = Service(settings)
+        try:
+            from ferrule.api.lifecycle import run
+
+            run(service, listener, tls)
+        finally:
+            service.shutdown()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    host = host.strip("[]")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        address = socket.getaddrinfo(host or None, port, family, flags=socket.AI_PASSIVE)[0][4]
+        both = host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+    except (socket.gaierror, UnicodeError):
+        raise StartError(f"--host {host!r:.80} is not an address or a known name.") from None
+    except OSError as error:
+        reason = os.strerror(error.errno or 0).lower()
+        raise StartError(
+            f"Cannot listen on {host}:{port} ({reason}); choose another --port or --host."
+        ) from None
+
+
+def _load_certificate(settings: Settings) -> "ssl.SSLContext | None":
+    if not settings.ssl_certfile:
+        return None
+    import ssl
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        # With no password given, OpenSSL would wait for one on the terminal.
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+    except OSError as error:
+        key = f" and --ssl-keyfile {settings.ssl_keyfile}" if settings.ssl_keyfile else ""
+        reason = error.strerror
+        if isinstance(error, ssl.SSLError):
+            reason = "expected a PEM certificate and its own key, without a password"
+        raise StartError(
+            f"Cannot use --ssl-certfile {settings.ssl_certfile}{key}: {reason}."
+        ) from None
+    return context

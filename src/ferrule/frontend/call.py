@@ -1,0 +1,99 @@
+"""A client's call: the sequences that it asks for, and the form in which it wants their output."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from typing import Any
+
+from msgspec import structs
+
+from ferrule.core.errors import BadRequest, FerruleError
+from ferrule.core.request import Logprobs
+from ferrule.frontend import limits
+from ferrule.frontend.jobs import Delta, Job
+from ferrule.frontend.parser import Parser, Recipe
+from ferrule.frontend.stream import Stream
+
+Json = dict[str, Any]
+
+
+class Call(ABC):
+    """A route's subclass parses its body into `jobs`, on any thread, and formats their Deltas."""
+
+    def __init__(self, parser: Parser, streams: bool) -> None:
+        self.parser = parser
+        self.streams = streams
+        self.jobs: list[Job] = []
+        self._input_items = self._logprobs = 0
+
+    @abstractmethod
+    def whole(self, deltas: list[Delta]) -> Json | list[Json]:
+        """The reply, from one Delta for each job."""
+
+    @abstractmethod
+    def chunks(self, delta: Delta) -> list[Json]:
+        """What a stream says about one Delta."""
+
+    def add(
+        self,
+        recipe: Recipe,
+        prompt: list[int],
+        *,
+        request_id: str,
+        logprobs: Logprobs | None,
+        priority: int | None,
+        cache_keys: tuple[str | None, str | None],
+    ) -> int:
+        """Add a job for each of one prompt's choices, and say how many there are."""
+        request = structs.replace(
+            self.parser.request(recipe, prompt),
+            logprobs=logprobs,
+            priority=priority or 0,
+            cache_salt=repr([key or "" for key in cache_keys]) if any(cache_keys) else "",
+        )
+        n = recipe.options.n or 1
+        # Each sequence has its own copy of the request in the worker, and its own logprobs here.
+        grammar = request.grammar.source if request.grammar else ""
+        self._input_items += n * (len(prompt) + len(request.sampling.logit_bias) + len(grammar))
+        if logprobs:
+            positions = len(prompt) - (logprobs.prompt_start or len(prompt))
+            positions += min(request.max_new_tokens, limits.USUAL_OUTPUT_TOKENS)
+            self._logprobs += n * positions * (1 + logprobs.top + len(logprobs.token_ids))
+        for count, limit, what in (
+            (len(self.jobs) + n, limits.MAX_SEQUENCES, "sequences"),
+            (self._input_items, limits.MAX_INPUT_ITEMS, "tokens, biases and grammar characters"),
+            (self._logprobs, limits.MAX_LOGPROBS, "logprobs"),
+        ):
+            if count > limit:
+                raise BadRequest(
+                    f"With n = {n}, the request comes to more than {limit} {what}. Split it up."
+                )
+        self.jobs += [Job(request_id, request, choice, recipe.text) for choice in range(n)]
+        return n
+
+    async def collect(self, stream: Stream) -> Json | list[Json]:
+        deltas = await stream.collect()
+        for delta in deltas:
+            self._raise_failure(delta)
+        if len(deltas) > 1 or deltas[0].scores or deltas[0].prompt_scores:  # may be long
+            return await asyncio.to_thread(self.whole, deltas)
+        return self.whole(deltas)
+
+    async def follow(self, stream: Stream) -> AsyncIterator[list[Json]]:
+        async for delta in stream:
+            if delta.finish:
+                self._raise_failure(delta)
+            if delta.prompt_scores:
+                yield await asyncio.to_thread(self.chunks, delta)
+            else:
+                yield self.chunks(delta)
+
+    def token_text(self, token_id: int) -> str:
+        tokenizer = self.parser.tokenizer
+        return tokenizer.token_text(token_id) if tokenizer else f"token_id:{token_id}"
+
+    def _raise_failure(self, delta: Delta) -> None:
+        if delta.finish and delta.finish.kind == "error":
+            # A grammar can lead to a dead end, which is the client's to fix.
+            constrained = self.jobs[delta.index].request.grammar
+            raise (BadRequest if constrained else FerruleError)(delta.finish.message or "")

@@ -1,0 +1,123 @@
+"""Turns a client's JSON into a typed body, or into an error that names the field."""
+
+import json
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from ferrule.core.errors import BadRequest
+from ferrule.frontend.limits import MAX_JSON_BRACKETS, MAX_JSON_DEPTH
+
+Body = TypeVar("Body")
+
+# Options of OpenAI, SGLang and vLLM that would change the answer. Each maps to the value that
+# asks for nothing, which is accepted, as are null, false and an empty value.
+UNSUPPORTED: dict[str, object] = {
+    "best_of": 1,
+    "length_penalty": 1,
+    "modalities": ["text"],
+    "function_call": "none",
+    **dict.fromkeys(("functions", "suffix", "prediction", "store", "web_search_options")),
+    **dict.fromkeys(("audio", "audio_data", "image_data", "video_data", "input_embeds")),
+    **dict.fromkeys(("lora_path", "session_params", "stop_regex", "stream_interval")),
+    **dict.fromkeys(("custom_params", "custom_logit_processor", "chat_template")),
+    **dict.fromkeys(("return_hidden_states", "return_routed_experts", "prompt_logprobs")),
+    **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room")),
+    **dict.fromkeys(("routed_dp_rank", "data_parallel_rank")),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar")),
+    **dict.fromkeys(("structured_outputs", "allowed_token_ids", "bad_words")),
+    **dict.fromkeys(("use_beam_search", "truncate_prompt_tokens")),
+}
+
+_TOO_DEEP = f"is nested more than {MAX_JSON_DEPTH} levels deep."
+
+
+def decode_body(data: bytes | bytearray, kind: type[Body]) -> Body:
+    """An HTTP body, whatever its content type says."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadRequest(f"The body must be UTF-8, and byte {error.start} is not.") from None
+    return convert_body(_loads(text, None), kind)
+
+
+def decode_embedded(text: str, field: str) -> Any:
+    """JSON that a body carries inside a string."""
+    value = _loads(text, field)
+    _check_plain(value, field)
+    return value
+
+
+def convert_body(body: object, kind: type[Body]) -> Body:
+    """A body that is already made of dicts and lists. It may be changed."""
+    if not isinstance(body, dict):
+        raise BadRequest("The body must be a JSON object.")
+    for field, value in body.items():
+        _check_plain(value, ascii(field)[1:-1][:80])
+    nested = body.get("sampling_params")
+    for options in (body, *(nested if isinstance(nested, list) else [nested])):
+        if isinstance(options, dict):
+            _remove_unsupported(options)
+    try:
+        return msgspec.convert(body, kind)
+    except msgspec.ValidationError as error:
+        raise _explain(error, body) from None
+
+
+def _loads(text: str, field: str | None) -> Any:
+    subject = "The value" if field else "The body"
+    if text.count("[") + text.count("{") > MAX_JSON_BRACKETS:
+        raise BadRequest(f"{subject} has more than {MAX_JSON_BRACKETS} opening brackets.", field)
+    try:
+        # Unlike msgspec, json reads NaN and lone surrogates, so a later check can name the field.
+        return json.loads(text)
+    except RecursionError:
+        raise BadRequest(f"{subject} {_TOO_DEEP}", field) from None
+    except ValueError as error:
+        raise BadRequest(f"{subject} is not valid JSON: {error}.", field) from None
+
+
+def _check_plain(value: object, field: str) -> None:
+    """Code further in may recurse into any value, and encode any string."""
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            if type(parent) in (dict, list)
+            for child in (parent.values() if type(parent) is dict else parent)
+        ]
+        if not level:
+            break
+    else:
+        raise BadRequest(f"The value {_TOO_DEEP}", field)
+    try:
+        msgspec.json.encode(value)
+    except UnicodeEncodeError as error:
+        half = error.object[error.start]
+        raise BadRequest(f"{half!a} is half of a surrogate pair, not a character.", field) from None
+
+
+def _remove_unsupported(options: dict[str, Any]) -> None:
+    for name in sorted(UNSUPPORTED.keys() & options.keys()):
+        value = options.pop(name)
+        if value and value != UNSUPPORTED[name]:
+            raise BadRequest("This option is not supported. Leave it out, or send null.", name)
+
+
+def _explain(error: msgspec.ValidationError, body: Any) -> BadRequest:
+    """From msgspec's "Expected `int` >= 1 - at `$.a[0].n`", the field, its value and the rule."""
+    rule, _, path = str(error).partition(" - at `")
+    field = path.rpartition("$")[2].strip(".`")
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", rule):
+        return BadRequest("This field is required.", f"{field}.{missing[1]}".lstrip("."))
+    if rule.startswith("Object contains unknown field"):
+        return BadRequest(f"There is no option named {rule.partition('`')[2][:-1]!r:.80}.", field)
+    value = body
+    for index, name in re.findall(r"\[(\d+)\]|(\w+)", field):
+        value = value[int(index)] if index else value[name]
+    rule = re.sub(r", got `\w+`$", "", rule).replace("`", "")
+    if field.endswith("[...]"):  # msgspec does not say which of a mapping's values it was
+        return BadRequest(f"{rule:.200} for each key.", field.removesuffix("[...]"))
+    return BadRequest(f"{value!r:.60} is not allowed. {rule:.200}.", field)

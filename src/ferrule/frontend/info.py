@@ -1,0 +1,46 @@
+"""What SGLang's info routes, and the Engine's methods of the same names, report."""
+
+import msgspec
+
+from ferrule import __version__
+from ferrule.core.settings import public_settings
+from ferrule.frontend.call import Json
+from ferrule.frontend.parser import Parser
+
+
+def model_info(parser: Parser) -> Json:
+    settings, service = parser.settings, parser.service
+    return {
+        "model_path": settings.model_path,
+        "tokenizer_path": settings.tokenizer_path or settings.model_path,
+        "served_model_name": parser.model_name,
+        "is_generation": True,
+        "model_type": service.config.get("model_type"),
+        "architectures": service.config.get("architectures"),
+        "weight_version": "default",
+        "preferred_sampling_params": service.sampling_defaults or None,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+        "tool_call_parser": parser.formats and parser.formats.tool_call_parser,
+        "reasoning_parser": parser.formats and parser.formats.reasoning_parser,
+    }
+
+
+def server_info(parser: Parser) -> Json:
+    service, plan = parser.service, parser.service.plan
+    state = {
+        "last_gen_throughput": service.stats.tokens_per_s,
+        "memory_usage": {part: size / 2**30 for part, size in plan.memory_bytes.items()},
+        "load": msgspec.structs.asdict(service.load),
+    }
+    return public_settings(parser.settings) | {
+        "version": __version__,
+        "served_model_name": parser.model_name,
+        "context_length": plan.context_length,
+        "max_running_requests": plan.seats,
+        "max_total_num_tokens": plan.pages * plan.kv.page_size,
+        "max_req_input_len": plan.context_length - 1,
+        "backend": service.backend,
+        "plan": msgspec.to_builtins(plan),
+        "internal_states": [state],
+    }

@@ -1,0 +1,27 @@
+"""The limits on clients. Each lies above real use, and docs/api.md lists them all."""
+
+MAX_BODY_BYTES = 16 << 20
+MAX_PENDING_BYTES = 512 << 20  # of all the bodies that are being read or parsed
+MAX_HEAD_BYTES = 64 << 10  # the request line and the headers
+MAX_JSON_DEPTH = 64
+MAX_JSON_BRACKETS = 1 << 20  # each array or object costs 30 times its two bytes once decoded
+
+# Longer text is refused without being tokenized. Prose and code average 3 to 5.
+MAX_CHARACTERS_PER_TOKEN = 32
+MAX_TOKENIZE_LENGTH = 1 << 20  # characters or tokens, unless the context holds more
+
+MAX_SEQUENCES = 4096  # `n` times the number of prompts
+MAX_INPUT_ITEMS = 1 << 24  # prompt tokens, biases and grammar characters, over all sequences
+MAX_LOGPROBS = 1 << 22  # over all sequences, counting up to USUAL_OUTPUT_TOKENS of each output
+USUAL_OUTPUT_TOKENS = 4096
+MAX_STOP_STRINGS = 32
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 1024
+MAX_GRAMMARS = 256  # different ones in a batch
+MAX_TOOLS = 512
+MAX_TOOL_CHARACTERS = 64 << 10  # in the schema of one tool
+MAX_NAME_CHARACTERS = 1024  # request ids, cache salts, model names and tool names
+
+BACKLOG = 65535  # connections not yet accepted; the system lowers this to its own limit
+READ_TIMEOUT_S = 30  # for each MAX_HEAD_BYTES of a request to arrive
+WRITE_TIMEOUT_S = 300  # for a client to read on, once the socket's buffers are full
