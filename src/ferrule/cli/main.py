@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from ferrule import __version__
 from ferrule.core.errors import FerruleError, StartError
 
 # Each is a module of this package with a `run(arguments)`, imported only when it is chosen.
@@ -36,9 +37,7 @@ def _dispatch(command: str = "--help", *arguments: str) -> None:
             print(f"  {name:<12}{summary}")
         print("\n`ferrule COMMAND --help` lists its flags; `ferrule --version` gives the version.")
     elif command == "--version":
-        from importlib.metadata import version
-
-        print("ferrule", version("ferrule"))
+        print("ferrule", __version__)
     else:
         from ferrule.core.flags import closest, quoted
 
