@@ -83,11 +83,10 @@ class WorkerProcess(asyncio.Protocol):
     async def death(self) -> str:
         """Wait until the process is gone and its memory is free, and say how it went."""
         await self._gone.wait()
-        self._process.kill()
-        code = await asyncio.to_thread(self._process.wait)
-        self.close()
+        self.close()  # quick: a dying process gives up its memory before its descriptors
+        code = self._process.returncode
         if self.timed_out:
-            return f"made no progress for {self.stalled_s:.3g} s (--watchdog-timeout)"
+            return f"made no progress within --watchdog-timeout ({self._timeout_s:g} s)"
         if code == -signal.SIGKILL:
             return "was killed (by a person, or for want of memory)"
         if code < 0:
@@ -108,6 +107,7 @@ class WorkerProcess(asyncio.Protocol):
             self._transport.abort()
 
     def data_received(self, data: bytes) -> None:
+        self.stalled_s = 0  # A slow start or a past stall must not count until the next check.
         for message in self._frames.feed(data):
             if isinstance(message, Report):
                 self._on_report(message)

@@ -21,12 +21,13 @@ class Stream:
     def __init__(
         self, sequences: list[Sequence], interval: int, abort: Callable[[list[Sequence]], None]
     ) -> None:
+        self._loop = asyncio.get_running_loop()
         self._sequences = sequences
         self._interval: float = interval
         self._abort = abort
         self._running = len(sequences)
         self._unread: OrderedDict[int, None] = OrderedDict()  # indices, the longest waiting first
-        self._changed = asyncio.Event()
+        self._reader: asyncio.Future[None] | None = None  # lighter than an Event
         for sequence in sequences:
             sequence.on_change = self._offer
 
@@ -44,8 +45,7 @@ class Stream:
         while not self._unread:
             if not self._running:
                 raise StopAsyncIteration
-            self._changed.clear()
-            await self._changed.wait()
+            await self._change()
         index, _ = self._unread.popitem(last=False)
         return self._sequences[index].take()
 
@@ -53,8 +53,7 @@ class Stream:
         """Instead of iterating: wait for the end, and give one whole Delta a job, in order."""
         self._interval = math.inf
         while self._running:
-            self._changed.clear()
-            await self._changed.wait()
+            await self._change()
         self._unread.clear()
         return [sequence.take() for sequence in self._sequences]
 
@@ -69,4 +68,9 @@ class Stream:
         elif len(sequence.tokens) - sequence.taken < self._interval:
             return
         self._unread[sequence.index] = None
-        self._changed.set()
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
+    def _change(self) -> asyncio.Future[None]:
+        self._reader = self._loop.create_future()
+        return self._reader
