@@ -1,0 +1,56 @@
+"""The real worker, with faults that a test asks for.
+
+A request's cache salt names what happens when the executor is handed it: "crash" or "hang", with
+"@N" to wait for the run that samples its Nth token. The file named by FAULTS may hold a JSON
+object that changes the next start: {"fail": message}, {"exit": code} or {"settings": {...}}.
+"""
+
+import ctypes
+import json
+import os
+import signal
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ferrule.core.errors import StartError
+from ferrule.worker import __main__ as worker
+
+load_executor = worker.load_executor
+
+
+class FaultyExecutor:
+    def __init__(self, executor):
+        self.executor = executor
+        self.plan, self.description = executor.plan, executor.description
+        self.sample = executor.sample
+        self.seats = {}
+
+    def forward(self, step):
+        for admit in step.admits:
+            self.seats[admit.seat] = [admit.request.cache_salt, len(admit.output)]
+        for run in step.runs:
+            seat = self.seats[run.seat]
+            seat[1] += run.sample
+            fault, _, token = seat[0].partition("@")
+            if fault in ("crash", "hang") and seat[1] >= int(token or 0):
+                if fault == "crash":
+                    os.kill(os.getpid(), signal.SIGUSR1)  # fatal, and leaves no core file
+                ctypes.PyDLL(None).sleep(600)  # in native code, holding the GIL
+        self.executor.forward(step)
+
+
+def load_faulty(settings, *arguments):
+    path = Path(os.environ["FAULTS"])
+    faults = json.loads(path.read_text()) if path.exists() else {}
+    if "fail" in faults:
+        raise StartError(faults["fail"])
+    if "exit" in faults:
+        os._exit(faults["exit"])
+    settings = replace(settings, **faults.get("settings", {}))
+    return FaultyExecutor(load_executor(settings, *arguments))
+
+
+if __name__ == "__main__":
+    worker.load_executor = load_faulty
+    worker.main()

@@ -1,0 +1,54 @@
+"""Runs a real Service for a test, and makes jobs for it."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import psutil
+
+from ferrule.core.request import Request, Sampling
+from ferrule.core.settings import Settings
+from ferrule.frontend.jobs import Job, TextOptions
+from ferrule.frontend.service import Service
+
+
+@asynccontextmanager
+async def running(folder, **settings):
+    service = Service(Settings(model_path=str(folder), **{"cpu_threads": 1} | settings))
+    try:
+        await service.start()
+        yield service
+    finally:
+        service.shutdown()
+
+
+def job(seed, tokens=24, prompt_tokens=20, text=None, request_id=None, **fields):
+    """A sampled job. Its prompt and its output both follow from the seed."""
+    prompt = [100 + (seed * 131 + 17 * place) % 9000 for place in range(prompt_tokens)]
+    request = Request(prompt, tokens, Sampling(temperature=1.0, seed=seed), **fields)
+    return Job(request_id or f"job-{seed}", request, text=text or TextOptions())
+
+
+async def generate(service, *jobs):
+    with service.submit(list(jobs)) as stream:
+        return await stream.collect()
+
+
+def output_of(*deltas):
+    """What a client sees of one sequence, however it was cut into deltas."""
+    return (
+        "".join(delta.text for delta in deltas),
+        [token for delta in deltas for token in delta.token_ids],
+        [score for delta in deltas for score in delta.scores],
+        [score for delta in deltas for score in delta.prompt_scores],
+        deltas[-1].finish,
+    )
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():  # noqa: ASYNC110 (nothing signals these conditions)
+            await asyncio.sleep(0.002)
+
+
+def children():
+    return {child.pid for child in psutil.Process().children()}
