@@ -1,0 +1,120 @@
+"""Tool calls and reasoning in a chat's replies, for output that a test dictates."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from ferrule.api.chat import ChatCall
+from ferrule.api.chat_body import ChatBody
+from ferrule.core.errors import BadRequest
+from ferrule.core.messages import Finish
+from ferrule.core.plan import Vocab
+from ferrule.core.settings import Settings
+from ferrule.frontend.decoding import convert_body
+from ferrule.frontend.jobs import Delta
+from ferrule.frontend.parser import Parser
+from ferrule.text.template import ChatTemplate
+from ferrule.text.tokenizer import Tokenizer
+
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("f", "g")]
+QWEN = "{# <think> <tool_call> #}{{ messages | tojson }}{{ enable_thinking }}"
+OUTPUT = (
+    "<think>\nhm</think>\n\nSure."
+    '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>'
+)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smollm):
+    return Tokenizer(smollm)
+
+
+@pytest.fixture
+def chat(tokenizer, tmp_path):
+    def chat(template=QWEN, **body):
+        (tmp_path / "chat.jinja").write_text(template)
+        service = SimpleNamespace(
+            settings=Settings(model_path="m"),
+            tokenizer=tokenizer,
+            template=ChatTemplate(tokenizer, str(tmp_path / "chat.jinja")),
+            plan=SimpleNamespace(context_length=999, vocab=Vocab(49152, 49152)),
+            sampling_defaults={},
+            end_tokens=frozenset([2]),
+        )
+        body = {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS} | body
+        return ChatCall(Parser(service), convert_body(body, ChatBody))
+
+    return chat
+
+
+def whole(call, kind="stop"):
+    return call.whole([Delta(0, OUTPUT, finish=Finish(kind))])["choices"][0]
+
+
+def deltas(call):
+    pieces = [*(Delta(0, char) for char in OUTPUT), Delta(0, finish=Finish("stop"))]
+    return [chunk["choices"][0]["delta"] for piece in pieces for chunk in call.chunks(piece)]
+
+
+def test_a_whole_reply_is_sorted_into_its_fields(chat):
+    choice = whole(chat())
+    message = choice["message"]
+    assert (message["reasoning_content"], message["content"]) == ("hm", "Sure.")
+    assert [call["function"] for call in message["tool_calls"]] == [
+        {"name": "f", "arguments": '{"a": 1}'},
+        {"name": "g", "arguments": "{}"},
+    ]
+    assert len({call["id"] for call in message["tool_calls"]}) == 2
+    assert choice["finish_reason"] == "tool_calls"
+    assert whole(chat(), "length")["finish_reason"] == "length"
+
+
+def test_arguments_stream_after_one_delta_with_the_name(chat):
+    calls = [call for delta in deltas(chat(stream=True)) for call in delta.get("tool_calls", ())]
+    first, *rest = [call for call in calls if call["index"] == 0]
+    assert first["function"]["name"] == "f"
+    assert len(rest) > 3
+    assert not any("id" in call or "name" in call["function"] for call in rest)
+    assert "".join(call["function"]["arguments"] for call in (first, *rest)) == '{"a": 1}'
+
+
+@pytest.mark.parametrize(("streamed", "pieces"), [(True, ["h", "m"]), (False, ["hm"])])
+def test_stream_reasoning(chat, streamed, pieces):
+    said = deltas(chat(stream=True, stream_reasoning=streamed))
+    assert [delta["reasoning_content"] for delta in said if "reasoning_content" in delta] == pieces
+
+
+def test_parsing_can_be_switched_off(chat):
+    choice = whole(chat(tool_choice="none", separate_reasoning=False))
+    assert (choice["message"]["content"], choice["finish_reason"]) == (OUTPUT, "stop")
+
+
+def test_earlier_calls_reach_each_template_in_the_form_that_it_needs(chat, tokenizer):
+    def prompt(template, arguments='{"a": 1}'):
+        call = {"id": "call_" + "1" * 24, "function": {"name": "f", "arguments": arguments}}
+        messages = [
+            {"role": "assistant", "content": None, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": "2"},
+        ]
+        return tokenizer.decode(chat(template, messages=messages).jobs[0].request.prompt)
+
+    arguments = "messages[0].tool_calls[0].function.arguments"
+    assert prompt("{{ " + arguments + ".a }}") == "1"
+    assert prompt("{{ '=' + " + arguments + " }}") == '={"a": 1}'
+    asked, answered = json.loads(prompt("{# [TOOL_CALLS] #}{{ messages | tojson }}"))
+    assert asked["tool_calls"][0]["id"] == answered["tool_call_id"]
+    assert len(answered["tool_call_id"]) == 9
+    for broken in ('{"a": ', '"\\ud83d"'):
+        with pytest.raises(BadRequest) as caught:
+            prompt(QWEN, broken)
+        assert caught.value.field == arguments
+
+
+def test_template_variables(chat, tokenizer):
+    def ending(**body):
+        return tokenizer.decode(chat(**body).jobs[0].request.prompt).rpartition("]")[2]
+
+    assert ending(reasoning_effort="none") == "False"
+    assert ending(reasoning_effort="none", chat_template_kwargs={"enable_thinking": 7}) == "7"

@@ -1,0 +1,140 @@
+"""The offline Engine."""
+
+import asyncio
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+import ferrule
+from tests.support.server import wait_until
+
+GREEDY = {"temperature": 0, "max_new_tokens": 8}
+ENDLESS = {"max_new_tokens": 100_000, "ignore_eos": True}
+
+
+def start(folder, **settings):
+    positions = {"max_position_embeddings": 131072}
+    settings = {"cpu_threads": 1, "json_model_override_args": positions} | settings
+    return ferrule.Engine(model_path=folder, **settings)
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_llama):
+    with start(tiny_llama) as engine:
+        yield engine
+
+
+def children():
+    return {child.pid for child in psutil.Process().children()}
+
+
+def test_one_prompt_a_batch_and_a_stream_agree(engine):
+    one = engine.generate("Hi", GREEDY)
+    batch = engine.generate(["Bye", "Hi"], GREEDY)
+    *_, last = engine.generate("Hi", GREEDY, stream=True)
+    assert len(one["output_ids"]) == 8
+    assert batch[0]["text"] != batch[1]["text"] == one["text"] == last["text"]
+
+
+def test_any_event_loop_may_call(engine):
+    async def call():
+        whole = await engine.async_generate("Hi", GREEDY)
+        chunks = [chunk async for chunk in await engine.async_generate("Hi", GREEDY, stream=True)]
+        return whole["text"], chunks[-1]["text"], engine.generate("Hi", GREEDY)["text"]
+
+    with ThreadPoolExecutor() as pool:
+        texts = {text for each in pool.map(asyncio.run, [call(), call()]) for text in each}
+    assert len(texts) == 1
+
+
+def test_python_values_are_taken_as_their_json(engine):
+    params = {"logit_bias": {260: np.float32(100)}, "max_new_tokens": np.int64(2), "stop": ("x",)}
+    params["lora_path"] = None
+    assert engine.generate(input_ids=np.arange(3), sampling_params=params)["text"] == " the the"
+    assert "lora_path" in params
+
+
+@pytest.mark.parametrize(
+    ("arguments", "field"),
+    [
+        ({"input_ids": [49152]}, "input_ids[0]"),
+        ({"prompt": "a", "sampling_params": {"top_p": float("nan")}}, "sampling_params.top_p"),
+        ({"prompt": "a", "sampling_params": {"stop": object()}}, "sampling_params"),
+        ({"prompt": "a", "strem": True}, "strem"),
+        ({"prompt": "a", "lora_path": "x"}, "lora_path"),
+        ({"prompt": "\ud83d", "stream": True}, "text"),
+    ],
+)
+def test_a_bad_request_raises(engine, arguments, field):
+    with pytest.raises(ferrule.BadRequest) as caught:
+        engine.generate(**arguments)
+    assert caught.value.field == field
+
+
+async def test_leaving_a_stream_or_cancelling_a_call_aborts_it(engine):
+    stream = engine.generate("Hi", ENDLESS, stream=True)
+    next(stream)
+    assert not engine.flush_cache()
+    del stream
+    wait_until(engine.flush_cache)
+
+    call = asyncio.create_task(engine.async_generate("Hi", ENDLESS))
+    await asyncio.to_thread(wait_until, lambda: not engine.flush_cache())
+    call.cancel()
+    await asyncio.to_thread(wait_until, engine.flush_cache)
+
+
+def test_info(engine):
+    assert engine.get_model_info()["model_type"] == "llama"
+    assert engine.get_server_info()["version"] == ferrule.__version__
+
+
+def test_shutdown_ends_calls_and_the_worker(tiny_llama):
+    before = children()
+    with ThreadPoolExecutor() as pool:
+        engine = start(tiny_llama)
+        call = pool.submit(engine.generate, "Hi", ENDLESS)
+        wait_until(lambda: not engine.flush_cache())
+        engine.shutdown()
+        engine.shutdown()
+    assert call.result()["meta_info"]["finish_reason"]["type"] == "abort"
+    assert children() == before
+    with pytest.raises(ferrule.Unavailable):
+        engine.generate("Hi")
+
+
+def test_a_failed_start_leaves_nothing(tmp_path):
+    before = children()
+    with pytest.raises(ferrule.StartError, match=r"config\.json"):
+        ferrule.Engine(model_path=tmp_path)
+    assert children() == before
+
+
+def test_ids_only_truncation_deltas_and_a_fixed_seed(tiny_llama):
+    flags = ("skip_tokenizer_init", "allow_auto_truncate", "incremental_streaming_output")
+    settings = dict.fromkeys(flags, True) | {"context_length": 64, "random_seed": 1}
+    with start(tiny_llama, **settings) as engine:
+        chunks = list(engine.generate(input_ids=[7] * 4, stream=True))
+        assert engine.generate(input_ids=[7] * 99)["meta_info"]["prompt_tokens"] == 63
+        with pytest.raises(ferrule.BadRequest, match="skip-tokenizer-init"):
+            engine.generate("Hi")
+    with start(tiny_llama, **settings) as engine:
+        whole = engine.generate(input_ids=[7] * 4)
+    assert "text" not in whole
+    assert len(whole["output_ids"]) == 60
+    assert [token for chunk in chunks for token in chunk["output_ids"]] == whole["output_ids"]
+
+
+def test_a_script_needs_no_guard_or_shutdown_and_the_import_is_light(tiny_llama):
+    script = f"""
+import sys, ferrule
+assert not {{"asyncio", "msgspec", "numpy"}} & sys.modules.keys()
+stream = ferrule.Engine({str(tiny_llama)!r}).generate("Hi", stream=True)
+print(len(next(stream)["output_ids"]) > 0)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert (done.stdout, done.stderr) == (b"True\n", b"")
