@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.core.errors import StartError
 from ferrule.core.program import Program, Vector, Weight
-from ferrule.weights.tensors import Array, list_tensors
-
-DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
+from ferrule.weights.floats import DTYPES, Array, convert, to_float32
+from ferrule.weights.tensors import list_tensors
 
 # Tables that old checkpoints store and the config determines, and the copy of a tied head.
 SPARE_ENDINGS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
@@ -45,22 +43,22 @@ class Checkpoint:
                 raise StartError(f"The tensor {name} is left over: config.json has no use for it.")
 
     def matrix(self, weight: Weight) -> Matrix:
-        parts = [self._read(f"{part.module}.weight", self._dtype) for part in weight.parts]
+        parts = [convert(self._read(f"{part.module}.weight"), self._dtype) for part in weight.parts]
         if not weight.bias:
             return Matrix(parts, None)
-        biases = [self._read(f"{part.module}.bias", np.float32) for part in weight.parts]
+        biases = [to_float32(self._read(f"{part.module}.bias")) for part in weight.parts]
         return Matrix(parts, np.concatenate(biases))
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
-        return self._read(vector.name, np.float32) + np.float32(vector.offset)
+        return to_float32(self._read(vector.name)) + np.float32(vector.offset)
 
-    def _read(self, name: str, dtype: type) -> Array:
+    def _read(self, name: str) -> Array:
         values = self._tensors[name].read()
         if values.dtype not in (*DTYPES.values(), np.float64):
             raise StartError(
                 f"The tensor {name} holds {values.dtype}, not floats of 16 bits or more."
             )
-        return values.astype(dtype, copy=False)
+        return values
 
 
 def _shapes(weight: Weight | Vector) -> dict[str, tuple[int, ...]]:

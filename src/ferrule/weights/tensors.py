@@ -9,22 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ferrule.core.errors import StartError
 from ferrule.core.files import read_json
-
-Array = NDArray[Any]
+from ferrule.weights.floats import BF16, E4M3, Array
 
 SAFETENSORS_TYPES: dict[str, Any] = {
-    "BF16": ml_dtypes.bfloat16,
+    "BF16": BF16,
     "F16": np.float16,
     "F32": np.float32,
     "F64": np.float64,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3": E4M3,
     "U8": np.uint8,
     "I8": np.int8,
     "I16": np.int16,

@@ -3,12 +3,12 @@
 import logging
 import os
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backends.cpu import _native
 from ferrule.core.errors import StartError
+from ferrule.weights.floats import BF16, convert
 
 logger = logging.getLogger("ferrule")
 
@@ -40,7 +40,7 @@ def _probe(kernels: str) -> NDArray[np.float32]:
     limits = _native.Limits(seats=1, step_rows=rows, logit_rows=1, context=rows, pages=3)
     cache = _native.Cache(layers=1, heads=1, key_dim=width, value_dim=width)
     machine = _native.Machine(device, kernels, limits, cache, out, 1, np.zeros(1, np.uint64))
-    weight = (values / 8).astype(ml_dtypes.bfloat16).view(np.uint8)
+    weight = convert(values / 8, BF16).view(np.uint8)
     machine.norm(x, x, None, 1.0, np.ones(width, np.float32), 1e-5)
     machine.linear(qkv, x, device.pack(_native.Format.bfloat16, width, [weight]))
     machine.angles(angles, values[0, : width // 2], 1.0)

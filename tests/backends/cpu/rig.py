@@ -1,0 +1,51 @@
+"""A native Machine around buffers that a test fills by hand."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from ferrule.backends.cpu import _native
+
+every_kernel_set = pytest.mark.parametrize("kernels", _native.kernel_sets())
+
+
+def to_bf16(values):
+    return values.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+class Rig:
+    def __init__(self, kernels, rows=64, threads=2, vocab=8, cache=(1, 1, 2, 2), pages=64, **more):
+        self.rows = rows
+        self.device = _native.Device([-1] * threads)
+        self.logits = np.zeros((rows, vocab), np.float32)
+        limits = _native.Limits(
+            seats=rows, step_rows=rows, logit_rows=rows, context=4096, pages=pages
+        )
+        self.machine = _native.Machine(
+            self.device,
+            kernels,
+            limits,
+            _native.Cache(*cache, **more),
+            self.logits,
+            vocab,
+            np.zeros(1, np.uint64),
+        )
+
+    def buffer(self, width):
+        """Full of NaN, so that a value that was never written shows."""
+        return np.full((self.rows, width), np.nan, np.float32)
+
+    def seat(self, length, cached=0, seat=0, **options):
+        self.machine.admit(seat, _native.Admission([0] * length, length, cached, **options))
+
+    def step(self, *runs, masks=None):
+        self.machine.forward(list(runs))
+        return self.machine.sample(masks or {})
+
+    def run_rows(self, count):
+        self.seat(count)
+        return self.step(run(count, range(-(-count // 16))))
+
+
+def run(rows, pages=(), seat=0, sample=False, score_from=0, scored=0, tree=()):
+    return _native.Run(seat, rows, list(pages), sample, score_from, scored, list(tree))

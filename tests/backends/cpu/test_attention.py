@@ -1,0 +1,167 @@
+"""Paged attention against NumPy in float64, and its invariance, on every kernel set."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from tests.backends.cpu.rig import Rig, every_kernel_set, run
+
+
+@dataclass(frozen=True)
+class Shape:
+    heads: int = 6
+    kv_heads: int = 2
+    key_dim: int = 32
+    value_dim: int = 32
+    rotary: int = 32
+    window: int = 0
+    interleaved: bool = False
+
+    @property
+    def widths(self):
+        return (
+            self.heads * self.key_dim,
+            self.kv_heads * self.key_dim,
+            self.kv_heads * self.value_dim,
+        )
+
+    @property
+    def frequencies(self):
+        return (100.0 ** -np.linspace(0, 1, self.rotary // 2)).astype(np.float32)
+
+    def split(self, qkv):
+        return np.hsplit(qkv, np.cumsum(self.widths[:2]))
+
+    def draw(self, rows, seed=0):
+        return np.random.default_rng(seed).normal(size=(rows, sum(self.widths))).astype(np.float32)
+
+
+SHAPES = [
+    Shape(),
+    Shape(heads=1, kv_heads=1, key_dim=2, value_dim=1, rotary=2),
+    Shape(heads=7, kv_heads=1, key_dim=50, value_dim=37, rotary=10, interleaved=True),
+    Shape(heads=53, kv_heads=1, key_dim=16, value_dim=16, rotary=16),
+    Shape(window=41),
+    Shape(heads=2, window=300),
+]
+every_shape = pytest.mark.parametrize("shape", SHAPES, ids=lambda s: str(SHAPES.index(s)))
+
+
+class Layer(Rig):
+    def __init__(self, kernels, shape, threads=2):
+        cache = (2, shape.kv_heads, shape.key_dim, shape.value_dim)
+        super().__init__(kernels, rows=640, threads=threads, cache=cache)
+        self.qkv = self.buffer(sum(shape.widths))
+        self.out = self.buffer(shape.heads * shape.value_dim)
+        angles = self.buffer(shape.rotary)
+        self.machine.angles(angles, shape.frequencies, 1.0)
+        self.machine.attention(
+            self.out,
+            *shape.split(self.qkv),
+            angles,
+            layer=1,
+            heads=shape.heads,
+            scale=shape.key_dim**-0.5,
+            window=shape.window,
+            interleaved=shape.interleaved,
+        )
+
+    def feed(self, qkv, *runs):
+        self.qkv[: len(qkv)] = qkv
+        self.step(*runs)
+        return self.out[: len(qkv)].copy()
+
+    def chain(self, qkv, cuts=()):
+        """One sequence on scattered pages, in chunks."""
+        self.seat(len(qkv))
+        pages = [np.random.default_rng(0).permutation(64).tolist()]
+        chunks = np.split(qkv, cuts)
+        return np.vstack([self.feed(c, run(len(c), pages.pop() if pages else ())) for c in chunks])
+
+
+def reference(shape, qkv):
+    rows, half = len(qkv), shape.rotary // 2
+    q, k, v = (
+        part.reshape(rows, heads, -1).astype(np.float64)
+        for part, heads in zip(shape.split(qkv), (shape.heads, *[shape.kv_heads] * 2), strict=True)
+    )
+    turn = np.exp(1j * np.arange(rows)[:, None, None] * shape.frequencies)
+    for x in (q[..., -shape.rotary :], k[..., -shape.rotary :]):
+        a, b = (x[..., ::2], x[..., 1::2]) if shape.interleaved else (x[..., :half], x[..., half:])
+        turned = (a + 1j * b) * turn
+        a[:], b[:] = turned.real, turned.imag
+    k, v = (x.repeat(shape.heads // shape.kv_heads, axis=1).transpose(1, 0, 2) for x in (k, v))
+    scores = q.transpose(1, 0, 2) @ k.mT * shape.key_dim**-0.5
+    back = np.arange(rows)[:, None] - np.arange(rows)
+    weights = np.exp(scores) * ((back >= 0) & (back < (shape.window or rows)))
+    return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(rows, -1)
+
+
+@every_kernel_set
+@every_shape
+def test_attention_matches_numpy(kernels, shape):
+    qkv = shape.draw(531)
+
+    error = np.abs(Layer(kernels, shape).chain(qkv) - reference(shape, qkv))
+
+    # Keys, values and perhaps queries and weights are rounded to bf16's 8 bits.
+    assert error.max() < 0.03
+    assert error.mean() < 0.002
+
+
+@every_kernel_set
+@every_shape
+def test_chunks_and_threads_change_no_bit(kernels, shape):
+    qkv = shape.draw(600)
+
+    whole = Layer(kernels, shape, threads=1).chain(qkv)
+    cut = Layer(kernels, shape, threads=3).chain(qkv, [1, 2, 17, 255, 256, 257, 511, 514, 598, 599])
+
+    assert np.array_equal(cut, whole)
+
+
+@every_kernel_set
+@every_shape
+@pytest.mark.parametrize("context", [1, 13, 252, 513])
+def test_a_tree_node_has_the_bits_of_its_path_run_as_a_chain(kernels, shape, context):
+    parents = [-1, -1, 0, 1, 1, 4, 2, 5, 7, 5, 8, 10, -1, 11]
+    qkv = shape.draw(context + len(parents))
+    layer = Layer(kernels, shape)
+    layer.seat(context)
+
+    tree = layer.feed(qkv, run(context, range(40), tree=[(0, parent) for parent in parents]))
+
+    for node in range(len(parents)):
+        path = [node]
+        while parents[path[0]] >= 0:
+            path.insert(0, parents[path[0]])
+        layer.seat(context + len(path), cached=context)
+        chain = layer.feed(qkv[context:][path], run(len(path), range(40)))
+        assert np.array_equal(chain[-1], tree[context + node])
+
+
+@every_kernel_set
+@every_shape
+@pytest.mark.parametrize("length", [1, 7, 18])
+def test_a_recycled_page_full_of_nan_changes_nothing(kernels, shape, length):
+    qkv = shape.draw(length)
+    used = Layer(kernels, shape)
+    used.chain(np.full_like(shape.draw(64), np.nan))
+
+    assert np.array_equal(used.chain(qkv), Layer(kernels, shape).chain(qkv))
+
+
+@every_kernel_set
+def test_sequences_in_one_step_do_not_see_each_other(kernels):
+    shape = Shape()
+    lengths = [300, 1, 22]
+    inputs = [shape.draw(length, seed=length) for length in lengths]
+    layer = Layer(kernels, shape)
+    for seat, length in enumerate(lengths):
+        layer.seat(length, seat=seat)
+
+    runs = [run(n, range(20 * seat, 20 * seat + 20), seat) for seat, n in enumerate(lengths)]
+    together = layer.feed(np.vstack(inputs), *runs)
+
+    assert np.array_equal(together, np.vstack([Layer(kernels, shape).chain(x) for x in inputs]))

@@ -1,0 +1,122 @@
+"""No Python call can make the native code touch memory that is not its own."""
+
+import gc
+
+import numpy as np
+import pytest
+
+from ferrule.backends.cpu import _native, kernels
+from ferrule.core.errors import StartError
+from tests.backends.cpu.rig import Rig, run
+
+
+@pytest.fixture
+def rig():
+    rig = Rig("portable", rows=20, pages=4)
+    rig.seat(30)
+    return rig
+
+
+@pytest.mark.parametrize(
+    ("runs", "rule"),
+    [
+        ([run(1, [0], seat=20)], "seat is outside"),
+        ([run(1, [0], seat=-1)], "seat is outside"),
+        ([run(1, [0], seat=1)], "known tokens"),
+        ([run(1, [0]), run(1)], "two runs"),
+        ([run(0, [0])], "known tokens"),
+        ([run(2**31 - 1, [0])], "known tokens"),
+        ([run(21, [0, 1])], "more rows"),
+        ([run(17, [0])], "passes its pages"),
+        ([run(16, [0], tree=[(0, -1)])], "passes its pages"),
+        ([run(1, [4])], "outside the pool"),
+        ([run(1, [-1])], "outside the pool"),
+        ([run(1, [0], sample=True)], "cannot sample"),
+        ([run(2, [0], scored=1)], "cannot score"),
+        ([run(1, [0], tree=[(8, -1)])], "vocabulary"),
+        ([run(1, [0], tree=[(0, 0)])], "before its parent"),
+    ],
+)
+def test_a_step_outside_the_plan_is_refused_and_changes_nothing(rig, runs, rule):
+    with pytest.raises(ValueError, match=rule):
+        rig.step(*runs)
+
+    assert rig.step(run(20, [0, 1])) == [([], [], [])]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tokens": [8]},
+        {"tokens": [-1]},
+        {"tokens": []},
+        {"tokens": [0] * 4097},
+        {"prompt_length": 2},
+        {"cached": 1},
+        {"bias_ids": [8], "biases": [1]},
+        {"bias_ids": [1]},
+        {"stop_ids": [8]},
+        {"named": [8]},
+        {"named": [0] * 129},
+        {"top": 129},
+    ],
+    ids=lambda fields: str(fields)[:30],
+)
+def test_an_admission_outside_the_plan_is_refused(rig, fields):
+    with pytest.raises(ValueError, match=r"\w+"):
+        rig.machine.admit(0, _native.Admission(**{"tokens": [0], "prompt_length": 1} | fields))
+
+
+def test_buffers_and_weights_of_the_wrong_size_are_refused(rig):
+    weight = rig.device.pack(_native.Format.float32, 3, [np.zeros((5, 12), np.uint8)])
+
+    for out, x in [
+        (rig.buffer(4), rig.buffer(3)),
+        (rig.buffer(5), rig.buffer(2)),
+        (rig.buffer(5)[:19], rig.buffer(3)),
+        (rig.buffer(10)[:, ::2], rig.buffer(3)),
+        (rig.buffer(5)[::-1], rig.buffer(3)),
+    ]:
+        with pytest.raises(ValueError, match=r"widths|buffer"):
+            rig.machine.linear(out, x, weight)
+    with pytest.raises(ValueError, match="widths"):
+        rig.machine.embed(rig.buffer(3), weight, 1.0)  # fewer rows than the vocabulary
+    with pytest.raises(ValueError, match="wrong shape"):
+        rig.device.pack(_native.Format.float32, 4, [np.zeros((5, 12), np.uint8)])
+    with pytest.raises(ValueError, match="mask"):
+        rig.step(run(1, [0]), masks={0: np.zeros(0, np.int32)})
+
+
+def test_the_machine_keeps_its_weights_and_buffers_alive(rig):
+    out = rig.buffer(1)
+    ones = np.ones((1, 50_000), np.float32)
+    weight = _native.Device([-1]).pack(_native.Format.float32, 50_000, [ones.view(np.uint8)])
+    rig.machine.linear(out, ones.repeat(20, 0), weight)
+    del weight
+    gc.collect()
+
+    rig.step(run(1, [0]))
+
+    assert out[0, 0] == 50_000
+
+
+@pytest.mark.parametrize("name", _native.kernel_sets())
+def test_each_kernel_set_passes_its_self_test_and_can_be_forced(name, monkeypatch):
+    monkeypatch.setenv("FERRULE_KERNELS", name)
+
+    assert kernels.choose_kernels() == name
+
+
+def test_a_kernel_set_that_gives_wrong_values_is_passed_over(monkeypatch):
+    probe = kernels._probe
+    monkeypatch.setattr(_native, "kernel_sets", lambda: ["broken", "portable"])
+    monkeypatch.setattr(kernels, "_probe", lambda name: probe("portable") + (name == "broken"))
+
+    assert kernels.choose_kernels() == "portable"
+
+
+def test_forcing_a_set_that_the_cpu_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("FERRULE_KERNELS", "abacus")
+
+    with pytest.raises(StartError, match=r"abacus.*portable"):
+        kernels.choose_kernels()

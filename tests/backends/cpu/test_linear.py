@@ -1,0 +1,120 @@
+"""Matrix products and row-wise ops against NumPy in float64, on every kernel set."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from ferrule.backends.cpu import _native
+from tests.backends.cpu.rig import Rig, every_kernel_set, run, to_bf16
+
+DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
+ACTIVATIONS = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+}
+
+
+def pack(rig, weight, dtype, cuts=(), **options):
+    parts = [part.view(np.uint8) for part in np.split(weight.astype(DTYPES[dtype]), cuts)]
+    return rig.device.pack(_native.Format[dtype], weight.shape[1], parts, **options)
+
+
+def multiply(kernels, x, weight, dtype="bfloat16", threads=2):
+    rig = Rig(kernels, rows=len(x), threads=threads)
+    out = rig.buffer(len(weight))
+    rig.machine.linear(out, x.copy(), pack(rig, weight, dtype))
+    rig.run_rows(len(x))
+    return out
+
+
+@every_kernel_set
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 33, 7), (13, 31, 97), (29, 130, 250)], ids=str)
+def test_a_product_matches_numpy(kernels, dtype, shape):
+    rows, outputs, inputs = shape
+    rng = np.random.default_rng(0)
+    x = to_bf16(rng.normal(size=(rows, inputs)))
+    weight = rng.normal(size=(outputs, inputs)).astype(DTYPES[dtype])
+
+    expected = x.astype(np.float64) @ weight.astype(np.float64).T
+
+    np.testing.assert_allclose(multiply(kernels, x, weight, dtype), expected, atol=1e-4)
+
+
+@every_kernel_set
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, dtype):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(300, 1000)).astype(np.float32)
+    weight = rng.normal(size=(70, 1000))
+
+    together = multiply(kernels, x, weight, dtype, threads=3)
+
+    for count in [*range(1, 15), 33]:
+        assert np.array_equal(multiply(kernels, x[-count:], weight, dtype, 1), together[-count:])
+
+
+@every_kernel_set
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_gate_with_biases_matches_numpy_and_writes_only_its_columns(kernels, activation):
+    rng = np.random.default_rng(2)
+    x, weight = to_bf16(rng.normal(size=(7, 40))), to_bf16(rng.normal(size=(2 * 21, 40)))
+    bias = rng.normal(size=42).astype(np.float32)
+    bias[:2] = 200, -200
+    rig = Rig(kernels, rows=7)
+    out = rig.buffer(30)
+    packed = pack(rig, weight, "bfloat16", cuts=[21], bias=bias, gated=True)
+
+    rig.machine.linear(out[:, 4:25], x, packed, _native.Activation[activation])
+    rig.run_rows(7)
+
+    gate, up = np.hsplit(x.astype(np.float64) @ weight.T + bias, 2)
+    np.testing.assert_allclose(out[:, 4:25], ACTIVATIONS[activation](gate) * up, 1e-4, 1e-4)
+    assert np.isnan(out[:, :4]).all()
+    assert np.isnan(out[:, 25:]).all()
+
+
+@every_kernel_set
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_embedding_reads_its_row_back_from_the_packed_table(kernels, dtype):
+    table = np.random.default_rng(3).normal(size=(70, 37)).astype(DTYPES[dtype])
+    tokens = [0, 69, 31, 32]
+    rig = Rig(kernels, rows=4, vocab=70)
+    out = rig.buffer(37)
+
+    rig.machine.embed(out, pack(rig, table, dtype), 2.0)
+    rig.machine.admit(0, _native.Admission(tokens, 4))
+    rig.step(run(4, [0]))
+
+    assert np.array_equal(out, 2 * table[tokens].astype(np.float32))
+
+
+@every_kernel_set
+@pytest.mark.parametrize(("width", "group"), [(1, 1), (100, 100), (63, 21)])
+def test_a_norm_adds_the_branch_and_matches_numpy(kernels, width, group):
+    rng = np.random.default_rng(4)
+    x, add = rng.normal(size=(2, 19, width)).astype(np.float32)
+    gain = rng.normal(size=group).astype(np.float32)
+    total = (x + 0.5 * add.astype(np.float64)).reshape(19, -1, group)
+    rig = Rig(kernels, rows=19)
+    out = rig.buffer(width)
+
+    rig.machine.norm(out, x, add, 0.5, gain, 1e-3)
+    rig.run_rows(19)
+
+    expected = gain * total / np.sqrt((total**2).mean(-1, keepdims=True) + 1e-3)
+    np.testing.assert_allclose(x, total.reshape(19, -1), atol=1e-6)
+    np.testing.assert_allclose(out, expected.reshape(19, -1), atol=1e-5)
+
+
+@every_kernel_set
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+def test_a_row_that_is_not_finite_fails_its_own_run_even_without_logits(kernels, bad):
+    rig = Rig(kernels, rows=6)
+    x = np.ones((6, 20), np.float32)
+    x[3, 19] = bad
+    rig.machine.norm(x, x, None, 1.0, np.ones(20, np.float32), 1e-5)
+    rig.seat(3, seat=0)
+    rig.seat(3, seat=1)
+
+    assert rig.step(run(3, [0], seat=0), run(3, [1], seat=1)) == [([], [], []), None]

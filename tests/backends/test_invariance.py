@@ -1,0 +1,82 @@
+"""Same request, same answer: on the CPU no load and no setting changes a bit of the output."""
+
+import random
+
+import pytest
+
+from ferrule.core.request import Logprobs, Request, Sampling
+from tests.support.driver import Driver
+
+
+def make_request(seed, prompt_length, new_tokens=6, vocab=300):
+    rng = random.Random(seed)
+    sampling = Sampling(
+        temperature=rng.choice([0, 0.8]), top_p=0.95, frequency_penalty=0.3, seed=seed
+    )
+    prompt = [rng.randrange(3, vocab) for _ in range(prompt_length)]
+    return Request(prompt, new_tokens, sampling, logprobs=Logprobs(top=3))
+
+
+REQUEST = make_request(seed=5, prompt_length=270, new_tokens=56)
+
+
+@pytest.fixture(scope="module", params=["smollm"])
+def model(request):
+    """A folder, and the settings to serve it with."""
+    return request.getfixturevalue(request.param), {}
+
+
+@pytest.fixture(scope="module")
+def driver(model):
+    def start(**options):
+        return Driver(model[0], **model[1] | options)
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def alone(driver):
+    with driver(chunked_prefill_size=2048, cpu_threads=2) as d:
+        (answer,) = d.run(REQUEST)
+    assert REQUEST.sampling.temperature > 0
+    assert len(answer.tokens) == len(answer.scores) == 56
+    assert len(set(answer.tokens)) > 5
+    return answer
+
+
+def test_among_31_others(driver, alone):
+    others = [make_request(100 + i, 1 + i, new_tokens=8) for i in range(31)]
+    with driver() as d:
+        answers = d.run(*others[:15], REQUEST, *others[15:])
+
+    assert max(len(step.runs) for step in d.steps) == 32
+    assert answers[15] == alone
+
+
+def test_with_a_cache_hit(driver, alone):
+    with driver() as d:
+        d.run(Request([*REQUEST.prompt[:200], 7, 7], 1))
+        (answer,) = d.run(REQUEST)
+
+    assert answer.cached_tokens == 192
+    assert answer == alone
+
+
+def test_in_chunks_of_16(driver, alone):
+    with driver(chunked_prefill_size=16) as d:
+        assert d.run(REQUEST) == [alone]
+
+    assert max(run.rows for step in d.steps for run in step.runs) == 16
+
+
+def test_after_a_preemption(driver, alone):
+    with driver(max_total_tokens=400, disable_radix_cache=True) as d:
+        _, answer = d.run(make_request(1, 30, new_tokens=70), REQUEST)
+
+    assert answer.preemptions > 0
+    assert answer == alone
+
+
+def test_on_one_thread(driver, alone):
+    with driver(cpu_threads=1) as d:
+        assert d.run(REQUEST) == [alone]

@@ -1,0 +1,80 @@
+"""Llama against transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.driver import Driver
+from tests.support.oracle import random_model, random_tokens, real_text_tokens, reference_scores
+
+TOKENS = random_tokens(300)
+# Mean absolute logprob error. Rounding activations to bf16 stays under it; a wrong rule is far over.
+TOLERANCE = 0.012
+
+ORIGINAL = {"rope_theta": 500.0, "original_max_position_embeddings": 128, "factor": 4.0}
+ROPES = {
+    "linear": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0},
+    "llama3": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | ORIGINAL,
+    "yarn": {"rope_type": "yarn"} | ORIGINAL,
+    "yarn tuned": {"rope_type": "yarn", "beta_fast": 8.0, "attention_factor": 0.9} | ORIGINAL,
+    "dynamic": {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 4.0},
+}
+
+
+def error(folder, expected=None, **options):
+    expected = reference_scores(folder, TOKENS)[0] if expected is None else expected
+    with Driver(folder, **options) as driver:
+        return np.abs(driver.score(TOKENS)[0] - expected).mean()
+
+
+def test_smollm_agrees_with_transformers_on_real_text(smollm):
+    tokens = real_text_tokens(smollm, 2100)
+    expected, expected_top = reference_scores(smollm, tokens)
+
+    with Driver(smollm) as driver:
+        logprobs, top = driver.score(tokens)
+
+    assert np.abs(logprobs - expected).mean() < 0.03
+    assert (top == expected_top).mean() >= 0.97
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
+def test_each_way_to_store_a_checkpoint(tmp_path, stored, tied, shard_size):
+    model = random_model("llama", tie_word_embeddings=tied).to(stored)
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+
+    assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == (shard_size == "100KB")
+    assert error(tmp_path) < TOLERANCE
+
+
+def test_float32_weights_are_kept_when_asked(tmp_path):
+    random_model("llama", precision=torch.float32).save_pretrained(tmp_path)
+
+    assert error(tmp_path, dtype="float32") < 0.7 * error(tmp_path)
+
+
+def test_biases_and_a_head_size_of_its_own(tmp_path):
+    model = random_model("llama", attention_bias=True, mlp_bias=True, head_dim=26)
+    model.save_pretrained(tmp_path)
+
+    assert error(tmp_path) < TOLERANCE
+
+
+@pytest.mark.parametrize("rope", ROPES)
+def test_rope_scaling_in_both_spellings(tmp_path, rope):
+    random_model("llama", rope_parameters=dict(ROPES[rope])).save_pretrained(tmp_path)
+    expected, _ = reference_scores(tmp_path, TOKENS)
+    assert error(tmp_path, expected) < TOLERANCE
+
+    config = json.loads((tmp_path / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    config["rope_theta"], scaling["type"] = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_scaling": scaling}))
+    assert error(tmp_path, expected) < TOLERANCE
+
+    unscaled = error(tmp_path, expected, json_model_override_args='{"rope_scaling": null}')
+    assert rope == "dynamic" or unscaled > 10 * TOLERANCE

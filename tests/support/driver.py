@@ -1,0 +1,67 @@
+"""Runs requests through the real scheduler and a real executor, in this process."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ferrule.backends.load import load_executor
+from ferrule.core.messages import Submit
+from ferrule.core.request import Logprobs, Request
+from ferrule.core.settings import settings_from
+from ferrule.scheduler.scheduler import Scheduler
+
+
+@dataclass
+class Answer:
+    """Two answers are equal when their tokens and logprobs are, to the bit."""
+
+    tokens: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    prompt_scores: list = field(default_factory=list)
+    finish: object = None
+    cached_tokens: int = field(default=0, compare=False)
+    preemptions: int = field(default=0, compare=False)
+
+
+class Driver:
+    def __init__(self, folder, **options):
+        settings = settings_from({"model_path": str(folder), **options})
+        self.executor = load_executor(settings, folder, None, np.zeros(1, np.uint64))
+        self.scheduler = Scheduler(self.executor.plan, settings)
+        self.steps = []
+        self._ids = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.executor.close()
+
+    def run(self, *requests):
+        """Submits them together. Steps overlap, as in the worker."""
+        ids = range(self._ids, self._ids + len(requests))
+        self._ids = ids.stop
+        for sequence_id, request in zip(ids, requests, strict=True):
+            self.scheduler.handle(Submit(sequence_id, request))
+        answers, running = defaultdict(Answer), None
+        while not self.scheduler.idle:
+            if step := self.scheduler.next_step():
+                self.steps.append(step)
+                self.executor.forward(step)
+            for update in self.scheduler.commit(running()).updates if running else ():
+                answer = answers[update.sequence_id]
+                answer.tokens += update.tokens
+                answer.scores += update.scores
+                answer.prompt_scores += update.prompt_scores
+                answer.finish = update.finish
+                answer.cached_tokens, answer.preemptions = update.cached_tokens, update.preemptions
+            running = self.executor.sample({}) if step else None
+        return [answers[sequence_id] for sequence_id in ids]
+
+    def score(self, tokens):
+        """For each token but the first: its logprob, and the model's top token in its place."""
+        (answer,) = self.run(Request(tokens, 0, logprobs=Logprobs(top=1, prompt_start=1)))
+        assert answer.finish.kind == "length", answer.finish
+        scores = answer.prompt_scores
+        return np.array([s.logprob for s in scores]), np.array([s.top[0][0] for s in scores])

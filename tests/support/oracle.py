@@ -1,0 +1,65 @@
+"""Hugging Face transformers as the judge of what a checkpoint should give."""
+
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SMALL = {
+    "vocab_size": 301,
+    "hidden_size": 96,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+
+
+def random_model(model_type, precision=torch.bfloat16, **config):
+    """Weights large enough that every part of the network moves the logits.
+
+    They are rounded to `precision`, so that Ferrule and the oracle compute with the same values.
+    """
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **SMALL | config), dtype=torch.float32
+    )
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.ndim > 1:
+                weight.normal_(0, 1.3 * weight.shape[-1] ** -0.5)
+            elif name.endswith("bias"):
+                weight.normal_(0, 0.3)
+            else:
+                weight.add_(0.2 * torch.randn_like(weight))
+            weight.copy_(weight.to(precision))
+    return model.eval()
+
+
+def reference_scores(folder, tokens):
+    """As Driver.score, in fp32."""
+    return model_scores(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tokens)
+
+
+def model_scores(model, tokens):
+    with torch.no_grad():
+        logprobs = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1).numpy()
+    return logprobs[np.arange(len(tokens) - 1), tokens[1:]], logprobs.argmax(-1)
+
+
+def random_tokens(count, vocab=SMALL["vocab_size"]):
+    return np.random.default_rng(0).integers(vocab, size=count).tolist()
+
+
+def real_text_tokens(folder, count):
+    """English prose that every Python installation has: the language reference."""
+    text = "\n".join(topics[name] for name in ("objects", "execmodel", "exceptions", "types"))
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    assert len(tokens) >= count
+    return tokens[:count]
