@@ -133,6 +133,32 @@ def test_a_token_id_past_the_vocabulary_gives_the_range_and_the_last_id_works(se
     server.post(CHAT, **USUAL[CHAT], logit_bias={VOCAB - 1: -100})
 
 
+def test_tool_schemas_are_checked_to_the_deepest_level_and_limited_in_size(server):
+    def refused(*schemas):
+        tools = [{"function": {"name": f"f{i}", "parameters": s}} for i, s in enumerate(schemas)]
+        return refusal(server.http.post(CHAT, json=USUAL[CHAT] | {"tools": tools}))
+
+    deep = {"type": "strng"}
+    for _ in range(limits.MAX_JSON_DEPTH - 5):
+        deep = {"not": deep}
+    assert "not a valid JSON Schema" in refused(deep)["message"]
+    assert refused({"title": "x" * 70_000})["param"] == "tools[0].function.parameters"
+    assert refused(*[{"title": "x" * 60_000}] * 9)["param"] == "tools[8].function.parameters"
+
+
+def test_a_grammar_that_reaches_a_dead_end_fails_its_request(server):
+    body = {"prompt": "Hi", "regex": "a\\x04"}  # the vocabulary has no token for that byte
+    assert "cannot go on" in refusal(server.http.post(TEXT, json=body))["message"]
+    assert "cannot go on" in server.post(TEXT, **body, stream=True)[-1]["error"]["message"]
+
+
+def test_a_wrong_choice_lists_the_right_ones_whatever_it_says(server):
+    odd = "x` - at `$.nowhere[9]`"
+    for change, choice in (({"messages": [{"role": odd}]}, "user"), ({"tool_choice": odd}, "none")):
+        message = refusal(server.http.post(CHAT, json=USUAL[CHAT] | change))["message"]
+        assert choice in message.partition("Use one of:")[2]
+
+
 def test_unsupported_options_are_refused_by_name(server):
     for name in UNSUPPORTED:
         assert refusal(server.http.post(TEXT, json=USUAL[TEXT] | {name: 3}))["param"] == name

@@ -87,12 +87,20 @@ class ChatBody(OpenAiBody, kw_only=True):
 
     def callable_tools(self) -> list[Tool]:
         """The tools that the model is shown, and may call."""
-        tools = {}
+        tools, characters = {}, 0
         for index, tool in enumerate(self.tools or ()):
             name, field = tool.function.name, f"tools[{index}].function"
             if name in tools:
                 raise BadRequest(f"Two tools are named {name!r:.80}.", f"{field}.name")
-            if problem := _schema_problem(json.dumps(tool.function.parameters or {})):
+            schema = json.dumps(tool.function.parameters or {}, ensure_ascii=False)
+            characters += len(schema)
+            if len(schema) > limits.MAX_TOOL_CHARACTERS or characters > limits.MAX_TOOLS_CHARACTERS:
+                raise BadRequest(
+                    f"A tool's schema may have {limits.MAX_TOOL_CHARACTERS} characters, "
+                    f"and all of them together {limits.MAX_TOOLS_CHARACTERS}.",
+                    f"{field}.parameters",
+                )
+            if problem := _schema_problem(schema):
                 raise BadRequest(problem, f"{field}.parameters")
             tools[name] = tool
         if self.forces_a_call and not tools:
@@ -169,14 +177,8 @@ def _for_template(
     }
 
 
-def _schema_problem(schema: str) -> str | None:
-    if len(schema) > limits.MAX_TOOL_CHARACTERS:
-        return f"It has {len(schema)} characters, and the limit is {limits.MAX_TOOL_CHARACTERS}."
-    return _check_schema(schema)
-
-
 @lru_cache(maxsize=limits.MAX_TOOLS)  # an agent sends the same tools with every turn
-def _check_schema(schema: str) -> str | None:
+def _schema_problem(schema: str) -> str | None:
     from jsonschema import Draft202012Validator
 
     validator = Draft202012Validator(Draft202012Validator.META_SCHEMA)

@@ -63,6 +63,7 @@ async def _serve(service: Service, api: Api, http: _Http, listener: socket.socke
         await service.start()
         api.started.set()
         gc.freeze()  # what is loaded by now stays, so no collection need look at it again
+        log.info("The model runs on: %s.", service.backend)
         _announce(service.settings, listener.getsockname()[1])
         raise StartError(await service.failure())
 

@@ -2,7 +2,13 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Histogram,
+    Metric,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from ferrule.frontend.jobs import Latency
@@ -23,6 +29,7 @@ class Metrics:
     """Latencies are counted as they happen. The rest is read from the Service at each scrape."""
 
     def __init__(self, service: Service, model_name: str) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._service = service
         self._labels = {"model_name": model_name, "engine_type": "unified"}
         self._registry = CollectorRegistry()

@@ -94,6 +94,6 @@ class Call(ABC):
 
     def _raise_failure(self, delta: Delta) -> None:
         if delta.finish and delta.finish.kind == "error":
-            # A grammar can lead to a dead end, which is the client's to fix.
-            constrained = self.jobs[delta.index].request.grammar
-            raise (BadRequest if constrained else FerruleError)(delta.finish.message or "")
+            message = delta.finish.message or ""
+            # A grammar can lead to a dead end, which is the client's to fix. Other faults are ours.
+            raise (BadRequest if message.startswith("The grammar") else FerruleError)(message)

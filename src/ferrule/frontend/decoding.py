@@ -5,6 +5,7 @@ import re
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import inspect
 
 from ferrule.core.errors import BadRequest
 from ferrule.frontend.limits import MAX_JSON_BRACKETS, MAX_JSON_DEPTH
@@ -62,7 +63,7 @@ def convert_body(body: object, kind: type[Body]) -> Body:
     try:
         return msgspec.convert(body, kind)
     except msgspec.ValidationError as error:
-        raise _explain(error, body) from None
+        raise _explain(error, body, kind) from None
 
 
 def _loads(text: str, field: str | None) -> Any:
@@ -71,7 +72,8 @@ def _loads(text: str, field: str | None) -> Any:
         raise BadRequest(f"{subject} has more than {MAX_JSON_BRACKETS} opening brackets.", field)
     try:
         # Unlike msgspec, json reads NaN and lone surrogates, so a later check can name the field.
-        return json.loads(text)
+        # Calling back into Python lets other threads run during a long list of token ids.
+        return json.loads(text, parse_int=lambda digits: int(digits))  # noqa: PLW0108
     except RecursionError:
         raise BadRequest(f"{subject} {_TOO_DEEP}", field) from None
     except ValueError as error:
@@ -106,18 +108,35 @@ def _remove_unsupported(options: dict[str, Any]) -> None:
             raise BadRequest("This option is not supported. Leave it out, or send null.", name)
 
 
-def _explain(error: msgspec.ValidationError, body: Any) -> BadRequest:
+def _explain(error: msgspec.ValidationError, body: Any, kind: type[Any]) -> BadRequest:
     """From msgspec's "Expected `int` >= 1 - at `$.a[0].n`", the field, its value and the rule."""
-    rule, _, path = str(error).partition(" - at `")
-    field = path.rpartition("$")[2].strip(".`")
+    located = re.fullmatch(r"(?s)(.*) - at `\$\.([\w.\[\]]+)`", str(error))
+    rule, field = located.groups() if located else (str(error), "")
     if missing := re.fullmatch(r"Object missing required field `(\w+)`", rule):
         return BadRequest("This field is required.", f"{field}.{missing[1]}".lstrip("."))
     if rule.startswith("Object contains unknown field"):
         return BadRequest(f"There is no option named {rule.partition('`')[2][:-1]!r:.80}.", field)
-    value = body
+    value, names = body, []
     for index, name in re.findall(r"\[(\d+)\]|(\w+)", field):
         value = value[int(index)] if index else value[name]
+        names += [name] if name else []
+    if rule.startswith("Invalid enum value"):
+        rule = f"Use one of: {', '.join(_choices(inspect.type_info(kind), names))}"
     rule = re.sub(r", got `\w+`$", "", rule).replace("`", "")
     if field.endswith("[...]"):  # msgspec does not say which of a mapping's values it was
-        return BadRequest(f"{rule:.200} for each key.", field.removesuffix("[...]"))
-    return BadRequest(f"{value!r:.60} is not allowed. {rule:.200}.", field)
+        return BadRequest(f"{rule} for each key.", field.removesuffix("[...]"))
+    return BadRequest(f"{value!r:.60} is not allowed. {rule}.", field)
+
+
+def _choices(kind: inspect.Type, names: list[str]) -> list[str]:
+    """The values of the Literal that these nested fields lead to."""
+    match kind, names:
+        case inspect.LiteralType(values=values), []:
+            return [str(value) for value in values]
+        case inspect.UnionType(types=types), _:
+            return [value for member in types for value in _choices(member, names)]
+        case inspect.ListType(item_type=item), _:
+            return _choices(item, names)
+        case inspect.StructType(fields=fields), [name, *rest]:
+            return [v for f in fields if f.encode_name == name for v in _choices(f.type, rest)]
+    return []

@@ -12,7 +12,7 @@ import msgspec
 
 from ferrule.core import logs
 from ferrule.core.errors import BadRequest, Unavailable
-from ferrule.core.settings import Settings, settings_from
+from ferrule.core.settings import settings_from
 from ferrule.frontend.call import Json
 from ferrule.frontend.decoding import UNSUPPORTED, convert_body
 from ferrule.frontend.info import model_info, server_info
@@ -34,16 +34,16 @@ class Engine:
         named = {} if model_path is None else {"model_path": model_path}
         settings = settings_from({"log_level": "error"} | named | options)
         logs.configure(settings)
+        self._service = Service(settings)
         self._loop = asyncio.new_event_loop()
         self._lock = threading.Lock()  # no work is handed to the loop once `_open` is false
         self._open = True
-        started: Future[Parser] = Future()
-        self._life = self._loop.create_task(self._live(settings, started))
         self._thread = threading.Thread(target=self._run_loop, name="ferrule", daemon=True)
         self._thread.start()
         atexit.register(self.shutdown)
         try:
-            self._parser = started.result()
+            self._parser = Parser(self._service)
+            self._wait(self._service.start())
         except BaseException:
             self.shutdown()
             raise
@@ -74,7 +74,7 @@ class Engine:
 
     def flush_cache(self) -> bool:
         """Forget the cached prefixes. Refused, with False, while requests run or wait."""
-        return self._wait(_called(self._parser.service.flush_cache))
+        return self._wait(_called(self._service.flush_cache))
 
     def get_model_info(self) -> dict[str, Any]:
         return model_info(self._parser)
@@ -86,34 +86,19 @@ class Engine:
         """Abort what still runs and end the worker. Safe to repeat."""
         with self._lock:
             if self._open:
-                self._loop.call_soon_threadsafe(self._life.cancel)
+                self._loop.call_soon_threadsafe(self._loop.stop)
             self._open = False
         atexit.unregister(self.shutdown)
         self._thread.join()
 
     def _run_loop(self) -> None:
-        with suppress(asyncio.CancelledError):
-            self._loop.run_until_complete(self._life)
-        # The Service has ended every sequence, so each call that still waits can finish.
+        self._loop.run_forever()
+        self._service.shutdown()
+        # That ended every sequence, so each call that still waits can finish.
         if waiting := asyncio.all_tasks(self._loop):
             self._loop.run_until_complete(asyncio.wait(waiting))
         self._loop.run_until_complete(self._loop.shutdown_asyncgens())
         self._loop.close()
-
-    async def _live(self, settings: Settings, started: Future[Parser]) -> None:
-        service = None
-        try:
-            try:
-                service = Service(settings)  # here, because a worker dies with its parent thread
-                parser = Parser(service)
-                await service.start()
-                started.set_result(parser)
-            except Exception as error:
-                started.set_exception(error)
-            await asyncio.Event().wait()  # until `shutdown`
-        finally:
-            if service:
-                service.shutdown()
 
     def _parse(self, text: Any, sampling_params: Any, input_ids: Any, rest: Json) -> GenerateCall:
         known = {*GenerateBody.__struct_fields__, *UNSUPPORTED} - {"text"}
@@ -124,7 +109,7 @@ class Engine:
         return GenerateCall(self._parser, convert_body(plain, GenerateBody))
 
     async def _collect(self, call: GenerateCall) -> Json | list[Json]:
-        with self._parser.service.submit(call.jobs) as stream:
+        with self._service.submit(call.jobs) as stream:
             return await call.collect(stream)
 
     def _iterate(self, call: GenerateCall) -> Iterator[Json]:

@@ -4,7 +4,7 @@ MAX_BODY_BYTES = 16 << 20
 MAX_PENDING_BYTES = 512 << 20  # of all the bodies that are being read or parsed
 MAX_HEAD_BYTES = 64 << 10  # the request line and the headers
 MAX_JSON_DEPTH = 64
-MAX_JSON_BRACKETS = 1 << 20  # each array or object costs 30 times its two bytes once decoded
+MAX_JSON_BRACKETS = 1 << 18  # each array or object costs 30 times its two bytes once decoded
 
 # Longer text is refused without being tokenized. Prose and code average 3 to 5.
 MAX_CHARACTERS_PER_TOKEN = 32
@@ -20,6 +20,7 @@ MAX_STOP_TOKENS = 1024
 MAX_GRAMMARS = 256  # different ones in a batch
 MAX_TOOLS = 512
 MAX_TOOL_CHARACTERS = 64 << 10  # in the schema of one tool
+MAX_TOOLS_CHARACTERS = 512 << 10  # in all of them
 MAX_NAME_CHARACTERS = 1024  # request ids, cache salts, model names and tool names
 
 BACKLOG = 65535  # connections not yet accepted; the system lowers this to its own limit
