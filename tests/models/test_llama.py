@@ -7,11 +7,7 @@ import pytest
 import torch
 
 from tests.support.driver import Driver
-from tests.support.oracle import random_model, random_tokens, real_text_tokens, reference_scores
-
-TOKENS = random_tokens(300)
-# Mean absolute logprob error. Rounding activations to bf16 stays under it; a wrong rule is far over.
-TOLERANCE = 0.012
+from tests.support.oracle import Oracle, random_model, real_text_tokens, reference_scores
 
 ORIGINAL = {"rope_theta": 500.0, "original_max_position_embeddings": 128, "factor": 4.0}
 ROPES = {
@@ -21,12 +17,6 @@ ROPES = {
     "yarn tuned": {"rope_type": "yarn", "beta_fast": 8.0, "attention_factor": 0.9} | ORIGINAL,
     "dynamic": {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 4.0},
 }
-
-
-def error(folder, expected=None, **options):
-    expected = reference_scores(folder, TOKENS)[0] if expected is None else expected
-    with Driver(folder, **options) as driver:
-        return np.abs(driver.score(TOKENS)[0] - expected).mean()
 
 
 def test_smollm_agrees_with_transformers_on_real_text(smollm):
@@ -48,33 +38,34 @@ def test_each_way_to_store_a_checkpoint(tmp_path, stored, tied, shard_size):
     model.save_pretrained(tmp_path, max_shard_size=shard_size)
 
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == (shard_size == "100KB")
-    assert error(tmp_path) < TOLERANCE
+    assert Oracle(tmp_path).error(tmp_path) < 1
 
 
 def test_float32_weights_are_kept_when_asked(tmp_path):
     random_model("llama", precision=torch.float32).save_pretrained(tmp_path)
+    oracle = Oracle(tmp_path)
 
-    assert error(tmp_path, dtype="float32") < 0.7 * error(tmp_path)
+    assert oracle.error(tmp_path, dtype="float32") < 0.7 * oracle.error(tmp_path)
 
 
 def test_biases_and_a_head_size_of_its_own(tmp_path):
     model = random_model("llama", attention_bias=True, mlp_bias=True, head_dim=26)
     model.save_pretrained(tmp_path)
 
-    assert error(tmp_path) < TOLERANCE
+    assert Oracle(tmp_path).error(tmp_path) < 1
 
 
 @pytest.mark.parametrize("rope", ROPES)
 def test_rope_scaling_in_both_spellings(tmp_path, rope):
     random_model("llama", rope_parameters=dict(ROPES[rope])).save_pretrained(tmp_path)
-    expected, _ = reference_scores(tmp_path, TOKENS)
-    assert error(tmp_path, expected) < TOLERANCE
+    oracle = Oracle(tmp_path)
+    assert oracle.error(tmp_path) < 1
 
     config = json.loads((tmp_path / "config.json").read_text())
     scaling = config.pop("rope_parameters")
     config["rope_theta"], scaling["type"] = scaling.pop("rope_theta"), scaling.pop("rope_type")
     (tmp_path / "config.json").write_text(json.dumps(config | {"rope_scaling": scaling}))
-    assert error(tmp_path, expected) < TOLERANCE
+    assert oracle.error(tmp_path) < 1
 
-    unscaled = error(tmp_path, expected, json_model_override_args='{"rope_scaling": null}')
-    assert rope == "dynamic" or unscaled > 10 * TOLERANCE
+    unscaled = oracle.error(tmp_path, json_model_override_args='{"rope_scaling": null}')
+    assert rope == "dynamic" or unscaled > 10

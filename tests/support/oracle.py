@@ -7,6 +7,8 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.support.driver import Driver
+
 SMALL = {
     "vocab_size": 301,
     "hidden_size": 96,
@@ -42,14 +44,32 @@ def random_model(model_type, precision=torch.bfloat16, **config):
     return model.eval()
 
 
-def reference_scores(folder, tokens):
-    """As Driver.score, in fp32."""
-    return model_scores(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tokens)
+class Oracle:
+    """Measures an error in units of the one that transformers itself makes in bf16.
+
+    Right arithmetic stays under 1, since we round in fewer places. A wrong rule is far above it.
+    """
+
+    def __init__(self, folder, tokens=None):
+        self.tokens = tokens or random_tokens(300)
+        self.expected, _ = reference_scores(folder, self.tokens)
+        rounded, _ = reference_scores(folder, self.tokens, torch.bfloat16)
+        self.unit = np.abs(rounded - self.expected).mean()
+
+    def error(self, folder, **options):
+        with Driver(folder, **options) as driver:
+            logprobs, _ = driver.score(self.tokens)
+        return np.abs(logprobs - self.expected).mean() / self.unit
+
+
+def reference_scores(folder, tokens, dtype=torch.float32):
+    """As Driver.score."""
+    return model_scores(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), tokens)
 
 
 def model_scores(model, tokens):
     with torch.no_grad():
-        logprobs = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1).numpy()
+        logprobs = model(torch.tensor([tokens])).logits[0, :-1].float().log_softmax(-1).numpy()
     return logprobs[np.arange(len(tokens) - 1), tokens[1:]], logprobs.argmax(-1)
 
 
