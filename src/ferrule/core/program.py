@@ -53,10 +53,32 @@ class Weight:
     parts: tuple[Part, ...]
     columns: int
     bias: bool = False
+    # A router is kept in float32: rounding there would choose other experts.
+    role: Literal["hidden", "vocabulary", "router"] = "hidden"
 
     @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    """One matrix for each expert. `{}` in a module's name stands for the expert's number."""
+
+    weight: Weight
+    count: int
+    stacked: tuple[str, ...] = ()  # names of a [count, rows, columns] tensor that may hold all
+
+
+@dataclass(frozen=True)
+class HeadWeights:
+    """One matrix for each head: rows [first, first + rows) of that head's share of a weight."""
+
+    weight: Weight
+    count: int
+    first: int
+    rows: int
+    transposed: bool
 
 
 @dataclass(frozen=True)
@@ -75,6 +97,25 @@ class Rope:
     frequencies: tuple[float, ...]
     magnitude: float = 1.0  # multiplies both cosine and sine
     interleaved: bool = False  # pairs are (2j, 2j + 1), not (j, j + half)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits choose experts. Ties go to the lower number.
+
+    Scores are the softmax or the sigmoid of the logits. Experts rank by score plus any bias. They
+    form consecutive groups, ranked by the sum of each one's `group_best` best; only the
+    `kept_groups` best groups compete. The `top_k` winners weigh in with their scores, without the
+    bias: divided by their sum if `normalize`, then times `scale`.
+    """
+
+    top_k: int
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+    group_best: Literal[1, 2] = 1
 
 
 @dataclass(frozen=True)
@@ -121,13 +162,41 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class HeadLinear:
+    """Each head of x goes through its own matrix, but for its last `kept` dims, which follow."""
+
+    out: Value
+    x: Value
+    weights: HeadWeights
+    kept: int = 0
+
+
+@dataclass(frozen=True)
+class Experts:
+    """out = the chosen experts' gated MLPs of x, weighted and summed best first, plus `shared`."""
+
+    out: Value
+    x: Value
+    logits: Value
+    routing: Routing
+    bias: Vector | None
+    gate_up: ExpertWeights
+    down: ExpertWeights
+    activation: Activation
+    shared: Value | None
+    # Room for what each of a row's top_k experts computes: whole buffers, top_k heads wide.
+    inner: Value
+    results: Value
+
+
+@dataclass(frozen=True)
 class Attention:
     """Rotates q and k (in place, if the executor likes), stores k and v, and attends."""
 
     out: Value
     q: Value
     k: Value
-    v: Value
+    v: Value | None  # None in latent attention: a value is the first out.head_dim dims of its key
     angles: Value
     interleaved: bool
     layer: int
@@ -143,7 +212,8 @@ class Select:
     x: Value
 
 
-Op = Embed | Angles | Norm | Linear | Attention | Select
+Op = Embed | Angles | Norm | Linear | HeadLinear | Experts | Attention | Select
+Parameter = Weight | ExpertWeights | HeadWeights | Vector
 
 
 @dataclass(frozen=True)
@@ -159,7 +229,7 @@ class Program:
         return [op for op in self.ops if isinstance(op, Attention)]
 
     @property
-    def weights(self) -> list[Weight | Vector]:
+    def weights(self) -> list[Parameter]:
         """Each once, in the order of first use."""
         fields = (field for op in self.ops for field in vars(op).values())
-        return list(dict.fromkeys(f for f in fields if isinstance(f, Weight | Vector)))
+        return list(dict.fromkeys(f for f in fields if isinstance(f, Parameter)))

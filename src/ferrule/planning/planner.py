@@ -69,7 +69,7 @@ def _vocab(program: Program, tokenizer_size: int | None) -> Vocab:
 
 def _kv_layout(program: Program) -> KvLayout:
     first = program.attentions[0]
-    return KvLayout(len(program.attentions), first.k.heads, first.k.head_dim, first.v.head_dim)
+    return KvLayout(len(program.attentions), first.k.heads, first.k.head_dim, first.v.head_dim if first.v else 0)
 
 
 def _weight_bytes(program: Program) -> int:

@@ -1,6 +1,5 @@
 """Finds the tensors that a program names, and accounts for every one in the checkpoint."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +8,12 @@ from numpy.typing import NDArray
 from ferrule.core.errors import StartError
 from ferrule.core.program import Program, Vector, Weight
 from ferrule.weights.floats import DTYPES, Array, convert, to_float32
+from ferrule.weights.forms import Matrix
 from ferrule.weights.tensors import list_tensors
 
 # Tables that old checkpoints store and the config determines, and the copy of a tied head.
 SPARE_ENDINGS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 HEAD = "lm_head.weight"
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A Weight's values: its parts in the program's dtype, one under the other."""
-
-    parts: list[Array]
-    bias: NDArray[np.float32] | None
 
 
 class Checkpoint:

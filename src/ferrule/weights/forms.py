@@ -1,0 +1,60 @@
+"""The forms in which weights reach an executor. Every checkpoint format reduces to these."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.weights.floats import E4M3_VALUES, Array
+
+Code = Literal["e4m3", "int8", "e2m1", "int4"]
+CODE_BITS: dict[Code, int] = {"e4m3": 8, "int8": 8, "e2m1": 4, "int4": 4}
+
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+CODE_VALUES: dict[Code, NDArray[np.float32]] = {
+    "e4m3": E4M3_VALUES,
+    "int8": np.arange(256).astype(np.int8).astype(np.float32),
+    "e2m1": np.concatenate([_E2M1, -_E2M1]),
+    "int4": np.arange(16, dtype=np.float32),
+}
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """weight[n, order[k]] = (value of code[n, k] - zero[n, g]) * scale[n, g] * row_scale[n]
+
+    where g = k // group. All arrays are C-contiguous, and no code or scale is NaN or infinite.
+    """
+
+    code: Code
+    columns: int
+    codes: NDArray[np.uint8]  # [rows, columns]; 4-bit codes go two to a byte, the first one low
+    group: int  # a multiple of 16; the last group may be short
+    scales: Array  # [rows, groups]: float32 for e4m3, else float16
+    row_scales: NDArray[np.float32]  # [rows]
+    zeros: NDArray[np.uint8] | None = None  # int4 only: [rows, groups], up to 16; None is all 8
+    order: NDArray[np.int32] | None = None  # a permutation of the columns; None is 0, 1, 2, ...
+
+    def expand(self) -> NDArray[np.float32]:
+        codes = self.codes
+        if CODE_BITS[self.code] == 4:
+            codes = np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)
+        values = CODE_VALUES[self.code][codes[:, : self.columns]]
+        groups = np.arange(self.columns) // self.group
+        if self.code == "int4":
+            values -= 8 if self.zeros is None else self.zeros[:, groups]
+        values *= (self.scales * self.row_scales[:, None])[:, groups]
+        return values if self.order is None else values[:, np.argsort(self.order)]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A Weight's values: its parts, one under the other.
+
+    Dense parts are arrays of one of floats.DTYPES. Quantized parts agree in their code, group and
+    order, and in whether they have zeros.
+    """
+
+    parts: list[Array] | list[Quantized]
+    bias: NDArray[np.float32] | None = None
