@@ -223,6 +223,8 @@ class Program:
     logits: Value
     context_length: int  # what the model was trained for
     dtype: Dtype
+    spare: tuple[str, ...] = ()  # tensors whose names start so may be left over
+    prefixes: tuple[str, ...] = ()  # a checkpoint may hold all the names under one of these
 
     @property
     def attentions(self) -> list[Attention]:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from ferrule.core.errors import StartError
 from ferrule.core.plan import KvLayout, Plan, Vocab
-from ferrule.core.program import Linear, Program, Vector
+from ferrule.core.program import Linear, Program
 from ferrule.core.settings import Settings
+from ferrule.weights.sizes import weight_bytes
 
 MIB = 2**20
 SEATS = 256
@@ -43,7 +44,7 @@ def make_plan(
     set_by["logit_rows"] = set_by["seats"]
 
     memory = {
-        "weights": _weight_bytes(program),
+        "weights": sum(weight_bytes(w, program.dtype) for w in program.weights),
         "activations": _activation_bytes(program, step_rows, logit_rows),
         "processes": PROCESS_BYTES,
     }
@@ -69,14 +70,8 @@ def _vocab(program: Program, tokenizer_size: int | None) -> Vocab:
 
 def _kv_layout(program: Program) -> KvLayout:
     first = program.attentions[0]
-    return KvLayout(len(program.attentions), first.k.heads, first.k.head_dim, first.v.head_dim if first.v else 0)
-
-
-def _weight_bytes(program: Program) -> int:
-    element = 4 if program.dtype == "float32" else 2
-    return sum(
-        4 * w.size if isinstance(w, Vector) else element * w.rows * w.columns
-        for w in program.weights
+    return KvLayout(
+        len(program.attentions), first.k.heads, first.k.head_dim, first.v.head_dim if first.v else 0
     )
 
 
