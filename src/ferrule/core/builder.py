@@ -1,5 +1,6 @@
 """What a model file describes its network to. The builder fuses ops and assigns buffers."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from copy import copy
@@ -13,12 +14,17 @@ from ferrule.core.program import (
     Buffer,
     Dtype,
     Embed,
+    Experts,
+    ExpertWeights,
+    HeadLinear,
+    HeadWeights,
     Linear,
     Norm,
     Op,
     Part,
     Program,
     Rope,
+    Routing,
     Scaled,
     Select,
     Value,
@@ -33,6 +39,17 @@ class Heads:
 
     count: int
     dim: int
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """An expert's modules, with `{}` for its number; and tensors that may hold all the experts."""
+
+    gate: str = "experts.{}.gate_proj"
+    up: str = "experts.{}.up_proj"
+    down: str = "experts.{}.down_proj"
+    stacked_gate_up: str = "experts.gate_up_proj"
+    stacked_down: str = "experts.down_proj"
 
 
 class Stream:
@@ -52,11 +69,14 @@ class Builder:
     """Names are relative to the builder's place among the checkpoint's modules."""
 
     def __init__(self, eps: float) -> None:
+        self.norm_offset = 0.0  # added to each stored gain
         self._eps = eps
         self._path = ""
         self._ops: list[Op] = []
         self._buffers: list[Buffer] = []
         self._angles: dict[Rope, Value] = {}
+        self._cache_layers = itertools.count()
+        self._spare: list[str] = []
 
     def at(self, name: str) -> "Builder":
         inner = copy(self)
@@ -66,17 +86,22 @@ class Builder:
     def each(self, name: str, count: int) -> Iterator["Builder"]:
         return (self.at(f"{name}.{index}") for index in range(count))
 
+    def spare(self, *names: str) -> None:
+        """Modules that a checkpoint may hold, and that play no part."""
+        self._spare += (f"{self._path}{name}." for name in names)
+
     def embed(self, name: str, vocab: int, width: int, scale: float = 1.0) -> Stream:
-        table = self._weight({name: vocab}, width)
+        table = replace(self._weight({name: vocab}, width), role="vocabulary")
         return Stream(self._emit(Embed(self._new(width), table, scale)))
 
-    def norm(self, name: str, x: Stream | Value) -> Value:
+    def norm(self, name: str, x: Stream | Value, eps: float | None = None) -> Value:
         """A stream's norm goes to a new value. Any other value's is in place, head by head."""
         value = x.value if isinstance(x, Stream) else x
-        gain = Vector(f"{self._path}{name}.weight", value.head_dim)
+        gain = Vector(f"{self._path}{name}.weight", value.head_dim, self.norm_offset)
+        eps = self._eps if eps is None else eps
         if isinstance(x, Value):
-            return self._emit(Norm(x, x, gain, self._eps))
-        op = Norm(self._new(value.width), value, gain, self._eps)
+            return self._emit(Norm(x, x, gain, eps))
+        op = Norm(self._new(value.width), value, gain, eps)
         if x.pending:
             op = replace(op, add=x.pending.value, scale=x.pending.factor)
             x.pending = None
@@ -106,24 +131,81 @@ class Builder:
     def attention(
         self, q: Value, k: Value, v: Value, rope: Rope, scale: float | None = None, window: int = 0
     ) -> Value:
-        if rope not in self._angles:
-            self._angles[rope] = self._emit(Angles(self._new(2 * len(rope.frequencies)), rope))
-        layer = sum(isinstance(op, Attention) for op in self._ops)
-        out = replace(self._new(q.heads * v.head_dim), heads=q.heads)
         scale = q.head_dim**-0.5 if scale is None else scale
-        angles = self._angles[rope]
-        return self._emit(Attention(out, q, k, v, angles, rope.interleaved, layer, scale, window))
+        return self._attend(self._heads(q.heads, v.head_dim), q, k, v, rope, scale, window)
+
+    def latent_attention(
+        self, name: str, q: Value, latent: Value, value_dim: int, rope: Rope, scale: float
+    ) -> Value:
+        """Attention to the keys and values that the linear `name` makes of c, without making them.
+
+        `latent` is [c; k_rope], and is all that the cache holds. A head's key matrix is applied to
+        its query instead, and its value matrix to the weighted sum of c.
+        """
+        rope_dim = 2 * len(rope.frequencies)
+        rank, key_dim = latent.width - rope_dim, q.head_dim - rope_dim
+        weight = self._weight({name: q.heads * (key_dim + value_dim)}, rank)
+        keys = HeadWeights(weight, q.heads, 0, key_dim, transposed=True)
+        values = HeadWeights(weight, q.heads, key_dim, value_dim, transposed=False)
+        q = self._emit(HeadLinear(self._heads(q.heads, latent.width), q, keys, kept=rope_dim))
+        mixed = self._attend(self._heads(q.heads, rank), q, latent, None, rope, scale, 0)
+        return self._emit(HeadLinear(self._heads(q.heads, value_dim), mixed, values))
+
+    def router(self, name: str, x: Value, experts: int) -> Value:
+        weight = replace(self._weight({name: experts}, x.width), role="router")
+        return self._emit(Linear(self._new(experts), x, weight))
+
+    def experts(
+        self,
+        names: ExpertNames,
+        x: Value,
+        logits: Value,
+        routing: Routing,
+        width: int,
+        activation: Activation,
+        bias: str | None = None,
+        shared: Value | None = None,
+    ) -> Value:
+        """The gated MLPs that a router's `logits` choose, with the tensor `bias` if it has one."""
+        experts, path = logits.width, self._path
+        gate_up = self._weight({names.gate: width, names.up: width}, x.width)
+        down = self._weight({names.down: x.width}, width)
+        op = Experts(
+            self._new(x.width),
+            x,
+            logits,
+            routing,
+            Vector(path + bias, experts) if bias else None,
+            ExpertWeights(gate_up, experts, (path + names.stacked_gate_up,)),
+            ExpertWeights(down, experts, (path + names.stacked_down,)),
+            activation,
+            shared,
+            inner=self._heads(routing.top_k, width),
+            results=self._heads(routing.top_k, x.width),
+        )
+        return self._emit(op)
 
     def logits(self, name: str, x: Value, vocab: int, tied: bool, scale: float = 1.0) -> Value:
         embedding = next(op.table for op in self._ops if isinstance(op, Embed))
-        head = embedding if tied else self._weight({name: vocab}, x.width)
+        head = embedding if tied else replace(embedding, parts=(Part(self._path + name, vocab),))
         picked = self._emit(Select(self._new(x.width, logit_rows=True), x))
         return self._emit(Linear(self._new(vocab, logit_rows=True), picked, head, scale=scale))
 
     def finish(self, context_length: int, dtype: Dtype) -> Program:
         """The program, whose last op gives the logits."""
         ops, buffers = _share_buffers(self._ops, self._buffers)
-        return Program(ops, buffers, ops[-1].out, context_length, dtype)
+        return Program(ops, buffers, ops[-1].out, context_length, dtype, tuple(self._spare))
+
+    def _attend(
+        self, out: Value, q: Value, k: Value, v: Value | None, rope: Rope, scale: float, window: int
+    ) -> Value:
+        if rope not in self._angles:
+            self._angles[rope] = self._emit(Angles(self._new(2 * len(rope.frequencies)), rope))
+        angles, layer = self._angles[rope], next(self._cache_layers)
+        return self._emit(Attention(out, q, k, v, angles, rope.interleaved, layer, scale, window))
+
+    def _heads(self, heads: int, dim: int) -> Value:
+        return replace(self._new(heads * dim), heads=heads)
 
     def _new(self, width: int, logit_rows: bool = False) -> Value:
         self._buffers.append(Buffer(width, logit_rows))

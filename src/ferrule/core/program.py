@@ -28,6 +28,9 @@ class Value:
     def head_dim(self) -> int:
         return self.width // self.heads
 
+    def front(self, width: int) -> "Value":
+        return Value(self.buffer, width, self.offset)
+
     def __rmul__(self, factor: float) -> "Scaled":
         return Scaled(self, factor)
 
@@ -225,6 +228,7 @@ class Program:
     dtype: Dtype
     spare: tuple[str, ...] = ()  # tensors whose names start so may be left over
     prefixes: tuple[str, ...] = ()  # a checkpoint may hold all the names under one of these
+    renames: tuple[tuple[str, str], ...] = ()  # a piece of a stored name, and what it stands for
 
     @property
     def attentions(self) -> list[Attention]:

@@ -1,17 +1,28 @@
 """Model families: one file each, which describes the network to a Builder."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ferrule.core.builder import Builder
 from ferrule.core.errors import StartError
 from ferrule.core.program import Dtype, Program
+from ferrule.models import deepseek, gemma, granite, llama, mistral, qwen
 from ferrule.models.config import Config
-from ferrule.models.llama import llama
-from ferrule.models.rope import context_length, rope_keys
+from ferrule.models.rope import context_length
 
-FAMILIES: dict[str, Callable[[Builder, Config], None]] = {
-    "LlamaForCausalLM": llama,
+FAMILIES = {
+    "LlamaForCausalLM": llama.LLAMA,
+    "MistralForCausalLM": mistral.MISTRAL,
+    "MixtralForCausalLM": mistral.MIXTRAL,
+    "Qwen2ForCausalLM": qwen.QWEN2,
+    "Qwen3ForCausalLM": qwen.QWEN3,
+    "Qwen3MoeForCausalLM": qwen.QWEN3_MOE,
+    "Gemma3ForCausalLM": gemma.GEMMA3,
+    "Gemma3ForConditionalGeneration": gemma.GEMMA3,
+    "GraniteForCausalLM": granite.GRANITE,
+    "GraniteMoeForCausalLM": granite.GRANITE_MOE,
+    "DeepseekV2ForCausalLM": deepseek.V2,
+    "DeepseekV3ForCausalLM": deepseek.V3,
 }
 
 
@@ -21,7 +32,10 @@ def build_program(raw_config: dict[str, Any], dtype: Dtype | None = None) -> Pro
     if name not in FAMILIES:
         found = f"The architecture {name!r:.80} is" if name else "config.json names no architecture"
         raise StartError(f"{found} {'not one of' if name else 'among'} {', '.join(FAMILIES)}.")
-    config = Config(raw_config)
+    family = FAMILIES[name]
+    config = Config(family.defaults | raw_config)
     builder = Builder(config.eps)
-    FAMILIES[name](builder, config)
-    return builder.finish(context_length(config, rope_keys(config)), dtype or config.dtype)
+    family.describe(builder, config)
+    context = context_length(config, family.rope_adds_context)
+    program = builder.finish(context, dtype or config.dtype)
+    return replace(program, prefixes=family.prefixes, renames=tuple(family.renames.items()))

@@ -1,8 +1,11 @@
 """A model's config.json, read with checks, in the spellings of transformers 4 and 5."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from ferrule.core.builder import Builder
 from ferrule.core.errors import StartError
 from ferrule.core.program import Activation, Dtype
 
@@ -14,6 +17,17 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
+
+# Each changes what a model computes, in a way that no op has.
+UNSUPPORTED = (
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+    "dual_chunk_attention_config",
+    "attention_chunk_size",
+    "clip_qkv",
+    "index_topk",
+)
 
 
 class Keys:
@@ -48,6 +62,14 @@ class Keys:
         value = self.raw.get(key, default)
         return str(value) if value in choices else self.refuse(key, "one of " + ", ".join(choices))
 
+    def items(self, key: str) -> list[Any]:
+        value = self.raw.get(key, [])
+        return value if isinstance(value, list) else self.refuse(key, "a list")
+
+    def spelling(self, *keys: str) -> str:
+        """The first of a key's names that is present."""
+        return next((key for key in keys if key in self.raw), keys[0])
+
     def section(self, key: str) -> "Keys":
         value = self.raw.get(key, {})
         if not isinstance(value, dict):
@@ -72,14 +94,37 @@ class Config(Keys):
         self.head_dim = self.size("head_dim", self.hidden // self.heads)
         self.eps = self.number("rms_norm_eps", 1e-6)
         self.tied = self.flag("tie_word_embeddings")
-        self.activation = ACTIVATIONS[self.choice("hidden_act", list(ACTIVATIONS), "silu")]
+        activation = self.spelling("hidden_activation", "hidden_act")
+        self.activation = ACTIVATIONS[self.choice(activation, list(ACTIVATIONS), "silu")]
         if self.heads % self.kv_heads:
             self.refuse("num_key_value_heads", f"a divisor of num_attention_heads, {self.heads}")
         if self.layers > 4096:
             self.refuse("num_hidden_layers", "at most 4096")
+        for key in filter(self.raw.get, UNSUPPORTED):
+            self.refuse(key, "null, as Ferrule does not compute that")
+
+    def windows(self, slides: Callable[[int], bool]) -> list[int]:
+        """Each layer's window, or 0. `slides` says which have one, unless layer_types does."""
+        window = self.size("sliding_window", 0, least=0)
+        if "layer_types" not in self.raw:
+            return [window * slides(index) for index in range(self.layers)]
+        types = self.items("layer_types")
+        known = ["full_attention", "sliding_attention"] if window else ["full_attention"]
+        if len(types) < self.layers or any(name not in known for name in types):
+            self.refuse("layer_types", f"{self.layers} times {' or '.join(known)}")
+        return [window * (name == "sliding_attention") for name in types[: self.layers]]
 
     @property
     def dtype(self) -> Dtype:
         """Float32 checkpoints run in 16 bits unless a flag says otherwise, as in SGLang."""
         stored = self.raw.get("dtype", self.raw.get("torch_dtype"))
         return "float16" if stored == "float16" else "bfloat16"
+
+
+@dataclass(frozen=True)
+class Family:
+    describe: Callable[[Builder, Config], None]
+    defaults: dict[str, Any] = field(default_factory=dict)  # for keys that config.json leaves out
+    renames: dict[str, str] = field(default_factory=dict)  # as in Program
+    prefixes: tuple[str, ...] = ()  # as in Program
+    rope_adds_context: bool = True  # whether a scaling factor reaches past the stated length

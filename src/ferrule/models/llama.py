@@ -2,7 +2,7 @@
 
 from ferrule.core.builder import Builder, Heads
 from ferrule.core.program import Rope, Value
-from ferrule.models.config import Config
+from ferrule.models.config import Config, Family
 from ferrule.models.rope import read_rope, rope_keys
 
 
@@ -15,14 +15,29 @@ def llama(b: Builder, c: Config) -> None:
     b.logits("lm_head", b.norm("model.norm", x), c.vocab, c.tied)
 
 
-def attention(b: Builder, c: Config, x: Value, rope: Rope) -> Value:
+def attention(
+    b: Builder,
+    c: Config,
+    x: Value,
+    rope: Rope,
+    window: int = 0,
+    scale: float | None = None,
+    qk_norm: bool = False,
+    qkv_bias: bool = False,
+) -> Value:
     bias = c.flag("attention_bias")
     queries, keys = Heads(c.heads, c.head_dim), Heads(c.kv_heads, c.head_dim)
-    q, k, v = b.linears(x, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, bias)
-    return b.linear("o_proj", b.attention(q, k, v, rope), c.hidden, bias)
+    q, k, v = b.linears(x, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, bias or qkv_bias)
+    if qk_norm:
+        q, k = b.norm("q_norm", q), b.norm("k_norm", k)
+    mixed = b.attention(q, k, v, rope, scale, window)
+    return b.linear("o_proj", mixed, c.hidden, bias and not qkv_bias)
 
 
-def gated_mlp(b: Builder, c: Config, x: Value) -> Value:
-    bias = c.flag("mlp_bias")
-    inner = b.gated("gate_proj", "up_proj", x, c.size("intermediate_size"), c.activation, bias)
+def gated_mlp(b: Builder, c: Config, x: Value, width: int | None = None) -> Value:
+    bias, width = c.flag("mlp_bias"), width or c.size("intermediate_size")
+    inner = b.gated("gate_proj", "up_proj", x, width, c.activation, bias)
     return b.linear("down_proj", inner, c.hidden, bias)
+
+
+LLAMA = Family(llama)

@@ -11,19 +11,19 @@ from ferrule.models.config import Config, Keys
 KINDS = ["default", "linear", "llama3", "yarn", "dynamic"]
 
 
-def rope_keys(c: Config) -> Keys:
+def rope_keys(c: Config, theta: float = 10000.0, parameters: Keys | None = None) -> Keys:
     """transformers 5 has one object; 4 keeps the base outside it. An override may use either."""
-    keys = c.section("rope_scaling" if "rope_scaling" in c.raw else "rope_parameters")
-    theta = c.section("rope_parameters").raw.get("rope_theta", 10000.0)
-    keys.raw.setdefault("rope_theta", c.raw.get("rope_theta", theta))
+    parameters = parameters or c.section("rope_parameters")
+    keys = c.section("rope_scaling") if "rope_scaling" in c.raw else parameters
+    theta = c.raw.get("rope_theta", parameters.raw.get("rope_theta", theta))
+    keys.raw.setdefault("rope_theta", theta)
     keys.raw.setdefault("rope_type", keys.raw.get("type", "default"))
     return keys
 
 
-def context_length(c: Config, keys: Keys) -> int:
-    trained = c.size("max_position_embeddings", 2048)
-    kind = keys.choice("rope_type", KINDS)
-    if kind in ("linear", "yarn") and "factor" in keys.raw:
+def context_length(c: Config, scaled: bool) -> int:
+    trained, keys = c.size("max_position_embeddings", 2048), rope_keys(c)
+    if scaled and keys.choice("rope_type", KINDS) in ("linear", "yarn") and "factor" in keys.raw:
         original = keys.size("original_max_position_embeddings", trained)
         return max(trained, int(original * keys.positive("factor")))
     return trained
@@ -34,11 +34,13 @@ def read_rope(c: Config, keys: Keys, dim: int, interleaved: bool = False) -> Rop
         c.refuse("head_dim", "even")
     if keys.number("partial_rotary_factor", c.number("partial_rotary_factor", 1)) != 1:
         c.refuse("partial_rotary_factor", "1")
+    if keys.raw.get("llama_4_scaling_beta"):
+        keys.refuse("llama_4_scaling_beta", "null, as Ferrule does not compute that")
     theta = keys.positive("rope_theta")
     frequencies = theta ** (-np.arange(0, dim, 2) / dim)
     magnitude = 1.0
     # Dynamic scaling begins past the trained length, which is where our context ends.
-    match keys.choice("rope_type", KINDS):
+    match keys.choice("rope_type", KINDS, "default"):
         case "linear":
             frequencies /= keys.positive("factor")
         case "llama3":

@@ -23,6 +23,8 @@ class Checkpoint:
         """Refuses a checkpoint that does not match the program, before any weight is read."""
         self._dtype = DTYPES[program.dtype]
         tensors = list_tensors(folder)
+        for stored_as, wanted_as in program.renames:
+            tensors = {name.replace(stored_as, wanted_as): t for name, t in tensors.items()}
         prefix = next((p for p in program.prefixes if any(n.startswith(p) for n in tensors)), "")
         self._tensors = {name.removeprefix(prefix): stored for name, stored in tensors.items()}
         wanted = {name: shape for w in program.weights for name, shape in self._shapes(w).items()}

@@ -18,4 +18,12 @@ def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
         changes = None
     if not isinstance(changes, dict):
         raise StartError(f"--json-model-override-args must be a JSON object, not {overrides!r}.")
-    return read_json(folder / "config.json") | changes
+    return _flat(read_json(folder / "config.json")) | _flat(changes)
+
+
+def _flat(config: dict[str, Any]) -> dict[str, Any]:
+    """A model that also takes images keeps its text keys in an object of their own."""
+    text = config.get("text_config")
+    if not isinstance(text, dict):
+        return config
+    return text | {key: value for key, value in config.items() if value is not None}

@@ -1,0 +1,116 @@
+"""DeepSeek-V2, V3 and R1: latent attention, and many small experts beside a shared one."""
+
+from dataclasses import replace
+
+from ferrule.core.builder import Builder, ExpertNames, Heads
+from ferrule.core.program import Rope, Routing, Value
+from ferrule.models.config import Config, Family
+from ferrule.models.llama import gated_mlp
+from ferrule.models.mistral import top_k
+from ferrule.models.rope import read_rope, rope_keys, yarn_gain
+
+LATENT_EPS = 1e-6  # The norms of the two latents do not read rms_norm_eps.
+
+
+def deepseek(b: Builder, c: Config, version: int) -> None:
+    rope, gain = _rope(c)
+    dense, period = c.size("first_k_dense_replace", 0, least=0), c.size("moe_layer_freq", 1)
+    x = b.embed("model.embed_tokens", c.vocab, c.hidden)
+    for index, layer in enumerate(b.each("model.layers", c.layers)):
+        h = layer.norm("input_layernorm", x)
+        x += latent_attention(layer.at("self_attn"), c, h, rope, gain)
+        h, block = layer.norm("post_attention_layernorm", x), layer.at("mlp")
+        sparse = index >= dense and index % period == 0
+        x += mixture(block, c, h, version) if sparse else gated_mlp(block, c, h)
+    b.logits("lm_head", b.norm("model.norm", x), c.vocab, c.tied)
+    # The layers that predict further tokens follow the model's own.
+    further = c.size(c.spelling("num_mtp_layers", "num_nextn_predict_layers"), 0, least=0)
+    b.spare(*(f"model.layers.{c.layers + index}" for index in range(min(further, c.layers))))
+
+
+def latent_attention(b: Builder, c: Config, x: Value, rope: Rope, gain: float) -> Value:
+    bias = c.flag("attention_bias")
+    rank, rope_dim = c.size("kv_lora_rank"), c.size("qk_rope_head_dim")
+    queries = Heads(c.heads, c.size("qk_nope_head_dim") + rope_dim)
+    if q_rank := c.size("q_lora_rank", 0, least=0):
+        q, latent = b.linears(x, {"q_a_proj": q_rank, "kv_a_proj_with_mqa": rank + rope_dim}, bias)
+        q = b.linear("q_b_proj", b.norm("q_a_layernorm", q, LATENT_EPS), queries)
+    else:
+        q = b.linear("q_proj", x, queries)
+        latent = b.linear("kv_a_proj_with_mqa", x, rank + rope_dim, bias)
+    b.norm("kv_a_layernorm", latent.front(rank), LATENT_EPS)
+    scale = gain * queries.dim**-0.5
+    mixed = b.latent_attention("kv_b_proj", q, latent, c.size("v_head_dim"), rope, scale)
+    return b.linear("o_proj", mixed, c.hidden, bias)
+
+
+def mixture(b: Builder, c: Config, x: Value, version: int) -> Value:
+    experts, width = c.size("n_routed_experts"), c.size("moe_intermediate_size")
+    method = c.choice("topk_method", ["greedy", "group_limited_greedy", "noaux_tc"], "greedy")
+    routing = _routing(c, experts, method)
+    if version == 2 and routing.normalize:  # V2 does one or the other.
+        routing = replace(routing, scale=1.0)
+    bias = "gate.e_score_correction_bias" if method == "noaux_tc" else None
+    shared_width = width * c.size("n_shared_experts", 0, least=0)
+    shared = gated_mlp(b.at("shared_experts"), c, x, shared_width) if shared_width else None
+    logits = b.router("gate", x, experts)
+    return b.experts(ExpertNames(), x, logits, routing, width, c.activation, bias, shared)
+
+
+def _routing(c: Config, experts: int, method: str) -> Routing:
+    groups = 1 if method == "greedy" else c.size("n_group", 1)
+    kept = 1 if method == "greedy" else c.size("topk_group", 1)
+    if experts % groups or (method == "noaux_tc" and experts < 2 * groups):
+        c.refuse("n_group", f"a number of equal groups that {experts} experts can form")
+    if kept > groups:
+        c.refuse("topk_group", f"at most n_group, {groups}")
+    chosen = top_k(c, experts // groups * kept)
+    sigmoid = c.choice("scoring_func", ["softmax", "sigmoid"], "softmax") == "sigmoid"
+    return Routing(
+        chosen,
+        "sigmoid" if sigmoid else "softmax",
+        normalize=chosen > 1 and c.flag("norm_topk_prob"),
+        scale=c.positive("routed_scaling_factor", 1),
+        groups=groups,
+        kept_groups=kept,
+        group_best=2 if method == "noaux_tc" else 1,
+    )
+
+
+def _rope(c: Config) -> tuple[Rope, float]:
+    """The rope, and what YaRN multiplies the scores by, in the dims that do not turn as well."""
+    keys, gain = rope_keys(c), 1.0
+    if keys.raw["rope_type"] == "yarn":
+        gain = yarn_gain(keys, keys.number("mscale_all_dim", 0))
+        keys.raw.setdefault("attention_factor", yarn_gain(keys, keys.number("mscale", 1)) / gain)
+    dim = c.size("qk_rope_head_dim")
+    if dim % 2:
+        c.refuse("qk_rope_head_dim", "even")
+    return read_rope(c, keys, dim, interleaved=c.flag("rope_interleave", True)), gain**2
+
+
+DEFAULTS = {
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+V2 = Family(lambda b, c: deepseek(b, c, 2), DEFAULTS | {"n_shared_experts": 2})
+V3 = Family(
+    lambda b, c: deepseek(b, c, 3),
+    DEFAULTS
+    | {
+        "max_position_embeddings": 4096,
+        "first_k_dense_replace": 3,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "num_nextn_predict_layers": 1,
+    },
+)

@@ -1,0 +1,59 @@
+"""Gemma 3's text model: a norm on each side of each block, and local layers between global ones."""
+
+from ferrule.core.builder import Builder
+from ferrule.core.program import Rope
+from ferrule.models.config import Config, Family
+from ferrule.models.llama import attention, gated_mlp
+from ferrule.models.rope import read_rope, rope_keys
+
+VISION = ("vision_tower", "multi_modal_projector")
+
+
+def gemma3(b: Builder, c: Config) -> None:
+    b.spare(*VISION)
+    b.at("model").spare(*VISION)
+    b.norm_offset = 1.0
+    local_rope, global_rope = _ropes(c)
+    period = c.size("sliding_window_pattern", 6)
+    windows = c.windows(lambda index: (index + 1) % period != 0)
+    scale = c.positive("query_pre_attn_scalar") ** -0.5
+    x = b.embed("model.embed_tokens", c.vocab, c.hidden, c.hidden**0.5)
+    for layer, window in zip(b.each("model.layers", c.layers), windows, strict=True):
+        h, rope = layer.norm("input_layernorm", x), local_rope if window else global_rope
+        h = attention(layer.at("self_attn"), c, h, rope, window, scale, qk_norm=True)
+        x += layer.norm("post_attention_layernorm", h)
+        h = gated_mlp(layer.at("mlp"), c, layer.norm("pre_feedforward_layernorm", x))
+        x += layer.norm("post_feedforward_layernorm", h)
+    b.logits("lm_head", b.norm("model.norm", x), c.vocab, c.tied)
+
+
+def _ropes(c: Config) -> tuple[Rope, Rope]:
+    """In transformers 4, rope_theta and rope_scaling are those of the global layers."""
+    parameters = c.section("rope_parameters")
+    local = parameters.section("sliding_attention")
+    local.raw.setdefault("rope_theta", c.positive("rope_local_base_freq", 1e4))
+    overall = rope_keys(c, 1e6, parameters.section("full_attention"))
+    return read_rope(c, local, c.head_dim), read_rope(c, overall, c.head_dim)
+
+
+GEMMA3 = Family(
+    gemma3,
+    # A published text_config lists only the keys that differ from these.
+    {
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131072,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "tie_word_embeddings": True,
+    },
+    renames={"model.language_model.": "language_model.model."},
+    prefixes=("language_model.",),
+    rope_adds_context=False,
+)

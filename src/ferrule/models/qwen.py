@@ -1,0 +1,41 @@
+"""Qwen2 and 2.5, with biases on q, k and v; Qwen3, which norms q and k instead; and its MoE."""
+
+from collections.abc import Callable
+
+from ferrule.core.builder import Builder, ExpertNames
+from ferrule.models.config import Config, Family
+from ferrule.models.llama import attention, gated_mlp
+from ferrule.models.mistral import mixture
+from ferrule.models.rope import read_rope, rope_keys
+
+
+def qwen(
+    b: Builder, c: Config, version: int, sparse: Callable[[int], bool] = lambda _: False
+) -> None:
+    rope = read_rope(c, rope_keys(c), c.head_dim)
+    if not c.flag("use_sliding_window"):
+        c.raw.pop("sliding_window", None)
+    windows = c.windows(lambda index: index >= c.size("max_window_layers", 28, least=0))
+    x = b.embed("model.embed_tokens", c.vocab, c.hidden)
+    for index, layer in enumerate(b.each("model.layers", c.layers)):
+        h, block = layer.norm("input_layernorm", x), layer.at("self_attn")
+        x += attention(block, c, h, rope, windows[index], qk_norm=version > 2, qkv_bias=version < 3)
+        h, block = layer.norm("post_attention_layernorm", x), layer.at("mlp")
+        if sparse(index):
+            width, normalize = c.size("moe_intermediate_size"), c.flag("norm_topk_prob")
+            x += mixture(block, c, h, ExpertNames(), width, normalize=normalize)
+        else:
+            x += gated_mlp(block, c, h)
+    b.logits("lm_head", b.norm("model.norm", x), c.vocab, c.tied)
+
+
+def qwen3_moe(b: Builder, c: Config) -> None:
+    c.raw["max_window_layers"] = 0  # Its configs have the key, but a window covers every layer.
+    dense, step = c.items("mlp_only_layers"), c.size("decoder_sparse_step", 1)
+    qwen(b, c, 3, sparse=lambda index: index not in dense and (index + 1) % step == 0)
+
+
+DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
+QWEN2 = Family(lambda b, c: qwen(b, c, 2), DEFAULTS)
+QWEN3 = Family(lambda b, c: qwen(b, c, 3), DEFAULTS | {"head_dim": 128})
+QWEN3_MOE = Family(qwen3_moe, DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8})
