@@ -239,3 +239,21 @@ class Program:
         """Each once, in the order of first use."""
         fields = (field for op in self.ops for field in vars(op).values())
         return list(dict.fromkeys(f for f in fields if isinstance(f, Parameter)))
+
+    def parameters(self, active: bool = False) -> int:
+        """How many there are; if `active`, without the experts that a token does not choose."""
+        mixtures = (op for op in self.ops if isinstance(op, Experts))
+        chosen = {w: op.routing.top_k for op in mixtures for w in (op.gate_up, op.down)}
+
+        def count(w: Parameter) -> int:
+            match w:
+                case Vector():
+                    return w.size
+                case Weight():
+                    return w.rows * (w.columns + w.bias)
+                case HeadWeights():
+                    return w.count * w.rows * w.weight.columns
+                case ExpertWeights():
+                    return (chosen[w] if active else w.count) * count(w.weight)
+
+        return sum(map(count, self.weights))
