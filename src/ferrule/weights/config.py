@@ -8,17 +8,17 @@ from ferrule.core.errors import StartError
 from ferrule.core.files import read_json
 
 
-def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
+def read_config(folder: Path, overrides: str = "{}", file: str = "config.json") -> dict[str, Any]:
     """The config's keys, under those of `overrides`, which is a JSON object."""
-    if not (folder / "config.json").is_file():
-        raise StartError(f"{folder} has no config.json, so it is not a model's folder.")
+    if not (folder / file).is_file():
+        raise StartError(f"{folder} has no {file}, so it is not a model's folder.")
     try:
         changes = json.loads(overrides)
     except json.JSONDecodeError:
         changes = None
     if not isinstance(changes, dict):
         raise StartError(f"--json-model-override-args must be a JSON object, not {overrides!r}.")
-    return _flat(read_json(folder / "config.json")) | _flat(changes)
+    return _flat(read_json(folder / file)) | _flat(changes)
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:

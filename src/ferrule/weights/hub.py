@@ -12,13 +12,20 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 SMALL_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*")
 # The first pattern that matches anything wins. Mistral's repositories hold the weights twice,
 # as model-*.safetensors and as consolidated.safetensors.
-WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin")
+WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.pt")
 
 
 def find_model(
-    name: str, revision: str | None = None, download_dir: str | None = None, weights: bool = True
+    name: str,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    weights: bool = True,
+    only: str = "*",
 ) -> Path:
-    """The folder `name`, or else the snapshot of the hub repository of that name."""
+    """The folder `name`, or else the snapshot of the hub repository of that name.
+
+    Files that do not match the pattern `only` are not fetched.
+    """
     # Unlike Path's methods, these never raise: not for an unknown ~user, nor a locked folder.
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
@@ -27,7 +34,7 @@ def find_model(
         raise StartError(f"{name} is a file; give the folder that holds the model's config.json.")
     if not HUB_NAME.fullmatch(name):
         raise StartError(f"There is no folder {name!r}, and that is not a hub name (owner/model).")
-    return _download(name, revision, download_dir, weights)
+    return _download(name, revision, download_dir, weights, only)
 
 
 def needed_files(listing: Collection[str], weights: bool) -> list[str]:
@@ -42,14 +49,15 @@ def needed_files(listing: Collection[str], weights: bool) -> list[str]:
     return files
 
 
-def _download(name: str, revision: str | None, cache: str | None, weights: bool) -> Path:
+def _download(name: str, revision: str | None, cache: str | None, weights: bool, only: str) -> Path:
     # Importing the client takes longer than loading a small model.
     from huggingface_hub import HfApi, snapshot_download
 
     cached = _cached(name, revision, cache)
     try:
         info = HfApi().model_info(name, revision=revision, timeout=5 if cached else 30)
-        files = needed_files([file.rfilename for file in info.siblings or ()], weights)
+        listing = [file.rfilename for file in info.siblings or () if fnmatch(file.rfilename, only)]
+        files = needed_files(listing, weights)
         if not files:
             raise StartError(f"{name} holds no config.json or tokenizer, so it is not a model.")
         if cached and cached.name == info.sha and all((cached / file).exists() for file in files):
