@@ -1,0 +1,192 @@
+"""Each family against transformers, on small random checkpoints."""
+
+import json
+import re
+import shutil
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
+
+from ferrule.core.errors import StartError
+from tests.support.driver import Driver
+from tests.support.families import FAMILIES, ROPE, YARN, family_model, write_family
+from tests.support.oracle import model_scores, random_tokens
+
+TOKENS = random_tokens(300)
+WRONG_BASE = {"rope_parameters": ROPE | {"rope_theta": 2000.0}}
+# Each is a rule that the checkpoint was not made with.
+FAULTS = {
+    "mistral": [WRONG_BASE, {"sliding_window": None}, {"sliding_window": 41}],
+    "mixtral": [WRONG_BASE, {"num_experts_per_tok": 2}, {"sliding_window": 40}],
+    "qwen2": [
+        {"rope_parameters": YARN | {"attention_factor": 1.0}},
+        {"layer_types": None, "max_window_layers": 0},
+        {"layer_types": None, "use_sliding_window": False},
+    ],
+    "qwen3": [WRONG_BASE, {"layer_types": ["sliding_attention", "full_attention"]}],
+    "qwen3_moe": [WRONG_BASE, {"norm_topk_prob": True}, {"use_sliding_window": False}],
+    "gemma3": [
+        {"query_pre_attn_scalar": 24},
+        {"rope_scaling": {"rope_type": "default"}},
+        {"rope_parameters": None, "rope_theta": 3000, "rope_local_base_freq": 500},
+        {"layer_types": None, "sliding_window_pattern": 3},
+    ],
+    "granite": [
+        {"embedding_multiplier": 5},
+        {"attention_multiplier": 0.25},
+        {"residual_multiplier": 0.7},
+        {"logits_scaling": 1.8},
+    ],
+    "granite_moe": [WRONG_BASE, {"num_experts_per_tok": 2}, {"residual_multiplier": 0.8}],
+    "deepseek_v2": [{"topk_method": "greedy"}, {"norm_topk_prob": True}, {"topk_group": 1}],
+    "deepseek_v2_lite": [{"topk_method": "group_limited_greedy"}, {"rope_interleave": False}],
+    "deepseek_v3": [
+        {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0}},
+        {"scoring_func": "softmax"},
+        {"routed_scaling_factor": 1.0},
+        {"norm_topk_prob": False},
+        {"topk_group": 4},
+        {"n_group": 8, "topk_group": 4},
+    ],
+}
+# One tensor of the experts, as their publishers name it, and as transformers 5 does in memory.
+LAYOUTS = {
+    "mixtral": ("block_sparse_moe.experts.7.w3.weight", "mlp.experts.gate_up_proj"),
+    "qwen3_moe": ("mlp.experts.7.up_proj.weight", "mlp.experts.gate_up_proj"),
+    "granite_moe": ("block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.down_proj"),
+    "deepseek_v3": ("mlp.experts.7.up_proj.weight", "mlp.experts.gate_up_proj"),
+}
+
+
+@pytest.fixture
+def executor():
+    """Stands in for the fixture of that name, since the torch executor lacks some of the ops."""
+    return "native"
+
+
+@pytest.fixture
+def score(executor):
+    def score(folder, **overrides):
+        changes = json.dumps(overrides)
+        with Driver(folder, executor=executor, json_model_override_args=changes) as driver:
+            return driver.score(TOKENS)[0]
+
+    return score
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return cache(lambda name: write_family(tmp_path_factory.mktemp(name), name))
+
+
+@cache
+def judge(folder, adjust=lambda model: None):
+    """A measure of error, whose unit is the error that transformers itself makes in bf16.
+
+    Rounding tips a near-tie between experts for a few tokens in a hundred, and moves their logits
+    far. So the measure is the error that one token in five exceeds, not the mean.
+    """
+
+    def reference(dtype):
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        adjust(model)
+        return model_scores(model, TOKENS)[0]
+
+    def error(logprobs):
+        return np.quantile(np.abs(logprobs - expected), 0.8)
+
+    expected = reference(torch.float32)
+    unit = error(reference(torch.bfloat16))
+    return lambda logprobs: error(logprobs) / unit
+
+
+def tensors_of(folder):
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_agrees_with_transformers(saved, score, name):
+    assert judge(saved(name))(score(saved(name))) < 1
+
+
+@pytest.mark.parametrize(("name", "fault"), [(n, f) for n in FAMILIES for f in FAULTS[n]], ids=str)
+def test_a_wrong_rule_would_be_seen(saved, score, name, fault):
+    assert judge(saved(name))(score(saved(name), **fault)) > 3
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_experts_load_as_published_and_as_transformers_holds_them(saved, score, tmp_path, name):
+    family_model(name).to(torch.bfloat16).save_pretrained(tmp_path, save_original_format=False)
+
+    for folder, tensor in zip((saved(name), tmp_path), LAYOUTS[name], strict=True):
+        assert f"model.layers.1.{tensor}" in tensors_of(folder)
+    assert (score(tmp_path) == score(saved(name))).all()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_spelling_of_transformers_4(saved, score, tmp_path, name):
+    config = json.loads((saved(name) / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    if "full_attention" in rope:
+        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    config["rope_theta"], kind = rope.pop("rope_theta"), rope.pop("rope_type")
+    config["rope_scaling"] = None if kind == "default" else rope | {"type": kind}
+    config["torch_dtype"] = config.pop("dtype")
+    config.pop("layer_types", None)
+    if name == "qwen3_moe":
+        config |= {"num_experts": config.pop("num_local_experts"), "max_window_layers": 6}
+    shutil.copy(saved(name) / "model.safetensors", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    assert (score(tmp_path) == score(saved(name))).all()
+
+
+@pytest.mark.parametrize("published", [True, False])
+def test_gemma_with_a_vision_tower_is_its_text_model(saved, score, tmp_path, published):
+    text = family_model("gemma3")
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 16}
+    config = Gemma3Config(text_config=text.config, vision_config=vision, mm_tokens_per_image=4)
+    whole = Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.to(torch.bfloat16).save_pretrained(tmp_path, save_original_format=published)
+
+    norm = "language_model.model.norm.weight" if published else "model.language_model.norm.weight"
+    assert norm in tensors_of(tmp_path)
+    assert (score(tmp_path) == score(saved("gemma3"))).all()
+
+
+def test_deepseek_v2_normalizes_in_place_of_scaling_as_its_publisher_does(saved, score):
+    def normalize(model):
+        def hook(router, inputs, outputs):
+            logits, weights, chosen = outputs
+            return logits, weights / weights.sum(-1, keepdim=True), chosen
+
+        for layer in model.model.layers[1:]:
+            layer.mlp.gate.register_forward_hook(hook)
+
+    folder = saved("deepseek_v2")
+    assert judge(folder, normalize)(score(folder, norm_topk_prob=True)) < 1
+
+
+def test_deepseek_reads_mscale_alone_as_its_publisher_does(score, tmp_path):
+    """transformers skips mscale when mscale_all_dim is 0, so it is told the product."""
+    write_family(tmp_path, "deepseek_v3", rope_parameters=YARN | {"attention_factor": 1.1386})
+
+    assert judge(tmp_path)(score(tmp_path, rope_parameters=YARN | {"mscale": 0.5})) < 1
+
+
+def test_only_deepseeks_prediction_layer_may_be_left_over(saved, score, tmp_path):
+    folder = saved("deepseek_v3")
+    shutil.copy(folder / "config.json", tmp_path)
+    extra = {"model.layers.3.eh_proj.weight": torch.zeros(96, 192)}
+    save_file(tensors_of(folder) | extra, tmp_path / "model.safetensors")
+
+    assert (score(tmp_path) == score(folder)).all()
+    with pytest.raises(StartError, match=re.escape("model.layers.3.eh_proj.weight is left over")):
+        score(tmp_path, num_nextn_predict_layers=0)
