@@ -25,9 +25,11 @@ namespace ferrule {
 namespace {
 
 using Buffer = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
-using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+template <class T>
+using Values = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Floats = Values<float>;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Mask = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Mask = Values<int32_t>;
 using Counter = nb::ndarray<uint64_t, nb::shape<1>, nb::device::cpu>;
 
 // The threads and the weights' memory. One call uses them at a time.
@@ -61,11 +63,19 @@ std::vector<Slab> slabs(const std::vector<Bytes>& parts) {
   return result;
 }
 
+template <class T>
+std::span<const T> span_of(const std::optional<Values<T>>& values) {
+  return values ? std::span(values->data(), values->size()) : std::span<const T>{};
+}
+
 Weight pack_weight(std::shared_ptr<Device> device, Format format, int columns,
-                   const std::vector<Bytes>& values, const std::optional<Floats>& bias,
-                   bool gated) {
-  Source source{format, columns, gated, slabs(values), {}};
-  if (bias) source.bias = {bias->data(), bias->size()};
+                   const std::vector<Bytes>& values, const std::optional<Floats>& bias, bool gated,
+                   int group, const std::vector<Bytes>& scales, const std::vector<Bytes>& zeros,
+                   const std::optional<Floats>& factors,
+                   const std::optional<Values<int32_t>>& order, const std::vector<int8_t>& table) {
+  const Source source{format,           columns,        gated,         slabs(values),
+                      span_of(bias),    group,          slabs(scales), slabs(zeros),
+                      span_of(factors), span_of(order), table};
   const auto lock = device->claim();
   nb::gil_scoped_release release;
   return {pack(source, device->arena, device->pool), device};
@@ -80,7 +90,7 @@ const Kernels& kernels_named(const std::string& name) {
 // Keeps alive what a Machine points into.
 class Holdings {
  public:
-  Rows rows(const Buffer& buffer, int count) {
+  Rows rows(const Buffer& buffer, int64_t count) {
     const auto width = static_cast<int64_t>(buffer.shape(1));
     require(buffer.shape(0) >= static_cast<size_t>(count), "a buffer is shorter than the plan");
     require(0 < width && width < 1 << 24 && (width == 1 || buffer.stride(1) == 1) &&
@@ -91,6 +101,11 @@ class Holdings {
   }
   const float* floats(const Floats& values) { return hold(values).data(); }
   const Matrix* matrix(const Weight& weight) { return &hold(weight).matrix; }
+  List<Matrix> matrices(const std::vector<Weight>& weights) {
+    std::vector<Matrix> list;
+    for (const Weight& weight : hold(weights)) list.push_back(weight.matrix);
+    return {hold(list).data(), static_cast<int>(list.size())};
+  }
 
   template <class T>
   const T& hold(const T& thing) {
@@ -171,7 +186,10 @@ void bind_values(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("bfloat16", Format::kBf16)
       .value("float16", Format::kFp16)
-      .value("float32", Format::kFp32);
+      .value("float32", Format::kFp32)
+      .value("e4m3", Format::kE4m3)
+      .value("int8", Format::kInt8)
+      .value("nibble", Format::kNibble);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh);
@@ -182,10 +200,14 @@ void bind_values(nb::module_& m) {
   nb::class_<Cache>(m, "Cache")
       .def(
           "__init__",
-          [](Cache* self, int layers, int heads, int key_dim, int value_dim) {
-            new (self) Cache{nullptr, 0, layers, heads, key_dim, value_dim};
+          [](Cache* self, int layers, int heads, int key_dim, int value_dim, bool latent,
+             bool fp8) {
+            new (self) Cache{nullptr, 0, layers, heads, key_dim, value_dim, latent, fp8};
           },
-          "layers"_a, "heads"_a, "key_dim"_a, "value_dim"_a);
+          "layers"_a, "heads"_a, "key_dim"_a, "value_dim"_a, "latent"_a = false, "fp8"_a = false);
+  nb::class_<Routing>(m, "Routing")
+      .def(nb::init<int, bool, bool, float, int, int, int>(), "top_k"_a, "sigmoid"_a, "normalize"_a,
+           "scale"_a, "groups"_a, "kept_groups"_a, "group_best"_a);
   nb::class_<Sampling>(m, "Sampling")
       .def(nb::init<float, float, float, int, float, float, float, uint64_t>(), "temperature"_a,
            "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a, "frequency_penalty"_a,
@@ -240,13 +262,34 @@ void bind_ops(nb::class_<PyMachine>& machine) {
       out, x, "weight"_a, "activation"_a = Activation::kSilu, "scale"_a = 1.0f,
       "on_logit_rows"_a = false);
   machine.def(
+      "head_linear",
+      [](PyMachine& m, Buffer out, Buffer x, const std::vector<Weight>& weights, int kept) {
+        m.add(HeadLinear{m.step(out), m.step(x), m.matrices(weights), kept});
+      },
+      out, x, "weights"_a, "kept"_a);
+  machine.def(
+      "experts",
+      [](PyMachine& m, Buffer out, Buffer x, Buffer logits, std::optional<Buffer> shared,
+         Buffer inner, Buffer results, const Routing& routing, std::optional<Floats> bias,
+         const std::vector<Weight>& gate_up, const std::vector<Weight>& down,
+         Activation activation) {
+        const int64_t picks = int64_t{m.machine.limits().step_rows} * routing.top_k;
+        require(picks < 1 << 26, "a step has too many rows for so many experts");
+        require(!bias || bias->size() == logits.shape(1), "each expert needs a bias");
+        m.add(Experts{m.step(out), m.step(x), m.step(logits), m.step(shared), m.rows(inner, picks),
+                      m.rows(results, picks), routing, bias ? m.floats(*bias) : nullptr,
+                      m.matrices(gate_up), m.matrices(down), activation});
+      },
+      out, x, "logits"_a.noconvert(), "shared"_a.noconvert().none(), "inner"_a.noconvert(),
+      "results"_a.noconvert(), "routing"_a, "bias"_a.none(), "gate_up"_a, "down"_a, "activation"_a);
+  machine.def(
       "attention",
-      [](PyMachine& m, Buffer out, Buffer q, Buffer k, Buffer v, Buffer angles, int layer,
-         int heads, float scale, int window, bool interleaved) {
+      [](PyMachine& m, Buffer out, Buffer q, Buffer k, std::optional<Buffer> v, Buffer angles,
+         int layer, int heads, float scale, int window, bool interleaved) {
         m.add(Attention{m.step(out), m.step(q), m.step(k), m.step(v), m.step(angles), layer, heads,
                         scale, window, interleaved});
       },
-      out, "q"_a.noconvert(), "k"_a.noconvert(), "v"_a.noconvert(), "angles"_a.noconvert(),
+      out, "q"_a.noconvert(), "k"_a.noconvert(), "v"_a.noconvert().none(), "angles"_a.noconvert(),
       "layer"_a, "heads"_a, "scale"_a, "window"_a, "interleaved"_a);
 }
 
@@ -274,7 +317,8 @@ NB_MODULE(_native, m) {
            }),
            "cpus"_a)
       .def("pack", &pack_weight, "format"_a, "columns"_a, "values"_a, "bias"_a = nb::none(),
-           "gated"_a = false);
+           "gated"_a = false, "group"_a = 0, "scales"_a = nb::list(), "zeros"_a = nb::list(),
+           "factors"_a = nb::none(), "order"_a = nb::none(), "table"_a = nb::list());
 
   nb::class_<PyMachine> machine(m, "Machine");
   machine

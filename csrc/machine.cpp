@@ -1,5 +1,6 @@
 #include "machine.h"
 
+#include <algorithm>
 #include <chrono>
 
 #include "numbers.h"
@@ -18,6 +19,11 @@ const Limits& checked(const Limits& limits) {
   return limits;
 }
 
+bool all_shaped(List<Matrix> weights, int rows, int columns) {
+  return std::all_of(weights.data, weights.data + weights.size,
+                     [&](const Matrix& w) { return w.rows == rows && w.columns == columns; });
+}
+
 }  // namespace
 
 Machine::Machine(const Kernels& kernels, Pool& pool, const Limits& limits, Cache shape, Rows logits,
@@ -32,7 +38,10 @@ Machine::Machine(const Kernels& kernels, Pool& pool, const Limits& limits, Cache
   for (int size : {shape.layers, shape.heads, shape.key_dim, shape.value_dim})
     require(0 < size && size <= 4096, "the cache's shape is out of range");
   require(shape.key_dim % 2 == 0, "keys have an even width");
-  const size_t width = size_t{kPage} * (shape.key_dim + shape.value_dim) * sizeof(Bf16);
+  require(!shape.latent || (shape.value_dim % 2 == 0 && shape.value_dim <= shape.key_dim),
+          "a latent value is an even part of its key");
+  const size_t stored = shape.key_dim + (shape.latent ? 0 : shape.value_dim);
+  const size_t width = kPage * stored * (shape.fp8 ? sizeof(Fp8) : sizeof(Bf16));
   // An odd multiple of 2 KiB, or one head's pages would all fall into the same few cache sets.
   shape.page_stride = round_up(width * shape.layers * shape.heads, 2048) | 2048;
   require(shape.page_stride < (size_t{1} << 46) / limits.pages, "the cache is too large");
@@ -90,13 +99,36 @@ void Machine::add(const Linear& op) {
   append(kernels_.linear, op);
 }
 
+void Machine::add(const HeadLinear& op) {
+  const int heads = op.weights.size;
+  require(heads > 0 && op.x.width % heads == 0 && op.out.width % heads == 0 && op.kept >= 0 &&
+              all_shaped(op.weights, op.out.width / heads - op.kept, op.x.width / heads - op.kept),
+          kWidths);
+  append(kernels_.head_linear, op);
+}
+
+void Machine::add(const Experts& op) {
+  const Routing& rule = op.routing;
+  const int count = op.logits.width, hidden = op.out.width;
+  require(0 < rule.kept_groups && rule.kept_groups <= rule.groups && count % rule.groups == 0 &&
+              0 < rule.top_k && rule.top_k <= count / rule.groups * rule.kept_groups &&
+              0 < rule.group_best && rule.group_best <= std::min(2, count / rule.groups),
+          "the routing rule does not fit the experts");
+  require(op.gate_up.size == count && op.down.size == count && op.results.width == hidden &&
+              all_shaped(op.gate_up, op.inner.width, op.x.width) &&
+              all_shaped(op.down, hidden, op.inner.width) &&
+              (!op.shared.data || op.shared.width == hidden),
+          kWidths);
+  append(kernels_.experts, op);
+}
+
 void Machine::add(const Attention& op) {
   const Cache& cache = context_.cache;
   require(0 <= op.layer && op.layer < cache.layers, "the layer is outside the cache");
   require(0 < op.heads && op.heads <= 4096 && op.heads % cache.heads == 0 && op.window >= 0,
           "the heads do not divide among the cache's");
   require(op.q.width == op.heads * cache.key_dim && op.k.width == cache.heads * cache.key_dim &&
-              op.v.width == cache.heads * cache.value_dim &&
+              op.v.width == (cache.latent ? 0 : cache.heads * cache.value_dim) &&
               op.out.width == op.heads * cache.value_dim && op.angles.width <= cache.key_dim,
           kWidths);
   append(kernels_.attention, op);

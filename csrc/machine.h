@@ -22,6 +22,8 @@ class Machine {
   void add(const Norm& op);
   void add(const Select& op);
   void add(const Linear& op);
+  void add(const HeadLinear& op);
+  void add(const Experts& op);
   void add(const Attention& op);
 
   void admit(int seat, Admission admission) { seats_.admit(seat, std::move(admission)); }

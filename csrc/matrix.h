@@ -14,11 +14,19 @@ constexpr int kPanel = 32;  // outputs in a panel
 constexpr int kBlock = 16;  // inputs that a kernel takes at a time
 constexpr int kSpan = 32;   // inputs are padded to a multiple of this
 
+// A quantized panel is a run of groups: each row's scale for the group, then the group's codes.
 enum class Format {
-  kBf16,  // [input pair][row][2]
-  kFp16,  // [input][row]
-  kFp32,  // [input][row]
+  kBf16,    // [input pair][row][2]
+  kFp16,    // [input][row]
+  kFp32,    // [input][row]
+  kE4m3,    // fp32 scales; [4 inputs][row][inputs 2, 0, 3, 1]
+  kInt8,    // fp16 scales; [4 inputs][row][4]
+  kNibble,  // fp16 scales, any 16-bit zero points; [8 inputs][row][4], inputs 0 to 3 low
 };
+
+// What a nibble's table adds to each value. The sums fit 7 bits: signed or unsigned, they are
+// equal.
+constexpr int kNibbleOffset = 64;
 
 struct Matrix {
   Format format;
@@ -29,7 +37,13 @@ struct Matrix {
   bool gated;  // each panel has 16 rows of the gate, then the 16 that they multiply
   const std::byte* data;
   size_t panel_bytes;
-  const float* bias;  // [panel][row], or null
+  const float* factors;  // [panel][row], or null: multiplies a row's sum
+  const float* bias;     // [panel][row], or null
+
+  int group;             // inputs that share a scale
+  const int32_t* order;  // which input each column takes, or null
+  bool has_zeros;
+  uint8_t table[16];
 };
 
 // Writes one row's `columns` values.

@@ -15,6 +15,12 @@ constexpr int kQueryTile = 48;  // query vectors in one attention task
 constexpr int kMostTop = 128;   // alternatives that a Score can hold
 constexpr float kFloorLogprob = -9999;
 
+template <class T>
+struct List {
+  const T* data;
+  int size;
+};
+
 // Columns of a buffer.
 struct Rows {
   float* data;
@@ -51,6 +57,8 @@ struct Cache {
   std::byte* data;
   size_t page_stride;
   int layers, heads, key_dim, value_dim;
+  bool latent;  // a value is the front of its key, and is not stored
+  bool fp8;
 };
 
 struct Context {
@@ -103,6 +111,30 @@ struct Linear {
   bool on_logit_rows;
 };
 
+// Each head of x goes through its own matrix, but for its last `kept` dims, which follow.
+struct HeadLinear {
+  Rows out, x;
+  List<Matrix> weights;
+  int kept;
+};
+
+// As ferrule.core.program.Routing.
+struct Routing {
+  int top_k;
+  bool sigmoid, normalize;
+  float scale;
+  int groups, kept_groups, group_best;
+};
+
+struct Experts {
+  Rows out, x, logits, shared;
+  Rows inner, results;  // top_k rows for each row of x
+  Routing routing;
+  const float* bias;
+  List<Matrix> gate_up, down;
+  Activation activation;
+};
+
 // Rotates the last angles.width dims of each head of q and k in place, stores k and v, attends.
 struct Attention {
   Rows out, q, k, v, angles;
@@ -124,12 +156,6 @@ struct Sampling {
   int top_k;
   float repetition_penalty, frequency_penalty, presence_penalty;
   uint64_t key;
-};
-
-template <class T>
-struct List {
-  const T* data;
-  int size;
 };
 
 // One logit row's work: sample a token, or score the given one.
@@ -169,6 +195,8 @@ struct Kernels {
   Kernel<Norm> norm;
   Kernel<Select> select;
   Kernel<Linear> linear;
+  Kernel<HeadLinear> head_linear;
+  Kernel<Experts> experts;
   Kernel<Attention> attention;
   Kernel<Sample> sample;
 };

@@ -9,6 +9,28 @@
 namespace ferrule {
 namespace {
 
+using RowTable = std::vector<const std::byte*>;
+
+int bits_of(Format format) {
+  switch (format) {
+    case Format::kFp32:
+      return 32;
+    case Format::kE4m3:
+    case Format::kInt8:
+      return 8;
+    case Format::kNibble:
+      return 4;
+    default:
+      return 16;
+  }
+}
+
+size_t scale_bytes(Format format) { return format == Format::kE4m3 ? 4 : 2; }
+
+size_t header_bytes(const Matrix& matrix) {
+  return matrix.group ? kPanel * (scale_bytes(matrix.format) + 2 * matrix.has_zeros) : 0;
+}
+
 // Where a source row goes: its panel times kPanel, plus its lane.
 int place(const Matrix& matrix, int row) {
   if (!matrix.gated) return row;
@@ -18,9 +40,8 @@ int place(const Matrix& matrix, int row) {
 }
 
 // Each place's source row; null for the padding.
-std::vector<const std::byte*> rows_by_place(const Matrix& matrix, const std::vector<Slab>& slabs,
-                                            size_t row_bytes) {
-  std::vector<const std::byte*> rows(size_t{kPanel} * matrix.panels);
+RowTable rows_by_place(const Matrix& matrix, const std::vector<Slab>& slabs, size_t row_bytes) {
+  RowTable rows(size_t{kPanel} * matrix.panels);
   const int count = matrix.rows << matrix.gated;
   int row = 0;
   for (const Slab& slab : slabs) {
@@ -31,24 +52,84 @@ std::vector<const std::byte*> rows_by_place(const Matrix& matrix, const std::vec
   return rows;
 }
 
-// Lays 32 rows side by side, a Unit at a time. The panel starts out as zeros.
-template <class Unit>
-void interleave(const std::byte* const* rows, size_t row_bytes, std::byte* panel) {
-  constexpr size_t kLine = 64, kUnit = sizeof(Unit);
-  for (size_t at = 0; at < row_bytes; at += kLine) {
+const float* by_place(const Matrix& matrix, std::span<const float> values, Arena& arena) {
+  if (values.empty()) return nullptr;
+  require(std::ssize(values) == matrix.rows << matrix.gated, "a vector has the wrong size");
+  auto* placed = reinterpret_cast<float*>(arena.take(sizeof(float) * kPanel * matrix.panels));
+  for (int row = 0; row < std::ssize(values); ++row) placed[place(matrix, row)] = values[row];
+  return placed;
+}
+
+// Lays bytes [begin, end) of 32 rows side by side, a Unit at a time, onto zeros.
+template <class Unit, class Arrange>
+void interleave(const std::byte* const* rows, size_t begin, size_t end, std::byte* to,
+                const Arrange& arrange) {
+  constexpr size_t kLine = 64;
+  for (size_t at = begin; at < end; at += kLine) {
+    const size_t bytes = std::min(kLine, end - at);
     for (int lane = 0; lane < kPanel; ++lane) {
       if (!rows[lane]) continue;
-      Unit line[kLine / kUnit] = {};
-      const size_t bytes = std::min(kLine, row_bytes - at);
+      Unit* out = reinterpret_cast<Unit*>(to + (at - begin) * kPanel) + lane;
+      Unit line[kLine / sizeof(Unit)] = {};
+      const auto copy = [&](size_t count) __attribute__((always_inline)) {
+        std::memcpy(line, rows[lane] + at, count);
+        for (size_t i = 0; i < ceil_div(count, sizeof(Unit)); ++i)
+          out[i * kPanel] = arrange(line[i]);
+      };
       __builtin_prefetch(rows[lane] + at + 4 * kLine);
-      if (bytes == kLine)
-        std::memcpy(line, rows[lane] + at, kLine);
-      else
-        std::memcpy(line, rows[lane] + at, bytes);
-      Unit* out = reinterpret_cast<Unit*>(panel + at * kPanel) + lane;
-      for (size_t i = 0; i < kLine / kUnit; ++i) out[i * kPanel] = line[i];
+      bytes == kLine ? copy(kLine) : copy(bytes);
     }
   }
+}
+
+uint32_t arrange_e4m3(uint32_t w) {
+  return (w >> 16 & 0xFF) | (w & 0xFF) << 8 | (w >> 24) << 16 | (w >> 8 & 0xFF) << 24;
+}
+
+uint32_t arrange_nibbles(uint32_t w) {
+  const auto spread = [](uint32_t four) {
+    four = (four | four << 8) & 0x00FF00FF;
+    return (four | four << 4) & 0x0F0F0F0F;
+  };
+  return spread(w & 0xFFFF) | spread(w >> 16) << 4;
+}
+
+void lay_codes(Format format, const std::byte* const* rows, size_t begin, size_t end,
+               std::byte* to) {
+  const auto same = [](auto unit) { return unit; };
+  switch (format) {
+    case Format::kFp16:
+      return interleave<uint16_t>(rows, begin, end, to, same);
+    case Format::kE4m3:
+      return interleave<uint32_t>(rows, begin, end, to, arrange_e4m3);
+    case Format::kNibble:
+      return interleave<uint32_t>(rows, begin, end, to, arrange_nibbles);
+    default:
+      return interleave<uint32_t>(rows, begin, end, to, same);
+  }
+}
+
+void describe_codes(const Source& source, Matrix& matrix, Arena& arena) {
+  require(source.group > 0 && source.group % kBlock == 0, "a group is a multiple of 16 inputs");
+  matrix.group = source.group >= matrix.columns ? matrix.depth : source.group;
+  matrix.has_zeros = !source.zeros.empty();
+  require(!matrix.has_zeros || source.format == Format::kNibble, "only nibbles have zero points");
+  if (source.format == Format::kNibble) {
+    require(source.table.size() == 16, "a nibble has 16 values");
+    for (int i = 0; i < 16; ++i) {
+      require(-kNibbleOffset <= source.table[i] && source.table[i] < kNibbleOffset,
+              "a nibble's value is out of range");
+      matrix.table[i] = static_cast<uint8_t>(source.table[i] + kNibbleOffset);
+    }
+  }
+  if (source.order.empty()) return;
+  const auto is_column = [&](int32_t k) { return 0 <= k && k < matrix.columns; };
+  require(std::ssize(source.order) == matrix.columns &&
+              std::all_of(source.order.begin(), source.order.end(), is_column),
+          "the order does not list the columns");
+  auto* order = reinterpret_cast<int32_t*>(arena.take(source.order.size_bytes()));
+  std::copy(source.order.begin(), source.order.end(), order);
+  matrix.order = order;
 }
 
 }  // namespace
@@ -59,7 +140,6 @@ Matrix pack(const Source& source, Arena& arena, Pool& pool) {
   require(0 < stored && stored < 1 << 24 && 0 < source.columns && source.columns < 1 << 24,
           "a matrix is empty or too large");
   require(!source.gated || stored % 2 == 0, "a gated matrix has two equal halves");
-  require(source.bias.empty() || std::ssize(source.bias) == stored, "the bias has the wrong size");
 
   Matrix matrix{};
   matrix.format = source.format;
@@ -68,40 +148,76 @@ Matrix pack(const Source& source, Arena& arena, Pool& pool) {
   matrix.columns = source.columns;
   matrix.depth = round_up(source.columns, kSpan);
   matrix.panels = ceil_div(matrix.rows, kPanel >> source.gated);
+  matrix.factors = by_place(matrix, source.factors, arena);
+  matrix.bias = by_place(matrix, source.bias, arena);
 
-  const size_t element = source.format == Format::kFp32 ? 4 : 2;
-  const size_t row_bytes = source.columns * element;
-  const auto rows = rows_by_place(matrix, source.values, row_bytes);
-  matrix.panel_bytes = matrix.depth * element * kPanel;
+  const size_t bits = bits_of(source.format), scale = scale_bytes(source.format);
+  if (bits < 16) describe_codes(source, matrix, arena);
+  const int group = matrix.group ? matrix.group : matrix.depth;
+  const size_t groups = ceil_div(matrix.columns, group), header = header_bytes(matrix);
+  const size_t row_bytes = ceil_div(matrix.columns * bits, 8), group_bytes = group * bits / 8;
+  const RowTable values = rows_by_place(matrix, source.values, row_bytes);
+  const RowTable scales =
+      header ? rows_by_place(matrix, source.scales, groups * scale) : RowTable{};
+  const RowTable zeros =
+      matrix.has_zeros ? rows_by_place(matrix, source.zeros, groups) : RowTable{};
+
+  matrix.panel_bytes = ceil_div(matrix.depth, group) * header + matrix.depth * bits / 8 * kPanel;
   std::byte* data = arena.take(matrix.panel_bytes * matrix.panels);
-  const auto lay = source.format == Format::kFp16 ? interleave<uint16_t> : interleave<uint32_t>;
   pool.run(matrix.panels, [&](int panel, int) {
-    lay(&rows[panel * kPanel], row_bytes, data + panel * matrix.panel_bytes);
+    const int first = panel * kPanel;
+    std::byte* to = data + panel * matrix.panel_bytes;
+    for (size_t g = 0; g < groups; ++g, to += header + group_bytes * kPanel) {
+      for (int lane = 0; header && lane < kPanel; ++lane) {
+        if (!values[first + lane]) continue;
+        std::memcpy(to + lane * scale, scales[first + lane] + g * scale, scale);
+        if (matrix.has_zeros) to[kPanel * scale + 2 * lane] = zeros[first + lane][g];
+      }
+      const size_t begin = g * group_bytes, end = std::min(row_bytes, begin + group_bytes);
+      lay_codes(source.format, &values[first], begin, end, to + header);
+    }
   });
   matrix.data = data;
-
-  if (!source.bias.empty()) {
-    auto* bias = reinterpret_cast<float*>(arena.take(rows.size() * sizeof(float)));
-    for (int row = 0; row < stored; ++row) bias[place(matrix, row)] = source.bias[row];
-    matrix.bias = bias;
-  }
   return matrix;
 }
 
 void read_row(const Matrix& matrix, int row, float* out) {
-  const std::byte* panel = matrix.data + row / kPanel * matrix.panel_bytes;
-  const int lane = row % kPanel;
-  const auto read = [&]<class T>(const T* values, int run) {
-    for (int k = 0; k < matrix.columns; ++k)
-      out[k] = to_float(values[(k / run * kPanel + lane) * run + k % run]);
-  };
-  switch (matrix.format) {
-    case Format::kBf16:
-      return read(reinterpret_cast<const Bf16*>(panel), 2);
-    case Format::kFp16:
-      return read(reinterpret_cast<const Fp16*>(panel), 1);
-    case Format::kFp32:
-      return read(reinterpret_cast<const float*>(panel), 1);
+  const int lane = row % kPanel, group = matrix.group ? matrix.group : matrix.depth;
+  const float factor = matrix.factors ? matrix.factors[row] : 1;
+  const std::byte* at = matrix.data + row / kPanel * matrix.panel_bytes;
+  for (int first = 0; first < matrix.columns; first += group) {
+    const auto* halves = reinterpret_cast<const Fp16*>(at);
+    const auto* codes = reinterpret_cast<const uint8_t*>(at + header_bytes(matrix));
+    const auto word = [&](int index) { return codes + 4 * (index * kPanel + lane); };
+    const auto read = [&](float scale, const auto& value) {
+      for (int k = 0; k < std::min(group, matrix.columns - first); ++k)
+        out[matrix.order ? matrix.order[first + k] : first + k] = value(k) * (scale * factor);
+    };
+    switch (matrix.format) {
+      case Format::kBf16:
+        read(1, [&](int k) { return to_float(reinterpret_cast<const Bf16*>(word(k / 2))[k % 2]); });
+        break;
+      case Format::kFp16:
+        read(1, [&](int k) { return to_float(halves[k * kPanel + lane]); });
+        break;
+      case Format::kFp32:
+        read(1, [&](int k) { return *reinterpret_cast<const float*>(word(k)); });
+        break;
+      case Format::kE4m3:
+        read(reinterpret_cast<const float*>(at)[lane],
+             [&](int k) { return to_float(Fp8{word(k / 4)[k % 2 * 2 + 1 - k % 4 / 2]}); });
+        break;
+      case Format::kInt8:
+        read(to_float(halves[lane]),
+             [&](int k) { return static_cast<int8_t>(word(k / 4)[k % 4]); });
+        break;
+      case Format::kNibble:
+        const int zero = matrix.has_zeros ? static_cast<int>(halves[kPanel + lane]) : 0;
+        read(to_float(halves[lane]), [&](int k) {
+          return matrix.table[word(k / 8)[k % 4] >> (k & 4) & 15] - kNibbleOffset - zero;
+        });
+    }
+    at += header_bytes(matrix) + size_t{kPanel} * group * bits_of(matrix.format) / 8;
   }
 }
 

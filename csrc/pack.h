@@ -18,12 +18,19 @@ struct Slab {
 };
 
 // A matrix's rows are those of its slabs, in order. If gated, the gate is the first half.
+// The fields from `group` on are those of ferrule.weights.forms.Quantized.
 struct Source {
   Format format;
   int columns;
   bool gated;
   std::vector<Slab> values;
   std::span<const float> bias;
+
+  int group = 0;
+  std::vector<Slab> scales, zeros;
+  std::span<const float> factors;
+  std::span<const int32_t> order;
+  std::span<const int8_t> table;  // each nibble's value
 };
 
 // Throws std::invalid_argument if the source's sizes disagree.

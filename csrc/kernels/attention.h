@@ -38,7 +38,7 @@ struct AttentionScratch {
         scores(memory.take<float>(kTileRows * kKeyBlock)),
         parts(memory.take<float>(kTileRows * shape.part)),
         totals(memory.take<float>(kQueryTile * shape.part)),
-        copies(memory.take<Bf16>(kBlockPages * head_elements(cache) + 2 * shape.value_width)) {}
+        copies(memory.take<Bf16>(kBlockPages * sheet_size(cache) + 2 * shape.value_width)) {}
 };
 
 // scores[r][p] = query r . key p, for p below `count`. Lanes past it hold anything.
@@ -157,9 +157,13 @@ class Attender {
 
   // Calls take(query, part) for each query, while the pages of `next` are fetched.
   template <class Take>
-  void attend(int block, const Block& next, const Take& take) const {
+  void attend(int block, Block next, const Take& take) const {
     const Cache& cache = context_.cache;
     Block view(cache, sequence_, op_.layer, task_.head, block, task_.end);
+    if (cache.fp8 || cache.latent) {
+      view.expand(cache, sequence_, op_.layer, task_.head, block, task_.end, next, scratch_.copies);
+      next = view;
+    }
     gather_path(context_, op_.layer, task_.head, row(0), block, view, scratch_.copies);
     const int base = block * kKeyBlock;
     for (int first = 0; first < task_.count; first += kTileRows) {

@@ -1,25 +1,69 @@
 // Writes keys and values into pages, and shows attention a block of them.
 #pragma once
 
+#include "bytes.h"
 #include "tile.h"
 
 namespace ferrule::FERRULE_ISA {
 
 constexpr int kBlockPages = kKeyBlock / kPage;
 
+// Attention reads one head of one page as a sheet of bf16: its keys, then its values.
 INLINE int key_index(int slot, int dim) { return (dim / 2 * kPage + slot) * 2 + dim % 2; }
 INLINE int value_index(const Cache& cache, int slot, int dim) {
   return kPage * cache.key_dim + (slot / 2 * cache.value_dim + dim) * 2 + slot % 2;
 }
-INLINE size_t head_elements(const Cache& cache) {
-  return size_t{kPage} * (cache.key_dim + cache.value_dim);
-}
+INLINE int sheet_size(const Cache& cache) { return kPage * (cache.key_dim + cache.value_dim); }
 
-// One head's keys and values in one page.
-INLINE Bf16* head_in_page(const Cache& cache, int page, int layer, int head) {
-  auto* start = reinterpret_cast<Bf16*>(cache.data + page * cache.page_stride);
-  return start + (layer * cache.heads + head) * head_elements(cache);
-}
+// A sheet as the pool holds it. A latent cache stores no values. An fp8 one has the sheet's first
+// half in its odd bytes and the second half in its even bytes.
+class Stored {
+ public:
+  INLINE Stored(const Cache& cache, int page, int layer, int head)
+      : cache_(cache),
+        size_(kPage * (cache.key_dim + (cache.latent ? 0 : cache.value_dim))),
+        data_(cache.data + page * cache.page_stride + (layer * cache.heads + head) * bytes()) {}
+
+  INLINE size_t bytes() const { return size_ * (cache_.fp8 ? sizeof(Fp8) : sizeof(Bf16)); }
+  INLINE Bf16* sheet() const { return reinterpret_cast<Bf16*>(data_); }
+
+  INLINE void set(int index, float value) const {
+    if (cache_.fp8)
+      code(index) = to_fp8(value);
+    else
+      sheet()[index] = to_bf16(value);
+  }
+  Bf16 get(int index) const { return cache_.fp8 ? to_bf16(to_float(code(index))) : sheet()[index]; }
+
+  // May write up to a vector past the sheet's end.
+  void expand(Bf16* to) const {
+    if (!cache_.fp8) __builtin_memcpy(to, data_, bytes());
+    for (int half = 0; cache_.fp8 && half < 2; ++half) {
+      for (int at = 0; at < size_; at += sizeof(Words)) {
+        Words high, low;
+        expand_e4m3(load<Words>(data_ + at), high, low);
+        store(to + (half * size_ + at) / 2, half ? low : high);
+      }
+    }
+    // Two dims of two slots lie together among both the keys and the values, in another order.
+    for (int dim = 0; cache_.latent && dim < cache_.value_dim; dim += 2) {
+      UNROLLED (pair, kPage / 2) {
+        const uint64_t four = load<uint64_t>(to + key_index(2 * pair, dim));
+        const uint64_t swap = (four ^ four >> 16) & 0xFFFF0000;
+        store(to + value_index(cache_, 2 * pair, dim), four ^ swap ^ swap << 16);
+      }
+    }
+  }
+
+ private:
+  INLINE Fp8& code(int index) const {
+    return reinterpret_cast<Fp8*>(data_)[index < size_ / 2 ? 2 * index + 1 : 2 * index - size_];
+  }
+
+  const Cache cache_;
+  const int size_;
+  std::byte* const data_;
+};
 
 inline void rotate(float* head, int dim, const float* angles, int count, bool interleaved) {
   float* x = head + dim - 2 * count;
@@ -36,7 +80,7 @@ inline void rotate(float* head, int dim, const float* angles, int count, bool in
 }
 
 inline void rotate_and_store(const Attention& op, const Context& context, int row) {
-  const Cache& cache = context.cache;
+  const Cache cache = context.cache;
   const Sequence& sequence = context.batch.sequences[context.batch.owners[row]];
   const int index = sequence.start + row - sequence.first_row, slot = index % kPage;
   const int dim = cache.key_dim, count = op.angles.width / 2;
@@ -44,15 +88,16 @@ inline void rotate_and_store(const Attention& op, const Context& context, int ro
     rotate(op.q[row] + head * dim, dim, op.angles[row], count, op.interleaved);
   for (int head = 0; head < cache.heads; ++head) {
     float* key = op.k[row] + head * dim;
-    const float* value = op.v[row] + head * cache.value_dim;
     rotate(key, dim, op.angles[row], count, op.interleaved);
-    Bf16* to = head_in_page(cache, sequence.pages[index / kPage], op.layer, head);
-    for (int d = 0; d < dim; ++d) to[key_index(slot, d)] = to_bf16(key[d]);
-    for (int d = 0; d < cache.value_dim; ++d) to[value_index(cache, slot, d)] = to_bf16(value[d]);
+    const Stored to(cache, sequence.pages[index / kPage], op.layer, head);
+    for (int d = 0; d < dim; ++d) to.set(key_index(slot, d), key[d]);
+    if (cache.latent) continue;
+    const float* value = op.v[row] + head * cache.value_dim;
+    for (int d = 0; d < cache.value_dim; ++d) to.set(value_index(cache, slot, d), value[d]);
   }
 }
 
-// One head's pages for a block of positions. Entries past the end repeat the last page.
+// One head's sheets for a block of positions. Entries past the end repeat the last.
 struct Block {
   const Bf16* pages[kBlockPages];
 
@@ -60,7 +105,20 @@ struct Block {
     const int last = (end - 1) / kPage;
     for (int i = 0; i < kBlockPages; ++i) {
       const int page = sequence.pages[lesser(block * kBlockPages + i, last)];
-      pages[i] = head_in_page(cache, page, layer, head);
+      pages[i] = Stored(cache, page, layer, head).sheet();
+    }
+  }
+
+  // For a pool that does not hold plain sheets. Fetches the next block's pages meanwhile.
+  void expand(const Cache& cache, const Sequence& sequence, int layer, int head, int block, int end,
+              const Block& next, Bf16* copies) {
+    const int used = lesser(kBlockPages, ceil_div(end, kPage) - block * kBlockPages);
+    for (int i = 0; i < kBlockPages; ++i) {
+      pages[i] = copies + lesser(i, used - 1) * sheet_size(cache);
+      if (i >= used) continue;
+      const Stored from(cache, sequence.pages[block * kBlockPages + i], layer, head);
+      for (size_t at = 0; at < from.bytes(); at += 64) prefetch(next.pages[i] + at / sizeof(Bf16));
+      from.expand(copies + i * sheet_size(cache));
     }
   }
 };
@@ -76,16 +134,19 @@ inline void gather_path(const Context& context, int layer, int head, int row, in
     const int position = batch.positions[row], index = sequence.start + row - sequence.first_row;
     if (position / kKeyBlock != block) continue;
     const int page = position % kKeyBlock / kPage, slot = position % kPage;
-    Bf16* copy = copies + page * head_elements(cache);
+    Bf16* copy = copies + page * sheet_size(cache);
     if (view.pages[page] != copy) {
-      __builtin_memcpy(copy, view.pages[page], head_elements(cache) * sizeof(Bf16));
+      __builtin_memcpy(copy, view.pages[page], sheet_size(cache) * sizeof(Bf16));
       view.pages[page] = copy;
     }
-    const Bf16* from = head_in_page(cache, sequence.pages[index / kPage], layer, head);
+    const Stored from(cache, sequence.pages[index / kPage], layer, head);
     for (int d = 0; d < cache.key_dim; ++d)
-      copy[key_index(slot, d)] = from[key_index(index % kPage, d)];
-    for (int d = 0; d < cache.value_dim; ++d)
-      copy[value_index(cache, slot, d)] = from[value_index(cache, index % kPage, d)];
+      copy[key_index(slot, d)] = from.get(key_index(index % kPage, d));
+    for (int d = 0; d < cache.value_dim; ++d) {
+      const int at =
+          cache.latent ? key_index(index % kPage, d) : value_index(cache, index % kPage, d);
+      copy[value_index(cache, slot, d)] = from.get(at);
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 // Kernels use no template or inline function of the standard library: the linker would keep one
 // set's copy of it for all the sets.
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "sample.h"
@@ -16,6 +17,8 @@ constinit const Kernels kKernels = {
     .norm = {norm, nullptr},
     .select = {select, nullptr},
     .linear = {linear, linear_needs},
+    .head_linear = {head_linear, head_linear_needs},
+    .experts = {experts, experts_needs},
     .attention = {attention, attention_needs},
     .sample = {sample, sample_needs},
 };

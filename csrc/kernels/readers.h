@@ -1,57 +1,153 @@
 // A reader for each weight format. It walks one panel, a block of inputs at a time, and hands
 // V vectors of weights to `use(input, weights)`. `lane` is the first of the panel's rows to read.
+// A quantized format's reader is told of each new group first.
 #pragma once
 
+#include "inputs.h"
 #include "matrix.h"
-#include "vec.h"
 
 namespace ferrule::FERRULE_ISA {
 
-struct Bf16Reader {
-  using Input = Operand;
+struct Cursor {
   const std::byte* at;
+
+  INLINE Cursor(const Matrix& matrix, int panel) : at(matrix.data + panel * matrix.panel_bytes) {}
+
+  // One word from each of V vectors of rows.
+  template <int V>
+  INLINE void next_words(int lane, Words (&w)[V]) {
+    UNROLLED (v, V) w[v] = load<Words>(at + 4 * (lane + v * kLanes));
+    at += 4 * kPanel;
+  }
+};
+
+struct Bf16Reader : Cursor {
+  using Span = FloatSpan<Operand>;
+  using Cursor::Cursor;
 
   template <int V, class Use>
   INLINE void block(int lane, const Use& use) {
-    for (int k = 0; k < kBlock; k += 2, at += 4 * kPanel) {
+    for (int k = 0; k < kBlock; k += 2) {
       Words w[V];
-      UNROLLED (v, V) w[v] = load<Words>(at + 4 * (lane + v * kLanes));
+      next_words(lane, w);
       use(k, w);
     }
   }
 };
 
 template <class Element>
-struct FloatReader {
-  using Input = float;
-  const std::byte* at;
+struct FloatReader : Cursor {
+  using Span = FloatSpan<float>;
+  using Cursor::Cursor;
 
   template <int V, class Use>
   INLINE void block(int lane, const Use& use) {
     for (int k = 0; k < kBlock; ++k, at += sizeof(Element) * kPanel) {
       Vec w[V];
-      UNROLLED (v, V) {
-        const auto* from = reinterpret_cast<const Element*>(at) + lane + v * kLanes;
-        if constexpr (sizeof(Element) == 2)
-          w[v] = widen(from);
-        else
-          w[v] = load(from);
-      }
+      UNROLLED (v, V) w[v] = widen(reinterpret_cast<const Element*>(at) + lane + v * kLanes);
       use(k, w);
     }
   }
 };
 
-// Calls body.operator()<Reader>() with the format's reader.
+template <class Scale>
+struct GroupCursor : Cursor {
+  using Cursor::Cursor;
+  const Scale* scales = nullptr;
+
+  INLINE void group() {
+    scales = reinterpret_cast<const Scale*>(at);
+    at += sizeof(Scale) * kPanel;
+  }
+  INLINE Vec scale(int lane) const { return widen(scales + lane); }
+};
+
+struct E4m3Reader : GroupCursor<float> {
+  using Span = FloatSpan<Operand>;
+  using GroupCursor::GroupCursor;
+
+  template <int V, class Use>
+  INLINE void block(int lane, const Use& use) {
+    for (int k = 0; k < kBlock; k += 4) {
+      Words first[V], second[V];
+      next_words(lane, first);
+      UNROLLED (v, V) expand_e4m3(first[v], first[v], second[v]);
+      use(k, first);
+      use(k + 2, second);
+    }
+  }
+};
+
+struct Int8Reader : GroupCursor<Fp16> {
+  static constexpr bool kSmall = false;
+  using Span = IntSpan<kInt8Offset>;
+  using GroupCursor::GroupCursor;
+
+  template <int V, class Use>
+  INLINE void block(int lane, const Use& use) {
+    UNROLLED (i, kBlock / 4) {
+      Words w[V];
+      next_words(lane, w);
+      UNROLLED (v, V) w[v] ^= kInt8Offset * 0x01010101u;
+      use(4 * i, w);
+    }
+  }
+};
+
+template <bool kZeros>
+struct NibbleReader : GroupCursor<Fp16> {
+  static constexpr bool kSmall = true;
+  using Span = IntSpan<kNibbleOffset>;
+  const Bytes table;
+
+  INLINE NibbleReader(const Matrix& matrix, int panel)
+      : GroupCursor(matrix, panel), table(load_table(matrix.table)) {}
+
+  INLINE void group() {
+    GroupCursor::group();
+    if constexpr (kZeros) at += 2 * kPanel;
+  }
+
+  template <int V, class Use>
+  INLINE void block(int lane, const Use& use) {
+    Bytes zeros[V] = {};
+    if constexpr (kZeros) {
+      UNROLLED (v, V) {
+        const auto points = load<NarrowHalves>(scales + kPanel + lane + v * kLanes);
+        zeros[v] = bits_as<Bytes>(__builtin_convertvector(points, Words) * 0x01010101u);
+      }
+    }
+    UNROLLED (i, kBlock / 8) {
+      Words both[V], w[V];
+      next_words(lane, both);
+      UNROLLED (half, 2) {
+        UNROLLED (v, V) {
+          const Bytes nibbles = bits_as<Bytes>(both[v] >> 4 * half & 0x0F0F0F0F);
+          w[v] = bits_as<Words>(look_up(table, nibbles) - zeros[v]);
+        }
+        use(8 * i + 4 * half, w);
+      }
+    }
+  }
+};
+
+// Calls body.operator()<Reader>() with the matrix's reader.
 template <class Body>
-INLINE void with_reader(Format format, const Body& body) {
-  switch (format) {
+INLINE void with_reader(const Matrix& matrix, const Body& body) {
+  switch (matrix.format) {
     case Format::kBf16:
       return body.template operator()<Bf16Reader>();
     case Format::kFp16:
       return body.template operator()<FloatReader<Fp16>>();
     case Format::kFp32:
       return body.template operator()<FloatReader<float>>();
+    case Format::kE4m3:
+      return body.template operator()<E4m3Reader>();
+    case Format::kInt8:
+      return body.template operator()<Int8Reader>();
+    case Format::kNibble:
+      if (matrix.has_zeros) return body.template operator()<NibbleReader<true>>();
+      return body.template operator()<NibbleReader<false>>();
   }
 }
 

@@ -37,12 +37,17 @@ class Carver {
   size_t bytes_ = 0;
 };
 
-// Calls body(row) for each row. A few rows are not worth a barrier, and stay on this thread.
+// Calls body(row), or body(row, thread), for each row. A few rows are not worth a barrier.
 template <class Body>
 void for_rows(const Context& context, int rows, const Body& body) {
   constexpr int kRun = 8;
-  context.pool->run(ceil_div(rows, kRun), [&](int task, int) {
-    for (int row = task * kRun; row < lesser(rows, (task + 1) * kRun); ++row) body(row);
+  context.pool->run(ceil_div(rows, kRun), [&](int task, int thread) {
+    for (int row = task * kRun; row < lesser(rows, (task + 1) * kRun); ++row) {
+      if constexpr (requires { body(row); })
+        body(row);
+      else
+        body(row, thread);
+    }
   });
 }
 

@@ -1,4 +1,4 @@
-// The vector types. Only this file knows the instruction set.
+// The vector types. With bytes.h, this is all that knows the instruction set.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@
 #include <arm_neon.h>
 #endif
 
-#define INLINE [[gnu::always_inline]] inline
+#define INLINE __attribute__((always_inline)) inline
 #define INLINE_LAMBDA __attribute__((always_inline))
 // A loop that must vanish, so that the arrays it indexes can live in registers.
 #define UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); ++i)
@@ -101,6 +101,7 @@ INLINE float max_of(Vec v) {
   return reduce(v, [](Vec a, Vec b) INLINE_LAMBDA { return max(a, b); });
 }
 
+INLINE Vec widen(const float* from) { return load(from); }
 INLINE Vec widen(const Fp16* from) {
 #if defined(__AVX512F__)
   return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(from));

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -17,6 +18,8 @@ class Shape:
     rotary: int = 32
     window: int = 0
     interleaved: bool = False
+    latent: bool = False
+    fp8: bool = False
 
     @property
     def widths(self):
@@ -31,7 +34,8 @@ class Shape:
         return (100.0 ** -np.linspace(0, 1, self.rotary // 2)).astype(np.float32)
 
     def split(self, qkv):
-        return np.hsplit(qkv, np.cumsum(self.widths[:2]))
+        q, k, v = np.hsplit(qkv, np.cumsum(self.widths[:2]))
+        return q, k, k[:, : self.value_dim] if self.latent else v
 
     def draw(self, rows, seed=0):
         return np.random.default_rng(seed).normal(size=(rows, sum(self.widths))).astype(np.float32)
@@ -44,6 +48,9 @@ SHAPES = [
     Shape(heads=53, kv_heads=1, key_dim=16, value_dim=16, rotary=16),
     Shape(window=41),
     Shape(heads=2, window=300),
+    Shape(kv_heads=1, key_dim=42, value_dim=34, rotary=8, interleaved=True, latent=True),
+    Shape(kv_heads=1, key_dim=42, value_dim=34, rotary=8, latent=True, fp8=True),
+    Shape(key_dim=34, value_dim=19, fp8=True),
 ]
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=lambda s: str(SHAPES.index(s)))
 
@@ -51,14 +58,19 @@ every_shape = pytest.mark.parametrize("shape", SHAPES, ids=lambda s: str(SHAPES.
 class Layer(Rig):
     def __init__(self, kernels, shape, threads=2):
         cache = (2, shape.kv_heads, shape.key_dim, shape.value_dim)
-        super().__init__(kernels, rows=640, threads=threads, cache=cache)
+        super().__init__(
+            kernels, rows=640, threads=threads, cache=cache, latent=shape.latent, fp8=shape.fp8
+        )
         self.qkv = self.buffer(sum(shape.widths))
         self.out = self.buffer(shape.heads * shape.value_dim)
         angles = self.buffer(shape.rotary)
         self.machine.angles(angles, shape.frequencies, 1.0)
+        q, k, v = shape.split(self.qkv)
         self.machine.attention(
             self.out,
-            *shape.split(self.qkv),
+            q,
+            k,
+            None if shape.latent else v,
             angles,
             layer=1,
             heads=shape.heads,
@@ -91,6 +103,8 @@ def reference(shape, qkv):
         a, b = (x[..., ::2], x[..., 1::2]) if shape.interleaved else (x[..., :half], x[..., half:])
         turned = (a + 1j * b) * turn
         a[:], b[:] = turned.real, turned.imag
+    if shape.fp8:
+        k, v = (x.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).astype(float) for x in (k, v))
     k, v = (x.repeat(shape.heads // shape.kv_heads, axis=1).transpose(1, 0, 2) for x in (k, v))
     scores = q.transpose(1, 0, 2) @ k.mT * shape.key_dim**-0.5
     back = np.arange(rows)[:, None] - np.arange(rows)
@@ -165,3 +179,15 @@ def test_sequences_in_one_step_do_not_see_each_other(kernels):
     together = layer.feed(np.vstack(inputs), *runs)
 
     assert np.array_equal(together, np.vstack([Layer(kernels, shape).chain(x) for x in inputs]))
+
+
+@every_kernel_set
+def test_an_fp8_cache_rounds_to_the_nearest_and_saturates(kernels):
+    exact = np.arange(127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    sizes = np.concatenate([exact, (exact[1:] + exact[:-1]) / 2, exact * 1.01, [1e9, np.inf]])
+    values = np.concatenate([sizes, -sizes]).astype(np.float32)
+    shape = Shape(heads=1, kv_heads=1, value_dim=len(values), fp8=True)
+
+    out = Layer(kernels, shape).chain(np.concatenate([np.zeros(64), values])[None])
+
+    assert np.array_equal(out[0], values.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn))

@@ -7,15 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backends.cpu import _native
+from ferrule.backends.cpu.packing import pack
 from ferrule.backends.progress import loading
 from ferrule.core.plan import Plan
 from ferrule.core.program import (
     Angles,
     Attention,
     Embed,
+    Experts,
+    ExpertWeights,
+    HeadLinear,
+    HeadWeights,
     Linear,
     Norm,
     Program,
+    Routing,
     Select,
     Value,
     Weight,
@@ -41,17 +47,28 @@ def lower(
     def rows(value: Value) -> NDArray[np.float32]:
         return buffers[value.buffer][:, value.offset : value.offset + value.width]
 
+    def picks(value: Value) -> NDArray[np.float32]:
+        """The same memory, with a row for each head."""
+        flat = buffers[value.buffer].reshape(-1)[: plan.step_rows * value.width]
+        return flat.reshape(-1, value.head_dim)
+
     @cache
     def packed(weight: Weight, gated: bool) -> _native.Weight:
-        matrix = checkpoint.matrix(weight)
-        parts = [part.view(np.uint8) for part in matrix.parts]
-        return device.pack(_native.Format[program.dtype], weight.columns, parts, matrix.bias, gated)
+        return pack(device, checkpoint.matrix(weight), gated)
+
+    def each_packed(
+        weights: ExpertWeights | HeadWeights, gated: bool = False
+    ) -> list[_native.Weight]:
+        return [pack(device, matrix, gated) for matrix in checkpoint.matrices(weights)]
 
     kv, logits = plan.kv, rows(program.logits)
     limits = _native.Limits(
         plan.seats, plan.step_rows, plan.logit_rows, plan.context_length, plan.pages
     )
-    shape = _native.Cache(kv.layers, kv.heads, kv.key_dim, kv.value_dim)
+    value_dim = program.attentions[0].out.head_dim
+    shape = _native.Cache(
+        kv.layers, kv.heads, kv.key_dim, value_dim, not kv.value_dim, kv.element == "fp8_e4m3"
+    )
     m = _native.Machine(
         device, kernels, limits, shape, logits, plan.vocab.tokenizer_size, heartbeat
     )
@@ -70,8 +87,25 @@ def lower(
                 activation = _native.Activation[op.gate or "silu"]
                 on_logit_rows = program.buffers[op.out.buffer].logit_rows
                 m.linear(out, rows(op.x), weight, activation, op.scale, on_logit_rows)
+            case HeadLinear():
+                m.head_linear(out, rows(op.x), each_packed(op.weights), op.kept)
+            case Experts():
+                m.experts(
+                    out,
+                    rows(op.x),
+                    rows(op.logits),
+                    rows(op.shared) if op.shared else None,
+                    picks(op.inner),
+                    picks(op.results),
+                    native_routing(op.routing),
+                    checkpoint.vector(op.bias) if op.bias else None,
+                    each_packed(op.gate_up, gated=True),
+                    each_packed(op.down),
+                    _native.Activation[op.activation],
+                )
             case Attention():
-                q, k, v, angles = map(rows, (op.q, op.k, op.v, op.angles))
+                q, k, angles = map(rows, (op.q, op.k, op.angles))
+                v = rows(op.v) if op.v else None
                 m.attention(
                     out, q, k, v, angles, op.layer, op.q.heads, op.scale, op.window, op.interleaved
                 )
@@ -80,6 +114,13 @@ def lower(
             case _:
                 assert_never(op)
     return m
+
+
+def native_routing(r: Routing) -> _native.Routing:
+    sigmoid = r.score == "sigmoid"
+    return _native.Routing(
+        r.top_k, sigmoid, r.normalize, r.scale, r.groups, r.kept_groups, r.group_best
+    )
 
 
 def _buffer(rows: int, width: int) -> NDArray[np.float32]:

@@ -1,0 +1,136 @@
+// Matrix products, several at a time, spread over the threads.
+#pragma once
+
+#include "maths.h"
+#include "panel.h"
+
+namespace ferrule::FERRULE_ISA {
+
+// out[out_rows[i]] = weight times x[x_rows[i]] for i below `rows`. Null lists are 0, 1, 2, ...
+struct Product {
+  const Matrix* weight;
+  Rows out, x;
+  int rows;
+  Activation activation = Activation::kSilu;
+  float scale = 1;
+  const int32_t *out_rows = nullptr, *x_rows = nullptr;
+
+  // Set by multiply. A band of rows stays in the core's cache while every panel passes by.
+  std::byte* packed = nullptr;
+  int band = 0, first_tile = 0, first_task = 0;
+};
+
+// Scratch for so many rows in all. A tile may have a spare row, and the matrix unit reads past it.
+inline size_t packed_bytes(size_t rows, size_t products, int columns) {
+  return (rows + products) * round_up(columns, kSpan) * sizeof(float) + 64 * products + 4096;
+}
+
+INLINE Vec activate(Vec x, Activation activation) {
+  if (activation == Activation::kSilu) return x * sigmoid(x);
+  return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f)));
+}
+
+// Applies the factors, the bias, and the gate or the scale, and writes a tile's outputs.
+inline void finish_tile(const Product& product, int panel, int first, int rows, Sums sums) {
+  const Matrix& weight = *product.weight;
+  const int width = kPanel >> weight.gated;
+  for (int r = 0; r < rows; ++r) {
+    float* out = product.out[product.out_rows ? product.out_rows[first + r] : first + r];
+    const auto value = [&](int lane) INLINE_LAMBDA {
+      Vec sum = load(sums[r] + lane);
+      if (weight.factors) sum *= load(weight.factors + panel * kPanel + lane);
+      return weight.bias ? sum + load(weight.bias + panel * kPanel + lane) : sum;
+    };
+    for (int lane = 0, at = panel * width; lane < width; lane += kLanes, at += kLanes) {
+      const Vec v = weight.gated ? activate(value(lane), product.activation) * value(width + lane)
+                                 : value(lane) * product.scale;
+      store_some(out + at, weight.rows - at, v);
+    }
+  }
+}
+
+template <class Reader>
+INLINE typename Reader::Span* tile_inputs(const Product& product, size_t row) {
+  return reinterpret_cast<typename Reader::Span*>(product.packed) +
+         row * product.weight->depth / kSpan;
+}
+
+template <class Reader>
+void pack_tile(const Product& product, int tile) {
+  const int first = tile * Unit<Reader>::kRows,
+            rows = lesser(Unit<Reader>::kRows, product.rows - first);
+  const int height = Unit<Reader>::height(rows);
+  for (int r = 0; r < height; ++r) {
+    const int row = first + lesser(r, rows - 1);
+    const float* x = product.x[product.x_rows ? product.x_rows[row] : row];
+    pack_row(x, *product.weight, tile_inputs<Reader>(product, first) + r, height);
+  }
+}
+
+template <class Reader>
+void band_times_panel(const Product& product, int band, int panel) {
+  constexpr int kRows = Unit<Reader>::kRows;
+  const Matrix& weight = *product.weight;
+  const int first = band * product.band, count = lesser(product.band, product.rows - first);
+  // One pass over the panel is bound by memory, and fetches just ahead of itself. Several passes
+  // share the fetching of the next panel among them.
+  const size_t passes = ceil_div(count, kRows) * Unit<Reader>::passes(lesser(count, kRows));
+  Ahead ahead{Reader(weight, panel).at + (passes == 1 ? 4096 : weight.panel_bytes),
+              static_cast<int>(ceil_div(weight.panel_bytes / 64, passes * weight.depth / kBlock))};
+  const Unit<Reader> unit;
+  for (int row = first; row < first + count; row += kRows) {
+    const int rows = lesser(kRows, first + count - row);
+    alignas(64) float sums[kRows][kPanel];
+    unit.multiply(weight, panel, tile_inputs<Reader>(product, row), rows, ahead, sums);
+    finish_tile(product, panel, row, rows, sums);
+  }
+}
+
+// The last product whose `first` is at most the index.
+INLINE const Product& product_at(const Product* products, int count, int Product::* first,
+                                 int index) {
+  while (count > 1) {
+    const int half = count / 2;
+    if (products[half].*first <= index)
+      products += half, count -= half;
+    else
+      count = half;
+  }
+  return *products;
+}
+
+inline void multiply(Product* products, int count, Carver scratch, const Context& context) {
+  constexpr size_t kBandBytes = 384 << 10;
+  int tiles = 0, tasks = 0, rows = 0;
+  for (Product* p = products; p < products + count; ++p) {
+    with_reader(*p->weight, [&]<class Reader>() {
+      constexpr int kRows = Unit<Reader>::kRows;
+      const size_t row_bytes = p->weight->depth / kSpan * sizeof(typename Reader::Span);
+      const int own = ceil_div(p->rows, kRows),
+                fit = static_cast<int>(kBandBytes / (kRows * row_bytes));
+      const int bands = ceil_div(own, greater(fit, ceil_div(48, kRows)));
+      p->packed = scratch.take<std::byte>((p->rows + 1) * row_bytes);
+      p->band = bands ? ceil_div(own, bands) * kRows : kRows;
+      p->first_tile = tiles;
+      p->first_task = tasks;
+      tiles += own;
+      tasks += ceil_div(p->rows, p->band) * p->weight->panels;
+      rows += p->rows;
+    });
+  }
+  const int together = rows <= 16 ? greater(tiles, 1) : 1;  // too little to be worth a barrier
+  context.pool->run(tiles / together, [&](int task, int) {
+    for (int tile = task; tile < task + together; ++tile) {
+      const Product& p = product_at(products, count, &Product::first_tile, tile);
+      with_reader(*p.weight, [&]<class Reader>() { pack_tile<Reader>(p, tile - p.first_tile); });
+    }
+  });
+  context.pool->run(tasks, [&](int task, int) {
+    const Product& p = product_at(products, count, &Product::first_task, task);
+    const int own = task - p.first_task, panels = p.weight->panels;
+    with_reader(*p.weight,
+                [&]<class Reader>() { band_times_panel<Reader>(p, own / panels, own % panels); });
+  });
+}
+
+}  // namespace ferrule::FERRULE_ISA

@@ -1,0 +1,108 @@
+"""Products with quantized weights against their expansion in float64, on every kernel set."""
+
+import numpy as np
+import pytest
+
+from ferrule.backends.cpu import _native
+from ferrule.backends.cpu.packing import pack
+from ferrule.weights.forms import CODE_BITS, Matrix, Quantized
+from tests.backends.cpu.rig import Rig, every_kernel_set, run
+
+FORMS = {
+    "fp8 blocks": {"code": "e4m3", "group": 128},
+    "fp8 channels": {"code": "e4m3", "group": 4096},
+    "int8": {"code": "int8", "group": 32},
+    "int8 channels": {"code": "int8", "group": 208},
+    "nvfp4": {"code": "e2m1", "group": 16},
+    "int4": {"code": "int4", "group": 48},
+    "awq": {"code": "int4", "group": 64, "zeros": True},
+    "gptq": {"code": "int4", "group": 32, "zeros": True, "order": True},
+}
+every_form = pytest.mark.parametrize("form", FORMS)
+
+
+def random_weight(rows, columns, code, group, zeros=False, order=False):
+    rng = np.random.default_rng(0)
+    codes = rng.integers(256, size=(rows, -(-columns * CODE_BITS[code] // 8)), dtype=np.uint8)
+    if code == "e4m3":
+        codes[codes & 0x7F == 0x7F] = 0
+    shape = rows, -(-columns // group)
+    return Quantized(
+        code,
+        columns,
+        codes,
+        group,
+        rng.uniform(-2, 2, shape).astype(np.float32 if code == "e4m3" else np.float16),
+        rng.uniform(0.5, 2, rows).astype(np.float32),
+        rng.integers(17, size=shape, dtype=np.uint8) if zeros else None,
+        rng.permutation(columns).astype(np.int32) if order else None,
+    )
+
+
+def multiply(kernels, x, weight, threads=2):
+    rig = Rig(kernels, rows=len(x), threads=threads)
+    out = rig.buffer(len(weight.codes))
+    rig.machine.linear(out, x.astype(np.float32), pack(rig.device, Matrix([weight])))
+    rig.run_rows(len(x))
+    return out
+
+
+@every_kernel_set
+@every_form
+def test_each_weight_is_read_exactly(kernels, form):
+    weight = random_weight(45, 203, **FORMS[form])
+
+    np.testing.assert_allclose(multiply(kernels, np.eye(203), weight).T, weight.expand(), rtol=1e-6)
+
+
+@every_kernel_set
+@every_form
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 33, 40), (41, 70, 333)], ids=str)
+def test_a_product_matches_numpy(kernels, form, shape):
+    weight = random_weight(*shape[1:], **FORMS[form])
+    x = np.random.default_rng(1).normal(size=(shape[0], shape[2]))
+    expected = x @ weight.expand().astype(np.float64).T
+
+    error = multiply(kernels, x, weight) - expected
+
+    # Inputs are rounded to 8 bits.
+    assert np.linalg.norm(error) <= 0.01 * np.linalg.norm(expected)
+
+
+@every_kernel_set
+@pytest.mark.parametrize("code", [-128, 127])
+def test_the_largest_integers_do_not_saturate(kernels, code):
+    codes = np.full((1, 64), code, np.int8).view(np.uint8)
+    weight = Quantized("int8", 64, codes, 32, np.ones((1, 2), "f2"), np.ones(1, "f4"))
+
+    out = multiply(kernels, np.repeat([[1], [-1]], 64, axis=1), weight)
+
+    np.testing.assert_allclose(out, [[64 * code], [-64 * code]], rtol=1e-6)
+
+
+@every_kernel_set
+@every_form
+def test_a_row_has_the_same_bits_in_any_batch(kernels, form):
+    weight = random_weight(70, 300, **FORMS[form])
+    x = np.random.default_rng(2).normal(size=(80, 300))
+    x[0, 7], x[1, 299], x[2] = np.nan, np.inf, 0
+
+    together = multiply(kernels, x, weight, threads=3)
+
+    assert not np.isfinite(together[:2]).any()
+    assert not together[2].any()
+    for count in [*range(1, 15), 17, 33]:
+        assert np.array_equal(multiply(kernels, x[-count:], weight, 1), together[-count:])
+
+
+@every_form
+def test_an_embedding_reads_a_quantized_table(form):
+    table = random_weight(40, 203, **FORMS[form])
+    rig = Rig("portable", rows=40, vocab=40)
+    out = rig.buffer(203)
+
+    rig.machine.embed(out, pack(rig.device, Matrix([table])), 1.0)
+    rig.machine.admit(0, _native.Admission(range(40), 40))
+    rig.step(run(40, range(3)))
+
+    np.testing.assert_allclose(out, table.expand(), rtol=1e-6)
