@@ -18,7 +18,7 @@ from ferrule.core.settings import FLAGS, Settings
         "--model=m --mem-frac .5",
         "--model_path m --mem_fraction_static 5e-1",
         "--model-p m --mem-fraction 0.9 --mem-fraction-static 0.5",
-        "m --mem-fraction 0.5 --tp 1 --dp=1 --ep 1 --device cpu --kv-cache-dtype bf16 --nnodes 1",
+        "m --mem-fraction 0.5 --tp 1 --dp=1 --ep 1 --device auto --kv-cache-dtype bf16 --nnodes 1",
     ],
 )
 def test_every_spelling_gives_the_same_settings(run, line):
@@ -83,7 +83,7 @@ def test_every_ignored_flag_is_accepted_and_every_refused_one_is_named(run):
     [
         ("", "No model is given"),
         ("m --tensor-parallel-size=4", "--tp-size '4' needs tensor parallelism"),
-        ("m --kv-cache-dtype fp8_e4m3", "use auto, bf16 or bfloat16"),
+        ("m --kv-cache-dtype fp8_e5m2", "auto or fp8_e4m3"),
         ("m --disable-raddix-cache", "did you mean --disable-radix-cache?"),
         ("m --zzzzzz", "There is no flag '--zzzzzz'; see --help."),
         ("m --ssl", "could be --ssl-certfile or --ssl-keyfile."),
@@ -120,7 +120,7 @@ def test_sglangs_variables_are_logged_or_refused(run, refusal, monkeypatch):
 
     assert [line.partition("] ")[2] for line in run("serve m").lines] == [
         "Ignoring SGLANG_OTHER: Ferrule does not read it.",
-        "Ignoring SGL_ENABLE_JIT_DEEPGEMM: it tunes GPUs, and the model runs on the CPU.",
+        "Ignoring SGL_ENABLE_JIT_DEEPGEMM: the GPU kernels have no such control.",
     ]
     monkeypatch.setenv("SGLANG_USE_MODELSCOPE", "true")
     assert "SGLANG_USE_MODELSCOPE needs" in refusal("serve m")

@@ -17,6 +17,7 @@ from ferrule.core.errors import StartError
 from ferrule.core.flags import Flag, as_text, dashed, either, is_off, quoted, resolve
 from ferrule.core.sglang_flags import (
     IGNORED_VARIABLES,
+    OTHER_ATTENTION_BACKENDS,
     REFUSED_VARIABLES,
     SGLANG_FLAGS,
     VARIABLE_PREFIXES,
@@ -25,9 +26,14 @@ from ferrule.core.sglang_flags import (
 logger = logging.getLogger("ferrule")
 
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+Quantization = Literal[
+    "auto", "fp8", "mxfp4", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "modelopt",
+    "modelopt_fp8", "modelopt_fp4", "compressed-tensors", "w8a8_fp8", "w8a8_int8",
+]  # fmt: skip
 
 _model = partial(Flag, "The model")
 _scheduling = partial(Flag, "Memory and scheduling")
+_gpus = partial(Flag, "GPUs")
 _requests = partial(Flag, "Requests")
 _http = partial(Flag, "HTTP")
 _logs = partial(Flag, "Logs")
@@ -48,12 +54,13 @@ class Settings(Struct, frozen=True, kw_only=True):
         str | None, _model("Where downloads go, if not to the Hub's cache.", form="path")
     ] = None
     load_format: Annotated[
-        Literal["auto", "dummy"],
+        Literal["auto", "pt", "dummy"],
         _model(
-            "auto reads safetensors; dummy makes random weights.",
+            "auto reads safetensors, or else PyTorch's .bin or .pt files; pt prefers those; "
+            "dummy makes random weights.",
             synonyms={"safetensors": "auto"},
             tuning_values=("fastsafetensors", "runai_streamer", "layered"),
-            in_sglang="Also reads pt, gguf and other formats.",
+            in_sglang="Also reads gguf and other formats.",
         ),
     ] = "auto"
     dtype: Annotated[
@@ -61,6 +68,27 @@ class Settings(Struct, frozen=True, kw_only=True):
         _model(
             "The type of the weights; auto follows the checkpoint.",
             synonyms={"half": "float16", "float": "float32"},
+        ),
+    ] = "auto"
+    quantization: Annotated[
+        Quantization,
+        _model(
+            "fp8 and mxfp4 quantize a float checkpoint at load. A quantized one needs no flag, "
+            "and any that is given must name its format.",
+            synonyms={
+                "none": "auto",
+                "unquant": "auto",
+                "compressed_tensors": "compressed-tensors",
+            },
+            in_sglang="Has more formats, and quantizes to fp8 without blocks.",
+        ),
+    ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8_e4m3"],
+        _model(
+            "fp8_e4m3 halves the KV cache; values past 448 saturate. auto is 16 bits.",
+            synonyms={"bf16": "auto", "bfloat16": "auto", "fp8": "fp8_e4m3"},
+            in_sglang="Also has fp8_e5m2, and applies a checkpoint's KV scales.",
         ),
     ] = "auto"
     context_length: Annotated[
@@ -140,6 +168,53 @@ class Settings(Struct, frozen=True, kw_only=True):
             in_sglang="Times a whole step, and ends the server.",
         ),
     ] = 300.0
+
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"],
+        _gpus(
+            "Where the model runs; auto takes a GPU if there is one. cuda also means ROCm.",
+            in_sglang="Also runs on xpu, hpu and npu.",
+        ),
+    ] = "auto"
+    executor: Annotated[
+        Literal["auto", "native", "torch"],
+        _gpus(
+            "What runs the model: native on a CPU, torch on a GPU. torch on a CPU is for tests.",
+            in_sglang="Has no such flag.",
+        ),
+    ] = "auto"
+    base_gpu_id: Annotated[int, _gpus("The number of the GPU to use.", low=0)] = 0
+    attention_backend: Annotated[
+        Literal["auto", "triton", "flashinfer", "torch_native"],
+        _gpus(
+            "The attention kernels; auto is triton.",
+            tuning_values=OTHER_ATTENTION_BACKENDS,
+            in_sglang="Has more, and picks one by the GPU.",
+        ),
+    ] = "auto"
+    cuda_graph_max_bs: Annotated[
+        int | None,
+        _gpus(
+            "The most rows in a step that runs as a graph, if not the plan's choice.",
+            aliases=("cuda_graph_max_bs_decode",),
+            low=0,
+        ),
+    ] = None
+    disable_cuda_graph: Annotated[
+        bool, _gpus("Run every step without a graph.", aliases=("disable_decode_cuda_graph",))
+    ] = False
+    enable_torch_compile: Annotated[
+        bool,
+        _gpus(
+            "Tune the matrix products of small graphs with torch.compile. Slows the start.",
+            in_sglang="Compiles the whole model.",
+        ),
+    ] = False
+    torch_compile_max_bs: Annotated[int, _gpus("The most rows in a graph that is so tuned.")] = 32
+    enable_deterministic_inference: Annotated[
+        bool,
+        _gpus("Use slower kernels whose bits do not depend on the batch, as a CPU's never do."),
+    ] = False
 
     chat_template: Annotated[
         str | None,

@@ -14,7 +14,7 @@ from ferrule.core.flags import Flag, Words
 _IGNORED = {
     "this is always on": """
         --enable-metrics  --enable-cache-report  --enable-mixed-chunk  --sleep-on-idle
-        --enable-priority-scheduling  --enable-deterministic-inference
+        --enable-priority-scheduling
     """,
     "a checkpoint's own code never runs": "--trust-remote-code",
     "a KV page always holds 16 tokens": "--page-size X",
@@ -27,15 +27,13 @@ _IGNORED = {
         --prefill-max-requests X  --max-micro-batch-size|--pp-max-micro-batch-size X
         --swa-full-tokens-ratio X  --disable-hybrid-swa-memory  --disable-chunked-prefix-cache
     """,
-    "it tunes GPUs, and the model runs on the CPU": """
-        --attention-backend X  --prefill-attention-backend X  --decode-attention-backend X
+    "the GPU kernels have no such control": """
+        --prefill-attention-backend X  --decode-attention-backend X
         --sampling-backend X  --moe-runner-backend X  --fp8-gemm-backend X
-        --base-gpu-id X  --gpu-id-step X
-        --cuda-graph-max-bs X  --cuda-graph-max-bs-decode X  --cuda-graph-max-bs-prefill X
+        --gpu-id-step X  --cuda-graph-max-bs-prefill X
         --cuda-graph-bs X...  --cuda-graph-bs-decode X...  --cuda-graph-bs-prefill X...
-        --disable-cuda-graph  --disable-decode-cuda-graph  --disable-prefill-cuda-graph
+        --disable-prefill-cuda-graph  --enable-memory-saver
         --disable-cuda-graph-padding  --enable-piecewise-cuda-graph  --disable-piecewise-cuda-graph
-        --enable-torch-compile  --torch-compile-max-bs X  --enable-memory-saver
         --enable-flashinfer-mla  --enable-flashmla  --flashinfer-mla-disable-ragged
         --enable-flashinfer-allreduce-fusion  --disable-flashinfer-autotune
         --triton-attention-reduce-in-fp32  --triton-attention-num-kv-splits X
@@ -102,11 +100,8 @@ _REFUSED = {
     "pipeline parallelism": "--pp-size|--pipeline-parallel-size|--pp =1",
     "serving from several hosts": "--nnodes =1  --node-rank =0  --use-ray",
     "prefill/decode disaggregation": "--disaggregation-mode =null",
-    "quantization": """
-        --quantization =none  --kv-cache-dtype =auto,bf16,bfloat16  --quantization-param-path X
-        --torchao-config X
-    """,
-    "devices other than the CPU": "--device =auto,cpu",
+    "scales for the KV cache": "--quantization-param-path X",
+    "torchao": "--torchao-config X",
     "tokenizers other than tokenizer.json": "--tokenizer-mode =auto,slow",
     "LoRA": """
         --enable-lora  --lora-paths X...  --max-loras-per-batch X  --max-lora-rank X
@@ -126,11 +121,16 @@ _REFUSED = {
     "tracing and KV events": "--enable-trace  --otlp-traces-endpoint X  --kv-events-config X",
 }
 
+OTHER_ATTENTION_BACKENDS = (
+    *("fa3", "fa4", "flashmla", "cutlass_mla", "trtllm_mla", "trtllm_mha", "flex_attention", "nsa"),
+    *("dual_chunk_flash_attn", "aiter", "wave", "intel_amx", "intel_xpu", "ascend"),
+)
+
 # SGLANG_X was once spelled SGL_X. Any other variable with these prefixes is ignored too.
 VARIABLE_PREFIXES = ("SGLANG_", "SGL_", "KVCACHED_")
 IGNORED_VARIABLES = {
-    "SGLANG_ENABLE_JIT_DEEPGEMM": "it tunes GPUs, and the model runs on the CPU",
-    "SGLANG_CUTLASS_MOE": "it tunes GPUs, and the model runs on the CPU",
+    "SGLANG_ENABLE_JIT_DEEPGEMM": "the GPU kernels have no such control",
+    "SGLANG_CUTLASS_MOE": "the GPU kernels have no such control",
     "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "the model runs on one rank",
     "SGLANG_HOST_IP": "the model runs on one rank",
     "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "it tunes disaggregation, which is off",

@@ -1,11 +1,14 @@
 """Makes the Plan. A pure function: it needs no weights, and not the machine itself."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ferrule.core.errors import StartError
-from ferrule.core.plan import KvLayout, Plan, Vocab
+from ferrule.core.plan import KvLayout, KvType, Plan, Vocab
 from ferrule.core.program import Linear, Program
 from ferrule.core.settings import Settings
+from ferrule.planning import gpu
+from ferrule.weights.schemes import FLOAT, Scheme
 from ferrule.weights.sizes import weight_bytes
 
 MIB = 2**20
@@ -23,17 +26,32 @@ PROCESS_BYTES = 256 * MIB
 @dataclass(frozen=True)
 class Hardware:
     memory_bytes: int  # free, before anything is loaded
+    executor: Literal["native", "torch"] = "native"
+    on_gpu: bool = False  # the memory is a GPU's, and no other program is expected to want it
+
+
+class DoesNotFit(StartError):
+    """Holds the plan with the least KV that would do, which is still too large."""
+
+    def __init__(self, message: str, plan: Plan) -> None:
+        super().__init__(message)
+        self.plan = plan
 
 
 def make_plan(
-    program: Program, settings: Settings, hardware: Hardware, tokenizer_size: int | None = None
+    program: Program,
+    settings: Settings,
+    hardware: Hardware,
+    tokenizer_size: int | None = None,
+    scheme: Scheme = FLOAT,
 ) -> Plan:
-    """Raises StartError if the model does not fit."""
+    """Raises StartError: DoesNotFit, if the memory is the obstacle."""
     vocab = _vocab(program, tokenizer_size)
-    kv = _kv_layout(program)
+    kv = _kv_layout(program, settings, hardware)
+    usual = gpu.limits(hardware.memory_bytes) if hardware.on_gpu else (SEATS, PREFILL_ROWS)
     set_by = {"seats": "--max-running-requests", "prefill_rows": "--chunked-prefill-size"}
-    seats = min(settings.max_running_requests or SEATS, MOST_ROWS)
-    prefill_rows = settings.chunked_prefill_size or PREFILL_ROWS
+    seats = min(settings.max_running_requests or usual[0], MOST_ROWS)
+    prefill_rows = settings.chunked_prefill_size or usual[1]
     if prefill_rows < 0:
         prefill_rows, set_by["prefill_rows"] = settings.max_prefill_tokens, "--max-prefill-tokens"
     prefill_rows = min(prefill_rows, MOST_ROWS)
@@ -44,19 +62,36 @@ def make_plan(
     set_by["logit_rows"] = set_by["seats"]
 
     memory = {
-        "weights": sum(weight_bytes(w, program.dtype) for w in program.weights),
+        "weights": weight_bytes(program, scheme),
         "activations": _activation_bytes(program, step_rows, logit_rows),
         "processes": PROCESS_BYTES,
     }
     context, set_by["context_length"] = _context(program, settings)
+    graph_rows, split_slots = [], 0
+    if hardware.executor == "torch":
+        graph_rows = gpu.graph_rows(settings, hardware.on_gpu, seats, step_rows)
+        split_slots, set_by["graph_rows"] = gpu.SPLIT_SLOTS, "--cuda-graph-max-bs"
+        memory["activations"] = gpu.activation_bytes(program, step_rows, logit_rows)
+        memory["seats"] = gpu.seat_bytes(seats, vocab, kv.pages_for(context))
+        memory["workspace"] = gpu.workspace_bytes(program, settings, kv, step_rows, logit_rows)
+        memory["graphs"] = gpu.GRAPH_BYTES * len(graph_rows)
+    if hardware.on_gpu:
+        memory["processes"] = gpu.LIBRARY_BYTES
     pages, set_by["pages"] = _pages(kv, settings, hardware, memory, context)
-    if pages < kv.pages_for(context):
-        context = _shorter_context(kv, settings, hardware, memory, pages, set_by["pages"], context)
-        set_by["context_length"] = set_by["pages"]
+    tokens, bound = max(pages, 0) * kv.page_size, set_by["pages"]
+    least = _least_context(kv, settings, bound, tokens, context)
+    if tokens < context:  # One sequence must fit the pool, so a small pool shortens the context.
+        context, set_by["context_length"] = max(tokens, least), bound
+    if tokens < least:
+        pages = kv.pages_for(least)
+        reason = "--context-length" if settings.context_length else "the shortest useful context"
+        set_by["pages"] = set_by["context_length"] = reason
     memory["kv"] = pages * kv.page_bytes
-    return Plan(
-        kv, vocab, pages, context, seats, step_rows, prefill_rows, logit_rows, set_by, memory
-    )
+    limits = (pages, context, seats, step_rows, prefill_rows, logit_rows)
+    plan = Plan(kv, vocab, *limits, set_by, memory, graph_rows, split_slots)
+    if tokens < least:
+        raise DoesNotFit(_shortfall(plan, hardware, bound, tokens), plan)
+    return plan
 
 
 def _vocab(program: Program, tokenizer_size: int | None) -> Vocab:
@@ -68,11 +103,14 @@ def _vocab(program: Program, tokenizer_size: int | None) -> Vocab:
     return Vocab(size, tokenizer_size or size)
 
 
-def _kv_layout(program: Program) -> KvLayout:
+def _kv_layout(program: Program, settings: Settings, hardware: Hardware) -> KvLayout:
     first = program.attentions[0]
-    return KvLayout(
-        len(program.attentions), first.k.heads, first.k.head_dim, first.v.head_dim if first.v else 0
-    )
+    dims = (first.k.head_dim, first.v.head_dim if first.v else 0)
+    # A GPU's matrix units need keys of the queries' type.
+    element: KvType = program.dtype if hardware.executor == "torch" else "bfloat16"
+    if settings.kv_cache_dtype != "auto":
+        element = settings.kv_cache_dtype
+    return KvLayout(len(program.attentions), first.k.heads, *dims, element)
 
 
 def _activation_bytes(program: Program, step_rows: int, logit_rows: int) -> int:
@@ -98,47 +136,39 @@ def _pages(
     kv: KvLayout, settings: Settings, hardware: Hardware, memory: dict[str, int], context: int
 ) -> tuple[int, str]:
     spare = (hardware.memory_bytes - sum(memory.values())) // kv.page_bytes
-    bounds = [(spare * 9 // 10, "the free memory")]
+    bounds = [(spare * (98 if hardware.on_gpu else 90) // 100, "the free memory")]
     if settings.max_total_tokens:
         bounds.append((settings.max_total_tokens // kv.page_size, "--max-total-tokens"))
     if fraction := settings.mem_fraction_static:
         share = int(fraction * hardware.memory_bytes) - memory["weights"]
         bounds.append((share // kv.page_bytes, "--mem-fraction-static"))
-    elif not settings.max_total_tokens:
+    elif not (settings.max_total_tokens or hardware.on_gpu):
         # The cache grows into its whole pool in time, and other programs share this memory.
         bounds.append((max(spare // 2, kv.pages_for(context)), "half of the free memory"))
     return min(bounds)
 
 
-def _shorter_context(
-    kv: KvLayout,
-    settings: Settings,
-    hardware: Hardware,
-    memory: dict[str, int],
-    pages: int,
-    bound: str,
-    context: int,
-) -> int:
-    """One sequence must fit the pool, so a small pool shortens the context."""
-    tokens = max(pages, 0) * kv.page_size
-    if bound == "--max-total-tokens":
-        if tokens:
-            return tokens
+def _least_context(kv: KvLayout, settings: Settings, bound: str, tokens: int, context: int) -> int:
+    if bound != "--max-total-tokens":
+        return settings.context_length or min(context, LEAST_CONTEXT)
+    if not tokens:
         raise StartError(f"--max-total-tokens must be at least one page, {kv.page_size}.")
-    least = settings.context_length or min(context, LEAST_CONTEXT)
-    if tokens >= least:
-        return tokens
+    return 1
+
+
+def _shortfall(plan: Plan, hardware: Hardware, bound: str, tokens: int) -> str:
+    memory = plan.memory_bytes
     if tokens >= LEAST_CONTEXT:
         advice = f"use --context-length {tokens}"
     elif bound == "--mem-fraction-static":
         advice = "raise --mem-fraction-static or leave it out"
-    elif memory["weights"] + PROCESS_BYTES < hardware.memory_bytes * 0.9:
+    elif memory["weights"] + memory["processes"] < hardware.memory_bytes * 0.9:
         advice = "lower --chunked-prefill-size and --max-running-requests"
     else:
         advice = "free some, or use a smaller model"
-    parts = memory | {f"the KV of {least:,} tokens": kv.pages_for(least) * kv.page_bytes}
-    needs = ", ".join(f"{size / MIB:,.0f} MiB for {part}" for part, size in parts.items())
-    raise StartError(
+    names = {"kv": f"the KV of {plan.context_length:,} tokens"}
+    needs = ", ".join(f"{n / MIB:,.0f} MiB for {names.get(p, p)}" for p, n in memory.items())
+    return (
         f"Too little memory: {hardware.memory_bytes / MIB:,.0f} MiB are free, "
         f"and the model needs {needs}; {advice}."
     )
