@@ -1,12 +1,16 @@
 """A checkpoint that does not match its config is refused, by name."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from ferrule.core.errors import StartError
+from ferrule.models import build_program
+from ferrule.weights.checkpoint import Checkpoint
+from ferrule.weights.config import read_config
 from tests.support.checkpoints import write_llama
 from tests.support.driver import Driver
 
@@ -110,3 +114,17 @@ def test_a_config_saved_on_windows_reads_like_a_clean_one(folder, encoding):
 
     with Driver(folder) as driver:
         assert driver.executor.plan.vocab.config_size == 512
+
+
+def test_names_may_all_lie_under_a_prefix_beside_spare_ones(folder):
+    plain = build_program(read_config(folder))
+    program = replace(plain, prefixes=("other.", "text."), spare=("vision.",))
+    table = Checkpoint(folder, plain).matrix(plain.ops[0].table).parts[0].tobytes()
+    path = folder / "model.safetensors"
+    tensors = {f"text.{name}": tensor for name, tensor in load_file(path).items()}
+    path.unlink()
+    save_file(tensors | {"vision.weight": np.zeros(1)}, path)
+
+    assert Checkpoint(folder, program).matrix(plain.ops[0].table).parts[0].tobytes() == table
+    with pytest.raises(StartError, match=r"vision\.weight is left over"):
+        Checkpoint(folder, replace(program, spare=()))

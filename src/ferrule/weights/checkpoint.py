@@ -1,6 +1,6 @@
 """Finds the tensors that a program names, and accounts for every one in the checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,93 +8,182 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.core.errors import StartError
+from ferrule.core.flags import either
 from ferrule.core.program import ExpertWeights, HeadWeights, Parameter, Program, Vector, Weight
 from ferrule.weights.floats import DTYPES, Array, convert, to_float32
-from ferrule.weights.forms import Matrix
+from ferrule.weights.forms import Form, Matrix, Quantized
+from ferrule.weights.readers import Gptq, Module, Need, Reader
+from ferrule.weights.schemes import FLOAT, Scheme
+from ferrule.weights.stored import FLOATS
 from ferrule.weights.tensors import list_tensors
 
-# Tables that old checkpoints store and the config determines, and the copy of a tied head.
-SPARE_ENDINGS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
-HEAD = "lm_head.weight"
+# Tables that old checkpoints store and the config determines.
+TABLES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+# What calibration found for activations and the KV cache. We quantize neither that way.
+CALIBRATION = (
+    *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale"),
+    *(".output_scale", ".output_zero_point", ".q_scale", ".prob_scale", ".kv_scale"),
+    *(".k_scale", ".v_scale", ".k_zero_point", ".v_zero_point", ".k_bias", ".v_bias"),
+)
+HEAD = "lm_head.weight"  # left over when the head is tied
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, program: Program) -> None:
+    def __init__(
+        self, folder: Path, program: Program, scheme: Scheme = FLOAT, load_format: str = "auto"
+    ) -> None:
         """Refuses a checkpoint that does not match the program, before any weight is read."""
-        self._dtype = DTYPES[program.dtype]
-        tensors = list_tensors(folder)
+        self._folder, self._dtype = folder, DTYPES[program.dtype]
+        tensors = list_tensors(folder, load_format)
         for stored_as, wanted_as in program.renames:
             tensors = {name.replace(stored_as, wanted_as): t for name, t in tensors.items()}
-        prefix = next((p for p in program.prefixes if any(n.startswith(p) for n in tensors)), "")
-        self._tensors = {name.removeprefix(prefix): stored for name, stored in tensors.items()}
-        wanted = {name: shape for w in program.weights for name, shape in self._shapes(w).items()}
-        for name, shape in wanted.items():
-            if name not in self._tensors:
-                raise StartError(f"The tensor {name} is missing from {folder}.")
-            if (found := self._tensors[name].shape) != shape:
-                raise StartError(
-                    f"The tensor {name} has the shape {list(found)}; "
-                    f"config.json calls for {list(shape)}."
-                )
-        for name in sorted(self._tensors.keys() - wanted.keys()):
-            if name != HEAD and not name.endswith(SPARE_ENDINGS):
-                if not name.startswith(program.spare):
-                    raise StartError(
-                        f"The tensor {name} is left over: config.json has no use for it."
-                    )
+        self._tensors = tensors
+        present = (p for p in program.prefixes if any(name.startswith(p) for name in tensors))
+        self._prefix = next(present, "")
+        self._readers: dict[str, Reader] = {}
+        self._unclaimed = set(tensors)
+        for weight in program.weights:
+            self._claim_all(weight, scheme)
+        for name in sorted(self._unclaimed):
+            own = name.removeprefix(self._prefix)
+            if not (own.startswith((HEAD, *program.spare)) or own.endswith(TABLES + CALIBRATION)):
+                raise StartError(f"The tensor {name} is left over: config.json has no use for it.")
+        # As the headers tell it: tools leave modules in floats without saying so.
+        self.scheme = replace(scheme, reader=self._readers.get)
 
     def matrix(self, weight: Weight) -> Matrix:
-        dtype = DTYPES["float32"] if weight.role == "router" else self._dtype
-        parts = [convert(self._read(f"{part.module}.weight"), dtype) for part in weight.parts]
-        if not weight.bias:
-            return Matrix(parts, None)
-        biases = [to_float32(self._read(f"{part.module}.bias")) for part in weight.parts]
-        return Matrix(parts, np.concatenate(biases))
+        return self._matrix(weight, self.scheme.form(weight))
 
     def matrices(self, weights: ExpertWeights | HeadWeights) -> Iterator[Matrix]:
-        """One for each expert, with the parts of `weights.weight`; or one for each head, dense."""
+        """One for each head, dense; or for each expert, all of one Form, in the weight's parts."""
         weight = weights.weight
         if isinstance(weights, HeadWeights):
-            whole = convert(self._read(f"{weight.parts[0].module}.weight"), self._dtype)
+            (part,) = weight.parts
+            whole = self._part(part.module, part.rows, weight.columns)
+            whole = self._dense(f"{part.module}.weight", whole, self._dtype)
             for head in whole.reshape(weights.count, -1, weight.columns):
                 rows = head[weights.first : weights.first + weights.rows]
                 yield Matrix([np.ascontiguousarray(rows.T if weights.transposed else rows)])
         elif name := self._stacked(weights):
             ends = np.cumsum([part.rows for part in weight.parts[:-1]], dtype=int)
             for expert in self._read(name):
-                yield Matrix(np.split(convert(expert, self._dtype), ends))
+                parts = [(name, part) for part in np.split(expert, ends)]
+                yield self._join(parts, self.scheme.form(weight), self._dtype, None)
         else:
-            yield from map(self.matrix, _experts(weights))
+            form = self.scheme.form(weights)
+            yield from (self._matrix(expert, form) for expert in _experts(weights))
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
         return to_float32(self._read(vector.name)) + np.float32(vector.offset)
 
-    def _stacked(self, weights: ExpertWeights) -> str | None:
-        return next((name for name in weights.stacked if name in self._tensors), None)
+    def _matrix(self, weight: Weight, form: Form | None) -> Matrix:
+        modules = [(part.module, part.rows) for part in weight.parts]
+        bias = None
+        if weight.bias:
+            bias = np.concatenate([self.vector(Vector(f"{m}.bias", rows)) for m, rows in modules])
+        else:
+            for module, _ in modules:
+                name = f"{module}.bias"
+                if self._prefix + name in self._tensors and to_float32(self._read(name)).any():
+                    raise self._fault(name, "is not zero, and config.json calls for no bias")
+        parts = [(f"{m}.weight", self._part(m, rows, weight.columns)) for m, rows in modules]
+        dtype = DTYPES["float32"] if weight.role == "router" else self._dtype
+        return self._join(parts, form, dtype, bias)
+
+    def _join(
+        self,
+        parts: Sequence[tuple[str, Array | Quantized]],
+        form: Form | None,
+        dtype: np.dtype[np.generic],
+        bias: NDArray[np.float32] | None,
+    ) -> Matrix:
+        if form:
+            small = [
+                p if isinstance(p, Quantized) else self._quantize(name, p) for name, p in parts
+            ]
+            if len({None if p.order is None else p.order.tobytes() for p in small}) == 1:
+                return Matrix(small, bias)
+        return Matrix([self._dense(name, part, dtype) for name, part in parts], bias)
+
+    def _part(self, module: str, rows: int, columns: int) -> Array | Quantized:
+        if reader := self._readers.get(module):
+            return reader.read(Module(self._prefix + module, rows, columns, self._tensors))
+        return self._read(f"{module}.weight")
+
+    def _quantize(self, name: str, values: Array) -> Quantized:
+        assert self.scheme.at_load
+        try:
+            return self.scheme.at_load(values)
+        except FloatingPointError:
+            raise self._fault(name, "holds NaN or infinity, so it cannot be quantized") from None
+
+    def _dense(self, name: str, values: Array | Quantized, dtype: np.dtype[np.generic]) -> Array:
+        try:
+            with np.errstate(over="raise"):
+                return convert(values.expand() if isinstance(values, Quantized) else values, dtype)
+        except FloatingPointError:
+            advice = "; use --dtype bfloat16" if dtype == np.float16 else ""
+            raise self._fault(name, f"holds a value too large for its type here{advice}") from None
 
     def _read(self, name: str) -> Array:
-        values = self._tensors[name].read()
-        if values.dtype not in (*DTYPES.values(), np.float64):
-            raise StartError(
-                f"The tensor {name} holds {values.dtype}, not floats of 16 bits or more."
-            )
-        return values
+        return np.ascontiguousarray(self._tensors[self._prefix + name].read())
 
-    def _shapes(self, weight: Parameter) -> dict[str, tuple[int, ...]]:
+    def _fault(self, name: str, fault: str) -> StartError:
+        return StartError(f"The tensor {self._prefix}{name} {fault}.")
+
+    def _stacked(self, weights: ExpertWeights) -> str | None:
+        return next((n for n in weights.stacked if self._prefix + n in self._tensors), None)
+
+    def _claim_all(self, weight: Parameter, scheme: Scheme) -> None:
         if isinstance(weight, Vector):
-            return {weight.name: (weight.size,)}
-        if isinstance(weight, HeadWeights):
-            return self._shapes(weight.weight)
-        if isinstance(weight, ExpertWeights):
-            if name := self._stacked(weight):
-                return {name: (weight.count, weight.weight.rows, weight.weight.columns)}
-            return {n: s for expert in _experts(weight) for n, s in self._shapes(expert).items()}
-        shapes: dict[str, tuple[int, ...]] = {}
-        for part in weight.parts:
-            shapes[f"{part.module}.weight"] = (part.rows, weight.columns)
-            if weight.bias:
-                shapes[f"{part.module}.bias"] = (part.rows,)
-        return shapes
+            self._claim(weight.name, Need(FLOATS, (weight.size,)))
+        elif isinstance(weight, HeadWeights):
+            self._claim_all(weight.weight, scheme)
+        elif isinstance(weight, Weight):
+            for part in weight.parts:
+                self._claim_module(part.module, part.rows, weight, scheme)
+        elif name := self._stacked(weight):
+            if (kind := self._tensors[self._prefix + name].type) not in FLOATS:
+                raise self._fault(
+                    name, f"holds {kind}; quantized experts must be stored one module each"
+                )
+            shape = (weight.count, weight.weight.rows, weight.weight.columns)
+            self._claim(name, Need(FLOATS, shape))
+        else:
+            for expert in _experts(weight):
+                self._claim_all(expert, scheme)
+
+    def _claim_module(self, name: str, rows: int, weight: Weight, scheme: Scheme) -> None:
+        module = Module(self._prefix + name, rows, weight.columns, self._tensors)
+        needs = {"weight": Need(FLOATS, (rows, weight.columns))}
+        reader = scheme.reader(module.name)
+        if reader:
+            quantized = reader.needs(module)
+            plain = self._tensors.get(f"{module.name}.weight")
+            if not plain or plain.type not in FLOATS or sum(map(module.has, quantized | needs)) > 1:
+                self._readers[name], needs = reader, quantized
+        # AutoGPTQ gives every linear a bias, of zeros if the model has none.
+        if weight.bias or isinstance(reader, Gptq):
+            needs["bias"] = Need(FLOATS, (rows,), optional=not weight.bias)
+        for word, need in needs.items():
+            self._claim(f"{name}.{word}", need)
+
+    def _claim(self, name: str, need: Need) -> None:
+        stored = self._tensors.get(self._prefix + name)
+        if not stored:
+            if need.optional:
+                return
+            raise self._fault(name, f"is missing from {self._folder}")
+        if stored.type not in need.types:
+            raise self._fault(
+                name, f"holds {stored.type}; config.json calls for {either(need.types)}"
+            )
+        if not need.fits(stored.shape):
+            raise self._fault(
+                name,
+                f"has the shape {list(stored.shape)}; config.json calls for {list(need.shape)}",
+            )
+        self._unclaimed.discard(self._prefix + name)
 
 
 def _experts(weights: ExpertWeights) -> Iterator[Weight]:

@@ -1,7 +1,7 @@
 """The forms in which weights reach an executor. Every checkpoint format reduces to these."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +46,55 @@ class Quantized:
             values -= 8 if self.zeros is None else self.zeros[:, groups]
         values *= (self.scales * self.row_scales[:, None])[:, groups]
         return values if self.order is None else values[:, np.argsort(self.order)]
+
+
+class Form(NamedTuple):
+    """What the parts of a quantized Matrix share, as far as a config tells."""
+
+    code: Code
+    group: int  # 0 is a whole row
+    zeros: bool = False
+
+    def group_for(self, columns: int) -> int:
+        return self.group or -(-columns // 16) * 16
+
+    def groups(self, columns: int) -> int:
+        return -(-columns // self.group_for(columns))
+
+    def row_bytes(self, columns: int) -> int:
+        group_bytes = (4 if self.code == "e4m3" else 2) + self.zeros
+        return -(-columns * CODE_BITS[self.code] // 8) + self.groups(columns) * group_bytes + 4
+
+    def hold(
+        self,
+        columns: int,
+        codes: Array,
+        scales: NDArray[np.float32],
+        zeros: Array | None = None,
+        order: NDArray[np.int32] | None = None,
+        factor: float = 1.0,
+    ) -> Quantized:
+        """Splits `factor * scales`, which is [rows, groups], into group scales and row scales."""
+        if self.code == "e4m3":
+            rows = np.ones(len(scales), np.float32)
+        elif scales.shape[1] == 1:
+            scales, rows = np.ones(scales.shape, np.float16), scales[:, 0]
+        else:
+            # A power of two brings a row's largest scale near 256, where float16 keeps all the
+            # bits of much smaller ones and the product with a code cannot overflow.
+            exponents = np.frexp(np.abs(scales).max(1))[1]
+            rows = np.ldexp(np.float32(1), np.maximum(exponents - 8, -126))
+            scales = (scales / rows[:, None]).astype(np.float16)
+        return Quantized(
+            self.code,
+            columns,
+            np.ascontiguousarray(codes).view(np.uint8),
+            self.group_for(columns),
+            np.ascontiguousarray(scales),
+            rows * np.float32(factor),
+            None if zeros is None else np.ascontiguousarray(zeros),
+            order,
+        )
 
 
 @dataclass(frozen=True)

@@ -1,63 +1,59 @@
-"""A checkpoint's tensors by name, as NumPy views of its safetensors files."""
+"""A checkpoint's tensors by name, as NumPy views of its safetensors or PyTorch files."""
 
 import json
-import math
-import mmap
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ferrule.core.errors import StartError
 from ferrule.core.files import read_json
-from ferrule.weights.floats import BF16, E4M3, Array
+from ferrule.weights.floats import Array
+from ferrule.weights.stored import TYPES, Stored, map_bytes
 
-SAFETENSORS_TYPES: dict[str, Any] = {
-    "BF16": BF16,
-    "F16": np.float16,
-    "F32": np.float32,
-    "F64": np.float64,
-    "F8_E4M3": E4M3,
-    "U8": np.uint8,
-    "I8": np.int8,
-    "I16": np.int16,
-    "I32": np.int32,
-    "I64": np.int64,
-    "BOOL": np.bool_,
+SAFETENSORS_TYPES = {
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "U8": "uint8",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+    "BOOL": "bool",
 }
+# The usual name, then patterns for any other.
+LAYOUTS = (("model.safetensors", "*.safetensors"), ("pytorch_model.bin", "*.bin", "*.pt"))
+# What a trainer saves beside the weights.
+TRAINER_FILES = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A tensor that has not been read yet."""
-
-    shape: tuple[int, ...]
-    read: Callable[[], Array]
-
-
-def list_tensors(folder: Path) -> dict[str, Stored]:
+def list_tensors(folder: Path, load_format: str = "auto") -> dict[str, Stored]:
     """Checks that every shard is there and whole. Reads no weights."""
+    first, second = LAYOUTS[::-1] if load_format == "pt" else LAYOUTS
+    paths = _shards(folder, *first) or _shards(folder, *second)
+    if not paths:
+        raise StartError(f"{folder} holds no weights: it has no .safetensors, .bin or .pt file.")
     tensors: dict[str, Stored] = {}
-    for path in _shards(folder):
-        found = _list_safetensors(path)
+    for path in paths:
+        found = _list_safetensors(path) if path.suffix == ".safetensors" else _list_pytorch(path)
         if twice := found.keys() & tensors.keys():
             raise StartError(f"The tensor {min(twice)} is in {path.name} and in another file too.")
         tensors |= found
     return tensors
 
 
-def _shards(folder: Path) -> list[Path]:
-    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+def _shards(folder: Path, usual_name: str, *patterns: str) -> list[Path]:
+    index, single = folder / f"{usual_name}.index.json", folder / usual_name
     if single.exists():
         return [single]
     if not index.exists():
-        if paths := sorted(folder.glob("*.safetensors")):
-            return paths
-        raise StartError(f"{folder} holds no weights: there is no .safetensors file in it.")
+        found = (path for pattern in patterns for path in folder.glob(pattern))
+        return sorted(path for path in found if not path.name.startswith((".", *TRAINER_FILES)))
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict):
         raise StartError(f"{index} has no weight_map.")
@@ -78,22 +74,28 @@ def _list_safetensors(path: Path) -> dict[str, Stored]:
         raise StartError(f"{path} is cut off or damaged ({error}); download it again.") from None
     header.pop("__metadata__", None)
     return {
-        name: Stored(tuple(entry["shape"]), partial(_map, path, name, start, entry))
+        name: Stored(
+            tuple(entry["shape"]),
+            SAFETENSORS_TYPES.get(entry["dtype"], entry["dtype"]),
+            partial(_map, path, start, entry),
+        )
         for name, entry in header.items()
     }
 
 
-def _map(path: Path, name: str, start: int, entry: dict[str, Any]) -> Array:
-    """The mapping ends with the array, so the file's pages do not count against the process."""
-    if entry["dtype"] not in SAFETENSORS_TYPES:
-        raise StartError(f"The tensor {name} has the type {entry['dtype']}, which is unsupported.")
-    dtype, count = SAFETENSORS_TYPES[entry["dtype"]], math.prod(entry["shape"])
-    if count == 0:
-        return np.empty(entry["shape"], dtype)
-    begin, end = (start + offset for offset in entry["data_offsets"])
-    skip = begin % mmap.ALLOCATIONGRANULARITY
-    with path.open("rb") as file:
-        view = mmap.mmap(
-            file.fileno(), end - begin + skip, access=mmap.ACCESS_READ, offset=begin - skip
-        )
-    return np.frombuffer(view, dtype, count, skip).reshape(entry["shape"])
+def _map(path: Path, start: int, entry: dict[str, Any]) -> Array:
+    begin, end = entry["data_offsets"]
+    dtype = TYPES[SAFETENSORS_TYPES[entry["dtype"]]]
+    return map_bytes(path, start + begin, end - begin).view(dtype).reshape(entry["shape"])
+
+
+def _list_pytorch(path: Path) -> dict[str, Stored]:
+    from ferrule.weights.pickles import load_pickle  # Its imports would slow every start.
+
+    tensors = load_pickle(path, lazy=True)
+    if not isinstance(tensors, dict):
+        raise StartError(f"{path} is not a state dict: it holds no names.")
+    for name, value in tensors.items():
+        if not isinstance(name, str) or not isinstance(value, Stored):
+            raise StartError(f"{path} is not a state dict: {name!r:.80} is not a tensor's name.")
+    return tensors

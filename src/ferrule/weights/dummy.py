@@ -1,0 +1,59 @@
+"""Random weights in place of a checkpoint's, for benchmarks from a config.json alone."""
+
+import zlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.core.program import Program, Vector, Weight
+from ferrule.weights.checkpoint import Checkpoint
+from ferrule.weights.floats import DTYPES, Array, convert
+from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Form, Matrix, Quantized
+from ferrule.weights.schemes import FLOAT, Scheme
+
+# A prime, so that the rows of a matrix differ although the values repeat.
+PERIOD = 1_000_003
+DEVIATION = 0.02
+
+
+class DummyCheckpoint(Checkpoint):
+    """Every matrix is a window on one array, so making it costs nothing. Each start is alike."""
+
+    def __init__(self, program: Program, scheme: Scheme = FLOAT) -> None:
+        self.scheme, self._dtype = scheme, DTYPES[program.dtype]
+        self._tensors, self._prefix = {}, ""
+        rng = np.random.default_rng(0)
+        codes = rng.integers(256, size=PERIOD, dtype=np.uint8)
+        codes[codes & 0x7F == 0x7F] = 0  # NaN in FP8
+        floats = convert(DEVIATION * rng.standard_normal(PERIOD, np.float32), self._dtype)
+        self._pools = {"codes": codes, "floats": floats}
+
+    def vector(self, vector: Vector) -> NDArray[np.float32]:
+        """Gains of one, and biases of zero."""
+        return np.full(vector.size, vector.name.endswith(".weight"), np.float32)
+
+    def _matrix(self, weight: Weight, form: Form | None) -> Matrix:
+        if not form:
+            return super()._matrix(weight, None)
+        parts = [self._quantized(p.module, p.rows, weight.columns, form) for p in weight.parts]
+        return Matrix(parts, np.zeros(weight.rows, np.float32) if weight.bias else None)
+
+    def _part(self, module: str, rows: int, columns: int) -> Array:
+        return self._window("floats", module, rows, columns)
+
+    def _quantized(self, module: str, rows: int, columns: int, form: Form) -> Quantized:
+        codes = self._window("codes", module, rows, -(-columns * CODE_BITS[form.code] // 8))
+        groups = (rows, form.groups(columns))
+        scales = np.ones(groups, np.float32 if form.code == "e4m3" else np.float16)
+        row_scales = np.full(rows, DEVIATION / np.nanstd(CODE_VALUES[form.code]), np.float32)
+        zeros = np.full(groups, 8, np.uint8) if form.zeros else None
+        group = form.group_for(columns)
+        return Quantized(form.code, columns, codes, group, scales, row_scales, zeros)
+
+    def _window(self, kind: str, module: str, rows: int, columns: int) -> Array:
+        start, pool = zlib.crc32(module.encode()) % PERIOD, self._pools[kind]
+        if len(pool) < start + rows * columns:
+            periods = rows * columns // PERIOD + 2
+            pool = np.tile(pool[:PERIOD].view(np.uint8), periods).view(pool.dtype)
+            self._pools[kind] = pool
+        return pool[start : start + rows * columns].reshape(rows, columns)

@@ -1,0 +1,98 @@
+"""Which of a model's modules are quantized, and how: from its config files and --quantization."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ferrule.core.errors import StartError
+from ferrule.core.files import read_json
+from ferrule.core.flags import either, quoted
+from ferrule.core.program import ExpertWeights, Weight
+from ferrule.weights.forms import Form
+from ferrule.weights.methods import METHODS, Unreadable
+from ferrule.weights.quantize import QUANTIZERS, Quantizer
+from ferrule.weights.readers import Reader
+
+# Where older tools keep their settings, and whose they are unless they say.
+SIDE_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The default is a float checkpoint that stays so."""
+
+    reader: Callable[[str], Reader | None] = lambda _: None  # by a module's name; None for floats
+    at_load: Quantizer | None = None
+
+    def form(self, weights: Weight | ExpertWeights) -> Form | None:
+        """How these are held in memory. None is dense, as when parts or experts disagree."""
+        weight = weights if isinstance(weights, Weight) else weights.weight
+        if weight.role != "hidden":
+            return None
+        if self.at_load:
+            return self.at_load.form
+        modules = [part.module for part in weight.parts]
+        if isinstance(weights, ExpertWeights):
+            modules = [module.format(i) for module in modules for i in range(weights.count)]
+        forms = {reader.form if reader else None for reader in map(self.reader, modules)}
+        return forms.pop() if len(forms) == 1 else None
+
+
+FLOAT = Scheme()
+
+
+def read_scheme(folder: Path, config: dict[str, Any], quantization: str = "auto") -> Scheme:
+    """Reads no weights. Raises StartError for an unknown scheme, or one that the flag denies."""
+    found = _settings(folder, config)
+    if found is None:
+        if quantization != "auto" and quantization not in QUANTIZERS:
+            raise StartError(
+                f"--quantization {quantization} names a checkpoint's format, and this one is not "
+                f"quantized; leave it out, or use {either(tuple(QUANTIZERS))} to quantize at load."
+            )
+        return Scheme(at_load=QUANTIZERS.get(quantization))
+    source, name, raw = found
+    if name not in METHODS:
+        known = either(tuple(METHODS))
+        raise StartError(f"{source}: the quant_method is {quoted(name)}; it must be {known}.")
+    try:
+        # Tools write a null for a default.
+        method = msgspec.convert(_without_nulls(raw), METHODS[name], strict=False)
+        reader, names = method.readers(), method.flag_values()
+    except (msgspec.ValidationError, Unreadable) as error:
+        raise StartError(f"{source}: this {name} checkpoint cannot be read: {error}.") from None
+    if quantization not in ("auto", *names):
+        raise StartError(
+            f"--quantization {quantization} does not fit this checkpoint, which is quantized "
+            f"already; leave it out, or use {either(names)}."
+        )
+    return Scheme(reader)
+
+
+def _settings(folder: Path, config: dict[str, Any]) -> tuple[str, str, dict[str, Any]] | None:
+    """The file, the method's name and its settings."""
+    source, default = "config.json", None
+    raw = config.get("quantization_config") or config.get("compression_config")
+    if not raw:
+        source = next((name for name in SIDE_FILES if (folder / name).is_file()), "")
+        if not source:
+            return None
+        raw, default = read_json(folder / source), SIDE_FILES[source]
+        raw = raw.get("quantization", raw)
+    if not isinstance(raw, dict):
+        raise StartError(f"{source}: the quantization settings must be an object.")
+    name = raw.get("quant_method") or ("modelopt" if "quant_algo" in raw else default)
+    return source, str(name).lower().replace("compressed_", "compressed-"), raw
+
+
+def _without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None}
