@@ -1,12 +1,23 @@
-"""Model folders that tests share."""
+"""Model folders and executors that tests share."""
 
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 
+from ferrule.core.system import has_gpu
 from tests.support.checkpoints import write_llama
+
+# Triton reads this when it is first imported, which transformers may do.
+os.environ.setdefault("TRITON_INTERPRET", "0" if has_gpu() else "1")
+
+
+@pytest.fixture(scope="session", params=["native", "torch"])
+def executor(request):
+    """Each executor's name, for `Driver(folder, executor=executor)`. Torch takes any GPU."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

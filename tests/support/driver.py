@@ -26,7 +26,7 @@ class Answer:
 
 class Driver:
     def __init__(self, folder, **options):
-        settings = settings_from({"model_path": str(folder), **options})
+        settings = settings_from({"model_path": str(folder), "executor": "native", **options})
         self.executor = load_executor(settings, folder, None, np.zeros(1, np.uint64))
         self.scheduler = Scheduler(self.executor.plan, settings)
         self.steps = []

@@ -2,22 +2,31 @@
 
 import logging
 import time
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.backends.cpu.executor import CpuExecutor
 from ferrule.backends.executor import Executor
 from ferrule.core.errors import StartError
-from ferrule.core.settings import Settings
-from ferrule.core.system import free_memory_bytes
+from ferrule.core.flags import dashed
+from ferrule.core.settings import FLAGS, Settings
+from ferrule.core.system import free_memory_bytes, has_gpu
 from ferrule.models import build_program
 from ferrule.planning.planner import MIB, Hardware, make_plan
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
+from ferrule.weights.dummy import DummyCheckpoint
+from ferrule.weights.schemes import read_scheme
+
+if TYPE_CHECKING:
+    from ferrule.backends.torch.device import Cpu
 
 logger = logging.getLogger("ferrule")
+
+INSTALL = "pip install 'ferrule[cuda]'"
 
 
 def load_executor(
@@ -27,10 +36,25 @@ def load_executor(
     began = time.monotonic()
     config = read_config(folder, settings.json_model_override_args)
     program = build_program(config, None if settings.dtype == "auto" else settings.dtype)
-    plan = make_plan(program, settings, Hardware(free_memory_bytes()), tokenizer_size)
-    checkpoint = Checkpoint(folder, program)
+    device, hardware = open_device(settings)
+    scheme = read_scheme(folder, config, settings.quantization)
+    checkpoint = (
+        DummyCheckpoint(program, scheme)
+        if settings.load_format == "dummy"
+        else Checkpoint(folder, program, scheme, settings.load_format)
+    )
+    plan = make_plan(program, settings, hardware, tokenizer_size, checkpoint.scheme)
+    executor: Executor
     try:
-        executor = CpuExecutor(program, checkpoint, plan, settings, heartbeat)
+        if device:
+            from ferrule.backends.torch.executor import start
+
+            executor = start(program, checkpoint, plan, settings, device, heartbeat)
+        else:
+            from ferrule.backends.cpu.executor import CpuExecutor
+
+            _note_gpu_flags(settings)
+            executor = CpuExecutor(program, checkpoint, plan, settings, heartbeat)
     except MemoryError:
         raise StartError(
             "Too little memory: the system refused to map the weights and the KV pool; "
@@ -47,3 +71,43 @@ def load_executor(
         plan.set_by["context_length"],
     )
     return executor
+
+
+def open_device(settings: Settings) -> tuple["Cpu | None", Hardware]:
+    """The torch executor's device, if that executor is to run; and what the plan may count on."""
+    device = None
+    if (on_gpu := _takes_gpu(settings)) or settings.executor == "torch":
+        if not find_spec("torch"):
+            raise StartError(f"--executor torch needs torch: {INSTALL}.")
+        from ferrule.backends.torch.device import Cpu, Gpu
+
+        device = Gpu(settings) if on_gpu else Cpu(settings)
+    return device, device.hardware if device else Hardware(free_memory_bytes())
+
+
+def _takes_gpu(settings: Settings) -> bool:
+    """Imports torch only where there is a sign of a GPU."""
+    if settings.device == "cuda" and settings.executor == "native":
+        raise StartError("--executor native runs on the CPU, not on --device cuda; remove one.")
+    if settings.device == "cpu" or settings.executor == "native":
+        return False
+    if settings.device == "auto" and not has_gpu():
+        return False
+    if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
+        obstacle = f"{missing[0]} is not installed: {INSTALL}"
+    else:
+        from ferrule.backends.torch.device import why_no_gpu
+
+        obstacle = why_no_gpu()
+    if obstacle and settings.device == "cuda":
+        raise StartError(f"--device cuda cannot be used, since {obstacle}.")
+    if obstacle:
+        logger.warning("This machine has a GPU, but the CPU is used, since %s.", obstacle)
+    return not obstacle
+
+
+def _note_gpu_flags(settings: Settings) -> None:
+    always = ("device", "executor", "enable_deterministic_inference")
+    flags = [f for f in FLAGS.values() if f.topic == "GPUs" and f.name not in always]
+    if given := [dashed(f.name) for f in flags if getattr(settings, f.name) != f.default]:
+        logger.warning("Ignoring %s: the model runs on the CPU.", ", ".join(given))

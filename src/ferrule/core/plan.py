@@ -49,6 +49,8 @@ class Plan(Struct, frozen=True):
     logit_rows: int  # the most rows that get logits in a step; at least `seats`
     set_by: dict[str, str] = {}  # for each limit above, the flag or fact that bounds it
     memory_bytes: dict[str, int] = {}  # by part: weights, KV pool, activations, ...
+    graph_rows: list[int] = []  # rising; a step runs in the smallest graph that holds it, if any
+    split_slots: int = 0  # on the torch executor: attention's partial results, one for a head
 
     @property
     def pages_per_seat(self) -> int:

@@ -52,6 +52,11 @@ def free_memory_bytes(root: Path = ROOT) -> int:
     return max(free, 0)
 
 
+def has_gpu(root: Path = ROOT) -> bool:
+    """Whether NVIDIA's or AMD's driver is there, natively or under WSL. Loads no library."""
+    return any((root / "dev" / name).exists() for name in ("nvidiactl", "kfd", "dxg"))
+
+
 def die_with_parent() -> None:
     """On Linux, be killed when the thread that started this process ends, even if stopped."""
     if sys.platform == "linux":

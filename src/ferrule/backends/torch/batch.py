@@ -1,0 +1,172 @@
+"""What kernels read: a step as flat arrays, and a row of state for each seat."""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ferrule.core.plan import Plan
+from ferrule.core.request import MAX_TOP_LOGPROBS
+
+Words = NDArray[np.int32]
+Memory = TypeVar("Memory", Tensor, Words)
+
+
+class Rule(IntEnum):
+    """The first words of a seat's state. Floats are stored as their bits."""
+
+    NEWEST = 0  # the token sampled last
+    RANDOM = auto()  # 0 is greedy
+    COLDNESS = auto()  # 1 / temperature
+    TOP_K = auto()  # NO_LIMIT is off
+    TOP_P = auto()  # infinity is off
+    FLOOR = auto()  # log(min_p)
+    KEY_LOW = auto()
+    KEY_HIGH = auto()
+    ADJUSTED = auto()  # unless set, the next four and the seat's counts and biases mean nothing
+    REPETITION = auto()
+    FREQUENCY = auto()
+    PRESENCE = auto()
+    BAN_UNTIL = auto()  # the first position that may hold a stop token
+    SCORED = auto()  # whether logprobs are wanted
+    TOP = auto()
+    NAMED = auto()  # how many ids follow the rules
+
+
+NO_LIMIT = 2**30
+STOP_BIT = 2**30  # set in the count of a stop token
+SAMPLE = -1  # a draw's target, if it has no token to score
+FAULT = -1  # a draw's token, if its logits were not finite or none was allowed
+# A row of scores: the logprob, then the top ids (exact as floats), their logprobs, the named ones.
+TOP_IDS, TOP_SCORES, NAMED_SCORES, SCORE_WIDTH = (1 + i * MAX_TOP_LOGPROBS for i in range(4))
+
+
+class State:
+    """A row for each seat: rules, named ids, page table, and a count and a bias for each token."""
+
+    def __init__(self, plan: Plan, place: torch.device) -> None:
+        vocab = plan.vocab.config_size
+        self.pages_at = len(Rule) + MAX_TOP_LOGPROBS
+        self.counts_at = self.pages_at + padded(plan.pages_per_seat)
+        self.biases_at = self.counts_at + padded(vocab)
+        width = self.biases_at + padded(vocab)
+        self.words = torch.empty(plan.seats, width, dtype=torch.int32, device=place)
+        self.words[:, : self.counts_at] = 0
+        self.pages = self.words[:, self.pages_at : self.counts_at]
+        self.counts = self.words[:, self.counts_at : self.counts_at + vocab]
+        self.biases = self.words.view(torch.float32)[:, self.biases_at : self.biases_at + vocab]
+
+
+class Span(NamedTuple):
+    """A run's rows. Row `first + i` has its KV at index `start + i` of the seat's pages.
+
+    The first `plain` rows continue the sequence. The others form a tree under the last of those.
+    """
+
+    seat: int
+    first: int
+    rows: int
+    plain: int
+    start: int
+
+
+TILE_WORDS = len(Span._fields) + 1
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Attention's units of work. A lane is one row's query head, among those of one KV head.
+
+    A tile is a Span and the first of its lanes. Short runs get narrow tiles, whose context may be
+    split among programs; the others get wide ones.
+    """
+
+    group: int  # query heads for each KV head
+    narrow: int
+    wide: int
+    split: bool
+
+    @staticmethod
+    def choose(group: int, key_bytes: int, invariant: bool) -> "Tiling":
+        wide = 128 if key_bytes <= 256 else 64 if key_bytes <= 512 else 16
+        if invariant:  # One shape of instruction and one order of sums, for every row.
+            return Tiling(group, min(wide, 64), min(wide, 64), split=False)
+        return Tiling(group, 16, wide, split=True)
+
+    def is_short(self, rows: int) -> bool:
+        return rows == 1 or rows * self.group <= 2 * self.narrow
+
+    def cut(self, spans: Words, lanes: int) -> Words:
+        counts = -(-spans[:, 2] * self.group // lanes)
+        first_lanes = places_within(counts) * lanes
+        return np.column_stack([spans.repeat(counts, axis=0), first_lanes]).astype(np.int32)
+
+
+class Shape(NamedTuple):
+    """The sizes of a batch's arrays. What a step leaves of them is padding."""
+
+    rows: int
+    short_rows: int  # those of narrow tiles, which come first
+    narrow_tiles: int
+    wide_tiles: int
+    draws: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    shape: Shape
+    tokens: Tensor  # -1 - seat stands for that seat's newest token
+    positions: Tensor
+    slots: Tensor  # page * page size + place in the page
+    parents: Tensor  # a tree node's parent row
+    faults: Tensor  # zeros; kernels set a row's to 1
+    narrow_tiles: Tensor
+    wide_tiles: Tensor
+    picks: Tensor  # for each draw, its row
+    draws: Tensor  # (seat, position of the token to draw, target)
+    spans: list[Span] | None  # None under a graph, which may depend on nothing but the shape
+
+    @staticmethod
+    def view(words: Tensor, shape: Shape, spans: list[Span] | None) -> "Batch":
+        return Batch(shape, **carve(words, shape), spans=spans)
+
+
+def _fields(shape: Shape) -> dict[str, tuple[int, ...]]:
+    by_row = dict.fromkeys(("tokens", "positions", "slots", "parents", "faults"), (shape.rows,))
+    return by_row | {
+        "narrow_tiles": (shape.narrow_tiles, TILE_WORDS),
+        "wide_tiles": (shape.wide_tiles, TILE_WORDS),
+        "picks": (shape.draws,),
+        "draws": (shape.draws, 3),
+    }
+
+
+def batch_words(shape: Shape) -> int:
+    return sum(padded(math.prod(size)) for size in _fields(shape).values())
+
+
+def carve(words: Memory, shape: Shape) -> dict[str, Memory]:
+    """A batch's arrays, as views of the words that travel in one copy."""
+    arrays, at = {}, 0
+    for name, size in _fields(shape).items():
+        arrays[name] = words[at : at + math.prod(size)].reshape(size)
+        at += padded(math.prod(size))
+    return arrays
+
+
+def padded(words: int) -> int:
+    """Triton compiles a kernel again for a pointer or a stride that is aligned differently."""
+    return -(-words // 16) * 16
+
+
+def places_within(counts: NDArray[np.integer]) -> NDArray[np.integer]:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    places: NDArray[np.integer] = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(
+        counts
+    )
+    return places

@@ -1,0 +1,92 @@
+"""Attention by FlashInfer, for the steps that run without a graph.
+
+Its wrappers fix the number of sequences in a graph, while our graphs fix only the rows.
+"""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ferrule.backends.torch.batch import Batch, Span, Words
+from ferrule.backends.torch.cache import Layer
+from ferrule.backends.torch.toolkit import Kernel, Toolkit
+from ferrule.core.program import Program
+from ferrule.planning.gpu import FLASHINFER_BYTES
+
+logger = logging.getLogger("ferrule")
+
+HEAD_DIMS = (64, 128, 256)
+
+
+def use_flashinfer(kit: Toolkit, program: Program, pages: Words, place: torch.device) -> None:
+    """Leaves Triton's attention in the toolkit, and says why, if FlashInfer cannot serve."""
+    dims = {dim for op in program.attentions for dim in (op.k.head_dim, op.out.head_dim)}
+    if program.dtype == "float32" or len(dims) > 1 or not dims <= {*HEAD_DIMS}:
+        obstacle = "it needs 16-bit values, and heads of 64, 128 or 256"
+    else:
+        try:
+            from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper
+        except ImportError:
+            obstacle = "it is not installed (pip install flashinfer-python)"
+        else:
+            workspace = torch.zeros(FLASHINFER_BYTES, dtype=torch.uint8, device=place)
+            kinds = {(op.scale, op.window) for op in program.attentions}
+            planned = {kind: Planned(Wrapper(workspace, kv_layout="HND")) for kind in kinds}
+            kit.attend = FlashInfer(planned, pages, kit.attend)
+            return
+    logger.warning("Ignoring --attention-backend flashinfer: %s. Using triton.", obstacle)
+    kit.attention_backend = "triton"
+
+
+@dataclass
+class Planned:
+    wrapper: Any
+    batch: Batch | None = None  # the one that it was last planned for
+
+
+@dataclass(frozen=True)
+class FlashInfer:
+    planned: dict[tuple[float, int], Planned]  # by scale and window, which a plan fixes
+    pages: Words  # the host's copy of the page tables
+    otherwise: Kernel
+
+    def __call__(
+        self, out: Tensor, q: Tensor, scale: float, window: int, layer: Layer, batch: Batch
+    ) -> None:
+        if not batch.spans or any(span.plain < span.rows for span in batch.spans):
+            self.otherwise(out, q, scale, window, layer, batch)
+            return
+        planned = self.planned[scale, window]
+        if planned.batch is not batch:
+            _, kv_heads, page_size, dim = layer.keys.shape
+            planned.wrapper.plan(
+                *self._tables(batch.spans, page_size),
+                num_qo_heads=q.shape[1],
+                num_kv_heads=kv_heads,
+                head_dim_qk=dim,
+                page_size=page_size,
+                causal=True,
+                sm_scale=scale,
+                window_left=window - 1,  # it leaves out the row's own position; -1 is all
+                q_data_type=q.dtype,
+                kv_data_type=layer.keys.dtype,
+            )
+            planned.batch = batch
+        planned.wrapper.run(q, (layer.keys, layer.values), out=out)
+
+    def _tables(self, spans: list[Span], page_size: int) -> list[Tensor]:
+        """On the host, where planning reads them: row offsets, page offsets, pages, last fills."""
+        lengths = np.array([span.start + span.rows for span in spans])
+        counts = -(-lengths // page_size)
+        pages = [self.pages[span.seat, :count] for span, count in zip(spans, counts, strict=True)]
+        tables = (
+            np.cumsum([0, *(span.rows for span in spans)]),
+            np.cumsum([0, *counts]),
+            np.concatenate(pages),
+            (lengths - 1) % page_size + 1,
+        )
+        return [torch.from_numpy(table.astype(np.int32)) for table in tables]

@@ -1,0 +1,181 @@
+"""Paged attention over a ragged step: one kernel for prompts, decoding and trees.
+
+A program takes a tile (see Tiling), one KV head and one part of the context, so each key is read
+once for all the query heads that share it. Slots past a run's end are never loaded.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ferrule.backends.torch.batch import NO_LIMIT, TILE_WORDS, Batch
+from ferrule.backends.torch.cache import Layer
+from ferrule.backends.torch.kernels.tuning import stages
+
+MOST_SPLITS = 32
+TILE = tl.constexpr(TILE_WORDS)
+NOTHING = tl.constexpr(-math.inf)
+
+
+def attend(out: Tensor, q: Tensor, scale: float, window: int, layer: Layer, batch: Batch) -> None:
+    (_, heads, key_dim), value_dim = q.shape, out.shape[2]
+    tiling, shape, keys = layer.tiling, batch.shape, layer.keys
+    key_bytes = key_dim * keys.element_size()
+    # A key's dims go in two powers of two, so that 96 or 576 costs no padding.
+    main = max(16, 1 << key_dim.bit_length() - 1)
+    tail = max(16, triton.next_power_of_2(key_dim - main)) if key_dim > main else 0
+    value_block = max(16, triton.next_power_of_2(value_dim))
+
+    def launch(tiles: Tensor, lanes: int, splits: int) -> None:
+        # With many programs, a part must be long enough to pay for its share of the merge.
+        least_span = 64 if len(tiles) * keys.shape[1] <= 64 else 256
+        _attend[len(tiles), keys.shape[1], splits](
+            out, layer.partials, layer.weights, q, keys, layer.values, layer.pages, tiles,
+            batch.positions, batch.parents, out.stride(0), q.stride(0), layer.pages.stride(0),
+            keys.stride(0), scale * math.log2(math.e), window or NO_LIMIT, splits, least_span,
+            HEADS=heads, GROUP=tiling.group, PAGE=keys.shape[2], KEY_DIM=key_dim, MAIN=main,
+            TAIL=tail, VALUE_DIM=value_dim, VALUE_STRIDE=layer.values.stride(2),
+            VALUE_BLOCK=value_block, LANES=lanes,
+            KEYS=64 if key_bytes <= 256 else 32 if key_bytes <= 512 else 16,
+            num_warps=8 if lanes * value_block > 8192 else 4, num_stages=stages(3),
+        )  # fmt: skip
+
+    if shape.narrow_tiles:
+        room = len(layer.weights) // (shape.short_rows * heads)
+        splits = max(1, min(room, MOST_SPLITS)) if tiling.split else 1
+        launch(batch.narrow_tiles, tiling.narrow, splits)
+        if splits > 1:
+            _merge[shape.short_rows, heads](
+                out, layer.partials, layer.weights, out.stride(0), splits,
+                HEADS=heads, VALUE_DIM=value_dim, VALUE_BLOCK=value_block, SPLITS=MOST_SPLITS,
+            )  # fmt: skip
+    if shape.wide_tiles:
+        launch(batch.wide_tiles, tiling.wide, 1)
+
+
+@triton.jit
+def _columns(starts, live, FIRST: tl.constexpr, COUNT: tl.constexpr, DIM: tl.constexpr):
+    """[len(starts), COUNT] values, with zeros in dead rows and past DIM."""
+    dims = FIRST + tl.arange(0, COUNT)[None, :]
+    if FIRST + COUNT <= DIM:
+        return tl.load(starts[:, None] + dims, live[:, None], 0)
+    return tl.load(starts[:, None] + dims, live[:, None] & (dims < DIM), 0)
+
+
+@triton.jit
+def _fold(
+    peak, total, attended, q, q_tail, keys, values, pages, page_stride, indexes, live, visible,
+    scale, PAGE: tl.constexpr, KEY_DIM: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
+    VALUE_DIM: tl.constexpr, VALUE_STRIDE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Adds a block of keys to a running softmax. One that a lane cannot see changes no bit."""
+    page = tl.load(pages + indexes // PAGE, live, 0).to(tl.int64) * page_stride
+    key_starts = keys + page + indexes % PAGE * KEY_DIM
+    k = _columns(key_starts, live, 0, MAIN, KEY_DIM)
+    scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+    if TAIL:
+        k_tail = _columns(key_starts, live, MAIN, TAIL, KEY_DIM)
+        scores = tl.dot(q_tail, tl.trans(k_tail.to(q.dtype)), scores, input_precision="ieee")
+    scores = tl.where(visible, scores * scale, NOTHING)
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    base = tl.where(new_peak == NOTHING, 0.0, new_peak)
+    weights, fading = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
+    v = _columns(values + page + indexes % PAGE * VALUE_STRIDE, live, 0, VALUE_BLOCK, VALUE_DIM)
+    attended *= fading[:, None]
+    attended = tl.dot(weights.to(q.dtype), v.to(q.dtype), attended, input_precision="ieee")
+    return new_peak, total * fading + tl.sum(weights, 1), attended
+
+
+@triton.jit(do_not_specialize=["window", "splits", "least_span"])
+def _attend(
+    out, partials, weights, queries, keys, values, pages, tiles, positions, parents,
+    out_stride, q_stride, pages_stride, page_stride, scale, window, splits, least_span,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
+    KEY_DIM: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
+    VALUE_DIM: tl.constexpr, VALUE_STRIDE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+    LANES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    # A run's last tiles have the most keys, so they start first.
+    tile = tiles + (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE
+    kv_head, split = tl.program_id(1), tl.program_id(2)
+    seat, first, rows = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    plain, start, first_lane = tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
+    if rows == 0:
+        return
+    pages += seat.to(tl.int64) * pages_stride
+    keys += kv_head * (PAGE * KEY_DIM)
+    values += kv_head * (PAGE * VALUE_STRIDE)
+
+    lanes = first_lane + tl.arange(0, LANES)
+    used = lanes < rows * GROUP
+    own = tl.minimum(lanes // GROUP, rows - 1)  # the lane's row, counted within the run
+    row, head = (first + own).to(tl.int64), kv_head * GROUP + lanes % GROUP
+    q_starts = queries + row * q_stride + head * KEY_DIM
+    q = _columns(q_starts, used, 0, MAIN, KEY_DIM)
+    q_tail = _columns(q_starts, used, MAIN, TAIL, KEY_DIM) if TAIL else q
+
+    oldest = tl.load(positions + row) - window + 1
+    newest = start + tl.minimum(own, plain - 1)
+    begin, end = tl.maximum(tl.min(oldest), 0) // KEYS * KEYS, tl.max(newest) + 1
+    span = tl.maximum(tl.cdiv(end - begin, splits * KEYS) * KEYS, least_span)
+    begin += split * span
+    end = tl.minimum(end, begin + span)
+
+    peak = tl.full((LANES,), NOTHING, tl.float32)
+    total = tl.zeros((LANES,), tl.float32)
+    attended = tl.zeros((LANES, VALUE_BLOCK), tl.float32)
+    for block in range(begin, end, KEYS):
+        indexes = block + tl.arange(0, KEYS)
+        visible = (indexes[None, :] <= newest[:, None]) & (indexes[None, :] >= oldest[:, None])
+        peak, total, attended = _fold(
+            peak, total, attended, q, q_tail, keys, values, pages, page_stride, indexes,
+            indexes < end, visible, scale,
+            PAGE, KEY_DIM, MAIN, TAIL, VALUE_DIM, VALUE_STRIDE, VALUE_BLOCK,
+        )  # fmt: skip
+
+    # A tree's node also sees itself and its ancestors. The first part takes those keys.
+    for block in tl.range(plain, tl.where(split == 0, tl.max(own) + 1, 0), KEYS, num_stages=1):
+        nodes = block + tl.arange(0, KEYS)
+        related = tl.zeros((LANES, KEYS), tl.int32)
+        ancestor = own
+        while tl.max(ancestor) >= block:
+            related |= (ancestor[:, None] == nodes[None, :]).to(tl.int32)
+            parent = tl.load(parents + first + ancestor, ancestor >= block, 0) - first
+            ancestor = tl.where(ancestor >= block, tl.minimum(parent, ancestor - 1), -1)
+        recent = tl.load(positions + first + nodes, nodes < rows, 0)[None, :] >= oldest[:, None]
+        peak, total, attended = _fold(
+            peak, total, attended, q, q_tail, keys, values, pages, page_stride, start + nodes,
+            nodes < rows, (related != 0) & recent, scale,
+            PAGE, KEY_DIM, MAIN, TAIL, VALUE_DIM, VALUE_STRIDE, VALUE_BLOCK,
+        )  # fmt: skip
+
+    dims = tl.arange(0, VALUE_BLOCK)[None, :]
+    stored = used[:, None] & (dims < VALUE_DIM)
+    divisor = tl.where(total == 0, 1.0, total)
+    attended /= divisor[:, None]
+    if splits == 1:
+        tl.store(out + (row * out_stride + head * VALUE_DIM)[:, None] + dims, attended, stored)
+    else:
+        slot = (row * HEADS + head) * splits + split
+        tl.store(weights + slot, peak + tl.log2(divisor), used)
+        tl.store(
+            partials + slot[:, None] * VALUE_DIM + dims, attended, stored & (total != 0)[:, None]
+        )
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    out, partials, weights, out_stride, splits,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE_BLOCK: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    parts, dims = tl.arange(0, SPLITS), tl.arange(0, VALUE_BLOCK)
+    slots = (row * HEADS + head) * splits + parts
+    logs = tl.load(weights + slots, parts < splits, NOTHING)
+    filled = (logs != NOTHING)[:, None] & (dims < VALUE_DIM)[None, :]
+    values = tl.load(partials + slots[:, None] * VALUE_DIM + dims[None, :], filled, 0)
+    shares = tl.exp2(logs - tl.max(logs))
+    merged = tl.sum(values * shares[:, None], 0) / tl.sum(shares)
+    tl.store(out + row * out_stride + head * VALUE_DIM + dims, merged, dims < VALUE_DIM)

@@ -1,0 +1,157 @@
+"""The kernels that treat each row by itself: embedding, norm, gate, and RoPE with the KV write."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ferrule.backends.torch.batch import Batch, Rule, State
+from ferrule.backends.torch.cache import Layer
+from ferrule.core.program import Activation
+
+BLOCK = 1024
+NEWEST = tl.constexpr(Rule.NEWEST.value)
+
+
+def embed(out: Tensor, table: Tensor, scale: float, batch: Batch, state: State) -> None:
+    rows, width = out.shape
+    _embed[rows, triton.cdiv(width, BLOCK)](
+        out, table, batch.tokens, state.words, out.stride(0), state.words.stride(0), scale,
+        WIDTH=width, BLOCK=BLOCK,
+    )  # fmt: skip
+
+
+@triton.jit
+def _embed(
+    out, table, tokens, state, out_stride, state_stride, scale,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.load(tokens + row)
+    if token < 0:
+        token = tl.load(state + (-1 - token).to(tl.int64) * state_stride + NEWEST)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(table + token.to(tl.int64) * WIDTH + columns, columns < WIDTH)
+    tl.store(out + row * out_stride + columns, values.to(tl.float32) * scale, columns < WIDTH)
+
+
+def norm(
+    out: Tensor,
+    x: Tensor,
+    add: Tensor | None,
+    scale: float,
+    gain: Tensor,
+    eps: float,
+    faults: Tensor,
+) -> None:
+    block = triton.next_power_of_2(len(gain))
+    _norm[len(x), x.shape[1] // len(gain)](
+        out, x, add, gain, faults, out.stride(0), x.stride(0), 0 if add is None else add.stride(0),
+        scale, eps, SIZE=len(gain), BLOCK=block, num_warps=min(max(block // 512, 1), 16),
+    )  # fmt: skip
+
+
+@triton.jit
+def _norm(
+    out, x, add, gain, faults, out_stride, x_stride, add_stride, scale, eps,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    within = tl.arange(0, BLOCK)
+    columns, live = tl.program_id(1) * SIZE + within, within < SIZE
+    gains = tl.load(gain + within, live)
+    values = tl.load(x + row * x_stride + columns, live, 0).to(tl.float32)
+    if add is not None:
+        values += scale * tl.load(add + row * add_stride + columns, live, 0).to(tl.float32)
+        tl.debug_barrier()  # Several threads may hold one column: all read before any writes.
+        tl.store(x + row * x_stride + columns, values, live)
+    mean = tl.sum(values * values) / SIZE
+    tl.store(faults + row, 1, (mean != mean) | (mean == float("inf")))
+    tl.store(out + row * out_stride + columns, values * tl.rsqrt(mean + eps) * gains, live)
+
+
+def gate(out: Tensor, x: Tensor, activation: Activation) -> None:
+    rows, width = out.shape
+    _gate[rows, triton.cdiv(width, BLOCK)](
+        out, x, out.stride(0), x.stride(0), WIDTH=width, GELU=activation != "silu", BLOCK=BLOCK
+    )
+
+
+@triton.jit
+def activate(x, GELU: tl.constexpr):
+    """SiLU, or GELU in its tanh form: (1 + tanh(y)) / 2 is sigmoid(2y)."""
+    if GELU:
+        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def _gate(
+    out, x, out_stride, x_stride, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    a = tl.load(x + row * x_stride + columns, columns < WIDTH).to(tl.float32)
+    b = tl.load(x + row * x_stride + WIDTH + columns, columns < WIDTH).to(tl.float32)
+    tl.store(out + row * out_stride + columns, activate(a, GELU) * b, columns < WIDTH)
+
+
+def rotate_and_store(
+    q: Tensor, k: Tensor, v: Tensor, angles: Tensor, interleaved: bool, layer: Layer, batch: Batch
+) -> None:
+    (rows, q_heads, key_dim), (_, kv_heads, value_dim) = q.shape, v.shape
+    block = triton.next_power_of_2(max(key_dim, value_dim))
+    heads = max(1, 512 // block)
+    _rotate_and_store[rows, triton.cdiv(q_heads, heads) + triton.cdiv(kv_heads, heads)](
+        q, k, v, angles, batch.slots, layer.keys, layer.values,
+        q.stride(0), k.stride(0), v.stride(0), angles.stride(0), layer.keys.stride(0),
+        Q_HEADS=q_heads, KV_HEADS=kv_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim,
+        PAIRS=angles.shape[1] // 2, INTERLEAVED=interleaved, PAGE=layer.keys.shape[2],
+        HEADS=heads, BLOCK=block,
+    )  # fmt: skip
+
+
+@triton.jit
+def _rotated(
+    heads, live, angles, dims, DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
+):
+    """The heads that start at these pointers, with their last 2 * PAIRS dims turned."""
+    within = dims - (DIM - 2 * PAIRS)
+    turned = (within >= 0) & (dims < DIM)
+    if INTERLEAVED:
+        second, pair, distance = within % 2 == 1, within // 2, 1
+    else:
+        second, pair, distance = within >= PAIRS, within % PAIRS, PAIRS
+    x = tl.load(heads + dims, live & (dims < DIM)).to(tl.float32)
+    partner = tl.load(heads + dims + tl.where(second, -distance, distance), live & turned, 0)
+    cos = tl.load(angles + pair, turned, 1)
+    sin = tl.load(angles + PAIRS + pair, turned, 0)
+    return x * cos + partner.to(tl.float32) * tl.where(second, sin, -sin)
+
+
+@triton.jit
+def _rotate_and_store(
+    q, k, v, angles, slots, keys, values, q_stride, k_stride, v_stride, angles_stride, page_stride,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, PAGE: tl.constexpr,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A program takes HEADS heads of a row: query heads, or past those, KV heads."""
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    angles += row * angles_stride
+    dims = tl.arange(0, BLOCK)[None, :]
+    q_parts: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
+    if part < q_parts:
+        head = part * HEADS + tl.arange(0, HEADS)[:, None]
+        starts = q + row * q_stride + head * KEY_DIM
+        x = _rotated(starts, head < Q_HEADS, angles, dims, KEY_DIM, PAIRS, INTERLEAVED)
+        tl.debug_barrier()  # Every partner is read before any is overwritten.
+        tl.store(starts + dims, x, (head < Q_HEADS) & (dims < KEY_DIM))
+    else:
+        head = (part - q_parts) * HEADS + tl.arange(0, HEADS)[:, None]
+        live, slot = head < KV_HEADS, tl.load(slots + row)
+        page, place = (slot // PAGE).to(tl.int64) * page_stride, head * PAGE + slot % PAGE
+        starts = k + row * k_stride + head * KEY_DIM
+        x = _rotated(starts, live, angles, dims, KEY_DIM, PAIRS, INTERLEAVED)
+        tl.store(keys + page + place * KEY_DIM + dims, x, live & (dims < KEY_DIM))
+        value = tl.load(v + row * v_stride + head * VALUE_DIM + dims, live & (dims < VALUE_DIM))
+        tl.store(values + page + place * VALUE_DIM + dims, value, live & (dims < VALUE_DIM))

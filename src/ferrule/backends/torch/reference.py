@@ -1,0 +1,227 @@
+"""Each kernel in plain torch: what Triton's are tested against, and what the CPU device runs."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ferrule.backends.torch.batch import (
+    FAULT,
+    NAMED_SCORES,
+    SAMPLE,
+    STOP_BIT,
+    TOP_IDS,
+    TOP_SCORES,
+    Batch,
+    Rule,
+    Span,
+    State,
+)
+from ferrule.backends.torch.cache import Layer
+from ferrule.core.program import Activation
+from ferrule.core.step import FLOOR_LOGPROB
+
+MOST_SCORES = 2**24  # of attention, at a time
+LARGEST_LOGIT = 1e37
+WORD = 2**32 - 1
+
+
+def embed(out: Tensor, table: Tensor, scale: float, batch: Batch, state: State) -> None:
+    newest = state.words[(-1 - batch.tokens).clamp(min=0), Rule.NEWEST.value]
+    out.copy_(table[torch.where(batch.tokens < 0, newest, batch.tokens)].float() * scale)
+
+
+def norm(
+    out: Tensor,
+    x: Tensor,
+    add: Tensor | None,
+    scale: float,
+    gain: Tensor,
+    eps: float,
+    faults: Tensor,
+) -> None:
+    total = x.float()
+    if add is not None:
+        total = total + scale * add.float()
+        x.copy_(total)
+    groups = total.reshape(len(x), -1, len(gain))
+    means = groups.square().mean(-1, keepdim=True)
+    faults.masked_fill_(~means.isfinite().flatten(1).all(1), 1)
+    out.copy_((groups * (means + eps).rsqrt() * gain).flatten(1))
+
+
+def product(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> None:
+    """out = scale * (x W^T + bias), rounded only to the type of `out`."""
+    total = x.float() @ weight.float().T
+    out.copy_(scale * (total if bias is None else total + bias))
+
+
+def gate(out: Tensor, x: Tensor, activation: Activation) -> None:
+    a, b = x.float().chunk(2, dim=1)
+    gated = functional.silu(a) if activation == "silu" else functional.gelu(a, approximate="tanh")
+    out.copy_(gated * b)
+
+
+def linear(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    activation: Activation | None,
+) -> None:
+    """The whole Linear op, for torch.compile."""
+    values = scale * functional.linear(x, weight, bias)
+    if activation:
+        gate(out, values, activation)
+    else:
+        out.copy_(values)
+
+
+def rotate_and_store(
+    q: Tensor, k: Tensor, v: Tensor, angles: Tensor, interleaved: bool, layer: Layer, batch: Batch
+) -> None:
+    """Rotates q in place. Stores k, rotated, and any v. Each is [row, head, dim]."""
+    page_size = layer.keys.shape[2]
+    pages, places = batch.slots // page_size, batch.slots % page_size
+    q.copy_(_rotated(q, angles, interleaved))
+    layer.keys[pages, :, places] = _rotated(k, angles, interleaved).to(layer.keys.dtype)
+    if v.numel():
+        layer.values[pages, :, places] = v.to(layer.values.dtype)
+
+
+def _rotated(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    kept, turned = x.float().tensor_split([x.shape[-1] - angles.shape[-1]], dim=-1)
+    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, dim=-1)
+    pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if interleaved else -2)
+    return torch.cat([kept, pairs.flatten(-2)], dim=-1)
+
+
+def attend(out: Tensor, q: Tensor, scale: float, window: int, layer: Layer, batch: Batch) -> None:
+    """`out` and `q` are [row, head, dim]. Unlike Triton's kernel, a graph cannot capture this."""
+    assert batch.spans is not None
+    for span in batch.spans:
+        length = span.start + span.rows
+        pages = layer.pages[span.seat, : -(-length // layer.keys.shape[2])]
+        keys, values = (
+            pool[pages].transpose(0, 1).flatten(1, 2)[None, :, :length].float()
+            for pool in (layer.keys, layer.values)
+        )
+        for rows in torch.arange(span.rows).split(max(1, MOST_SCORES // (length * q.shape[1]))):
+            here = slice(span.first + int(rows[0]), span.first + int(rows[-1]) + 1)
+            visible = _visible(span, rows.to(q.device), window, batch)
+            queries = q[here].transpose(0, 1)[None].float()
+            attended = functional.scaled_dot_product_attention(
+                queries, keys, values, visible, scale=scale, enable_gqa=True
+            )
+            out[here] = attended[0].transpose(0, 1)
+
+
+def _visible(span: Span, rows: Tensor, window: int, batch: Batch) -> Tensor:
+    """For some rows of the span, which of its sequence's keys they see."""
+    indexes = torch.arange(span.start + span.rows, device=rows.device)
+    visible = indexes <= span.start + rows.clamp(max=span.plain - 1)[:, None]
+    ancestors = rows
+    for _ in range(span.rows - span.plain):
+        visible |= indexes == span.start + ancestors[:, None]
+        parents = batch.parents[span.first + ancestors] - span.first
+        ancestors = torch.where(ancestors >= span.plain, parents, ancestors)
+    if window:
+        own = batch.positions[span.first : span.first + span.rows]
+        visible &= torch.cat([indexes[: span.start], own]) > own[rows, None] - window
+    return visible
+
+
+def sample(
+    tokens: Tensor,
+    scores: Tensor,
+    logits: Tensor,
+    draws: Tensor,
+    mask_rows: Tensor | None,
+    masks: Tensor,
+    sampled_vocab: int,
+    state: State,
+) -> None:
+    """Fills a token and a row of scores for each draw, and tells a sampled token to its seat.
+
+    A draw's mask is `masks[mask_rows[draw]]`, unless that index is negative. Logits may change.
+    """
+    for index, (seat, position, target) in enumerate(draws.tolist()):
+        rules, row = state.words[seat, : len(Rule)].clone(), logits[index]
+        integers, floats = rules.tolist(), rules.view(torch.float32).tolist()
+        sound = bool(row.isfinite().all())
+        if sound and target == SAMPLE:
+            mask = (
+                masks[mask_rows[index]] if mask_rows is not None and mask_rows[index] >= 0 else None
+            )
+            row = _adjusted(row, mask, sampled_vocab, state, seat, position)
+            sound = bool(row.max() > -math.inf)
+        token = 0
+        if sound:
+            row = (row - row.max()) * (floats[Rule.COLDNESS] if target == SAMPLE else 1)
+            token = _drawn(row, integers, floats, position) if target == SAMPLE else target
+            if integers[Rule.SCORED]:
+                named = state.words[seat, len(Rule) : len(Rule) + integers[Rule.NAMED]]
+                _score(scores[index], row, token, integers[Rule.TOP], named)
+        tokens[index] = token if sound else FAULT
+        if target == SAMPLE:
+            state.words[seat, Rule.NEWEST.value] = token
+            state.counts[seat, token] += integers[Rule.ADJUSTED]
+
+
+def _adjusted(
+    row: Tensor, mask: Tensor | None, sampled_vocab: int, state: State, seat: int, position: int
+) -> Tensor:
+    rules, ids = state.words[seat], torch.arange(len(row), device=row.device)
+    floats, adjusted = rules.view(torch.float32), bool(rules[Rule.ADJUSTED])
+    if adjusted:
+        counts, repetition = state.counts[seat] % STOP_BIT, floats[Rule.REPETITION]
+        lowered = torch.where(row > 0, row / repetition, row * repetition)
+        lowered = lowered - counts * floats[Rule.FREQUENCY] - floats[Rule.PRESENCE]
+        row = torch.where(counts > 0, lowered.clamp(-LARGEST_LOGIT, LARGEST_LOGIT), row)
+        row = (row + state.biases[seat]).clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
+    allowed = ids < sampled_vocab
+    if mask is not None:
+        allowed &= (mask[ids // 32] >> ids % 32 & 1).bool()
+    if adjusted and position < rules[Rule.BAN_UNTIL]:
+        others = allowed & (state.counts[seat] < STOP_BIT)
+        allowed = others if others.any() else allowed  # a grammar that can only end wins
+    return torch.where(allowed, row, -math.inf)
+
+
+def _drawn(row: Tensor, integers: list[int], floats: list[float], position: int) -> int:
+    """Each token waits an exponential time at the rate of its weight; the first is drawn."""
+    if not integers[Rule.RANDOM]:
+        return int(row.argmax())
+    lowest = floats[Rule.FLOOR]
+    if integers[Rule.TOP_K] < len(row) or floats[Rule.TOP_P] < 1:
+        ranked = row.sort(descending=True).values
+        mass = ranked.double().exp().cumsum(0)
+        within_p = int((mass < floats[Rule.TOP_P] * mass[-1]).sum())
+        lowest = max(lowest, float(ranked[min(integers[Rule.TOP_K] - 1, within_p, len(row) - 1)]))
+    a = _scramble(torch.tensor(integers[Rule.KEY_LOW] + position * 0x9E3779B9))
+    b = _scramble(integers[Rule.KEY_HIGH] ^ a)
+    bits = _scramble(_scramble(torch.arange(len(row), device=row.device) + a) ^ b)
+    uniform = ((bits >> 9).float() + 0.5) * 2**-23
+    return int(torch.where(row >= lowest, row.exp() / -uniform.log(), -1).argmax())
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """A hash of 32 bits, held in 64."""
+    x = x & WORD
+    x = (x ^ x >> 16) * 0x7FEB352D & WORD
+    x = (x ^ x >> 15) * 0x846CA68B & WORD
+    return x ^ x >> 16
+
+
+def _score(out: Tensor, row: Tensor, token: int, top: int, named: Tensor) -> None:
+    logprobs = (row - row.logsumexp(0)).clamp(min=FLOOR_LOGPROB)
+    out[0] = logprobs[token]
+    out[NAMED_SCORES : NAMED_SCORES + len(named)] = logprobs[named]
+    if top:
+        near = (row >= row.topk(top).values[-1]).nonzero()[:, 0]
+        ids = near[row[near].argsort(descending=True, stable=True)[:top]]  # ties: the lowest id
+        out[TOP_IDS : TOP_IDS + top] = ids
+        out[TOP_SCORES : TOP_SCORES + top] = logprobs[ids]

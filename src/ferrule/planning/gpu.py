@@ -1,0 +1,63 @@
+"""The plan's terms for the torch executor, and its defaults on a GPU."""
+
+from ferrule.core.plan import KvLayout, Vocab
+from ferrule.core.program import Linear, Program
+from ferrule.core.settings import Settings
+
+MIB, GIB = 2**20, 2**30
+# Loaded kernels, and cuBLAS's workspaces. The context is there before free memory is measured.
+LIBRARY_BYTES = 1 * GIB
+# A graph's nodes. It owns no activations.
+GRAPH_BYTES = 8 * MIB
+FLASHINFER_BYTES = 256 * MIB
+# With 32 query heads: 32 parts of a context for up to 16 rows, 8 parts for 64, and 2 for 256.
+SPLIT_SLOTS = 2**14
+# Changes to the seats that travel with a step. A step with more takes several copies.
+PATCHES = 2**16
+
+
+def limits(memory_bytes: int) -> tuple[int, int]:
+    """The seats and the prefill rows that suit a GPU with so much memory."""
+    if memory_bytes < 30 * GIB:
+        return 128, 2048
+    return 256, 4096 if memory_bytes < 60 * GIB else 8192
+
+
+def graph_rows(settings: Settings, on_gpu: bool, seats: int, step_rows: int) -> list[int]:
+    """Each size wastes at most 7 rows, or an eighth. The CPU device has graphs only when asked."""
+    backend = settings.attention_backend
+    if settings.disable_cuda_graph or backend == "torch_native":
+        return []
+    if not on_gpu and (backend == "auto" or not settings.cuda_graph_max_bs):
+        return []
+    most = min(seats, 512) if settings.cuda_graph_max_bs is None else settings.cuda_graph_max_bs
+    sizes, rows = [], 1
+    while rows < min(most, step_rows):
+        sizes.append(rows)
+        rows += rows if rows < 8 else max(8, 1 << rows.bit_length() - 4)
+    return [*sizes, min(most, step_rows)] if most else []
+
+
+def activation_bytes(program: Program, step_rows: int, logit_rows: int) -> int:
+    """The program's buffers, any of which may be fp32, and the widest product before its gate."""
+    values = sum(b.width * (logit_rows if b.logit_rows else step_rows) for b in program.buffers)
+    gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
+    element = 4 if program.dtype == "float32" else 2
+    return 4 * values + element * step_rows * max(gated, default=0)
+
+
+def seat_bytes(seats: int, vocab: Vocab, pages_per_seat: int) -> int:
+    """A count and a bias for each token, the page table, and the sampling rules."""
+    return 4 * seats * (2 * vocab.config_size + pages_per_seat + 256)
+
+
+def workspace_bytes(
+    program: Program, settings: Settings, kv: KvLayout, step_rows: int, logit_rows: int
+) -> int:
+    """A step's inputs, masks and scores, attention's partial results, and the scratch page."""
+    out = program.attentions[0].out
+    inputs = step_rows * (16 + out.heads) + 3 * PATCHES
+    draws = logit_rows * (program.logits.width // 32 + 512)
+    partials = SPLIT_SLOTS * (out.head_dim + 1)
+    flashinfer = FLASHINFER_BYTES * (settings.attention_backend == "flashinfer")
+    return 4 * (inputs + draws + partials) + kv.page_bytes + flashinfer
