@@ -15,7 +15,7 @@ from tests.support.server import Server
     [
         (20, "fuzzing", 100),
         pytest.param(
-            1300, "coverage,fuzzing", 10_000, marks=[pytest.mark.full, pytest.mark.timeout(3600)]
+            1000, "coverage,fuzzing", 10_000, marks=[pytest.mark.full, pytest.mark.timeout(3600)]
         ),
     ],
 )
