@@ -6,6 +6,7 @@ import pytest
 
 from ferrule.core.request import Logprobs, Request, Sampling
 from tests.support.driver import Driver
+from tests.support.families import write_family
 
 
 def make_request(seed, prompt_length, new_tokens=6, vocab=300):
@@ -20,10 +21,24 @@ def make_request(seed, prompt_length, new_tokens=6, vocab=300):
 REQUEST = make_request(seed=5, prompt_length=270, new_tokens=56)
 
 
-@pytest.fixture(scope="module", params=["smollm"])
-def model(request):
+# The real SmolLM2 or a small random model of a family, and the settings to serve it with.
+MODELS = {
+    "smollm": ("smollm", {}),
+    "latent attention and grouped experts": ("deepseek_v3", {}),
+    "sliding window and experts": ("qwen3_moe", {}),
+    "local and global layers, fp8 cache": ("gemma3", {"kv_cache_dtype": "fp8_e4m3"}),
+    "latent, all fp8": ("deepseek_v3", {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}),
+    "experts in mxfp4": ("granite_moe", {"quantization": "mxfp4"}),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, tmp_path_factory):
     """A folder, and the settings to serve it with."""
-    return request.getfixturevalue(request.param), {}
+    name, options = MODELS[request.param]
+    if name == "smollm":
+        return request.getfixturevalue(name), options
+    return write_family(tmp_path_factory.mktemp(name), name), options
 
 
 @pytest.fixture(scope="module")

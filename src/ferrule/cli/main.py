@@ -10,7 +10,10 @@ from ferrule import __version__
 from ferrule.core.errors import FerruleError, StartError
 
 # Each is a module of this package with a `run(arguments)`, imported only when it is chosen.
-COMMANDS = {"serve": "Serve a model over HTTP."}
+COMMANDS = {
+    "serve": "Serve a model over HTTP.",
+    "plan": "Show the memory and limits that a model would have, from its config alone.",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

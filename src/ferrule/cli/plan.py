@@ -1,0 +1,126 @@
+"""`ferrule plan`: shows the Plan that `serve` would make, from a model's config alone."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
+
+from ferrule.cli.parser import SettingsParser
+from ferrule.core.errors import StartError
+from ferrule.core.flags import Flag, dashed
+from ferrule.core.plan import Plan
+from ferrule.core.settings import Settings
+
+if TYPE_CHECKING:
+    from ferrule.planning.planner import Hardware
+
+DEVICE_MEMORY = Flag(
+    "",
+    "Plan for a machine with so many bytes free, such as 80G, and not for this one.",
+    name="device_memory",
+    type=int,
+    high=2**50,
+)
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = SettingsParser("plan", "Show a model's memory and limits, without loading it.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument(
+        "--device-memory", metavar="N", type=DEVICE_MEMORY.parse, help=DEVICE_MEMORY.help
+    )
+    settings, own = parser.parse(arguments)
+    report = _report(settings, _hardware(settings, own.device_memory))
+    print(json.dumps(report, indent=2) if own.json else "\n".join(_lines(report)))
+    if not report["fits"]:
+        raise StartError(f"The model does not fit. It would with {' or '.join(report['advice'])}.")
+
+
+def _hardware(settings: Settings, memory_bytes: int | None) -> "Hardware":
+    from ferrule.backends.load import open_device
+    from ferrule.planning.planner import Hardware
+
+    if memory_bytes is None:
+        return open_device(settings)[1]
+    on_gpu = settings.device == "cuda"
+    on_torch = on_gpu or settings.executor == "torch"
+    return Hardware(memory_bytes, "torch" if on_torch else "native", on_gpu)
+
+
+def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
+    from ferrule.models import build_program
+    from ferrule.planning.advice import GB, Changes, more_memory, smaller_settings
+    from ferrule.planning.planner import DoesNotFit, make_plan
+    from ferrule.weights.config import read_config
+    from ferrule.weights.hub import find_model
+    from ferrule.weights.schemes import read_scheme
+
+    name = os.path.expanduser(settings.model_path)  # noqa: PTH111
+    if os.path.isfile(name):  # noqa: PTH113
+        folder, file = Path(name).parent, Path(name).name
+    else:
+        folder = find_model(name, settings.revision, settings.download_dir, False, "*config.json")
+        file = "config.json"
+    config = read_config(folder, settings.json_model_override_args, file)
+    program = build_program(config)
+
+    def make(changes: Changes, memory_bytes: int) -> Plan:
+        s = structs.replace(settings, **changes)
+        typed = program if s.dtype == "auto" else replace(program, dtype=s.dtype)
+        scheme = read_scheme(folder, config, s.quantization)
+        return make_plan(typed, s, replace(hardware, memory_bytes=memory_bytes), scheme=scheme)
+
+    advice, free = [], hardware.memory_bytes
+    try:
+        plan = make({}, free)
+    except DoesNotFit as error:
+        plan = error.plan
+        if changes := smaller_settings(make, settings, plan, free):
+            advice.append(" ".join(f"{dashed(flag)} {value}" for flag, value in changes.items()))
+        advice.append(f"--device-memory {more_memory(make, settings, plan, free) // GB}G")
+    limits = {
+        "kv_tokens": (plan.pages * plan.kv.page_size, "pages"),
+        "context_length": (plan.context_length, "context_length"),
+        "running_requests": (plan.seats, "seats"),
+        "step_tokens": (plan.step_rows, "step_rows"),
+        "prefill_tokens": (plan.prefill_rows, "prefill_rows"),
+        "logit_rows": (plan.logit_rows, "logit_rows"),
+    }
+    if plan.graph_rows:
+        limits["graph_rows"] = (plan.graph_rows[-1], "graph_rows")
+    return {
+        "architecture": config["architectures"][0],
+        "parameters": program.parameters(),
+        "active_parameters": program.parameters(active=True),
+        "device": "cuda" if hardware.on_gpu else "cpu",
+        "device_memory_bytes": free,
+        "memory_bytes": plan.memory_bytes,
+        "kv_dtype": plan.kv.element,
+        "kv_token_bytes": plan.kv.token_bytes,
+        "limits": {k: {"value": n, "set_by": plan.set_by[key]} for k, (n, key) in limits.items()},
+        "fits": not advice,
+        "advice": advice,
+    }
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    total, active = (_count(report[key]) for key in ("parameters", "active_parameters"))
+    yield f"{report['architecture']}: {total} parameters, {active} active for a token\n"
+    yield f"Memory on {report['device']}"
+    parts = report["memory_bytes"]
+    sums = {"total": sum(parts.values()), "available": report["device_memory_bytes"]}
+    for part, size in (parts | sums).items():
+        note = f"  {report['kv_token_bytes']:,} bytes a token, in {report['kv_dtype']}"
+        yield f"  {part:<18}{size / 1e9:>9,.2f} GB{note if part == 'kv' else ''}"
+    yield f"\n{'Limits':<34}Set by"
+    for name, limit in report["limits"].items():
+        yield f"  {name.replace('_', ' '):<18}{limit['value']:>12,}  {limit['set_by']}"
+    yield "\nIt fits." if report["fits"] else "\nIt does not fit, even with no more KV than this."
+
+
+def _count(number: int) -> str:
+    return f"{number / 1e9:,.1f}B" if number >= 1e9 else f"{number / 1e6:.1f}M"

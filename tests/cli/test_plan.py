@@ -1,0 +1,118 @@
+"""`ferrule plan`, on configs with no weights beside them."""
+
+import json
+import random
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+
+from ferrule.cli.main import main
+from tests.support.driver import Driver
+from tests.support.published import DEEPSEEK_V3, GEMMA_3_4B
+
+
+@pytest.fixture
+def plan(run, tmp_path, capsys):
+    """Takes `run` for its clean environment."""
+
+    def plan(config, flags=""):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        status = main(["plan", str(tmp_path), "--json", *flags.split()])
+        report = json.loads(capsys.readouterr().out)
+        assert status == (0 if report["fits"] else 1)
+        return report
+
+    return plan
+
+
+def test_deepseek_v3_has_its_published_size(plan):
+    report = plan(DEEPSEEK_V3, "--device-memory 1T")
+
+    assert report["fits"]
+    assert report["parameters"] // 10**9 == 671
+    assert report["active_parameters"] // 10**9 == 37
+    assert report["kv_token_bytes"] == 61 * 576 * 2
+    assert 671e9 < report["memory_bytes"]["weights"] < 700e9
+    assert report["limits"]["context_length"] == {"value": 163840, "set_by": "config.json"}
+
+
+def test_a_gpu_plan_needs_no_torch_and_shows_the_parts_of_what_does_not_fit(tmp_path):
+    file = tmp_path / "v3.json"
+    file.write_text(json.dumps(DEEPSEEK_V3))
+    script = "import sys; sys.modules['torch'] = None; import ferrule.cli.main as m; exit(m.main())"
+    flags = ["plan", file, "--device", "cuda", "--device-memory", "80G"]
+
+    result = subprocess.run(
+        [sys.executable, "-c", script, *flags], capture_output=True, text=True, check=False
+    )
+
+    assert result.returncode == 1
+    for shown in ("671.0B parameters", "weights", "80.00 GB", "--cuda-graph-max-bs", "not fit"):
+        assert shown in result.stdout
+    assert result.stderr.startswith("ferrule: The model does not fit. It would with --device-mem")
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("--device-memory 12G --mem-fraction-static 0.5", "--mem-fraction-static 1.0"),
+        ("--device-memory 12G --chunked-prefill-size 64k", "--chunked-prefill-size 256"),
+        ("--device-memory 12G --context-length 100k", "--context-length"),
+        ("--device-memory 12G --dtype float32", "--dtype bfloat16"),
+        ("--device-memory 7G", "--quantization fp8"),
+        ("--device-memory 4500M", "--quantization mxfp4"),
+        ("--device-memory 1G", "--device-memory 9G"),
+    ],
+)
+def test_the_advice_is_the_mildest_change_that_fits(plan, flags, advice):
+    first = plan(GEMMA_3_4B, flags)["advice"][0]
+
+    assert first.startswith(advice)
+    assert first.count("--") == 1
+    assert plan(GEMMA_3_4B, f"{flags} {first}")["fits"]
+
+
+def test_any_advice_fits(plan):
+    rng, followed = random.Random(0), 0
+    choices = ["--device cuda", "--context-length 90k", "--mem-fraction-static 0.7"]
+    choices += ["--max-running-requests 2000", "--quantization fp8", "--max-total-tokens 100k"]
+    for _ in range(30):
+        flags = " ".join([f"--device-memory {rng.randrange(2, 16)}G", *rng.sample(choices, 2)])
+        for advice in plan(GEMMA_3_4B, flags)["advice"]:
+            followed += 1
+            assert plan(GEMMA_3_4B, f"{flags} {advice}")["fits"], (flags, advice)
+    assert followed > 20
+
+
+def test_it_is_the_plan_that_serving_makes(plan, tiny_llama):
+    config = json.loads((tiny_llama / "config.json").read_text())
+    report = plan(config, "--device cpu --max-total-tokens 4096")
+
+    with Driver(tiny_llama, max_total_tokens=4096) as driver:
+        assert report["memory_bytes"] == driver.executor.plan.memory_bytes
+    assert report["limits"]["kv_tokens"] == {"value": 4096, "set_by": "--max-total-tokens"}
+
+
+def test_a_hub_name_fetches_only_configs(run, monkeypatch, tmp_path):
+    listing = ["config.json", "hf_quant_config.json", "tokenizer.json", "model.safetensors"]
+    info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in listing])
+    (tmp_path / "config.json").write_text(json.dumps(GEMMA_3_4B))
+    fetched = []
+
+    def download(name, allow_patterns, **_):
+        fetched.extend(allow_patterns)
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda *_, **__: info)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+
+    assert run(f"plan some/model --device-memory 80G --download-dir {tmp_path}").status == 0
+    assert fetched == listing[:2]
+
+
+@pytest.mark.parametrize("size", ["80GB", "0", "lots"])
+def test_a_bad_size_is_refused(refusal, size):
+    assert "--device-memory takes an integer" in refusal(f"plan m --device-memory {size}")
