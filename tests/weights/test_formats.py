@@ -17,6 +17,7 @@ from ferrule.weights.config import read_config
 from ferrule.weights.dummy import DummyCheckpoint
 from ferrule.weights.floats import to_float32
 from ferrule.weights.forms import Quantized
+from ferrule.weights.quantize import QUANTIZERS
 from ferrule.weights.schemes import read_scheme
 from ferrule.weights.sizes import weight_bytes
 from tests.support.formats import FORMATS, edit_config, write_quantized
@@ -142,6 +143,27 @@ def test_a_format_gives_the_logprobs_of_its_twin(written, name):
     limit = 1 if "fp8" in name else 2.5
 
     assert Oracle(twin).error(folder, executor="native") < limit
+
+
+@pytest.mark.parametrize(("name", "limit"), [("fp8", 1), ("mxfp4", 2.5)])
+def test_the_flag_quantizes_the_hidden_weights_at_load(written, tmp_path, name, limit):
+    _, floats = written("gptq-8")
+    tensors = load_file(floats / "model.safetensors")
+    hidden = {k: v.numpy() for k, v in tensors.items() if "_proj" in k}
+    rounded = {k: torch.tensor(QUANTIZERS[name](v).expand()) for k, v in hidden.items()}
+    oracle = Oracle(changed_copy(floats, tmp_path, rounded))
+
+    assert oracle.error(floats, executor="native", quantization=name) < limit < oracle.error(floats)
+
+
+def test_one_expert_whose_parts_differ_in_order_makes_all_dense(tmp_path):
+    folder, _ = write_quantized(tmp_path, "gptq-desc-act", "deepseek_v3", **DEEPSEEK)
+    plain = {"model.layers.1.mlp.experts.2.up_proj.g_idx": torch.arange(192) // 128}
+    program, checkpoint = open_checkpoint(changed_copy(folder, tmp_path, plain))
+    gate_up, down = (w for w in program.weights if isinstance(w, ExpertWeights))
+
+    assert {type(m.parts[0]) for m in checkpoint.matrices(gate_up)} == {np.ndarray}
+    assert {type(m.parts[0]) for m in checkpoint.matrices(down)} == {Quantized}
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "awq-old", "gptq-desc-act", "ct-nvfp4"])

@@ -52,7 +52,7 @@ class Checkpoint:
         self.scheme = replace(scheme, reader=self._readers.get)
 
     def matrix(self, weight: Weight) -> Matrix:
-        return self._matrix(weight, self.scheme.form(weight))
+        return self._matrix(weight, self.scheme.form(weight) if self._one_order(weight) else None)
 
     def matrices(self, weights: ExpertWeights | HeadWeights) -> Iterator[Matrix]:
         """One for each head, dense; or for each expert, all of one Form, in the weight's parts."""
@@ -70,11 +70,22 @@ class Checkpoint:
                 parts = [(name, part) for part in np.split(expert, ends)]
                 yield self._join(parts, self.scheme.form(weight), self._dtype, None)
         else:
-            form = self.scheme.form(weights)
+            form = (
+                self.scheme.form(weights) if all(map(self._one_order, _experts(weights))) else None
+            )
             yield from (self._matrix(expert, form) for expert in _experts(weights))
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
         return to_float32(self._read(vector.name)) + np.float32(vector.offset)
+
+    def _one_order(self, weight: Weight) -> bool:
+        """Parts that permute their columns differently cannot share a product."""
+        orders = set()
+        for part in weight.parts:
+            if reader := self._readers.get(part.module):
+                order = reader.order(self._module(part.module, part.rows, weight.columns))
+                orders.add(None if order is None else order.tobytes())
+        return len(orders) < 2
 
     def _matrix(self, weight: Weight, form: Form | None) -> Matrix:
         modules = [(part.module, part.rows) for part in weight.parts]
@@ -101,14 +112,16 @@ class Checkpoint:
             small = [
                 p if isinstance(p, Quantized) else self._quantize(name, p) for name, p in parts
             ]
-            if len({None if p.order is None else p.order.tobytes() for p in small}) == 1:
-                return Matrix(small, bias)
+            return Matrix(small, bias)
         return Matrix([self._dense(name, part, dtype) for name, part in parts], bias)
 
     def _part(self, module: str, rows: int, columns: int) -> Array | Quantized:
         if reader := self._readers.get(module):
-            return reader.read(Module(self._prefix + module, rows, columns, self._tensors))
+            return reader.read(self._module(module, rows, columns))
         return self._read(f"{module}.weight")
+
+    def _module(self, name: str, rows: int, columns: int) -> Module:
+        return Module(self._prefix + name, rows, columns, self._tensors)
 
     def _quantize(self, name: str, values: Array) -> Quantized:
         assert self.scheme.at_load
@@ -154,7 +167,7 @@ class Checkpoint:
                 self._claim_all(expert, scheme)
 
     def _claim_module(self, name: str, rows: int, weight: Weight, scheme: Scheme) -> None:
-        module = Module(self._prefix + name, rows, weight.columns, self._tensors)
+        module = self._module(name, rows, weight.columns)
         needs = {"weight": Need(FLOATS, (rows, weight.columns))}
         reader = scheme.reader(module.name)
         if reader:

@@ -21,7 +21,7 @@ class DummyCheckpoint(Checkpoint):
 
     def __init__(self, program: Program, scheme: Scheme = FLOAT) -> None:
         self.scheme, self._dtype = scheme, DTYPES[program.dtype]
-        self._tensors, self._prefix = {}, ""
+        self._tensors, self._readers, self._prefix = {}, {}, ""
         rng = np.random.default_rng(0)
         codes = rng.integers(256, size=PERIOD, dtype=np.uint8)
         codes[codes & 0x7F == 0x7F] = 0  # NaN in FP8

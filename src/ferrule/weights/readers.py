@@ -17,7 +17,6 @@ from ferrule.weights.stored import FLOATS, Stored
 E4M3 = ("float8_e4m3fn",)
 EXPONENTS = ("uint8", "float8_e8m0fnu")
 WORDS = ("int32",)
-LOW_NIBBLES = 0x0F0F0F0F
 
 
 class Need(NamedTuple):
@@ -87,6 +86,9 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, m: Module) -> Quantized: ...
+
+    def order(self, m: Module) -> NDArray[np.int32] | None:
+        return None
 
     def words(self, codes: int) -> int:
         """How many int32 hold so many codes."""
@@ -165,18 +167,21 @@ class Awq(Reader):
 
     def read(self, m: Module) -> Quantized:
         words = m.read("qweight", m.columns, -1).view(np.uint32)
-        if m.columns % 2:
-            words = np.pad(words, ((0, 1), (0, 0)))
-        even, odd = words[0::2], words[1::2]
-        codes = np.empty((words.shape[1], 8, len(even)), np.uint8)
-        for shift, outputs in (0, [0, 4, 1, 5]), (4, [2, 6, 3, 7]):
-            pairs = (even >> shift & LOW_NIBBLES) | (odd >> shift & LOW_NIBBLES) << 4
-            codes[:, outputs] = _transposed(pairs.view(np.uint8)).reshape(len(codes), 4, -1)
+        # Transposing each 8 x 8 square of nibbles gives GPTQ's words.
+        squares = np.pad(words, ((0, -m.columns % 8), (0, 0))).reshape(-1, 8, words.shape[1])
+        for step, mask in (4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F):
+            for row in (row for row in range(8) if not row & step):
+                swapped = (squares[:, row] >> 4 * step ^ squares[:, row + step]) & mask
+                squares[:, row + step] ^= swapped
+                squares[:, row] ^= swapped << 4 * step
+        words = np.empty((words.shape[1], 8, len(squares)), np.uint32)
+        for place, output in enumerate((0, 2, 4, 6, 1, 3, 5, 7)):
+            words[:, output] = _transposed(squares[:, place])
         groups = self.form.groups(m.columns)
         zeros = _nibbles(m.read("qzeros", groups, -1)).reshape(groups, -1, 2, 4).swapaxes(2, 3)
         return self.form.hold(
             m.columns,
-            codes.reshape(-1, len(even))[: m.rows],
+            _codes(words.reshape(-1, len(squares))[: m.rows], m.columns, 4),
             m.scales("scales", groups, m.rows).T,
             zeros.reshape(groups, -1).T[: m.rows],
         )
@@ -197,13 +202,16 @@ class Gptq(Reader):
             "g_idx": Need(("int32", "int64"), (m.columns,), optional=True),
         }
 
+    def order(self, m: Module) -> NDArray[np.int32] | None:
+        return m.order("g_idx", self.form)
+
     def read(self, m: Module) -> Quantized:
         bits, groups = CODE_BITS[self.form.code], self.form.groups(m.columns)
         zeros = m.read("qzeros", groups, -1)
         zeros = (_nibbles(zeros) if bits == 4 else zeros.view(np.uint8))[:, : m.rows]
         if not self.form.zeros and (zeros != 2 ** (bits - 1) - self.zero_offset).any():
             m.refuse("qzeros", "is not symmetric; check sym and checkpoint_format in the config")
-        words, order = m.read("qweight", -1, m.rows), m.order("g_idx", self.form)
+        words, order = m.read("qweight", -1, m.rows), self.order(m)
         words = _transposed(words if order is None else _reordered(words, order, bits))
         return self.form.hold(
             m.columns,
@@ -228,11 +236,14 @@ class Packed(Reader):
             "weight_g_idx": Need(("int32", "int64"), (m.columns,), optional=True),
         } | ({"weight_zero_point": zeros} if self.form.zeros else {})
 
+    def order(self, m: Module) -> NDArray[np.int32] | None:
+        return m.order("weight_g_idx", self.form)
+
     def read(self, m: Module) -> Quantized:
         bits, groups = CODE_BITS[self.form.code], self.form.groups(m.columns)
         if m.has("weight_shape") and m.read("weight_shape", 2).tolist() != [m.rows, m.columns]:
             m.refuse("weight_shape", f"is not {[m.rows, m.columns]}, which config.json calls for")
-        words, order = m.read("weight_packed", m.rows, -1), m.order("weight_g_idx", self.form)
+        words, order = m.read("weight_packed", m.rows, -1), self.order(m)
         if order is not None:
             words = _transposed(_reordered(_transposed(words), order, bits))
         zeros = None
@@ -256,10 +267,17 @@ def _nibbles(words: Array) -> Array:
 def _reordered(words: Array, order: NDArray[np.int32], bits: int) -> Array:
     """Permutes the codes that are packed down each column."""
     words, each = words.view(np.uint32), 32 // bits
-    result = np.zeros_like(words)
-    for place in range(each):
-        word, source = np.divmod(order[place::each, None].astype(np.uint32), each)
-        result[: len(word)] |= (words[word[:, 0]] >> source * bits & 2**bits - 1) << place * bits
+    padded = np.pad(order, (0, -len(order) % each)).astype(np.uint32).reshape(-1, each)
+    sources, fields = np.divmod(padded, each)
+    places = np.arange(0, 32, bits, dtype=np.uint32)[:, None]
+    result = np.empty_like(words)
+    for first in range(0, len(words), 4):
+        strip = slice(first, first + 4)
+        codes = words[sources[strip]]
+        codes >>= bits * fields[strip, :, None]
+        codes &= 2**bits - 1
+        codes <<= places
+        np.bitwise_or.reduce(codes, 1, out=result[strip])
     return result
 
 

@@ -9,29 +9,14 @@ def weight_bytes(program: Program, scheme: Scheme) -> int:
     return sum(_bytes(weight, program.dtype, scheme) for weight in program.weights)
 
 
-def parameter_count(program: Program) -> int:
-    """The numbers in all weights, counting a tied head once."""
-    return sum(map(_count, program.weights))
-
-
 def _bytes(weight: Parameter, dtype: Dtype, scheme: Scheme) -> int:
     if isinstance(weight, Vector):
         return 4 * weight.size
     if isinstance(weight, HeadWeights):
-        return _count(weight) * DTYPES[dtype].itemsize
+        return weight.count * weight.rows * weight.weight.columns * DTYPES[dtype].itemsize
     one, count = (weight.weight, weight.count) if isinstance(weight, ExpertWeights) else (weight, 1)
     if form := scheme.form(weight):
         row = form.row_bytes(one.columns)
     else:
         row = one.columns * DTYPES["float32" if one.role == "router" else dtype].itemsize
     return count * one.rows * (row + 4 * one.bias)
-
-
-def _count(weight: Parameter) -> int:
-    if isinstance(weight, Vector):
-        return weight.size
-    if isinstance(weight, HeadWeights):
-        return weight.count * weight.rows * weight.weight.columns
-    if isinstance(weight, ExpertWeights):
-        return weight.count * _count(weight.weight)
-    return weight.rows * (weight.columns + weight.bias)
