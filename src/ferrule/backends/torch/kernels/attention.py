@@ -15,6 +15,7 @@ from ferrule.backends.torch.cache import Layer
 from ferrule.backends.torch.kernels.tuning import stages
 
 MOST_SPLITS = 32
+LEAST_SPAN = 64  # keys in a part of a context
 TILE = tl.constexpr(TILE_WORDS)
 NOTHING = tl.constexpr(-math.inf)
 
@@ -30,7 +31,7 @@ def attend(out: Tensor, q: Tensor, scale: float, window: int, layer: Layer, batc
 
     def launch(tiles: Tensor, lanes: int, splits: int) -> None:
         # With many programs, a part must be long enough to pay for its share of the merge.
-        least_span = 64 if len(tiles) * keys.shape[1] <= 64 else 256
+        least_span = LEAST_SPAN * (1 if len(tiles) * keys.shape[1] <= 64 else 4)
         _attend[len(tiles), keys.shape[1], splits](
             out, layer.partials, layer.weights, q, keys, layer.values, layer.pages, tiles,
             batch.positions, batch.parents, out.stride(0), q.stride(0), layer.pages.stride(0),
@@ -44,7 +45,8 @@ def attend(out: Tensor, q: Tensor, scale: float, window: int, layer: Layer, batc
 
     if shape.narrow_tiles:
         room = len(layer.weights) // (shape.short_rows * heads)
-        splits = max(1, min(room, MOST_SPLITS)) if tiling.split else 1
+        useful = layer.pages.shape[1] * keys.shape[2] // LEAST_SPAN
+        splits = max(1, min(room, useful, MOST_SPLITS)) if tiling.split else 1
         launch(batch.narrow_tiles, tiling.narrow, splits)
         if splits > 1:
             _merge[shape.short_rows, heads](

@@ -1,0 +1,105 @@
+"""`python -m tests.backends.torch.ahead_of_time TARGET MODELS` compiles kernels with no GPU.
+
+Real executors start and run steps, with each launch replaced by a compile for the target. So the
+kernels get the arguments and alignments of a real server. Prints what was compiled, as JSON.
+"""
+
+import json
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ferrule.backends import load
+from ferrule.backends.torch.kernels import attention, rowwise
+from tests.backends.torch.rig import Scene, normal
+from tests.backends.torch.traffic import request
+from tests.support.driver import Driver
+
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 20000,
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": True,
+}
+AWKWARD = {"vocab_size": 401, "hidden_size": 90, "head_dim": 26, "attention_bias": True}
+INVARIANT = {"enable_deterministic_inference": True}
+MODELS = [
+    ({}, {"dtype": "bfloat16"}),
+    ({"head_dim": 256, "hidden_act": "gelu_pytorch_tanh"}, {"dtype": "bfloat16", **INVARIANT}),
+    (AWKWARD, {"dtype": "float32", **INVARIANT}),
+    ({}, {"dtype": "float32"}),
+    ({"head_dim": 64}, {"dtype": "float16"}),
+]
+
+
+def compile_only(name):
+    """Returns the kernels that launches have compiled, by hash."""
+    amd = name.startswith("gfx")
+    target = GPUTarget("hip", name, 64) if amd else GPUTarget("cuda", int(name[3:]), 32)
+    torch.version.hip = "7.0" if amd else None
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+        )
+    )
+    kernels = {}
+
+    def launcher(function, grid):
+        def launch(*args, **kwargs):
+            kernel = function.run(*args, grid=grid, warmup=True, **kwargs)
+            kernels[kernel.hash] = kernel
+
+        return launch
+
+    triton.JITFunction.__getitem__ = launcher
+    return kernels
+
+
+def main(target, count):
+    kernels, late, open_device = compile_only(target), [], load.open_device
+
+    def as_gpu(settings):
+        device, hardware = open_device(settings)
+        device.hardware = replace(hardware, on_gpu=True)
+        return device, device.hardware
+
+    load.open_device = as_gpu
+    limits = {"max_total_tokens": 512, "cuda_graph_max_bs": 4, "chunked_prefill_size": 64}
+    for config, options in MODELS[:count]:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(LLAMA | config))
+            options |= {"executor": "torch", "device": "cpu", "load_format": "dummy", **limits}
+            with Driver(folder, **options) as driver:
+                at_start = set(kernels)
+                driver.run(*(request(i, 1 + 5 * i, new_tokens=1 + i) for i in range(17)))
+                late += [kernels[key].name for key in kernels.keys() - at_start]
+
+    scene = Scene([(9, 1, []), (0, 9, [])], 128, 1, (576, 512), torch.bfloat16, latent=True)
+    k = scene.q[:, :1]
+    rowwise.rotate_and_store(
+        scene.q, k, k[:, :, :0], normal(10, 64), True, scene.layer, scene.batch
+    )
+    scene.attend(attention.attend)
+
+    compiled = [
+        {"name": k.name, "shared_bytes": k.metadata.shared, "binary_bytes": len(k.kernel)}
+        for k in kernels.values()
+    ]
+    print(json.dumps({"compiled": compiled, "after_the_start": late}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,100 @@
+"""Hand-made batches for kernels. They are on the GPU if there is one, else Triton interprets."""
+
+import numpy as np
+import pytest
+import torch
+
+from ferrule.backends.torch.batch import Batch, Shape, Span, State, Tiling, batch_words, carve
+from ferrule.backends.torch.cache import Cache
+from ferrule.core.plan import KvLayout, Plan, Vocab
+
+pytest.importorskip("triton", reason="Triton has no build for this system")
+
+ON_GPU = torch.cuda.is_available()
+PLACE = torch.device("cuda" if ON_GPU else "cpu")
+# The interpreter's products of bf16 are wrong.
+DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU
+TRITON = {"executor": "torch", "attention_backend": "triton", "dtype": "float32"}
+
+
+def normal(*size, dtype=torch.float32, seed=0):
+    return torch.randn(size, generator=torch.Generator().manual_seed(seed)).to(PLACE, dtype)
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32, device=PLACE)
+
+
+def assert_close(got, expected, dtype=None):
+    """Within a few roundings of the type. A NaN fails."""
+    step = max(4 * torch.finfo(dtype or got.dtype).eps, 2e-5)
+    torch.testing.assert_close(got.float(), expected.float(), rtol=step, atol=step)
+
+
+def make_plan(kv=None, vocab=50, seats=8, context=1024, split_slots=0):
+    kv = kv or KvLayout(1, 1, 16, 16)
+    pages = seats * context // 16
+    return Plan(
+        kv, Vocab(vocab, vocab), pages, context, seats, 1024, 512, 64, {}, {}, [], split_slots
+    )
+
+
+class Scene:
+    """Runs of (tokens before, plain rows, tree) in scattered pages. Every other slot holds NaN.
+
+    A tree lists each node's parent: another node, or -1 for the last plain row.
+    """
+
+    def __init__(self, runs, heads, kv_heads, dims, dtype, parts=3, invariant=False, latent=False):
+        key_dim, value_dim = dims
+        element = str(dtype).removeprefix("torch.")
+        kv = KvLayout(2, kv_heads, key_dim, 0 if latent else value_dim, element)
+        tiling = Tiling.choose(heads // kv_heads, key_dim * dtype.itemsize, invariant)
+        spans, positions, parents = [], [], []
+        for seat, (start, plain, tree) in enumerate(runs):
+            first = len(positions)
+            spans.append(Span(seat, first, plain + len(tree), plain, start))
+            positions += range(start, start + plain)
+            parents += range(first - 1, first + plain - 1)
+            for node in tree:
+                parents.append(first + plain + node)
+                positions.append(positions[parents[-1]] + 1)
+        short = next((i for i, s in enumerate(spans) if not tiling.is_short(s.rows)), len(spans))
+        short_rows = sum(span.rows for span in spans[:short])
+
+        context = 16 * kv.pages_for(max(span.start + span.rows for span in spans))
+        plan = make_plan(kv, 50, len(runs), context, parts * short_rows * heads)
+        self.state = State(plan, PLACE)
+        pages = np.random.default_rng(0).permutation(plan.pages).reshape(len(runs), -1)
+        self.state.pages[:, : pages.shape[1]] = integers(pages)
+        self.cache = Cache(plan, self.state.pages, tiling, value_dim)
+        self.layer = self.cache.layer(1)
+        for memory in (self.cache.pool, self.layer.partials, self.layer.weights):
+            memory.fill_(torch.nan)
+        slots = []
+        for span in spans:
+            at = np.arange(span.start + span.rows)
+            page, place = integers(pages[span.seat, at // 16]), integers(at % 16)
+            slots += (page * 16 + place)[span.start :].tolist()
+            for seed, pool in enumerate([self.layer.keys, self.layer.values][: 2 - latent]):
+                drawn = normal(1024, kv_heads, pool.shape[3], dtype=dtype, seed=seed)
+                pool[page, :, place] = drawn[: len(at)]
+
+        table = np.array(spans, np.int32)
+        narrow, wide = (
+            tiling.cut(table[:short], tiling.narrow),
+            tiling.cut(table[short:], tiling.wide),
+        )
+        shape = Shape(len(positions), short_rows, len(narrow), len(wide), 0)
+        words = np.zeros(batch_words(shape), np.int32)
+        given = {"positions": positions, "parents": parents, "slots": slots}
+        for name, values in (given | {"narrow_tiles": narrow, "wide_tiles": wide}).items():
+            carve(words, shape)[name][:] = values
+        self.batch = Batch.view(integers(words), shape, spans)
+        self.q = normal(shape.rows, heads + 1, key_dim, dtype=dtype, seed=7)[:, :heads]
+        self._value_dim = value_dim
+
+    def attend(self, kernel, window=0):
+        out = self.q.new_full((*self.q.shape[:2], self._value_dim), torch.nan)
+        kernel(out, self.q, 1.5 * self.q.shape[2] ** -0.5, window, self.layer, self.batch)
+        return out

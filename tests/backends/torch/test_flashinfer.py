@@ -1,0 +1,108 @@
+"""The FlashInfer adapter, against a stand-in with the signatures and rules of release 0.7.8."""
+
+import logging
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.backends.torch.rig import TRITON, Scene, assert_close
+
+# isort: split
+from ferrule.backends.torch import reference
+from ferrule.backends.torch.flashinfer import FlashInfer, Planned
+from tests.backends.torch.traffic import assert_alike, request
+from tests.support.checkpoints import write_llama
+from tests.support.driver import Driver
+
+
+class Wrapper:
+    """BatchPrefillWithPagedKVCacheWrapper. An argument that it does not list is a TypeError."""
+
+    plans = runs = 0
+
+    def __init__(self, float_workspace_buffer, kv_layout="NHD"):
+        assert float_workspace_buffer.nbytes >= 128 * 2**20
+        assert kv_layout in ("NHD", "HND")
+        self.layout = kv_layout
+
+    def plan(
+        self, qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, num_qo_heads,
+        num_kv_heads, head_dim_qk, page_size, *, causal=False, sm_scale=None, window_left=-1,
+        q_data_type=torch.float16, kv_data_type=None,
+    ):  # fmt: skip
+        tables = qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len
+        assert all(
+            t.dtype == torch.int32 and t.device.type == "cpu" and t.ndim == 1 for t in tables
+        )
+        assert len(qo_indptr) == len(paged_kv_indptr) == len(paged_kv_last_page_len) + 1
+        assert (qo_indptr[0], paged_kv_indptr[0], paged_kv_indptr[-1]) == (0, 0, len(tables[2]))
+        assert all(1 <= fill <= page_size for fill in paged_kv_last_page_len)
+        assert q_data_type in (torch.float16, torch.bfloat16)
+        self.tables, self.types = [t.tolist() for t in tables], (q_data_type, kv_data_type)
+        self.sizes = num_qo_heads, page_size, num_kv_heads, head_dim_qk
+        self.rule = causal, sm_scale or head_dim_qk**-0.5, window_left
+        Wrapper.plans += 1
+
+    def run(self, q, paged_kv_cache, *, out=None):
+        (rows, offsets, pages, fills), (causal, scale, left) = self.tables, self.rule
+        assert isinstance(paged_kv_cache, tuple)
+        k, v = (p.transpose(1, 2) if self.layout == "HND" else p for p in paged_kv_cache)
+        assert (q.dtype, k.dtype) == self.types
+        assert (q.shape[1], *k.shape[1:]) == self.sizes
+        assert k.stride() == v.stride()
+        assert (len(q), q.stride(2)) == (rows[-1], 1)
+        assert (out.shape, out.dtype, out.is_contiguous()) == (q.shape, q.dtype, True)
+        for i, fill in enumerate(fills):
+            own, here = pages[offsets[i] : offsets[i + 1]], slice(rows[i], rows[i + 1])
+            length, group = (len(own) - 1) * k.shape[1] + fill, q.shape[1] // k.shape[2]
+            keys, values = (
+                p[own].flatten(0, 1)[:length].repeat_interleave(group, 1) for p in (k, v)
+            )
+            scores = scale * torch.einsum("qhd,khd->hqk", q[here].float(), keys.float())
+            at = torch.arange(length, device=q.device)
+            behind = at[-len(q[here]) :, None] - at  # the last query lines up with the last key
+            scores[:, (causal & (behind < 0)) | ((left >= 0) & (behind > left))] = -torch.inf
+            out[here] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values.float())
+        Wrapper.runs += 1
+
+
+@pytest.mark.parametrize("window", [0, 1, 20])
+def test_tables_and_windows(window):
+    scene = Scene([(31, 1, []), (32, 1, []), (20, 45, [])], 4, 2, (64, 64), torch.float16)
+    planned = Planned(Wrapper(torch.empty(2**27, dtype=torch.uint8), "HND"))
+    adapter = FlashInfer({(1.5 / 8, window): planned}, scene.state.pages.cpu().numpy(), None)
+
+    assert_close(scene.attend(adapter, window), scene.attend(reference.attend, window))
+
+
+def test_it_serves_eager_steps_with_one_plan_each_and_triton_serves_graphs(tmp_path, monkeypatch):
+    module = SimpleNamespace(BatchPrefillWithPagedKVCacheWrapper=Wrapper)
+    monkeypatch.setitem(sys.modules, "flashinfer", module)
+    Wrapper.plans = Wrapper.runs = 0
+    write_llama(tmp_path, hidden_size=128, num_attention_heads=2, num_key_value_heads=1)
+    options = TRITON | {"dtype": "float16", "cuda_graph_max_bs": 1, "max_total_tokens": 256}
+    answers = []
+    for backend in ("torch_native", "flashinfer"):
+        with Driver(tmp_path, **options | {"attention_backend": backend}) as driver:
+            answers.append(driver.run(request(1, 18, new_tokens=3), request(2, 3, new_tokens=2)))
+
+    assert_alike(*answers, tolerance=0.03)
+    assert [len(step.runs) for step in driver.steps] == [2, 2, 1]
+    assert (Wrapper.plans, Wrapper.runs) == (2, 4)
+
+
+@pytest.mark.parametrize(("heads", "reason"), [(1, "not installed"), (2, "heads of 64")])
+def test_triton_stands_in_and_the_log_says_why(tmp_path, monkeypatch, caplog, heads, reason):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    write_llama(tmp_path, num_hidden_layers=1, num_attention_heads=heads, num_key_value_heads=1)
+    options = {"dtype": "float16", "attention_backend": "flashinfer", "disable_cuda_graph": True}
+
+    with (
+        caplog.at_level(logging.WARNING, "ferrule"),
+        Driver(tmp_path, **TRITON | options) as driver,
+    ):
+        assert "triton attention" in driver.executor.description
+
+    assert reason in caplog.text

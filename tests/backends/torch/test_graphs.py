@@ -1,0 +1,102 @@
+"""Decode steps can be captured. A stand-in for a CUDA graph records launches and replays them."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.backends.torch.rig import ON_GPU, TRITON
+
+# isort: split
+from triton.runtime import KernelInterface
+
+from ferrule.backends.torch.device import Cpu
+from tests.backends.torch.traffic import assert_alike, request
+from tests.support.driver import Driver
+
+REQUESTS = [request(1, 2, new_tokens=5), request(2, 14, new_tokens=4), request(3, 1, new_tokens=3)]
+HOST_READS = ("_local_scalar_dense", "nonzero", "is_nonzero", "equal")
+
+
+class Recording(TorchDispatchMode):
+    """As in a capture, arguments are frozen and nothing runs: Python never sees this step again."""
+
+    def __init__(self, work):
+        super().__init__()
+        self.launches, self.tensors = [], []
+        launch = KernelInterface.__getitem__
+        with pytest.MonkeyPatch.context() as patch, self:
+            patch.setattr(
+                KernelInterface, "__getitem__", lambda *at: partial(self._add, launch(*at))
+            )
+            for read in ("tolist", "numpy", "item"):
+                patch.setattr(torch.Tensor, read, lambda _: pytest.fail("a host read"))
+            work()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.is_view:
+            return op(*args, **kwargs or {})
+        assert op.overloadpacket.__name__ not in HOST_READS, "a host read"
+        assert op._schema.is_mutable, f"{op} allocates its result"
+        self._add(op, *args, **kwargs or {})
+        return (kwargs or {}).get("out", args[0])
+
+    def _add(self, kernel, *args, **kwargs):
+        self.launches.append(partial(kernel, *args, **kwargs))
+        self.tensors += filter(torch.is_tensor, tree_leaves((args, kwargs)))
+
+    def __call__(self):
+        self.replayed = True
+        for launch in self.launches:
+            launch()
+
+
+def start(folder, **options):
+    return Driver(folder, **TRITON | {"max_total_tokens": 256, "max_running_requests": 4} | options)
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU captures real graphs, below")
+def test_a_recorded_step_serves_every_later_step_of_its_size(small_llama, monkeypatch):
+    graphs = []
+
+    def capture(_, work):
+        graphs.append(Recording(work))
+        return graphs[-1]
+
+    monkeypatch.setattr(Cpu, "capture", capture)
+    with start(small_llama, attention_backend="torch_native") as driver:
+        expected = driver.run(*REQUESTS)
+
+    with start(small_llama, cuda_graph_max_bs=4) as driver:
+        pool = driver.executor.cache.pool.fill_(torch.nan)
+        assert_alike(driver.run(*REQUESTS), expected)
+
+        assert [graph.replayed for graph in graphs] == [True] * 3
+        assert 3 in [len(step.runs) for step in driver.steps]
+        assert not pool[-1].isnan().all()  # its padding row wrote to the scratch page
+    # Nothing was allocated, so all memory dates from the start; and the graphs share all of it.
+    memories = [{t.untyped_storage().data_ptr() for t in graph.tensors} for graph in graphs]
+    assert memories[0] == memories[1] == memories[2]
+
+
+@pytest.mark.parametrize("work", [lambda x: x.tolist(), lambda x: bool(x[0]), lambda x: x + 1])
+def test_the_recording_refuses_host_reads_and_new_memory(work):
+    with pytest.raises((AssertionError, pytest.fail.Exception), match=r"host read|allocates"):
+        Recording(partial(work, torch.ones(2)))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_real_graphs_match_eager_steps_and_never_wait(small_llama):
+    with start(small_llama, disable_cuda_graph=True) as driver:
+        expected = driver.run(*REQUESTS)
+
+    with start(small_llama) as driver:
+        torch.cuda.set_sync_debug_mode("error")  # It allows the wait for an event.
+        try:
+            answers = driver.run(*REQUESTS)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    assert_alike(answers, expected)

@@ -1,0 +1,174 @@
+"""Each Triton kernel against its reference in plain torch, with awkward shapes."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.backends.torch.rig import DTYPES, PLACE, Scene, assert_close, integers, make_plan, normal
+
+# isort: split
+from ferrule.backends.torch import reference
+from ferrule.backends.torch.batch import Rule, State
+from ferrule.backends.torch.kernels import attention, product, rowwise
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+TREE = [-1, -1, 0, 0, 1, 2, 5, 4]
+MIXED = [(0, 1, []), (200, 1, []), (15, 2, []), (63, 1, []), (0, 37, []), (70, 50, [])]
+
+
+@each_dtype
+def test_embedding_takes_given_tokens_and_those_that_the_device_sampled(dtype):
+    state, table = State(make_plan(), PLACE), normal(50, 1100, dtype=dtype)
+    state.words[3, Rule.NEWEST.value] = 17
+    batch = SimpleNamespace(tokens=integers([49, -4, 0]))
+
+    for kernel in (rowwise.embed, reference.embed):
+        out = normal(3, 1100)
+        kernel(out, table, 1.5, batch, state)
+        assert torch.equal(out, 1.5 * table[[49, 17, 0]].float())
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("width", "group", "adds"), [(1000, 1000, True), (7, 7, True), (78, 26, False)]
+)
+def test_norm_and_its_faults(dtype, width, group, adds):
+    def run(kernel):
+        x = normal(5, width + 3, dtype=torch.float32 if adds else dtype)[:, 3:]
+        x[1, -1], x[3, 0] = torch.nan, torch.inf
+        add = normal(5, width, dtype=dtype, seed=1) if adds else None
+        out, faults = add.clone() if adds else x, integers([0] * 5)
+        kernel(out, x, add, 0.5, normal(group, seed=2), 0.1, faults)
+        assert faults.tolist() == [0, 1, 0, 1, 0]
+        return out[::2], x[::2]
+
+    for got, expected in zip(run(rowwise.norm), run(reference.norm), strict=True):
+        assert_close(got, expected)
+
+
+@each_dtype
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_gate(dtype, activation):
+    x = 3 * normal(3, 2 * 1031, dtype=dtype)
+    got, expected = normal(2, 3, 1031, dtype=dtype)
+
+    rowwise.gate(got, x, activation)
+    reference.gate(expected, x, activation)
+
+    assert_close(got, expected)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 301, 96), (67, 33, 203), (2, 16400, 40)]
+)
+def test_product(dtype, rows, outputs, inputs):
+    x, weight = normal(rows, inputs + 2, dtype=dtype)[:, 2:], normal(outputs, inputs, dtype=dtype)
+    for bias, out_dtype in [(None, torch.float32), (normal(outputs, dtype=dtype), dtype)]:
+        got, expected = normal(2, rows + 1, outputs, dtype=out_dtype)
+        got[-1] = expected[-1]
+
+        product.product(got[:rows], x, weight, bias, 0.1)
+        reference.product(expected[:rows], x, weight, bias, 0.1)
+
+        assert_close(got, expected)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("dims", "pairs", "interleaved", "latent"),
+    [((26, 26), 13, False, False), ((96, 40), 10, False, False), ((576, 512), 32, True, True)],
+)
+def test_rope_and_the_kv_write(dtype, dims, pairs, interleaved, latent):
+    def run(kernel):
+        kv_heads = 1 if latent else 3
+        scene = Scene([(30, 1, []), (14, 3, [])], 6, kv_heads, dims, dtype, latent=latent)
+        k, v = normal(4, kv_heads, dims[0], dtype=dtype), normal(4, kv_heads, dims[1], dtype=dtype)
+        v = k[:, :, :0] if latent else v
+        kernel(scene.q, k, v, normal(4, 2 * pairs), interleaved, scene.layer, scene.batch)
+        return scene.q, scene.cache.pool.nan_to_num(9)
+
+    for got, expected in zip(
+        run(rowwise.rotate_and_store), run(reference.rotate_and_store), strict=True
+    ):
+        assert_close(got, expected)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dims", "options"),
+    [
+        (4, 1, (128, 128), {}),
+        (14, 2, (26, 26), {"parts": 2}),
+        (2, 2, (96, 40), {"parts": 1}),
+        (3, 1, (8, 8), {"invariant": True}),
+    ],
+)
+def test_attention_in_a_mixed_step(dtype, heads, kv_heads, dims, options):
+    scene = Scene(MIXED, heads, kv_heads, dims, dtype, **options)
+
+    assert_close(scene.attend(attention.attend), scene.attend(reference.attend))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_latent_attention_with_more_heads_than_lanes(dtype):
+    scene = Scene([(70, 1, []), (5, 3, [])], 20, 1, (576, 512), dtype, latent=True)
+
+    assert_close(scene.attend(attention.attend), scene.attend(reference.attend))
+
+
+@pytest.mark.parametrize("window", [1, 20, 100])
+def test_a_sliding_window(window):
+    scene = Scene([(150, 1, TREE), *MIXED], 2, 1, (16, 16), torch.float32)
+    expected = scene.attend(reference.attend, window)
+
+    assert_close(scene.attend(attention.attend, window), expected)
+    assert (expected - scene.attend(reference.attend)).abs().max() > 0.1
+
+
+@each_dtype
+def test_trees_of_any_size(dtype):
+    large = [node // 3 - 1 for node in range(70)]
+    scene = Scene(
+        [(130, 1, TREE), (0, 1, [-1]), (9, 20, TREE), (60, 2, large)], 2, 1, (16, 16), dtype
+    )
+
+    assert_close(scene.attend(attention.attend), scene.attend(reference.attend))
+
+
+@pytest.mark.parametrize("kernel", [attention.attend, reference.attend])
+def test_a_node_sees_what_it_would_in_a_plain_sequence(kernel):
+    tree = Scene([(30, 1, TREE)], 2, 1, (16, 16), torch.float32)
+    line = Scene([(30, 5, [])], 2, 1, (16, 16), torch.float32)
+    path = [0, 1, 3, 6, 7]  # the root, then nodes 0, 2, 5 and 6
+    line.q.copy_(tree.q[path])
+    source, target = tree.batch.slots[path], line.batch.slots
+    for to, pool in zip(line.layer[:2], tree.layer[:2], strict=True):
+        to[target // 16, :, target % 16] = pool[source // 16, :, source % 16]
+
+    assert_close(tree.attend(kernel)[path], line.attend(reference.attend))
+
+
+def test_a_nan_in_a_split_context_reaches_its_own_row_only():
+    scene = Scene([(200, 1, []), (200, 1, [])], 2, 1, (16, 16), torch.float32)
+    scene.layer.keys[scene.state.pages[0, 9], 0, 3, 0] = torch.nan
+
+    out = scene.attend(attention.attend)
+
+    assert out.isfinite().flatten(1).sum(1).tolist() == [0, 32]
+
+
+@each_dtype
+def test_invariant_kernels_give_a_row_the_same_bits_in_any_batch(dtype):
+    alone = Scene([(140, 1, [])], 4, 1, (32, 32), dtype, invariant=True)
+    among = Scene([(9, 1, []), (110, 90, [])], 4, 1, (32, 32), dtype, invariant=True)
+    alone.q[0] = among.q[31]
+    assert torch.equal(alone.attend(attention.attend)[0], among.attend(attention.attend)[31])
+
+    x, weight = normal(70, 300, dtype=dtype), normal(40, 300, dtype=dtype)
+    one, many = normal(1, 40, dtype=dtype), normal(70, 40, dtype=dtype)
+    product.product(one, x[67:68], weight, None, 1.0)
+    product.product(many, x, weight, None, 1.0)
+    assert torch.equal(one[0], many[67])

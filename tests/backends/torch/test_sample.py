@@ -1,0 +1,118 @@
+"""The Triton sampler against its reference, which sorts."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from tests.backends.torch.rig import PLACE, integers, make_plan, normal
+
+# isort: split
+from ferrule.backends.torch import reference
+from ferrule.backends.torch.batch import FAULT, SAMPLE, SCORE_WIDTH, Rule, State, Tiling
+from ferrule.backends.torch.kernels import sample
+from ferrule.backends.torch.seats import Seats
+from ferrule.core.request import Logprobs, Request, Sampling
+from ferrule.core.step import Admit, Run, Step
+
+
+def draw(kernel, requests, logits, allowed=None, outputs=None, targets=None, unsampled=0):
+    """One draw for each request. Returns the tokens, the scores and the seats' state."""
+    count, vocab = logits.shape
+    plan = make_plan(vocab=vocab, seats=count)
+    state = State(plan, PLACE)
+    state.words[:, state.counts_at :] = 0
+    outputs = outputs or [[]] * count
+    admits = [Admit(i, r, 0, outputs[i], 0) for i, r in enumerate(requests)]
+    layout = Seats(plan, state, Tiling(1, 16, 16, False)).lay_out(
+        Step(admits, [Run(0, 0, 1, [0])]), None
+    )
+    seats, columns, values = integers(layout.patches).T
+    state.words[seats, columns] = values
+    masks = np.zeros((count, -(-vocab // 32) * 32), bool)
+    for index, ids in (allowed or {}).items():
+        masks[index, ids] = True
+    masks = integers(np.packbits(masks, axis=1, bitorder="little").view(np.int32))
+    rows = integers([i if i in allowed else -1 for i in range(count)]) if allowed else None
+    draws = [(i, 1 + len(outputs[i]), (targets or {}).get(i, SAMPLE)) for i in range(count)]
+    tokens, scores = integers([7] * count), torch.zeros(count, SCORE_WIDTH, device=PLACE)
+    kernel(tokens, scores, logits.clone(), integers(draws), rows, masks, vocab - unsampled, state)
+    return tokens.tolist(), scores, state.words
+
+
+def random_request(rng, vocab):
+    def some(count):
+        return rng.sample(range(vocab), count)
+
+    sampling = Sampling(
+        repetition_penalty=rng.choice([1, 1, 1.7]),
+        frequency_penalty=rng.choice([0, 0, -0.5]),
+        presence_penalty=rng.choice([0, 0, 1]),
+        logit_bias=dict.fromkeys(some(rng.choice([0, 3])), 4.0),
+        temperature=rng.choice([0, 1e-6, 0.7, 1, 3]),
+        top_k=rng.choice([0, 0, 1, 5]),
+        top_p=rng.choice([1, 1, 0.5, 1e-9]),
+        min_p=rng.choice([0, 0, 0.1]),
+        seed=rng.getrandbits(64),
+    )
+    logprobs = rng.choice([None, Logprobs(), Logprobs(4, tuple(some(3)))])
+    return Request([1], 9, sampling, frozenset(some(vocab // 2)), rng.choice([0, 3]), logprobs)
+
+
+@pytest.mark.parametrize(("vocab", "count"), [(37, 48), (4500, 16)])
+def test_every_stage_in_random_combinations(vocab, count):
+    rng = random.Random(vocab)
+    requests = [random_request(rng, vocab) for _ in range(count)]
+    logits = (8 * normal(count, vocab)).round() / 4  # with many ties
+    options = {
+        "outputs": [row.topk(3).indices.tolist()[: rng.choice([0, 3])] * 2 for row in logits],
+        "allowed": {
+            i: rng.sample(range(vocab - 2), rng.choice([1, 20])) for i in range(0, count, 3)
+        },
+        "targets": {1: vocab - 1, 2: 0, 6: 5},
+        "unsampled": 2,
+    }
+
+    tokens, scores, state = draw(sample.sample, requests, logits, **options)
+    expected = draw(reference.sample, requests, logits, **options)
+
+    assert tokens == expected[0]
+    assert FAULT not in tokens
+    torch.testing.assert_close(scores, expected[1], rtol=1e-5, atol=1e-5)
+    assert torch.equal(state, expected[2])
+
+
+@pytest.mark.parametrize("kernel", [sample.sample, reference.sample])
+def test_a_row_that_cannot_be_sampled_is_a_fault_and_still_leaves_a_valid_token(kernel):
+    logits = normal(6, 37)
+    logits[0], logits[1, 36], logits[2, 5], logits[4, 3] = (
+        torch.nan,
+        torch.inf,
+        -torch.inf,
+        torch.nan,
+    )
+    request = Request([1], 9, Sampling(1.2, temperature=1, top_p=0.5), logprobs=Logprobs(2))
+
+    tokens, scores, state = draw(kernel, [request] * 6, logits, {3: [], 5: [9]}, targets={4: 1})
+
+    assert tokens == [FAULT] * 5 + [9]
+    assert state[:, Rule.NEWEST.value].tolist() == [0] * 5 + [9]
+    assert scores.isfinite().all()
+
+
+@pytest.mark.parametrize("kernel", [sample.sample, reference.sample])
+def test_extreme_settings_give_valid_tokens_and_finite_scores(kernel):
+    samplings = [
+        Sampling(temperature=1e300, top_p=0.5),
+        Sampling(temperature=1e-6, logit_bias={3: 1e300, 4: -1e300}),
+        Sampling(1e-300, temperature=1, min_p=1.0),
+        Sampling(1e300, temperature=1, top_p=1e-300),
+    ]
+    requests = [Request([1], 9, s, logprobs=Logprobs(128)) for s in samplings]
+
+    tokens, scores, _ = draw(kernel, requests, normal(4, 9), outputs=[list(range(9))] * 4)
+
+    assert all(0 <= token < 9 for token in tokens)
+    assert tokens[1] == 3
+    assert scores.isfinite().all()
