@@ -87,6 +87,31 @@ const Kernels& kernels_named(const std::string& name) {
   throw std::invalid_argument("this CPU cannot run that kernel set");
 }
 
+template <class T>
+using Output = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+
+void quantize(Device& device, const std::string& kernels, Format format, const Bytes& values,
+              int bits, const std::vector<float>& reaches, Output<uint8_t> codes,
+              Output<float> scales) {
+  require(format == Format::kBf16 || format == Format::kFp16 || format == Format::kFp32,
+          "only floats can be quantized");
+  const size_t count = scales.size() * kSpan;
+  require((bits == 4 || bits == 8) && codes.size() == count * bits / 8 &&
+              values.size() == count * (format == Format::kFp32 ? 4 : 2),
+          "the sizes do not agree");
+  const auto run = kernels_named(kernels).quantize;
+  const auto lock = device.claim();
+  nb::gil_scoped_release release;
+  run({format,
+       reinterpret_cast<const std::byte*>(values.data()),
+       scales.size(),
+       1 << (bits - 1),
+       {reaches.data(), static_cast<int>(reaches.size())},
+       codes.data(),
+       scales.data()},
+      device.pool);
+}
+
 // Keeps alive what a Machine points into.
 class Holdings {
  public:
@@ -185,6 +210,7 @@ struct PyMachine : Holdings {
 void bind_values(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("bfloat16", Format::kBf16)
+      .value("bfloat12", Format::kBf12)
       .value("float16", Format::kFp16)
       .value("float32", Format::kFp32)
       .value("e4m3", Format::kE4m3)
@@ -316,6 +342,8 @@ NB_MODULE(_native, m) {
              return std::make_shared<Device>(cpus);
            }),
            "cpus"_a)
+      .def("quantize", &quantize, "kernels"_a, "format"_a, "values"_a, "bits"_a, "reaches"_a,
+           "codes"_a.noconvert(), "scales"_a.noconvert())
       .def("pack", &pack_weight, "format"_a, "columns"_a, "values"_a, "bias"_a = nb::none(),
            "gated"_a = false, "group"_a = 0, "scales"_a = nb::list(), "zeros"_a = nb::list(),
            "factors"_a = nb::none(), "order"_a = nb::none(), "table"_a = nb::list());

@@ -17,6 +17,7 @@ constexpr int kSpan = 32;   // inputs are padded to a multiple of this
 // A quantized panel is a run of groups: each row's scale for the group, then the group's codes.
 enum class Format {
   kBf16,    // [input pair][row][2]
+  kBf12,    // the same, but in most blocks three words hold four pairs; see squeeze.h
   kFp16,    // [input][row]
   kFp32,    // [input][row]
   kE4m3,    // fp32 scales; [4 inputs][row][inputs 2, 0, 3, 1]
@@ -28,6 +29,10 @@ enum class Format {
 // equal.
 constexpr int kNibbleOffset = 64;
 
+// The bits that a pair of kBf12 weights keeps in place, and the value of the others. In a word,
+// those others hold a third of the fourth pair.
+constexpr uint32_t kBf12Kept = 0x87FF87FF, kBf12Implied = 0x38003800;
+
 struct Matrix {
   Format format;
   int rows;     // with `gated`, the outputs: half of the rows stored
@@ -36,7 +41,7 @@ struct Matrix {
   int panels;
   bool gated;  // each panel has 16 rows of the gate, then the 16 that they multiply
   const std::byte* data;
-  size_t panel_bytes;
+  size_t panel_bytes;    // for kBf12, the mean
   const float* factors;  // [panel][row], or null: multiplies a row's sum
   const float* bias;     // [panel][row], or null
 
@@ -44,9 +49,9 @@ struct Matrix {
   const int32_t* order;  // which input each column takes, or null
   bool has_zeros;
   uint8_t table[16];
-};
 
-// Writes one row's `columns` values.
-void read_row(const Matrix& matrix, int row, float* out);
+  const size_t* panel_starts;  // kBf12
+  const uint8_t* raw_blocks;   // kBf12: [panel][block], set where a block has all 16 bits
+};
 
 }  // namespace ferrule

@@ -178,6 +178,18 @@ struct Sample {
   int vocab, sampled_vocab;
 };
 
+// Groups of 32 floats, to codes in [-half, half) and a scale each. A group's largest value is
+// tried at each of `reaches` steps from zero.
+struct Quantize {
+  Format format;
+  const std::byte* values;
+  size_t groups;
+  int half;  // 8 or 128
+  List<float> reaches;
+  uint8_t* codes;
+  float* scales;  // not finite if a value is not
+};
+
 struct Limits {
   int seats, step_rows, logit_rows, context, pages;
 };
@@ -199,6 +211,7 @@ struct Kernels {
   Kernel<Experts> experts;
   Kernel<Attention> attention;
   Kernel<Sample> sample;
+  void (*quantize)(const Quantize&, Pool&);
 };
 
 }  // namespace ferrule

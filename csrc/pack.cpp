@@ -5,6 +5,7 @@
 
 #include "numbers.h"
 #include "require.h"
+#include "squeeze.h"
 
 namespace ferrule {
 namespace {
@@ -55,7 +56,7 @@ RowTable rows_by_place(const Matrix& matrix, const std::vector<Slab>& slabs, siz
 const float* by_place(const Matrix& matrix, std::span<const float> values, Arena& arena) {
   if (values.empty()) return nullptr;
   require(std::ssize(values) == matrix.rows << matrix.gated, "a vector has the wrong size");
-  auto* placed = reinterpret_cast<float*>(arena.take(sizeof(float) * kPanel * matrix.panels));
+  auto* placed = arena.take<float>(kPanel * matrix.panels);
   for (int row = 0; row < std::ssize(values); ++row) placed[place(matrix, row)] = values[row];
   return placed;
 }
@@ -127,7 +128,7 @@ void describe_codes(const Source& source, Matrix& matrix, Arena& arena) {
   require(std::ssize(source.order) == matrix.columns &&
               std::all_of(source.order.begin(), source.order.end(), is_column),
           "the order does not list the columns");
-  auto* order = reinterpret_cast<int32_t*>(arena.take(source.order.size_bytes()));
+  auto* order = arena.take<int32_t>(source.order.size());
   std::copy(source.order.begin(), source.order.end(), order);
   matrix.order = order;
 }
@@ -157,13 +158,18 @@ Matrix pack(const Source& source, Arena& arena, Pool& pool) {
   const size_t groups = ceil_div(matrix.columns, group), header = header_bytes(matrix);
   const size_t row_bytes = ceil_div(matrix.columns * bits, 8), group_bytes = group * bits / 8;
   const RowTable values = rows_by_place(matrix, source.values, row_bytes);
+  if (source.format == Format::kBf12) {
+    require(!matrix.factors, "bf16 rows take no factors");
+    squeeze(values, matrix, arena, pool);
+    return matrix;
+  }
   const RowTable scales =
       header ? rows_by_place(matrix, source.scales, groups * scale) : RowTable{};
   const RowTable zeros =
       matrix.has_zeros ? rows_by_place(matrix, source.zeros, groups) : RowTable{};
 
   matrix.panel_bytes = ceil_div(matrix.depth, group) * header + matrix.depth * bits / 8 * kPanel;
-  std::byte* data = arena.take(matrix.panel_bytes * matrix.panels);
+  std::byte* data = arena.take<std::byte>(matrix.panel_bytes * matrix.panels);
   pool.run(matrix.panels, [&](int panel, int) {
     const int first = panel * kPanel;
     std::byte* to = data + panel * matrix.panel_bytes;
@@ -179,46 +185,6 @@ Matrix pack(const Source& source, Arena& arena, Pool& pool) {
   });
   matrix.data = data;
   return matrix;
-}
-
-void read_row(const Matrix& matrix, int row, float* out) {
-  const int lane = row % kPanel, group = matrix.group ? matrix.group : matrix.depth;
-  const float factor = matrix.factors ? matrix.factors[row] : 1;
-  const std::byte* at = matrix.data + row / kPanel * matrix.panel_bytes;
-  for (int first = 0; first < matrix.columns; first += group) {
-    const auto* halves = reinterpret_cast<const Fp16*>(at);
-    const auto* codes = reinterpret_cast<const uint8_t*>(at + header_bytes(matrix));
-    const auto word = [&](int index) { return codes + 4 * (index * kPanel + lane); };
-    const auto read = [&](float scale, const auto& value) {
-      for (int k = 0; k < std::min(group, matrix.columns - first); ++k)
-        out[matrix.order ? matrix.order[first + k] : first + k] = value(k) * (scale * factor);
-    };
-    switch (matrix.format) {
-      case Format::kBf16:
-        read(1, [&](int k) { return to_float(reinterpret_cast<const Bf16*>(word(k / 2))[k % 2]); });
-        break;
-      case Format::kFp16:
-        read(1, [&](int k) { return to_float(halves[k * kPanel + lane]); });
-        break;
-      case Format::kFp32:
-        read(1, [&](int k) { return *reinterpret_cast<const float*>(word(k)); });
-        break;
-      case Format::kE4m3:
-        read(reinterpret_cast<const float*>(at)[lane],
-             [&](int k) { return to_float(Fp8{word(k / 4)[k % 2 * 2 + 1 - k % 4 / 2]}); });
-        break;
-      case Format::kInt8:
-        read(to_float(halves[lane]),
-             [&](int k) { return static_cast<int8_t>(word(k / 4)[k % 4]); });
-        break;
-      case Format::kNibble:
-        const int zero = matrix.has_zeros ? static_cast<int>(halves[kPanel + lane]) : 0;
-        read(to_float(halves[lane]), [&](int k) {
-          return matrix.table[word(k / 8)[k % 4] >> (k & 4) & 15] - kNibbleOffset - zero;
-        });
-    }
-    at += header_bytes(matrix) + size_t{kPanel} * group * bits_of(matrix.format) / 8;
-  }
 }
 
 }  // namespace ferrule

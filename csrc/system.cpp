@@ -37,7 +37,7 @@ Mapping::~Mapping() {
   if (base_) munmap(base_, reserved_);
 }
 
-std::byte* Arena::take(size_t bytes) {
+std::byte* Arena::take_bytes(size_t bytes) {
   bytes = round_up(bytes, 64);
   if (chunks_.empty() || used_ + bytes > chunks_.back().size()) {
     chunks_.emplace_back(std::max(bytes, 256 * kHugePage), Mapping::kHuge);

@@ -30,9 +30,15 @@ class Mapping {
 // Hands out weights' memory back to back, so that small matrices share huge pages.
 class Arena {
  public:
-  std::byte* take(size_t bytes);
+  // Zeroed, and aligned to a cache line.
+  template <class T>
+  T* take(size_t count) {
+    return reinterpret_cast<T*>(take_bytes(count * sizeof(T)));
+  }
 
  private:
+  std::byte* take_bytes(size_t bytes);
+
   std::vector<Mapping> chunks_;
   size_t used_ = 0;
 };

@@ -23,6 +23,7 @@ INLINE int period_of(const Matrix& matrix) { return matrix.group % kSpan ? kBloc
 // Each period of each row is quantized by itself, so no other row can change it.
 template <int kOffset>
 struct IntSpan {
+  static constexpr int kWeightOffset = kOffset;
   int8_t values[kSpan];
   float scales[2];
   int32_t starts[2];  // undoes the offset that the weights carry

@@ -3,8 +3,10 @@
 // Kernels use no template or inline function of the standard library: the linker would keep one
 // set's copy of it for all the sets.
 #include "attention.h"
+#include "embed.h"
 #include "experts.h"
 #include "linear.h"
+#include "quantize.h"
 #include "rowwise.h"
 #include "sample.h"
 
@@ -21,6 +23,7 @@ constinit const Kernels kKernels = {
     .experts = {experts, experts_needs},
     .attention = {attention, attention_needs},
     .sample = {sample, sample_needs},
+    .quantize = quantize,
 };
 
 }  // namespace ferrule::FERRULE_ISA

@@ -19,11 +19,6 @@ struct Ahead {
 
 using Sums = float (*)[kPanel];
 
-template <class Reader>
-constexpr bool kIsInteger = requires { Reader::kSmall; };
-template <class Reader>
-constexpr bool kIsScaled = requires(Reader reader) { reader.group(); };
-
 // out[r][lane...] = the tile's row r times the panel's rows from `lane` on.
 template <class Reader, int R, int V>
 [[gnu::noinline]] void tile_product(const Matrix& weight, int panel, int lane,

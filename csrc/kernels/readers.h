@@ -8,6 +8,11 @@
 
 namespace ferrule::FERRULE_ISA {
 
+template <class Reader>
+constexpr bool kIsInteger = requires { Reader::kSmall; };
+template <class Reader>
+constexpr bool kIsScaled = requires(Reader reader) { reader.group(); };
+
 struct Cursor {
   const std::byte* at;
 
@@ -31,6 +36,37 @@ struct Bf16Reader : Cursor {
       Words w[V];
       next_words(lane, w);
       use(k, w);
+    }
+  }
+};
+
+struct Bf12Reader : Bf16Reader {
+  const uint8_t* raw;
+
+  INLINE Bf12Reader(const Matrix& matrix, int panel)
+      : Bf16Reader(matrix, 0),
+        raw(matrix.raw_blocks + static_cast<size_t>(panel) * (matrix.depth / kBlock)) {
+    at += matrix.panel_starts[panel];
+    prefetch(raw + 128);
+  }
+
+  template <int V, class Use>
+  INLINE void block(int lane, const Use& use) {
+    if (__builtin_expect(*raw++, 0)) return Bf16Reader::block<V>(lane, use);
+    for (int k = 0; k < kBlock; k += 8) {
+      Words last[V];
+      UNROLLED (i, 3) {
+        Words w[V];
+        next_words(lane, w);
+        UNROLLED (v, V) {
+          if (i == 0) last[v] = (w[v] >> 11 & 0x000F000F) | kBf12Implied;
+          if (i == 1) last[v] |= w[v] >> 7 & 0x00F000F0;
+          if (i == 2) last[v] |= (w[v] >> 3 & 0x07000700) | (w[v] << 1 & 0x80008000);
+          w[v] = (w[v] & kBf12Kept) | kBf12Implied;
+        }
+        use(k + 2 * i, w);
+      }
+      use(k + 6, last);
     }
   }
 };
@@ -137,6 +173,8 @@ INLINE void with_reader(const Matrix& matrix, const Body& body) {
   switch (matrix.format) {
     case Format::kBf16:
       return body.template operator()<Bf16Reader>();
+    case Format::kBf12:
+      return body.template operator()<Bf12Reader>();
     case Format::kFp16:
       return body.template operator()<FloatReader<Fp16>>();
     case Format::kFp32:

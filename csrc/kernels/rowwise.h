@@ -5,14 +5,6 @@
 
 namespace ferrule::FERRULE_ISA {
 
-inline void embed(const Embed& op, const Context& context) {
-  for_rows(context, context.batch.rows, [&](int row) {
-    float* out = op.out[row];
-    read_row(*op.table, context.batch.tokens[row], out);
-    for (int i = 0; i < op.out.width; ++i) out[i] *= op.scale;
-  });
-}
-
 inline void angles(const Angles& op, const Context& context) {
   const int count = op.out.width / 2;
   for_rows(context, context.batch.rows, [&](int row) {

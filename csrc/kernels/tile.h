@@ -51,6 +51,4 @@ void for_rows(const Context& context, int rows, const Body& body) {
   });
 }
 
-INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
-
 }  // namespace ferrule::FERRULE_ISA

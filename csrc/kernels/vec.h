@@ -47,6 +47,8 @@ INLINE void store(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
 
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 INLINE Vec splat(float x) { return x - Vec{}; }
 
 INLINE Ints lane_numbers() {

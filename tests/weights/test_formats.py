@@ -150,7 +150,7 @@ def test_the_flag_quantizes_the_hidden_weights_at_load(written, tmp_path, name, 
     _, floats = written("gptq-8")
     tensors = load_file(floats / "model.safetensors")
     hidden = {k: v.numpy() for k, v in tensors.items() if "_proj" in k}
-    rounded = {k: torch.tensor(QUANTIZERS[name](v).expand()) for k, v in hidden.items()}
+    rounded = {k: torch.tensor(QUANTIZERS[name]["hidden"](v).expand()) for k, v in hidden.items()}
     oracle = Oracle(changed_copy(floats, tmp_path, rounded))
 
     assert oracle.error(floats, executor="native", quantization=name) < limit < oracle.error(floats)

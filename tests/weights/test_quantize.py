@@ -30,7 +30,7 @@ def test_codes_are_the_nearest_with_ties_to_even(name, dtype, top):
     values = values[np.isfinite(values)]
 
     expected = values.clip(-top, top).astype(dtype).view(np.uint8)
-    np.testing.assert_array_equal(QUANTIZERS[name].encode(values), expected)
+    np.testing.assert_array_equal(QUANTIZERS[name]["hidden"].encode(values), expected)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -43,7 +43,7 @@ def test_fp8_has_a_scale_for_each_ragged_block(shape):
             scale = np.abs(block).max() / 448
             block[:] = (block / scale).astype(ml_dtypes.float8_e4m3fn).astype("f4") * scale
 
-    np.testing.assert_array_equal(QUANTIZERS["fp8"](weight).expand(), expected)
+    np.testing.assert_array_equal(QUANTIZERS["fp8"]["hidden"](weight).expand(), expected)
 
 
 def mxfp4(weight, least):
@@ -58,21 +58,21 @@ def mxfp4(weight, least):
 def test_mxfp4_has_a_power_of_two_for_each_ragged_group(shape):
     weight = draw(shape)
 
-    found = QUANTIZERS["mxfp4"](weight).expand()
+    found = QUANTIZERS["mxfp4"]["hidden"](weight).expand()
     np.testing.assert_array_equal(found, mxfp4(to_float32(weight), 3.5))
 
 
 def test_mxfp4_beats_both_clipping_more_and_never_clipping():
     weight = to_float32(draw((256, 1024)))
 
-    error = np.square(QUANTIZERS["mxfp4"](weight).expand() - weight).sum()
+    error = np.square(QUANTIZERS["mxfp4"]["hidden"](weight).expand() - weight).sum()
     assert all(error < np.square(mxfp4(weight, least) - weight).sum() for least in (3, 4))
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", QUANTIZERS)
+@pytest.mark.parametrize("name", ["fp8", "mxfp4"])
 @pytest.mark.parametrize("value", [0, 1e-42, 1e-20, 1e30])
 def test_extreme_blocks_stay_finite(name, value):
     weight = np.full((2, 256), value, np.float32)
 
-    np.testing.assert_allclose(QUANTIZERS[name](weight).expand(), weight, 0.2, 1e-37)
+    np.testing.assert_allclose(QUANTIZERS[name]["hidden"](weight).expand(), weight, 0.2, 1e-37)

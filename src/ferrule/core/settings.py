@@ -27,8 +27,8 @@ logger = logging.getLogger("ferrule")
 
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Quantization = Literal[
-    "auto", "fp8", "mxfp4", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "modelopt",
-    "modelopt_fp8", "modelopt_fp4", "compressed-tensors", "w8a8_fp8", "w8a8_int8",
+    "auto", "int8", "int4", "fp8", "mxfp4", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16",
+    "modelopt", "modelopt_fp8", "modelopt_fp4", "compressed-tensors", "w8a8_fp8", "w8a8_int8",
 ]  # fmt: skip
 
 _model = partial(Flag, "The model")
@@ -73,8 +73,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     quantization: Annotated[
         Quantization,
         _model(
-            "fp8 and mxfp4 quantize a float checkpoint at load. A quantized one needs no flag, "
-            "and any that is given must name its format.",
+            "int8, int4, fp8 and mxfp4 quantize a float checkpoint at load. A quantized one needs "
+            "no flag, and any that is given must name its format.",
             synonyms={
                 "none": "auto",
                 "unquant": "auto",

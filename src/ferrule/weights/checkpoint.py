@@ -12,6 +12,7 @@ from ferrule.core.flags import either
 from ferrule.core.program import ExpertWeights, HeadWeights, Parameter, Program, Vector, Weight
 from ferrule.weights.floats import DTYPES, Array, convert, to_float32
 from ferrule.weights.forms import Form, Matrix, Quantized
+from ferrule.weights.integers import IntegerQuantizer, Search
 from ferrule.weights.readers import Gptq, Module, Need, Reader
 from ferrule.weights.schemes import FLOAT, Scheme
 from ferrule.weights.stored import FLOATS
@@ -29,6 +30,8 @@ HEAD = "lm_head.weight"  # left over when the head is tied
 
 
 class Checkpoint:
+    search: Search | None = None  # set by an executor that has a faster one than NumPy's
+
     def __init__(
         self, folder: Path, program: Program, scheme: Scheme = FLOAT, load_format: str = "auto"
     ) -> None:
@@ -110,7 +113,8 @@ class Checkpoint:
     ) -> Matrix:
         if form:
             small = [
-                p if isinstance(p, Quantized) else self._quantize(name, p) for name, p in parts
+                p if isinstance(p, Quantized) else self._quantize(name, p, form)
+                for name, p in parts
             ]
             return Matrix(small, bias)
         return Matrix([self._dense(name, part, dtype) for name, part in parts], bias)
@@ -123,10 +127,12 @@ class Checkpoint:
     def _module(self, name: str, rows: int, columns: int) -> Module:
         return Module(self._prefix + name, rows, columns, self._tensors)
 
-    def _quantize(self, name: str, values: Array) -> Quantized:
-        assert self.scheme.at_load
+    def _quantize(self, name: str, values: Array, form: Form) -> Quantized:
+        quantizer = next(q for q in self.scheme.at_load.values() if q.form == form)
+        if isinstance(quantizer, IntegerQuantizer) and self.search:
+            quantizer = replace(quantizer, search=self.search)
         try:
-            return self.scheme.at_load(values)
+            return quantizer(values)
         except FloatingPointError:
             raise self._fault(name, "holds NaN or infinity, so it cannot be quantized") from None
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ferrule.weights.floats import Array, to_float32
 from ferrule.weights.forms import CODE_BITS, Form, Quantized
+from ferrule.weights.integers import INT4, INT8, IntegerQuantizer
 
 Floats = NDArray[np.floating[Any]]  # always float32
 BLOCK = 128
@@ -16,7 +17,7 @@ STRIP_VALUES = 2**16
 LEAST_SCALE = np.float32(2.0**-120)
 
 
-class Quantizer(NamedTuple):
+class FloatQuantizer(NamedTuple):
     """Each function gets a strip of rows, as [rows, groups, group]."""
 
     form: Form
@@ -90,9 +91,17 @@ def _mx_scales(largest: Floats) -> Floats:
     return powers
 
 
-QUANTIZERS = {
-    "fp8": Quantizer(
-        Form("e4m3", BLOCK), lambda top: top / 448, lambda x: _encode_float(x, 4, 3, 448), BLOCK
-    ),
-    "mxfp4": Quantizer(Form("e2m1", 32), _mx_scales, lambda x: _encode_float(x, 2, 1, 6)),
+Quantizer = FloatQuantizer | IntegerQuantizer
+
+FP8 = FloatQuantizer(
+    Form("e4m3", BLOCK), lambda top: top / 448, lambda x: _encode_float(x, 4, 3, 448), BLOCK
+)
+MXFP4 = FloatQuantizer(Form("e2m1", 32), _mx_scales, lambda x: _encode_float(x, 2, 1, 6))
+
+# For each value of the flag, the quantizer for each role of weight. Other roles stay in floats.
+QUANTIZERS: dict[str, dict[str, Quantizer]] = {
+    "fp8": {"hidden": FP8},
+    "mxfp4": {"hidden": MXFP4},
+    "int8": {"hidden": INT8, "vocabulary": INT8},
+    "int4": {"hidden": INT4, "vocabulary": INT8},
 }

@@ -1,7 +1,7 @@
 """Which of a model's modules are quantized, and how: from its config files and --quantization."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +29,15 @@ class Scheme:
     """The default is a float checkpoint that stays so."""
 
     reader: Callable[[str], Reader | None] = lambda _: None  # by a module's name; None for floats
-    at_load: Quantizer | None = None
+    at_load: dict[str, Quantizer] = field(default_factory=dict)  # by a weight's role
 
     def form(self, weights: Weight | ExpertWeights) -> Form | None:
         """How these are held in memory. None is dense, as when parts or experts disagree."""
         weight = weights if isinstance(weights, Weight) else weights.weight
+        if weight.role in self.at_load:
+            return self.at_load[weight.role].form
         if weight.role != "hidden":
             return None
-        if self.at_load:
-            return self.at_load.form
         modules = [part.module for part in weight.parts]
         if isinstance(weights, ExpertWeights):
             modules = [module.format(i) for module in modules for i in range(weights.count)]
@@ -57,7 +57,7 @@ def read_scheme(folder: Path, config: dict[str, Any], quantization: str = "auto"
                 f"--quantization {quantization} names a checkpoint's format, and this one is not "
                 f"quantized; leave it out, or use {either(tuple(QUANTIZERS))} to quantize at load."
             )
-        return Scheme(at_load=QUANTIZERS.get(quantization))
+        return Scheme(at_load=QUANTIZERS.get(quantization, {}))
     source, name, raw = found
     if name not in METHODS:
         known = either(tuple(METHODS))

@@ -118,3 +118,35 @@ def test_a_row_that_is_not_finite_fails_its_own_run_even_without_logits(kernels,
     rig.seat(3, seat=1)
 
     assert rig.step(run(3, [0], seat=0), run(3, [1], seat=1)) == [([], [], []), None]
+
+
+@every_kernel_set
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 33, 203), (29, 70, 1000)], ids=str)
+def test_squeezed_weights_give_the_very_bits_of_bf16(kernels, shape):
+    rows, outputs, inputs = shape
+    rng = np.random.default_rng(5)
+    x = rng.normal(size=(rows, inputs)).astype(np.float32)
+    weight = rng.normal(size=(outputs, inputs)) * 10.0 ** rng.uniform(-4, -1, (outputs, 1))
+    odd = [0, -0.0, 1e-9, 1e-40, 3, 1e20, np.inf, np.nan]
+    weight.flat[rng.integers(weight.size, size=weight.size // 3000)] = rng.choice(
+        odd, weight.size // 3000
+    )
+    rig = Rig(kernels, rows=rows, vocab=outputs)
+    out, embedded = rig.buffer(outputs), rig.buffer(inputs)
+    bits = weight.astype(ml_dtypes.bfloat16)
+
+    squeezed = rig.device.pack(_native.Format.bfloat12, inputs, [bits.view(np.uint8)])
+    rig.machine.linear(out, x, squeezed)
+    rig.machine.embed(embedded, squeezed, 1.0)
+    rig.run_rows(rows)
+
+    np.testing.assert_array_equal(out, multiply(kernels, x, weight))
+    np.testing.assert_array_equal(embedded[0], bits[0].astype(np.float32))
+
+
+def test_squeezed_weights_take_about_12_bits():
+    weight = np.random.default_rng(6).normal(0, 0.02, (256, 1024)).astype(ml_dtypes.bfloat16)
+
+    squeezed = _native.Device([-1]).pack(_native.Format.bfloat12, 1024, [weight.view(np.uint8)])
+
+    assert 12 < 8 * squeezed.nbytes / weight.size < 12.3

@@ -1,11 +1,15 @@
 """Products with quantized weights against their expansion in float64, on every kernel set."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from ferrule.backends.cpu import _native
-from ferrule.backends.cpu.packing import pack
+from ferrule.backends.cpu.packing import NativeSearch, pack
+from ferrule.weights.floats import DTYPES, convert, to_float32
 from ferrule.weights.forms import CODE_BITS, Matrix, Quantized
+from ferrule.weights.integers import INT4, INT8
 from tests.backends.cpu.rig import Rig, every_kernel_set, run
 
 FORMS = {
@@ -95,10 +99,11 @@ def test_a_row_has_the_same_bits_in_any_batch(kernels, form):
         assert np.array_equal(multiply(kernels, x[-count:], weight, 1), together[-count:])
 
 
+@every_kernel_set
 @every_form
-def test_an_embedding_reads_a_quantized_table(form):
+def test_an_embedding_reads_a_quantized_table(kernels, form):
     table = random_weight(40, 203, **FORMS[form])
-    rig = Rig("portable", rows=40, vocab=40)
+    rig = Rig(kernels, rows=40, vocab=40)
     out = rig.buffer(203)
 
     rig.machine.embed(out, pack(rig.device, Matrix([table])), 1.0)
@@ -106,3 +111,25 @@ def test_an_embedding_reads_a_quantized_table(form):
     rig.step(run(40, range(3)))
 
     np.testing.assert_allclose(out, table.expand(), rtol=1e-6)
+
+
+@every_kernel_set
+@pytest.mark.parametrize("rule", [INT8, INT4], ids=["int8", "int4"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_native_search_is_numpys_and_beats_plain_rounding(kernels, rule, dtype):
+    values = convert(np.random.default_rng(3).standard_t(5, (75, 203)), DTYPES[dtype])
+    values[7] = np.zeros(203, values.dtype)
+    exact = to_float32(values)
+    native = replace(rule, search=NativeSearch(_native.Device([-1, -1]), kernels))
+
+    def error(quantizer):
+        return np.square(quantizer(values).expand() - exact).mean()
+
+    assert (native(values).codes == rule(values).codes).mean() > 0.9
+    assert error(native) == pytest.approx(error(rule), rel=0.01)
+    assert error(native) < 0.97 * error(replace(rule, reaches=rule.reaches[:1]))
+    assert error(native) < (0.02 if rule is INT4 else 1e-4)
+    values[74, 202:] = convert(np.array([np.nan]), values.dtype)
+    for quantizer in (native, rule):
+        with pytest.raises(FloatingPointError):
+            quantizer(values)

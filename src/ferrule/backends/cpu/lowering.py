@@ -1,5 +1,6 @@
 """Turns a program into a native Machine: allocates its buffers, packs its weights, adds its ops."""
 
+import os
 from functools import cache
 from typing import assert_never
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backends.cpu import _native
-from ferrule.backends.cpu.packing import pack
+from ferrule.backends.cpu.packing import NativeSearch, pack
 from ferrule.backends.progress import loading
 from ferrule.core.plan import Plan
 from ferrule.core.program import (
@@ -39,6 +40,8 @@ def lower(
     kernels: str,
     heartbeat: NDArray[np.uint64],
 ) -> _native.Machine:
+    checkpoint.search = NativeSearch(device, kernels)
+    squeeze = os.environ.get("SQ", "1") == "1"
     buffers = [
         _buffer(plan.logit_rows if buffer.logit_rows else plan.step_rows, buffer.width)
         for buffer in program.buffers
@@ -54,12 +57,12 @@ def lower(
 
     @cache
     def packed(weight: Weight, gated: bool) -> _native.Weight:
-        return pack(device, checkpoint.matrix(weight), gated)
+        return pack(device, checkpoint.matrix(weight), gated, squeeze)
 
     def each_packed(
         weights: ExpertWeights | HeadWeights, gated: bool = False
     ) -> list[_native.Weight]:
-        return [pack(device, matrix, gated) for matrix in checkpoint.matrices(weights)]
+        return [pack(device, matrix, gated, squeeze) for matrix in checkpoint.matrices(weights)]
 
     kv, logits = plan.kv, rows(program.logits)
     limits = _native.Limits(

@@ -1,19 +1,26 @@
-"""Hands a Matrix to the native code, which packs it for the kernels."""
+"""Hands weights to the native code, which packs them for the kernels."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from ferrule.backends.cpu import _native
-from ferrule.weights.floats import DTYPES
+from ferrule.weights.floats import BF16, DTYPES, Array, to_float32
 from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Matrix, Quantized
+from ferrule.weights.integers import IntegerQuantizer
 
 FORMATS = {dtype: _native.Format[name] for name, dtype in DTYPES.items()}
 
 
-def pack(device: _native.Device, matrix: Matrix, gated: bool = False) -> _native.Weight:
+def pack(
+    device: _native.Device, matrix: Matrix, gated: bool = False, squeeze: bool = False
+) -> _native.Weight:
+    """With `squeeze`, bf16 weights take about 12 bits each and give the same results."""
     dense = [part for part in matrix.parts if not isinstance(part, Quantized)]
     if dense:
-        values = [part.view(np.uint8) for part in dense]
-        return device.pack(FORMATS[dense[0].dtype], dense[0].shape[1], values, matrix.bias, gated)
+        dtype, values = dense[0].dtype, [part.view(np.uint8) for part in dense]
+        form = _native.Format.bfloat12 if squeeze and dtype == BF16 else FORMATS[dtype]
+        return device.pack(form, dense[0].shape[1], values, matrix.bias, gated)
 
     parts = [part for part in matrix.parts if isinstance(part, Quantized)]
     first = parts[0]
@@ -34,3 +41,20 @@ def pack(device: _native.Device, matrix: Matrix, gated: bool = False) -> _native
         first.order,
         [int(stretch * value) - middle for value in CODE_VALUES[first.code]] if nibbles else [],
     )
+
+
+@dataclass(frozen=True)
+class NativeSearch:
+    """IntegerQuantizer's search on all threads, some thirty times as fast as NumPy's."""
+
+    device: _native.Device
+    kernels: str
+
+    def __call__(self, rule: IntegerQuantizer, groups: Array) -> tuple[Array, Array]:
+        groups = groups if groups.dtype in FORMATS else to_float32(groups)
+        bits, values = CODE_BITS[rule.form.code], groups.view(np.uint8)
+        codes = np.empty((len(groups), groups.shape[1] * bits // 8), np.uint8)
+        scales = np.empty(len(groups), np.float32)
+        form = FORMATS[groups.dtype]
+        self.device.quantize(self.kernels, form, values, bits, rule.reaches, codes, scales)
+        return codes, scales

@@ -1,0 +1,45 @@
+// Reads tokens' rows back from a packed matrix, so that a tied head is held only once.
+#pragma once
+
+#include "readers.h"
+#include "tile.h"
+
+namespace ferrule::FERRULE_ISA {
+
+template <class Reader>
+void read_row(const Matrix& table, int row, float scale, float* out) {
+  const int lane = row % kPanel / kLanes * kLanes, own = row % kLanes;
+  const int group = kIsScaled<Reader> ? table.group : table.depth;
+  Reader reader(table, row / kPanel);
+  float factor = 1;
+  for (int k = 0; k < table.columns; k += kBlock) {
+    if (k % group == 0) {
+      factor = table.factors ? table.factors[row] : 1;
+      if constexpr (kIsScaled<Reader>) reader.group(), factor *= reader.scale(lane)[own];
+    }
+    float values[kBlock];
+    for (int line = 0; line < 16; ++line) prefetch(reader.at + 2048 + 64 * line);
+    reader.template block<1>(lane, [&](int i, const auto& w) INLINE_LAMBDA {
+      if constexpr (kIsInteger<Reader>) {
+        UNROLLED (j, 4)
+          values[i + j] = static_cast<int8_t>((w[0][own] >> 8 * j) - Reader::Span::kWeightOffset);
+      } else if constexpr (requires { w[0] << 16; }) {
+        UNROLLED (j, 2) values[i + j] = to_float(static_cast<Bf16>(w[0][own] >> 16 * j));
+      } else {
+        values[i] = w[0][own];
+      }
+    });
+    for (int i = 0; i < lesser(kBlock, table.columns - k); ++i)
+      out[table.order ? table.order[k + i] : k + i] = values[i] * factor * scale;
+  }
+}
+
+inline void embed(const Embed& op, const Context& context) {
+  for_rows(context, context.batch.rows, [&](int row) {
+    with_reader(*op.table, [&]<class Reader>() {
+      read_row<Reader>(*op.table, context.batch.tokens[row], op.scale, op.out[row]);
+    });
+  });
+}
+
+}  // namespace ferrule::FERRULE_ISA

@@ -1,0 +1,90 @@
+// Quantizes weights to integers at load: ferrule.weights.quantize's search, in vector registers.
+#pragma once
+
+#include "bytes.h"
+#include "tile.h"
+
+namespace ferrule::FERRULE_ISA {
+
+// Each lane has a group of its own, so that no sum crosses lanes. Returns the scales, and leaves
+// each value as its code.
+INLINE Vec quantize_groups(const Quantize& job, Vec (&x)[kSpan]) {
+  const Vec rounder = splat(0x1.8p23f), lowest = splat(-job.half), highest = splat(job.half - 1);
+  const auto code = [&](Vec value, Vec stretch) INLINE_LAMBDA {
+    return min(highest, max(lowest, fma(value, stretch, rounder) - rounder));
+  };
+  Vec least{}, most{}, zeros{};
+  UNROLLED (i, kSpan) least = min(x[i], least), most = max(x[i], most), zeros += x[i] - x[i];
+  const Vec peak = most > -least ? most : least;
+  const Ints usable = max(most, -least) > 1e-30f;
+  const Vec unit = usable ? 1 / peak : Vec{};
+  UNROLLED (i, kSpan) x[i] *= unit;
+
+  Vec best{}, best_stretch{}, best_scale{};
+  for (int c = 0; c < job.reaches.size; ++c) {
+    const Vec stretch = splat(-job.reaches.data[c]);
+    Vec cross[2] = {}, square[2] = {};
+    UNROLLED (i, kSpan) {
+      const Vec q = code(x[i], stretch);
+      cross[i % 2] = fma(q, x[i], cross[i % 2]);
+      square[i % 2] = fma(q, q, square[i % 2]);
+    }
+    const Vec scale = (cross[0] + cross[1]) / max(square[0] + square[1], splat(1));
+    const Vec gain = scale * (cross[0] + cross[1]);
+    best_stretch = gain > best ? stretch : best_stretch;
+    best_scale = gain > best ? scale : best_scale;
+    best = max(gain, best);
+  }
+  UNROLLED (i, kSpan) x[i] = code(x[i], best_stretch);
+  return best_scale * peak + zeros;
+}
+
+// The matrix is a run of whole groups. Words move to and from lanes through memory.
+template <class Element>
+void quantize_run(const Quantize& job, size_t first, int count) {
+  constexpr int kWords = kSpan * sizeof(Element) / 4;
+  const int bits = job.half == 8 ? 4 : 8, code_words = kSpan * bits / 32;
+  alignas(64) uint32_t words[kSpan][kLanes] = {};
+  for (int lane = 0; lane < count; ++lane)
+    UNROLLED (i, kWords)
+      words[i][lane] = load<uint32_t>(job.values + 4 * ((first + lane) * kWords + i));
+  Vec x[kSpan];
+  UNROLLED (i, kWords) {
+    const Words w = load<Words>(words[i]);
+    if constexpr (sizeof(Element) == 4) {
+      x[i] = bits_as<Vec>(w);
+    } else if (job.format == Format::kBf16) {
+      x[2 * i] = bits_as<Vec>(w << 16), x[2 * i + 1] = bits_as<Vec>(w & 0xFFFF0000);
+    } else {
+      const NarrowHalves halves[] = {__builtin_convertvector(w, NarrowHalves),
+                                     __builtin_convertvector(w >> 16, NarrowHalves)};
+      UNROLLED (h, 2) x[2 * i + h] = widen(reinterpret_cast<const Fp16*>(halves + h));
+    }
+  }
+  store_some(job.scales + first, count, quantize_groups(job, x));
+  for (int w = 0, i = 0; w < code_words; ++w) {
+    Words word{};
+    for (int shift = 0; shift < 32; shift += bits) {
+      const Words code = bits_as<Words>(x[i++] + (0x1.8p23f + (bits == 4 ? 8 : 0)));
+      word |= (code & ((1u << bits) - 1)) << shift;
+    }
+    for (int lane = 0; lane < count; ++lane)
+      store(job.codes + 4 * ((first + lane) * code_words + w), word[lane]);
+  }
+}
+
+inline void quantize(const Quantize& job, Pool& pool) {
+  constexpr size_t kRun = 1024;
+  pool.run(static_cast<int>(ceil_div(job.groups, kRun)), [&](int task, int) {
+    for (size_t first = task * kRun; first < lesser(job.groups, (task + 1) * kRun);
+         first += kLanes) {
+      const int count = static_cast<int>(lesser<size_t>(kLanes, job.groups - first));
+      if (job.format == Format::kFp32)
+        quantize_run<float>(job, first, count);
+      else
+        quantize_run<Fp16>(job, first, count);
+    }
+  });
+}
+
+}  // namespace ferrule::FERRULE_ISA
