@@ -9,7 +9,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CXX_FILES := $(shell find csrc -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
 
-.PHONY: help serve test test-full check format docs
+.PHONY: help serve test test-full check format docs gpu-check
 .NOTPARALLEL:
 
 help:
@@ -19,6 +19,7 @@ help:
 	@echo "make check      lint, format, types and import order"
 	@echo "make format     format Python and C++"
 	@echo "make docs       write docs/flags.md"
+	@echo "make gpu-check  test and time the GPU back end; takes PYTHON= and ARGS="
 
 serve: .venv/.built
 	@exec $(BIN)/ferrule serve "$(MODEL)" $(if $(PORT),--port "$(PORT)") $(ARGS)
@@ -44,6 +45,10 @@ format: .venv/.check-group
 
 docs: .venv/.built
 	$(BIN)/python -m ferrule.cli.reference > docs/flags.md.new && mv docs/flags.md.new docs/flags.md
+
+# It uses the packages that PYTHON has, and builds and installs nothing.
+gpu-check:
+	PYTHONPATH="src:.:$$PYTHONPATH" $(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 # Folders are listed too, so that removing a file also rebuilds.
 .venv/.built: .venv/.build-group CMakeLists.txt $(shell find csrc)

@@ -19,6 +19,7 @@ ROPES = {
 }
 
 
+@pytest.mark.parametrize("executor", ["native", pytest.param("torch", marks=pytest.mark.full)])
 def test_smollm_agrees_with_transformers_on_real_text(smollm, executor):
     tokens = real_text_tokens(smollm, 2100)
     expected, expected_top = reference_scores(smollm, tokens)

@@ -26,6 +26,8 @@ class Answer:
 
 class Driver:
     def __init__(self, folder, **options):
+        if options.get("executor") == "torch":  # so that tests can share a GPU
+            options.setdefault("max_total_tokens", 2**14)
         settings = settings_from({"model_path": str(folder), "executor": "native", **options})
         self.executor = load_executor(settings, folder, None, np.zeros(1, np.uint64))
         self.scheduler = Scheduler(self.executor.plan, settings)

@@ -1,6 +1,7 @@
 """Starts a real server process for a test, and calls it."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 READY = "The server is fired up and ready to roll!"
+EXECUTOR = os.environ.get("FERRULE_TEST_EXECUTOR", "native")
 
 
 def free_port():
@@ -44,7 +46,7 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "server.log"
         command = [sys.executable, "-m", "ferrule.launch_server", "--model-path", model]
-        command += ["--port", self.port, *flags]
+        command += ["--port", self.port, "--executor", EXECUTOR, "--device", "cpu", *flags]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(map(str, command), stdout=log, stderr=log, env=env)
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)

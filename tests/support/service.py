@@ -13,7 +13,9 @@ from ferrule.frontend.service import Service
 
 @asynccontextmanager
 async def running(folder, **settings):
-    service = Service(Settings(model_path=str(folder), **{"cpu_threads": 1} | settings))
+    service = Service(
+        Settings(model_path=str(folder), **{"cpu_threads": 1, "device": "cpu"} | settings)
+    )
     try:
         await service.start()
         yield service

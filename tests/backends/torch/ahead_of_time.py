@@ -82,7 +82,7 @@ def main(target, count):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(LLAMA | config))
             options |= {"executor": "torch", "device": "cpu", "load_format": "dummy", **limits}
-            with Driver(folder, **options) as driver:
+            with Driver(Path(folder), **options) as driver:
                 at_start = set(kernels)
                 driver.run(*(request(i, 1 + 5 * i, new_tokens=1 + i) for i in range(17)))
                 late += [kernels[key].name for key in kernels.keys() - at_start]

@@ -53,12 +53,14 @@ def test_with_a_cache_hit(small_llama, alone):
     assert_alike(answer, alone)
 
 
-def test_after_a_preemption(small_llama, alone):
-    with start(small_llama, max_total_tokens=160, disable_radix_cache=True) as driver:
-        _, answer = driver.run(request(1, 30, new_tokens=70), REQUEST)
+def test_after_a_preemption(small_llama):
+    requests = [request(seed, 30, new_tokens=130) for seed in range(3)]
+    with start(small_llama, max_total_tokens=400, disable_radix_cache=True) as driver:
+        answers = driver.run(*requests)
+        expected = [driver.run(each)[0] for each in requests]
 
-    assert answer.preemptions > 0
-    assert_alike(answer, alone)
+    assert sum(answer.preemptions for answer in answers) > 0
+    assert_alike(answers, expected)
 
 
 def test_prompt_logprobs_in_chunks(small_llama):

@@ -90,7 +90,7 @@ def test_it_serves_eager_steps_with_one_plan_each_and_triton_serves_graphs(tmp_p
 
     assert_alike(*answers, tolerance=0.03)
     assert [len(step.runs) for step in driver.steps] == [2, 2, 1]
-    assert (Wrapper.plans, Wrapper.runs) == (2, 4)
+    assert (Wrapper.plans, Wrapper.runs) == (3, 6)  # with the warm-up
 
 
 @pytest.mark.parametrize(("heads", "reason"), [(1, "not installed"), (2, "heads of 64")])

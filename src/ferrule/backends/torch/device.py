@@ -74,7 +74,7 @@ class Gpu(Cpu):
         return staged.copy_(values, non_blocking=True)
 
     def mark(self) -> Any:
-        event = torch.Event(self.place, enable_timing=True)
+        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
         event.record()
         return event
 

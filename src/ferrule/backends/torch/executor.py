@@ -174,8 +174,9 @@ class TorchExecutor:
         return Batch.view(self._inputs, shape, spans)
 
     def _warm_up(self) -> None:
-        """Compiles every kernel, on a batch that is all padding."""
-        batch = self._blank(Shape(rows=1, short_rows=1, narrow_tiles=1, wide_tiles=1, draws=1), [])
+        """Compiles every kernel, FlashInfer's too, on a batch that is all padding."""
+        shape = Shape(rows=1, short_rows=1, narrow_tiles=1, wide_tiles=1, draws=1)
+        batch = self._blank(shape, [Span(seat=0, first=0, rows=1, plain=1, start=0)])
         self._run(batch)
         for masked in (False, True):
             self._draw(batch.draws, masked)

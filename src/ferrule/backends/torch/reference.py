@@ -1,4 +1,8 @@
-"""Each kernel in plain torch: what Triton's are tested against, and what the CPU device runs."""
+"""Each kernel in plain torch: what Triton's are tested against, and what the CPU device runs.
+
+Products and attention sum in float64, so that their order, which follows the batch, hardly ever
+shows in a result.
+"""
 
 import math
 
@@ -53,7 +57,7 @@ def norm(
 
 def product(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> None:
     """out = scale * (x W^T + bias), rounded only to the type of `out`."""
-    total = x.float() @ weight.float().T
+    total = x.double() @ weight.double().T
     out.copy_(scale * (total if bias is None else total + bias))
 
 
@@ -106,13 +110,13 @@ def attend(out: Tensor, q: Tensor, scale: float, window: int, layer: Layer, batc
         length = span.start + span.rows
         pages = layer.pages[span.seat, : -(-length // layer.keys.shape[2])]
         keys, values = (
-            pool[pages].transpose(0, 1).flatten(1, 2)[None, :, :length].float()
+            pool[pages].transpose(0, 1).flatten(1, 2)[None, :, :length].double()
             for pool in (layer.keys, layer.values)
         )
-        for rows in torch.arange(span.rows).split(max(1, MOST_SCORES // (length * q.shape[1]))):
+        for rows in torch.split(torch.arange(span.rows), MOST_SCORES // (length * q.shape[1]) or 1):
             here = slice(span.first + int(rows[0]), span.first + int(rows[-1]) + 1)
             visible = _visible(span, rows.to(q.device), window, batch)
-            queries = q[here].transpose(0, 1)[None].float()
+            queries = q[here].transpose(0, 1)[None].double()
             attended = functional.scaled_dot_product_attention(
                 queries, keys, values, visible, scale=scale, enable_gqa=True
             )

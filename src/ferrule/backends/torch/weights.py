@@ -60,7 +60,7 @@ def upload(
     if not parts:
         raise StartError("The torch executor lacks quantized weights; use --executor native.")
     values = torch.empty(weight.rows, weight.columns, dtype=dtype, device=place)
-    homes = values.view(torch.uint8).split([part.rows for part in weight.parts])
+    homes = torch.split(values.view(torch.uint8), [part.rows for part in weight.parts])
     for home, part in zip(homes, parts, strict=True):
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # it is read-only
             home.copy_(torch.from_numpy(part.view(np.uint8)))

@@ -1,0 +1,56 @@
+"""The plan on a GPU."""
+
+from itertools import pairwise
+
+import pytest
+
+from ferrule.core.settings import settings_from
+from ferrule.models import build_program
+from ferrule.planning.planner import Hardware, make_plan
+
+GIB = 2**30
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+
+
+def plan(memory_gib, dtype=None, **options):
+    settings = settings_from({"model_path": "m", **options})
+    hardware = Hardware(memory_gib * GIB, "torch", on_gpu=True)
+    return make_plan(build_program(LLAMA_8B, dtype), settings, hardware)
+
+
+@pytest.mark.parametrize(("memory_gib", "prefill_rows"), [(23, 2048), (47, 4096), (78, 8192)])
+def test_the_pool_takes_nearly_all_that_is_left(memory_gib, prefill_rows):
+    made = plan(memory_gib)
+
+    assert 0.97 < sum(made.memory_bytes.values()) / (memory_gib * GIB) < 1
+    assert made.prefill_rows == prefill_rows
+    assert made.graph_rows[-1] == made.seats
+
+
+def test_mem_fraction_static_is_honoured_but_cannot_overfill():
+    half = plan(78, mem_fraction_static=0.5).memory_bytes
+
+    assert half["weights"] + half["kv"] == pytest.approx(39 * GIB, rel=1e-3)
+    assert sum(plan(78, mem_fraction_static=1).memory_bytes.values()) < 78 * GIB
+
+
+def test_graph_sizes():
+    assert plan(78, cuda_graph_max_bs=20).graph_rows == [1, 2, 4, 8, 16, 20]
+    assert all(b - a <= max(8, a / 8) for a, b in pairwise(plan(78).graph_rows))
+    assert plan(78, cuda_graph_max_bs=10**6).graph_rows[-1] == plan(78).step_rows
+    assert plan(78, cuda_graph_max_bs=0).graph_rows == []
+    assert plan(78, disable_cuda_graph=True).memory_bytes["graphs"] == 0
+    assert plan(78, attention_backend="torch_native").graph_rows == []
+
+
+def test_the_cache_has_the_models_type():
+    assert plan(78, "float16").kv.element == "float16"
