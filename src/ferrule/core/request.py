@@ -40,6 +40,7 @@ class Grammar(Struct, frozen=True):
 
     source: str
     kind: GrammarKind
+    owner: int = 0  # the client's call, whose sequences may share one compilation
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
