@@ -33,6 +33,20 @@ def test_tokenizer_json_decides_the_start_token(tmp_path, add_bos_token):
     assert_matches_transformers(tokenizer)
 
 
+@pytest.mark.parametrize("in_tokenizer_json", [True, False])
+@pytest.mark.parametrize(("add_bos_token", "start"), [(True, [1]), (None, [1]), (False, [])])
+def test_a_llama_tokenizers_config_decides_the_start_token(
+    tmp_path, sentencepiece, in_tokenizer_json, add_bos_token, start
+):
+    config = {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": add_bos_token}
+    path = write_sentencepiece(tmp_path, **config) / "tokenizer.json"
+    if not in_tokenizer_json:  # as DeepSeek publishes it
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | {"post_processor": None}))
+    tokenizer, hello = Tokenizer(tmp_path), sentencepiece.encode("hello", False)
+    assert tokenizer.encode("hello") == start + hello
+    assert tokenizer.encode("<s>hello", add_special_tokens=False).count(1) == 1
+
+
 def test_tokens_listed_only_in_the_config_are_added(tmp_path):
     size = Tokenizer(write_sentencepiece(tmp_path)).size
     listed = {str(size): {"content": "<new>", "special": True, "normalized": False}}

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_OBEY_CONFIG = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -55,6 +57,9 @@ class Tokenizer:
         self.size: int = max(self.backend.get_vocab(with_added_tokens=True).values(), default=0) + 1
         """One more than the largest id. A model's own vocabulary is often larger."""
         self._read_decoder()
+        self._start_ids = self._configured_start()
+        self.token_bytes: Callable[[int], bytes] = cache(self.spell)
+        """`spell`, for ids that come again and again."""
 
     def _add_configured_tokens(self) -> None:
         """Some checkpoints list tokens in tokenizer_config.json that tokenizer.json lacks."""
@@ -79,6 +84,18 @@ class Tokenizer:
         ]
         if tokens:
             self.backend.add_tokens(tokens)
+
+    def _configured_start(self) -> list[int] | None:
+        """What comes before a text, if tokenizer_config.json decides that and not tokenizer.json.
+
+        Models were trained with transformers 4, where these classes obey `add_bos_token`.
+        DeepSeek's files say so nowhere else.
+        """
+        bos = self.named_tokens.get("bos_token")
+        token_id = self.token_id(bos) if bos else None
+        if token_id is None or not str(self.config.get("tokenizer_class")).startswith(_OBEY_CONFIG):
+            return None
+        return [] if self.config.get("add_bos_token") is False else [token_id]
 
     def _read_decoder(self) -> None:
         """Learn how a token spells its bytes, so that decoding can go one token at a time."""
@@ -115,10 +132,11 @@ class Tokenizer:
         Other threads run meanwhile. `field` names the text in an error.
         """
         check_unicode(text, field)
+        start = self._start_ids if add_special_tokens else []
         # The batch call releases the GIL, and the fast one leaves out offsets.
-        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=start is None)
         ids: list[int] = encoding.ids
-        return ids
+        return start + ids if start else ids
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """The text of a whole sequence, with U+FFFD for bytes that are not UTF-8."""
@@ -132,7 +150,7 @@ class Tokenizer:
         found: int | None = self.backend.token_to_id(token)
         return found
 
-    def token_bytes(self, token_id: int) -> bytes:
+    def spell(self, token_id: int) -> bytes:
         """What the token adds to a text. An id that the tokenizer lacks adds nothing."""
         token: str | None = self.backend.id_to_token(token_id) if token_id < self.size else None
         if token is None:
