@@ -1,5 +1,7 @@
 """The detokenizer and stop strings."""
 
+import sys
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -79,3 +81,15 @@ def test_the_first_stop_to_end_wins_however_the_text_is_cut(chunks, stops, no_st
 def test_a_stop_inside_a_longer_one_wins():
     matcher = StopStrings(["abcd", "bc"])
     assert (matcher.push("xabcd"), matcher.matched) == ("xa", "bc")
+
+
+def test_text_that_nearly_makes_every_stop_is_not_walked_again_for_each_token():
+    matcher, calls = StopStrings(["a" * 1000 + str(n) for n in range(32)]), []
+    matcher.push("a" * 1000)
+    sys.setprofile(lambda *event: calls.append(event))
+    try:
+        sent = matcher.push("a")
+    finally:
+        sys.setprofile(None)
+    assert sent == "a"
+    assert len(calls) < 1000  # of the order of the stops, not of stops times characters

@@ -7,32 +7,34 @@ from collections.abc import Iterable
 class Markers:
     """A set of strings to look for. The one that ends first wins; of two such, the longer."""
 
-    __slots__ = ("_first_char", "_starting_with")
+    __slots__ = ("_first_char", "_strings")
 
     def __init__(self, strings: Iterable[str]) -> None:
-        self._starting_with: dict[str, list[str]] = {}
-        for string in sorted(filter(None, strings), key=len):
-            self._starting_with.setdefault(string[0], []).append(string)
-        self._first_char = re.compile("|".join(map(re.escape, self._starting_with)) or "(?!)")
+        self._strings = sorted(filter(None, strings), key=len, reverse=True)
+        first = sorted({string[0] for string in self._strings})
+        self._first_char = re.compile("|".join(map(re.escape, first)) or "(?!)")
 
-    def find(self, text: str, start: int = 0) -> tuple[int, str | None]:
+    def find(self, text: str, start: int = 0, searched: int = 0) -> tuple[int, str | None]:
         """The place of the winning marker in text[start:], and that marker.
 
         With no winner: None, and the place from which more text could still make one.
+        `searched` says that no marker ends within so many characters of the text's start.
         """
-        hold = place = limit = len(text)
-        winner = None
-        while found := self._first_char.search(text, start, limit):
-            at = found.start()
-            for marker in self._starting_with[found[0]]:
-                if text.startswith(marker, at, limit):
-                    # Only a marker that ends sooner can beat this one.
-                    place, winner, limit = at, marker, at + len(marker) - 1
-                    break
-                if at < hold and at + len(marker) > len(text) and marker.startswith(text[at:]):
-                    hold = at
-            start = at + 1
-        return (place, winner) if winner else (hold, None)
+        if not (found := self._first_char.search(text, start)):
+            return len(text), None
+        start, limit = found.start(), len(text)
+        place, winner = 0, None
+        for marker in self._strings:
+            at = text.find(marker, max(start, searched - len(marker) + 1), limit)
+            if at >= 0:  # Only a marker that ends sooner can beat this one.
+                place, winner, limit = at, marker, at + len(marker) - 1
+        if winner:
+            return place, winner
+        for found in self._first_char.finditer(text, max(start, limit - len(self._strings[0]))):
+            tail = text[found.start() :]
+            if any(marker.startswith(tail) for marker in self._strings):
+                return found.start(), None
+        return limit, None
 
 
 class StopStrings:
@@ -51,7 +53,7 @@ class StopStrings:
         if self.matched is not None:
             return ""
         text = self._held + text
-        place, self.matched = self._markers.find(text)
+        place, self.matched = self._markers.find(text, searched=len(self._held))
         if self.matched is None:
             self._held = text[place:]
             return text[:place]
