@@ -223,3 +223,10 @@ def test_an_offer_of_http2_is_declined_and_the_body_still_read(server):
     head = b"POST /tokenize HTTP/1.1\r\nConnection: Upgrade, close\r\nUpgrade: h2c\r\n"
     status, reply = exchange(server.port, head + b"Content-Length: %d\r\n\r\n" % len(body) + body)
     assert (status, reply["tokens"]) == (200, [260])
+
+
+def test_a_batch_cannot_multiply_its_biases_without_bound(server):
+    biases = dict.fromkeys(map(str, range(4000)), 1)
+    reply = server.http.post("/v1/completions", json={"prompt": ["a"] * 300, "logit_bias": biases})
+    assert reply.status_code == 400
+    assert "biases and stop tokens" in reply.json()["message"]

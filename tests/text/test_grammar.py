@@ -1,10 +1,12 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import numpy as np
 import pytest
 
 from ferrule.core.errors import BadRequest
+from ferrule.frontend.limits import MAX_GRAMMARS
 from ferrule.text.grammar import from_ebnf, from_json_schema, from_regex, from_structural_tag
 from ferrule.text.matcher import GrammarCompiler, GrammarError
 from tests.support.grammars import accepts, allowed, wander
@@ -198,3 +200,22 @@ def test_a_bad_grammar_is_refused_with_its_field_and_cause(compiler, build, sour
 def test_a_bad_structural_tag_is_refused(byte_level, spec, message):
     with pytest.raises(BadRequest, match=message):
         from_structural_tag(spec, byte_level, "structural_tag")
+
+
+def test_a_grammar_has_one_trial_however_often_it_comes(sentencepiece, monkeypatch):
+    tried = []
+    monkeypatch.setattr(GrammarCompiler, "_run_trial", lambda _, source: tried.append(source))
+    compiler = GrammarCompiler(sentencepiece, sentencepiece.size, frozenset())
+    batch = [from_regex(f"a{n}", "regex") for n in range(MAX_GRAMMARS)] * 2
+    with ThreadPoolExecutor(4) as clients:
+        list(clients.map(lambda _: [compiler.validate(one, "regex") for one in batch], range(4)))
+    assert len(tried) == MAX_GRAMMARS
+
+
+def test_a_trial_that_could_not_start_is_tried_again(sentencepiece, monkeypatch):
+    compiler = GrammarCompiler(sentencepiece, sentencepiece.size, frozenset())
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.executable", "/no/such/python")
+        with pytest.raises(FileNotFoundError):
+            compiler.validate(from_regex("a", "regex"), "regex")
+    compiler.validate(from_regex("a", "regex"), "regex")

@@ -9,7 +9,7 @@ import pytest
 
 from ferrule.core.messages import Abort, Event, Flush, Submit
 from ferrule.core.request import Logprobs, Request, Sampling
-from ferrule.worker.link import FrameReader, Link, frame
+from ferrule.worker.link import FrameReader, Link, frame, frame_events
 
 SAMPLING = Sampling(logit_bias={7: -100.0}, temperature=0.1, seed=2**64 - 1)
 EVENTS = [
@@ -42,6 +42,18 @@ def test_a_wait_lasts_until_a_message_is_whole(ends):
     assert link.receive(wait=False) == []
     threading.Thread(target=ours.sendall, args=[frame(EVENTS[2])]).start()
     assert link.receive(wait=True) == [EVENTS[2]]
+
+
+def test_a_requests_choices_cross_as_one_copy(ends):
+    ours, link = ends
+    first, second = Request(list(range(1000)), 1), Request([5], 1)
+    events = [Submit(n, first, n, [n]) for n in range(50)]
+    events += [Abort(1), Submit(50, second), Submit(51, second, 1)]
+    assert len(frame_events(events)) < 2 * len(frame(events[0]))
+    ours.sendall(frame_events(events))
+    got = link.receive(wait=True)
+    assert got == events
+    assert got[0].request is got[49].request
 
 
 def test_waking_never_blocks_and_ends_the_next_wait(ends):

@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
+from itertools import count
 from typing import Any
 
 from msgspec import structs
@@ -15,6 +16,7 @@ from ferrule.frontend.parser import Parser, Recipe
 from ferrule.frontend.stream import Stream
 
 Json = dict[str, Any]
+_numbers = count(1)
 
 
 class Call(ABC):
@@ -24,7 +26,8 @@ class Call(ABC):
         self.parser = parser
         self.streams = streams
         self.jobs: list[Job] = []
-        self._input_items = self._logprobs = 0
+        self._number = next(_numbers)
+        self._input_items = self._token_rules = self._logprobs = 0
 
     @abstractmethod
     def whole(self, deltas: list[Delta]) -> Json | list[Json]:
@@ -48,23 +51,26 @@ class Call(ABC):
         request = structs.replace(
             self.parser.request(recipe, prompt),
             logprobs=logprobs,
+            grammar=recipe.grammar and structs.replace(recipe.grammar, owner=self._number),
             priority=priority or 0,
             cache_salt=repr([key or "" for key in cache_keys]) if any(cache_keys) else "",
         )
         n = recipe.options.n or 1
-        # Each sequence has its own copy of the request in the worker, and its own logprobs here.
+        # Each sequence has its own copy of these in the executor, and its own logprobs here.
         grammar = request.grammar.source if request.grammar else ""
-        self._input_items += n * (len(prompt) + len(request.sampling.logit_bias) + len(grammar))
+        self._input_items += n * (len(prompt) + len(grammar))
+        self._token_rules += n * (len(request.sampling.logit_bias) + len(request.stop_token_ids))
         if logprobs:
             positions = len(prompt) - (logprobs.prompt_start or len(prompt))
             positions += min(request.max_new_tokens, limits.USUAL_OUTPUT_TOKENS)
             self._logprobs += n * positions * (1 + logprobs.top + len(logprobs.token_ids))
-        for count, limit, what in (
+        for total, limit, what in (
             (len(self.jobs) + n, limits.MAX_SEQUENCES, "sequences"),
-            (self._input_items, limits.MAX_INPUT_ITEMS, "tokens, biases and grammar characters"),
+            (self._input_items, limits.MAX_INPUT_ITEMS, "tokens and grammar characters"),
+            (self._token_rules, limits.MAX_TOKEN_RULES, "biases and stop tokens"),
             (self._logprobs, limits.MAX_LOGPROBS, "logprobs"),
         ):
-            if count > limit:
+            if total > limit:
                 raise BadRequest(
                     f"With n = {n}, the request comes to more than {limit} {what}. Split it up."
                 )

@@ -11,7 +11,8 @@ MAX_CHARACTERS_PER_TOKEN = 32
 MAX_TOKENIZE_LENGTH = 1 << 20  # characters or tokens, unless the context holds more
 
 MAX_SEQUENCES = 4096  # `n` times the number of prompts
-MAX_INPUT_ITEMS = 1 << 24  # prompt tokens, biases and grammar characters, over all sequences
+MAX_INPUT_ITEMS = 1 << 24  # prompt tokens and grammar characters, over all sequences
+MAX_TOKEN_RULES = 1 << 20  # biases and stop tokens over all sequences; each can take 100 bytes
 MAX_LOGPROBS = 1 << 22  # over all sequences, counting up to USUAL_OUTPUT_TOKENS of each output
 USUAL_OUTPUT_TOKENS = 4096
 MAX_STOP_STRINGS = 32

@@ -15,7 +15,7 @@ from contextlib import suppress
 from ferrule.core.errors import StartError
 from ferrule.core.messages import Event, Failed, Ready, Report, Start
 from ferrule.core.system import anonymous_file
-from ferrule.worker.link import FrameReader, frame
+from ferrule.worker.link import FrameReader, frame, frame_events
 
 # -P keeps the current folder off the module path.
 COMMAND = [sys.executable, "-P", "-m", "ferrule.worker"]
@@ -77,7 +77,7 @@ class WorkerProcess(asyncio.Protocol):
     def send(self, events: list[Event]) -> None:
         if events and self.alive and self._transport and not self._transport.is_closing():
             self._beats_at_send = self._heartbeat[0]
-            self._transport.write(b"".join(map(frame, events)))
+            self._transport.write(frame_events(events))
             self._watch()
 
     async def death(self) -> str:

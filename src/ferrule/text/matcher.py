@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -20,7 +21,8 @@ from ferrule.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_TRIALS = threading.Semaphore(2)  # at once: they share the cores with the model
+REMEMBERED_TRIALS = 512  # more than one batch may hold, or it would try each again and again
+_TRIALS = ThreadPoolExecutor(2, "trial")  # at once: they share the cores with the model
 _NOISE = re.compile(r"(?m)^ *\d* \|.*|\^+$|<non-verbose/>|\bEnable '\w+' option.*")
 
 
@@ -35,6 +37,12 @@ class Matcher:
         self._matcher = matcher
         self._compiler = compiler
         self._ended = False
+
+    def copy(self) -> "Matcher":
+        """Another at the same place. Both use one lexer, and fail if it outgrows its limit."""
+        other = Matcher(self._matcher.deep_copy(), self._compiler)
+        other._ended = self._ended
+        return other
 
     def advance(self, token_ids: Sequence[int]) -> None:
         """Take in sampled tokens. If one breaks the grammar, the next `mask` raises."""
@@ -68,7 +76,7 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._config_size = config_size
         self._special_ids = [i for i in tokenizer.special_ids | end_ids if i < config_size]
-        self._problem = lru_cache(maxsize=128)(self._run_trial)
+        self._trial = lru_cache(REMEMBERED_TRIALS)(self._start_trial)
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
         self.end_ids = end_ids
@@ -81,7 +89,11 @@ class GrammarCompiler:
 
         Call it in a thread. It waits for another process, unless it saw the grammar lately.
         """
-        if problem := self._problem(grammar.source):
+        with self._lock:  # Requests that bring one grammar together share its trial.
+            verdict = self._trial(grammar.source)
+        if verdict.exception():  # the system's failure, which says nothing of the grammar
+            self._trial.cache_clear()
+        if problem := verdict.result():
             raise BadRequest(problem, field)
 
     def matcher(self, grammar: Grammar) -> Matcher:
@@ -89,23 +101,25 @@ class GrammarCompiler:
         with self._lock:
             if self._vocabulary is None:
                 # The detokenizer's own bytes, so that grammar and client read the same text.
-                tokens = [self._tokenizer.token_bytes(i) for i in range(self._config_size)]
+                tokens = [self._tokenizer.spell(i) for i in range(self._config_size)]
                 self._vocabulary = trial.load_vocabulary(tokens, self._special_ids, fast_masks=True)
         matcher = trial.compile_grammar(self._vocabulary, grammar.source)
         if matcher.is_error():
             raise GrammarError(f"The grammar does not compile: {_brief(matcher.get_error())}")
         return Matcher(matcher, self)
 
+    def _start_trial(self, source: str) -> Future[str]:
+        return _TRIALS.submit(self._run_trial, source)
+
     def _run_trial(self, source: str) -> str:
         special = {self._tokenizer.token_text(i): i for i in self._special_ids}
-        with _TRIALS:
-            done = subprocess.run(
-                [sys.executable, "-P", trial.__file__],
-                input=json.dumps([source, self._config_size, special]).encode(),
-                capture_output=True,
-                start_new_session=True,  # Ctrl-C is for the server, which lets requests finish
-                check=False,
-            )
+        done = subprocess.run(
+            [sys.executable, "-P", trial.__file__],
+            input=json.dumps([source, self._config_size, special]).encode(),
+            capture_output=True,
+            start_new_session=True,  # Ctrl-C is for the server, which lets requests finish
+            check=False,
+        )
         if done.returncode < 0:
             return (
                 "the grammar is too complex: it nests too deeply, or needs over "

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from ferrule.backends.executor import Masks
 from ferrule.core.errors import FerruleError
 from ferrule.core.messages import Abort, Event, Finish, Start, Submit, Update
 from ferrule.core.plan import Plan
+from ferrule.core.request import Grammar
 from ferrule.core.step import Step
 
 if TYPE_CHECKING:
@@ -27,49 +29,54 @@ class Grammars:
         self._threads = ThreadPoolExecutor(COMPILE_THREADS, "grammar")
         self._lock = threading.Lock()
         self._compiler: GrammarCompiler | None = None
-        self._compiling: dict[int, tuple[Submit, Future[Matcher]]] = {}
+        # One owner's sequences compile their grammar once. Each takes a copy only when it first
+        # samples, so a long queue holds no copies.
+        self._compiling: dict[Grammar, tuple[Future[Matcher], dict[int, Submit]]] = {}
+        self._compiled: WeakValueDictionary[Grammar, Matcher] = WeakValueDictionary()
+        self._starts: dict[int, tuple[Matcher, list[int]]] = {}  # with the output before a replay
         self._matchers: dict[int, Matcher] = {}
         self._endings: list[Update] = []
 
     def screen(self, events: list[Event]) -> list[Event]:
         """The events for the scheduler. A Submit is held back until its grammar is compiled."""
+        if not events and not self._compiling:
+            return events
         passed: list[Event] = []
         for event in events:
-            if isinstance(event, Submit) and event.request.grammar:
-                future = self._threads.submit(self._compile, event)
-                future.add_done_callback(lambda _: self._wake())
-                self._compiling[event.sequence_id] = event, future
-                continue
-            if isinstance(event, Abort):
-                self._matchers.pop(event.sequence_id, None)
-                if held := self._compiling.pop(event.sequence_id, None):
-                    held[1].cancel()
+            if isinstance(event, Submit) and (grammar := event.request.grammar):
+                if not (start := self._compiled.get(grammar)):
+                    self._hold(event, grammar)
+                    continue
+                self._starts[event.sequence_id] = start, event.output
+            elif isinstance(event, Abort):
+                self._forget(event.sequence_id)
+                for _, held in self._compiling.values():
+                    held.pop(event.sequence_id, None)
             passed.append(event)
-        for submit, future in [held for held in self._compiling.values() if held[1].done()]:
-            del self._compiling[submit.sequence_id]
-            try:
-                self._matchers[submit.sequence_id] = future.result()
-                passed.append(submit)
-            except FerruleError as error:
-                self._fail(submit.sequence_id, error)
+        for grammar, (future, held) in list(self._compiling.items()):
+            if not held and future.cancel():
+                del self._compiling[grammar]
+            elif future.done():
+                passed += self._release(grammar)
         return passed
 
     def advance(self, updates: list[Update]) -> None:
-        for update in updates if self._matchers else ():
+        for update in updates if self._starts else ():
             if update.finish:
-                self._matchers.pop(update.sequence_id, None)
+                self._forget(update.sequence_id)
             elif matcher := self._matchers.get(update.sequence_id):
                 matcher.advance(update.tokens)
 
     def masks(self, step: Step) -> Masks:
         """Call once every earlier step's tokens have gone through `advance`."""
         masks: Masks = {}
-        for index, run in enumerate(step.runs if self._matchers else ()):
-            if run.sample and (matcher := self._matchers.get(run.sequence_id)):
+        if not self._starts:
+            return masks
+        for index, run in enumerate(step.runs):
+            if run.sample and run.sequence_id in self._starts:
                 try:
-                    masks[index] = matcher.mask()
+                    masks[index] = self._matcher(run.sequence_id).mask()
                 except FerruleError as error:
-                    del self._matchers[run.sequence_id]
                     self._fail(run.sequence_id, error)
         return masks
 
@@ -78,10 +85,40 @@ class Grammars:
         endings, self._endings = self._endings, []
         return endings
 
+    def _hold(self, submit: Submit, grammar: Grammar) -> None:
+        if grammar not in self._compiling:
+            future = self._threads.submit(self._compile, grammar)
+            future.add_done_callback(lambda _: self._wake())
+            self._compiling[grammar] = future, {}
+        self._compiling[grammar][1][submit.sequence_id] = submit
+
+    def _release(self, grammar: Grammar) -> list[Submit]:
+        future, held = self._compiling.pop(grammar)
+        try:
+            start = self._compiled[grammar] = future.result()
+        except FerruleError as error:
+            for sequence_id in held:
+                self._fail(sequence_id, error)
+            return []
+        self._starts |= {submit.sequence_id: (start, submit.output) for submit in held.values()}
+        return list(held.values())
+
+    def _matcher(self, sequence_id: int) -> "Matcher":
+        if sequence_id not in self._matchers:
+            start, output = self._starts[sequence_id]
+            self._matchers[sequence_id] = start.copy()
+            self._matchers[sequence_id].advance(output)
+        return self._matchers[sequence_id]
+
+    def _forget(self, sequence_id: int) -> None:
+        self._starts.pop(sequence_id, None)
+        self._matchers.pop(sequence_id, None)
+
     def _fail(self, sequence_id: int, error: FerruleError) -> None:
+        self._forget(sequence_id)
         self._endings.append(Update(sequence_id, finish=Finish("error", message=str(error))))
 
-    def _compile(self, submit: Submit) -> "Matcher":
+    def _compile(self, grammar: Grammar) -> "Matcher":
         from ferrule.text.matcher import GrammarCompiler, GrammarError
         from ferrule.text.tokenizer import Tokenizer
 
@@ -93,7 +130,4 @@ class Grammars:
                 tokenizer = Tokenizer(Path(start.tokenizer_folder))
                 size = self._plan.vocab.config_size
                 self._compiler = GrammarCompiler(tokenizer, size, start.end_tokens)
-        assert submit.request.grammar
-        matcher = self._compiler.matcher(submit.request.grammar)
-        matcher.advance(submit.output)
-        return matcher
+        return self._compiler.matcher(grammar)

@@ -11,15 +11,35 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
-from ferrule.core.messages import Event, Start
+from ferrule.core.messages import Event, Start, Submit
+from ferrule.core.request import Request
 
 HEADER_BYTES = 4
 _encoder = msgpack.Encoder()
 
 
+class _Sibling(Struct, tag=True, array_like=True):
+    """A Submit with the request of the one before it, so that `n` choices cost one copy."""
+
+    sequence_id: int
+    choice: int
+    output: list[int]
+
+
 def frame(message: Struct) -> bytes:
     body = _encoder.encode(message)
     return len(body).to_bytes(HEADER_BYTES) + body
+
+
+def frame_events(events: list[Event]) -> bytes:
+    frames, request = [], None
+    for event in events:
+        if isinstance(event, Submit) and event.request is request:
+            frames.append(frame(_Sibling(event.sequence_id, event.choice, event.output)))
+        else:
+            frames.append(frame(event))
+            request = event.request if isinstance(event, Submit) else None
+    return b"".join(frames)
 
 
 class FrameReader:
@@ -47,7 +67,8 @@ class Link:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self._frames = FrameReader(Start | Event)
+        self._frames = FrameReader(Start | Event | _Sibling)
+        self._request: Request | None = None  # of the newest Submit
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         self._poll = select.poll()
@@ -66,7 +87,7 @@ class Link:
                 if descriptor == self._alarm.fileno():
                     woken = bool(self._alarm.recv(4096))
                 elif data := self._connection.recv(1 << 16):
-                    messages += self._frames.feed(data)
+                    messages += map(self._expand, self._frames.feed(data))
                 else:
                     raise ConnectionError("the front end closed the link")
         return messages
@@ -75,3 +96,11 @@ class Link:
         """End the current or the next wait. Any thread may call this."""
         with suppress(BlockingIOError):  # A full buffer is alarm enough.
             self._bell.send(b"\0")
+
+    def _expand(self, message: Start | Event | _Sibling) -> Start | Event:
+        if isinstance(message, _Sibling):
+            assert self._request
+            return Submit(message.sequence_id, self._request, message.choice, message.output)
+        if isinstance(message, Submit):
+            self._request = message.request
+        return message
