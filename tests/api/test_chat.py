@@ -8,12 +8,14 @@ import pytest
 from ferrule.api.chat import ChatCall
 from ferrule.api.chat_body import ChatBody
 from ferrule.core.errors import BadRequest
-from ferrule.core.messages import Finish
+from ferrule.core.messages import Finish, Update
 from ferrule.core.plan import Vocab
 from ferrule.core.settings import Settings
 from ferrule.frontend.decoding import convert_body
 from ferrule.frontend.jobs import Delta
 from ferrule.frontend.parser import Parser
+from ferrule.frontend.sequence import Sequence
+from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.template import ChatTemplate
 from ferrule.text.tokenizer import Tokenizer
 
@@ -118,3 +120,29 @@ def test_template_variables(chat, tokenizer):
 
     assert ending(reasoning_effort="none") == "False"
     assert ending(reasoning_effort="none", chat_template_kwargs={"enable_thinking": 7}) == "7"
+
+
+@pytest.mark.parametrize(
+    ("template", "reasoning", "rest"),
+    [
+        (QWEN, "\n<think>\nhm, well</think>", "Sure </think>"),
+        (QWEN, "<think>cut off in </th", ""),
+        (QWEN, "<think>so", "<tool_call>\n{"),
+        (QWEN, "", "<the <think>late</think>"),
+        (QWEN + "<think>", "hm</think>", "Sure"),
+        ("{{ messages }}", "", "<think>hm</think>"),
+    ],
+)
+def test_usage_counts_the_tokens_of_reasoning(chat, tokenizer, template, reasoning, rest):
+    call = chat(template)
+    sequence = Sequence(call.jobs[0], 0, Detokenizer(tokenizer))
+    sequence.add(Update(0, tokenizer.encode(reasoning) + tokenizer.encode(rest)))
+    sequence.end(Finish("length"))
+    usage = call.whole([sequence.take()])["usage"]
+    assert usage["reasoning_tokens"] == len(tokenizer.encode(reasoning))
+    assert usage["completion_tokens_details"] == {"reasoning_tokens": usage["reasoning_tokens"]}
+
+
+def test_only_the_sequences_of_one_call_share_a_grammar(chat):
+    first, second = ([job.request.grammar for job in chat(regex="a", n=2).jobs] for _ in range(2))
+    assert first[0] == first[1] != second[0]

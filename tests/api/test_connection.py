@@ -20,7 +20,7 @@ async def connect(monkeypatch):
     monkeypatch.setattr(limits, "READ_TIMEOUT_S", 0.1)
     monkeypatch.setattr(limits, "WRITE_TIMEOUT_S", 0.1)
     monkeypatch.setattr(replies, "KEEP_ALIVE_S", 0.02)
-    call = SimpleNamespace()
+    call = SimpleNamespace(chunks=lambda delta: [delta])
 
     async def app(scope, receive, send):
         while (await receive()).get("more_body"):
@@ -95,3 +95,14 @@ async def test_a_client_that_never_reads_is_dropped(connect):
     await connect(GET, flooding)
     await stopped.wait()
     assert sent < 64 << 20  # no more than the sockets' buffers hold
+
+
+async def test_express_writes_stop_when_the_client_is_behind(connect):
+    declined = asyncio.Future()
+
+    async def flooding(stream):
+        declined.set_result(any(not stream.express(lambda: "x" * 65536) for _ in range(1024)))
+        yield await asyncio.Future()
+
+    await connect(GET, flooding)
+    assert await declined

@@ -98,7 +98,12 @@ def test_metrics_count_a_request(server):
     before = {name: server.metric(name) for name in added}
     server.post(TEXT, prompt=[7, 8, 9], max_tokens=5, ignore_eos=True)
     assert {name: server.metric(name) - before[name] for name in added} == added
-    assert 'sglang:token_usage{engine_type="unified"' in server.http.get("/metrics").text
+    text = server.http.get("/metrics").text
+    assert 'sglang:token_usage{engine_type="unified"' in text
+    buckets = [float(line.split()[-1]) for line in text.split("\n") if "_time_seconds_bu" in line]
+    assert buckets == sorted(buckets)
+    assert buckets[-2] == buckets[-1] == server.metric("queue_time_seconds_count")
+    assert server.metric("queue_time_seconds_sum") > 0
 
 
 def test_sigterm_drains_and_exits_0(tiny_llama):

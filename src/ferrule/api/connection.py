@@ -1,6 +1,7 @@
 """One client's connection: uvicorn's protocol, with the deadlines and the limit that it lacks."""
 
 import asyncio
+from collections.abc import Callable
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -42,6 +43,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        self.scope["extensions"] = {"ferrule": {"connection": self}}
         self._in_head = True
         self._expect_bytes()
 
@@ -64,6 +66,14 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         super().resume_writing()
         _cancel(self._write_deadline)
+
+    def write_chunk(self, body: Callable[[], bytes]) -> bool:
+        """Add to a chunked reply with no await. False if the client is behind, or gone."""
+        if self.flow.write_paused or self.transport.is_closing():
+            return False
+        if data := body():
+            self.transport.write(b"%x\r\n%s\r\n" % (len(data), data))
+        return True
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 with each POST. httptools then skips the body: start over."""

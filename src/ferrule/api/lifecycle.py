@@ -8,7 +8,7 @@ import signal
 import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 import uvloop
@@ -27,6 +27,16 @@ LAST_WRITES_S = 10
 
 
 class _Http(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.closing = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """uvicorn would wake ten times a second. Only the Date header needs a clock."""
+        while not await self.on_tick(0) and not self.closing.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.closing.wait(), 1)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """uvicorn would close the port at once, and then die of the signal."""
@@ -79,7 +89,7 @@ async def _serve(service: Service, api: Api, http: _Http, listener: socket.socke
         await service.drain()
     service.shutdown()
     api.started.set()
-    http.should_exit = True
+    http.closing.set()
     await serving
     (outcome,) = await asyncio.gather(living, return_exceptions=True)
     if isinstance(outcome, Exception) and not stopping.is_set():

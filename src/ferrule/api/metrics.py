@@ -1,15 +1,11 @@
 """Prometheus metrics, under SGLang's names and labels so that its dashboards work."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import accumulate
 
-from prometheus_client import (
-    CollectorRegistry,
-    Histogram,
-    Metric,
-    disable_created_metrics,
-    generate_latest,
-)
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from ferrule.frontend.jobs import Latency
 from ferrule.frontend.service import Service
@@ -29,23 +25,15 @@ class Metrics:
     """Latencies are counted as they happen. The rest is read from the Service at each scrape."""
 
     def __init__(self, service: Service, model_name: str) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._service = service
         self._labels = {"model_name": model_name, "engine_type": "unified"}
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        observers = {
-            latency: Histogram(
-                f"sglang:{name}", about, self._labels, registry=self._registry, buckets=_BUCKETS_S
-            )
-            .labels(**self._labels)
-            .observe
-            for latency, (name, about) in _HISTOGRAMS.items()
-        }
-        service.observe = lambda latency, seconds: observers[latency](seconds)
+        # The library's own Histogram takes two locks and walks its buckets, for every token.
+        self._counts = {latency: [0] * (len(_BUCKETS_S) + 1) for latency in _HISTOGRAMS}
+        self._sums_s = dict.fromkeys(_HISTOGRAMS, 0.0)
+        service.observe = self._observe
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
         plan, load, stats = self._service.plan, self._service.load, self._service.stats
@@ -77,3 +65,13 @@ class Metrics:
             counter = CounterMetricFamily(f"sglang:{name}", about, labels=list(self._labels))
             counter.add_metric(list(self._labels.values()), value)
             yield counter
+        edges = [*map(str, _BUCKETS_S), "+Inf"]
+        for latency, (name, about) in _HISTOGRAMS.items():
+            histogram = HistogramMetricFamily(f"sglang:{name}", about, labels=list(self._labels))
+            buckets = list(zip(edges, accumulate(self._counts[latency]), strict=True))
+            histogram.add_metric(list(self._labels.values()), buckets, self._sums_s[latency])
+            yield histogram
+
+    def _observe(self, latency: Latency, seconds: float) -> None:
+        self._counts[latency][bisect_left(_BUCKETS_S, seconds)] += 1
+        self._sums_s[latency] += seconds

@@ -103,9 +103,13 @@ class OpenAiCall(Call):
     def chunks(self, delta: Delta) -> list[Json]:
         choices = self._finished(delta, delta.index not in self._begun)
         self._begun.add(delta.index)
-        chunks = [self._envelope | {"choices": [choice]} for choice in choices]
-        if self._usage.continuous_usage_stats:
-            chunks = [chunk | {"usage": self.usage([delta], alone=True)} for chunk in chunks]
+        chunks = []
+        for choice in choices:
+            chunk = self._envelope.copy()
+            chunk["choices"] = [choice]
+            if self._usage.continuous_usage_stats:
+                chunk["usage"] = self.usage([delta], alone=True)
+            chunks.append(chunk)
         if delta.finish:
             self._ended.append(delta)
             if self._usage.include_usage and len(self._ended) == len(self.jobs):
@@ -113,9 +117,10 @@ class OpenAiCall(Call):
         return chunks
 
     def usage(self, deltas: Iterable[Delta], alone: bool = False) -> Json:
-        prompt = cached = completion = 0
+        prompt = cached = completion = reasoning = 0
         for delta in deltas:
             completion += delta.completion_tokens
+            reasoning += delta.reasoning_tokens
             if alone or self.jobs[delta.index].choice == 0:  # a prompt counts once, whatever `n`
                 prompt += delta.prompt_tokens
                 cached += delta.cached_tokens
@@ -124,6 +129,8 @@ class OpenAiCall(Call):
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "reasoning_tokens": reasoning,  # where SGLang puts it, and then where OpenAI does
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
     def _finished(self, delta: Delta, first: bool) -> list[Json]:

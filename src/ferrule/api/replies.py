@@ -9,8 +9,10 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ferrule.api.connection import Connection
 from ferrule.api.errors import describe, error_body
-from ferrule.frontend.call import Call
+from ferrule.frontend.call import Call, Json
+from ferrule.frontend.jobs import Delta
 from ferrule.frontend.stream import Stream
 
 KEEP_ALIVE_S = 5.0
@@ -59,11 +61,19 @@ class EventStream(Response):
         self._quiet = False  # nothing was sent since the last tick
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection: Connection = scope["extensions"]["ferrule"]["connection"]
+
+        def express(take: Callable[[], Delta]) -> bool:
+            return connection.write_chunk(lambda: self._events(self._call.chunks(take())))
+
         async def pump() -> None:
-            async for chunks in self._call.follow(self._stream):
-                body = b"".join([b"data: %s\n\n" % _encode(chunk) for chunk in chunks])
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-                self._quiet = False
+            self._stream.express = express
+            try:
+                async for chunks in self._call.follow(self._stream):
+                    body = self._events(chunks)
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            finally:
+                self._stream.express = None  # breaks the cycle, so memory is freed at once
 
         async def keep_alive() -> None:
             was_quiet, self._quiet = self._quiet, True
@@ -86,3 +96,10 @@ class EventStream(Response):
             except Exception as error:
                 end = b"data: %s\n\n%s" % (error_body(*describe(error)), end)
         await send({"type": "http.response.body", "body": end})
+
+    def _events(self, chunks: list[Json]) -> bytes:
+        self._quiet = False
+        events = b""
+        for chunk in chunks:
+            events += b"data: %s\n\n" % _encode(chunk)
+        return events

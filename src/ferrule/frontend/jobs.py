@@ -7,6 +7,7 @@ from msgspec import Struct
 from ferrule.core.messages import Finish
 from ferrule.core.request import Request
 from ferrule.core.step import Score
+from ferrule.text.parsers import ReplyFormat
 
 
 class TextOptions(Struct, frozen=True):
@@ -16,6 +17,7 @@ class TextOptions(Struct, frozen=True):
     no_stop_trim: bool = False  # keep the stop string, or the stop token's text
     skip_special_tokens: bool = True
     keep_special: frozenset[int] = frozenset()  # token ids that are written out all the same
+    reasoning: ReplyFormat | None = None  # the format of a reply that may begin with reasoning
 
 
 class Job(Struct, frozen=True):
@@ -40,6 +42,7 @@ class Delta(Struct):
     cached_tokens: int = 0
     preemptions: int = 0
     finish: Finish | None = None  # set in the sequence's last Delta
+    reasoning_tokens: int = 0  # among completion_tokens
 
 
 Latency = Literal["queue", "first_token", "inter_token", "end_to_end"]

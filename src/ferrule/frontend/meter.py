@@ -37,7 +37,7 @@ class Meter:
         if self._settings.log_requests and job.choice == 0:
             request = job.request
             log.info(
-                "Receive: rid=%.200r, max_new_tokens=%d, %r, prompt=%s",
+                "Receive: rid=%.200r, max_new_tokens=%d, %.1000r, prompt=%s",
                 job.request_id,
                 request.max_new_tokens,
                 request.sampling,

@@ -123,6 +123,7 @@ class GenerateCall(Call):
             "finish_reason": delta.finish and _finish_reason(delta.finish, delta.completion_tokens),
             "prompt_tokens": delta.prompt_tokens,
             "completion_tokens": delta.completion_tokens,
+            "reasoning_tokens": delta.reasoning_tokens,
             "cached_tokens": delta.cached_tokens,
             "num_retractions": delta.preemptions,
             "weight_version": "default",

@@ -112,6 +112,7 @@ class Parser:
             no_stop_trim=bool(options.no_stop_trim),
             skip_special_tokens=options.skip_special_tokens is not False,
             keep_special=reply.keep if reply else frozenset(),
+            reasoning=reply if reply and reply.thinking != "off" else None,
         )
         return Recipe(options, sampling, stop_token_ids, grammar, text)
 
@@ -135,7 +136,6 @@ class Parser:
             min_new_tokens=min(least, room),
             sampling=structs.replace(recipe.sampling, seed=seed),
             stop_token_ids=recipe.stop_token_ids,
-            grammar=recipe.grammar,
         )
 
     def _sampling(self, options: Options) -> Sampling:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ferrule.core.messages import Finish, Submit, Update
 from ferrule.core.step import Score
 from ferrule.frontend.jobs import Delta, Job
+from ferrule.text.parsers import ReasoningCounter
 from ferrule.text.stop import StopStrings
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Sequence:
         self.last_token_s: float | None = None
         self._detokenizer = detokenizer
         self._stops = StopStrings(job.text.stop, job.text.no_stop_trim) if job.text.stop else None
+        self._reasoning = ReasoningCounter(job.text.reasoning) if job.text.reasoning else None
         self._preemptions = self._earlier_preemptions = 0
         self._text: list[str] = []
         self._scores: list[Score] = []
@@ -65,17 +67,22 @@ class Sequence:
         if not self.tokens:  # A replay finds its own earlier work in the cache.
             self.cached_tokens = update.cached_tokens
             self._prompt_scores += update.prompt_scores
-        self._preemptions = max(self._preemptions, self._earlier_preemptions + update.preemptions)
+        if update.preemptions:
+            self._preemptions = self._earlier_preemptions + update.preemptions
         finish = update.finish
         tokens = update.tokens
         if self._detokenizer:
             trim = finish and finish.matched is not None and not self.job.text.no_stop_trim
             for count, token in enumerate(tokens[:-1] if trim else tokens, 1):
-                if self._write(self._detokenizer.push(token)):
+                text = self._detokenizer.push(token)
+                if self._reasoning:
+                    self._reasoning.push(text)
+                if self._write(text):
                     tokens, finish = tokens[:count], Finish("stop", self._matched)
                     break
         self.tokens += tokens
-        self._scores += update.scores[: len(tokens)]
+        if update.scores:
+            self._scores += update.scores[: len(tokens)]
         return finish
 
     def end(self, finish: Finish) -> None:
@@ -104,6 +111,7 @@ class Sequence:
             self.cached_tokens,
             self._preemptions,
             self.finish,
+            self._reasoning.tokens if self._reasoning else 0,
         )
         self.taken = len(self.tokens)
         self._text, self._scores, self._prompt_scores = [], [], []
@@ -115,8 +123,9 @@ class Sequence:
 
     def _write(self, text: str) -> bool:
         """Add text, and say whether a stop string has now ended it."""
-        self._text.append(self._stops.push(text) if self._stops else text)
-        return self._matched is not None
+        stops = self._stops
+        self._text.append(text if stops is None else stops.push(text))
+        return stops is not None and stops.matched is not None
 
 
 def _ignore(sequence: Sequence) -> None:

@@ -21,6 +21,11 @@ class Stream:
     def __init__(
         self, sequences: list[Sequence], interval: int, abort: Callable[[list[Sequence]], None]
     ) -> None:
+        self.express: Callable[[Callable[[], Delta]], bool] | None = None
+        """While the reader waits, this may take a Delta in its place, and says whether it did.
+
+        That saves waking a task for each token. A sequence's first and last Delta never come here.
+        """
         self._loop = asyncio.get_running_loop()
         self._sequences = sequences
         self._interval: float = interval
@@ -63,13 +68,21 @@ class Stream:
             self._abort(self._sequences)
 
     def _offer(self, sequence: Sequence) -> None:
+        reader = None if self._reader is None or self._reader.done() else self._reader
         if sequence.finish:
             self._running -= 1
         elif len(sequence.tokens) - sequence.taken < self._interval:
             return
+        elif reader is not None and self.express and sequence.taken:
+            try:
+                if self.express(sequence.take):
+                    return
+            except Exception as error:  # It is the reader's, and our caller serves everyone.
+                reader.set_exception(error)
+                return
         self._unread[sequence.index] = None
-        if self._reader and not self._reader.done():
-            self._reader.set_result(None)
+        if reader is not None:
+            reader.set_result(None)
 
     def _change(self) -> asyncio.Future[None]:
         self._reader = self._loop.create_future()

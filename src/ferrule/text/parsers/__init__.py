@@ -8,9 +8,10 @@ from ferrule.text.parsers import formats
 from ferrule.text.parsers.constraints import Tools, after_reasoning, forced_calls
 from ferrule.text.parsers.formats import END_THINK, REASONING_FORMATS, THINK, TOOL_FORMATS
 from ferrule.text.parsers.reply import Delta, ReplyFormat, ReplyParser, Thinking
+from ferrule.text.parsers.usage import ReasoningCounter
 from ferrule.text.tokenizer import Tokenizer
 
-__all__ = ["Delta", "Parsers", "ReplyFormat", "ReplyParser", "Tools"]
+__all__ = ["Delta", "Parsers", "ReasoningCounter", "ReplyFormat", "ReplyParser", "Tools"]
 
 
 class Parsers:

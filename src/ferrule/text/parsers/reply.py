@@ -36,6 +36,12 @@ class ReplyFormat(NamedTuple):
     tool_names: frozenset[str] = frozenset()
     parallel: bool = True  # if not, calls after the first are content
 
+    @property
+    def reasoning_ends(self) -> list[str]:
+        if self.tool_format and self.call_ends_reasoning:
+            return [END_THINK, self.tool_format.trigger]
+        return [END_THINK]
+
 
 class ReplyParser:
     """Parses one reply, streamed or whole. Whatever is not a call of a known tool is content.
@@ -116,10 +122,7 @@ class ReplyParser:
             sink, markup = lambda text: self._emit("reasoning", text), lambda text: None
         (markup if tagged else sink)(reader.release())
         yield from reader.run(_NEWLINES, markup if tagged else sink)
-        ends = [END_THINK]
-        if form.tool_format and form.call_ends_reasoning:
-            ends.append(form.tool_format.trigger)
-        if (yield from reader.until(Markers(ends), sink)) == END_THINK:
+        if (yield from reader.until(Markers(form.reasoning_ends), sink)) == END_THINK:
             reader.take(len(END_THINK), markup)
             yield from reader.run(_NEWLINES, markup)
 
