@@ -23,7 +23,7 @@ struct Shape {
   Shape(const Attention& op, const Cache& cache)
       : group(op.heads / cache.heads),
         key_width(round_up(cache.key_dim, kLanes)),
-        value_width(round_up(cache.value_dim, kTileVecs * kLanes)),
+        value_width(round_up(cache.value_dim, 2 * kTileVecs * kLanes)),
         part(value_width + kLanes) {}
 };
 
@@ -43,9 +43,9 @@ struct AttentionScratch {
 
 // scores[r][p] = query r . key p, for p below `count`. Lanes past it hold anything.
 template <int R>
-[[gnu::noinline]] void score_keys(const Operand* queries, int dim, const Block& view,
+[[gnu::noinline]] void score_keys(const Operand* queries, size_t dim, const Block& view,
                                   const Block& next, int count, float* scores) {
-  constexpr int V = kTileVecs;
+  constexpr int V = tile_vecs(R, 2 * kTileVecs);
   for (int p = 0; p < count; p += V * kLanes) {
     const Bf16 *keys[V], *ahead[V];
     UNROLLED (v, V) {
@@ -54,13 +54,16 @@ template <int R>
       ahead[v] = next.pages[at / kPage] + key_index(at % kPage, 0);
     }
     Vec sums[R][V] = {};
-    for (int d = 0; d < dim; d += 2) {
-      Words w[V];
-      UNROLLED (v, V) {
-        w[v] = load<Words>(keys[v] + d * kPage);
-        if (v * kLanes % kPage == 0) prefetch(ahead[v] + d * kPage);
+    for (size_t d = 0; d < dim;) {
+      const Operand* inputs = queries + d * R;
+      for (const size_t end = lesser<size_t>(dim, d + kLanes); d < end; d += 2, inputs += 2) {
+        Words w[V];
+        UNROLLED (v, V) {
+          w[v] = load<Words>(keys[v] + d * kPage);
+          if (v * kLanes % kPage == 0) prefetch(ahead[v] + d * kPage);
+        }
+        accumulate(sums, inputs, kLanes, w);
       }
-      accumulate(sums, queries + d / kLanes * kLanes * R + d % kLanes, kLanes, w);
     }
     UNROLLED (r, R)
       UNROLLED (v, V) store(scores + r * kKeyBlock + p + v * kLanes, sums[r][v]);
@@ -71,62 +74,80 @@ template <int R>
 template <int R>
 [[gnu::noinline]] void mix_values(const Operand* weights, const Cache& cache, const Block& view,
                                   const Block& next, int count, float* parts, int stride) {
-  constexpr int V = kTileVecs;
-  const int dim = cache.value_dim;
-  for (int d = 0; d < dim; d += V * kLanes) {
+  constexpr int V = tile_vecs(R, 2 * kTileVecs);
+  const size_t dim = cache.value_dim;
+  for (size_t d = 0; d < dim; d += V * kLanes) {
     Vec sums[R][V] = {};
-    const auto add_pair = [&](int p, uint32_t keep) INLINE_LAMBDA {
-      const int at = value_index(cache, static_cast<unsigned>(p) % kPage, d);
-      const unsigned page = static_cast<unsigned>(p) / kPage;
-      Words w[V];
-      UNROLLED (v, V) {
-        w[v] = load<Words>(view.pages[page] + at + 2 * v * kLanes) & keep;
-        if (v * kLanes % 16 == 0) prefetch(next.pages[page] + at + 2 * v * kLanes);
-      }
-      accumulate(sums, weights + p, kKeyBlock, w);
-    };
-    for (int p = 0; p + 1 < count; p += 2) add_pair(p, ~0u);
-    // The slot after the last may hold another request's NaN: leave it out, do not multiply it.
-    if (count % 2) add_pair(count - 1, 0xFFFF);
+    const size_t first = value_index(cache, 0, d);
+    const auto add_pair = [&](int p, const Bf16* values, const Bf16* ahead, uint32_t keep)
+                              INLINE_LAMBDA {
+                                Words w[V];
+                                UNROLLED (v, V) {
+                                  w[v] = load<Words>(values + 2 * v * kLanes) & keep;
+                                  if (v * kLanes % 16 == 0) prefetch(ahead + 2 * v * kLanes);
+                                }
+                                accumulate(sums, weights + p, kKeyBlock, w);
+                              };
+    int p = 0;
+    for (; p + kPage <= count; p += kPage) {
+      const Bf16 *values = view.pages[p / kPage] + first, *ahead = next.pages[p / kPage] + first;
+      for (int slot = 0; slot < kPage; slot += 2)
+        add_pair(p + slot, values + slot * dim, ahead + slot * dim, ~0u);
+    }
+    for (; p < count; p += 2) {
+      const size_t at = first + p % kPage * dim;
+      // The slot after the last may hold another request's NaN: leave it out, do not multiply it.
+      add_pair(p, view.pages[p / kPage] + at, next.pages[p / kPage] + at,
+               p + 1 < count ? ~0u : 0xFFFF);
+    }
     UNROLLED (r, R)
       UNROLLED (v, V) store(parts + r * stride + d + v * kLanes, sums[r][v]);
   }
 }
 
-// Turns the scores in [begin, end) into weights, and the others below `count` into zeros.
-INLINE void soften(float* scores, int begin, int end, int count, Operand* weights, float* stats) {
-  Vec peaks = splat(-kInfinity);
+// Hides the scores below `count` that are outside [begin, end).
+INLINE void hide(float* scores, int begin, int end, int count) {
+  const auto mask = [&](int p) INLINE_LAMBDA {
+    const Ints at = lane_numbers() + p;
+    store(scores + p, (at >= begin) & (at < end) ? load(scores + p) : splat(-kInfinity));
+  };
+  for (int p = 0; p < lesser(begin, count); p += kLanes) mask(p);
+  for (int p = greater(end, 0) / kLanes * kLanes; p < count; p += kLanes) mask(p);
+}
+
+// Turns scores into weights, and leaves each row's max and sum at stats[r * stride].
+template <int R>
+[[gnu::noinline]] void soften(const float* scores, int count, Operand* weights, float* stats,
+                              size_t stride) {
+  Vec peaks[R], sums[R] = {};
+  UNROLLED (r, R) peaks[r] = splat(-3e38f);
+  for (int p = 0; p < count; p += kLanes)
+    UNROLLED (r, R) peaks[r] = max(load(scores + p + r * kKeyBlock), peaks[r]);
+  UNROLLED (r, R) peaks[r] = splat(max_of(peaks[r]));
   for (int p = 0; p < count; p += kLanes) {
-    Vec v = load(scores + p);
-    if (p < begin || p + kLanes > end) {
-      const Ints at = lane_numbers() + p;
-      v = (at >= begin) & (at < end) ? v : splat(-kInfinity);
-      store(scores + p, v);
+    UNROLLED (r, R) {
+      const Vec weight = rough_exp2(load(scores + p + r * kKeyBlock) - peaks[r]);
+      sums[r] += weight;
+      put(weights + p + r * kKeyBlock, weight);
     }
-    peaks = max(v, peaks);
   }
-  const float peak = greater(max_of(peaks), -3e38f);
-  Vec sum{};
-  for (int p = 0; p < count; p += kLanes) {
-    const Vec weight = exp2(load(scores + p) - peak);
-    sum += weight;
-    put(weights + p, weight);
-  }
-  stats[0] = peak;
-  stats[1] = sum_of(sum);
+  UNROLLED (r, R) stats[r * stride] = peaks[r][0], stats[r * stride + 1] = sum_of(sums[r]);
 }
 
 // A block that the query cannot see has a sum of zero. The total starts as one of those.
 INLINE void fold(float* total, const float* part, int width) {
   if (part[width + 1] == 0) return;
-  if (total[width + 1] == 0)
-    return void(__builtin_memcpy(total, part, (width + 2) * sizeof(float)));
-  const float peak = greater(total[width], part[width]);
-  const Vec old = exp2(splat(total[width] - peak)), fresh = exp2(splat(part[width] - peak));
+  if (total[width + 1] == 0) {
+    for (int d = 0; d <= width; d += kLanes) store(total + d, load(part + d));
+    return;
+  }
+  const bool rises = part[width] > total[width];
+  const float *high = rises ? part : total, *low = rises ? total : part;
+  const Vec shrink = exp2(splat(low[width] - high[width]));
   for (int d = 0; d < width; d += kLanes)
-    store(total + d, fma(load(part + d), fresh, load(total + d) * old));
-  total[width] = peak;
-  total[width + 1] = part[width + 1] * fresh[0] + total[width + 1] * old[0];
+    store(total + d, fma(load(low + d), shrink, load(high + d)));
+  total[width + 1] = low[width + 1] * shrink[0] + high[width + 1];
+  total[width] = high[width];
 }
 
 class Attender {
@@ -138,7 +159,14 @@ class Attender {
         sequence_(context.batch.sequences[task.sequence]),
         shape_(op, context.cache),
         memory_(context, thread),
-        scratch_(memory_, shape_, context.cache) {}
+        scratch_(memory_, shape_, context.cache) {
+    int row = sequence_.first_row + task.first / shape_.group, member = task.first % shape_.group;
+    for (int query = 0; query < task.count; ++query) {
+      rows_[query] = row;
+      heads_[query] = task.head * shape_.group + member;
+      if (++member == shape_.group) member = 0, ++row;
+    }
+  }
 
   // Scores are in units of ln 2. A tile's queries lie as [vector][row][kLanes].
   void load_queries() const {
@@ -170,17 +198,14 @@ class Attender {
       const int rows = lesser(kTileRows, task_.count - first);
       const int count = greater(0, lesser(kKeyBlock, position(first + rows - 1) + 1 - base));
       with_height(rows, [&]<int R>() {
-        score_keys<R>(scratch_.queries + first * shape_.key_width, cache.key_dim, view, next, count,
-                      scratch_.scores);
-      });
-      for (int r = 0; r < rows; ++r) {
-        const int end = position(first + r) + 1, begin = op_.window ? end - op_.window : 0;
-        soften(scratch_.scores + r * kKeyBlock, begin - base, end - base, count,
-               scratch_.weights + r * kKeyBlock,
-               scratch_.parts + r * shape_.part + shape_.value_width);
-      }
-      with_height(rows, [&]<int R>() {
-        mix_values<R>(scratch_.weights, cache, view, next, count, scratch_.parts, shape_.part);
+        const auto& [queries, weights, scores, parts, totals, copies] = scratch_;
+        score_keys<R>(queries + first * shape_.key_width, cache.key_dim, view, next, count, scores);
+        for (int r = 0; r < R; ++r) {
+          const int end = position(first + lesser(r, rows - 1)) + 1 - base;
+          hide(scores + r * kKeyBlock, op_.window ? end - op_.window : 0, end, count);
+        }
+        soften<R>(scores, count, weights, parts + shape_.value_width, shape_.part);
+        mix_values<R>(weights, cache, view, next, count, parts, shape_.part);
       });
       for (int r = 0; r < rows; ++r) take(first + r, scratch_.parts + r * shape_.part);
     }
@@ -201,10 +226,8 @@ class Attender {
   }
 
  private:
-  int row(int query) const { return sequence_.first_row + (task_.first + query) / shape_.group; }
-  int head(int query) const {
-    return task_.head * shape_.group + (task_.first + query) % shape_.group;
-  }
+  int row(int query) const { return rows_[query]; }
+  int head(int query) const { return heads_[query]; }
   int position(int query) const { return context_.batch.positions[row(query)]; }
   float* total(int query) const { return scratch_.totals + query * shape_.part; }
 
@@ -215,6 +238,7 @@ class Attender {
   const Shape shape_;
   Carver memory_;
   const AttentionScratch scratch_;
+  int rows_[kQueryTile], heads_[kQueryTile];
 };
 
 // Results of split tasks that can wait to be folded. A task that finds no room stays whole.

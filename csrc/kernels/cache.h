@@ -27,11 +27,17 @@ class Stored {
   INLINE size_t bytes() const { return size_ * (cache_.fp8 ? sizeof(Fp8) : sizeof(Bf16)); }
   INLINE Bf16* sheet() const { return reinterpret_cast<Bf16*>(data_); }
 
-  INLINE void set(int index, float value) const {
-    if (cache_.fp8)
-      code(index) = to_fp8(value);
-    else
-      sheet()[index] = to_bf16(value);
+  // Stores values[d] at index(d). Runs of kRun dims lie together.
+  template <int kRun, class Index>
+  INLINE void set(const float* values, int count, const Index& index) const {
+    for (int d = 0; cache_.fp8 && d < count; ++d) code(index(d)) = to_fp8(values[d]);
+    for (int d = 0; !cache_.fp8 && d < count; d += kLanes) {
+      Bf16 rounded[kLanes], *to = sheet() + index(d);
+      put(rounded, load_some(values + d, count - d));
+      const int step = index(kRun) - index(0);
+      for (int i = 0; i < lesser(kLanes, count - d); i += kRun, to += step)
+        __builtin_memcpy(to, rounded + i, kRun * sizeof(Bf16));
+    }
   }
   Bf16 get(int index) const { return cache_.fp8 ? to_bf16(to_float(code(index))) : sheet()[index]; }
 
@@ -65,17 +71,23 @@ class Stored {
   std::byte* const data_;
 };
 
-inline void rotate(float* head, int dim, const float* angles, int count, bool interleaved) {
+INLINE void rotate(float* head, int dim, const float* angles, int count, bool interleaved) {
   float* x = head + dim - 2 * count;
-  const auto turn = [&](float& a, float& b, int i) INLINE_LAMBDA {
-    const float cos = angles[i], sin = angles[count + i], first = a, second = b;
-    a = first * cos - second * sin;
-    b = second * cos + first * sin;
+  const auto turn = [](auto& a, auto& b, auto cos, auto sin) INLINE_LAMBDA {
+    const auto first = a;
+    a = first * cos - b * sin;
+    b = b * cos + first * sin;
   };
   if (interleaved) {
-    for (int i = 0; i < count; ++i) turn(x[2 * i], x[2 * i + 1], i);
-  } else {
-    for (int i = 0; i < count; ++i) turn(x[i], x[count + i], i);
+    for (int i = 0; i < count; ++i) turn(x[2 * i], x[2 * i + 1], angles[i], angles[count + i]);
+    return;
+  }
+  for (int i = 0; i < count; i += kLanes) {
+    const int left = count - i;
+    Vec a = load_some(x + i, left), b = load_some(x + count + i, left);
+    turn(a, b, load_some(angles + i, left), load_some(angles + count + i, left));
+    store_some(x + i, left, a);
+    store_some(x + count + i, left, b);
   }
 }
 
@@ -90,10 +102,10 @@ inline void rotate_and_store(const Attention& op, const Context& context, int ro
     float* key = op.k[row] + head * dim;
     rotate(key, dim, op.angles[row], count, op.interleaved);
     const Stored to(cache, sequence.pages[index / kPage], op.layer, head);
-    for (int d = 0; d < dim; ++d) to.set(key_index(slot, d), key[d]);
+    to.set<2>(key, dim, [&](int d) { return key_index(slot, d); });
     if (cache.latent) continue;
     const float* value = op.v[row] + head * cache.value_dim;
-    for (int d = 0; d < cache.value_dim; ++d) to.set(value_index(cache, slot, d), value[d]);
+    to.set<1>(value, cache.value_dim, [&](int d) { return value_index(cache, slot, d); });
   }
 }
 

@@ -148,7 +148,8 @@ inline Needs experts_needs(const Experts& op, const Context&, const Limits& limi
   Picks(shared, picks, op.logits.width);
   Router(op, own);
   const int widest = greater(op.x.width, op.inner.width);
-  return {shared.bytes() + packed_bytes(picks, op.logits.width, widest), own.bytes()};
+  const Needs products = product_needs(shared, picks, op.logits.width, widest);
+  return {products.shared_bytes, greater(products.own_bytes, own.bytes())};
 }
 
 }  // namespace ferrule::FERRULE_ISA

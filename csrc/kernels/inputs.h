@@ -42,9 +42,7 @@ struct IntSpan {
     // As integers, sizes keep their order and NaN is the largest: it reaches the scale.
     Ints sizes{};
     UNROLLED (v, kVecs) sizes = larger(sizes, bits_as<Ints>(x[v]) & 0x7FFFFFFF);
-    const float peak = reduce(bits_as<Vec>(sizes), [](Vec a, Vec b) INLINE_LAMBDA {
-      return bits_as<Vec>(larger(bits_as<Ints>(a), bits_as<Ints>(b)));
-    });
+    const float peak = bits_as<float>(max_of(sizes));
     const Vec rounder = splat(0x1.8p23f), stretch = splat(peak > 1e-30f ? 127 / peak : 0);
     Vec total{};
     UNROLLED (v, kVecs) {

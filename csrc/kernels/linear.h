@@ -12,7 +12,8 @@ inline void linear(const Linear& op, const Context& context) {
 }
 
 inline Needs linear_needs(const Linear& op, const Context&, const Limits& limits) {
-  return {packed_bytes(op.on_logit_rows ? limits.logit_rows : limits.step_rows, 1, op.x.width), 0};
+  const int rows = op.on_logit_rows ? limits.logit_rows : limits.step_rows;
+  return product_needs(Carver(), rows, 1, op.x.width);
 }
 
 inline void head_linear(const HeadLinear& op, const Context& context) {
@@ -38,8 +39,7 @@ inline Needs head_linear_needs(const HeadLinear& op, const Context&, const Limit
   const size_t heads = op.weights.size;
   Carver scratch;
   scratch.take<Product>(heads);
-  return {scratch.bytes() + packed_bytes(limits.step_rows * heads, heads, op.weights.data->columns),
-          0};
+  return product_needs(scratch, limits.step_rows * heads, heads, op.weights.data->columns);
 }
 
 }  // namespace ferrule::FERRULE_ISA

@@ -7,18 +7,26 @@ namespace ferrule::FERRULE_ISA {
 
 constexpr float kLn2 = 0.69314718056f, kLog2E = 1.44269504089f;
 
-// 2^x, within 2e-7. Exactly 0 below -126, exactly 1 at 0, and NaN for NaN.
+// 1 + c[0] f^n + ... + c[n - 1] f
+template <int n>
+INLINE Vec series(Vec f, const float (&c)[n]) {
+  Vec p = splat(c[0]);
+  UNROLLED (i, n - 1) p = fma(p, f, splat(c[i + 1]));
+  return fma(p, f, splat(1));
+}
+
+// 2^x, within 3e-7. Both series are minimax fits of the relative error on [0, 1].
 INLINE Vec exp2(Vec x) {
-  const Vec rounder = splat(0x1.8p23f + 127);  // adding it leaves a biased integer in the low bits
-  x = min(splat(127), max(splat(-127), x));
-  const Vec shifted = x + rounder, f = x - (shifted - rounder);
-  Vec p = splat(1.53533619e-4f);
-  p = fma(p, f, splat(1.33988744e-3f));
-  p = fma(p, f, splat(9.61843736e-3f));
-  p = fma(p, f, splat(5.55033247e-2f));
-  p = fma(p, f, splat(2.40226479e-1f));
-  p = fma(p, f, splat(6.93147203e-1f));
-  return fma(p, f, splat(1)) * bits_as<Vec>(bits_as<Words>(shifted) << 23);
+  return by_binade(min(splat(127), x), [](Vec f) INLINE_LAMBDA {
+    return series(f, {0.00186713057f, 0.00901702925f, 0.0557999139f, 0.24016445f, 0.693151312f});
+  });
+}
+
+// 2^x for x <= 0, within 1e-4: a twentieth of the rounding of a bf16.
+INLINE Vec rough_exp2(Vec x) {
+  return by_binade(x, [](Vec f) INLINE_LAMBDA {
+    return series(f, {0.0770670732f, 0.227644957f, 0.695116794f});
+  });
 }
 
 INLINE Vec exp(Vec x) { return exp2(x * kLog2E); }

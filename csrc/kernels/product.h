@@ -20,9 +20,12 @@ struct Product {
   int band = 0, first_tile = 0, first_task = 0;
 };
 
-// Scratch for so many rows in all. A tile may have a spare row, and the matrix unit reads past it.
-inline size_t packed_bytes(size_t rows, size_t products, int columns) {
-  return (rows + products) * round_up(columns, kSpan) * sizeof(float) + 64 * products + 4096;
+// Scratch for so many rows in all, after `taken`. A tile may have a spare row, and the matrix unit
+// reads past it. Each thread may expand a panel, with a scale for every block.
+inline Needs product_needs(const Carver& taken, size_t rows, size_t products, int columns) {
+  const size_t depth = round_up(columns, kSpan);
+  return {taken.bytes() + (rows + products) * depth * sizeof(float) + 64 * products + 4096,
+          depth * kPanel * sizeof(Bf16) + depth / kBlock * kPanel * sizeof(float)};
 }
 
 INLINE Vec activate(Vec x, Activation activation) {
@@ -68,7 +71,7 @@ void pack_tile(const Product& product, int tile) {
 }
 
 template <class Reader>
-void band_times_panel(const Product& product, int band, int panel) {
+void band_times_panel(const Product& product, int band, int panel, std::byte* scratch) {
   constexpr int kRows = Unit<Reader>::kRows;
   const Matrix& weight = *product.weight;
   const int first = band * product.band, count = lesser(product.band, product.rows - first);
@@ -77,13 +80,20 @@ void band_times_panel(const Product& product, int band, int panel) {
   const size_t passes = ceil_div(count, kRows) * Unit<Reader>::passes(lesser(count, kRows));
   Ahead ahead{Reader(weight, panel).at + (passes == 1 ? 4096 : weight.panel_bytes),
               static_cast<int>(ceil_div(weight.panel_bytes / 64, passes * weight.depth / kBlock))};
-  const Unit<Reader> unit;
-  for (int row = first; row < first + count; row += kRows) {
-    const int rows = lesser(kRows, first + count - row);
-    alignas(64) float sums[kRows][kPanel];
-    unit.multiply(weight, panel, tile_inputs<Reader>(product, row), rows, ahead, sums);
-    finish_tile(product, panel, row, rows, sums);
+  const auto each_tile = [&](const auto& unit, const Matrix& source, int source_panel) {
+    for (int row = first; row < first + count; row += kRows) {
+      const int rows = lesser(kRows, first + count - row);
+      alignas(64) float sums[kRows][kPanel];
+      unit.multiply(source, source_panel, tile_inputs<Reader>(product, row), rows, ahead, sums);
+      finish_tile(product, panel, row, rows, sums);
+    }
+  };
+  if constexpr (requires { Reader::kPlainRows; }) {
+    if (count >= Reader::kPlainRows)
+      return each_tile(Unit<typename Reader::Plain>(), expand_panel<Reader>(weight, panel, scratch),
+                       0);
   }
+  each_tile(Unit<Reader>(), weight, panel);
 }
 
 // The last product whose `first` is at most the index.
@@ -125,11 +135,13 @@ inline void multiply(Product* products, int count, Carver scratch, const Context
       with_reader(*p.weight, [&]<class Reader>() { pack_tile<Reader>(p, tile - p.first_tile); });
     }
   });
-  context.pool->run(tasks, [&](int task, int) {
+  context.pool->run(tasks, [&](int task, int thread) {
     const Product& p = product_at(products, count, &Product::first_task, task);
     const int own = task - p.first_task, panels = p.weight->panels;
-    with_reader(*p.weight,
-                [&]<class Reader>() { band_times_panel<Reader>(p, own / panels, own % panels); });
+    with_reader(*p.weight, [&]<class Reader>() {
+      band_times_panel<Reader>(p, own / panels, own % panels,
+                               Carver(context, thread).take<std::byte>(0));
+    });
   });
 }
 

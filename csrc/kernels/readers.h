@@ -26,21 +26,40 @@ struct Cursor {
   }
 };
 
-struct Bf16Reader : Cursor {
-  using Span = FloatSpan<Operand>;
+template <class Scale>
+struct GroupCursor : Cursor {
   using Cursor::Cursor;
+  const Scale* scales = nullptr;
+
+  INLINE void group() {
+    scales = reinterpret_cast<const Scale*>(at);
+    at += sizeof(Scale) * kPanel;
+  }
+  INLINE Vec scale(int lane) const { return widen(scales + lane); }
+};
+
+template <class Base>
+struct PairReader : Base {
+  using Span = FloatSpan<Operand>;
+  using Base::Base;
 
   template <int V, class Use>
   INLINE void block(int lane, const Use& use) {
     for (int k = 0; k < kBlock; k += 2) {
       Words w[V];
-      next_words(lane, w);
+      this->next_words(lane, w);
       use(k, w);
     }
   }
 };
 
+using Bf16Reader = PairReader<Cursor>;
+
+// A reader that works to make its pairs names a Plain one. From kPlainRows rows on, it pays to
+// expand each panel once and let that one read it for every tile.
 struct Bf12Reader : Bf16Reader {
+  using Plain = Bf16Reader;
+  static constexpr int kPlainRows = 4 * kTileRows;
   const uint8_t* raw;
 
   INLINE Bf12Reader(const Matrix& matrix, int panel)
@@ -86,19 +105,9 @@ struct FloatReader : Cursor {
   }
 };
 
-template <class Scale>
-struct GroupCursor : Cursor {
-  using Cursor::Cursor;
-  const Scale* scales = nullptr;
-
-  INLINE void group() {
-    scales = reinterpret_cast<const Scale*>(at);
-    at += sizeof(Scale) * kPanel;
-  }
-  INLINE Vec scale(int lane) const { return widen(scales + lane); }
-};
-
 struct E4m3Reader : GroupCursor<float> {
+  using Plain = PairReader<GroupCursor<float>>;
+  static constexpr int kPlainRows = kTileRows;
   using Span = FloatSpan<Operand>;
   using GroupCursor::GroupCursor;
 

@@ -9,11 +9,17 @@ namespace ferrule::FERRULE_ISA {
 // Tiles are compiled for 1, 2, 3 and every even number of rows. A spare row's result is dropped.
 constexpr int tile_height(int rows) { return rows <= 3 ? rows : round_up(rows, 2); }
 
+// A short tile has registers to spare, and takes up to `most` vectors in one pass.
+constexpr int tile_vecs(int height, int most) {
+  while (most > kTileVecs && most * (height + 1) > kTileRows * kTileVecs) most /= 2;
+  return most;
+}
+
 // Calls body.operator()<R>() with the height R that holds `rows`.
-template <int R = 1, class Body>
+template <int kMost = kTileRows, int R = 1, class Body>
 INLINE void with_height(int rows, const Body& body) {
-  if constexpr (R < kTileRows) {
-    if (rows > R) return with_height<tile_height(R + 1)>(rows, body);
+  if constexpr (R < kMost) {
+    if (rows > R) return with_height<kMost, tile_height(R + 1)>(rows, body);
   }
   body.template operator()<R>();
 }

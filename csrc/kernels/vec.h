@@ -47,6 +47,7 @@ INLINE void store(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
 
+// Into the second-level cache.
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
@@ -82,25 +83,55 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// Both give b if either is NaN. With a constant operand, compilers miss that x86 has just this.
+#if defined(__AVX512F__)
+INLINE Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(0xFFFF, a, b); }
+INLINE Vec min(Vec a, Vec b) { return _mm512_maskz_min_ps(0xFFFF, a, b); }
+#elif defined(__AVX2__)
+INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
+
+// power(f) * 2^n, where n is the whole part of x and f the rest. For an x of at most 127. It is 0
+// for a very low x, and NaN for NaN.
+template <class Power>
+INLINE Vec by_binade(Vec x, const Power& power) {
+#if defined(__AVX512F__)
+  x = max(splat(-200), x);
+  return _mm512_maskz_scalef_ps(0xFFFF, power(_mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF)), x);
+#else
+  const Vec rounder = splat(0x1.8p23f + 127);  // adding it leaves a biased integer in the low bits
+  x = max(splat(-126.5f), x);
+  const Vec shifted = x - 0.49999997f + rounder;  // just under a half, so that 0 stays 0
+  return power(x - (shifted - rounder)) * bits_as<Vec>(bits_as<Words>(shifted) << 23);
+#endif
+}
 
 // Combines the lanes, pairwise, in an order that never varies.
-template <int kDistance = kLanes / 2, class Combine>
-INLINE float reduce(Vec v, const Combine& combine) {
+template <int kDistance = kLanes / 2, class V, class Combine>
+INLINE auto reduce(V v, const Combine& combine) {
   if constexpr (kDistance == 0) {
-    return v[0];
+    return +v[0];
   } else {
-    Vec other;
+#if defined(__clang__)
+    V other;
     UNROLLED (i, kLanes) other[i] = v[i ^ kDistance];
+#else
+    const V other = __builtin_shuffle(v, lane_numbers() ^ kDistance);
+#endif
     return reduce<kDistance / 2>(combine(v, other), combine);
   }
 }
-INLINE float sum_of(Vec v) {
-  return reduce(v, [](Vec a, Vec b) INLINE_LAMBDA { return a + b; });
+template <class V>
+INLINE auto sum_of(V v) {
+  return reduce(v, [](V a, V b) INLINE_LAMBDA { return a + b; });
 }
-INLINE float max_of(Vec v) {
-  return reduce(v, [](Vec a, Vec b) INLINE_LAMBDA { return max(a, b); });
+template <class V>
+INLINE auto max_of(V v) {
+  return reduce(v, [](V a, V b) INLINE_LAMBDA { return a > b ? a : b; });
 }
 
 INLINE Vec widen(const float* from) { return load(from); }
@@ -124,6 +155,10 @@ using Operand = Bf16;
 INLINE void put(Bf16* to, Vec v) { store(to, _mm512_cvtneps_pbh(v)); }
 #else
 using Operand = float;
+INLINE void put(Bf16* to, Vec v) {
+  const Words bits = bits_as<Words>(v), rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  store(to, __builtin_convertvector(v == v ? rounded : 0x7FC0 + Words{}, NarrowHalves));
+}
 #endif
 INLINE void put(float* to, Vec v) { store(to, v); }
 

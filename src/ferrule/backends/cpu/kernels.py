@@ -8,11 +8,15 @@ from numpy.typing import NDArray
 
 from ferrule.backends.cpu import _native
 from ferrule.core.errors import StartError
+from ferrule.core.flags import is_off
 from ferrule.weights.floats import BF16, convert
 
 logger = logging.getLogger("ferrule")
 
 FORCE_VARIABLE = "FERRULE_KERNELS"
+SQUEEZE_VARIABLE = "FERRULE_SQUEEZE"
+# Those on which 12-bit weights were measured to decode faster.
+SQUEEZING_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2")
 
 
 def choose_kernels() -> str:
@@ -28,6 +32,13 @@ def choose_kernels() -> str:
             return name
         logger.warning("The %s kernels failed their self-test, and are not used.", name)
     return portable
+
+
+def squeezes(kernels: str) -> bool:
+    """Whether to hold bf16 weights in 12 bits. The results are the same either way."""
+    if forced := os.environ.get(SQUEEZE_VARIABLE):
+        return not is_off(forced)
+    return kernels in SQUEEZING_SETS
 
 
 def _probe(kernels: str) -> NDArray[np.float32]:

@@ -1,6 +1,5 @@
 """Turns a program into a native Machine: allocates its buffers, packs its weights, adds its ops."""
 
-import os
 from functools import cache
 from typing import assert_never
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backends.cpu import _native
+from ferrule.backends.cpu.kernels import squeezes
 from ferrule.backends.cpu.packing import NativeSearch, pack
 from ferrule.backends.progress import loading
 from ferrule.core.plan import Plan
@@ -41,7 +41,7 @@ def lower(
     heartbeat: NDArray[np.uint64],
 ) -> _native.Machine:
     checkpoint.search = NativeSearch(device, kernels)
-    squeeze = os.environ.get("SQ", "1") == "1"
+    squeeze = squeezes(kernels)
     buffers = [
         _buffer(plan.logit_rows if buffer.logit_rows else plan.step_rows, buffer.width)
         for buffer in program.buffers
