@@ -13,6 +13,7 @@ from ferrule.core.errors import FerruleError, StartError
 COMMANDS = {
     "serve": "Serve a model over HTTP.",
     "plan": "Show the memory and limits that a model would have, from its config alone.",
+    "profile": "Show where a step's time goes on the CPU, op by op.",
 }
 
 

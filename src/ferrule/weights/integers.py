@@ -20,7 +20,7 @@ def search_in_numpy(rule: "IntegerQuantizer", groups: Array) -> tuple[Array, Arr
     codes, scales = np.zeros(groups.shape, np.int8), np.zeros(len(groups), np.float32)
     for first in range(0, len(groups), STRIP_GROUPS):
         strip = slice(first, first + STRIP_GROUPS)
-        x = to_float32(groups[strip])
+        x: Array = to_float32(groups[strip])
         if not np.isfinite(x).all():
             return codes, scales + np.nan
         peaks = np.where(x.max(1) > -x.min(1), x.max(1), x.min(1))

@@ -33,7 +33,11 @@ class CpuExecutor:
         cpus, kernels = thread_cpus(settings.cpu_threads), choose_kernels()
         self.plan = plan
         self.description = f"cpu, {kernels} kernels, {len(cpus)} threads"
-        self.machine = lower(program, checkpoint, plan, _native.Device(cpus), kernels, heartbeat)
+        self.program, self.kernels, self.device = program, kernels, _native.Device(cpus)
+        self.scheme = checkpoint.scheme
+        self.machine, self.logits, self.weight_bytes = lower(
+            program, checkpoint, plan, self.device, kernels, heartbeat
+        )
         self._steps: SimpleQueue[Step | None] = SimpleQueue()
         self._masks: SimpleQueue[Masks] = SimpleQueue()
         self._outcomes: SimpleQueue[Outcome | Exception] = SimpleQueue()
@@ -51,7 +55,7 @@ class CpuExecutor:
         self._steps.put(None)
         self._masks.put({})
         self._thread.join()
-        del self.machine
+        del self.machine, self.device
 
     def _outcome(self) -> Outcome:
         outcome = self._outcomes.get()

@@ -1,7 +1,7 @@
 """Turns a program into a native Machine: allocates its buffers, packs its weights, adds its ops."""
 
 from functools import cache
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,12 @@ from ferrule.weights.checkpoint import Checkpoint
 LINE_FLOATS = 16
 
 
+class Lowered(NamedTuple):
+    machine: _native.Machine
+    logits: NDArray[np.float32]  # the last step's, in the order of its runs
+    weight_bytes: list[int]  # of each op's packed matrices
+
+
 def lower(
     program: Program,
     checkpoint: Checkpoint,
@@ -39,7 +45,7 @@ def lower(
     device: _native.Device,
     kernels: str,
     heartbeat: NDArray[np.uint64],
-) -> _native.Machine:
+) -> Lowered:
     checkpoint.search = NativeSearch(device, kernels)
     squeeze = squeezes(kernels)
     buffers = [
@@ -55,6 +61,12 @@ def lower(
         flat = buffers[value.buffer].reshape(-1)[: plan.step_rows * value.width]
         return flat.reshape(-1, value.head_dim)
 
+    weight_bytes: list[int] = []
+
+    def counted(weight: _native.Weight) -> _native.Weight:
+        weight_bytes[-1] += weight.nbytes
+        return weight
+
     @cache
     def packed(weight: Weight, gated: bool) -> _native.Weight:
         return pack(device, checkpoint.matrix(weight), gated, squeeze)
@@ -62,7 +74,7 @@ def lower(
     def each_packed(
         weights: ExpertWeights | HeadWeights, gated: bool = False
     ) -> list[_native.Weight]:
-        return [pack(device, matrix, gated, squeeze) for matrix in checkpoint.matrices(weights)]
+        return [counted(pack(device, m, gated, squeeze)) for m in checkpoint.matrices(weights)]
 
     kv, logits = plan.kv, rows(program.logits)
     limits = _native.Limits(
@@ -77,6 +89,7 @@ def lower(
     )
     for op in loading(program.ops, heartbeat):
         out = rows(op.out)
+        weight_bytes.append(0)
         match op:
             case Embed():
                 m.embed(out, packed(op.table, False), op.scale)
@@ -86,7 +99,7 @@ def lower(
                 add = rows(op.add) if op.add else None
                 m.norm(out, rows(op.x), add, op.scale, checkpoint.vector(op.gain), op.eps)
             case Linear():
-                weight = packed(op.weight, op.gate is not None)
+                weight = counted(packed(op.weight, op.gate is not None))
                 activation = _native.Activation[op.gate or "silu"]
                 on_logit_rows = program.buffers[op.out.buffer].logit_rows
                 m.linear(out, rows(op.x), weight, activation, op.scale, on_logit_rows)
@@ -116,7 +129,7 @@ def lower(
                 m.select(out, rows(op.x))
             case _:
                 assert_never(op)
-    return m
+    return Lowered(m, logits, weight_bytes)
 
 
 def native_routing(r: Routing) -> _native.Routing:

@@ -1,0 +1,129 @@
+"""Times each op of the native executor on a step of a given shape, beside the work that it does."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from ferrule.backends.cpu.executor import CpuExecutor
+from ferrule.core.errors import StartError
+from ferrule.core.program import Attention, Experts, HeadLinear, Linear, Op
+from ferrule.core.request import Request
+from ferrule.core.step import Admit, Run, Step
+from ferrule.tools.limits import Limits
+from ferrule.weights.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class Shape:
+    """So many sequences each compute `rows` tokens after `context` others, and sample."""
+
+    name: str
+    sequences: int
+    context: int
+    rows: int
+
+
+@dataclass
+class Line:
+    """The ops of one name, over all layers."""
+
+    seconds: float = 0
+    read_bytes: float = 0  # weights and KV; activations stay in the cache
+    operations: float = 0
+    least_seconds: float = 0  # what memory or arithmetic allows, whichever is slower
+
+
+def profile(executor: CpuExecutor, shape: Shape, limits: Limits, seconds: float) -> dict[str, Line]:
+    """The step of median time, among those that fit into `seconds`. "rest" is outside any op."""
+    step = _step(executor, shape)
+    samples: list[tuple[float, list[float]]] = []
+    while len(samples) < 3 or sum(total for total, _ in samples) < seconds:
+        before = np.array(executor.machine.op_seconds())
+        executor.forward(step)
+        total = executor.sample({})().seconds
+        samples.append((total, (executor.machine.op_seconds() - before).tolist()))
+    total, op_seconds = sorted(samples)[len(samples) // 2]
+
+    lines: defaultdict[str, Line] = defaultdict(Line)
+    for op, took, size in zip(executor.program.ops, op_seconds, executor.weight_bytes, strict=True):
+        read_bytes, operations = _work(executor, op, size, shape)
+        rate = limits.integer_ops_per_s if _integer(executor.scheme, op) else limits.float_ops_per_s
+        line = lines[_name(op)]
+        line.seconds += took
+        line.read_bytes += read_bytes
+        line.operations += operations
+        line.least_seconds += max(read_bytes / limits.bytes_per_s, operations / rate)
+    return lines | {"rest": Line(total - sum(op_seconds))}
+
+
+def _step(executor: CpuExecutor, shape: Shape) -> Step:
+    plan, length = executor.plan, shape.context + shape.rows
+    pages = plan.kv.pages_for(length)
+    for needed, limit in [
+        (length + 1, "context_length"),
+        (shape.sequences, "seats"),
+        (shape.sequences * shape.rows, "step_rows"),
+        (shape.sequences * pages, "pages"),
+    ]:
+        if needed > getattr(plan, limit):
+            raise StartError(
+                f"The {shape.name} step needs {needed} for the plan's {limit}, which "
+                f"{plan.set_by[limit]} sets to {getattr(plan, limit)}."
+            )
+
+    def seated(seat: int, context: int, rows: int, table: range) -> tuple[Admit, Run]:
+        prompt = np.random.default_rng(seat).integers(
+            plan.vocab.tokenizer_size, size=context + rows
+        )
+        admit = Admit(seat, Request(prompt.tolist(), 1), 0, [], context)
+        return admit, Run(seat, seat, rows, list(table), sample=True)
+
+    def together(pairs: list[tuple[Admit, Run]]) -> Step:
+        return Step([admit for admit, _ in pairs], [run for _, run in pairs])
+
+    # A page that was never written is not backed by memory, and would read too fast.
+    used = range(shape.sequences * pages)
+    for first in used[:: plan.seats]:
+        batch = enumerate(used[first : first + plan.seats])
+        executor.forward(together([seated(seat, 0, 1, used[p : p + 1]) for seat, p in batch]))
+        executor.sample({})()
+    tables = [used[seat * pages : (seat + 1) * pages] for seat in range(shape.sequences)]
+    return together([seated(s, shape.context, shape.rows, t) for s, t in enumerate(tables)])
+
+
+def _name(op: Op) -> str:
+    if not isinstance(op, Linear):
+        return type(op).__name__.lower()
+    names = (part.module.rpartition(".")[2].removesuffix("_proj") for part in op.weight.parts)
+    return {"vocabulary": "head", "router": "router"}.get(op.weight.role) or "+".join(names)
+
+
+def _integer(scheme: Scheme, op: Op) -> bool:
+    weight = op.weight if isinstance(op, Linear) else op.down if isinstance(op, Experts) else None
+    form = weight and scheme.form(weight)
+    return bool(form and form.code != "e4m3")
+
+
+def _work(executor: CpuExecutor, op: Op, weight_bytes: int, shape: Shape) -> tuple[float, float]:
+    """The bytes that the op must read from memory, and its multiplications and additions."""
+    on_logits = executor.program.buffers[op.out.buffer].logit_rows
+    rows = shape.sequences * (1 if on_logits else shape.rows)
+    match op:
+        case Linear():
+            return weight_bytes, 2 * rows * op.weight.rows * op.weight.columns
+        case HeadLinear():
+            each = op.weights.rows * op.weights.weight.columns
+            return weight_bytes, 2 * rows * op.weights.count * each
+        case Experts():
+            top_k = op.routing.top_k
+            used = 1 - (1 - top_k / op.down.count) ** rows  # if every choice is as likely
+            each = sum(w.weight.rows * w.weight.columns for w in (op.gate_up, op.down))
+            return weight_bytes * used, 2 * rows * top_k * each
+        case Attention():
+            kv = executor.plan.kv
+            length = shape.context + shape.rows
+            seen = np.arange(shape.context + 1, length + 1).clip(max=op.window or length)
+            read = shape.sequences * (seen[0] + shape.rows - 1) * kv.token_bytes / kv.layers
+            return read, 2.0 * shape.sequences * seen.sum() * (op.q.width + op.out.width)
+    return 0, 0

@@ -1,0 +1,51 @@
+"""`ferrule profile` counts the work of a step rightly. Its times are not tested."""
+
+import pytest
+
+from ferrule.cli.main import main
+from ferrule.core.errors import StartError
+from ferrule.tools import limits
+from ferrule.tools.profile import Shape, profile
+from tests.support.checkpoints import write_llama
+from tests.support.driver import Driver
+
+LIMITS = limits.Limits(bytes_per_s=1e9, float_ops_per_s=1e9, integer_ops_per_s=4e9)
+
+
+def test_bytes_and_operations_follow_from_the_shapes(tmp_path, monkeypatch):
+    monkeypatch.setenv("FERRULE_SQUEEZE", "0")
+    with Driver(write_llama(tmp_path)) as driver:
+        lines = profile(driver.executor, Shape("x", 3, context=20, rows=5), LIMITS, seconds=0)
+
+    assert lines["gate+up"].read_bytes == 2 * (2 * 160 * 64) * 2
+    assert lines["gate+up"].operations == 2 * (2 * 160 * 64) * 2 * 15
+    assert lines["gate+up"].least_seconds == pytest.approx(lines["gate+up"].operations / 1e9)
+    assert lines["head"].operations == 512 * 64 * 2 * 3
+    assert lines["attention"].read_bytes == 3 * 25 * 256
+    assert lines["attention"].operations == 2 * 3 * sum(range(21, 26)) * 4 * 64
+
+
+def test_integer_weights_are_held_to_the_integer_limit(tmp_path):
+    with Driver(write_llama(tmp_path), quantization="int4") as driver:
+        down = profile(driver.executor, Shape("x", 1, 0, 99), LIMITS, seconds=0)["down"]
+
+    assert down.read_bytes == 2 * 160 * 64 * 4.5 / 8
+    assert down.least_seconds == pytest.approx(down.operations / 4e9)
+
+
+def test_a_step_past_the_plan_names_the_flag(tmp_path):
+    with (
+        Driver(write_llama(tmp_path), max_running_requests=4) as driver,
+        pytest.raises(StartError, match="--max-running-requests sets to 4"),
+    ):
+        profile(driver.executor, Shape("batch", 32, 1, 1), LIMITS, seconds=0)
+
+
+def test_the_command_prints_a_table_for_each_step(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(limits, "STREAM_BYTES", 2**20)
+
+    assert main(["profile", str(write_llama(tmp_path)), "--seconds", "0", "--log-level=error"]) == 0
+
+    starts = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line]
+    assert [s for s in starts if s.endswith(":")] == ["decode:", "long:", "batch:", "prefill:"]
+    assert starts.count("q+k+v") == starts.count("all") == 4
