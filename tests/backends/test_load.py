@@ -35,9 +35,9 @@ def test_a_gpu_without_the_extra_is_pointed_out(start, monkeypatch):
     (line,) = start()
 
     assert "has a GPU" in line
-    assert "pip install 'ferrule[cuda]'" in line
+    assert "pip install '.[cuda]'" in line
     for options in ({"device": "cuda"}, {"executor": "torch"}):
-        with pytest.raises(StartError, match=r"ferrule\[cuda\]"):
+        with pytest.raises(StartError, match=r"pip install '.\[cuda\]'"):
             start(**options)
 
 

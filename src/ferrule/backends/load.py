@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ferrule")
 
-INSTALL = "pip install 'ferrule[cuda]'"
+INSTALL = "run pip install '.[cuda]' in Ferrule's checkout"
 
 
 def load_executor(
