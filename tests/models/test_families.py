@@ -63,12 +63,6 @@ LAYOUTS = {
 
 
 @pytest.fixture
-def executor():
-    """Stands in for the fixture of that name, since the torch executor lacks some of the ops."""
-    return "native"
-
-
-@pytest.fixture
 def score(executor):
     def score(folder, **overrides):
         changes = json.dumps(overrides)

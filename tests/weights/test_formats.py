@@ -137,23 +137,23 @@ def test_the_config_alone_gives_the_bytes_held(written, name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_format_gives_the_logprobs_of_its_twin(written, name):
+def test_a_format_gives_the_logprobs_of_its_twin(written, executor, name):
     folder, twin = written(name)
     # The native kernels round activations to int8 for every code but FP8.
     limit = 1 if "fp8" in name else 2.5
 
-    assert Oracle(twin).error(folder, executor="native") < limit
+    assert Oracle(twin).error(folder, executor=executor) < limit
 
 
 @pytest.mark.parametrize(("name", "limit"), [("fp8", 1), ("mxfp4", 2.5)])
-def test_the_flag_quantizes_the_hidden_weights_at_load(written, tmp_path, name, limit):
+def test_the_flag_quantizes_the_hidden_weights_at_load(written, executor, tmp_path, name, limit):
     _, floats = written("gptq-8")
     tensors = load_file(floats / "model.safetensors")
     hidden = {k: v.numpy() for k, v in tensors.items() if "_proj" in k}
     rounded = {k: torch.tensor(QUANTIZERS[name]["hidden"](v).expand()) for k, v in hidden.items()}
     oracle = Oracle(changed_copy(floats, tmp_path, rounded))
 
-    assert oracle.error(floats, executor="native", quantization=name) < limit < oracle.error(floats)
+    assert oracle.error(floats, executor=executor, quantization=name) < limit < oracle.error(floats)
 
 
 def test_one_expert_whose_parts_differ_in_order_makes_all_dense(tmp_path):

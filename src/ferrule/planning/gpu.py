@@ -1,7 +1,7 @@
 """The plan's terms for the torch executor, and its defaults on a GPU."""
 
 from ferrule.core.plan import KvLayout, Vocab
-from ferrule.core.program import Linear, Program
+from ferrule.core.program import Experts, Linear, Program
 from ferrule.core.settings import Settings
 
 MIB, GIB = 2**20, 2**30
@@ -54,10 +54,14 @@ def seat_bytes(seats: int, vocab: Vocab, pages_per_seat: int) -> int:
 def workspace_bytes(
     program: Program, settings: Settings, kv: KvLayout, step_rows: int, logit_rows: int
 ) -> int:
-    """A step's inputs, masks and scores, attention's partial results, and the scratch page."""
+    """A step's inputs, masks and scores, experts' picks, split attention, and the scratch page."""
     out = program.attentions[0].out
     inputs = step_rows * (16 + out.heads) + 3 * PATCHES
     draws = logit_rows * (program.logits.width // 32 + 512)
     partials = SPLIT_SLOTS * (out.head_dim + 1)
+    mixtures = {
+        (op.routing.top_k, op.logits.width) for op in program.ops if isinstance(op, Experts)
+    }
+    picks = sum(3 * step_rows * top_k + experts for top_k, experts in mixtures)
     flashinfer = FLASHINFER_BYTES * (settings.attention_backend == "flashinfer")
-    return 4 * (inputs + draws + partials) + kv.page_bytes + flashinfer
+    return 4 * (inputs + draws + picks + partials) + kv.page_bytes + flashinfer

@@ -11,6 +11,7 @@ from tests.backends.torch.rig import DTYPES, PLACE, Scene, assert_close, integer
 from ferrule.backends.torch import reference
 from ferrule.backends.torch.batch import Rule, State
 from ferrule.backends.torch.kernels import attention, product, rowwise
+from ferrule.backends.torch.weights import Stack
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -26,7 +27,7 @@ def test_embedding_takes_given_tokens_and_those_that_the_device_sampled(dtype):
 
     for kernel in (rowwise.embed, reference.embed):
         out = normal(3, 1100)
-        kernel(out, table, 1.5, batch, state)
+        kernel(out, Stack(1100, table[None]), 1.5, batch, state)
         assert torch.equal(out, 1.5 * table[[49, 17, 0]].float())
 
 
@@ -66,12 +67,12 @@ def test_gate(dtype, activation):
 )
 def test_product(dtype, rows, outputs, inputs):
     x, weight = normal(rows, inputs + 2, dtype=dtype)[:, 2:], normal(outputs, inputs, dtype=dtype)
-    for bias, out_dtype in [(None, torch.float32), (normal(outputs, dtype=dtype), dtype)]:
+    for bias, out_dtype in [(None, torch.float32), (normal(1, outputs, dtype=dtype), dtype)]:
         got, expected = normal(2, rows + 1, outputs, dtype=out_dtype)
         got[-1] = expected[-1]
 
-        product.product(got[:rows], x, weight, bias, 0.1)
-        reference.product(expected[:rows], x, weight, bias, 0.1)
+        product.product(got[:rows], x, Stack(inputs, weight[None], bias), 0.1)
+        reference.product(expected[:rows], x, Stack(inputs, weight[None], bias), 0.1)
 
         assert_close(got, expected)
 
@@ -167,8 +168,8 @@ def test_invariant_kernels_give_a_row_the_same_bits_in_any_batch(dtype):
     alone.q[0] = among.q[31]
     assert torch.equal(alone.attend(attention.attend)[0], among.attend(attention.attend)[31])
 
-    x, weight = normal(70, 300, dtype=dtype), normal(40, 300, dtype=dtype)
+    x, weight = normal(70, 300, dtype=dtype), Stack(300, normal(1, 40, 300, dtype=dtype))
     one, many = normal(1, 40, dtype=dtype), normal(70, 40, dtype=dtype)
-    product.product(one, x[67:68], weight, None, 1.0)
-    product.product(many, x, weight, None, 1.0)
+    product.product(one, x[67:68], weight, invariant=True)
+    product.product(many, x, weight, invariant=True)
     assert torch.equal(one[0], many[67])

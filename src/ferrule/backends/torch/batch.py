@@ -136,6 +136,25 @@ class Batch:
         return Batch(shape, **carve(words, shape), spans=spans)
 
 
+LARGEST_RANK = 1e30  # Ranks are held within this, and NaN ranks last, so every choice is valid.
+
+
+class Picks(NamedTuple):
+    """A pick is one row's use of one expert. Row r's are numbered from r * top_k, best first."""
+
+    experts: Tensor
+    weights: Tensor
+    sorted: Tensor  # the picks' numbers, by expert
+    ends: Tensor  # for each expert, where its picks end in `sorted`
+
+    @staticmethod
+    def allocate(count: int, experts: int, place: torch.device) -> "Picks":
+        chosen, ordered, ends = (
+            torch.zeros(size, dtype=torch.int32, device=place) for size in (count, count, experts)
+        )
+        return Picks(chosen, torch.zeros(count, device=place), ordered, ends)
+
+
 def _fields(shape: Shape) -> dict[str, tuple[int, ...]]:
     by_row = dict.fromkeys(("tokens", "positions", "slots", "parents", "faults"), (shape.rows,))
     return by_row | {

@@ -71,13 +71,13 @@ class TorchExecutor:
         self.plan, self._device, self._heartbeat = plan, device, heartbeat
         kit = choose_toolkit(settings, program, device.hardware.on_gpu, plan.graph_rows)
         attention = program.attentions[0]
-        key_bytes = plan.kv.key_dim * KV_ELEMENT_BYTES[plan.kv.element]
+        key_bytes = plan.kv.key_dim * KV_ELEMENT_BYTES[program.dtype]  # FP8 is widened for use
         tiling = Tiling.choose(attention.q.heads // plan.kv.heads, key_bytes, kit.invariant)
         self.state = State(plan, device.place)
         self.cache = Cache(plan, self.state.pages, tiling, attention.out.head_dim)
         self._seats = Seats(plan, self.state, tiling)
         if kit.attention_backend == "flashinfer":
-            use_flashinfer(kit, program, self._seats.pages, device.place)
+            use_flashinfer(kit, program, plan.kv, self._seats.pages, device.place)
         lowering = Lowering(program, checkpoint, plan, kit, self.state, self.cache)
         self._calls, self._kit = lowering.lower(heartbeat), kit
         self._logits = lowering.read(program.logits)
@@ -180,6 +180,9 @@ class TorchExecutor:
         self._run(batch)
         for masked in (False, True):
             self._draw(batch.draws, masked)
+        if self._device.hardware.on_gpu:  # Products have other tiles for many rows.
+            largest = shape._replace(rows=self.plan.step_rows, draws=self.plan.logit_rows)
+            self._run(self._blank(largest, []))
 
     def _capture(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:
         batch = self._blank(shape, None)

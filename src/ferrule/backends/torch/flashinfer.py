@@ -14,6 +14,7 @@ from torch import Tensor
 from ferrule.backends.torch.batch import Batch, Span, Words
 from ferrule.backends.torch.cache import Layer
 from ferrule.backends.torch.toolkit import Kernel, Toolkit
+from ferrule.core.plan import KvLayout
 from ferrule.core.program import Program
 from ferrule.planning.gpu import FLASHINFER_BYTES
 
@@ -22,11 +23,15 @@ logger = logging.getLogger("ferrule")
 HEAD_DIMS = (64, 128, 256)
 
 
-def use_flashinfer(kit: Toolkit, program: Program, pages: Words, place: torch.device) -> None:
+def use_flashinfer(
+    kit: Toolkit, program: Program, kv: KvLayout, pages: Words, place: torch.device
+) -> None:
     """Leaves Triton's attention in the toolkit, and says why, if FlashInfer cannot serve."""
     dims = {dim for op in program.attentions for dim in (op.k.head_dim, op.out.head_dim)}
-    if program.dtype == "float32" or len(dims) > 1 or not dims <= {*HEAD_DIMS}:
-        obstacle = "it needs 16-bit values, and heads of 64, 128 or 256"
+    if not kv.value_dim:
+        obstacle = "it does not serve latent attention here"
+    elif kv.element not in ("bfloat16", "float16") or len(dims) > 1 or not dims <= {*HEAD_DIMS}:
+        obstacle = "it needs a 16-bit KV cache, and heads of 64, 128 or 256"
     else:
         try:
             from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper

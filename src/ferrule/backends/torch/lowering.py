@@ -9,22 +9,27 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ferrule.backends.progress import loading
-from ferrule.backends.torch.batch import Batch, State
+from ferrule.backends.torch.batch import Batch, Picks, State
 from ferrule.backends.torch.cache import ELEMENTS, Cache
 from ferrule.backends.torch.toolkit import Toolkit
-from ferrule.backends.torch.weights import Form, upload
+from ferrule.backends.torch.weights import Stack, upload
 from ferrule.core.errors import StartError
 from ferrule.core.plan import Plan
 from ferrule.core.program import (
     Angles,
     Attention,
     Embed,
+    Experts,
+    ExpertWeights,
+    HeadLinear,
+    HeadWeights,
     Linear,
     Norm,
     Op,
     Program,
     Select,
     Value,
+    Vector,
     Weight,
 )
 from ferrule.weights.checkpoint import Checkpoint
@@ -33,7 +38,7 @@ Call = Callable[[Batch], None]
 
 
 class Lowering:
-    """The residual stream, the angles and the logits are fp32; other values have the model's type.
+    """The residual stream, the angles and all logits are fp32; other values have the model's type.
 
     A buffer may hold values of both types in turn, so it has memory for each that it needs.
     """
@@ -52,7 +57,8 @@ class Lowering:
         self.place, self.dtype = state.words.device, ELEMENTS[program.dtype]
         self._memory: dict[tuple[int, torch.dtype], Tensor] = {}
         self._current: dict[int, Tensor] = {}
-        self._weights: dict[Weight, Form] = {}
+        self._weights: dict[Weight | ExpertWeights | HeadWeights, Stack] = {}
+        self._picks: dict[tuple[int, int], Picks] = {}
         gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
         self._scratch = self._empty(plan.step_rows * max(gated, default=0), self.dtype)
 
@@ -76,11 +82,26 @@ class Lowering:
         """Rows that last for one op."""
         return self._scratch[: self.plan.step_rows * width].view(self.plan.step_rows, width)
 
-    def weight(self, weight: Weight) -> Form:
+    def picks(self, top_k: int, experts: int) -> Picks:
+        """They last for one op, so layers share them."""
+        if (top_k, experts) not in self._picks:
+            count = self.plan.step_rows * top_k
+            self._picks[top_k, experts] = Picks.allocate(count, experts, self.place)
+        return self._picks[top_k, experts]
+
+    def weight(self, weight: Weight | ExpertWeights | HeadWeights) -> Stack:
         if weight not in self._weights:
-            matrix = self.checkpoint.matrix(weight)
-            self._weights[weight] = upload(weight, matrix, self.dtype, self.kit, self.place)
+            if isinstance(weight, Weight):
+                dtype = torch.float32 if weight.role == "router" else self.dtype
+                stack = upload([self.checkpoint.matrix(weight)], 1, dtype, self.place)
+            else:
+                matrices = self.checkpoint.matrices(weight)
+                stack = upload(matrices, weight.count, self.dtype, self.place)
+            self._weights[weight] = stack
         return self._weights[weight]
+
+    def vector(self, vector: Vector) -> Tensor:
+        return torch.tensor(self.checkpoint.vector(vector), device=self.place)
 
     def _empty(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(count, dtype=dtype, device=self.place)
@@ -88,7 +109,8 @@ class Lowering:
 
 def _embed(low: Lowering, op: Embed) -> Call:
     out, table, state = low.write(op.out, torch.float32), low.weight(op.table), low.state
-    return lambda batch: table.embed(out[: batch.shape.rows], op.scale, batch, state)
+    embed = low.kit.embed
+    return lambda batch: embed(out[: batch.shape.rows], table, op.scale, batch, state)
 
 
 def _angles(low: Lowering, op: Angles) -> Call:
@@ -110,7 +132,7 @@ def _angles(low: Lowering, op: Angles) -> Call:
 def _norm(low: Lowering, op: Norm) -> Call:
     x, add, norm = low.read(op.x), low.read(op.add) if op.add else None, low.kit.norm
     out = low.write(op.out, x.dtype if op.out.buffer == op.x.buffer else None)
-    gain = torch.tensor(low.checkpoint.vector(op.gain), device=low.place)
+    gain = low.vector(op.gain)
 
     def call(batch: Batch) -> None:
         n = batch.shape.rows
@@ -120,14 +142,48 @@ def _norm(low: Lowering, op: Norm) -> Call:
 
 
 def _linear(low: Lowering, op: Linear) -> Call:
-    x, weight = low.read(op.x), low.weight(op.weight)
+    x, weight, kit = low.read(op.x), low.weight(op.weight), low.kit
     on_draws = low.program.buffers[op.out.buffer].logit_rows
-    out = low.write(op.out, torch.float32 if op.out == low.program.logits else None)
+    logits = op.out == low.program.logits or op.weight.role == "router"
+    out = low.write(op.out, torch.float32 if logits else None)
     wide = low.scratch(op.weight.rows if op.gate else 0)
 
     def call(batch: Batch) -> None:
         if n := batch.shape.draws if on_draws else batch.shape.rows:
-            weight.multiply(out[:n], x[:n], op.scale, op.gate, wide[:n])
+            kit.linear(out[:n], x[:n], weight, op.scale, op.gate, wide[:n])
+
+    return call
+
+
+def _head_linear(low: Lowering, op: HeadLinear) -> Call:
+    x, weight, product = _by_head(low.read(op.x), op.x), low.weight(op.weights), low.kit.product
+    out = _by_head(low.write(op.out), op.out)
+    x, x_kept = x.tensor_split([op.x.head_dim - op.kept], dim=2)
+    out, out_kept = out.tensor_split([op.out.head_dim - op.kept], dim=2)
+
+    def call(batch: Batch) -> None:
+        n = batch.shape.rows
+        product(out[:n], x[:n], weight)
+        if op.kept:
+            out_kept[:n].copy_(x_kept[:n])
+
+    return call
+
+
+def _experts(low: Lowering, op: Experts) -> Call:
+    x, logits, kit, top_k = low.read(op.x), low.read(op.logits), low.kit, op.routing.top_k
+    shared = low.read(op.shared) if op.shared else None
+    bias = low.vector(op.bias) if op.bias else None
+    gate_up, down = low.weight(op.gate_up), low.weight(op.down)
+    inner, results = (low.write(v).view(-1, v.head_dim) for v in (op.inner, op.results))
+    out, picks = low.write(op.out), low.picks(top_k, op.logits.width)
+
+    def call(batch: Batch) -> None:
+        n, picked = batch.shape.rows, batch.shape.rows * top_k
+        kit.route(picks, logits[:n], bias, op.routing, batch.faults)
+        kit.product(inner[:picked], x[:n], gate_up, activation=op.activation, picks=picks)
+        kit.product(results[:picked], inner[:picked], down, picks=picks)
+        kit.combine(out[:n], results[:picked], picks, None if shared is None else shared[:n])
 
     return call
 
@@ -165,6 +221,8 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     Angles: _angles,
     Norm: _norm,
     Linear: _linear,
+    HeadLinear: _head_linear,
+    Experts: _experts,
     Attention: _attention,
     Select: _select,
 }

@@ -5,6 +5,7 @@ shows in a result.
 """
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -12,18 +13,21 @@ from torch.nn import functional
 
 from ferrule.backends.torch.batch import (
     FAULT,
+    LARGEST_RANK,
     NAMED_SCORES,
     SAMPLE,
     STOP_BIT,
     TOP_IDS,
     TOP_SCORES,
     Batch,
+    Picks,
     Rule,
     Span,
     State,
 )
-from ferrule.backends.torch.cache import Layer
-from ferrule.core.program import Activation
+from ferrule.backends.torch.cache import FP8, Layer
+from ferrule.backends.torch.weights import Stack
+from ferrule.core.program import Activation, Routing
 from ferrule.core.step import FLOOR_LOGPROB
 
 MOST_SCORES = 2**24  # of attention, at a time
@@ -31,9 +35,9 @@ LARGEST_LOGIT = 1e37
 WORD = 2**32 - 1
 
 
-def embed(out: Tensor, table: Tensor, scale: float, batch: Batch, state: State) -> None:
+def embed(out: Tensor, table: Stack, scale: float, batch: Batch, state: State) -> None:
     newest = state.words[(-1 - batch.tokens).clamp(min=0), Rule.NEWEST.value]
-    out.copy_(table[torch.where(batch.tokens < 0, newest, batch.tokens)].float() * scale)
+    out.copy_(table.expand(0, torch.where(batch.tokens < 0, newest, batch.tokens)).float() * scale)
 
 
 def norm(
@@ -55,16 +59,78 @@ def norm(
     out.copy_((groups * (means + eps).rsqrt() * gain).flatten(1))
 
 
-def product(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> None:
-    """out = scale * (x W^T + bias), rounded only to the type of `out`."""
-    total = x.double() @ weight.double().T
-    out.copy_(scale * (total if bias is None else total + bias))
+def product(
+    out: Tensor,
+    x: Tensor,
+    weight: Stack,
+    scale: float = 1.0,
+    activation: Activation | None = None,
+    picks: Picks | None = None,
+) -> None:
+    """out = scale * (x W^T + bias), gated if there is an activation, and rounded only then.
+
+    With `picks`, `out` has a row for each pick, and `x` one for each pick or each row of the step.
+    Else both are [row, column] for one matrix, or [row, head, column] for several.
+    """
+
+    def through(matrix: int, inputs: Tensor) -> Tensor:
+        total = inputs.double() @ weight.expand(matrix).double().T
+        total = scale * (total if weight.bias is None else total + weight.bias[matrix])
+        return (_gated(total, activation) if activation else total).to(out.dtype)
+
+    if picks:
+        chosen = picks.experts[: len(out)]
+        for expert in sorted(set(chosen.tolist())):
+            own = (chosen == expert).nonzero()[:, 0]
+            out[own] = through(expert, x[own // (len(out) // len(x))])
+    elif x.dim() == 3:
+        for head in range(x.shape[1]):
+            out[:, head] = through(head, x[:, head])
+    else:
+        out.copy_(through(0, x))
+
+
+def route(
+    picks: Picks, logits: Tensor, bias: Tensor | None, routing: Routing, faults: Tensor
+) -> None:
+    """Whatever the logits hold, a row's experts are valid and distinct. NaN weights are a fault."""
+
+    def best(ranks: Tensor, count: int) -> Tensor:
+        return ranks.argsort(descending=True, stable=True)[:, :count]
+
+    scores = logits.sigmoid() if routing.score == "sigmoid" else logits.softmax(1)
+    ranks = (scores if bias is None else scores + bias).nan_to_num(-LARGEST_RANK)
+    groups = ranks.clamp(-LARGEST_RANK, LARGEST_RANK).view(len(ranks), routing.groups, -1)
+    kept = best(groups.topk(routing.group_best).values.sum(2), routing.kept_groups)
+    barred = torch.full_like(groups[..., 0], -math.inf).scatter_(1, kept, 0)
+    chosen = best((groups + barred[..., None]).flatten(1), routing.top_k)
+    weights = scores.gather(1, chosen)
+    total, count = weights.sum(1, keepdim=True), chosen.numel()
+    faults.masked_fill_(total[:, 0].isnan(), 1)
+    weights = weights / (total + 1e-20) if routing.normalize else weights
+    picks.experts[:count], picks.weights[:count] = (
+        chosen.flatten(),
+        routing.scale * weights.view(-1),
+    )
+    picks.sorted[:count] = chosen.flatten().argsort(stable=True)
+    picks.ends.copy_(chosen.flatten().bincount(minlength=len(picks.ends)).cumsum(0))
+
+
+def combine(out: Tensor, results: Tensor, picks: Picks, shared: Tensor | None) -> None:
+    """out = the weighted sum of a row's results, best first, plus `shared`."""
+    weighted = results.float() * picks.weights[: len(results), None]
+    total = reduce(torch.add, weighted.view(len(out), -1, out.shape[1]).unbind(1))
+    out.copy_(total if shared is None else total + shared)
 
 
 def gate(out: Tensor, x: Tensor, activation: Activation) -> None:
-    a, b = x.float().chunk(2, dim=1)
+    out.copy_(_gated(x.float(), activation))
+
+
+def _gated(x: Tensor, activation: Activation) -> Tensor:
+    a, b = x.chunk(2, dim=1)
     gated = functional.silu(a) if activation == "silu" else functional.gelu(a, approximate="tanh")
-    out.copy_(gated * b)
+    return gated * b
 
 
 def linear(
@@ -90,9 +156,20 @@ def rotate_and_store(
     page_size = layer.keys.shape[2]
     pages, places = batch.slots // page_size, batch.slots % page_size
     q.copy_(_rotated(q, angles, interleaved))
-    layer.keys[pages, :, places] = _rotated(k, angles, interleaved).to(layer.keys.dtype)
+    layer.keys[pages, :, places] = _stored(_rotated(k, angles, interleaved), layer.keys.dtype)
     if v.numel():
-        layer.values[pages, :, places] = v.to(layer.values.dtype)
+        layer.values[pages, :, places] = _stored(v, layer.values.dtype)
+
+
+def _stored(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP8 saturates, and takes NaN as 0."""
+    if dtype != FP8:
+        return x.to(dtype)
+    return x.nan_to_num(0).clamp(-448, 448).to(torch.float8_e4m3fn).view(FP8)
+
+
+def _loaded(x: Tensor) -> Tensor:
+    return (x.view(torch.float8_e4m3fn) if x.dtype == FP8 else x).double()
 
 
 def _rotated(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
@@ -110,7 +187,7 @@ def attend(out: Tensor, q: Tensor, scale: float, window: int, layer: Layer, batc
         length = span.start + span.rows
         pages = layer.pages[span.seat, : -(-length // layer.keys.shape[2])]
         keys, values = (
-            pool[pages].transpose(0, 1).flatten(1, 2)[None, :, :length].double()
+            _loaded(pool[pages].transpose(0, 1).flatten(1, 2)[None, :, :length])
             for pool in (layer.keys, layer.values)
         )
         for rows in torch.split(torch.arange(span.rows), MOST_SCORES // (length * q.shape[1]) or 1):

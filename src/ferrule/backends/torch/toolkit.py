@@ -4,12 +4,15 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from ferrule.backends.torch import reference
+from ferrule.backends.torch.weights import Stack
 from ferrule.core.errors import StartError
-from ferrule.core.program import Program
+from ferrule.core.program import Activation, Program
 from ferrule.core.settings import Settings
 
 logger = logging.getLogger("ferrule")
@@ -27,12 +30,40 @@ class Toolkit:
     embed: Kernel = reference.embed
     norm: Kernel = reference.norm
     product: Kernel = reference.product
+    route: Kernel = reference.route
+    combine: Kernel = reference.combine
     gate: Kernel = reference.gate
     rotate_and_store: Kernel = reference.rotate_and_store
     attend: Kernel = reference.attend
     sample: Kernel = reference.sample
     compiled: Kernel | None = None  # reference.linear, by torch.compile
     compiled_rows: frozenset[int] = frozenset()  # the batch sizes that it serves
+
+    def linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Stack,
+        scale: float,
+        gate: Activation | None,
+        wide: Tensor,
+    ) -> None:
+        """The Linear op. With a gate, `wide` has room for the product before it."""
+        values, bias = weight.values[0], None if weight.bias is None else weight.bias[0]
+        # Torch's products need one type throughout, and pick their order of sums by the batch.
+        uniform = out.dtype == x.dtype == values.dtype
+        if uniform and self.compiled and len(x) in self.compiled_rows:
+            self.compiled(out, x, values, bias, scale, gate)
+        elif self.own_products or not uniform:
+            self.product(out, x, weight, scale, gate)
+        else:
+            product = wide if gate else out
+            if bias is None:
+                product.addmm_(x, values.T, beta=0, alpha=scale)
+            else:
+                torch.addmm(bias, x, values.T, beta=scale, alpha=scale, out=product)
+            if gate:
+                self.gate(out, product, gate)
 
 
 def choose_toolkit(
@@ -67,10 +98,11 @@ def choose_toolkit(
 
 
 def _use_triton(kit: Toolkit) -> None:
-    from ferrule.backends.torch.kernels import attention, product, rowwise, sample
+    from ferrule.backends.torch.kernels import attention, experts, product, rowwise, sample
 
     kit.embed, kit.norm, kit.gate = rowwise.embed, rowwise.norm, rowwise.gate
-    kit.product, kit.sample = product.product, sample.sample
+    kit.product = partial(product.product, invariant=kit.invariant)
+    kit.route, kit.combine, kit.sample = experts.route, experts.combine, sample.sample
     kit.rotate_and_store = rowwise.rotate_and_store
     if kit.attention_backend != "torch_native":
         kit.attend = attention.attend

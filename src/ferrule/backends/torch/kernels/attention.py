@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ferrule.backends.torch.batch import NO_LIMIT, TILE_WORDS, Batch
 from ferrule.backends.torch.cache import Layer
+from ferrule.backends.torch.kernels.codes import from_e4m3
 from ferrule.backends.torch.kernels.tuning import stages
 
 MOST_SPLITS = 32
@@ -23,7 +24,7 @@ NOTHING = tl.constexpr(-math.inf)
 def attend(out: Tensor, q: Tensor, scale: float, window: int, layer: Layer, batch: Batch) -> None:
     (_, heads, key_dim), value_dim = q.shape, out.shape[2]
     tiling, shape, keys = layer.tiling, batch.shape, layer.keys
-    key_bytes = key_dim * keys.element_size()
+    key_bytes = key_dim * q.element_size()
     # A key's dims go in two powers of two, so that 96 or 576 costs no padding.
     main = max(16, 1 << key_dim.bit_length() - 1)
     tail = max(16, triton.next_power_of_2(key_dim - main)) if key_dim > main else 0
@@ -62,8 +63,12 @@ def _columns(starts, live, FIRST: tl.constexpr, COUNT: tl.constexpr, DIM: tl.con
     """[len(starts), COUNT] values, with zeros in dead rows and past DIM."""
     dims = FIRST + tl.arange(0, COUNT)[None, :]
     if FIRST + COUNT <= DIM:
-        return tl.load(starts[:, None] + dims, live[:, None], 0)
-    return tl.load(starts[:, None] + dims, live[:, None] & (dims < DIM), 0)
+        tile = tl.load(starts[:, None] + dims, live[:, None], 0)
+    else:
+        tile = tl.load(starts[:, None] + dims, live[:, None] & (dims < DIM), 0)
+    if tile.dtype == tl.uint8:
+        tile = from_e4m3(tile)
+    return tile
 
 
 @triton.jit
@@ -84,7 +89,11 @@ def _fold(
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     base = tl.where(new_peak == NOTHING, 0.0, new_peak)
     weights, fading = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
-    v = _columns(values + page + indexes % PAGE * VALUE_STRIDE, live, 0, VALUE_BLOCK, VALUE_DIM)
+    if VALUE_STRIDE > VALUE_DIM and VALUE_BLOCK == MAIN:  # A latent's value is here already.
+        v = k
+    else:
+        value_starts = values + page + indexes % PAGE * VALUE_STRIDE
+        v = _columns(value_starts, live, 0, VALUE_BLOCK, VALUE_DIM)
     attended *= fading[:, None]
     attended = tl.dot(weights.to(q.dtype), v.to(q.dtype), attended, input_precision="ieee")
     return new_peak, total * fading + tl.sum(weights, 1), attended

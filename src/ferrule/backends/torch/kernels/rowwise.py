@@ -6,32 +6,41 @@ from torch import Tensor
 
 from ferrule.backends.torch.batch import Batch, Rule, State
 from ferrule.backends.torch.cache import Layer
+from ferrule.backends.torch.kernels.codes import expand, to_e4m3
+from ferrule.backends.torch.weights import Stack
 from ferrule.core.program import Activation
 
 BLOCK = 1024
 NEWEST = tl.constexpr(Rule.NEWEST.value)
 
 
-def embed(out: Tensor, table: Tensor, scale: float, batch: Batch, state: State) -> None:
+def embed(out: Tensor, table: Stack, scale: float, batch: Batch, state: State) -> None:
     rows, width = out.shape
     _embed[rows, triton.cdiv(width, BLOCK)](
-        out, table, batch.tokens, state.words, out.stride(0), state.words.stride(0), scale,
-        WIDTH=width, BLOCK=BLOCK,
+        out, table.values, table.scales, table.row_scales, table.zeros, table.order, batch.tokens,
+        state.words, out.stride(0), state.words.stride(0), scale,
+        WIDTH=width, CODE=table.code, GROUP=table.group, BLOCK=BLOCK,
     )  # fmt: skip
 
 
 @triton.jit
 def _embed(
-    out, table, tokens, state, out_stride, state_stride, scale,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    out, table, scales, row_scales, zeros, order, tokens, state, out_stride, state_stride, scale,
+    WIDTH: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     token = tl.load(tokens + row)
     if token < 0:
         token = tl.load(state + (-1 - token).to(tl.int64) * state_stride + NEWEST)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(table + token.to(tl.int64) * WIDTH + columns, columns < WIDTH)
-    tl.store(out + row * out_stride + columns, values.to(tl.float32) * scale, columns < WIDTH)
+    start, entry = tl.program_id(1) * BLOCK, token + tl.zeros((1,), tl.int64)
+    values = expand(table, scales, zeros, entry, start, WIDTH, BLOCK, CODE, GROUP).to(tl.float32)
+    if row_scales is not None:
+        values *= tl.load(row_scales + token)
+    columns = start + tl.arange(0, BLOCK)[None, :]
+    live = columns < WIDTH
+    if order is not None:
+        columns = tl.load(order + columns, live, 0)
+    tl.store(out + row * out_stride + columns, values * scale, live)
 
 
 def norm(
@@ -129,6 +138,13 @@ def _rotated(
 
 
 @triton.jit
+def _cache(slots, x, live):
+    if slots.dtype.element_ty == tl.uint8:
+        x = to_e4m3(x.to(tl.float32))
+    tl.store(slots, x, live)
+
+
+@triton.jit
 def _rotate_and_store(
     q, k, v, angles, slots, keys, values, q_stride, k_stride, v_stride, angles_stride, page_stride,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
@@ -152,6 +168,6 @@ def _rotate_and_store(
         page, place = (slot // PAGE).to(tl.int64) * page_stride, head * PAGE + slot % PAGE
         starts = k + row * k_stride + head * KEY_DIM
         x = _rotated(starts, live, angles, dims, KEY_DIM, PAIRS, INTERLEAVED)
-        tl.store(keys + page + place * KEY_DIM + dims, x, live & (dims < KEY_DIM))
+        _cache(keys + page + place * KEY_DIM + dims, x, live & (dims < KEY_DIM))
         value = tl.load(v + row * v_stride + head * VALUE_DIM + dims, live & (dims < VALUE_DIM))
-        tl.store(values + page + place * VALUE_DIM + dims, value, live & (dims < VALUE_DIM))
+        _cache(values + page + place * VALUE_DIM + dims, value, live & (dims < VALUE_DIM))
