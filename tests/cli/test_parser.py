@@ -115,12 +115,13 @@ def test_a_slip_beside_a_key_does_not_show_it(refusal, line):
 
 def test_sglangs_variables_are_logged_or_refused(run, refusal, monkeypatch):
     monkeypatch.setenv("SGL_ENABLE_JIT_DEEPGEMM", "False")
+    monkeypatch.setenv("SGL_CUTLASS_MOE", "True")
     monkeypatch.setenv("SGLANG_OTHER", "hunter2")
     monkeypatch.setenv("SGLANG_USE_MODELSCOPE", "off")
 
     assert [line.partition("] ")[2] for line in run("serve m").lines] == [
         "Ignoring SGLANG_OTHER: Ferrule does not read it.",
-        "Ignoring SGL_ENABLE_JIT_DEEPGEMM: the GPU kernels have no such control.",
+        "Ignoring SGL_CUTLASS_MOE: experts always run in Ferrule's own grouped kernel.",
     ]
     monkeypatch.setenv("SGLANG_USE_MODELSCOPE", "true")
     assert "SGLANG_USE_MODELSCOPE needs" in refusal("serve m")

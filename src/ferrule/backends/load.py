@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from ferrule.backends.executor import Executor
 from ferrule.core.errors import StartError
 from ferrule.core.flags import dashed
-from ferrule.core.settings import FLAGS, Settings
+from ferrule.core.settings import FLAGS, Settings, asks_for_deepgemm
+from ferrule.core.sglang_flags import DEEPGEMM_VARIABLE
 from ferrule.core.system import free_memory_bytes, has_gpu
 from ferrule.models import build_program
 from ferrule.planning.planner import MIB, Hardware, make_plan
@@ -109,5 +110,6 @@ def _takes_gpu(settings: Settings) -> bool:
 def _note_gpu_flags(settings: Settings) -> None:
     always = ("device", "executor", "enable_deterministic_inference")
     flags = [f for f in FLAGS.values() if f.topic == "GPUs" and f.name not in always]
-    if given := [dashed(f.name) for f in flags if getattr(settings, f.name) != f.default]:
+    given = [dashed(f.name) for f in flags if getattr(settings, f.name) != f.default]
+    if given := given + [DEEPGEMM_VARIABLE] * asks_for_deepgemm():
         logger.warning("Ignoring %s: the model runs on the CPU.", ", ".join(given))

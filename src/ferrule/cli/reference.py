@@ -6,7 +6,12 @@ from itertools import groupby
 from ferrule.cli.config import MAX_BYTES
 from ferrule.core.flags import Flag, Words, dashed, either
 from ferrule.core.settings import FLAGS
-from ferrule.core.sglang_flags import IGNORED_VARIABLES, REFUSED_VARIABLES, VARIABLE_PREFIXES
+from ferrule.core.sglang_flags import (
+    DEEPGEMM_VARIABLE,
+    IGNORED_VARIABLES,
+    REFUSED_VARIABLES,
+    VARIABLE_PREFIXES,
+)
 
 _OPENING = f"""\
 # Flags
@@ -84,7 +89,8 @@ def _variables() -> Iterator[str]:
         "`SGL_X` is read as `SGLANG_X`. A variable that is not listed and starts with\n"
         f"{_code(VARIABLE_PREFIXES)} is ignored with one log line.\n"
     )
-    rows = [(f"`{name}`", f"Ignored: {why}.") for name, why in IGNORED_VARIABLES.items()]
+    rows = [(f"`{DEEPGEMM_VARIABLE}`", "If true, asks for DeepGEMM on a [GPU](gpu.md#deepgemm).")]
+    rows += [(f"`{name}`", f"Ignored: {why}.") for name, why in IGNORED_VARIABLES.items()]
     rows += [
         (f"`{name}`", f"Refused: it needs {need}.") for name, need in REFUSED_VARIABLES.items()
     ]

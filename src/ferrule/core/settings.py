@@ -16,6 +16,7 @@ from msgspec import NODEFAULT, Struct, structs
 from ferrule.core.errors import StartError
 from ferrule.core.flags import Flag, as_text, dashed, either, is_off, quoted, resolve
 from ferrule.core.sglang_flags import (
+    DEEPGEMM_VARIABLE,
     IGNORED_VARIABLES,
     OTHER_ATTENTION_BACKENDS,
     REFUSED_VARIABLES,
@@ -350,6 +351,12 @@ def _refuse_unless_neutral(flag: Flag, value: object) -> None:
         raise StartError(f"{given} needs {flag.topic}, which Ferrule lacks; {advice}.")
 
 
+def asks_for_deepgemm() -> bool:
+    """The newer spelling of the variable wins."""
+    value = os.getenv(DEEPGEMM_VARIABLE) or os.getenv(DEEPGEMM_VARIABLE.replace("SGLANG_", "SGL_"))
+    return bool(value) and not is_off(value)
+
+
 def _check_environment() -> Iterator[str]:
     for typed, value in sorted(os.environ.items()):
         name = "SGLANG_" + typed.removeprefix("SGL_") if typed.startswith("SGL_") else typed
@@ -357,5 +364,7 @@ def _check_environment() -> Iterator[str]:
             if value and not is_off(value):
                 feature = REFUSED_VARIABLES[name]
                 raise StartError(f"{typed} needs {feature}, which Ferrule lacks; unset it.")
-        elif name in IGNORED_VARIABLES or name.startswith(VARIABLE_PREFIXES):
+        elif name != DEEPGEMM_VARIABLE and (
+            name in IGNORED_VARIABLES or name.startswith(VARIABLE_PREFIXES)
+        ):
             yield f"Ignoring {typed}: {IGNORED_VARIABLES.get(name, 'Ferrule does not read it')}."

@@ -128,9 +128,9 @@ OTHER_ATTENTION_BACKENDS = (
 
 # SGLANG_X was once spelled SGL_X. Any other variable with these prefixes is ignored too.
 VARIABLE_PREFIXES = ("SGLANG_", "SGL_", "KVCACHED_")
+DEEPGEMM_VARIABLE = "SGLANG_ENABLE_JIT_DEEPGEMM"
 IGNORED_VARIABLES = {
-    "SGLANG_ENABLE_JIT_DEEPGEMM": "the GPU kernels have no such control",
-    "SGLANG_CUTLASS_MOE": "the GPU kernels have no such control",
+    "SGLANG_CUTLASS_MOE": "experts always run in Ferrule's own grouped kernel",
     "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "the model runs on one rank",
     "SGLANG_HOST_IP": "the model runs on one rank",
     "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "it tunes disaggregation, which is off",

@@ -2,7 +2,7 @@
 
 from ferrule.core.plan import KvLayout, Vocab
 from ferrule.core.program import Experts, Linear, Program
-from ferrule.core.settings import Settings
+from ferrule.core.settings import Settings, asks_for_deepgemm
 
 MIB, GIB = 2**20, 2**30
 # Loaded kernels, and cuBLAS's workspaces. The context is there before free memory is measured.
@@ -46,6 +46,10 @@ def activation_bytes(program: Program, step_rows: int, logit_rows: int) -> int:
     return 4 * values + element * step_rows * max(gated, default=0)
 
 
+def widest_input(program: Program) -> int:
+    return max(op.x.width for op in program.ops if isinstance(op, Linear))
+
+
 def seat_bytes(seats: int, vocab: Vocab, pages_per_seat: int) -> int:
     """A count and a bias for each token, the page table, and the sampling rules."""
     return 4 * seats * (2 * vocab.config_size + pages_per_seat + 256)
@@ -64,4 +68,6 @@ def workspace_bytes(
     }
     picks = sum(3 * step_rows * top_k + experts for top_k, experts in mixtures)
     flashinfer = FLASHINFER_BYTES * (settings.attention_backend == "flashinfer")
-    return 4 * (inputs + draws + picks + partials) + kv.page_bytes + flashinfer
+    # An input in FP8, with four bytes of scale for each 128 values.
+    deepgemm = (step_rows + 3) * widest_input(program) * 33 // 32 * asks_for_deepgemm()
+    return 4 * (inputs + draws + picks + partials) + kv.page_bytes + flashinfer + deepgemm

@@ -16,8 +16,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ferrule.backends import load
-from ferrule.backends.torch.kernels import attention, rowwise
-from tests.backends.torch.rig import Scene, normal
+from ferrule.backends.torch.kernels import product, rowwise
+from ferrule.backends.torch.weights import upload
+from tests.backends.torch.rig import normal, random_matrix
 from tests.backends.torch.traffic import request
 from tests.support.driver import Driver
 
@@ -34,8 +35,23 @@ LLAMA = {
 }
 AWKWARD = {"vocab_size": 401, "hidden_size": 90, "head_dim": 26, "attention_bias": True}
 INVARIANT = {"enable_deterministic_inference": True}
+# DeepSeek-V3's heads, latents and routing, in one narrow layer.
+DEEPSEEK = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "hidden_size": 256,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 256,
+    "n_routed_experts": 256,
+    "moe_intermediate_size": 256,
+    "first_k_dense_replace": 0,
+}
+FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
 MODELS = [
+    (DEEPSEEK, {"dtype": "bfloat16", **FP8}),
     ({}, {"dtype": "bfloat16"}),
+    (DEEPSEEK, {"dtype": "bfloat16", **INVARIANT}),
+    ({}, {"dtype": "float16", "quantization": "int4"}),
     ({"head_dim": 256, "hidden_act": "gelu_pytorch_tanh"}, {"dtype": "bfloat16", **INVARIANT}),
     (AWKWARD, {"dtype": "float32", **INVARIANT}),
     ({}, {"dtype": "float32"}),
@@ -77,7 +93,8 @@ def main(target, count):
         return device, device.hardware
 
     load.open_device = as_gpu
-    limits = {"max_total_tokens": 512, "cuda_graph_max_bs": 4, "chunked_prefill_size": 64}
+    limits = {"max_total_tokens": 512, "cuda_graph_max_bs": 4, "chunked_prefill_size": 512}
+    limits["max_running_requests"] = 32
     for config, options in MODELS[:count]:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(LLAMA | config))
@@ -87,12 +104,13 @@ def main(target, count):
                 driver.run(*(request(i, 1 + 5 * i, new_tokens=1 + i) for i in range(17)))
                 late += [kernels[key].name for key in kernels.keys() - at_start]
 
-    scene = Scene([(9, 1, []), (0, 9, [])], 128, 1, (576, 512), torch.bfloat16, latent=True)
-    k = scene.q[:, :1]
-    rowwise.rotate_and_store(
-        scene.q, k, k[:, :, :0], normal(10, 64), True, scene.layer, scene.batch
-    )
-    scene.attend(attention.attend)
+    x = normal(64, 256, dtype=torch.bfloat16)
+    rowwise.gate(x[:, :128], x, "silu")
+    rowwise.to_fp8(x.byte(), normal(2, 64).T, x)
+    for form in ["e2m1", "int4, zeros and order"] if count > 1 else []:
+        weight = upload([random_matrix(form, 1024, 256, seed=1)], 1, x.dtype, x.device)
+        for rows in (1, 64):
+            product.product(normal(rows, 1024, dtype=x.dtype), x[:rows], weight)
 
     compiled = [
         {"name": k.name, "shared_bytes": k.metadata.shared, "binary_bytes": len(k.kernel)}

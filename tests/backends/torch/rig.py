@@ -7,6 +7,7 @@ import torch
 from ferrule.backends.torch.batch import Batch, Shape, Span, State, Tiling, batch_words, carve
 from ferrule.backends.torch.cache import Cache
 from ferrule.core.plan import KvLayout, Plan, Vocab
+from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Form, Matrix
 
 pytest.importorskip("triton", reason="Triton has no build for this system")
 
@@ -15,6 +16,29 @@ PLACE = torch.device("cuda" if ON_GPU else "cpu")
 # The interpreter's products of bf16 are wrong.
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU
 TRITON = {"executor": "torch", "attention_backend": "triton", "dtype": "float32"}
+FORMS = {
+    "e4m3": Form("e4m3", 128),
+    "int8": Form("int8", 0),
+    "e2m1": Form("e2m1", 16),
+    "int4": Form("int4", 48),
+    "int4, zeros and order": Form("int4", 32, zeros=True),
+}
+
+
+def random_matrix(name, rows, columns, seed=0):
+    """In two parts, with any code. With seed 0 it has no order, as some experts of a layer may."""
+    form, rng = FORMS[name], np.random.default_rng(seed)
+    order = rng.permutation(columns).astype(np.int32) if form.zeros and seed else None
+    size = 1 / np.nanstd(CODE_VALUES[form.code]) / columns**0.5
+
+    def part(rows):
+        codes = rng.integers(256, size=(rows, -(-columns * CODE_BITS[form.code] // 8)))
+        codes[(codes % 128 == 127) & (form.code == "e4m3")] = 0
+        scales = rng.uniform(0.2, 1, (rows, form.groups(columns))).astype(np.float32)
+        zeros = rng.integers(17, size=scales.shape, dtype=np.uint8) if form.zeros else None
+        return form.hold(columns, codes.astype(np.uint8), scales, zeros, order, factor=size)
+
+    return Matrix([part(rows // 3), part(rows - rows // 3)])
 
 
 def normal(*size, dtype=torch.float32, seed=0):
@@ -45,9 +69,11 @@ class Scene:
     A tree lists each node's parent: another node, or -1 for the last plain row.
     """
 
-    def __init__(self, runs, heads, kv_heads, dims, dtype, parts=3, invariant=False, latent=False):
+    def __init__(
+        self, runs, heads, kv_heads, dims, dtype, parts=3, invariant=False, latent=False, fp8=False
+    ):
         key_dim, value_dim = dims
-        element = str(dtype).removeprefix("torch.")
+        element = "fp8_e4m3" if fp8 else str(dtype).removeprefix("torch.")
         kv = KvLayout(2, kv_heads, key_dim, 0 if latent else value_dim, element)
         tiling = Tiling.choose(heads // kv_heads, key_dim * dtype.itemsize, invariant)
         spans, positions, parents = [], [], []
@@ -70,7 +96,7 @@ class Scene:
         self.cache = Cache(plan, self.state.pages, tiling, value_dim)
         self.layer = self.cache.layer(1)
         for memory in (self.cache.pool, self.layer.partials, self.layer.weights):
-            memory.fill_(torch.nan)
+            memory.fill_(torch.nan if memory.is_floating_point() else 0x7F)
         slots = []
         for span in spans:
             at = np.arange(span.start + span.rows)
@@ -78,6 +104,7 @@ class Scene:
             slots += (page * 16 + place)[span.start :].tolist()
             for seed, pool in enumerate([self.layer.keys, self.layer.values][: 2 - latent]):
                 drawn = normal(1024, kv_heads, pool.shape[3], dtype=dtype, seed=seed)
+                drawn = drawn.to(torch.float8_e4m3fn).view(pool.dtype) if fp8 else drawn
                 pool[page, :, place] = drawn[: len(at)]
 
         table = np.array(spans, np.int32)

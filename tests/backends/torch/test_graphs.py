@@ -15,6 +15,7 @@ from triton.runtime import KernelInterface
 from ferrule.backends.torch.device import Cpu
 from tests.backends.torch.traffic import assert_alike, request
 from tests.support.driver import Driver
+from tests.support.families import write_family
 
 REQUESTS = [request(1, 2, new_tokens=5), request(2, 14, new_tokens=4), request(3, 1, new_tokens=3)]
 HOST_READS = ("_local_scalar_dense", "nonzero", "is_nonzero", "equal")
@@ -53,12 +54,21 @@ class Recording(TorchDispatchMode):
             launch()
 
 
-def start(folder, **options):
-    return Driver(folder, **TRITON | {"max_total_tokens": 256, "max_running_requests": 4} | options)
+@pytest.fixture(params=["dense", "latent attention and experts, in fp8"])
+def start(request, small_llama, tmp_path):
+    options = TRITON | {"max_total_tokens": 256, "max_running_requests": 4}
+    if request.param == "dense":
+        return partial(Driver, small_llama, **options)
+    sizes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "vocab_size": 400}
+    sizes |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+    sizes |= {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"q_lora_rank": 16, "kv_lora_rank": 16, "moe_intermediate_size": 8}
+    write_family(tmp_path, "deepseek_v3", **sizes)
+    return partial(Driver, tmp_path, **options, quantization="fp8", kv_cache_dtype="fp8_e4m3")
 
 
 @pytest.mark.skipif(ON_GPU, reason="a GPU captures real graphs, below")
-def test_a_recorded_step_serves_every_later_step_of_its_size(small_llama, monkeypatch):
+def test_a_recorded_step_serves_every_later_step_of_its_size(start, monkeypatch):
     graphs = []
 
     def capture(_, work):
@@ -66,16 +76,16 @@ def test_a_recorded_step_serves_every_later_step_of_its_size(small_llama, monkey
         return graphs[-1]
 
     monkeypatch.setattr(Cpu, "capture", capture)
-    with start(small_llama, attention_backend="torch_native") as driver:
+    with start(attention_backend="torch_native") as driver:
         expected = driver.run(*REQUESTS)
 
-    with start(small_llama, cuda_graph_max_bs=4) as driver:
-        pool = driver.executor.cache.pool.fill_(torch.nan)
+    with start(cuda_graph_max_bs=4) as driver:
+        pool = driver.executor.cache.pool.view(torch.uint8).fill_(0xFF)  # NaN in any type
         assert_alike(driver.run(*REQUESTS), expected)
 
         assert [graph.replayed for graph in graphs] == [True] * 3
         assert 3 in [len(step.runs) for step in driver.steps]
-        assert not pool[-1].isnan().all()  # its padding row wrote to the scratch page
+        assert (pool[-1] != 0xFF).any()  # its padding row wrote to the scratch page
     # Nothing was allocated, so all memory dates from the start; and the graphs share all of it.
     memories = [{t.untyped_storage().data_ptr() for t in graph.tensors} for graph in graphs]
     assert memories[0] == memories[1] == memories[2]
@@ -88,11 +98,11 @@ def test_the_recording_refuses_host_reads_and_new_memory(work):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-def test_real_graphs_match_eager_steps_and_never_wait(small_llama):
-    with start(small_llama, disable_cuda_graph=True) as driver:
+def test_real_graphs_match_eager_steps_and_never_wait(start):
+    with start(disable_cuda_graph=True) as driver:
         expected = driver.run(*REQUESTS)
 
-    with start(small_llama) as driver:
+    with start() as driver:
         torch.cuda.set_sync_debug_mode("error")  # It allows the wait for an event.
         try:
             answers = driver.run(*REQUESTS)

@@ -63,7 +63,7 @@ def test_gate(dtype, activation):
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("rows", "outputs", "inputs"), [(1, 301, 96), (67, 33, 203), (2, 16400, 40)]
+    ("rows", "outputs", "inputs"), [(1, 301, 96), (67, 33, 203), (2, 8200, 40)]
 )
 def test_product(dtype, rows, outputs, inputs):
     x, weight = normal(rows, inputs + 2, dtype=dtype)[:, 2:], normal(outputs, inputs, dtype=dtype)
@@ -97,6 +97,25 @@ def test_rope_and_the_kv_write(dtype, dims, pairs, interleaved, latent):
         assert_close(got, expected)
 
 
+@pytest.mark.parametrize("kernel", [rowwise.rotate_and_store, reference.rotate_and_store])
+def test_an_fp8_cache_rounds_to_even_saturates_and_never_holds_nan(kernel):
+    exact = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    halves = (exact[1:] + exact[:-1]) / 2
+    sound = torch.cat([exact, halves, halves * 1.001, halves * 0.999])
+    wild = torch.tensor([465, 1e30, torch.inf, -465, -torch.inf, torch.nan])
+    v = torch.cat([sound, -sound, wild]).to(PLACE)[None, None]
+    scene = Scene([(0, 1, [])], 1, 1, (2, v.shape[2]), torch.float32, fp8=True)
+    k, unturned = torch.tensor([[[1000, 0.3]], [[1, 0]]], device=PLACE)
+
+    kernel(scene.q, k[None], v, unturned, False, scene.layer, scene.batch)
+
+    page = scene.state.pages[0, 0]
+    key, value = (pool[page, 0, 0].cpu().view(torch.float8_e4m3fn) for pool in scene.layer[:2])
+    rounded = torch.cat([sound, -sound]).to(torch.float8_e4m3fn).tolist()
+    assert key.tolist() == [448, 0.3125]
+    assert value.tolist() == [*rounded, 448, 448, 448, -448, -448, 0]
+
+
 @each_dtype
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dims", "options"),
@@ -105,6 +124,9 @@ def test_rope_and_the_kv_write(dtype, dims, pairs, interleaved, latent):
         (14, 2, (26, 26), {"parts": 2}),
         (2, 2, (96, 40), {"parts": 1}),
         (3, 1, (8, 8), {"invariant": True}),
+        (2, 1, (26, 26), {"fp8": True}),
+        (3, 1, (40, 24), {"latent": True, "fp8": True}),
+        (3, 1, (64, 20), {"latent": True}),
     ],
 )
 def test_attention_in_a_mixed_step(dtype, heads, kv_heads, dims, options):

@@ -11,6 +11,7 @@ from torch import Tensor
 from ferrule.backends.progress import loading
 from ferrule.backends.torch.batch import Batch, Picks, State
 from ferrule.backends.torch.cache import ELEMENTS, Cache
+from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
 from ferrule.backends.torch.toolkit import Toolkit
 from ferrule.backends.torch.weights import Stack, upload
 from ferrule.core.errors import StartError
@@ -32,6 +33,8 @@ from ferrule.core.program import (
     Vector,
     Weight,
 )
+from ferrule.core.settings import asks_for_deepgemm
+from ferrule.planning.gpu import widest_input
 from ferrule.weights.checkpoint import Checkpoint
 
 Call = Callable[[Batch], None]
@@ -61,8 +64,12 @@ class Lowering:
         self._picks: dict[tuple[int, int], Picks] = {}
         gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
         self._scratch = self._empty(plan.step_rows * max(gated, default=0), self.dtype)
+        self.deepgemm: DeepGemm | None = None
 
     def lower(self, heartbeat: NDArray[np.uint64]) -> list[Call]:
+        if asks_for_deepgemm() and (multiply := find_deepgemm(self.kit, self.program, self.place)):
+            size = self.plan.step_rows, widest_input(self.program)
+            self.deepgemm = DeepGemm(multiply, self.kit, size, self.place, heartbeat)
         return [OPS[type(op)](self, op) for op in loading(self.program.ops, heartbeat)]
 
     def read(self, value: Value) -> Tensor:
@@ -147,6 +154,8 @@ def _linear(low: Lowering, op: Linear) -> Call:
     logits = op.out == low.program.logits or op.weight.role == "router"
     out = low.write(op.out, torch.float32 if logits else None)
     wide = low.scratch(op.weight.rows if op.gate else 0)
+    if low.deepgemm and (run := low.deepgemm.bind(op, out, x, weight, wide)):
+        return lambda batch: run(batch.shape.rows)
 
     def call(batch: Batch) -> None:
         if n := batch.shape.draws if on_draws else batch.shape.rows:

@@ -149,6 +149,13 @@ def linear(
         out.copy_(values)
 
 
+def to_fp8(codes: Tensor, scales: Tensor, x: Tensor) -> None:
+    """Each scale serves an equal stretch of its row, whose largest value becomes 448."""
+    stretches = x.float().reshape(*scales.shape, -1)
+    scales.copy_(stretches.abs().amax(2).clamp(min=1e-10) / 448)  # NaN lives on in the scale
+    codes.copy_(_stored(stretches / scales[..., None], FP8).flatten(1))
+
+
 def rotate_and_store(
     q: Tensor, k: Tensor, v: Tensor, angles: Tensor, interleaved: bool, layer: Layer, batch: Batch
 ) -> None:

@@ -32,6 +32,7 @@ class Toolkit:
     product: Kernel = reference.product
     route: Kernel = reference.route
     combine: Kernel = reference.combine
+    to_fp8: Kernel = reference.to_fp8
     gate: Kernel = reference.gate
     rotate_and_store: Kernel = reference.rotate_and_store
     attend: Kernel = reference.attend
@@ -103,7 +104,7 @@ def _use_triton(kit: Toolkit) -> None:
     kit.embed, kit.norm, kit.gate = rowwise.embed, rowwise.norm, rowwise.gate
     kit.product = partial(product.product, invariant=kit.invariant)
     kit.route, kit.combine, kit.sample = experts.route, experts.combine, sample.sample
-    kit.rotate_and_store = rowwise.rotate_and_store
+    kit.rotate_and_store, kit.to_fp8 = rowwise.rotate_and_store, rowwise.to_fp8
     if kit.attention_backend != "torch_native":
         kit.attend = attention.attend
 

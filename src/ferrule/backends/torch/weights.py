@@ -35,7 +35,8 @@ class Stack:
         values = self.values[matrix, rows]
         if not self.code:
             return values
-        assert self.scales is not None and self.row_scales is not None
+        assert self.scales is not None
+        assert self.row_scales is not None
         if CODE_BITS[self.code] == 4:
             values = torch.stack([values & 15, values >> 4], -1).flatten(1)
         table = torch.tensor(CODE_VALUES[self.code], device=values.device)

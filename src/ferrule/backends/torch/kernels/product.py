@@ -35,7 +35,9 @@ def product(
     width = outputs * matrices
     lanes = 16 if width <= 512 else 128 if many else 64 if width > 8192 else 32
     element = max(x.element_size(), weight.values.element_size())
-    depth = (128 if lanes > 64 else 256) // element
+    depth = (128 if lanes > 64 or (element == 4 and rows == MANY_ROWS) else 256) // element
+    if weight.code and lanes <= 32 and rows == FEW_ROWS:  # Keep enough bytes in flight.
+        depth *= 2
     # Each expert that has a pick may end in a tile that is not full.
     tiles = min(count, triton.cdiv(count, rows) + experts - 1)
     _product[tiles, triton.cdiv(outputs, lanes), heads](

@@ -1,4 +1,4 @@
-"""The kernels that treat each row by itself: embedding, norm, gate, and RoPE with the KV write."""
+"""The kernels that treat each row by itself: embedding, norm, gate, FP8, RoPE with the KV write."""
 
 import triton
 import triton.language as tl
@@ -102,6 +102,29 @@ def _gate(
     a = tl.load(x + row * x_stride + columns, columns < WIDTH).to(tl.float32)
     b = tl.load(x + row * x_stride + WIDTH + columns, columns < WIDTH).to(tl.float32)
     tl.store(out + row * out_stride + columns, activate(a, GELU) * b, columns < WIDTH)
+
+
+def to_fp8(codes: Tensor, scales: Tensor, x: Tensor) -> None:
+    rows, width = x.shape
+    _to_fp8[rows, triton.cdiv(width, BLOCK)](
+        codes, scales, x, scales.stride(1), x.stride(0),
+        WIDTH=width, STRETCH=width // scales.shape[1], BLOCK=BLOCK,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["scales_stride"])
+def _to_fp8(
+    codes, scales, x, scales_stride, x_stride,
+    WIDTH: tl.constexpr, STRETCH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    stretches = tl.program_id(1) * (BLOCK // STRETCH) + tl.arange(0, BLOCK // STRETCH)
+    columns = stretches[:, None] * STRETCH + tl.arange(0, STRETCH)[None, :]
+    values = tl.load(x + row * x_stride + columns, columns < WIDTH, 0).to(tl.float32)
+    sizes = tl.where(values == values, tl.abs(values), float("inf"))  # NaN must spoil the scale.
+    scale = tl.maximum(tl.max(sizes, 1), 1e-10) / 448
+    tl.store(scales + stretches * scales_stride + row, scale, stretches * STRETCH < WIDTH)
+    tl.store(codes + row * WIDTH + columns, to_e4m3(values / scale[:, None]), columns < WIDTH)
 
 
 def rotate_and_store(

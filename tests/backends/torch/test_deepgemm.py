@@ -1,0 +1,128 @@
+"""DeepGEMM's adapter, against a stand-in that makes the checks that the library's source makes."""
+
+import sys
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.backends.torch.rig import DTYPES, ON_GPU, assert_close, normal
+
+# isort: split
+from ferrule.backends.torch import reference
+from ferrule.backends.torch.kernels import rowwise
+from tests.support.checkpoints import write_llama
+from tests.support.driver import Driver
+
+NEW, OLD = "SGLANG_ENABLE_JIT_DEEPGEMM", "SGL_ENABLE_JIT_DEEPGEMM"
+TOKENS = list(range(3, 43))
+
+
+@pytest.fixture
+def shapes(monkeypatch):
+    """Installs the stand-in, and lists the (m, n, k) of its calls."""
+    seen = []
+
+    def fp8_gemm_nt(a, b, d):
+        (a, a_scales), (b, b_scales), (m, n) = a, b, d.shape
+        k = a.shape[1]
+        assert (a.dtype, b.dtype) == (torch.float8_e4m3fn,) * 2
+        assert (a_scales.dtype, b_scales.dtype, d.dtype) == (
+            torch.float32,
+            torch.float32,
+            torch.bfloat16,
+        )
+        assert (a.shape, b.shape, a.stride(1), b.stride(1), d.stride(1)) == (
+            (m, k),
+            (n, k),
+            1,
+            1,
+            1,
+        )
+        assert (a_scales.shape, a_scales.stride()) == ((m, k // 128), (1, -(-m // 4) * 4))
+        assert (b_scales.shape, b_scales.is_contiguous()) == ((-(-n // 128), k // 128), True)
+        by_value = b_scales.repeat_interleave(128, 0)[:n].repeat_interleave(128, 1)
+        d.copy_((a.float() * a_scales.repeat_interleave(128, 1)) @ (b.float() * by_value).T)
+        seen.append((m, n, k))
+
+    monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(fp8_gemm_nt=fp8_gemm_nt))
+    return seen
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    """The MLP and o_proj are whole blocks. The scales of k and v split a block of the fused qkv."""
+    folder = tmp_path_factory.mktemp("blocks")
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 1}
+    write_llama(folder, hidden_size=256, intermediate_size=384, num_hidden_layers=1, **heads)
+    options = {"executor": "torch", "dtype": "bfloat16", "quantization": "fp8", "device": "cpu"}
+    options |= {"max_total_tokens": 256, "chunked_prefill_size": 64, "max_running_requests": 3}
+    return lambda **changes: Driver(folder, **options | changes)
+
+
+def logprobs(driver):
+    with driver:
+        return driver.score(TOKENS)[0]
+
+
+def assert_rounding_apart(got, expected):
+    """FP8 inputs are off by 3% or so each."""
+    assert 0 < np.abs(got - expected).mean() < 0.1 * expected.std()
+
+
+@pytest.mark.parametrize("variable", [NEW, OLD])
+def test_it_serves_block_weights_and_sees_no_new_shape_after_the_start(
+    start, shapes, monkeypatch, variable
+):
+    monkeypatch.setenv(variable, "False")
+    expected = logprobs(start())
+    assert shapes == []
+    monkeypatch.setenv(variable, "true")
+
+    driver = start()
+    at_start = set(shapes)
+
+    assert_rounding_apart(logprobs(driver), expected)
+    weights = [(256, 256), (768, 256), (256, 384)]
+    assert set(shapes) == at_start == {(m, *w) for m in (16, 64, 67) for w in weights}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reason"), [("bfloat16", "not installed"), ("float16", "--dtype")]
+)
+def test_the_log_says_why_it_is_not_used(start, monkeypatch, caplog, dtype, reason):
+    monkeypatch.setitem(sys.modules, "deep_gemm", None)
+    monkeypatch.setenv(NEW, "1")
+
+    assert np.isfinite(logprobs(start(dtype=dtype))).all()
+    assert caplog.text.count("Not using DeepGEMM") == caplog.text.count(reason) == 1
+
+
+@pytest.mark.skipif(not (ON_GPU and find_spec("deep_gemm")), reason="needs a GPU and DeepGEMM")
+def test_the_library(start, monkeypatch):
+    expected = logprobs(start(device="cuda"))
+    monkeypatch.setenv(NEW, "1")
+
+    assert_rounding_apart(logprobs(start(device="cuda")), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_inputs_in_fp8(dtype):
+    x = normal(3, 1153, dtype=dtype)[:, 1:]
+    x[0, :128], x[2, 5] = 0, torch.nan
+
+    def run(kernel):
+        codes, scales = normal(3, 1152).byte(), normal(9, 4).T[:3]
+        kernel(codes, scales, x)
+        assert (~scales.isfinite()).nonzero().tolist() == [[2, 0]]
+        return codes.view(torch.float8_e4m3fn).float()[:2], scales[:2]
+
+    (codes, scales), (expected_codes, expected_scales) = map(
+        run, (rowwise.to_fp8, reference.to_fp8)
+    )
+
+    assert_close(448 * scales, 448 * expected_scales)
+    assert (codes != expected_codes).float().mean() < 0.01  # A GPU's division may tip a tie.
