@@ -1,32 +1,58 @@
 #include "isa.h"
 
-#define DECLARE(isa)             \
-  namespace ferrule::isa {       \
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#include "system.h"
+
+// The build defines FERRULE_SETS as SET(name) for each set that it compiles, the fastest first.
+#define SET(name)                \
+  namespace ferrule::name {      \
   extern const Kernels kKernels; \
   }
-DECLARE(portable)
-DECLARE(avx2)
-DECLARE(avx512)
-DECLARE(avx512_vnni)
-DECLARE(avx512_bf16)
+FERRULE_SETS
+#undef SET
 
 namespace ferrule {
+namespace {
 
-std::vector<KernelSet> usable_kernel_sets() {
-  std::vector<KernelSet> sets;
+#if defined(__x86_64__)
+// Needs a CPU with XGETBV.
+bool has_tiles() {
+  constexpr unsigned kBf16TileInt8 = 1 << 22 | 1 << 24 | 1 << 25, kTileState = 3 << 17;
+  unsigned a, b, c, d, features, saved;
+  __cpuid_count(7, 0, a, b, c, features);
+  __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+  return (features & kBf16TileInt8) == kBf16TileInt8 && (saved & kTileState) == kTileState;
+}
+#endif
+
+// Whether each set can run here.
+struct Cpu {
+  bool portable = true;
 #if defined(__x86_64__)
   // These also check that the operating system saves the registers.
 #define HAS(feature) __builtin_cpu_supports(feature)
-  const bool avx2 = HAS("avx2") && HAS("fma");  // every such CPU has F16C
-  const bool avx512 =
-      avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq");
-  const bool vnni = avx512 && HAS("avx512vnni");
-  if (vnni && HAS("avx512bf16")) sets.push_back({"avx512_bf16", &avx512_bf16::kKernels});
-  if (vnni) sets.push_back({"avx512_vnni", &avx512_vnni::kKernels});
-  if (avx512) sets.push_back({"avx512", &avx512::kKernels});
-  if (avx2) sets.push_back({"avx2", &avx2::kKernels});
+  bool avx2 = HAS("avx2") && HAS("fma");  // every such CPU has F16C
+  bool avx512 = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq");
+  bool avx512_vnni = avx512 && HAS("avx512vnni");
+  bool avx512_bf16 = avx512_vnni && HAS("avx512bf16");
+  bool amx = avx512_bf16 && has_tiles() && request_tiles();
+  bool amx_model = avx512_bf16;
+#elif defined(__aarch64__)
+  bool neon = has_dot_product();
 #endif
-  sets.push_back({"portable", &portable::kKernels});
+};
+
+}  // namespace
+
+std::vector<KernelSet> usable_kernel_sets() {
+  static const Cpu cpu;
+  std::vector<KernelSet> sets;
+#define SET(name) \
+  if (cpu.name) sets.push_back({#name, &name::kKernels});
+  FERRULE_SETS
   return sets;
 }
 

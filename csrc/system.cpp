@@ -3,6 +3,21 @@
 #include <sched.h>
 #include <sys/mman.h>
 
+#if defined(__linux__)
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
+#if defined(FERRULE_SANITIZE)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size)
+#define ASAN_UNPOISON_MEMORY_REGION(address, size)
+#endif
+
 #include <algorithm>
 #include <cstdint>
 #include <new>
@@ -13,9 +28,11 @@
 namespace ferrule {
 
 constexpr size_t kHugePage = size_t{2} << 20;
+// Kernels' last loads may pass the end of a mapping by kOverread. A sanitizer watches what follows.
+[[maybe_unused]] constexpr size_t kOverread = 256, kWatched = 64 << 10;
 
 Mapping::Mapping(size_t bytes, Pages pages) : size_(bytes) {
-  reserved_ = bytes + 2 * kHugePage;  // room to align, and for a vector load at the very end
+  reserved_ = bytes + 2 * kHugePage;  // room to align, and to read past the end
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   base_ = mmap(nullptr, reserved_, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (base_ == MAP_FAILED) throw std::bad_alloc();
@@ -23,6 +40,7 @@ Mapping::Mapping(size_t bytes, Pages pages) : size_(bytes) {
 #ifdef __linux__
   madvise(base_, reserved_, pages == kHuge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
+  ASAN_POISON_MEMORY_REGION(data_ + size_ + kOverread, kWatched);
 }
 
 Mapping& Mapping::operator=(Mapping&& other) noexcept {
@@ -34,7 +52,9 @@ Mapping& Mapping::operator=(Mapping&& other) noexcept {
 }
 
 Mapping::~Mapping() {
-  if (base_) munmap(base_, reserved_);
+  if (!base_) return;
+  ASAN_UNPOISON_MEMORY_REGION(data_ + size_ + kOverread, kWatched);
+  munmap(base_, reserved_);
 }
 
 std::byte* Arena::take_bytes(size_t bytes) {
@@ -53,6 +73,27 @@ void pin_thread([[maybe_unused]] int cpu) {
   CPU_ZERO(&set);
   CPU_SET(cpu, &set);
   sched_setaffinity(0, sizeof set, &set);
+#endif
+}
+
+bool request_tiles() {
+#if defined(__linux__) && defined(__x86_64__)
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;  // older headers lack the names
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+bool has_dot_product() {
+#if defined(__linux__) && defined(__aarch64__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  int has = 0;
+  size_t size = sizeof has;
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &has, &size, nullptr, 0) == 0 && has;
+#else
+  return false;
 #endif
 }
 

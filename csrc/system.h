@@ -1,4 +1,4 @@
-// What the native code needs from the operating system: large memory and pinned threads.
+// What the native code needs from the operating system: memory, pinned threads, CPU features.
 #pragma once
 
 #include <cstddef>
@@ -45,5 +45,11 @@ class Arena {
 
 // Keeps the calling thread on one CPU, where the system allows that.
 void pin_thread(int cpu);
+
+// Asks that all of the process's threads may use AMX tiles. Without leave, the first use is fatal.
+bool request_tiles();
+
+// Whether this is an Arm CPU with the byte dot product.
+bool has_dot_product();
 
 }  // namespace ferrule

@@ -109,7 +109,7 @@ template <int R>
 INLINE void hide(float* scores, int begin, int end, int count) {
   const auto mask = [&](int p) INLINE_LAMBDA {
     const Ints at = lane_numbers() + p;
-    store(scores + p, (at >= begin) & (at < end) ? load(scores + p) : splat(-kInfinity));
+    store(scores + p, ((at >= begin) & (at < end)) ? load(scores + p) : splat(-kInfinity));
   };
   for (int p = 0; p < lesser(begin, count); p += kLanes) mask(p);
   for (int p = greater(end, 0) / kLanes * kLanes; p < count; p += kLanes) mask(p);

@@ -1,5 +1,5 @@
-// Vectors of bytes: table look-ups and integer dot products. With vec.h, this is all that knows
-// the instruction set.
+// Vectors of bytes: table look-ups and integer dot products. With vec.h and tiles.h, this is all
+// that knows the instruction set.
 #pragma once
 
 #include "vec.h"

@@ -138,7 +138,12 @@ struct VectorUnit {
   }
 };
 
+// amx.h takes some readers for itself.
 template <class Reader>
-using Unit = VectorUnit<Reader>;
+struct UnitFor {
+  using Type = VectorUnit<Reader>;
+};
+template <class Reader>
+using Unit = typename UnitFor<Reader>::Type;
 
 }  // namespace ferrule::FERRULE_ISA

@@ -4,6 +4,10 @@
 #include "maths.h"
 #include "panel.h"
 
+#if defined(FERRULE_TILES)
+#include "amx.h"
+#endif
+
 namespace ferrule::FERRULE_ISA {
 
 // out[out_rows[i]] = weight times x[x_rows[i]] for i below `rows`. Null lists are 0, 1, 2, ...
@@ -80,7 +84,7 @@ void band_times_panel(const Product& product, int band, int panel, std::byte* sc
   const size_t passes = ceil_div(count, kRows) * Unit<Reader>::passes(lesser(count, kRows));
   Ahead ahead{Reader(weight, panel).at + (passes == 1 ? 4096 : weight.panel_bytes),
               static_cast<int>(ceil_div(weight.panel_bytes / 64, passes * weight.depth / kBlock))};
-  const auto each_tile = [&](const auto& unit, const Matrix& source, int source_panel) {
+  const auto each_tile = [&](auto unit, const Matrix& source, int source_panel) {
     for (int row = first; row < first + count; row += kRows) {
       const int rows = lesser(kRows, first + count - row);
       alignas(64) float sums[kRows][kPanel];

@@ -107,10 +107,14 @@ def test_each_kernel_set_passes_its_self_test_and_can_be_forced(name, monkeypatc
     assert kernels.choose_kernels() == name
 
 
-def test_a_kernel_set_that_gives_wrong_values_is_passed_over(monkeypatch):
-    probe = kernels._probe
+@pytest.mark.parametrize("op", range(5))
+@pytest.mark.parametrize("factor", [0, np.nan])
+def test_a_kernel_set_that_gets_one_row_of_one_op_wrong_is_passed_over(monkeypatch, op, factor):
+    right = kernels._probe("portable")
+    wrong = right.copy()
+    wrong[op, 20] *= factor
     monkeypatch.setattr(_native, "kernel_sets", lambda: ["broken", "portable"])
-    monkeypatch.setattr(kernels, "_probe", lambda name: probe("portable") + (name == "broken"))
+    monkeypatch.setattr(kernels, "_probe", {"portable": right, "broken": wrong}.get)
 
     assert kernels.choose_kernels() == "portable"
 

@@ -121,7 +121,7 @@ def test_a_row_that_is_not_finite_fails_its_own_run_even_without_logits(kernels,
 
 
 @every_kernel_set
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 33, 203), (29, 70, 1000)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 33, 203), (29, 70, 1000), (53, 40, 99)], ids=str)
 def test_squeezed_weights_give_the_very_bits_of_bf16(kernels, shape):
     rows, outputs, inputs = shape
     rng = np.random.default_rng(5)

@@ -1,0 +1,164 @@
+// Multiplies 32 rows by a panel in AMX tiles: 0 to 3 hold sums, 4 and 5 inputs, 6 and 7 weights.
+//
+// A tile of inputs always has 16 rows. Those past the last real one read whatever follows it, and
+// their results are dropped.
+#pragma once
+
+#include "panel.h"
+#include FERRULE_TILES  // tiles.h, or the tests' model of it
+
+namespace ferrule::FERRULE_ISA {
+
+template <class Reader>
+class MatrixUnit {
+ public:
+  static constexpr int kRows = 32;
+  static constexpr int height(int rows) { return tile_height(rows); }
+  static constexpr int passes(int) { return 1; }
+
+  ~MatrixUnit() {
+    if (configured_) release_tiles();
+  }
+
+  // Tiles round floats in their own way, so every height takes them. Integer sums are exact.
+  void multiply(const Matrix& weight, int panel, const typename Reader::Span* x, int rows,
+                Ahead& ahead, Sums out) {
+    if constexpr (kBytes) {
+      if (rows <= VectorUnit<Reader>::kRows)
+        return VectorUnit<Reader>().multiply(weight, panel, x, rows, ahead, out);
+    }
+    if (!configured_) configure(period_of(weight));
+    Walk walk{Reader(weight, panel), ahead, x, rows, period_of(weight)};
+    if constexpr (kIsScaled<Reader>) __builtin_memset(out, 0, rows * sizeof *out);
+    if constexpr (kBytes)
+      walk.integers(weight, out);
+    else
+      walk.floats(weight, out);
+    ahead = walk.ahead;
+  }
+
+ private:
+  static constexpr bool kBytes = kIsInteger<Reader>;
+  static constexpr int kInputBytes = kBytes ? 1 : sizeof(Bf16);
+  static constexpr size_t kLine = 4 * kPanel;  // a word for each of the panel's rows
+  // Whether the panel already holds what the tiles multiply.
+  static constexpr bool kInPlace =
+      !requires { typename Reader::Plain; } && !requires { requires Reader::kSmall; };
+
+  // The state belongs to the thread, and other libraries may change it between our tasks.
+  void configure(int period) {
+    struct alignas(64) {
+      uint8_t palette = 1, reserved[15] = {};
+      uint16_t row_bytes[16] = {64, 64, 64, 64, 0, 0, 64, 64};
+      uint8_t rows[16] = {16, 16, 16, 16, 16, 16};
+    } config;
+    config.row_bytes[4] = config.row_bytes[5] = period * kInputBytes;
+    config.rows[6] = config.rows[7] = period * kInputBytes / 4;
+    configure_tiles(&config);
+    configured_ = true;
+  }
+
+  struct Walk {
+    Reader reader;
+    Ahead ahead;
+    const typename Reader::Span* const x;
+    const int rows, period;
+
+    INLINE const typename Reader::Span* spans(int k) const { return x + k / kSpan * height(rows); }
+
+    // sums = the product of inputs [begin, end).
+    INLINE void sum(int begin, int end, Sums sums) {
+      const bool tall = rows > 16;
+      zero_tile<0>(), zero_tile<1>();
+      if (tall) zero_tile<2>(), zero_tile<3>();
+      for (int k = begin; k < end; k += period) {
+        alignas(64) std::byte expanded[kSpan * kInputBytes * kPanel];
+        const std::byte* weights = next_weights(expanded);
+        load_tile<4>(spans(k)->values + k % kSpan, sizeof *x);
+        load_tile<6>(weights, kLine);
+        dot_tiles<kBytes, 0, 4, 6>();
+        load_tile<7>(weights + kLine / 2, kLine);
+        dot_tiles<kBytes, 1, 4, 7>();
+        if (!tall) continue;
+        load_tile<5>(spans(k)[16].values + k % kSpan, sizeof *x);
+        dot_tiles<kBytes, 2, 5, 6>();
+        dot_tiles<kBytes, 3, 5, 7>();
+      }
+      store_tile<0>(sums[0], kLine), store_tile<1>(sums[0] + kLanes, kLine);
+      if (tall) store_tile<2>(sums[16], kLine), store_tile<3>(sums[16] + kLanes, kLine);
+    }
+
+    INLINE const std::byte* next_weights(std::byte* to) {
+      const std::byte* const weights = kInPlace ? reader.at : to;
+      for (int k = 0; k < period; k += kBlock) {
+        ahead.fetch();
+        if constexpr (kInPlace) {
+          reader.at += kBlock * kInputBytes * kPanel;
+        } else {
+          reader.template block<2>(0, [&](int, const Words(&w)[2]) INLINE_LAMBDA {
+            store(to, w[0]), store(to + kLine / 2, w[1]);
+            to += kLine;
+          });
+        }
+      }
+      return weights;
+    }
+
+    INLINE void floats(const Matrix& weight, Sums out) {
+      if constexpr (!kIsScaled<Reader>) {
+        sum(0, weight.depth, out);
+      } else {
+        for (int k = 0; k < weight.depth; k += weight.group) {
+          alignas(64) float part[kRows][kPanel];
+          reader.group();
+          sum(k, lesser(weight.depth, k + weight.group), part);
+          for (int lane = 0; lane < kPanel; lane += kLanes) {
+            const Vec scale = reader.scale(lane);
+            for (int r = 0; r < rows; ++r)
+              store(out[r] + lane, fma(load(part[r] + lane), scale, load(out[r] + lane)));
+          }
+        }
+      }
+    }
+
+    // The float steps are add_period's. They run a period behind, while the tiles are busy.
+    INLINE void integers(const Matrix& weight, Sums out) {
+      alignas(64) float dots[2][kRows][kPanel];
+      Vec scales[2] = {};
+      for (int k = 0, next_group = 0, turn = 0; k <= weight.depth; k += period, turn ^= 1) {
+        if (k < weight.depth) {
+          if (k == next_group) reader.group(), next_group += weight.group;
+          sum(k, k + period, dots[turn]);
+        }
+        if (k) add_dots(k - period, dots[turn ^ 1], scales, out);
+        UNROLLED (v, 2) scales[v] = reader.scale(v * kLanes);
+      }
+    }
+
+    // Weights that are read in place carry no offset.
+    INLINE void add_dots(int k, Sums dots, const Vec (&scales)[2], Sums out) const {
+      const int half = k % kSpan / kBlock;
+      for (int r = 0; r < rows; ++r) {
+        const auto& span = spans(k)[r];
+        const int32_t start = kInPlace ? 0 : span.start(half);
+        const float scale = span.scales[half];
+        UNROLLED (v, 2) {
+          const Vec dot = __builtin_convertvector(load<Ints>(dots[r] + v * kLanes) + start, Vec);
+          float* sum = out[r] + v * kLanes;
+          store(sum, fma(dot, scales[v] * scale, load(sum)));
+        }
+      }
+    }
+  };
+
+  bool configured_ = false;
+};
+
+// Tiles have no use for fp32 inputs.
+template <class Reader>
+  requires(sizeof(typename Reader::Span) < sizeof(FloatSpan<float>))
+struct UnitFor<Reader> {
+  using Type = MatrixUnit<Reader>;
+};
+
+}  // namespace ferrule::FERRULE_ISA
