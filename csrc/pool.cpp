@@ -1,6 +1,7 @@
 #include "pool.h"
 
 #include <chrono>
+#include <system_error>
 
 #include "system.h"
 
@@ -30,15 +31,22 @@ bool await(const Condition& met) {
 }  // namespace
 
 Pool::Pool(const std::vector<int>& cpus) : stretches_(cpus.size()) {
-  for (int thread = 1; thread < threads(); ++thread) {
-    workers_.emplace_back([this, thread, cpu = cpus[thread]] {
-      pin_thread(cpu);
-      serve(thread);
-    });
+  try {
+    for (int thread = 1; thread < threads(); ++thread) {
+      workers_.emplace_back([this, thread, cpu = cpus[thread]] {
+        pin_thread(cpu);
+        serve(thread);
+      });
+    }
+  } catch (const std::system_error& error) {
+    close();  // Destroying a running thread would abort the process.
+    throw std::system_error(error.code(), "cannot start so many threads");
   }
 }
 
-Pool::~Pool() {
+Pool::~Pool() { close(); }
+
+void Pool::close() {
   closing_ = true;
   ++jobs_;
   jobs_.notify_all();

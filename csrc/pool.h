@@ -34,6 +34,7 @@ class Pool {
   };
 
   void dispatch(int count, const void* closure, Call call);
+  void close();
   void drain(int thread);
   void serve(int thread);
 

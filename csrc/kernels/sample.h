@@ -35,7 +35,8 @@ class Sampler {
     const bool random = temperature > 0 && sampling->top_k != 1;
     if (sampling) draw.token = best;
     if (!random && !draw.score) return;
-    const float total = weigh(logits_[best], temperature > 0 ? 1 / temperature : 1);
+    const float total =
+        weigh(logits_[best], temperature > 0 ? 1 / greater(temperature, 1e-30f) : 1);
     if (random) draw.token = race(*sampling, draw.position, cutoff(*sampling, total));
     if (draw.score) score(draw, log(splat(total))[0]);
   }

@@ -148,3 +148,8 @@ def test_logits_that_are_not_finite_are_a_fault(kernels, bad):
 @every_kernel_set
 def test_an_empty_mask_is_a_fault(kernels):
     assert draw(kernels, np.zeros(40), allowed=[]) == [None]
+
+
+@every_kernel_set
+def test_a_temperature_too_small_to_invert_takes_the_best_token(kernels):
+    assert token(kernels, np.log(CHANCES), temperature=1e-40) == 1
