@@ -1,4 +1,4 @@
-// The vector types. With bytes.h, this is all that knows the instruction set.
+// The vector types. With bytes.h and tiles.h, this is all that knows the instruction set.
 #pragma once
 
 #include <cstddef>
@@ -110,19 +110,25 @@ INLINE Vec by_binade(Vec x, const Power& power) {
 #endif
 }
 
+// Lane i gets lane i ^ kDistance.
+template <int kDistance, class V>
+INLINE V partners(V v) {
+#if defined(__clang__)
+  V other;
+  UNROLLED (i, kLanes) other[i] = v[i ^ kDistance];
+  return other;
+#else
+  return __builtin_shuffle(v, lane_numbers() ^ kDistance);
+#endif
+}
+
 // Combines the lanes, pairwise, in an order that never varies.
 template <int kDistance = kLanes / 2, class V, class Combine>
 INLINE auto reduce(V v, const Combine& combine) {
   if constexpr (kDistance == 0) {
     return +v[0];
   } else {
-#if defined(__clang__)
-    V other;
-    UNROLLED (i, kLanes) other[i] = v[i ^ kDistance];
-#else
-    const V other = __builtin_shuffle(v, lane_numbers() ^ kDistance);
-#endif
-    return reduce<kDistance / 2>(combine(v, other), combine);
+    return reduce<kDistance / 2>(combine(v, partners<kDistance>(v)), combine);
   }
 }
 template <class V>
@@ -180,10 +186,17 @@ INLINE void accumulate(Vec (&sums)[R][V], const Operand* x, size_t stride, const
     UNROLLED (v, V) sums[r][v] = _mm512_dpbf16_ps(sums[r][v], pair, bits_as<__m512bh>(w[v]));
   }
 #else
+  // Where registers run out, the pairs wait in memory. Left alone, the compiler spills a sum.
+  constexpr bool kCrowded = kLanes == 8 && (R + 2) * V + 2 > 16;
   Vec half[V];
-  UNROLLED (v, V) half[v] = bits_as<Vec>(w[v] << 16);
+  Words pairs[V];
+  UNROLLED (v, V) {
+    pairs[v] = w[v];
+    half[v] = bits_as<Vec>(w[v] << 16);
+    if constexpr (kCrowded) __asm__("" : "+m"(pairs[v]));
+  }
   accumulate(sums, x, stride, half);
-  UNROLLED (v, V) half[v] = bits_as<Vec>(w[v] & 0xFFFF0000);
+  UNROLLED (v, V) half[v] = bits_as<Vec>(pairs[v] & 0xFFFF0000);
   accumulate(sums, x + 1, stride, half);
 #endif
 }
