@@ -4,18 +4,22 @@ MODEL = HuggingFaceTB/SmolLM2-360M-Instruct
 PORT =
 ARGS =
 PYTHON = python3
+BUILD = build
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-CXX_FILES := $(shell find csrc -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
+CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
+NATIVE_TESTS := tests/backends/cpu --ignore tests/backends/cpu/test_portability.py
 
-.PHONY: help serve test test-full check format docs gpu-check
+.PHONY: help serve test test-full sanitize test-arm check format docs gpu-check
 .NOTPARALLEL:
 
 help:
 	@echo "make serve      serve a model; takes MODEL=, PORT= and ARGS="
 	@echo "make test       make check, then the tests"
 	@echo "make test-full  the same, with the slow tests too"
+	@echo "make sanitize   test the native code under ASan and UBSan, and AMX on a model"
+	@echo "make test-arm   test the native code for Arm under qemu"
 	@echo "make check      lint, format, types and import order"
 	@echo "make format     format Python and C++"
 	@echo "make docs       write docs/flags.md"
@@ -29,6 +33,21 @@ test: check .venv/.test-group
 
 test-full: check .venv/.test-group
 	$(BIN)/pytest -m "full or not full" $(ARGS)
+	@$(MAKE) --no-print-directory sanitize ARGS=
+
+# A set of each vector width. Python is not built with ASan, so the run time must load first.
+sanitize: .venv/.build-group .venv/.test-group .venv/.built
+	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B $(BUILD)/sanitize -G Ninja -DFERRULE_SANITIZE=ON \
+	  -DFERRULE_AMX_MODEL=ON -DFERRULE_ONLY="amx_model;avx2;neon" -DCMAKE_BUILD_TYPE=Release \
+	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
+	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)" > /dev/null
+	PATH="$(CURDIR)/$(BIN):$$PATH" cmake --build $(BUILD)/sanitize
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m tests.support.with_native $(BUILD)/sanitize \
+	  $(NATIVE_TESTS) $(ARGS)
+
+test-arm: .venv/.build-group
+	PATH="$(CURDIR)/$(BIN):$$PATH" tests/support/arm.sh $(BUILD)/arm $(NATIVE_TESTS) $(ARGS)
 
 check: .venv/.built .venv/.check-group
 	$(BIN)/python -m nanobind.stubgen -q -m ferrule.backends.cpu._native -O src/ferrule/backends/cpu
