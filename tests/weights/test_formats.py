@@ -20,8 +20,10 @@ from ferrule.weights.forms import Quantized
 from ferrule.weights.quantize import QUANTIZERS
 from ferrule.weights.schemes import read_scheme
 from ferrule.weights.sizes import weight_bytes
+from tests.support.driver import Driver
+from tests.support.families import write_family
 from tests.support.formats import FORMATS, edit_config, write_quantized
-from tests.support.oracle import Oracle
+from tests.support.oracle import Oracle, random_tokens
 
 UP = "model.layers.0.mlp.up_proj"
 NAN = float("nan")
@@ -154,6 +156,23 @@ def test_the_flag_quantizes_the_hidden_weights_at_load(written, executor, tmp_pa
     oracle = Oracle(changed_copy(floats, tmp_path, rounded))
 
     assert oracle.error(floats, executor=executor, quantization=name) < limit < oracle.error(floats)
+
+
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_torch_serves_a_tied_vocabulary_that_is_quantized_at_load(tmp_path, name):
+    folder, rounded = write_family(tmp_path / "floats", "qwen3"), {}
+    for key, tensor in load_file(folder / "model.safetensors").items():
+        if tensor.dim() == 2:
+            quantizer = QUANTIZERS[name]["hidden" if "_proj" in key else "vocabulary"]
+            rounded[key] = torch.tensor(quantizer(tensor.float().numpy()).expand())
+
+    def logprobs(folder, **options):
+        with Driver(folder, executor="torch", dtype="float32", **options) as driver:
+            return driver.score(random_tokens(20))[0]
+
+    expected = logprobs(changed_copy(folder, tmp_path, rounded))
+    np.testing.assert_allclose(logprobs(folder, quantization=name), expected, atol=1e-3)
+    assert np.abs(logprobs(folder) - expected).max() > 0.01
 
 
 def test_one_expert_whose_parts_differ_in_order_makes_all_dense(tmp_path):
