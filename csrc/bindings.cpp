@@ -1,6 +1,7 @@
 // The Python module. It turns arrays into checked pointers and keeps them alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -72,10 +73,11 @@ Weight pack_weight(std::shared_ptr<Device> device, Format format, int columns,
                    const std::vector<Bytes>& values, const std::optional<Floats>& bias, bool gated,
                    int group, const std::vector<Bytes>& scales, const std::vector<Bytes>& zeros,
                    const std::optional<Floats>& factors,
-                   const std::optional<Values<int32_t>>& order, const std::vector<int8_t>& table) {
+                   const std::optional<Values<int32_t>>& order, const std::vector<int8_t>& table,
+                   bool rotated) {
   const Source source{format,           columns,        gated,         slabs(values),
                       span_of(bias),    group,          slabs(scales), slabs(zeros),
-                      span_of(factors), span_of(order), table};
+                      span_of(factors), span_of(order), table,         rotated};
   const auto lock = device->claim();
   nb::gil_scoped_release release;
   return {pack(source, device->arena, device->pool), device};
@@ -92,7 +94,7 @@ using Output = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
 void quantize(Device& device, const std::string& kernels, Format format, const Bytes& values,
               int bits, const std::vector<float>& reaches, Output<uint8_t> codes,
-              Output<float> scales) {
+              Output<float> scales, bool rotated, float bend, const std::array<int8_t, 16>& table) {
   require(format == Format::kBf16 || format == Format::kFp16 || format == Format::kFp32,
           "only floats can be quantized");
   const size_t count = scales.size() * kSpan;
@@ -105,10 +107,13 @@ void quantize(Device& device, const std::string& kernels, Format format, const B
   run({format,
        reinterpret_cast<const std::byte*>(values.data()),
        scales.size(),
-       1 << (bits - 1),
+       bits,
        {reaches.data(), static_cast<int>(reaches.size())},
        codes.data(),
-       scales.data()},
+       scales.data(),
+       rotated,
+       bend,
+       table.data()},
       device.pool);
 }
 
@@ -343,10 +348,11 @@ NB_MODULE(_native, m) {
            }),
            "cpus"_a)
       .def("quantize", &quantize, "kernels"_a, "format"_a, "values"_a, "bits"_a, "reaches"_a,
-           "codes"_a.noconvert(), "scales"_a.noconvert())
+           "codes"_a.noconvert(), "scales"_a.noconvert(), "rotated"_a, "bend"_a, "table"_a)
       .def("pack", &pack_weight, "format"_a, "columns"_a, "values"_a, "bias"_a = nb::none(),
            "gated"_a = false, "group"_a = 0, "scales"_a = nb::list(), "zeros"_a = nb::list(),
-           "factors"_a = nb::none(), "order"_a = nb::none(), "table"_a = nb::list());
+           "factors"_a = nb::none(), "order"_a = nb::none(), "table"_a = nb::list(),
+           "rotated"_a = false);
 
   nb::class_<PyMachine> machine(m, "Machine");
   machine

@@ -178,16 +178,18 @@ struct Sample {
   int vocab, sampled_vocab;
 };
 
-// Groups of 32 floats, to codes in [-half, half) and a scale each. A group's largest value is
-// tried at each of `reaches` steps from zero.
+// Groups of 32 floats, to codes and a scale each. As ferrule.weights.integers.IntegerQuantizer.
 struct Quantize {
   Format format;
   const std::byte* values;
   size_t groups;
-  int half;  // 8 or 128
+  int bits;  // 4 or 8
   List<float> reaches;
   uint8_t* codes;
   float* scales;  // not finite if a value is not
+  bool rotated;
+  float bend;
+  const int8_t* table;  // each nibble's value
 };
 
 struct Limits {

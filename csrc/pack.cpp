@@ -123,6 +123,9 @@ void describe_codes(const Source& source, Matrix& matrix, Arena& arena) {
       matrix.table[i] = static_cast<uint8_t>(source.table[i] + kNibbleOffset);
     }
   }
+  matrix.rotated = source.rotated;
+  require(!matrix.rotated || (matrix.columns == matrix.depth && source.order.empty()),
+          "only whole spans in their own order can be rotated");
   if (source.order.empty()) return;
   const auto is_column = [&](int32_t k) { return 0 <= k && k < matrix.columns; };
   require(std::ssize(source.order) == matrix.columns &&

@@ -32,6 +32,12 @@ void read_row(const Matrix& table, int row, float scale, float* out) {
     for (int i = 0; i < lesser(kBlock, table.columns - k); ++i)
       out[table.order ? table.order[k + i] : k + i] = values[i] * factor * scale;
   }
+  for (int k = 0; table.rotated && k < table.columns; k += kSpan) {
+    Vec span[kSpanVecs];
+    __builtin_memcpy(span, out + k, sizeof span);
+    hadamard(span);
+    __builtin_memcpy(out + k, span, sizeof span);
+  }
 }
 
 inline void embed(const Embed& op, const Context& context) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bytes.h"
+#include "hadamard.h"
 #include "matrix.h"
 
 namespace ferrule::FERRULE_ISA {
@@ -72,6 +73,7 @@ void pack_row(const float* x, const Matrix& weight, Span* to, int height) {
     }
     Vec values[kSpanVecs];
     UNROLLED (v, kSpanVecs) values[v] = load_some(from + v * kLanes, count - v * kLanes);
+    if (weight.rotated) hadamard(values);
     to->set(values, period);
   }
 }

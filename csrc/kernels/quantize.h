@@ -2,16 +2,28 @@
 #pragma once
 
 #include "bytes.h"
+#include "hadamard.h"
 #include "tile.h"
 
 namespace ferrule::FERRULE_ISA {
 
 // Each lane has a group of its own, so that no sum crosses lanes. Returns the scales, and leaves
-// each value as its code.
+// each value's code in its low bits.
+template <bool kNibbles>
 INLINE Vec quantize_groups(const Quantize& job, Vec (&x)[kSpan]) {
-  const Vec rounder = splat(0x1.8p23f), lowest = splat(-job.half), highest = splat(job.half - 1);
+  constexpr float kHalf = kNibbles ? 8 : 128;
+  const Vec rounder = splat(0x1.8p23f);
+  const Bytes table = load_table(reinterpret_cast<const uint8_t*>(job.table));
   const auto code = [&](Vec value, Vec stretch) INLINE_LAMBDA {
-    return min(highest, max(lowest, fma(value, stretch, rounder) - rounder));
+    Vec steps = value * stretch;
+    if constexpr (kNibbles)
+      steps *= fma(max(steps, -steps), splat(-job.bend), splat(1 + 8 * job.bend));
+    return min(splat(kHalf - 1), max(splat(-kHalf), steps)) + (rounder + (kNibbles ? 8.0f : 0.0f));
+  };
+  const auto value_of = [&](Vec coded) INLINE_LAMBDA {
+    if constexpr (!kNibbles) return coded - rounder;
+    const Bytes found = look_up(table, bits_as<Bytes>(bits_as<Words>(coded) << 28 >> 4));
+    return __builtin_convertvector(bits_as<Ints>(found) >> 24, Vec);
   };
   Vec least{}, most{}, zeros{};
   UNROLLED (i, kSpan) least = min(x[i], least), most = max(x[i], most), zeros += x[i] - x[i];
@@ -25,7 +37,7 @@ INLINE Vec quantize_groups(const Quantize& job, Vec (&x)[kSpan]) {
     const Vec stretch = splat(-job.reaches.data[c]);
     Vec cross[2] = {}, square[2] = {};
     UNROLLED (i, kSpan) {
-      const Vec q = code(x[i], stretch);
+      const Vec q = value_of(code(x[i], stretch));
       cross[i % 2] = fma(q, x[i], cross[i % 2]);
       square[i % 2] = fma(q, q, square[i % 2]);
     }
@@ -43,7 +55,7 @@ INLINE Vec quantize_groups(const Quantize& job, Vec (&x)[kSpan]) {
 template <class Element>
 void quantize_run(const Quantize& job, size_t first, int count) {
   constexpr int kWords = kSpan * sizeof(Element) / 4;
-  const int bits = job.half == 8 ? 4 : 8, code_words = kSpan * bits / 32;
+  const int bits = job.bits, code_words = kSpan * bits / 32;
   alignas(64) uint32_t words[kSpan][kLanes] = {};
   for (int lane = 0; lane < count; ++lane)
     UNROLLED (i, kWords)
@@ -61,12 +73,13 @@ void quantize_run(const Quantize& job, size_t first, int count) {
       UNROLLED (h, 2) x[2 * i + h] = widen(reinterpret_cast<const Fp16*>(halves + h));
     }
   }
-  store_some(job.scales + first, count, quantize_groups(job, x));
+  if (job.rotated) hadamard_across(x);
+  const Vec scales = bits == 4 ? quantize_groups<true>(job, x) : quantize_groups<false>(job, x);
+  store_some(job.scales + first, count, scales * (job.rotated ? 1.0f / kSpan : 1));
   for (int w = 0, i = 0; w < code_words; ++w) {
     Words word{};
     for (int shift = 0; shift < 32; shift += bits) {
-      const Words code = bits_as<Words>(x[i++] + (0x1.8p23f + (bits == 4 ? 8 : 0)));
-      word |= (code & ((1u << bits) - 1)) << shift;
+      word |= (bits_as<Words>(x[i++]) & ((1u << bits) - 1)) << shift;
     }
     for (int lane = 0; lane < count; ++lane)
       store(job.codes + 4 * ((first + lane) * code_words + w), word[lane]);

@@ -7,6 +7,8 @@ import pytest
 from ferrule.core.settings import FLAGS
 from ferrule.weights.floats import BF16, convert, to_float32
 from ferrule.weights.quantize import QUANTIZERS
+from tests.support.driver import Driver
+from tests.support.oracle import real_text_tokens
 
 SHAPES = [(1, 1), (5, 33), (129, 257), (576, 192), (3, 70_000)]
 
@@ -76,3 +78,14 @@ def test_extreme_blocks_stay_finite(name, value):
     weight = np.full((2, 256), value, np.float32)
 
     np.testing.assert_allclose(QUANTIZERS[name]["hidden"](weight).expand(), weight, 0.2, 1e-37)
+
+
+@pytest.mark.parametrize(("name", "limit"), [("int8", 0.06), ("int4", 0.6)])
+def test_integer_weights_keep_a_real_model_close(smollm, name, limit):
+    tokens = real_text_tokens(smollm, 300)
+    with Driver(smollm) as exact, Driver(smollm, quantization=name) as small:
+        error = np.abs(small.score(tokens)[0] - exact.score(tokens)[0]).mean()
+        sizes = [driver.executor.plan.memory_bytes["weights"] for driver in (small, exact)]
+
+    assert limit / 10 < error < limit
+    assert sizes[0] / sizes[1] < (0.54 if name == "int8" else 0.35)

@@ -1,6 +1,6 @@
 """Finds the tensors that a program names, and accounts for every one in the checkpoint."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from ferrule.core.flags import either
 from ferrule.core.program import ExpertWeights, HeadWeights, Parameter, Program, Vector, Weight
 from ferrule.weights.floats import DTYPES, Array, convert, to_float32
 from ferrule.weights.forms import Form, Matrix, Quantized
-from ferrule.weights.integers import IntegerQuantizer, Search
+from ferrule.weights.integers import IntegerQuantizer
 from ferrule.weights.readers import Gptq, Module, Need, Reader
 from ferrule.weights.schemes import FLOAT, Scheme
 from ferrule.weights.stored import FLOATS
@@ -30,7 +30,8 @@ HEAD = "lm_head.weight"  # left over when the head is tied
 
 
 class Checkpoint:
-    search: Search | None = None  # set by an executor that has a faster one than NumPy's
+    # An executor may set this, to make integer weights in a way of its own.
+    adapt: Callable[[IntegerQuantizer], IntegerQuantizer] | None = None
 
     def __init__(
         self, folder: Path, program: Program, scheme: Scheme = FLOAT, load_format: str = "auto"
@@ -129,8 +130,8 @@ class Checkpoint:
 
     def _quantize(self, name: str, values: Array, form: Form) -> Quantized:
         quantizer = next(q for q in self.scheme.at_load.values() if q.form == form)
-        if isinstance(quantizer, IntegerQuantizer) and self.search:
-            quantizer = replace(quantizer, search=self.search)
+        if isinstance(quantizer, IntegerQuantizer) and self.adapt:
+            quantizer = self.adapt(quantizer)
         try:
             return quantizer(values)
         except FloatingPointError:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from ferrule.weights.floats import E4M3_VALUES, Array
 
-Code = Literal["e4m3", "int8", "e2m1", "int4"]
-CODE_BITS: dict[Code, int] = {"e4m3": 8, "int8": 8, "e2m1": 4, "int4": 4}
+Code = Literal["e4m3", "int8", "e2m1", "int4", "bent4"]
+CODE_BITS: dict[Code, int] = {"e4m3": 8, "int8": 8, "e2m1": 4, "int4": 4, "bent4": 4}
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 CODE_VALUES: dict[Code, NDArray[np.float32]] = {
@@ -17,7 +17,13 @@ CODE_VALUES: dict[Code, NDArray[np.float32]] = {
     "int8": np.arange(256).astype(np.int8).astype(np.float32),
     "e2m1": np.concatenate([_E2M1, -_E2M1]),
     "int4": np.arange(16, dtype=np.float32),
+    # Closer together near zero, where most weights are. Only the native executor asks for these.
+    "bent4": np.array([-64, -52, -42, -34, -26, -19, -12, -6, 0, 6, 12, 19, 26, 34, 42, 52], "f4"),
 }
+
+HADAMARD = np.where(np.bitwise_count(np.arange(32)[:, None] & np.arange(32)) % 2, -1, 1).astype(
+    "f4"
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,9 @@ class Quantized:
     row_scales: NDArray[np.float32]  # [rows]
     zeros: NDArray[np.uint8] | None = None  # int4 only: [rows, groups], up to 16; None is all 8
     order: NDArray[np.int32] | None = None  # a permutation of the columns; None is 0, 1, 2, ...
+    # Each 32 of those values are still to be multiplied by HADAMARD. Only the native executor,
+    # which rounds inputs to 8 bits and gains from this, asks for it.
+    rotated: bool = False
 
     def expand(self) -> NDArray[np.float32]:
         codes = self.codes
@@ -45,6 +54,8 @@ class Quantized:
         if self.code == "int4":
             values -= 8 if self.zeros is None else self.zeros[:, groups]
         values *= (self.scales * self.row_scales[:, None])[:, groups]
+        if self.rotated:
+            values = (values.reshape(-1, 32) @ HADAMARD).reshape(values.shape)
         return values if self.order is None else values[:, np.argsort(self.order)]
 
 

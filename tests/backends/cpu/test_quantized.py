@@ -9,7 +9,7 @@ from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.packing import NativeSearch, pack
 from ferrule.weights.floats import DTYPES, convert, to_float32
 from ferrule.weights.forms import CODE_BITS, Matrix, Quantized
-from ferrule.weights.integers import INT4, INT8
+from ferrule.weights.integers import BENT4, INT4, INT8
 from tests.backends.cpu.rig import Rig, every_kernel_set, run
 
 FORMS = {
@@ -48,6 +48,15 @@ def multiply(kernels, x, weight, threads=2):
     out = rig.buffer(len(weight.codes))
     rig.machine.linear(out, x.astype(np.float32), pack(rig.device, Matrix([weight])))
     rig.run_rows(len(x))
+    return out
+
+
+def embed(kernels, table):
+    rig = Rig(kernels, rows=40, vocab=40)
+    out = rig.buffer(table.columns)
+    rig.machine.embed(out, pack(rig.device, Matrix([table])), 1.0)
+    rig.machine.admit(0, _native.Admission(range(40), 40))
+    rig.step(run(40, range(3)))
     return out
 
 
@@ -103,22 +112,18 @@ def test_a_row_has_the_same_bits_in_any_batch(kernels, form):
 @every_form
 def test_an_embedding_reads_a_quantized_table(kernels, form):
     table = random_weight(40, 203, **FORMS[form])
-    rig = Rig(kernels, rows=40, vocab=40)
-    out = rig.buffer(203)
 
-    rig.machine.embed(out, pack(rig.device, Matrix([table])), 1.0)
-    rig.machine.admit(0, _native.Admission(range(40), 40))
-    rig.step(run(40, range(3)))
-
-    np.testing.assert_allclose(out, table.expand(), rtol=1e-6)
+    np.testing.assert_allclose(embed(kernels, table), table.expand(), rtol=1e-6)
 
 
 @every_kernel_set
-@pytest.mark.parametrize("rule", [INT8, INT4], ids=["int8", "int4"])
+@pytest.mark.parametrize("rule", [INT8, INT4, BENT4], ids=lambda rule: rule.form.code)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_native_search_is_numpys_and_beats_plain_rounding(kernels, rule, dtype):
-    values = convert(np.random.default_rng(3).standard_t(5, (75, 203)), DTYPES[dtype])
-    values[7] = np.zeros(203, values.dtype)
+@pytest.mark.parametrize("columns", [203, 224], ids=["ragged", "rotated"])
+def test_the_native_search_is_numpys_and_beats_plain_rounding(kernels, rule, dtype, columns):
+    rule = replace(rule, rotated=True)
+    values = convert(np.random.default_rng(3).standard_t(5, (75, columns)), DTYPES[dtype])
+    values[7] = np.zeros(columns, values.dtype)
     exact = to_float32(values)
     native = replace(rule, search=NativeSearch(_native.Device([-1, -1]), kernels))
 
@@ -128,8 +133,29 @@ def test_the_native_search_is_numpys_and_beats_plain_rounding(kernels, rule, dty
     assert (native(values).codes == rule(values).codes).mean() > 0.9
     assert error(native) == pytest.approx(error(rule), rel=0.01)
     assert error(native) < 0.97 * error(replace(rule, reaches=rule.reaches[:1]))
-    assert error(native) < (0.02 if rule is INT4 else 1e-4)
-    values[74, 202:] = convert(np.array([np.nan]), values.dtype)
+    assert error(native) < (1e-4 if rule.form.code == "int8" else 0.02)
+    values[74, -1:] = convert(np.array([np.nan]), values.dtype)
     for quantizer in (native, rule):
         with pytest.raises(FloatingPointError):
             quantizer(values)
+
+
+@every_kernel_set
+def test_rotation_saves_the_inputs_beside_an_outlier(kernels):
+    rng = np.random.default_rng(4)
+    x, values = rng.normal(size=(20, 96)), rng.normal(size=(40, 96)).astype(np.float32)
+    x[:, ::32] = 30
+
+    def error(weight):
+        return np.linalg.norm(multiply(kernels, x, weight) - x @ weight.expand().T)
+
+    assert error(replace(INT8, rotated=True)(values)) < 0.4 * error(INT8(values))
+
+
+@every_kernel_set
+def test_an_embedding_undoes_the_rotation(kernels):
+    values = np.random.default_rng(5).normal(size=(40, 96)).astype(np.float32)
+
+    np.testing.assert_allclose(
+        embed(kernels, replace(INT8, rotated=True)(values)), values, atol=0.03
+    )

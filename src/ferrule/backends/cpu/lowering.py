@@ -46,7 +46,7 @@ def lower(
     kernels: str,
     heartbeat: NDArray[np.uint64],
 ) -> Lowered:
-    checkpoint.search = NativeSearch(device, kernels)
+    checkpoint.adapt = NativeSearch(device, kernels).adapt
     squeeze = squeezes(kernels)
     buffers = [
         _buffer(plan.logit_rows if buffer.logit_rows else plan.step_rows, buffer.width)

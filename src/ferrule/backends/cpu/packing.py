@@ -1,13 +1,13 @@
 """Hands weights to the native code, which packs them for the kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ferrule.backends.cpu import _native
 from ferrule.weights.floats import BF16, DTYPES, Array, to_float32
 from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Matrix, Quantized
-from ferrule.weights.integers import IntegerQuantizer
+from ferrule.weights.integers import BENT4, INT4, IntegerQuantizer
 
 FORMATS = {dtype: _native.Format[name] for name, dtype in DTYPES.items()}
 
@@ -40,21 +40,39 @@ def pack(
         np.concatenate([part.row_scales for part in parts]) / np.float32(stretch),
         first.order,
         [int(stretch * value) - middle for value in CODE_VALUES[first.code]] if nibbles else [],
+        first.rotated,
     )
 
 
 @dataclass(frozen=True)
 class NativeSearch:
-    """IntegerQuantizer's search on all threads, some thirty times as fast as NumPy's."""
+    """IntegerQuantizer's search on all threads."""
 
     device: _native.Device
     kernels: str
+
+    def adapt(self, rule: IntegerQuantizer) -> IntegerQuantizer:
+        """Takes what these kernels give for free. int8's error is mostly that of its rounded
+        inputs, which rotation cuts. int4's is that of its codes, which bending cuts.
+        """
+        return replace(BENT4 if rule == INT4 else replace(rule, rotated=True), search=self)
 
     def __call__(self, rule: IntegerQuantizer, groups: Array) -> tuple[Array, Array]:
         groups = groups if groups.dtype in FORMATS else to_float32(groups)
         bits, values = CODE_BITS[rule.form.code], groups.view(np.uint8)
         codes = np.empty((len(groups), groups.shape[1] * bits // 8), np.uint8)
         scales = np.empty(len(groups), np.float32)
-        form = FORMATS[groups.dtype]
-        self.device.quantize(self.kernels, form, values, bits, rule.reaches, codes, scales)
+        form, table = FORMATS[groups.dtype], rule.nibble_values.astype(int).tolist()
+        self.device.quantize(
+            self.kernels,
+            form,
+            values,
+            bits,
+            rule.reaches,
+            codes,
+            scales,
+            rule.rotated,
+            rule.bend,
+            table,
+        )
         return codes, scales
