@@ -72,7 +72,7 @@ def anonymous_file(size_bytes: int) -> int:
         import tempfile
 
         descriptor, path = tempfile.mkstemp()
-        os.unlink(path)
+        Path(path).unlink()
     os.ftruncate(descriptor, size_bytes)
     return descriptor
 
