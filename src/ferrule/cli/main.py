@@ -14,6 +14,8 @@ COMMANDS = {
     "serve": "Serve a model over HTTP.",
     "plan": "Show the memory and limits that a model would have, from its config alone.",
     "profile": "Show where a step's time goes on the CPU, op by op.",
+    "token-map": "List a corpus's most frequent tokens, to make a draft faster (FR-Spec).",
+    "train-draft": "Train an EAGLE draft for a model.",
 }
 
 
@@ -38,7 +40,7 @@ def _dispatch(command: str = "--help", *arguments: str) -> None:
     elif command in ("-h", "--help", "help"):
         print("usage: ferrule COMMAND [flags]\n\nFerrule, an LLM inference server.\n\ncommands:")
         for name, summary in COMMANDS.items():
-            print(f"  {name:<12}{summary}")
+            print(f"  {name:<13}{summary}")
         print("\n`ferrule COMMAND --help` lists its flags; `ferrule --version` gives the version.")
     elif command == "--version":
         print("ferrule", __version__)
