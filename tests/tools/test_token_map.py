@@ -125,6 +125,8 @@ FILES = {
     "a.jsonl.gz": gzip.compress(RECORDS.encode()),
     "a.jsonl.zst": zstd(RECORDS.encode()),
     "array.json": json.dumps([{"prompt": text} for text in TEXTS], indent=1).encode(),
+    "array.jsonl": json.dumps([{"text": text} for text in TEXTS], indent=1).encode(),
+    "turns.jsonl": "\n".join(json.dumps([{"content": text}]) for text in TEXTS).encode(),
     "no_suffix": RECORDS.encode(),
     "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in RECORDS.splitlines(True)),
 }
@@ -197,6 +199,7 @@ BROKEN = {
     "field.jsonl": (b'{"text": "a"}\n{"body": "b"}', ", line 2: the record has no field"),
     "number.jsonl": (b'{"text": 7}', ", line 1: 7 is neither text nor"),
     "latin.txt": ("one\ntwo\nFähre\n".encode("latin-1"), ", line 3: this is not UTF-8"),
+    "nul.txt": (b"one\ntwo\0\nthree\n", ", line 2: this holds a NUL"),
     "field.parquet": (parquet(body=TEXTS), ", row 1: the record has no field"),
     "cut.parquet": (FILES["a.parquet"][:-20], " is cut off or damaged"),
     "lfs.parquet": (b"version https://git-lfs.github.com/spec/v1\n", " is not a Parquet file"),

@@ -113,7 +113,7 @@ def _lines(path: Path, stream: "io.BufferedReader[Any]") -> Iterator[tuple[int, 
             try:
                 line = text.readline(LONGEST_LINE_CHARS + 1)
                 if b"\0" in line.encode():
-                    raise UnicodeError
+                    raise StartError(f"{path}, line {number}: this holds a NUL, so it is not text.")
             except UnicodeError:
                 raise StartError(
                     f"{path}, line {number}: this is not UTF-8 or UTF-16 text."
@@ -138,7 +138,8 @@ def _parse_lines(path: Path, lines: Iterator[tuple[int, str]]) -> Records:
     kind, opening = named[1].lower() if named else "", first[1].lstrip()
     if kind == "parquet":
         raise StartError(f"{path} is not a Parquet file; if it is in Git LFS, run `git lfs pull`.")
-    if kind == "json" and opening.startswith("["):
+    # A line of JSON Lines may be a list of turns, but never a bare bracket.
+    if (kind == "json" and opening.startswith("[")) or ("json" in kind and opening == "["):
         yield from _array_items(path, lines)
     elif "json" in kind or (not kind and re.match(r'\{\s*"', opening)):
         yield from ((f"line {number}", _json(path, line, number)) for number, line in lines)
