@@ -30,7 +30,8 @@ def graph_rows(settings: Settings, on_gpu: bool, seats: int, step_rows: int) -> 
         return []
     if not on_gpu and (backend == "auto" or not settings.cuda_graph_max_bs):
         return []
-    most = min(seats, 512) if settings.cuda_graph_max_bs is None else settings.cuda_graph_max_bs
+    usual = min(seats, 512) if settings.speculative_algorithm == "NONE" else 512  # a node is a row
+    most = usual if settings.cuda_graph_max_bs is None else settings.cuda_graph_max_bs
     sizes, rows = [], 1
     while rows < min(most, step_rows):
         sizes.append(rows)
@@ -39,11 +40,11 @@ def graph_rows(settings: Settings, on_gpu: bool, seats: int, step_rows: int) -> 
 
 
 def activation_bytes(program: Program, step_rows: int, logit_rows: int) -> int:
-    """The program's buffers, any of which may be fp32, and the widest product before its gate."""
+    """The buffers, any of which may be fp32, the widest product before its gate, and states."""
     values = sum(b.width * (logit_rows if b.logit_rows else step_rows) for b in program.buffers)
     gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
     element = 4 if program.dtype == "float32" else 2
-    return 4 * values + element * step_rows * max(gated, default=0)
+    return 4 * values + step_rows * (element * max(gated, default=0) + 2 * program.state_width)
 
 
 def widest_input(program: Program) -> int:
@@ -60,7 +61,7 @@ def workspace_bytes(
 ) -> int:
     """A step's inputs, masks and scores, experts' picks, split attention, and the scratch page."""
     out = program.attentions[0].out
-    inputs = step_rows * (16 + out.heads) + 3 * PATCHES
+    inputs = step_rows * (24 + out.heads) + 3 * PATCHES
     draws = logit_rows * (program.logits.width // 32 + 512)
     partials = SPLIT_SLOTS * (out.head_dim + 1)
     mixtures = {
@@ -70,4 +71,5 @@ def workspace_bytes(
     flashinfer = FLASHINFER_BYTES * (settings.attention_backend == "flashinfer")
     # An input in FP8, with four bytes of scale for each 128 values.
     deepgemm = (step_rows + 3) * widest_input(program) * 33 // 32 * asks_for_deepgemm()
-    return 4 * (inputs + draws + picks + partials) + kv.page_bytes + flashinfer + deepgemm
+    scratch = kv.page_bytes + 2 * kv.page_size * program.state_width
+    return 4 * (inputs + draws + picks + partials) + scratch + flashinfer + deepgemm

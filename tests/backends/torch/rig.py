@@ -1,5 +1,7 @@
 """Hand-made batches for kernels. They are on the GPU if there is one, else Triton interprets."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -55,6 +57,12 @@ def assert_close(got, expected, dtype=None):
     torch.testing.assert_close(got.float(), expected.float(), rtol=step, atol=step)
 
 
+def held_bytes():
+    gc.collect()
+    storages = [t.untyped_storage() for t in gc.get_objects() if type(t) is torch.Tensor]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
 def make_plan(kv=None, vocab=50, seats=8, context=1024, split_slots=0):
     kv = kv or KvLayout(1, 1, 16, 16)
     pages = seats * context // 16
@@ -79,12 +87,11 @@ class Scene:
         spans, positions, parents = [], [], []
         for seat, (start, plain, tree) in enumerate(runs):
             first = len(positions)
-            spans.append(Span(seat, first, plain + len(tree), plain, start))
+            spans.append(Span(seat, first, plain + len(tree), plain, start, 0, len(parents)))
             positions += range(start, start + plain)
-            parents += range(first - 1, first + plain - 1)
+            parents += tree
             for node in tree:
-                parents.append(first + plain + node)
-                positions.append(positions[parents[-1]] + 1)
+                positions.append(positions[first + plain + node] + 1)
         short = next((i for i, s in enumerate(spans) if not tiling.is_short(s.rows)), len(spans))
         short_rows = sum(span.rows for span in spans[:short])
 
@@ -112,16 +119,17 @@ class Scene:
             tiling.cut(table[:short], tiling.narrow),
             tiling.cut(table[short:], tiling.wide),
         )
-        shape = Shape(len(positions), short_rows, len(narrow), len(wide), 0)
+        shape = Shape(len(positions), short_rows, len(narrow), len(wide), 0, len(parents))
         words = np.zeros(batch_words(shape), np.int32)
         given = {"positions": positions, "parents": parents, "slots": slots}
         for name, values in (given | {"narrow_tiles": narrow, "wide_tiles": wide}).items():
-            carve(words, shape)[name][:] = values
+            carve(words, shape)[name][: len(values)] = values
         self.batch = Batch.view(integers(words), shape, spans)
         self.q = normal(shape.rows, heads + 1, key_dim, dtype=dtype, seed=7)[:, :heads]
         self._value_dim = value_dim
 
-    def attend(self, kernel, window=0):
+    def attend(self, kernel, window=0, skips_first=False):
         out = self.q.new_full((*self.q.shape[:2], self._value_dim), torch.nan)
-        kernel(out, self.q, 1.5 * self.q.shape[2] ** -0.5, window, self.layer, self.batch)
+        scale = 1.5 * self.q.shape[2] ** -0.5
+        kernel(out, self.q, scale, window, skips_first, self.layer, self.batch)
         return out

@@ -1,6 +1,5 @@
 """The torch executor under the real scheduler: eager, in graphs, and against the native one."""
 
-import gc
 import logging
 
 import numpy as np
@@ -8,14 +7,14 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from ferrule.backends.executor import NOT_FINITE
 from ferrule.backends.torch import executor as torch_executor
 from ferrule.backends.torch import lowering
 from ferrule.core.errors import StartError
+from ferrule.core.executor import NOT_FINITE
 from ferrule.core.program import Select
 from ferrule.core.request import Logprobs, Request, Sampling
 from ferrule.core.step import Admit, Run, Step
-from tests.backends.torch.rig import ON_GPU, TRITON
+from tests.backends.torch.rig import ON_GPU, TRITON, held_bytes
 from tests.backends.torch.traffic import assert_alike, request
 from tests.support.driver import Driver
 
@@ -168,11 +167,6 @@ def test_a_step_outside_the_plan_is_refused_and_changes_nothing(small_llama, adm
 
 
 def test_the_plan_covers_all_that_the_executor_holds(small_llama):
-    def held_bytes():
-        gc.collect()
-        storages = [t.untyped_storage() for t in gc.get_objects() if type(t) is torch.Tensor]
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
     before = held_bytes()
     with start(small_llama) as driver:
         driver.run(REQUEST)
@@ -191,6 +185,7 @@ def test_triton_kernels_from_end_to_end(small_llama):
         assert_alike(driver.run(*requests), expected)
 
 
+@pytest.mark.usefixtures("rows_sum_alike")
 def test_deterministic_inference_changes_no_bit(small_llama):
     one, other = request(5, 21, new_tokens=3), request(6, 3, new_tokens=3)
     options = {"enable_deterministic_inference": True, "dtype": "auto" if ON_GPU else "float16"}

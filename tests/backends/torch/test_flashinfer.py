@@ -77,6 +77,16 @@ def test_tables_and_windows(window):
     assert_close(scene.attend(adapter, window), scene.attend(reference.attend, window))
 
 
+@pytest.mark.parametrize(("tree", "skips_first"), [([-1, -1, 0], False), ([], True)])
+def test_trees_and_drafts_go_to_the_other_kernel(tree, skips_first):
+    scene = Scene([(31, 1, tree)], 4, 2, (64, 64), torch.float16)
+    adapter = FlashInfer({}, None, reference.attend)
+
+    got, expected = (scene.attend(kernel, 0, skips_first) for kernel in (adapter, reference.attend))
+
+    assert torch.equal(got, expected)
+
+
 def test_it_serves_eager_steps_with_one_plan_each_and_triton_serves_graphs(tmp_path, monkeypatch):
     module = SimpleNamespace(BatchPrefillWithPagedKVCacheWrapper=Wrapper)
     monkeypatch.setitem(sys.modules, "flashinfer", module)

@@ -174,6 +174,31 @@ def test_a_node_sees_what_it_would_in_a_plain_sequence(kernel):
     assert_close(tree.attend(kernel)[path], line.attend(reference.attend))
 
 
+@pytest.mark.parametrize("kernel", [attention.attend, reference.attend])
+@pytest.mark.parametrize("pool", ["keys", "values"])
+def test_a_nan_in_a_node_reaches_its_descendants_only(kernel, pool):
+    scene = Scene([(70, 1, TREE)], 2, 1, (16, 16), torch.float32)
+    slot = scene.batch.slots[1 + 1]
+    getattr(scene.layer, pool)[slot // 16, 0, slot % 16, 0] = torch.nan
+
+    spoiled = scene.attend(kernel).isnan().flatten(1).any(1)
+
+    assert (spoiled.nonzero()[:, 0] - 1).tolist() == [1, 4, 7]
+
+
+@pytest.mark.parametrize("kernel", [attention.attend, reference.attend])
+def test_only_its_own_row_sees_a_skipped_first_position(kernel):
+    scene = Scene([(0, 1, [-1]), (70, 1, [])], 1, 1, (16, 16), torch.float32)
+    values = scene.layer.values[scene.state.pages[0, 0], 0]
+    expected = scene.attend(reference.attend, window=70)[2]
+    scene.layer.values[scene.state.pages[1, 0], 0, 0] = torch.nan
+
+    out = scene.attend(kernel, skips_first=True)
+
+    assert_close(out[:2, 0], values[:2])
+    assert_close(out[2], expected)
+
+
 def test_a_nan_in_a_split_context_reaches_its_own_row_only():
     scene = Scene([(200, 1, []), (200, 1, [])], 2, 1, (16, 16), torch.float32)
     scene.layer.keys[scene.state.pages[0, 9], 0, 3, 0] = torch.nan
@@ -184,6 +209,7 @@ def test_a_nan_in_a_split_context_reaches_its_own_row_only():
 
 
 @each_dtype
+@pytest.mark.usefixtures("rows_sum_alike")
 def test_invariant_kernels_give_a_row_the_same_bits_in_any_batch(dtype):
     alone = Scene([(140, 1, [])], 4, 1, (32, 32), dtype, invariant=True)
     among = Scene([(9, 1, []), (110, 90, [])], 4, 1, (32, 32), dtype, invariant=True)

@@ -155,6 +155,7 @@ def test_experts(dtype, form, rows):
 
 
 @each_dtype
+@pytest.mark.usefixtures("rows_sum_alike")
 def test_an_invariant_expert_gives_a_row_the_same_bits_in_any_batch(dtype):
     weight = upload((random_matrix("e4m3", 24, 300, seed) for seed in range(3)), 3, dtype, PLACE)
     x, logits = normal(110, 300, dtype=dtype), normal(110, 3)

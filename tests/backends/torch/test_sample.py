@@ -35,7 +35,7 @@ def draw(kernel, requests, logits, allowed=None, outputs=None, targets=None, uns
         masks[index, ids] = True
     masks = integers(np.packbits(masks, axis=1, bitorder="little").view(np.int32))
     rows = integers([i if i in allowed else -1 for i in range(count)]) if allowed else None
-    draws = [(i, 1 + len(outputs[i]), (targets or {}).get(i, SAMPLE)) for i in range(count)]
+    draws = [(i, i, 1 + len(outputs[i]), (targets or {}).get(i, SAMPLE)) for i in range(count)]
     tokens, scores = integers([7] * count), torch.zeros(count, SCORE_WIDTH, device=PLACE)
     kernel(tokens, scores, logits.clone(), integers(draws), rows, masks, vocab - unsampled, state)
     return tokens.tolist(), scores, state.words

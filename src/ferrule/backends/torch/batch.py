@@ -40,6 +40,7 @@ class Rule(IntEnum):
 
 NO_LIMIT = 2**30
 STOP_BIT = 2**30  # set in the count of a stop token
+DRAW_WORDS = 4
 SAMPLE = -1  # a draw's target, if it has no token to score
 FAULT = -1  # a draw's token, if its logits were not finite or none was allowed
 # A row of scores: the logprob, then the top ids (exact as floats), their logprobs, the named ones.
@@ -63,9 +64,10 @@ class State:
 
 
 class Span(NamedTuple):
-    """A run's rows. Row `first + i` has its KV at index `start + i` of the seat's pages.
+    """A run's rows. Row `first + i` has its KV at index `start + earlier + i` of the seat's pages.
 
-    The first `plain` rows continue the sequence. The others form a tree under the last of those.
+    The first `plain` rows continue the sequence. The others are the newest nodes of a tree under
+    the sequence's end, whose node n has its KV at index `start + plain + n`.
     """
 
     seat: int
@@ -73,6 +75,8 @@ class Span(NamedTuple):
     rows: int
     plain: int
     start: int
+    earlier: int = 0  # nodes from earlier steps; only without plain rows
+    tree: int = 0  # where its nodes, those too, begin in the batch's `parents`
 
 
 TILE_WORDS = len(Span._fields) + 1
@@ -114,7 +118,8 @@ class Shape(NamedTuple):
     short_rows: int  # those of narrow tiles, which come first
     narrow_tiles: int
     wide_tiles: int
-    draws: int
+    logit_rows: int
+    nodes: int
 
 
 @dataclass(frozen=True)
@@ -123,12 +128,14 @@ class Batch:
     tokens: Tensor  # -1 - seat stands for that seat's newest token
     positions: Tensor
     slots: Tensor  # page * page size + place in the page
-    parents: Tensor  # a tree node's parent row
+    recalls: Tensor  # the slot of the row's parent, or of the position before
     faults: Tensor  # zeros; kernels set a row's to 1
     narrow_tiles: Tensor
     wide_tiles: Tensor
-    picks: Tensor  # for each draw, its row
-    draws: Tensor  # (seat, position of the token to draw, target)
+    parents: Tensor  # for each node, its parent's number in their tree; -1 is the root
+    picks: Tensor  # for each logit row, its row
+    picked_slots: Tensor  # and that row's slot
+    draws: Tensor  # (logit row, seat, position of the token to draw, target); nodes have none
     spans: list[Span] | None  # None under a graph, which may depend on nothing but the shape
 
     @staticmethod
@@ -156,12 +163,14 @@ class Picks(NamedTuple):
 
 
 def _fields(shape: Shape) -> dict[str, tuple[int, ...]]:
-    by_row = dict.fromkeys(("tokens", "positions", "slots", "parents", "faults"), (shape.rows,))
+    by_row = dict.fromkeys(("tokens", "positions", "slots", "recalls", "faults"), (shape.rows,))
     return by_row | {
         "narrow_tiles": (shape.narrow_tiles, TILE_WORDS),
         "wide_tiles": (shape.wide_tiles, TILE_WORDS),
-        "picks": (shape.draws,),
-        "draws": (shape.draws, 3),
+        "parents": (shape.nodes or 1,),  # a kernel needs an address, even one that it never reads
+        "picks": (shape.logit_rows,),
+        "picked_slots": (shape.logit_rows,),
+        "draws": (shape.logit_rows, DRAW_WORDS),
     }
 
 

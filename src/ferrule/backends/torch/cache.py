@@ -1,4 +1,4 @@
-"""The KV pool on the device, and what attention needs beside it."""
+"""The KV pool and the kept states on the device, and what attention needs beside it."""
 
 from typing import NamedTuple
 
@@ -23,21 +23,45 @@ class Layer(NamedTuple):
     weights: Tensor  # [plan.split_slots]: their log sums
 
 
+def scratch_slot(plan: Plan) -> int:
+    """Where padding rows write: the first slot past the plan's pages."""
+    return plan.pages * plan.kv.page_size
+
+
+def zero_slot(plan: Plan) -> int:
+    """Its state is the zeros that position 0 recalls."""
+    return scratch_slot(plan) + 1
+
+
+def allocate_states(plan: Plan, place: torch.device) -> Tensor:
+    states = torch.empty(zero_slot(plan) + 1, plan.state_width, dtype=torch.bfloat16, device=place)
+    states[-1] = 0
+    return states
+
+
 class Cache:
     """A page holds all its layers. One page past the plan's is scratch, for padding rows."""
 
     def __init__(self, plan: Plan, pages: Tensor, tiling: Tiling, value_dim: int) -> None:
         kv, place = plan.kv, pages.device
-        self._kv, self._value_dim, self._slots = kv, value_dim, kv.heads * kv.page_size
-        size = (plan.pages + 1, kv.layers, self._slots * (kv.key_dim + kv.value_dim))
+        self._kv, self._value_dim, slots = kv, value_dim, kv.heads * kv.page_size
+        size = (plan.pages + 1, kv.layers, slots * (kv.key_dim + kv.value_dim))
         self.pool = torch.empty(size, dtype=ELEMENTS[kv.element], device=place)
+        front, back = self.pool.tensor_split([slots * kv.key_dim], dim=2)
+        by_slot = (*size[:2], kv.heads, kv.page_size)
+        self._keys = front.view(*by_slot, kv.key_dim)
+        self._values = back.view(*by_slot, kv.value_dim)
         partials = torch.empty(plan.split_slots, value_dim, device=place)
         self._shared = (pages, tiling, partials, torch.empty(plan.split_slots, device=place))
 
     def layer(self, index: int) -> Layer:
-        kv = self._kv
-        front, back = self.pool[:, index].tensor_split([self._slots * kv.key_dim], dim=1)
-        size = (len(front), kv.heads, kv.page_size, -1)
-        keys = front.view(size)
-        values = back.view(size) if kv.value_dim else keys[..., : self._value_dim]
+        keys, values = self._keys[:, index], self._values[:, index]
+        if not self._kv.value_dim:
+            values = keys[..., : self._value_dim]
         return Layer(keys, values, *self._shared)
+
+    def copy(self, slots: Tensor) -> None:
+        """Copies the KV of the slots `slots[0]` to `slots[1]`, in every layer."""
+        pages, places = slots // self._kv.page_size, slots % self._kv.page_size
+        for pool in (self._keys, self._values):
+            pool[pages[1], :, :, places[1]] = pool[pages[0], :, :, places[0]]

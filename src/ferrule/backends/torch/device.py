@@ -18,10 +18,15 @@ from ferrule.planning.planner import Hardware
 class Cpu:
     def __init__(self, settings: Settings) -> None:
         # Torch's threads spin between small ops, which is ruinous when they share their cores.
-        torch.set_num_threads(settings.cpu_threads or 1)
+        self._threads = settings.cpu_threads or 1
+        self.enter_thread()
         self.place = torch.device("cpu")
         self.name = "cpu"
         self.hardware = Hardware(free_memory_bytes(), executor="torch")
+
+    def enter_thread(self) -> None:
+        """Sets what torch keeps for each thread."""
+        torch.set_num_threads(self._threads)
 
     def upload(self, to: Tensor, words: NDArray[np.int32]) -> None:
         """Fills the front of `to`, without waiting. The caller may change `words` at once."""
@@ -39,6 +44,9 @@ class Cpu:
         """Waits for the last mark."""
         return float(last - first)
 
+    def wait(self) -> None:
+        """Waits for the work queued so far."""
+
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """A function that does the work again, on the same memory."""
         return work
@@ -55,13 +63,16 @@ class Gpu(Cpu):
         if index >= count:
             raise StartError(f"--base-gpu-id {index} names no GPU; use 0 to {count - 1}.")
         self.place = torch.device("cuda", index)
-        torch.cuda.set_device(self.place)
+        self.enter_thread()
         self.name = torch.cuda.get_device_name()
         if not torch.version.hip and torch.cuda.get_device_capability() < (8, 0):
             raise StartError(f"The {self.name} is older than Ampere (sm_80); use --device cpu.")
         free_bytes, _ = torch.cuda.mem_get_info()
         self.hardware = Hardware(free_bytes, executor="torch", on_gpu=True)
         self._graph_pool = torch.cuda.graph_pool_handle()
+
+    def enter_thread(self) -> None:
+        torch.cuda.set_device(self.place)
 
     # Torch caches pinned blocks, and hands one out again only after its copies have run.
     def upload(self, to: Tensor, words: NDArray[np.int32]) -> None:
@@ -81,6 +92,9 @@ class Gpu(Cpu):
     def seconds(self, first: Any, last: Any) -> float:
         last.synchronize()  # A device fault is raised here, and ends the worker.
         return float(first.elapsed_time(last)) / 1000
+
+    def wait(self) -> None:
+        self.mark().synchronize()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         work()  # Kernels compile and load outside the capture.

@@ -1,8 +1,8 @@
 """Runs steps on a torch device. A step's calls are the same, whether eager or in a graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import islice
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.backends.executor import NOT_FINITE, Masks
 from ferrule.backends.torch.batch import (
+    DRAW_WORDS,
     FAULT,
     NAMED_SCORES,
     SCORE_WIDTH,
@@ -24,18 +24,19 @@ from ferrule.backends.torch.batch import (
     Tiling,
     batch_words,
 )
-from ferrule.backends.torch.cache import Cache
+from ferrule.backends.torch.cache import Cache, allocate_states
 from ferrule.backends.torch.device import Device
 from ferrule.backends.torch.flashinfer import use_flashinfer
-from ferrule.backends.torch.lowering import Lowering, check_ops
-from ferrule.backends.torch.seats import Layout, Seats
+from ferrule.backends.torch.lowering import Lowering, Stacks, check_ops
+from ferrule.backends.torch.seats import Layout, Seats, step_rows
 from ferrule.backends.torch.toolkit import choose_toolkit
 from ferrule.core.errors import StartError
+from ferrule.core.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Masks
 from ferrule.core.plan import KV_ELEMENT_BYTES, Plan
 from ferrule.core.program import Program
 from ferrule.core.request import Logprobs
 from ferrule.core.settings import Settings
-from ferrule.core.step import Outcome, Result, Score, Step
+from ferrule.core.step import FLOOR_LOGPROB, Outcome, Result, Score, Step
 from ferrule.planning.gpu import PATCHES
 from ferrule.weights.checkpoint import Checkpoint
 
@@ -47,9 +48,11 @@ def start(
     settings: Settings,
     device: Device,
     heartbeat: NDArray[np.uint64],
+    target: "TorchExecutor | None" = None,
 ) -> "TorchExecutor":
+    """A draft uses the kept states of its `target`, and the matrices that they have in common."""
     try:
-        return TorchExecutor(program, checkpoint, plan, settings, device, heartbeat)
+        return TorchExecutor(program, checkpoint, plan, settings, device, heartbeat, target)
     except torch.OutOfMemoryError:
         raise StartError(
             f"The {device.name} ran out of memory during the start; "
@@ -58,6 +61,8 @@ def start(
 
 
 class TorchExecutor:
+    waits = False
+
     def __init__(
         self,
         program: Program,
@@ -66,6 +71,7 @@ class TorchExecutor:
         settings: Settings,
         device: Device,
         heartbeat: NDArray[np.uint64],
+        target: "TorchExecutor | None",
     ) -> None:
         check_ops(program)
         self.plan, self._device, self._heartbeat = plan, device, heartbeat
@@ -78,30 +84,39 @@ class TorchExecutor:
         self._seats = Seats(plan, self.state, tiling)
         if kit.attention_backend == "flashinfer":
             use_flashinfer(kit, program, plan.kv, self._seats.pages, device.place)
-        lowering = Lowering(program, checkpoint, plan, kit, self.state, self.cache)
+        self._states: Tensor = target._states if target else allocate_states(plan, device.place)
+        memory = self.state, self.cache, self._states, target._weights if target else {}
+        lowering = Lowering(program, checkpoint, plan, kit, *memory)
         self._calls, self._kit = lowering.lower(heartbeat), kit
+        self._weights: Stacks = lowering.weights
         self._logits = lowering.read(program.logits)
 
         def shape(rows: int) -> Shape:  # enough for any step of so many rows, all in narrow tiles
             tiles = rows * -(-tiling.group // tiling.narrow)
-            return Shape(rows, rows, tiles, 0, min(rows, plan.logit_rows))
+            return Shape(rows, rows, tiles, 0, min(rows, plan.logit_rows), rows)
 
         words = partial(torch.zeros, dtype=torch.int32, device=device.place)
-        self._inputs = words(batch_words(shape(plan.step_rows)) + 16 + 3 * PATCHES)
+        largest = shape(plan.step_rows)._replace(nodes=self._seats.most_nodes)
+        self._inputs = words(batch_words(largest) + 16 + 3 * PATCHES)
         self._masks = words(plan.logit_rows, -(-plan.vocab.config_size // 32))
         self._mask_rows, self._tokens = words(plan.logit_rows), words(plan.logit_rows)
         self._scores = torch.zeros(plan.logit_rows, SCORE_WIDTH, device=device.place)
         self._warm_up()
         self._graphs = {shape(rows): self._capture(shape(rows)) for rows in plan.graph_rows}
-        self._running: tuple[Step, Layout, Batch, list[Any]] | None = None
+        self._running: tuple[Layout, Batch, list[Any]] | None = None
+        self._sampled: tuple[Layout, Tensor] | None = None  # and its rows' faults, on the host
         graphs = f"graphs up to {plan.graph_rows[-1]} rows" if self._graphs else "no graphs"
         self.description = f"{device.name}, torch, {kit.attention_backend} attention, {graphs}"
+
+    def enter_thread(self) -> None:
+        self._device.enter_thread()
 
     def forward(self, step: Step) -> None:
         if self._running:
             raise ValueError("the last step has not been sampled")
-        rows = sum(run.rows for run in step.runs)
-        bucket = next((shape for shape in self._graphs if shape.rows >= rows), None)
+        rows, bucket = step_rows(step.runs), None
+        if all(run.rows for run in step.runs):  # A graph has no room for a tree's earlier nodes.
+            bucket = next((shape for shape in self._graphs if shape.rows >= rows), None)
         layout = self._seats.lay_out(step, bucket)
         began = self._device.mark()
         self._send(layout)
@@ -113,27 +128,64 @@ class TorchExecutor:
                 self._inputs, layout.shape, [*map(Span._make, layout.spans.tolist())]
             )
             self._run(batch)
-        self._running = step, layout, batch, [began, self._device.mark()]
+        self._running, self._sampled = (layout, batch, [began, self._device.mark()]), None
 
-    def sample(self, masks: Masks) -> Callable[[], Outcome]:
+    def sample(
+        self, masks: Masks, constraints: Constraints = UNCONSTRAINED
+    ) -> Callable[[], Outcome]:
         assert self._running, "no step has been started"
-        (step, layout, batch, marks), self._running = self._running, None
-        device, ends = self._device, np.cumsum([run.logit_rows for run in step.runs])
-        count = int(ends[-1])
+        (layout, batch, marks), self._running = self._running, None
+        device, runs = self._device, layout.runs
+        self._seats.note_samples(runs)
+        ends = list(accumulate(run.scored + run.sample for run in runs))
         marks.append(device.mark())
-        if masks := {index: mask for index, mask in masks.items() if step.runs[index].sample}:
-            if any(mask.shape != self._masks.shape[1:] for mask in masks.values()):
-                raise ValueError("a mask does not have one bit for each token")
-            mask_rows = np.full(count, -1, np.int32)
-            mask_rows[ends[list(masks)] - 1] = np.arange(len(masks))
-            device.upload(self._mask_rows, mask_rows)
-            device.upload(self._masks.view(-1), np.concatenate(list(masks.values())))
-        if count:
-            self._draw(batch.draws[:count], bool(masks))
-        faults, tokens = device.download(batch.faults), device.download(self._tokens[:count])
-        scores = device.download(self._scores[: count if any(layout.logprobs) else 0])
+        by_draw = {ends[index] - 1: mask for index, mask in masks.items() if runs[index].sample}
+        tokens, scores = self._draw(batch.draws[: ends[-1]], by_draw, any(layout.logprobs))
+        faults = device.download(batch.faults)
         marks.append(device.mark())
-        return partial(self._outcome, step, layout, marks, faults, tokens, scores)
+        self._sampled = layout, faults
+        return partial(self._outcome, layout, marks, faults, tokens, scores)
+
+    def follow(self, nodes: Mapping[int, int], masks: Masks) -> list[Result]:
+        if not self._sampled:
+            raise ValueError("no step has just been sampled")
+        (layout, faults), device = self._sampled, self._device
+        draws, moves = self._seats.accept(layout, nodes)
+        # The step's batch has served its purpose, so these take its place.
+        size = DRAW_WORDS * len(draws)
+        device.upload(self._inputs, np.append(np.ravel(draws), moves).astype(np.int32))
+        if moves.size:
+            slots = self._inputs[size : size + moves.size].view(2, -1)
+            self.cache.copy(slots)
+            self._states[slots[1]] = self._states[slots[0]]
+        by_draw = {draw: masks[index] for draw, index in enumerate(nodes) if index in masks}
+        words = self._inputs[:size].view(-1, DRAW_WORDS)
+        tokens, scores = self._draw(words, by_draw, any(layout.logprobs))
+        device.wait()
+        faulty, drawn, rows, results = faults.numpy(), tokens.tolist(), scores.numpy(), []
+        for at, (index, node) in enumerate(nodes.items()):
+            fault = faulty[layout.firsts[index] + layout.runs[index].rows + node]
+            own, wanted = slice(at, at + 1), layout.logprobs[index]
+            results.append(self._result(fault, drawn[own], rows[own], wanted, 0))
+        return results
+
+    def guess(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
+        assert self._running, "no step has been started"
+        (layout, _, _), self._running = self._running, None
+        logits = self._logits[: layout.logit_ends[-1]]
+        best, columns = logits.topk(min(top, logits.shape[1]))
+        lowest, peaks = logits.aminmax(dim=1, keepdim=True)
+        totals = logits.sub_(peaks).exp_().sum(1, keepdim=True)  # in place: the plan has no copy
+        logprobs = (best - peaks - totals.log()).clamp(min=FLOOR_LOGPROB)
+        logprobs = logprobs.where((peaks - lowest).isfinite(), FLOOR_LOGPROB)
+        return columns.tolist(), logprobs.tolist()
+
+    def read_states(self, pages: list[int]) -> NDArray[np.uint16]:
+        if not all(0 <= page < self.plan.pages for page in pages):
+            raise ValueError("a page is outside the pool")
+        size = self.plan.kv.page_size
+        slots = [page * size + place for page in pages for place in range(size)]
+        return self._states[slots].cpu().view(torch.uint16).numpy()
 
     def close(self) -> None:
         device = self._device
@@ -157,17 +209,29 @@ class TorchExecutor:
             call(batch)
             self._heartbeat += 1
 
-    def _draw(self, draws: Tensor, masked: bool) -> None:
-        self._kit.sample(
-            self._tokens,
-            self._scores,
-            self._logits,
-            draws,
-            self._mask_rows if masked else None,
-            self._masks,
-            self.plan.vocab.tokenizer_size,
-            self.state,
-        )
+    def _draw(self, draws: Tensor, masks: Masks, scored: bool) -> tuple[Tensor, Tensor]:
+        """Starts the draws, and the download of their tokens and scores. Masks are by draw."""
+        device, count = self._device, len(draws)
+        if masks:
+            if any(mask.shape != self._masks.shape[1:] for mask in masks.values()):
+                raise ValueError("a mask does not have one bit for each token")
+            mask_rows = np.full(count, -1, np.int32)
+            mask_rows[list(masks)] = np.arange(len(masks))
+            device.upload(self._mask_rows, mask_rows)
+            device.upload(self._masks.view(-1), np.concatenate(list(masks.values())))
+        if count:
+            self._kit.sample(
+                self._tokens,
+                self._scores,
+                self._logits,
+                draws,
+                self._mask_rows if masks else None,
+                self._masks,
+                self.plan.vocab.tokenizer_size,
+                self.state,
+            )
+        tokens, scores = self._tokens[:count], self._scores[: count if scored else 0]
+        return device.download(tokens), device.download(scores)
 
     def _blank(self, shape: Shape, spans: list[Span] | None) -> Batch:
         self._device.upload(self._inputs, self._seats.padding(shape))
@@ -175,13 +239,13 @@ class TorchExecutor:
 
     def _warm_up(self) -> None:
         """Compiles every kernel, FlashInfer's too, on a batch that is all padding."""
-        shape = Shape(rows=1, short_rows=1, narrow_tiles=1, wide_tiles=1, draws=1)
+        shape = Shape(rows=1, short_rows=1, narrow_tiles=1, wide_tiles=1, logit_rows=1, nodes=0)
         batch = self._blank(shape, [Span(seat=0, first=0, rows=1, plain=1, start=0)])
         self._run(batch)
-        for masked in (False, True):
-            self._draw(batch.draws, masked)
+        for masks in ({}, {0: np.zeros(self._masks.shape[1], np.int32)}):
+            self._draw(batch.draws, masks, scored=False)
         if self._device.hardware.on_gpu:  # Products have other tiles for many rows.
-            largest = shape._replace(rows=self.plan.step_rows, draws=self.plan.logit_rows)
+            largest = shape._replace(rows=self.plan.step_rows, logit_rows=self.plan.logit_rows)
             self._run(self._blank(largest, []))
 
     def _capture(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:
@@ -189,30 +253,32 @@ class TorchExecutor:
         return batch, self._device.capture(partial(self._run, batch))
 
     def _outcome(
-        self,
-        step: Step,
-        layout: Layout,
-        marks: list[Any],
-        faults: Tensor,
-        tokens: Tensor,
-        scores: Tensor,
+        self, layout: Layout, marks: list[Any], faults: Tensor, tokens: Tensor, scores: Tensor
     ) -> Outcome:
         # Any wait for the masks, between the two phases, is no work of the device.
         seconds = self._device.seconds(*marks[2:]) + self._device.seconds(*marks[:2])
         self._heartbeat += 1
-        faulty, drawn, rows = faults.numpy(), iter(tokens.tolist()), scores.numpy()
-        any_faulty, results, at = faulty.any(), [], 0
-        for run, first, wanted in zip(step.runs, layout.firsts, layout.logprobs, strict=True):
-            own = list(islice(drawn, run.logit_rows))
-            if FAULT in own or (any_faulty and faulty[first : first + run.rows].any()):
-                results.append(Result(fault=NOT_FINITE))
-            else:
-                read = (
-                    [self._score(row, wanted) for row in rows[at : at + len(own)]] if wanted else []
-                )
-                results.append(Result(own[run.scored :], read[run.scored :], read[: run.scored]))
-            at += len(own)
+        faulty, drawn, rows = faults.numpy(), tokens.tolist(), scores.numpy()
+        any_faulty, results, own = faulty.any(), [], slice(0)
+        for run, first, wanted in zip(layout.runs, layout.firsts, layout.logprobs, strict=True):
+            own = slice(own.stop, own.stop + run.scored + run.sample)
+            fault = bool(any_faulty and faulty[first : first + run.rows].any())
+            results.append(self._result(fault, drawn[own], rows[own], wanted, run.scored))
         return Outcome(results, seconds)
+
+    def _result(
+        self,
+        fault: bool,
+        tokens: list[int],
+        scores: NDArray[np.float32],
+        wanted: Logprobs | None,
+        scored: int,
+    ) -> Result:
+        """From a run's draws, of which the first `scored` are for its prompt."""
+        if fault or FAULT in tokens:
+            return Result(fault=NOT_FINITE)
+        read = [self._score(row, wanted) for row in scores] if wanted else []
+        return Result(tokens[scored:], read[scored:], read[:scored])
 
     def _score(self, row: NDArray[np.float32], wanted: Logprobs) -> Score:
         top = min(wanted.top, self.plan.vocab.config_size)

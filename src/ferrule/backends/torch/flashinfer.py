@@ -1,4 +1,4 @@
-"""Attention by FlashInfer, for the steps that run without a graph.
+"""Attention by FlashInfer, for causal steps that run without a graph.
 
 Its wrappers fix the number of sequences in a graph, while our graphs fix only the rows.
 """
@@ -60,10 +60,17 @@ class FlashInfer:
     otherwise: Kernel
 
     def __call__(
-        self, out: Tensor, q: Tensor, scale: float, window: int, layer: Layer, batch: Batch
+        self,
+        out: Tensor,
+        q: Tensor,
+        scale: float,
+        window: int,
+        skips_first: bool,
+        layer: Layer,
+        batch: Batch,
     ) -> None:
-        if not batch.spans or any(span.plain < span.rows for span in batch.spans):
-            self.otherwise(out, q, scale, window, layer, batch)
+        if not batch.spans or batch.shape.nodes or skips_first:
+            self.otherwise(out, q, scale, window, skips_first, layer, batch)
             return
         planned = self.planned[scale, window]
         if planned.batch is not batch:

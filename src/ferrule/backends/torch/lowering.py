@@ -17,6 +17,7 @@ from ferrule.backends.torch.weights import Stack, upload
 from ferrule.core.errors import StartError
 from ferrule.core.plan import Plan
 from ferrule.core.program import (
+    Add,
     Angles,
     Attention,
     Embed,
@@ -24,10 +25,12 @@ from ferrule.core.program import (
     ExpertWeights,
     HeadLinear,
     HeadWeights,
+    Keep,
     Linear,
     Norm,
     Op,
     Program,
+    Recall,
     Select,
     Value,
     Vector,
@@ -38,6 +41,7 @@ from ferrule.planning.gpu import widest_input
 from ferrule.weights.checkpoint import Checkpoint
 
 Call = Callable[[Batch], None]
+Stacks = dict[Weight | ExpertWeights | HeadWeights, Stack]
 
 
 class Lowering:
@@ -54,16 +58,22 @@ class Lowering:
         kit: Toolkit,
         state: State,
         cache: Cache,
+        states: Tensor,
+        lent: Stacks,  # for a draft, the target's weights
     ) -> None:
         self.program, self.checkpoint, self.plan = program, checkpoint, plan
-        self.kit, self.state, self.cache = kit, state, cache
+        self.kit, self.state, self.cache, self.states = kit, state, cache, states
         self.place, self.dtype = state.words.device, ELEMENTS[program.dtype]
         self._memory: dict[tuple[int, torch.dtype], Tensor] = {}
         self._current: dict[int, Tensor] = {}
-        self._weights: dict[Weight | ExpertWeights | HeadWeights, Stack] = {}
+        self.weights: Stacks = {
+            w: lent[w.original] for w in program.weights if isinstance(w, Weight) and w.original
+        }
         self._picks: dict[tuple[int, int], Picks] = {}
         gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
         self._scratch = self._empty(plan.step_rows * max(gated, default=0), self.dtype)
+        # Torch's gathers and scatters cannot convert, so states pass through here.
+        self.staged = states.new_empty(plan.step_rows, plan.state_width)
         self.deepgemm: DeepGemm | None = None
 
     def lower(self, heartbeat: NDArray[np.uint64]) -> list[Call]:
@@ -97,15 +107,15 @@ class Lowering:
         return self._picks[top_k, experts]
 
     def weight(self, weight: Weight | ExpertWeights | HeadWeights) -> Stack:
-        if weight not in self._weights:
+        if weight not in self.weights:
             if isinstance(weight, Weight):
                 dtype = torch.float32 if weight.role == "router" else self.dtype
                 stack = upload([self.checkpoint.matrix(weight)], 1, dtype, self.place)
             else:
                 matrices = self.checkpoint.matrices(weight)
                 stack = upload(matrices, weight.count, self.dtype, self.place)
-            self._weights[weight] = stack
-        return self._weights[weight]
+            self.weights[weight] = stack
+        return self.weights[weight]
 
     def vector(self, vector: Vector) -> Tensor:
         return torch.tensor(self.checkpoint.vector(vector), device=self.place)
@@ -150,7 +160,7 @@ def _norm(low: Lowering, op: Norm) -> Call:
 
 def _linear(low: Lowering, op: Linear) -> Call:
     x, weight, kit = low.read(op.x), low.weight(op.weight), low.kit
-    on_draws = low.program.buffers[op.out.buffer].logit_rows
+    on_logits = low.program.buffers[op.out.buffer].logit_rows
     logits = op.out == low.program.logits or op.weight.role == "router"
     out = low.write(op.out, torch.float32 if logits else None)
     wide = low.scratch(op.weight.rows if op.gate else 0)
@@ -158,7 +168,7 @@ def _linear(low: Lowering, op: Linear) -> Call:
         return lambda batch: run(batch.shape.rows)
 
     def call(batch: Batch) -> None:
-        if n := batch.shape.draws if on_draws else batch.shape.rows:
+        if n := batch.shape.logit_rows if on_logits else batch.shape.rows:
             kit.linear(out[:n], x[:n], weight, op.scale, op.gate, wide[:n])
 
     return call
@@ -206,7 +216,7 @@ def _attention(low: Lowering, op: Attention) -> Call:
     def call(batch: Batch) -> None:
         n = batch.shape.rows
         kit.rotate_and_store(q[:n], k[:n], v[:n], angles[:n], op.interleaved, layer, batch)
-        kit.attend(out[:n], q[:n], op.scale, op.window, layer, batch)
+        kit.attend(out[:n], q[:n], op.scale, op.window, op.skips_first, layer, batch)
 
     return call
 
@@ -216,7 +226,42 @@ def _select(low: Lowering, op: Select) -> Call:
     out = low.write(op.out, x.dtype)
 
     def call(batch: Batch) -> None:
-        torch.index_select(x, 0, batch.picks, out=out[: batch.shape.draws])
+        torch.index_select(x, 0, batch.picks, out=out[: batch.shape.logit_rows])
+
+    return call
+
+
+def _add(low: Lowering, op: Add) -> Call:
+    x, add = low.read(op.x), low.read(op.add) if op.add else None
+    out = low.write(op.out, x.dtype if op.out.buffer == op.x.buffer else None)
+
+    def call(batch: Batch) -> None:
+        n = batch.shape.rows
+        if add is None:
+            out[:n].copy_(x[:n])
+        else:
+            torch.add(x[:n], add[:n], alpha=op.scale, out=out[:n])
+
+    return call
+
+
+def _keep(low: Lowering, op: Keep) -> Call:
+    x, states, staged = low.read(op.out), low.states, low.staged
+    on_logits = low.program.buffers[op.out.buffer].logit_rows
+
+    def call(batch: Batch) -> None:
+        slots = batch.picked_slots if on_logits else batch.slots
+        states.index_put_((slots,), staged[: len(slots)].copy_(x[: len(slots)]))
+
+    return call
+
+
+def _recall(low: Lowering, op: Recall) -> Call:
+    out, states, staged = low.write(op.out, torch.float32), low.states, low.staged
+
+    def call(batch: Batch) -> None:
+        n = batch.shape.rows
+        out[:n].copy_(torch.index_select(states, 0, batch.recalls, out=staged[:n]))
 
     return call
 
@@ -234,6 +279,9 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     Experts: _experts,
     Attention: _attention,
     Select: _select,
+    Add: _add,
+    Keep: _keep,
+    Recall: _recall,
 }
 
 

@@ -15,6 +15,7 @@ from ferrule.backends.torch.batch import (
     FAULT,
     LARGEST_RANK,
     NAMED_SCORES,
+    NO_LIMIT,
     SAMPLE,
     STOP_BIT,
     TOP_IDS,
@@ -187,38 +188,43 @@ def _rotated(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     return torch.cat([kept, pairs.flatten(-2)], dim=-1)
 
 
-def attend(out: Tensor, q: Tensor, scale: float, window: int, layer: Layer, batch: Batch) -> None:
+def attend(
+    out: Tensor, q: Tensor, scale: float, window: int, skips_first: bool, layer: Layer, batch: Batch
+) -> None:
     """`out` and `q` are [row, head, dim]. Unlike Triton's kernel, a graph cannot capture this."""
     assert batch.spans is not None
     for span in batch.spans:
-        length = span.start + span.rows
+        length = span.start + span.earlier + span.rows
         pages = layer.pages[span.seat, : -(-length // layer.keys.shape[2])]
         keys, values = (
             _loaded(pool[pages].transpose(0, 1).flatten(1, 2)[None, :, :length])
             for pool in (layer.keys, layer.values)
         )
+        # A weight of 0 would not hide a NaN from the rows that do not see its slot.
+        unsound = ~(keys.sum((0, 1, 3)) + values.sum((0, 1, 3))).isfinite()
+        keys[:, :, unsound] = values[:, :, unsound] = 0
         for rows in torch.split(torch.arange(span.rows), MOST_SCORES // (length * q.shape[1]) or 1):
             here = slice(span.first + int(rows[0]), span.first + int(rows[-1]) + 1)
-            visible = _visible(span, rows.to(q.device), window, batch)
+            visible = _visible(span, rows.to(q.device), window, skips_first, batch)
             queries = q[here].transpose(0, 1)[None].double()
             attended = functional.scaled_dot_product_attention(
                 queries, keys, values, visible, scale=scale, enable_gqa=True
             )
+            attended[:, :, visible[:, unsound].any(1)] = math.nan
             out[here] = attended[0].transpose(0, 1)
 
 
-def _visible(span: Span, rows: Tensor, window: int, batch: Batch) -> Tensor:
+def _visible(span: Span, rows: Tensor, window: int, skips_first: bool, batch: Batch) -> Tensor:
     """For some rows of the span, which of its sequence's keys they see."""
-    indexes = torch.arange(span.start + span.rows, device=rows.device)
-    visible = indexes <= span.start + rows.clamp(max=span.plain - 1)[:, None]
-    ancestors = rows
-    for _ in range(span.rows - span.plain):
-        visible |= indexes == span.start + ancestors[:, None]
-        parents = batch.parents[span.first + ancestors] - span.first
-        ancestors = torch.where(ancestors >= span.plain, parents, ancestors)
-    if window:
-        own = batch.positions[span.first : span.first + span.rows]
-        visible &= torch.cat([indexes[: span.start], own]) > own[rows, None] - window
+    indexes = torch.arange(span.start + span.earlier + span.rows, device=rows.device)
+    own = batch.positions[span.first + rows, None]
+    oldest = own.clamp(max=int(skips_first)).maximum(own - (window or NO_LIMIT) + 1)
+    visible = (oldest <= indexes) & (indexes <= own) & (indexes < span.start + span.plain)
+    nodes = rows[:, None] - span.plain + span.earlier
+    while (nodes >= 0).any():
+        visible |= (nodes >= 0) & (oldest <= own) & (indexes == span.start + span.plain + nodes)
+        parents = batch.parents[span.tree + nodes.clamp(min=0)]
+        nodes, own = torch.where(nodes >= 0, parents, -1), own - 1
     return visible
 
 
@@ -234,10 +240,11 @@ def sample(
 ) -> None:
     """Fills a token and a row of scores for each draw, and tells a sampled token to its seat.
 
-    A draw's mask is `masks[mask_rows[draw]]`, unless that index is negative. Logits may change.
+    A draw's mask is `masks[mask_rows[draw]]`, unless that index is negative. Its logits may
+    change.
     """
-    for index, (seat, position, target) in enumerate(draws.tolist()):
-        rules, row = state.words[seat, : len(Rule)].clone(), logits[index]
+    for index, (logit_row, seat, position, target) in enumerate(draws.tolist()):
+        rules, row = state.words[seat, : len(Rule)].clone(), logits[logit_row]
         integers, floats = rules.tolist(), rules.view(torch.float32).tolist()
         sound = bool(row.isfinite().all())
         if sound and target == SAMPLE:

@@ -21,7 +21,9 @@ TILE = tl.constexpr(TILE_WORDS)
 NOTHING = tl.constexpr(-math.inf)
 
 
-def attend(out: Tensor, q: Tensor, scale: float, window: int, layer: Layer, batch: Batch) -> None:
+def attend(
+    out: Tensor, q: Tensor, scale: float, window: int, skips_first: bool, layer: Layer, batch: Batch
+) -> None:
     (_, heads, key_dim), value_dim = q.shape, out.shape[2]
     tiling, shape, keys = layer.tiling, batch.shape, layer.keys
     key_bytes = key_dim * q.element_size()
@@ -36,7 +38,8 @@ def attend(out: Tensor, q: Tensor, scale: float, window: int, layer: Layer, batc
         _attend[len(tiles), keys.shape[1], splits](
             out, layer.partials, layer.weights, q, keys, layer.values, layer.pages, tiles,
             batch.positions, batch.parents, out.stride(0), q.stride(0), layer.pages.stride(0),
-            keys.stride(0), scale * math.log2(math.e), window or NO_LIMIT, splits, least_span,
+            keys.stride(0), scale * math.log2(math.e), window or NO_LIMIT, int(skips_first),
+            splits, least_span,
             HEADS=heads, GROUP=tiling.group, PAGE=keys.shape[2], KEY_DIM=key_dim, MAIN=main,
             TAIL=tail, VALUE_DIM=value_dim, VALUE_STRIDE=layer.values.stride(2),
             VALUE_BLOCK=value_block, LANES=lanes,
@@ -99,10 +102,10 @@ def _fold(
     return new_peak, total * fading + tl.sum(weights, 1), attended
 
 
-@triton.jit(do_not_specialize=["window", "splits", "least_span"])
+@triton.jit(do_not_specialize=["window", "skipped", "splits", "least_span"])
 def _attend(
     out, partials, weights, queries, keys, values, pages, tiles, positions, parents,
-    out_stride, q_stride, pages_stride, page_stride, scale, window, splits, least_span,
+    out_stride, q_stride, pages_stride, page_stride, scale, window, skipped, splits, least_span,
     HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
     KEY_DIM: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
     VALUE_DIM: tl.constexpr, VALUE_STRIDE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
@@ -112,7 +115,8 @@ def _attend(
     tile = tiles + (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE
     kv_head, split = tl.program_id(1), tl.program_id(2)
     seat, first, rows = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    plain, start, first_lane = tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
+    plain, start, earlier = tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
+    tree, first_lane = tl.load(tile + 6), tl.load(tile + 7)
     if rows == 0:
         return
     pages += seat.to(tl.int64) * pages_stride
@@ -127,9 +131,12 @@ def _attend(
     q = _columns(q_starts, used, 0, MAIN, KEY_DIM)
     q_tail = _columns(q_starts, used, MAIN, TAIL, KEY_DIM) if TAIL else q
 
-    oldest = tl.load(positions + row) - window + 1
-    newest = start + tl.minimum(own, plain - 1)
-    begin, end = tl.maximum(tl.min(oldest), 0) // KEYS * KEYS, tl.max(newest) + 1
+    position = tl.load(positions + row)
+    oldest = tl.maximum(position - window + 1, tl.minimum(position, skipped))
+    shared = (start + plain) // KEYS * KEYS  # the blocks that are the same for every node
+    newest = tl.where(own < plain, position, shared - 1)
+    lowest = tl.min(oldest)
+    begin, end = lowest // KEYS * KEYS, tl.max(newest) + 1
     span = tl.maximum(tl.cdiv(end - begin, splits * KEYS) * KEYS, least_span)
     begin += split * span
     end = tl.minimum(end, begin + span)
@@ -142,25 +149,28 @@ def _attend(
         visible = (indexes[None, :] <= newest[:, None]) & (indexes[None, :] >= oldest[:, None])
         peak, total, attended = _fold(
             peak, total, attended, q, q_tail, keys, values, pages, page_stride, indexes,
-            indexes < end, visible, scale,
+            (indexes >= lowest) & (indexes < end), visible, scale,
             PAGE, KEY_DIM, MAIN, TAIL, VALUE_DIM, VALUE_STRIDE, VALUE_BLOCK,
         )  # fmt: skip
 
-    # A tree's node also sees itself and its ancestors. The first part takes those keys.
-    for block in tl.range(plain, tl.where(split == 0, tl.max(own) + 1, 0), KEYS, num_stages=1):
-        nodes = block + tl.arange(0, KEYS)
-        related = tl.zeros((LANES, KEYS), tl.int32)
-        ancestor = own
-        while tl.max(ancestor) >= block:
-            related |= (ancestor[:, None] == nodes[None, :]).to(tl.int32)
-            parent = tl.load(parents + first + ancestor, ancestor >= block, 0) - first
-            ancestor = tl.where(ancestor >= block, tl.minimum(parent, ancestor - 1), -1)
-        recent = tl.load(positions + first + nodes, nodes < rows, 0)[None, :] >= oldest[:, None]
-        peak, total, attended = _fold(
-            peak, total, attended, q, q_tail, keys, values, pages, page_stride, start + nodes,
-            nodes < rows, (related != 0) & recent, scale,
-            PAGE, KEY_DIM, MAIN, TAIL, VALUE_DIM, VALUE_STRIDE, VALUE_BLOCK,
-        )  # fmt: skip
+    # Each node folds its last blocks alone, with its ancestors gathered to their positions. So it
+    # sums as a plain row would, and no other row meets its NaNs. The parts share out the nodes.
+    for turn in range(tl.maximum(tl.min(own), plain) + split, tl.max(own) + 1, splits):
+        last, mine = tl.load(positions + first + turn), own == turn
+        for block in tl.range(shared, last + 1, KEYS, num_stages=1):
+            places = block + tl.arange(0, KEYS)
+            indexes, node, place = places, turn - plain + earlier, last
+            while node >= 0:
+                indexes = tl.where(places == place, start + plain + node, indexes)
+                node, place = tl.load(parents + tree + node), place - 1
+            live = (places >= lowest) & (places <= last)
+            new_peak, new_total, new_attended = _fold(
+                peak, total, attended, q, q_tail, keys, values, pages, page_stride, indexes,
+                live, live[None, :] & (places[None, :] >= oldest[:, None]), scale,
+                PAGE, KEY_DIM, MAIN, TAIL, VALUE_DIM, VALUE_STRIDE, VALUE_BLOCK,
+            )  # fmt: skip
+            peak, total = tl.where(mine, new_peak, peak), tl.where(mine, new_total, total)
+            attended = tl.where(mine[:, None], new_attended, attended)
 
     dims = tl.arange(0, VALUE_BLOCK)[None, :]
     stored = used[:, None] & (dims < VALUE_DIM)

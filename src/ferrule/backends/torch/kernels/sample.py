@@ -26,7 +26,7 @@ NAMED_SCORES, SCORE_WIDTH = tl.constexpr(batch.NAMED_SCORES), tl.constexpr(batch
 SAMPLE, FAULT = tl.constexpr(batch.SAMPLE), tl.constexpr(batch.FAULT)
 STOP_BIT, NO_LIMIT = tl.constexpr(batch.STOP_BIT), tl.constexpr(batch.NO_LIMIT)
 LARGEST, LEAST_LOGPROB = tl.constexpr(LARGEST_LOGIT), tl.constexpr(FLOOR_LOGPROB)
-INFINITY = tl.constexpr(math.inf)
+DRAW_WORDS, INFINITY = tl.constexpr(batch.DRAW_WORDS), tl.constexpr(math.inf)
 
 
 def sample(
@@ -142,9 +142,10 @@ def _sample(
     logits_stride, state_stride, sampled_vocab, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     draw = tl.program_id(0).to(tl.int64)
-    row = logits + draw * logits_stride
-    seat = tl.load(draws + 3 * draw).to(tl.int64) * state_stride
-    position, target = tl.load(draws + 3 * draw + 1), tl.load(draws + 3 * draw + 2)
+    words = draws + draw * DRAW_WORDS
+    row = logits + tl.load(words).to(tl.int64) * logits_stride
+    seat = tl.load(words + 1).to(tl.int64) * state_stride
+    position, target = tl.load(words + 2), tl.load(words + 3)
     rules, counts, sampling = state + seat, counts + seat, target == SAMPLE
     adjusted = sampling & (tl.load(rules + ADJUSTED) != 0)
     mask_row = tl.load(mask_rows + draw) if mask_rows is not None else tl.full((), -1, tl.int32)
