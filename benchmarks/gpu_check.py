@@ -80,8 +80,8 @@ def time_load(driver, sequences, prompt_tokens, new_tokens, sampling):
     executor, ends, busy = driver.executor, [], []
     sample = executor.sample
 
-    def timed(masks):
-        wait = sample(masks)
+    def timed(*masks):
+        wait = sample(*masks)
 
         def outcome():
             got = wait()

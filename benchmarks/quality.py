@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from ferrule.backends.load import load_executor
+from ferrule.backends.load import load_runner
 from ferrule.core.files import read_text
 from ferrule.core.request import Logprobs, Request
 from ferrule.core.settings import settings_from
@@ -50,7 +50,7 @@ def main():
     print(f"{'weights':8}{'MB':>8}{'perplexity':>12}{'mean KL':>10}{'same top':>10}")
     for name in ["auto", *args.quantizations]:
         settings = settings_from({"model_path": args.model, "quantization": name})
-        executor = load_executor(settings, folder, None, np.zeros(1, np.uint64))
+        executor = load_runner(settings, folder, None, np.zeros(1, np.uint64))
         found = np.vstack([logprobs(executor, chunk.tolist()) for chunk in chunks])
         size = weight_bytes(executor.program, executor.scheme)
         executor.close()

@@ -31,6 +31,7 @@ using Values = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Floats = Values<float>;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Mask = Values<int32_t>;
+using StatePool = nb::ndarray<uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Counter = nb::ndarray<uint64_t, nb::shape<1>, nb::device::cpu>;
 
 // The threads and the weights' memory. One call uses them at a time.
@@ -156,16 +157,46 @@ nb::object to_python(const Draw& draw) {
   return nb::make_tuple(score.logprob, top, named);
 }
 
+// For each: None after a fault, else its tokens, their scores, and the prompt's scores.
+nb::list to_python(const std::vector<Seats::Result>& results) {
+  nb::list out;
+  for (const auto& [fault, scored, count, sampled] : results) {
+    if (fault) {
+      out.append(nb::none());
+      continue;
+    }
+    nb::list tokens, scores, prompt_scores;
+    for (int i = 0; i < count; ++i) prompt_scores.append(to_python(scored[i]));
+    if (sampled) tokens.append(sampled->token);
+    if (sampled && sampled->score) scores.append(to_python(*sampled));
+    out.append(nb::make_tuple(tokens, scores, prompt_scores));
+  }
+  return out;
+}
+
+template <class Call>
+decltype(auto) without_gil(const Call& call) {
+  nb::gil_scoped_release release;
+  return call();
+}
+
 struct PyMachine : Holdings {
   PyMachine(std::shared_ptr<Device> owner, const std::string& kernels, const Limits& limits,
-            const Cache& shape, const Buffer& logits, int sampled_vocab, const Counter& heartbeat)
+            const Cache& shape, const Buffer& logits, int sampled_vocab, const Counter& heartbeat,
+            std::optional<int> vocab)
       : device(std::move(owner)),
         machine(kernels_named(kernels), device->pool, limits, shape,
-                rows(logits, limits.logit_rows), sampled_vocab, hold(heartbeat).data()) {}
+                rows(logits, limits.logit_rows), vocab.value_or(logits.shape(1)), sampled_vocab,
+                hold(heartbeat).data()) {}
 
   Rows step(const Buffer& buffer) { return rows(buffer, machine.limits().step_rows); }
   Rows step(const std::optional<Buffer>& buffer) { return buffer ? step(*buffer) : Rows{}; }
   Rows picked(const Buffer& buffer) { return rows(buffer, machine.limits().logit_rows); }
+  States states(const StatePool& pool) {
+    require(pool.shape(0) >= size_t{kPage} * machine.limits().pages && pool.shape(1) < 1 << 24,
+            "each slot needs a state");
+    return {reinterpret_cast<Bf16*>(hold(pool).data()), static_cast<int>(pool.shape(1))};
+  }
 
   template <class Op>
   void add(const Op& op) {
@@ -179,33 +210,44 @@ struct PyMachine : Holdings {
     machine.forward(std::move(runs));
   }
 
-  // For each run: None after a fault, else its tokens, their scores, and the prompt's scores.
-  nb::list sample(const std::map<size_t, Mask>& masks) {
-    const auto lock = device->claim();
+  std::vector<const uint32_t*> by_run(const std::map<size_t, Mask>& masks) const {
     std::vector<const uint32_t*> by_run(machine.run_count());
     for (const auto& [run, mask] : masks) {
       require(run < by_run.size() && mask.size() >= ceil_div<size_t>(machine.vocab(), 32),
               "a mask has no run, or is shorter than the vocabulary");
       by_run[run] = reinterpret_cast<const uint32_t*>(mask.data());
     }
-    std::vector<Seats::Result> results;
-    {
-      nb::gil_scoped_release release;
-      results = machine.sample(by_run);
+    return by_run;
+  }
+
+  nb::list sample(const std::map<size_t, Mask>& masks) {
+    const auto lock = device->claim();
+    const auto bits = by_run(masks);
+    return to_python(without_gil([&] { return machine.sample(bits); }));
+  }
+
+  nb::list follow(const std::map<size_t, int>& nodes, const std::map<size_t, Mask>& masks) {
+    const auto lock = device->claim();
+    const auto bits = by_run(masks);
+    std::vector<Acceptance> accepted;
+    for (const auto& [run, node] : nodes)
+      accepted.push_back({run, node, run < bits.size() ? bits[run] : nullptr});
+    return to_python(without_gil([&] { return machine.follow(accepted); }));
+  }
+
+  std::pair<std::vector<std::vector<int>>, std::vector<std::vector<float>>> guess(int top) {
+    const auto lock = device->claim();
+    nb::gil_scoped_release release;
+    std::vector<std::vector<int>> ids;
+    std::vector<std::vector<float>> logprobs;
+    for (const Draw& draw : machine.guess(top)) {
+      ids.emplace_back(draw.top, 0);
+      logprobs.emplace_back(draw.top, kFloorLogprob);
+      if (draw.fault) continue;
+      std::copy_n(draw.score->top_ids, draw.top, ids.back().begin());
+      std::copy_n(draw.score->top, draw.top, logprobs.back().begin());
     }
-    nb::list out;
-    for (const auto& [fault, scored, count, sampled] : results) {
-      if (fault) {
-        out.append(nb::none());
-        continue;
-      }
-      nb::list tokens, scores, prompt_scores;
-      for (int i = 0; i < count; ++i) prompt_scores.append(to_python(scored[i]));
-      if (sampled) tokens.append(sampled->token);
-      if (sampled && sampled->score) scores.append(to_python(*sampled));
-      out.append(nb::make_tuple(tokens, scores, prompt_scores));
-    }
-    return out;
+    return {ids, logprobs};
   }
 
   std::shared_ptr<Device> device;
@@ -251,9 +293,9 @@ void bind_values(nb::module_& m) {
            "bias_ids"_a = Ids{}, "biases"_a = std::vector<float>{}, "stop_ids"_a = Ids{},
            "min_new_tokens"_a = 0, "top"_a = nb::none(), "named"_a = Ids{});
   using Tree = decltype(Run::tree);
-  nb::class_<Run>(m, "Run").def(nb::init<int, int, Ids, bool, int, int, Tree>(), "seat"_a, "rows"_a,
-                                "pages"_a, "sample"_a, "score_from"_a, "scored"_a,
-                                "tree"_a = Tree{});
+  nb::class_<Run>(m, "Run").def(nb::init<int, int, Ids, bool, int, int, Tree, Ids>(), "seat"_a,
+                                "rows"_a, "pages"_a, "sample"_a, "score_from"_a, "scored"_a,
+                                "tree"_a = Tree{}, "tokens"_a = Ids{});
 }
 
 // Buffers are written to, so a converted copy would be of no use: they are taken as they are.
@@ -283,6 +325,24 @@ void bind_ops(nb::class_<PyMachine>& machine) {
   machine.def(
       "select", [](PyMachine& m, Buffer out, Buffer x) { m.add(Select{m.picked(out), m.step(x)}); },
       out, x);
+  machine.def(
+      "add",
+      [](PyMachine& m, Buffer out, Buffer x, std::optional<Buffer> add, float scale) {
+        m.add(Add{m.step(out), m.step(x), m.step(add), scale});
+      },
+      out, x, "add"_a.noconvert().none(), "scale"_a);
+  machine.def(
+      "keep",
+      [](PyMachine& m, Buffer x, StatePool states, bool on_logit_rows) {
+        m.add(Keep{on_logit_rows ? m.picked(x) : m.step(x), m.states(states), on_logit_rows});
+      },
+      x, "states"_a.noconvert(), "on_logit_rows"_a);
+  machine.def(
+      "recall",
+      [](PyMachine& m, Buffer out, StatePool states) {
+        m.add(Recall{m.step(out), m.states(states)});
+      },
+      out, "states"_a.noconvert());
   machine.def(
       "linear",
       [](PyMachine& m, Buffer out, Buffer x, const Weight& weight, Activation activation,
@@ -316,12 +376,12 @@ void bind_ops(nb::class_<PyMachine>& machine) {
   machine.def(
       "attention",
       [](PyMachine& m, Buffer out, Buffer q, Buffer k, std::optional<Buffer> v, Buffer angles,
-         int layer, int heads, float scale, int window, bool interleaved) {
+         int layer, int heads, float scale, int window, bool interleaved, bool skips_first) {
         m.add(Attention{m.step(out), m.step(q), m.step(k), m.step(v), m.step(angles), layer, heads,
-                        scale, window, interleaved});
+                        scale, window, interleaved, skips_first});
       },
       out, "q"_a.noconvert(), "k"_a.noconvert(), "v"_a.noconvert().none(), "angles"_a.noconvert(),
-      "layer"_a, "heads"_a, "scale"_a, "window"_a, "interleaved"_a);
+      "layer"_a, "heads"_a, "scale"_a, "window"_a, "interleaved"_a, "skips_first"_a = false);
 }
 
 }  // namespace
@@ -357,9 +417,9 @@ NB_MODULE(_native, m) {
   nb::class_<PyMachine> machine(m, "Machine");
   machine
       .def(nb::init<std::shared_ptr<Device>, const std::string&, const Limits&, const Cache&,
-                    const Buffer&, int, const Counter&>(),
+                    const Buffer&, int, const Counter&, std::optional<int>>(),
            "device"_a, "kernels"_a, "limits"_a, "cache"_a, "logits"_a.noconvert(),
-           "sampled_vocab"_a, "heartbeat"_a.noconvert())
+           "sampled_vocab"_a, "heartbeat"_a.noconvert(), "vocab"_a = nb::none())
       .def(
           "admit",
           [](PyMachine& self, int seat, const Admission& admission) {
@@ -371,6 +431,10 @@ NB_MODULE(_native, m) {
       .def("sample", &PyMachine::sample, "masks"_a,
            nb::sig(
                "def sample(self, masks: collections.abc.Mapping[int, object]) -> list[typing.Any]"))
+      .def("follow", &PyMachine::follow, "nodes"_a, "masks"_a,
+           nb::sig("def follow(self, nodes: collections.abc.Mapping[int, int], "
+                   "masks: collections.abc.Mapping[int, object]) -> list[typing.Any]"))
+      .def("guess", &PyMachine::guess, "top"_a)
       .def("op_seconds", [](PyMachine& self) {
         const auto lock = self.device->claim();
         return self.machine.op_seconds();

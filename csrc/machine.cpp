@@ -27,14 +27,15 @@ bool all_shaped(List<Matrix> weights, int rows, int columns) {
 }  // namespace
 
 Machine::Machine(const Kernels& kernels, Pool& pool, const Limits& limits, Cache shape, Rows logits,
-                 int sampled_vocab, uint64_t* heartbeat)
+                 int vocab, int sampled_vocab, uint64_t* heartbeat)
     : kernels_(kernels),
       limits_(checked(limits)),
       logits_(logits),
+      vocab_(vocab),
       sampled_vocab_(sampled_vocab),
       heartbeat_(heartbeat),
-      seats_(limits, logits.width) {
-  require(0 < sampled_vocab && sampled_vocab <= vocab(), "the sampled vocabulary is out of range");
+      seats_(limits, vocab) {
+  require(0 < sampled_vocab && sampled_vocab <= vocab, "the sampled vocabulary is out of range");
   for (int size : {shape.layers, shape.heads, shape.key_dim, shape.value_dim})
     require(0 < size && size <= 4096, "the cache's shape is out of range");
   require(shape.key_dim % 2 == 0, "keys have an even width");
@@ -49,7 +50,7 @@ Machine::Machine(const Kernels& kernels, Pool& pool, const Limits& limits, Cache
   shape.data = cache_.data();
   context_.pool = &pool;
   context_.cache = shape;
-  reserve(kernels.sample, Sample{nullptr, 0, vocab(), sampled_vocab});
+  reserve(kernels.sample, Sample{nullptr, 0, logits.width, sampled_vocab});
 }
 
 template <class Op>
@@ -92,6 +93,22 @@ void Machine::add(const Norm& op) {
 void Machine::add(const Select& op) {
   require(op.out.width == op.x.width, kWidths);
   append(kernels_.select, op);
+}
+
+void Machine::add(const Add& op) {
+  require(op.out.width == op.x.width && (!op.add.data || op.add.width == op.x.width), kWidths);
+  append(kernels_.add, op);
+}
+
+void Machine::add(const Keep& op) {
+  require(op.x.width == op.states.width, kWidths);
+  states_ = op.states;
+  append(kernels_.keep, op);
+}
+
+void Machine::add(const Recall& op) {
+  require(op.out.width == op.states.width, kWidths);
+  append(kernels_.recall, op);
 }
 
 void Machine::add(const Linear& op) {
@@ -148,10 +165,31 @@ void Machine::forward(std::vector<Run> runs) {
 }
 
 std::vector<Seats::Result> Machine::sample(const std::vector<const uint32_t*>& masks) {
-  std::vector<Draw>& draws = seats_.draws(logits_, masks);
-  const Sample op{draws.data(), static_cast<int>(draws.size()), vocab(), sampled_vocab_};
-  kernels_.sample.run(op, context_);
+  require(logits_.width == vocab_, "a head that scores part of the vocabulary can only guess");
+  draw(seats_.draws(logits_, masks));
   return seats_.settle();
+}
+
+std::vector<Seats::Result> Machine::follow(const std::vector<Acceptance>& nodes) {
+  std::vector<Move> moves;
+  draw(seats_.follow(logits_, nodes, moves));
+  for (const Move& move : moves) {
+    kernels_.move.run(move, context_);
+    const auto [states, width] = states_;
+    if (states) std::copy_n(states + move.from * width, width, states + move.to * width);
+  }
+  return seats_.settle(nodes);
+}
+
+const std::vector<Draw>& Machine::guess(int top) {
+  std::vector<Draw>& draws = seats_.guesses(logits_, top);
+  draw(draws);
+  return draws;
+}
+
+void Machine::draw(std::vector<Draw>& draws) {
+  const Sample op{draws.data(), static_cast<int>(draws.size()), logits_.width, sampled_vocab_};
+  kernels_.sample.run(op, context_);
 }
 
 }  // namespace ferrule

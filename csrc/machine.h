@@ -15,12 +15,15 @@ namespace ferrule {
 class Machine {
  public:
   Machine(const Kernels& kernels, Pool& pool, const Limits& limits, Cache shape, Rows logits,
-          int sampled_vocab, uint64_t* heartbeat);
+          int vocab, int sampled_vocab, uint64_t* heartbeat);
 
   void add(const Embed& op);
   void add(const Angles& op);
   void add(const Norm& op);
   void add(const Select& op);
+  void add(const Add& op);
+  void add(const Keep& op);
+  void add(const Recall& op);
   void add(const Linear& op);
   void add(const HeadLinear& op);
   void add(const Experts& op);
@@ -29,9 +32,11 @@ class Machine {
   void admit(int seat, Admission admission) { seats_.admit(seat, std::move(admission)); }
   void forward(std::vector<Run> runs);
   std::vector<Seats::Result> sample(const std::vector<const uint32_t*>& masks);
+  std::vector<Seats::Result> follow(const std::vector<Acceptance>& nodes);
+  const std::vector<Draw>& guess(int top);
 
   const Limits& limits() const { return limits_; }
-  int vocab() const { return logits_.width; }
+  int vocab() const { return vocab_; }
   size_t run_count() const { return seats_.run_count(); }
 
   // The time that each op has taken so far, in program order.
@@ -42,14 +47,16 @@ class Machine {
   void reserve(const Kernel<Op>& kernel, const Op& op);
   template <class Op>
   void append(const Kernel<Op>& kernel, const Op& op);
+  void draw(std::vector<Draw>& draws);
 
   const Kernels& kernels_;
   const Limits limits_;
   const Rows logits_;
-  const int sampled_vocab_;
+  const int vocab_, sampled_vocab_;
   uint64_t* const heartbeat_;
   Seats seats_;
   Mapping cache_, shared_, own_;
+  States states_{};
   Context context_{};
   std::vector<std::function<void(const Context&)>> ops_;
   std::vector<double> op_seconds_;

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "matrix.h"
+#include "numbers.h"
 #include "pool.h"
 
 namespace ferrule {
@@ -35,16 +36,22 @@ struct Sequence {
   int start;
   int first_row;
   int rows;
-  int chain;  // so many rows each follow the one before; the rest are nodes of a tree
+  int chain;               // so many rows lie at their positions, and each follows the one before
+  int root;                // node n of its tree has index root + 1 + n
+  const int32_t* parents;  // of each node, also of earlier steps'; -1 is the root
+
+  [[gnu::always_inline]] int index(int row) const { return start + row - first_row; }
+  [[gnu::always_inline]] size_t slot(int index) const {
+    return size_t{kPage} * pages[index / kPage] + index % kPage;
+  }
 };
 
 struct Batch {
   int rows;
   const int32_t* tokens;
   const int32_t* positions;
-  const int32_t* parents;  // the row that a tree node follows
-  const int32_t* owners;   // each row's sequence
-  uint8_t* faults;         // set for a row whose values are not finite
+  const int32_t* owners;  // each row's sequence
+  uint8_t* faults;        // set for a row whose values are not finite
   int sequence_count;
   const Sequence* sequences;
   int logit_rows;
@@ -101,6 +108,35 @@ struct Select {
   Rows out, x;
 };
 
+// out = x + scale * add, if there is one.
+struct Add {
+  Rows out, x, add;
+  float scale;
+};
+
+// A row of bf16 for each slot of the pool.
+struct States {
+  Bf16* data;
+  int width;
+};
+
+struct Keep {
+  Rows x;
+  States states;
+  bool on_logit_rows;
+};
+
+// Each row gets the state of the token before it.
+struct Recall {
+  Rows out;
+  States states;
+};
+
+// Copies one slot of every layer to another.
+struct Move {
+  size_t from, to;
+};
+
 enum class Activation { kSilu, kGeluTanh };
 
 struct Linear {
@@ -142,6 +178,7 @@ struct Attention {
   float scale;
   int window;  // 0: all of the past
   bool interleaved;
+  bool skips_first;  // no row but its own sees position 0
 };
 
 struct Score {
@@ -208,11 +245,15 @@ struct Kernels {
   Kernel<Angles> angles;
   Kernel<Norm> norm;
   Kernel<Select> select;
+  Kernel<Add> add;
+  Kernel<Keep> keep;
+  Kernel<Recall> recall;
   Kernel<Linear> linear;
   Kernel<HeadLinear> head_linear;
   Kernel<Experts> experts;
   Kernel<Attention> attention;
   Kernel<Sample> sample;
+  Kernel<Move> move;
   void (*quantize)(const Quantize&, Pool&);
 };
 

@@ -19,7 +19,6 @@ Seats::Seats(const Limits& limits, int vocab)
       seats_(limits.seats),
       tokens_(limits.step_rows),
       positions_(limits.step_rows),
-      parents_(limits.step_rows),
       owners_(limits.step_rows),
       picks_(limits.logit_rows),
       faults_(limits.step_rows),
@@ -31,7 +30,7 @@ bool Seats::are_tokens(const std::vector<int32_t>& ids) const {
 
 void Seats::admit(int seat, Admission a) {
   const auto length = std::ssize(a.tokens);
-  require(runs_.empty(), "the last step has not been sampled");
+  require(!open_, "the last step has not been sampled");
   require(0 <= seat && seat < limits_.seats, "the seat is outside the plan");
   require(length <= limits_.context, "the sequence is longer than the context");
   require(0 < a.prompt_length && a.prompt_length <= length, "the prompt's length is wrong");
@@ -43,7 +42,8 @@ void Seats::admit(int seat, Admission a) {
   require(0 <= a.top.value_or(0) && a.top.value_or(0) <= kMostTop && a.named.size() <= kMostTop,
           "too many logprobs are asked for");
   const int cached = a.cached;
-  seats_[seat] = {std::move(a), cached, {}};
+  seats_[seat] = {std::move(a), cached, {}, -1, {}, {}, -1};
+  runs_.clear();
 }
 
 void Seats::check(const std::vector<Run>& runs) const {
@@ -54,9 +54,13 @@ void Seats::check(const std::vector<Run>& runs) const {
     require(!taken[run.seat], "a seat has two runs");
     taken[run.seat] = true;
     const Seat& seat = seats_[run.seat];
-    const int64_t known = std::ssize(seat.tokens), nodes = std::ssize(run.tree);
-    const int64_t end = int64_t{seat.computed} + run.rows;
-    require(0 < run.rows && end <= known, "a run passes the known tokens");
+    const int64_t known = std::ssize(seat.tokens) + std::ssize(run.tokens);
+    const int64_t nodes = std::ssize(run.tree), end = int64_t{seat.computed} + run.rows;
+    const int64_t earlier = run.rows ? 0 : std::ssize(seat.parents);
+    const bool extends = !run.rows && !run.sample && nodes && 0 < end && seat.root == end - 1;
+    require((0 < run.rows || extends) && end <= known, "a run passes the known tokens");
+    require(known <= limits_.context, "the sequence is longer than the context");
+    require(are_tokens(run.tokens), "a token id is outside the vocabulary");
     require(!run.sample || (end == known && known < limits_.context), "a run cannot sample here");
     const int64_t score_end = int64_t{run.score_from} + run.scored;
     require(run.scored == 0 || (run.scored > 0 && run.score_from >= 0 && score_end <= run.rows &&
@@ -64,12 +68,12 @@ void Seats::check(const std::vector<Run>& runs) const {
             "a run cannot score these rows");
     for (int32_t page : run.pages)
       require(0 <= page && page < limits_.pages, "a page is outside the pool");
-    require(end + nodes <= kPage * (std::ssize(seat.pages) + std::ssize(run.pages)),
+    require(end + earlier + nodes <= kPage * (std::ssize(seat.pages) + std::ssize(run.pages)),
             "a run passes its pages");
     for (int64_t node = 0; node < nodes; ++node) {
       const auto [token, parent] = run.tree[node];
       require(0 <= token && token < vocab_, "a token id is outside the vocabulary");
-      require(-1 <= parent && parent < node, "a node comes before its parent");
+      require(-1 <= parent && parent < earlier + node, "a node comes before its parent");
     }
     rows += run.rows + nodes;
     logit_rows += run.scored + run.sample + nodes;
@@ -79,15 +83,16 @@ void Seats::check(const std::vector<Run>& runs) const {
 }
 
 Batch Seats::lay_out(std::vector<Run> runs) {
-  require(runs_.empty(), "the last step has not been sampled");
+  require(!open_, "the last step has not been sampled");
   check(runs);
   runs_ = std::move(runs);
+  open_ = !runs_.empty();
   sequences_.clear();
+  node_picks_.clear();
   int row = 0, picked = 0;
-  const auto add_row = [&](int token, int position, int parent) {
+  const auto add_row = [&](int token, int position) {
     tokens_[row] = token;
     positions_[row] = position;
-    parents_[row] = parent;
     owners_[row] = static_cast<int>(sequences_.size());
     faults_[row] = 0;
     return row++;
@@ -95,21 +100,29 @@ Batch Seats::lay_out(std::vector<Run> runs) {
   for (const Run& run : runs_) {
     Seat& seat = seats_[run.seat];
     seat.pages.insert(seat.pages.end(), run.pages.begin(), run.pages.end());
-    const int first = row, start = seat.computed, root = first + run.rows - 1;
-    for (int at = start; at < start + run.rows; ++at) add_row(seat.tokens[at], at, row - 1);
-    for (int i = 0; i < run.scored; ++i) picks_[picked++] = first + run.score_from + i;
-    if (run.sample) picks_[picked++] = root;
-    for (const auto& [token, node] : run.tree) {
-      const int parent = root + 1 + node;
-      picks_[picked++] = add_row(token, positions_[parent] + 1, parent);
-    }
-    sequences_.push_back({seat.pages.data(), start, first, row - first, run.rows});
+    seat.tokens.insert(seat.tokens.end(), run.tokens.begin(), run.tokens.end());
+    if (run.rows) seat.parents.clear(), seat.depths.clear(), seat.accepted = -1;
+    const int first = row, start = seat.computed + static_cast<int>(seat.parents.size());
+    for (int at = start; at < start + run.rows; ++at) add_row(seat.tokens[at], at);
     seat.computed += run.rows;
+    seat.root = seat.computed - 1;
+    for (int i = 0; i < run.scored; ++i) picks_[picked++] = first + run.score_from + i;
+    if (run.sample) picks_[picked++] = row - 1;
+    node_picks_.push_back(picked);
+    for (const auto& [token, parent] : run.tree) {
+      seat.parents.push_back(parent);
+      seat.depths.push_back(parent < 0 ? 1 : seat.depths[parent] + 1);
+      picks_[picked++] = add_row(token, seat.root + seat.depths.back());
+    }
+    int chain = run.rows;
+    while (first + chain < row && positions_[first + chain] == start + chain) ++chain;
+    sequences_.push_back(
+        {seat.pages.data(), start, first, row - first, chain, seat.root, seat.parents.data()});
   }
+  picked_ = picked;
   return {row,
           tokens_.data(),
           positions_.data(),
-          parents_.data(),
           owners_.data(),
           faults_.data(),
           static_cast<int>(sequences_.size()),
@@ -118,31 +131,39 @@ Batch Seats::lay_out(std::vector<Run> runs) {
           picks_.data()};
 }
 
+Draw Seats::draw_at(const Seat& seat, Rows logits, int pick) {
+  Draw draw{};
+  draw.logits = logits[pick];
+  draw.position = positions_[picks_[pick]] + 1;
+  draw.named = list(seat.named);
+  draw.top = std::min(seat.top.value_or(0), vocab_);
+  draw.score = seat.top ? &scores_[pick] : nullptr;
+  return draw;
+}
+
+Draw Seats::sampling_draw(const Seat& seat, Rows logits, int pick, const uint32_t* mask) {
+  Draw draw = draw_at(seat, logits, pick);
+  draw.sampling = &seat.sampling;
+  draw.output = list(seat.tokens, seat.prompt_length);
+  draw.bias_ids = list(seat.bias_ids);
+  draw.biases = seat.biases.data();
+  if (draw.output.size < seat.min_new_tokens) draw.banned = list(seat.stop_ids);
+  draw.mask = mask;
+  return draw;
+}
+
 std::vector<Draw>& Seats::draws(Rows logits, const std::vector<const uint32_t*>& masks) {
+  if (!open_) runs_.clear();
   draws_.clear();
   int picked = 0;
   for (size_t index = 0; index < runs_.size(); ++index) {
     const Run& run = runs_[index];
     const Seat& seat = seats_[run.seat];
-    for (int i = 0; i < run.scored + run.sample; ++i, ++picked) {
-      Draw draw{};
-      draw.logits = logits[picked];
-      draw.position = positions_[picks_[picked]] + 1;
-      draw.named = list(seat.named);
-      draw.top = std::min(seat.top.value_or(0), vocab_);
-      draw.score = seat.top ? &scores_[picked] : nullptr;
-      if (i < run.scored) {
-        draw.token = seat.tokens[draw.position];
-      } else {
-        draw.sampling = &seat.sampling;
-        draw.output = list(seat.tokens, seat.prompt_length);
-        draw.bias_ids = list(seat.bias_ids);
-        draw.biases = seat.biases.data();
-        if (draw.output.size < seat.min_new_tokens) draw.banned = list(seat.stop_ids);
-        draw.mask = masks[index];
-      }
-      draws_.push_back(draw);
+    for (int i = 0; i < run.scored; ++i) {
+      Draw& draw = draws_.emplace_back(draw_at(seat, logits, picked++));
+      draw.token = seat.tokens[draw.position];
     }
+    if (run.sample) draws_.push_back(sampling_draw(seat, logits, picked++, masks[index]));
     picked += static_cast<int>(run.tree.size());
   }
   return draws_;
@@ -162,7 +183,55 @@ std::vector<Seats::Result> Seats::settle() {
     if (run.sample) seats_[run.seat].tokens.push_back(end[-1].token);
     draw = end;
   }
+  open_ = false;
+  return results;
+}
+
+std::vector<Draw>& Seats::guesses(Rows logits, int top) {
+  require(0 < top && top <= kMostTop, "too many logprobs are asked for");
+  draws_.assign(open_ ? picked_ : 0, {});
+  for (size_t pick = 0; pick < draws_.size(); ++pick) {
+    draws_[pick].logits = logits[pick];
+    draws_[pick].top = std::min(top, logits.width);
+    draws_[pick].score = &scores_[pick];
+  }
+  open_ = false;
   runs_.clear();
+  return draws_;
+}
+
+std::vector<Draw>& Seats::follow(Rows logits, const std::vector<Acceptance>& nodes,
+                                 std::vector<Move>& moves) {
+  require(!open_, "the last step has not been sampled");
+  for (const auto& [index, node, mask] : nodes) {
+    require(index < runs_.size() && runs_[index].sample && 0 <= node &&
+                node < std::ssize(runs_[index].tree),
+            "the last step has no such node");
+    const Seat& seat = seats_[runs_[index].seat];
+    require(runs_[index].tree[node] == std::pair(seat.tokens.back(), seat.accepted),
+            "a node is not the next on its path");
+    require(std::ssize(seat.tokens) < limits_.context, "a run cannot sample here");
+  }
+  draws_.clear();
+  for (const auto& [index, node, mask] : nodes) {
+    Seat& seat = seats_[runs_[index].seat];
+    const Sequence& sequence = sequences_[index];
+    const Move move{sequence.slot(seat.root + 1 + node), sequence.slot(seat.computed++)};
+    if (move.from != move.to) moves.push_back(move);
+    seat.accepted = node;
+    draws_.push_back(sampling_draw(seat, logits, node_picks_[index] + node, mask));
+  }
+  return draws_;
+}
+
+std::vector<Seats::Result> Seats::settle(const std::vector<Acceptance>& nodes) {
+  std::vector<Result> results;
+  const Draw* draw = draws_.data();
+  for (const auto& [index, node, mask] : nodes) {
+    const bool fault = draw->fault || faults_[picks_[node_picks_[index] + node]];
+    seats_[runs_[index].seat].tokens.push_back(draw->token);
+    results.push_back({fault, nullptr, 0, draw++});
+  }
   return results;
 }
 

@@ -202,7 +202,9 @@ class Attender {
         score_keys<R>(queries + first * shape_.key_width, cache.key_dim, view, next, count, scores);
         for (int r = 0; r < R; ++r) {
           const int end = position(first + lesser(r, rows - 1)) + 1 - base;
-          hide(scores + r * kKeyBlock, op_.window ? end - op_.window : 0, end, count);
+          const int skipped = op_.skips_first && !base && end > 1;
+          const int begin = greater(skipped, op_.window ? end - op_.window : 0);
+          hide(scores + r * kKeyBlock, begin, end, count);
         }
         soften<R>(scores, count, weights, parts + shape_.value_width, shape_.part);
         mix_values<R>(weights, cache, view, next, count, parts, shape_.part);
@@ -258,7 +260,7 @@ inline int list_tasks(const Attention& op, const Context& context, Task* tasks) 
       const Sequence& sequence = batch.sequences[s];
       const int32_t* positions = batch.positions + sequence.first_row;
       for (int first = 0; first < sequence.rows * group;) {
-        const int rows = greater(sequence.chain, first / group + 1);  // a tree node goes alone
+        const int rows = greater(sequence.chain, first / group + 1);  // a branch goes alone
         const int last = lesser(first + kQueryTile, rows * group) - 1;
         const int begin = op.window ? greater(0, positions[first / group] + 1 - op.window) : 0;
         const int end = positions[last / group] + 1, block = begin / kKeyBlock;

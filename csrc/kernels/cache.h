@@ -40,6 +40,12 @@ class Stored {
     }
   }
   Bf16 get(int index) const { return cache_.fp8 ? to_bf16(to_float(code(index))) : sheet()[index]; }
+  void copy(int index, const Stored& from, int at) const {
+    if (cache_.fp8)
+      code(index) = from.code(at);
+    else
+      sheet()[index] = from.sheet()[at];
+  }
 
   // May write up to a vector past the sheet's end.
   void expand(Bf16* to) const {
@@ -91,11 +97,22 @@ INLINE void rotate(float* head, int dim, const float* angles, int count, bool in
   }
 }
 
+// The rows before it in a tile multiply a node's values by zero. A wrong guess must not harm them.
+inline void defuse(float* values, int count, uint8_t& fault) {
+  Vec zeros{};
+  for (int i = 0; i < count; i += kLanes) zeros += load_some(values + i, count - i) * 0;
+  if (sum_of(zeros) == 0) return;
+  __builtin_memset(values, 0, count * sizeof(float));
+  fault = 1;
+}
+
 inline void rotate_and_store(const Attention& op, const Context& context, int row) {
   const Cache cache = context.cache;
   const Sequence& sequence = context.batch.sequences[context.batch.owners[row]];
-  const int index = sequence.start + row - sequence.first_row, slot = index % kPage;
+  const int index = sequence.index(row), slot = index % kPage;
   const int dim = cache.key_dim, count = op.angles.width / 2;
+  const Rows& values = cache.latent ? op.k : op.v;
+  if (index > sequence.root) defuse(values[row], values.width, context.batch.faults[row]);
   for (int head = 0; head < op.heads; ++head)
     rotate(op.q[row] + head * dim, dim, op.angles[row], count, op.interleaved);
   for (int head = 0; head < cache.heads; ++head) {
@@ -107,6 +124,21 @@ inline void rotate_and_store(const Attention& op, const Context& context, int ro
     const float* value = op.v[row] + head * cache.value_dim;
     to.set<1>(value, cache.value_dim, [&](int d) { return value_index(cache, slot, d); });
   }
+}
+
+inline void move(const Move& op, const Context& context) {
+  const Cache& cache = context.cache;
+  const int from = op.from % kPage, to = op.to % kPage;
+  context.pool->run(cache.layers, [&](int layer, int) {
+    for (int head = 0; head < cache.heads; ++head) {
+      const Stored source(cache, op.from / kPage, layer, head);
+      const Stored target(cache, op.to / kPage, layer, head);
+      for (int d = 0; d < cache.key_dim; ++d)
+        target.copy(key_index(to, d), source, key_index(from, d));
+      for (int d = 0; !cache.latent && d < cache.value_dim; ++d)
+        target.copy(value_index(cache, to, d), source, value_index(cache, from, d));
+    }
+  });
 }
 
 // One head's sheets for a block of positions. Entries past the end repeat the last.
@@ -142,8 +174,9 @@ inline void gather_path(const Context& context, int layer, int head, int row, in
   const Cache& cache = context.cache;
   const Batch& batch = context.batch;
   const Sequence& sequence = batch.sequences[batch.owners[row]];
-  for (; row >= sequence.first_row + sequence.chain; row = batch.parents[row]) {
-    const int position = batch.positions[row], index = sequence.start + row - sequence.first_row;
+  const int first = sequence.root + 1;
+  for (int position = batch.positions[row], index = sequence.index(row); index != position;
+       --position, index = first + sequence.parents[index - first]) {
     if (position / kKeyBlock != block) continue;
     const int page = position % kKeyBlock / kPage, slot = position % kPage;
     Bf16* copy = copies + page * sheet_size(cache);

@@ -18,11 +18,15 @@ constinit const Kernels kKernels = {
     .angles = {angles, nullptr},
     .norm = {norm, nullptr},
     .select = {select, nullptr},
+    .add = {add, nullptr},
+    .keep = {keep, nullptr},
+    .recall = {recall, nullptr},
     .linear = {linear, linear_needs},
     .head_linear = {head_linear, head_linear_needs},
     .experts = {experts, experts_needs},
     .attention = {attention, attention_needs},
     .sample = {sample, sample_needs},
+    .move = {move, nullptr},
     .quantize = quantize,
 };
 

@@ -54,4 +54,32 @@ inline void select(const Select& op, const Context& context) {
   });
 }
 
+inline void add(const Add& op, const Context& context) {
+  for_rows(context, context.batch.rows, [&](int row) {
+    __builtin_memmove(op.out[row], op.x[row], op.x.width * sizeof(float));
+    if (op.add.data) add_row(op.out[row], op.add[row], op.scale, op.x.width);
+  });
+}
+
+inline void keep(const Keep& op, const Context& context) {
+  const Batch& batch = context.batch;
+  for_rows(context, op.on_logit_rows ? batch.logit_rows : batch.rows, [&](int at) {
+    const int row = op.on_logit_rows ? batch.picks[at] : at;
+    const Sequence& sequence = batch.sequences[batch.owners[row]];
+    Bf16* state = op.states.data + sequence.slot(sequence.index(row)) * op.x.width;
+    for (int i = 0; i < op.x.width; ++i) state[i] = to_bf16(op.x[at][i]);
+  });
+}
+
+inline void recall(const Recall& op, const Context& context) {
+  const Batch& batch = context.batch;
+  for_rows(context, batch.rows, [&](int row) {
+    const Sequence& sequence = batch.sequences[batch.owners[row]];
+    const int index = sequence.index(row), node = index - sequence.root - 1;
+    const int before = node < 0 ? index - 1 : sequence.root + 1 + sequence.parents[node];
+    const Bf16* state = op.states.data + sequence.slot(greater(before, 0)) * op.out.width;
+    for (int i = 0; i < op.out.width; ++i) op.out[row][i] = index ? to_float(state[i]) : 0;
+  });
+}
+
 }  // namespace ferrule::FERRULE_ISA

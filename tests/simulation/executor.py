@@ -52,6 +52,7 @@ class Seat:
     computed: int
     pages: list
     sequence_id: int | None = None
+    accepted: int = 0  # guesses, which `computed` leaves out
 
 
 class FakeExecutor:
@@ -60,6 +61,7 @@ class FakeExecutor:
     def __init__(self, plan, fails=lambda run: False):
         self.plan = plan
         self.fails = fails
+        self.accepts = lambda most: most
         self.size = plan.kv.page_size
         self.slots = [0] * (plan.pages * self.size)
         self.seats = {}
@@ -81,7 +83,9 @@ class FakeExecutor:
             seat.pages = seat.pages + run.pages
             work.append((run, seat, seat.computed, seat.pages))
             seat.computed += run.rows
-            assert len(seat.pages) == self.plan.kv.pages_for(seat.computed), "wrong count of pages"
+            needed = self.plan.kv.pages_for(seat.computed)
+            most = self.plan.pages_per_seat if self.plan.speculation else needed
+            assert needed <= len(seat.pages) <= most, "wrong count of pages"
         self._check_limits(work)
         self.flights.append(work)
         self._check_writes()
@@ -95,9 +99,9 @@ class FakeExecutor:
         )
         assert runs, "an empty step"
         assert len({run.seat for run in runs}) == len(runs), "a seat runs twice"
-        assert sum(run.rows for run in runs) <= plan.step_rows, "over step_rows"
+        assert sum(run.rows + run.spare for run in runs) <= plan.step_rows, "over step_rows"
         assert prompt_rows <= plan.prefill_rows, "over prefill_rows"
-        assert sum(run.logit_rows for run in runs) <= plan.logit_rows, "over logit_rows"
+        assert sum(run.logit_rows + run.spare for run in runs) <= plan.logit_rows, "over logit_rows"
         for run, _, start, pages in work:
             assert 0 < run.rows <= plan.context_length - start, "outside the context"
             assert 0 <= run.score_from <= run.rows - run.scored, "scores outside the run"
@@ -109,7 +113,7 @@ class FakeExecutor:
         writers = {
             page: seat
             for _, seat, start, pages in everything
-            for page in pages[start // self.size :]
+            for page in pages[(start + seat.accepted) // self.size :]
         }
         for _, seat, _, pages in everything:
             assert len(set(pages)) == len(pages), "a page is in a table twice"
@@ -121,7 +125,24 @@ class FakeExecutor:
         return {page for work in self.flights for *_, pages in work for page in pages}
 
     def outcome(self, seconds):
-        return Outcome([self._run(*item) for item in self.flights.popleft()], seconds)
+        return Outcome([self._speculate(*item) for item in self.flights.popleft()], seconds)
+
+    def _speculate(self, run, seat, start, pages):
+        """Wrong guesses spoil every spare slot. Right ones are as further runs of one row."""
+        start += seat.accepted
+        for slot in range(start + 1, start + 1 + run.spare):
+            self.slots[pages[slot // self.size] * self.size + slot % self.size] = POISON
+        result = self._run(run, seat, start, pages)
+        depth = run.spare and self.accepts(min(run.spare, self.plan.speculation.depth))
+        for position in range(start + 1, start + 1 + depth):
+            if result.fault or result.tokens[-1] in seat.request.stop_token_ids:
+                break
+            more = self._run(run, seat, position, pages)
+            result = Result(
+                result.tokens + more.tokens, result.scores + more.scores, [], more.fault
+            )
+            seat.accepted += 1
+        return result
 
     def _run(self, run, seat, start, pages):
         request, size, end = seat.request, self.size, start + run.rows
@@ -141,5 +162,4 @@ class FakeExecutor:
             result.tokens = [sample(kv, request, seat.choice)]
             result.scores = [score(kv)] if request.logprobs else []
             seat.tokens += result.tokens
-        result.fault = "not finite" if fault else None
-        return result
+        return Result(fault="not finite") if fault else result

@@ -128,6 +128,7 @@ class Rig:
                 self.seen["pre-emption amid prompt scores"] += bool(
                     client.prompt_scores and update.prompt_scores
                 )
+            self.seen["accepted guesses"] += len(update.tokens) > 1
             client.tokens += update.tokens
             client.scores += update.scores
             client.prompt_scores += update.prompt_scores

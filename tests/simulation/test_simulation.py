@@ -17,6 +17,7 @@ HARD_CASES = [
     "abort ended",
     "abort in flight",
     "abort waiting",
+    "accepted guesses",
     "cache hit",
     "cache hit on output",
     "error",
@@ -55,7 +56,8 @@ def leak_a_page(release):
 
 def cache_a_page_one_token_early(_):
     def planted(pool, sequence):
-        while key := pool.next_key(sequence, min(sequence.computed + 1, len(sequence.tokens))):
+        within = min(sequence.computed + 1, len(sequence.tokens))
+        while len(sequence.path) < len(sequence.pages) and (key := pool.next_key(sequence, within)):
             node, spare = pool.tree.insert(key, sequence.pages[len(sequence.path)])
             sequence.path.append(node)
             if spare is not None:

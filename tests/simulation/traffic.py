@@ -2,6 +2,7 @@
 
 import random
 
+from ferrule.core.plan import Speculation
 from ferrule.core.request import Logprobs, Request, Sampling
 from tests.simulation.executor import VOCAB, answer
 from tests.simulation.rig import Rig, make_plan
@@ -11,14 +12,16 @@ def random_rig(rng):
     page_size, seats = rng.choice([1, 2, 2, 3, 4, 16]), rng.randint(1, 6)
     context_length = rng.randint(8, 48) + 3 * page_size
     prefill_rows = rng.choice([1, 2, 3, 5, 8, 16, 200])
+    depth, draft_rows = rng.randint(1, 5), rng.choice([0, 0, 4, 20])
     plan = make_plan(
         pages=-(-context_length // page_size) + rng.choice([0, 0, 1, 3, 20]),
         page_size=page_size,
         seats=seats,
         prefill_rows=prefill_rows,
         context_length=context_length,
-        step_rows=max(seats, prefill_rows) + rng.choice([0, 1, seats]),
-        logit_rows=seats + rng.choice([0, 0, 2, 20]),
+        step_rows=max(seats, prefill_rows) + rng.choice([0, 1, seats]) + draft_rows,
+        logit_rows=seats + rng.choice([0, 0, 2, 20]) + draft_rows,
+        speculation=Speculation(depth, 2, 4, True, draft_rows, 8) if draft_rows else None,
     )
     rig = Rig(
         plan,
@@ -29,6 +32,7 @@ def random_rig(rng):
     )
     fault_rate = rng.choice([0, 0, 0.03])
     rig.executor.fails = lambda run: rng.random() < fault_rate
+    rig.executor.accepts = lambda most: rng.randint(0, most)
     rig.seconds = lambda step: rng.choice([0.0, 0.001, 0.3, 60.0])
     return rig
 

@@ -22,6 +22,8 @@ class Answer:
     finish: object = None
     cached_tokens: int = field(default=0, compare=False)
     preemptions: int = field(default=0, compare=False)
+    accepted: int = field(default=0, compare=False)  # guesses
+    most_drafted: int = field(default=0, compare=False)  # in a step
 
 
 class Driver:
@@ -40,12 +42,13 @@ class Driver:
     def __exit__(self, *_):
         self.executor.close()
 
-    def run(self, *requests):
-        """Submits them together. Steps overlap, as in the worker."""
+    def run(self, *requests, output=(), grammar=None):
+        """Submits them together. Steps overlap, as in the worker. `grammar` makes a Constraint."""
         ids = range(self._ids, self._ids + len(requests))
         self._ids = ids.stop
         for sequence_id, request in zip(ids, requests, strict=True):
-            self.scheduler.handle(Submit(sequence_id, request))
+            self.scheduler.handle(Submit(sequence_id, request, output=list(output)))
+        places = {sequence_id: grammar() for sequence_id in ids if grammar}
         answers, running = defaultdict(Answer), None
         while not self.scheduler.idle:
             if step := self.scheduler.next_step():
@@ -58,7 +61,14 @@ class Driver:
                 answer.prompt_scores += update.prompt_scores
                 answer.finish = update.finish
                 answer.cached_tokens, answer.preemptions = update.cached_tokens, update.preemptions
-            running = self.executor.sample({}) if step else None
+                answer.accepted += len(update.tokens[1:])
+                answer.most_drafted = max(answer.most_drafted, update.drafted)
+                if grammar:
+                    places[update.sequence_id].advance(update.tokens)
+            runs = enumerate(step.runs if step and grammar else ())
+            constraints = {index: places[run.sequence_id] for index, run in runs if run.sample}
+            masks = {index: place.mask() for index, place in constraints.items()}
+            running = self.executor.sample(masks, constraints) if step else None
         return [answers[sequence_id] for sequence_id in ids]
 
     def score(self, tokens):

@@ -35,7 +35,7 @@ def worker(tmp_path, monkeypatch):
         return passed + grammars.screen([])
 
     def allowed(sequence_id):
-        mask = grammars.masks(Step([], [Run(0, sequence_id, 1, [], True)]))[0]
+        mask = grammars.masks(Step([], [Run(0, sequence_id, 1, [], True)]))[0][0]
         return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 
     return SimpleNamespace(grammars=grammars, settle=settle, allowed=allowed, compiled=compiled)

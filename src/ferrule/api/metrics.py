@@ -47,6 +47,11 @@ class Metrics:
             ("gen_throughput", stats.tokens_per_s, "Tokens generated a second."),
             ("cache_hit_rate", hit_rate, "The share of prompt tokens found in the cache."),
         ]
+        if plan.speculation:
+            gauges += [
+                ("spec_accept_length", stats.guesses.length, "Tokens a step of decoding."),
+                ("spec_accept_rate", stats.guesses.rate, "The share of guesses that were right."),
+            ]
         counters = [
             ("prompt_tokens", stats.prompt_tokens, "Prompt tokens."),
             ("generation_tokens", stats.generated_tokens, "Tokens generated."),

@@ -4,19 +4,29 @@ import logging
 import time
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ferrule.backends.executor import Executor
+from ferrule.backends.background import Background
 from ferrule.core.errors import StartError
+from ferrule.core.executor import Executor, Runner
 from ferrule.core.flags import dashed
+from ferrule.core.plan import Plan
+from ferrule.core.program import Program
 from ferrule.core.settings import FLAGS, Settings, asks_for_deepgemm
 from ferrule.core.sglang_flags import DEEPGEMM_VARIABLE
 from ferrule.core.system import free_memory_bytes, has_gpu
 from ferrule.models import build_program
-from ferrule.planning.planner import MIB, Hardware, make_plan
+from ferrule.models.drafts import keeping_states
+from ferrule.planning.planner import MIB, Hardware, draft_plan, make_plan
+from ferrule.speculation.drafts import open_draft, read_draft
+from ferrule.speculation.model import ModelDrafter
+from ferrule.speculation.ngram import NgramDrafter
+from ferrule.speculation.speculator import Speculator
+from ferrule.speculation.tree import Drafter
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 from ferrule.weights.dummy import DummyCheckpoint
@@ -34,33 +44,74 @@ def load_executor(
     settings: Settings, folder: Path, tokenizer_size: int | None, heartbeat: NDArray[np.uint64]
 ) -> Executor:
     """Raises StartError. `heartbeat` counts up with each weight loaded and each op run."""
+    target, drafter = _load(settings, folder, tokenizer_size, heartbeat, keep_states=False)
+    if drafter:
+        return Background(Speculator(target, drafter), target.enter_thread)
+    return Background(target, target.enter_thread) if target.waits else target
+
+
+def load_runner(
+    settings: Settings,
+    folder: Path,
+    tokenizer_size: int | None,
+    heartbeat: NDArray[np.uint64],
+    keep_states: bool = False,
+) -> Runner:
+    """The model alone, for a caller that makes its own steps and waits for each."""
+    plain = replace(settings, speculative_algorithm="NONE")
+    return _load(plain, folder, tokenizer_size, heartbeat, keep_states)[0]
+
+
+def _load(
+    settings: Settings,
+    folder: Path,
+    tokenizer_size: int | None,
+    heartbeat: NDArray[np.uint64],
+    keep_states: bool,
+) -> tuple[Runner, Drafter | None]:
     began = time.monotonic()
     config = read_config(folder, settings.json_model_override_args)
     program = build_program(config, None if settings.dtype == "auto" else settings.dtype)
     device, hardware = open_device(settings)
+    dummy = settings.load_format == "dummy"
+    draft = read_draft(settings, program, folder, config, not device, not dummy)
+    program = draft.target if draft else keeping_states(program) if keep_states else program
     scheme = read_scheme(folder, config, settings.quantization)
     checkpoint = (
         DummyCheckpoint(program, scheme)
-        if settings.load_format == "dummy"
+        if dummy
         else Checkpoint(folder, program, scheme, settings.load_format)
     )
-    plan = make_plan(program, settings, hardware, tokenizer_size, checkpoint.scheme)
-    executor: Executor
-    try:
-        if device:
-            from ferrule.backends.torch.executor import start
+    drafted = None
+    if draft:
+        draft_checkpoint, token_ids = open_draft(draft, checkpoint, settings.load_format)
+        drafted = draft.program, draft_checkpoint.scheme
+    plan = make_plan(program, settings, hardware, tokenizer_size, checkpoint.scheme, drafted)
+    if not device:
+        _note_gpu_flags(settings)
 
-            executor = start(program, checkpoint, plan, settings, device, heartbeat)
-        else:
-            from ferrule.backends.cpu.executor import CpuExecutor
+    def start(program: Program, checkpoint: Checkpoint, plan: Plan, target: Any = None) -> Runner:
+        try:
+            if not device:
+                from ferrule.backends.cpu.executor import CpuExecutor
 
-            _note_gpu_flags(settings)
-            executor = CpuExecutor(program, checkpoint, plan, settings, heartbeat)
-    except MemoryError:
-        raise StartError(
-            "Too little memory: the system refused to map the weights and the KV pool; "
-            "lower --max-total-tokens, or raise `ulimit -v`."
-        ) from None
+                return CpuExecutor(program, checkpoint, plan, settings, heartbeat, target)
+            from ferrule.backends.torch import executor
+
+            return executor.start(program, checkpoint, plan, settings, device, heartbeat, target)
+        except MemoryError:
+            raise StartError(
+                "Too little memory: the system refused to map the weights and the KV pool; "
+                "lower --max-total-tokens, or raise `ulimit -v`."
+            ) from None
+
+    target = start(program, checkpoint, plan)
+    drafter: Drafter | None = None
+    if draft:
+        runner = start(draft.program, draft_checkpoint, draft_plan(plan, draft.program), target)
+        drafter = ModelDrafter(runner, token_ids, plan)
+    elif plan.speculation:
+        drafter = NgramDrafter(plan.speculation.breadth)
     logger.info(
         "Loaded %.0f MiB of weights in %.1f s. The KV pool holds %d tokens (set by %s), "
         "and a request %d (set by %s).",
@@ -71,7 +122,7 @@ def load_executor(
         plan.context_length,
         plan.set_by["context_length"],
     )
-    return executor
+    return target, drafter
 
 
 def open_device(settings: Settings) -> tuple["Cpu | None", Hardware]:

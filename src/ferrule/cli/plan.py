@@ -55,6 +55,7 @@ def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
     from ferrule.models import build_program
     from ferrule.planning.advice import GB, Changes, more_memory, smaller_settings
     from ferrule.planning.planner import DoesNotFit, make_plan
+    from ferrule.speculation.drafts import read_draft
     from ferrule.weights.config import read_config
     from ferrule.weights.hub import find_model
     from ferrule.weights.schemes import read_scheme
@@ -67,12 +68,16 @@ def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
         file = "config.json"
     config = read_config(folder, settings.json_model_override_args, file)
     program = build_program(config)
+    draft = read_draft(settings, program, folder, config, hardware.executor == "native", False)
+    target, drafted = (draft.target, (draft.program, draft.scheme)) if draft else (program, None)
 
     def make(changes: Changes, memory_bytes: int) -> Plan:
         s = structs.replace(settings, **changes)
-        typed = program if s.dtype == "auto" else replace(program, dtype=s.dtype)
+        typed = target if s.dtype == "auto" else replace(target, dtype=s.dtype)
         scheme = read_scheme(folder, config, s.quantization)
-        return make_plan(typed, s, replace(hardware, memory_bytes=memory_bytes), scheme=scheme)
+        return make_plan(
+            typed, s, replace(hardware, memory_bytes=memory_bytes), None, scheme, drafted
+        )
 
     advice, free = [], hardware.memory_bytes
     try:

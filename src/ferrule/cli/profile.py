@@ -35,7 +35,7 @@ def run(arguments: Sequence[str]) -> None:
     import numpy as np
 
     from ferrule.backends.cpu.executor import CpuExecutor
-    from ferrule.backends.load import load_executor
+    from ferrule.backends.load import load_runner
     from ferrule.tools.limits import measure_limits
     from ferrule.tools.profile import Shape, profile
     from ferrule.weights.hub import find_model
@@ -43,9 +43,10 @@ def run(arguments: Sequence[str]) -> None:
     weights = settings.load_format != "dummy"
     folder = find_model(settings.model_path, settings.revision, settings.download_dir, weights)
     native = structs.replace(settings, executor="native")
-    executor = load_executor(native, folder, None, np.zeros(1, np.uint64))
+    executor = load_runner(native, folder, None, np.zeros(1, np.uint64))
     assert isinstance(executor, CpuExecutor)
-    limits = measure_limits(executor.device, executor.kernels)
+    executor.enter_thread()
+    limits = measure_limits(executor.shared.device, executor.kernels)
     print(
         f"{executor.description}. Limits: {limits.bytes_per_s / 1e9:.1f} GB/s, "
         f"{limits.float_ops_per_s / 1e9:.0f} GFLOP/s, {limits.integer_ops_per_s / 1e9:.0f} GOP/s."

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from ferrule.core.program import (
     Activation,
+    Add,
     Angles,
     Attention,
     Buffer,
@@ -18,11 +19,13 @@ from ferrule.core.program import (
     ExpertWeights,
     HeadLinear,
     HeadWeights,
+    Keep,
     Linear,
     Norm,
     Op,
     Part,
     Program,
+    Recall,
     Rope,
     Routing,
     Scaled,
@@ -92,7 +95,35 @@ class Builder:
 
     def embed(self, name: str, vocab: int, width: int, scale: float = 1.0) -> Stream:
         table = replace(self._weight({name: vocab}, width), role="vocabulary")
-        return Stream(self._emit(Embed(self._new(width), table, scale)))
+        return self.look_up(table, scale)
+
+    def look_up(self, table: Weight, scale: float = 1.0) -> Stream:
+        return Stream(self._emit(Embed(self._new(table.columns), table, scale)))
+
+    def recall(self, width: int) -> Stream:
+        """The state that was kept for the token before."""
+        return Stream(self._emit(Recall(self._new(width))))
+
+    def total(self, x: Stream) -> Value:
+        """The stream as it stands, where no norm follows an addition."""
+        if branch := x.pending:
+            self._emit(Add(x.value, x.value, branch.value, branch.factor))
+            x.pending = None
+        return x.value
+
+    def join(self, *values: Value) -> Value:
+        """The values side by side."""
+        whole, offset = self._new(sum(value.width for value in values)), 0
+        for value in values:
+            self._emit(Add(Value(whole.buffer, value.width, offset), value))
+            offset += value.width
+        return whole
+
+    def select(self, x: Value) -> Value:
+        return self._emit(Select(self._new(x.width, logit_rows=True), x))
+
+    def keep(self, x: Value) -> Value:
+        return self._emit(Keep(x))
 
     def norm(self, name: str, x: Stream | Value, eps: float | None = None) -> Value:
         """A stream's norm goes to a new value. Any other value's is in place, head by head."""
@@ -187,9 +218,12 @@ class Builder:
 
     def logits(self, name: str, x: Value, vocab: int, tied: bool, scale: float = 1.0) -> Value:
         embedding = next(op.table for op in self._ops if isinstance(op, Embed))
-        head = embedding if tied else replace(embedding, parts=(Part(self._path + name, vocab),))
-        picked = self._emit(Select(self._new(x.width, logit_rows=True), x))
-        return self._emit(Linear(self._new(vocab, logit_rows=True), picked, head, scale=scale))
+        own = replace(self._weight({name: vocab}, embedding.columns), role="vocabulary")
+        return self.head(self.select(x), embedding if tied else own, scale)
+
+    def head(self, selected: Value, weight: Weight, scale: float = 1.0) -> Value:
+        out = self._new(weight.rows, logit_rows=True)
+        return self._emit(Linear(out, selected, weight, scale=scale))
 
     def finish(self, context_length: int, dtype: Dtype) -> Program:
         """The program, whose last op gives the logits."""
@@ -202,7 +236,10 @@ class Builder:
         if rope not in self._angles:
             self._angles[rope] = self._emit(Angles(self._new(2 * len(rope.frequencies)), rope))
         angles, layer = self._angles[rope], next(self._cache_layers)
-        return self._emit(Attention(out, q, k, v, angles, rope.interleaved, layer, scale, window))
+        # A draft that recalls states has nothing to recall for position 0.
+        skips = any(isinstance(op, Recall) for op in self._ops)
+        op = Attention(out, q, k, v, angles, rope.interleaved, layer, scale, window, skips)
+        return self._emit(op)
 
     def _heads(self, heads: int, dim: int) -> Value:
         return replace(self._new(heads * dim), heads=heads)

@@ -146,7 +146,7 @@ def is_off(value: object) -> bool:
 
 
 def _one_of(value: object, words: Words) -> str:
-    return words[words.index(as_text(value).lower())]
+    return words[[word.lower() for word in words].index(as_text(value).lower())]
 
 
 def _integer(value: object) -> int:

@@ -60,6 +60,7 @@ class Update(Struct, array_like=True):
     cached_tokens: int = 0  # of the prompt, found in the cache when first admitted
     preemptions: int = 0  # so far
     finish: Finish | None = None
+    drafted: int = 0  # guesses that the step verified
 
 
 class Load(Struct, frozen=True, array_like=True):

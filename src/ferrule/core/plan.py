@@ -38,6 +38,23 @@ class Vocab(Struct, frozen=True):
     tokenizer_size: int
 
 
+class Speculation(Struct, frozen=True):
+    """The largest tree that a sequence may draft, and the drafter's memory."""
+
+    depth: int
+    breadth: int  # children of a node, and nodes of a level that get children
+    nodes: int  # verified, without the root
+    fixed: bool  # flags ask for that very tree; otherwise it is chosen step by step
+    rows: int  # of the plan's step rows and logit rows, so many are for all the trees of a step
+    knee: int  # until steps are measured: the rows that take as long as reading the weights
+    kv: KvLayout | None = None  # a draft model's, in a pool with the same page numbers
+
+    @property
+    def slots(self) -> int:
+        """A draft model needs one for each node that it expands, verified or not."""
+        return max(self.nodes, (self.depth - 1) * self.breadth if self.kv else 0)
+
+
 class Plan(Struct, frozen=True):
     kv: KvLayout
     vocab: Vocab
@@ -51,6 +68,12 @@ class Plan(Struct, frozen=True):
     memory_bytes: dict[str, int] = {}  # by part: weights, KV pool, activations, ...
     graph_rows: list[int] = []  # rising; a step runs in the smallest graph that holds it, if any
     split_slots: int = 0  # on the torch executor: attention's partial results, one for a head
+    speculation: Speculation | None = None
+    state_width: int = 0  # of the bf16 state that Keep stores for each slot
+
+    @property
+    def draft_rows(self) -> int:
+        return self.speculation.rows if self.speculation else 0
 
     @property
     def pages_per_seat(self) -> int:

@@ -1,6 +1,6 @@
 """A program: a network as a flat list of ops over buffers. It names weights and holds none."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -58,10 +58,18 @@ class Weight:
     bias: bool = False
     # A router is kept in float32: rounding there would choose other experts.
     role: Literal["hidden", "vocabulary", "router"] = "hidden"
+    borrowed: bool = False  # a draft's weight that the target's checkpoint holds, or the reverse
+    picks: tuple[int, ...] = ()  # if any, only these rows of its one part
 
     @property
     def rows(self) -> int:
-        return sum(part.rows for part in self.parts)
+        return len(self.picks) or sum(part.rows for part in self.parts)
+
+    @property
+    def original(self) -> "Weight | None":
+        """The target's weight, if this is a draft's use of the very same matrix in memory."""
+        shared = self.borrowed and self.role == "vocabulary" and not self.picks
+        return replace(self, borrowed=False) if shared else None
 
 
 @dataclass(frozen=True)
@@ -205,6 +213,7 @@ class Attention:
     layer: int
     scale: float
     window: int = 0  # a row sees so many positions, its own included; 0 is all
+    skips_first: bool = False  # no row but its own sees position 0
 
 
 @dataclass(frozen=True)
@@ -215,7 +224,36 @@ class Select:
     x: Value
 
 
-Op = Embed | Angles | Norm | Linear | HeadLinear | Experts | Attention | Select
+@dataclass(frozen=True)
+class Add:
+    """out = x + scale * add. Without `add`, a copy."""
+
+    out: Value
+    x: Value
+    add: Value | None = None
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Stores each row of `out`, in bf16, as the state of that row's slot. It changes no buffer.
+
+    A target and its draft share one pool of states. `out` may be in a buffer of logit rows.
+    """
+
+    out: Value
+
+
+@dataclass(frozen=True)
+class Recall:
+    """out = the state of the slot of the row's parent, or of the position before; zeros at 0."""
+
+    out: Value
+
+
+Op = (
+    Embed | Angles | Norm | Linear | HeadLinear | Experts | Attention | Select | Add | Keep | Recall
+)
 Parameter = Weight | ExpertWeights | HeadWeights | Vector
 
 
@@ -233,6 +271,14 @@ class Program:
     @property
     def attentions(self) -> list[Attention]:
         return [op for op in self.ops if isinstance(op, Attention)]
+
+    @property
+    def embedding(self) -> Weight:
+        return next(op.table for op in self.ops if isinstance(op, Embed))
+
+    @property
+    def state_width(self) -> int:
+        return next((op.out.width for op in self.ops if isinstance(op, Keep)), 0)
 
     @property
     def weights(self) -> list[Parameter]:

@@ -31,9 +31,11 @@ Quantization = Literal[
     "auto", "int8", "int4", "fp8", "mxfp4", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16",
     "modelopt", "modelopt_fp8", "modelopt_fp4", "compressed-tensors", "w8a8_fp8", "w8a8_int8",
 ]  # fmt: skip
+Algorithm = Literal["NONE", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM"]
 
 _model = partial(Flag, "The model")
 _scheduling = partial(Flag, "Memory and scheduling")
+_speculation = partial(Flag, "Speculative decoding")
 _gpus = partial(Flag, "GPUs")
 _requests = partial(Flag, "Requests")
 _http = partial(Flag, "HTTP")
@@ -169,6 +171,49 @@ class Settings(Struct, frozen=True, kw_only=True):
             in_sglang="Times a whole step, and ends the server.",
         ),
     ] = 300.0
+
+    speculative_algorithm: Annotated[
+        Algorithm,
+        _speculation("What drafts tokens for the model to verify. The output stays the same."),
+    ] = "NONE"
+    speculative_draft_model_path: Annotated[
+        str | None,
+        _speculation(
+            "The draft's folder or Hub name. NEXTN takes the model's own.",
+            aliases=("speculative_draft_model",),
+            form="path",
+        ),
+    ] = None
+    speculative_draft_model_revision: Annotated[
+        str | None, _speculation("The draft's branch, tag or commit on the Hub.")
+    ] = None
+    speculative_draft_model_quantization: Annotated[
+        Literal[Quantization, "unquant"],
+        _speculation(
+            "As --quantization. On a CPU, auto makes a float draft int8; unquant leaves it.",
+            synonyms={"none": "unquant"},
+            in_sglang="Defaults to the model's.",
+        ),
+    ] = "auto"
+    speculative_token_map: Annotated[
+        str | None,
+        _speculation("An FR-Spec file of the tokens that the draft may propose.", form="path"),
+    ] = None
+    speculative_num_steps: Annotated[
+        int | None,
+        _speculation(
+            "The depth of the tree. Without this flag and the next two, each step gets the tree "
+            "that measures fastest.",
+            high=64,
+            in_sglang="Defaults to a fixed tree.",
+        ),
+    ] = None
+    speculative_eagle_topk: Annotated[
+        int | None, _speculation("The children of a node in the tree.", high=32)
+    ] = None
+    speculative_num_draft_tokens: Annotated[
+        int | None, _speculation("The nodes in the tree, with its root.", low=2, high=256)
+    ] = None
 
     device: Annotated[
         Literal["auto", "cpu", "cuda"],
@@ -338,9 +383,25 @@ def settings_from(
         raise StartError("No model is given: name a folder or a Hub model with --model-path.")
     if "ssl_keyfile" in values and "ssl_certfile" not in values:
         raise StartError("--ssl-keyfile needs --ssl-certfile too.")
+    notes += _check_speculation(values)
     for line in notes:
         note(line)
     return Settings(**values)
+
+
+def _check_speculation(values: dict[str, Any]) -> Iterator[str]:
+    algorithm = values.get("speculative_algorithm", "NONE")
+    given = [name for name in values if name.startswith("speculative_")]
+    if algorithm == "NONE" and "speculative_draft_model_path" in given:
+        raise StartError("--speculative-draft-model-path needs --speculative-algorithm too.")
+    idle = {
+        "NONE": [name for name in given if name != "speculative_algorithm"],
+        "NGRAM": [name for name in given if "draft_model" in name or "token_map" in name],
+        "EAGLE3": [name for name in given if "token_map" in name],
+    }
+    for name in idle.get(algorithm, ()):
+        del values[name]
+        yield f"Ignoring {dashed(name)}: --speculative-algorithm is {algorithm}."
 
 
 def _refuse_unless_neutral(flag: Flag, value: object) -> None:

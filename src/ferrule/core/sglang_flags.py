@@ -48,10 +48,8 @@ _IGNORED = {
         --nccl-port X  --disable-custom-all-reduce  --enable-p2p-check  --enable-nccl-nvls
         --enable-symm-mem  --enable-mscclpp  --numa-node X...
     """,
-    "it tunes speculative decoding, which is off": """
-        --speculative-num-steps X  --speculative-eagle-topk X  --speculative-num-draft-tokens X
-        --speculative-draft-model-revision X  --speculative-draft-load-format X
-        --speculative-draft-model-quantization X  --speculative-attention-mode X
+    "the drafters have no such control": """
+        --speculative-draft-load-format X  --speculative-attention-mode X
         --speculative-draft-attention-backend X  --speculative-ngram-min-match-window-size X
         --speculative-ngram-max-match-window-size X  --speculative-ngram-min-bfs-breadth X
         --speculative-ngram-max-bfs-breadth X  --speculative-ngram-match-type X
@@ -83,10 +81,8 @@ _IGNORED = {
 
 # These would change results or the API. The key names what they need.
 _REFUSED = {
-    "speculative decoding": """
-        --speculative-algorithm =none  --speculative-draft-model-path|--speculative-draft-model X
-        --speculative-token-map X  --speculative-accept-threshold-single =1,1.0
-        --speculative-accept-threshold-acc =1,1.0
+    "speculation that changes the output": """
+        --speculative-accept-threshold-single =1,1.0  --speculative-accept-threshold-acc =1,1.0
     """,
     "tensor parallelism": "--tp-size|--tensor-parallel-size|--tp =1",
     "data parallelism": """

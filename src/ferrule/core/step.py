@@ -30,10 +30,20 @@ class Run(Struct):
     # Rows [score_from, score_from + scored) of this run each score the prompt token after them.
     score_from: int = 0
     scored: int = 0
+    # So many slots after its row have pages, and the step has as many more rows and logit rows.
+    spare: int = 0
+
+    # The scheduler leaves these two empty; speculation fills them in for its runners.
+    tokens: list[int] = []  # appended to the seat's known tokens first
+    # Nodes, as (token, parent's number), which get logits and do not join the sequence. A run
+    # with rows starts a new tree, whose root, -1, is its last row. A run of no rows adds to the
+    # seat's tree. Node n keeps its KV n + 1 slots after the root's.
+    tree: list[tuple[int, int]] = []
 
     @property
     def logit_rows(self) -> int:
-        return self.scored + self.sample
+        """They come in this order."""
+        return self.scored + self.sample + len(self.tree)
 
 
 class Step(Struct):
@@ -57,10 +67,11 @@ FLOOR_LOGPROB = -9999.0
 class Result(Struct):
     """What one Run gave."""
 
-    tokens: list[int] = []  # sampled; one for a Run that samples
+    tokens: list[int] = []  # a Run that samples gives one, and one more for each node accepted
     scores: list[Score] = []  # aligned with tokens, when the request wants logprobs
     prompt_scores: list[Score] = []  # one for each scored row
-    fault: str | None = None  # the run's values were not finite: ignore the rest, cache nothing
+    fault: str | None = None  # values were not finite, after any `tokens`: cache nothing
+    drafted: int = 0  # nodes that the step verified for it
 
 
 class Outcome(Struct):

@@ -107,6 +107,8 @@ class Dispatcher:
 
     def _update(self, sequence: Sequence, update: Update, now_s: float) -> None:
         before = len(sequence.tokens)
+        if self.plan.speculation and before and update.tokens:
+            self.meter.verified(sequence, update)
         finish = sequence.add(update)
         added = len(sequence.tokens) - before
         if added or (finish and finish.kind == "length"):

@@ -33,6 +33,8 @@ def server_info(parser: Parser) -> Json:
         "memory_usage": {part: size / 2**30 for part, size in plan.memory_bytes.items()},
         "load": msgspec.structs.asdict(service.load),
     }
+    if plan.speculation:
+        state["avg_spec_accept_length"] = service.stats.guesses.length
     return public_settings(parser.settings) | {
         "version": __version__,
         "served_model_name": parser.model_name,

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ferrule.core.messages import Finish
+from ferrule.core.messages import Finish, Update
 from ferrule.core.request import Request
 from ferrule.core.step import Score
 from ferrule.text.parsers import ReplyFormat
@@ -29,6 +29,27 @@ class Job(Struct, frozen=True):
     text: TextOptions = TextOptions()
 
 
+class Guesses(Struct, frozen=True):
+    """How speculation has fared."""
+
+    steps: int = 0  # of decoding
+    drafted: int = 0
+    accepted: int = 0
+
+    def after(self, update: Update) -> "Guesses":
+        accepted = self.accepted + len(update.tokens) - 1
+        return Guesses(self.steps + 1, self.drafted + update.drafted, accepted)
+
+    @property
+    def length(self) -> float:
+        """Tokens a step."""
+        return 1 + self.accepted / max(self.steps, 1)
+
+    @property
+    def rate(self) -> float:
+        return self.accepted / max(self.drafted, 1)
+
+
 class Delta(Struct):
     """What one sequence has added since its last Delta. The counts are totals so far."""
 
@@ -43,6 +64,7 @@ class Delta(Struct):
     preemptions: int = 0
     finish: Finish | None = None  # set in the sequence's last Delta
     reasoning_tokens: int = 0  # among completion_tokens
+    guesses: Guesses = Guesses()
 
 
 Latency = Literal["queue", "first_token", "inter_token", "end_to_end"]
@@ -58,4 +80,5 @@ class Stats(Struct):
     generated_tokens: int = 0
     preemptions: int = 0
     restarts: int = 0
+    guesses: Guesses = Guesses()
     tokens_per_s: float = 0.0  # over the last --decode-log-interval steps; 0 when idle

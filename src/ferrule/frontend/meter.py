@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from time import monotonic
 
-from ferrule.core.messages import Load
+from ferrule.core.messages import Load, Update
 from ferrule.core.plan import Plan
 from ferrule.core.settings import Settings
 from ferrule.frontend.jobs import Latency, Stats
@@ -60,6 +60,10 @@ class Meter:
             for _ in range(tokens):
                 self._observe("inter_token", (now_s - sequence.last_token_s) / tokens)
         sequence.last_token_s = now_s
+
+    def verified(self, sequence: Sequence, update: Update) -> None:
+        sequence.guesses = sequence.guesses.after(update)
+        self.stats.guesses = self.stats.guesses.after(update)
 
     def ended(self, sequence: Sequence) -> None:
         assert sequence.finish

@@ -130,6 +130,9 @@ class GenerateCall(Call):
         }
         if delta.finish:
             meta["e2e_latency"] = time.perf_counter() - self._began_s
+        if delta.finish and (steps := delta.guesses.steps):
+            meta["spec_verify_ct"], meta["spec_accept_rate"] = steps, delta.guesses.rate
+            meta["spec_accept_length"] = delta.completion_tokens / steps
         reply: Json = {"text": delta.text, "output_ids": delta.token_ids, "meta_info": meta}
         columns: dict[str, list[Any]] = {}
         if job.request.logprobs:

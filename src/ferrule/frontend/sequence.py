@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ferrule.core.messages import Finish, Submit, Update
 from ferrule.core.step import Score
-from ferrule.frontend.jobs import Delta, Job
+from ferrule.frontend.jobs import Delta, Guesses, Job
 from ferrule.text.parsers import ReasoningCounter
 from ferrule.text.stop import StopStrings
 
@@ -25,6 +25,7 @@ class Sequence:
         self.tokens: list[int] = []
         self.taken = 0  # tokens that the reader has had
         self.cached_tokens = 0
+        self.guesses = Guesses()
         self.finish: Finish | None = None
         self.on_change: Callable[[Sequence], None] = _ignore  # tells the reader
         self.sequence_id: int | None = None  # while a worker has it
@@ -112,6 +113,7 @@ class Sequence:
             self._preemptions,
             self.finish,
             self._reasoning.tokens if self._reasoning else 0,
+            self.guesses,
         )
         self.taken = len(self.tokens)
         self._text, self._scores, self._prompt_scores = [], [], []

@@ -160,6 +160,11 @@ class Service:
             self.tokenizer = Tokenizer(folder)
             self.template = ChatTemplate(self.tokenizer, settings.chat_template)
         self.end_tokens = end_token_ids(self.folder, self.config, self.tokenizer)
+        if (
+            name := settings.speculative_draft_model_path
+        ):  # The worker's watchdog allows no download.
+            draft = find_model(name, settings.speculative_draft_model_revision, cache, weights)
+            settings = replace(settings, speculative_draft_model_path=str(draft))
         return Start(
             settings,
             str(self.folder),

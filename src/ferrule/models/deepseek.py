@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ferrule.core.builder import Builder, ExpertNames, Heads
+from ferrule.core.builder import Builder, ExpertNames, Heads, Stream
 from ferrule.core.program import Rope, Routing, Value
 from ferrule.models.config import Config, Family
 from ferrule.models.llama import gated_mlp
@@ -13,19 +13,24 @@ LATENT_EPS = 1e-6  # The norms of the two latents do not read rms_norm_eps.
 
 
 def deepseek(b: Builder, c: Config, version: int) -> None:
-    rope, gain = _rope(c)
     dense, period = c.size("first_k_dense_replace", 0, least=0), c.size("moe_layer_freq", 1)
     x = b.embed("model.embed_tokens", c.vocab, c.hidden)
     for index, layer in enumerate(b.each("model.layers", c.layers)):
-        h = layer.norm("input_layernorm", x)
-        x += latent_attention(layer.at("self_attn"), c, h, rope, gain)
-        h, block = layer.norm("post_attention_layernorm", x), layer.at("mlp")
-        sparse = index >= dense and index % period == 0
-        x += mixture(block, c, h, version) if sparse else gated_mlp(block, c, h)
+        block(layer, c, x, version, sparse=index >= dense and index % period == 0)
     b.logits("lm_head", b.norm("model.norm", x), c.vocab, c.tied)
-    # The layers that predict further tokens follow the model's own.
-    further = c.size(c.spelling("num_mtp_layers", "num_nextn_predict_layers"), 0, least=0)
-    b.spare(*(f"model.layers.{c.layers + index}" for index in range(min(further, c.layers))))
+    b.spare(*(f"model.layers.{c.layers + index}" for index in range(further_layers(c))))
+
+
+def further_layers(c: Config) -> int:
+    """Those that predict further tokens. They follow the model's own."""
+    key = c.spelling("num_mtp_layers", "num_nextn_predict_layers")
+    return min(c.size(key, 0, least=0), c.layers)
+
+
+def block(b: Builder, c: Config, x: Stream, version: int, sparse: bool) -> None:
+    x += latent_attention(b.at("self_attn"), c, b.norm("input_layernorm", x), *_rope(c))
+    h, mlp = b.norm("post_attention_layernorm", x), b.at("mlp")
+    x += mixture(mlp, c, h, version) if sparse else gated_mlp(mlp, c, h)
 
 
 def latent_attention(b: Builder, c: Config, x: Value, rope: Rope, gain: float) -> Value:

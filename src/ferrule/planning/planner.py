@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec.structs import replace
+
 from ferrule.core.errors import StartError
 from ferrule.core.plan import KvLayout, KvType, Plan, Vocab
 from ferrule.core.program import Linear, Program
 from ferrule.core.settings import Settings
 from ferrule.planning import gpu
+from ferrule.planning.trees import plan_trees
 from ferrule.weights.schemes import FLOAT, Scheme
 from ferrule.weights.sizes import weight_bytes
 
@@ -44,6 +47,7 @@ def make_plan(
     hardware: Hardware,
     tokenizer_size: int | None = None,
     scheme: Scheme = FLOAT,
+    draft: tuple[Program, Scheme] | None = None,
 ) -> Plan:
     """Raises StartError: DoesNotFit, if the memory is the obstacle."""
     vocab = _vocab(program, tokenizer_size)
@@ -60,10 +64,19 @@ def make_plan(
     set_by["step_rows"] = f"{set_by['seats']} and {set_by['prefill_rows']}"
     logit_rows = max(seats, LEAST_LOGIT_ROWS)
     set_by["logit_rows"] = set_by["seats"]
+    models = [(program, scheme), *([draft] if draft else [])]
+    layouts = [_kv_layout(model, settings, hardware) for model, _ in models]
+    if trees := plan_trees(settings, hardware.on_gpu, seats, layouts[1] if draft else None):
+        step_rows, logit_rows = step_rows + trees.rows, logit_rows + trees.rows
+        for limit in ("step_rows", "logit_rows"):
+            set_by[limit] += ", with the drafts"
+    state_bytes = 2 * program.state_width * kv.page_size
+    page_bytes = sum(layout.page_bytes for layout in layouts) + state_bytes
 
+    rows = step_rows, logit_rows
     memory = {
-        "weights": weight_bytes(program, scheme),
-        "activations": _activation_bytes(program, step_rows, logit_rows),
+        "weights": sum(weight_bytes(*model) for model in models),
+        "activations": sum(_activation_bytes(model, *rows) for model, _ in models),
         "processes": PROCESS_BYTES,
     }
     context, set_by["context_length"] = _context(program, settings)
@@ -71,13 +84,16 @@ def make_plan(
     if hardware.executor == "torch":
         graph_rows = gpu.graph_rows(settings, hardware.on_gpu, seats, step_rows)
         split_slots, set_by["graph_rows"] = gpu.SPLIT_SLOTS, "--cuda-graph-max-bs"
-        memory["activations"] = gpu.activation_bytes(program, step_rows, logit_rows)
-        memory["seats"] = gpu.seat_bytes(seats, vocab, kv.pages_for(context))
-        memory["workspace"] = gpu.workspace_bytes(program, settings, kv, step_rows, logit_rows)
+        memory["activations"] = sum(gpu.activation_bytes(model, *rows) for model, _ in models)
+        memory["seats"] = len(models) * gpu.seat_bytes(seats, vocab, kv.pages_for(context))
+        memory["workspace"] = sum(
+            gpu.workspace_bytes(model, settings, layout, *rows)
+            for (model, _), layout in zip(models, layouts, strict=True)
+        )
         memory["graphs"] = gpu.GRAPH_BYTES * len(graph_rows)
     if hardware.on_gpu:
         memory["processes"] = gpu.LIBRARY_BYTES
-    pages, set_by["pages"] = _pages(kv, settings, hardware, memory, context)
+    pages, set_by["pages"] = _pages(kv, page_bytes, settings, hardware, memory, context)
     tokens, bound = max(pages, 0) * kv.page_size, set_by["pages"]
     least = _least_context(kv, settings, bound, tokens, context)
     if tokens < context:  # One sequence must fit the pool, so a small pool shortens the context.
@@ -86,12 +102,21 @@ def make_plan(
         pages = kv.pages_for(least)
         reason = "--context-length" if settings.context_length else "the shortest useful context"
         set_by["pages"] = set_by["context_length"] = reason
-    memory["kv"] = pages * kv.page_bytes
+    memory["kv"] = pages * page_bytes
     limits = (pages, context, seats, step_rows, prefill_rows, logit_rows)
-    plan = Plan(kv, vocab, *limits, set_by, memory, graph_rows, split_slots)
+    plan = Plan(
+        kv, vocab, *limits, set_by, memory, graph_rows, split_slots, trees, program.state_width
+    )
     if tokens < least:
         raise DoesNotFit(_shortfall(plan, hardware, bound, tokens), plan)
     return plan
+
+
+def draft_plan(plan: Plan, draft: Program) -> Plan:
+    """A draft model has the target's seats, rows and page numbers."""
+    kv, size = plan.speculation and plan.speculation.kv, draft.embedding.rows
+    assert kv
+    return replace(plan, kv=kv, vocab=Vocab(size, size), graph_rows=[])
 
 
 def _vocab(program: Program, tokenizer_size: int | None) -> Vocab:
@@ -133,15 +158,20 @@ def _context(program: Program, settings: Settings) -> tuple[int, str]:
 
 
 def _pages(
-    kv: KvLayout, settings: Settings, hardware: Hardware, memory: dict[str, int], context: int
+    kv: KvLayout,
+    page_bytes: int,
+    settings: Settings,
+    hardware: Hardware,
+    memory: dict[str, int],
+    context: int,
 ) -> tuple[int, str]:
-    spare = (hardware.memory_bytes - sum(memory.values())) // kv.page_bytes
+    spare = (hardware.memory_bytes - sum(memory.values())) // page_bytes
     bounds = [(spare * (98 if hardware.on_gpu else 90) // 100, "the free memory")]
     if settings.max_total_tokens:
         bounds.append((settings.max_total_tokens // kv.page_size, "--max-total-tokens"))
     if fraction := settings.mem_fraction_static:
         share = int(fraction * hardware.memory_bytes) - memory["weights"]
-        bounds.append((share // kv.page_bytes, "--mem-fraction-static"))
+        bounds.append((share // page_bytes, "--mem-fraction-static"))
     elif not (settings.max_total_tokens or hardware.on_gpu):
         # The cache grows into its whole pool in time, and other programs share this memory.
         bounds.append((max(spare // 2, kv.pages_for(context)), "half of the free memory"))

@@ -31,7 +31,9 @@ class Pacer:
 
     def rows(self, decoders: int, position: int, backlog: int) -> int:
         """The prefill rows beside `decoders`, when `backlog` tokens from `position` on are due."""
-        limit = min(self._plan.prefill_rows, self._plan.step_rows - decoders)
+        limit = min(
+            self._plan.prefill_rows, self._plan.step_rows - self._plan.draft_rows - decoders
+        )
         if not decoders:
             return limit
         work = max(0.0, STEP_SECONDS * median_high(self._speeds or [0.0]) - decoders)

@@ -42,6 +42,7 @@ class Scheduler:
         self._pool = PagePool(plan, caching=not settings.disable_radix_cache)
         self._queue = Queue(cache_aware=settings.schedule_policy == "lpm")
         self._pacer = Pacer(plan)
+        self._depth = plan.speculation.depth if plan.speculation else 0
         self._seats = FreeList(plan.seats)
         self._arrivals = count()
         self._sequences: dict[int, Sequence] = {}  # all that have not stopped
@@ -89,6 +90,8 @@ class Scheduler:
             self._admit(flight.decoders)
         if self._prefilling:
             self._prefill(flight)
+        if self._depth and flight.decoders:
+            self._leave_room_for_drafts(flight)
         if not flight.sequences:
             return None
         self._flights.append(flight)
@@ -101,13 +104,18 @@ class Scheduler:
         for sequence, run, result in zip(
             flight.sequences, flight.step.runs, outcome.results, strict=True
         ):
-            sequence.computed += run.rows
+            rows = run.rows
+            if run.spare:
+                rows += max(0, len(result.tokens) - 1)
+                sequence.planned -= run.rows + min(run.spare, self._depth) - rows
+            sequence.computed += rows
             if sequence.stopped:
                 self._unseat_unless_in_flight(sequence)
                 continue
-            if sequence.computed % page_size < run.rows and result.fault is None:
+            update = sequence.accept(result)
+            if sequence.computed % page_size < rows and result.fault is None:
                 self._pool.publish(sequence)
-            if update := sequence.accept(result):
+            if update:
                 updates.append(update)
                 if update.finish:
                     self._stop(sequence)
@@ -148,13 +156,30 @@ class Scheduler:
             if sequence.planned >= sequence.max_length - 1:
                 continue  # its last token is in flight
             run = Run(sequence.seat, sequence.id, 1, [], True)
-            if sequence.planned % page_size == 0:
+            if sequence.planned == len(sequence.pages) * page_size:
                 run.pages.append(self._pool.take())
                 sequence.pages += run.pages
             sequence.planned += 1
             runs.append(run)
             sequences.append(sequence)
         flight.decoders = len(runs)
+
+    def _leave_room_for_drafts(self, flight: Flight) -> None:
+        """Give decoders spare slots from what is left, and plan as if every guess were right."""
+        trees, kv = self._plan.speculation, self._plan.kv
+        assert trees
+        share = min(trees.slots, trees.rows // flight.decoders)
+        for sequence, run in zip(
+            flight.sequences[: flight.decoders], flight.step.runs, strict=False
+        ):
+            # The next step may need a page for every decoder.
+            pages = len(sequence.pages) + max(0, self._pool.available - len(self._decoding))
+            end = min(sequence.planned + share, sequence.max_length - 1, pages * kv.page_size)
+            for _ in range(kv.pages_for(end) - len(sequence.pages)):
+                run.pages.append(self._pool.take())
+                sequence.pages.append(run.pages[-1])
+            run.spare = end - sequence.planned
+            sequence.planned += min(run.spare, trees.depth)
 
     def _admit(self, decoders: int) -> None:
         """Seat waiting sequences while this step has rows for them and the pool has room."""
@@ -196,7 +221,7 @@ class Scheduler:
         backlog = sum(sequence.gap for sequence in sequences)
         position = max(sequence.planned for sequence in sequences)
         rows = self._pacer.rows(flight.decoders, position, backlog)
-        logit_rows = self._plan.logit_rows - flight.decoders
+        logit_rows = self._plan.logit_rows - self._plan.draft_rows - flight.decoders
         short = sum(other.gap for other in others if other.gap * SHORT <= oldest.gap)
         for sequence in sequences:
             start = sequence.planned

@@ -30,7 +30,7 @@ class Sequence:
         self.pages_sent = 0  # those that the executor knows of
         self.path: list[Node] = []  # its leading pages in the tree; held only while it has a seat
         self.computed = 0  # leading tokens whose KV is committed
-        self.planned = 0  # the same, once the steps in flight have ended
+        self.planned = 0  # the most that it can be, once the steps in flight have ended
         self.stopped = False
 
         self.overtaken = 0  # by later arrivals, while it waited
@@ -75,7 +75,8 @@ class Sequence:
         """Take in the result of the run just computed, and say what the client should hear."""
         if result.fault is not None:
             failed = Finish("error", message=result.fault)
-            return Update(self.id, [], [], [], self.cached_tokens, self.preemptions, failed)
+            counts = self.cached_tokens, self.preemptions
+            return Update(self.id, result.tokens, result.scores, [], *counts, failed)
         finish = None
         for token in result.tokens:
             self.tokens.append(token)
@@ -94,4 +95,5 @@ class Sequence:
             self.cached_tokens,
             self.preemptions,
             finish,
+            result.drafted,
         )

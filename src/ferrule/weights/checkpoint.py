@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -32,9 +33,15 @@ HEAD = "lm_head.weight"  # left over when the head is tied
 class Checkpoint:
     # An executor may set this, to make integer weights in a way of its own.
     adapt: Callable[[IntegerQuantizer], IntegerQuantizer] | None = None
+    lender: "Checkpoint"  # holds the program's borrowed weights, if it has any
 
     def __init__(
-        self, folder: Path, program: Program, scheme: Scheme = FLOAT, load_format: str = "auto"
+        self,
+        folder: Path,
+        program: Program,
+        scheme: Scheme = FLOAT,
+        load_format: str = "auto",
+        borrower: Program | None = None,
     ) -> None:
         """Refuses a checkpoint that does not match the program, before any weight is read."""
         self._folder, self._dtype = folder, DTYPES[program.dtype]
@@ -46,7 +53,8 @@ class Checkpoint:
         self._prefix = next(present, "")
         self._readers: dict[str, Reader] = {}
         self._unclaimed = set(tensors)
-        for weight in program.weights:
+        lent = filter(_is_borrowed, borrower.weights if borrower else [])
+        for weight in [*filterfalse(_is_borrowed, program.weights), *lent]:
             self._claim_all(weight, scheme)
         for name in sorted(self._unclaimed):
             own = name.removeprefix(self._prefix)
@@ -82,6 +90,10 @@ class Checkpoint:
     def vector(self, vector: Vector) -> NDArray[np.float32]:
         return to_float32(self._read(vector.name)) + np.float32(vector.offset)
 
+    def integers(self, name: str) -> NDArray[np.int64] | None:
+        """A tensor that no op reads, if it is there."""
+        return self._read(name).astype(np.int64) if self._prefix + name in self._tensors else None
+
     def _one_order(self, weight: Weight) -> bool:
         """Parts that permute their columns differently cannot share a product."""
         orders = set()
@@ -93,16 +105,19 @@ class Checkpoint:
 
     def _matrix(self, weight: Weight, form: Form | None) -> Matrix:
         modules = [(part.module, part.rows) for part in weight.parts]
-        bias = None
+        source, bias = self.lender if weight.borrowed else self, None
         if weight.bias:
-            bias = np.concatenate([self.vector(Vector(f"{m}.bias", rows)) for m, rows in modules])
+            bias = np.concatenate([source.vector(Vector(f"{m}.bias", rows)) for m, rows in modules])
         else:
             for module, _ in modules:
                 name = f"{module}.bias"
                 if self._prefix + name in self._tensors and to_float32(self._read(name)).any():
                     raise self._fault(name, "is not zero, and config.json calls for no bias")
-        parts = [(f"{m}.weight", self._part(m, rows, weight.columns)) for m, rows in modules]
+        parts = [(f"{m}.weight", source._part(m, rows, weight.columns)) for m, rows in modules]
         dtype = DTYPES["float32"] if weight.role == "router" else self._dtype
+        if weight.picks or weight.borrowed:  # It takes this checkpoint's form, not its own.
+            rows = list(weight.picks) or slice(None)
+            parts = [(name, self._dense(name, part, dtype)[rows]) for name, part in parts]
         return self._join(parts, form, dtype, bias)
 
     def _join(
@@ -204,6 +219,10 @@ class Checkpoint:
                 f"has the shape {list(stored.shape)}; config.json calls for {list(need.shape)}",
             )
         self._unclaimed.discard(self._prefix + name)
+
+
+def _is_borrowed(weight: Parameter) -> bool:
+    return isinstance(weight, Weight) and weight.borrowed
 
 
 def _experts(weights: ExpertWeights) -> Iterator[Weight]:

@@ -33,8 +33,8 @@ class DummyCheckpoint(Checkpoint):
         return np.full(vector.size, vector.name.endswith(".weight"), np.float32)
 
     def _matrix(self, weight: Weight, form: Form | None) -> Matrix:
-        if not form:
-            return super()._matrix(weight, None)
+        if not form or weight.picks:
+            return super()._matrix(weight, form)
         parts = [self._quantized(p.module, p.rows, weight.columns, form) for p in weight.parts]
         return Matrix(parts, np.zeros(weight.rows, np.float32) if weight.bias else None)
 

@@ -36,7 +36,7 @@ class Scheme:
         weight = weights if isinstance(weights, Weight) else weights.weight
         if weight.role in self.at_load:
             return self.at_load[weight.role].form
-        if weight.role != "hidden":
+        if weight.role != "hidden" or weight.borrowed:
             return None
         modules = [part.module for part in weight.parts]
         if isinstance(weights, ExpertWeights):

@@ -1,6 +1,14 @@
 """How much memory a program's weights take, known without reading any."""
 
-from ferrule.core.program import Dtype, ExpertWeights, HeadWeights, Parameter, Program, Vector
+from ferrule.core.program import (
+    Dtype,
+    ExpertWeights,
+    HeadWeights,
+    Parameter,
+    Program,
+    Vector,
+    Weight,
+)
 from ferrule.weights.floats import DTYPES
 from ferrule.weights.schemes import Scheme
 
@@ -12,6 +20,8 @@ def weight_bytes(program: Program, scheme: Scheme) -> int:
 def _bytes(weight: Parameter, dtype: Dtype, scheme: Scheme) -> int:
     if isinstance(weight, Vector):
         return 4 * weight.size
+    if isinstance(weight, Weight) and weight.original:
+        return 0
     if isinstance(weight, HeadWeights):
         return weight.count * weight.rows * weight.weight.columns * DTYPES[dtype].itemsize
     one, count = (weight.weight, weight.count) if isinstance(weight, ExpertWeights) else (weight, 1)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from ferrule.backends.executor import Masks
 from ferrule.core.errors import FerruleError
+from ferrule.core.executor import Constraint, Constraints, Masks
 from ferrule.core.messages import Abort, Event, Finish, Start, Submit, Update
 from ferrule.core.plan import Plan
 from ferrule.core.request import Grammar
@@ -67,18 +67,20 @@ class Grammars:
             elif matcher := self._matchers.get(update.sequence_id):
                 matcher.advance(update.tokens)
 
-    def masks(self, step: Step) -> Masks:
+    def masks(self, step: Step) -> tuple[Masks, Constraints]:
         """Call once every earlier step's tokens have gone through `advance`."""
         masks: Masks = {}
+        matchers: dict[int, Constraint] = {}
         if not self._starts:
-            return masks
+            return masks, matchers
         for index, run in enumerate(step.runs):
             if run.sample and run.sequence_id in self._starts:
                 try:
-                    masks[index] = self._matcher(run.sequence_id).mask()
+                    matcher = self._matcher(run.sequence_id)
+                    masks[index], matchers[index] = matcher.mask(), matcher
                 except FerruleError as error:
                     self._fail(run.sequence_id, error)
-        return masks
+        return masks, matchers
 
     def take_endings(self) -> list[Update]:
         """The sequences whose grammar has failed. Abort them before the next commit."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NoReturn
 
-from ferrule.backends.executor import Executor
+from ferrule.core.executor import Executor
 from ferrule.core.messages import Abort, Report
 from ferrule.core.step import Outcome, Step
 from ferrule.scheduler.scheduler import Scheduler
@@ -38,7 +38,7 @@ def serve(
             load = report.load
             grammars.advance(report.updates)
         wait = not (step or running)
-        running = executor.sample(grammars.masks(step)) if step else None
+        running = executor.sample(*grammars.masks(step)) if step else None
         endings = grammars.take_endings()
         for update in endings:
             scheduler.handle(Abort(update.sequence_id))

@@ -1,18 +1,17 @@
-"""Runs steps on the native Machine, from a thread of its own so that the worker never waits."""
+"""Runs steps on the native Machine. Each call returns when its work is done."""
 
 import time
-from collections.abc import Callable
-from queue import SimpleQueue
-from threading import Thread
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import choose_kernels
-from ferrule.backends.cpu.lowering import lower
-from ferrule.backends.executor import NOT_FINITE, Masks
-from ferrule.backends.noise import noise_key
+from ferrule.backends.cpu.lowering import Shared, lower
+from ferrule.core.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Masks
+from ferrule.core.noise import noise_key
 from ferrule.core.plan import Plan
 from ferrule.core.program import Program
 from ferrule.core.settings import Settings
@@ -22,6 +21,8 @@ from ferrule.weights.checkpoint import Checkpoint
 
 
 class CpuExecutor:
+    waits = True
+
     def __init__(
         self,
         program: Program,
@@ -29,65 +30,63 @@ class CpuExecutor:
         plan: Plan,
         settings: Settings,
         heartbeat: NDArray[np.uint64],
+        target: "CpuExecutor | None" = None,
     ) -> None:
-        cpus, kernels = thread_cpus(settings.cpu_threads), choose_kernels()
-        self.plan = plan
-        self.description = f"cpu, {kernels} kernels, {len(cpus)} threads"
-        self.program, self.kernels, self.device = program, kernels, _native.Device(cpus)
-        self.scheme = checkpoint.scheme
+        """A draft's runner shares the threads, states and vocabulary of its `target`."""
+        self._cpus, self.kernels = thread_cpus(settings.cpu_threads), choose_kernels()
+        self.plan, self.program, self.scheme = plan, program, checkpoint.scheme
+        self.description = f"cpu, {self.kernels} kernels, {len(self._cpus)} threads"
+        self.shared: Shared = target.shared if target else Shared.new(self._cpus, plan)
         self.machine, self.logits, self.weight_bytes = lower(
-            program, checkpoint, plan, self.device, kernels, heartbeat
+            program, checkpoint, plan, self.shared, self.kernels, heartbeat
         )
-        self._steps: SimpleQueue[Step | None] = SimpleQueue()
-        self._masks: SimpleQueue[Masks] = SimpleQueue()
-        self._outcomes: SimpleQueue[Outcome | Exception] = SimpleQueue()
-        self._thread = Thread(target=self._serve, args=(cpus[0],), name="executor", daemon=True)
-        self._thread.start()
+        self._began = 0.0
+
+    def enter_thread(self) -> None:
+        _native.pin_thread(self._cpus[0])
 
     def forward(self, step: Step) -> None:
-        self._steps.put(step)
-
-    def sample(self, masks: Masks) -> Callable[[], Outcome]:
-        self._masks.put(masks)
-        return self._outcome
-
-    def close(self) -> None:
-        self._steps.put(None)
-        self._masks.put({})
-        self._thread.join()
-        del self.machine, self.device
-
-    def _outcome(self) -> Outcome:
-        outcome = self._outcomes.get()
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def _serve(self, cpu: int) -> None:
-        _native.pin_thread(cpu)
-        try:
-            while step := self._steps.get():
-                self._outcomes.put(self._run(step))
-        except Exception as error:
-            self._outcomes.put(error)
-
-    def _run(self, step: Step) -> Outcome:
-        began = time.perf_counter()
+        self._began = time.perf_counter()
         for admit in step.admits:
             self.machine.admit(admit.seat, _admission(admit))
         self.machine.forward(
             [
-                _native.Run(r.seat, r.rows, r.pages, r.sample, r.score_from, r.scored)
+                _native.Run(
+                    r.seat, r.rows, r.pages, r.sample, r.score_from, r.scored, r.tree, r.tokens
+                )
                 for r in step.runs
             ]
         )
-        results = [
-            Result(got[0], [Score(*s) for s in got[1]], [Score(*s) for s in got[2]])
-            if got
-            else Result(fault=NOT_FINITE)
-            for got in self.machine.sample(self._masks.get())
-        ]
-        return Outcome(results, time.perf_counter() - began)
+
+    def sample(
+        self, masks: Masks, constraints: Constraints = UNCONSTRAINED
+    ) -> Callable[[], Outcome]:
+        results = _results(self.machine.sample(masks))
+        outcome = Outcome(results, time.perf_counter() - self._began)
+        return lambda: outcome
+
+    def follow(self, nodes: Mapping[int, int], masks: Masks) -> list[Result]:
+        results = dict(zip(sorted(nodes), _results(self.machine.follow(nodes, masks)), strict=True))
+        return [results[index] for index in nodes]
+
+    def guess(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
+        return self.machine.guess(top)
+
+    def read_states(self, pages: list[int]) -> NDArray[np.uint16]:
+        width = self.plan.state_width
+        return self.shared.states.reshape(self.plan.pages, -1, width)[pages].reshape(-1, width)
+
+    def close(self) -> None:
+        del self.machine, self.shared
+
+
+def _results(native: list[Any]) -> list[Result]:
+    return [
+        Result(got[0], [Score(*s) for s in got[1]], [Score(*s) for s in got[2]])
+        if got
+        else Result(fault=NOT_FINITE)
+        for got in native
+    ]
 
 
 def _admission(admit: Admit) -> _native.Admission:

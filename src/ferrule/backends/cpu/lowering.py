@@ -12,6 +12,7 @@ from ferrule.backends.cpu.packing import NativeSearch, pack
 from ferrule.backends.progress import loading
 from ferrule.core.plan import Plan
 from ferrule.core.program import (
+    Add,
     Angles,
     Attention,
     Embed,
@@ -19,9 +20,11 @@ from ferrule.core.program import (
     ExpertWeights,
     HeadLinear,
     HeadWeights,
+    Keep,
     Linear,
     Norm,
     Program,
+    Recall,
     Routing,
     Select,
     Value,
@@ -30,6 +33,19 @@ from ferrule.core.program import (
 from ferrule.weights.checkpoint import Checkpoint
 
 LINE_FLOATS = 16
+
+
+class Shared(NamedTuple):
+    """What a target and its draft both use."""
+
+    device: _native.Device
+    states: NDArray[np.uint16]  # bf16, for each slot
+    vocabulary: dict[Weight, _native.Weight]  # the target's embedding and head
+
+    @classmethod
+    def new(cls, cpus: list[int], plan: Plan) -> "Shared":
+        states = np.zeros((plan.pages * plan.kv.page_size, plan.state_width), np.uint16)
+        return cls(_native.Device(cpus), states, {})
 
 
 class Lowered(NamedTuple):
@@ -42,10 +58,11 @@ def lower(
     program: Program,
     checkpoint: Checkpoint,
     plan: Plan,
-    device: _native.Device,
+    shared: Shared,
     kernels: str,
     heartbeat: NDArray[np.uint64],
 ) -> Lowered:
+    device = shared.device
     checkpoint.adapt = NativeSearch(device, kernels).adapt
     squeeze = squeezes(kernels)
     buffers = [
@@ -69,7 +86,12 @@ def lower(
 
     @cache
     def packed(weight: Weight, gated: bool) -> _native.Weight:
-        return pack(device, checkpoint.matrix(weight), gated, squeeze)
+        if weight.original:
+            return shared.vocabulary[weight.original]
+        matrix = pack(device, checkpoint.matrix(weight), gated, squeeze)
+        if weight.role == "vocabulary":
+            shared.vocabulary.setdefault(weight, matrix)
+        return matrix
 
     def each_packed(
         weights: ExpertWeights | HeadWeights, gated: bool = False
@@ -84,11 +106,10 @@ def lower(
     shape = _native.Cache(
         kv.layers, kv.heads, kv.key_dim, value_dim, not kv.value_dim, kv.element == "fp8_e4m3"
     )
-    m = _native.Machine(
-        device, kernels, limits, shape, logits, plan.vocab.tokenizer_size, heartbeat
-    )
+    sampled, known = plan.vocab.tokenizer_size, plan.vocab.config_size
+    m = _native.Machine(device, kernels, limits, shape, logits, sampled, heartbeat, known)
     for op in loading(program.ops, heartbeat):
-        out = rows(op.out)
+        out, on_logit_rows = rows(op.out), program.buffers[op.out.buffer].logit_rows
         weight_bytes.append(0)
         match op:
             case Embed():
@@ -101,7 +122,6 @@ def lower(
             case Linear():
                 weight = counted(packed(op.weight, op.gate is not None))
                 activation = _native.Activation[op.gate or "silu"]
-                on_logit_rows = program.buffers[op.out.buffer].logit_rows
                 m.linear(out, rows(op.x), weight, activation, op.scale, on_logit_rows)
             case HeadLinear():
                 m.head_linear(out, rows(op.x), each_packed(op.weights), op.kept)
@@ -122,11 +142,16 @@ def lower(
             case Attention():
                 q, k, angles = map(rows, (op.q, op.k, op.angles))
                 v = rows(op.v) if op.v else None
-                m.attention(
-                    out, q, k, v, angles, op.layer, op.q.heads, op.scale, op.window, op.interleaved
-                )
+                how = (op.scale, op.window, op.interleaved, op.skips_first)
+                m.attention(out, q, k, v, angles, op.layer, op.q.heads, *how)
             case Select():
                 m.select(out, rows(op.x))
+            case Add():
+                m.add(out, rows(op.x), rows(op.add) if op.add else None, op.scale)
+            case Keep():
+                m.keep(out, shared.states, on_logit_rows)
+            case Recall():
+                m.recall(out, shared.states)
             case _:
                 assert_never(op)
     return Lowered(m, logits, weight_bytes)

@@ -1,0 +1,179 @@
+"""Draft models as programs: EAGLE, EAGLE-3, DeepSeek's MTP layer, and an ordinary small model.
+
+The first three read the target's state at one position with the token at the next. Their rows
+stand at that next position, one further than in the papers, which a rotary code cannot tell.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ferrule.core.builder import Builder, Stream
+from ferrule.core.program import (
+    Add,
+    Buffer,
+    Keep,
+    Linear,
+    Norm,
+    Op,
+    Part,
+    Program,
+    Select,
+    Value,
+    Weight,
+)
+from ferrule.models import FAMILIES, build_program, deepseek
+from ferrule.models.config import Config
+from ferrule.models.llama import attention, gated_mlp
+from ferrule.models.rope import read_rope, rope_keys
+
+FORMAT_VERSION = 1
+"""Of the drafts that `ferrule train-draft` writes."""
+
+# What a draft's checkpoint may repeat from the target, or hold for training only.
+COPIES = ("embed_tokens", "model.embed_tokens", "lm_head", "t2d", "d2t")
+
+
+@dataclass(frozen=True)
+class Pair:
+    target: Program  # with the ops that keep what the draft reads
+    draft: Program
+
+
+def eagle(target: Program, raw: dict[str, Any], bias: bool) -> Pair:
+    """`bias` says whether the checkpoint has one for `fc`; its config does not always."""
+    b, c = _begin(target, raw, target.embedding.columns)
+    rope = read_rope(c, rope_keys(c), c.head_dim)
+    qwen2, qwen3 = (_architecture(raw).startswith(name) for name in ("Qwen2", "Qwen3"))
+    inputs = b.join(b.look_up(_borrow(target.embedding)).value, b.recall(c.hidden).value)
+    x = Stream(b.linear("fc", inputs, c.hidden, bias))
+    for index, layer in enumerate(b.each("layers", c.layers)):
+        h = layer.norm("input_layernorm", x) if index else x.value
+        x += attention(layer.at("self_attn"), c, h, rope, qk_norm=qwen3, qkv_bias=qwen2)
+        x += gated_mlp(layer.at("mlp"), c, layer.norm("post_attention_layernorm", x))
+    _borrow_head(b, target, b.keep(b.select(b.total(x))))
+    return Pair(keeping_states(target), _finish(b, target))
+
+
+def eagle3(target: Program, raw: dict[str, Any], own_head: bool) -> Pair:
+    b, c = _begin(target, raw)
+    for key in filter(c.raw.get, ("norm_before_fc", "fc_norm", "norm_output")):
+        c.refuse(key, "false, as Ferrule does not compute that variant")
+    if c.layers != 1:
+        c.refuse("num_hidden_layers", "1 in an EAGLE-3 draft")
+    same_width = c.hidden == target.embedding.columns
+    vocab, layer = target.embedding.rows, b.at("midlayer")
+    e = b.look_up(_borrow(target.embedding)) if same_width else b.embed(COPIES[0], vocab, c.hidden)
+    x = b.recall(c.hidden)
+    h = b.join(layer.norm("input_layernorm", e), layer.norm("hidden_norm", x))
+    x += attention(layer.at("self_attn"), c, h, read_rope(c, rope_keys(c), c.head_dim))
+    x += gated_mlp(layer.at("mlp"), c, layer.norm("post_attention_layernorm", x))
+    normed = b.norm("norm", x)
+    b.keep(b.select(x.value))
+    if own_head or not same_width:
+        b.logits("lm_head", normed, c.size("draft_vocab_size", vocab), tied=False)
+    else:
+        _borrow_head(b, target, b.select(normed))
+    draft = replace(_finish(b, target), renames=(("layers.0.", "midlayer."),))
+    return Pair(_keeping_features(target, c), draft)
+
+
+def nextn(target: Program, raw: dict[str, Any]) -> Pair:
+    """`raw` is the config of the checkpoint with the layer: the target's own, or an extract."""
+    name = _architecture(raw).removesuffix("NextN")
+    b, c = _begin(target, FAMILIES[name].defaults | raw, target.embedding.columns)
+    if not deepseek.further_layers(c):
+        c.refuse("num_nextn_predict_layers", "1 or more for NEXTN")
+    index = 0 if _architecture(raw).endswith("NextN") else c.layers
+    layer = b.at(f"model.layers.{index}")
+    e, h = b.look_up(_borrow(target.embedding)), b.recall(c.hidden)
+    inputs = b.join(layer.norm("enorm", e), layer.norm("hnorm", h))
+    x = Stream(layer.linear("eh_proj", inputs, c.hidden))
+    deepseek.block(layer, c, x, 2 if "V2" in name else 3, sparse=True)
+    _borrow_head(b, target, b.keep(b.select(layer.norm("shared_head.norm", x))))
+    b.spare("model")
+    return Pair(keeping_states(target), _finish(b, target))
+
+
+def is_deepseek(raw: dict[str, Any]) -> bool:
+    name = _architecture(raw).removesuffix("NextN")
+    return name.startswith("Deepseek") and name in FAMILIES
+
+
+def standalone(target: Program, raw: dict[str, Any]) -> Pair:
+    return Pair(target, build_program(raw, target.dtype))
+
+
+def with_head_rows(draft: Program, rows: tuple[int, ...]) -> Program:
+    """FR-Spec: the head scores these tokens only."""
+    head = _head(draft)
+    out, buffers = replace(head.out, width=len(rows)), list(draft.buffers)
+    buffers[out.buffer] = Buffer(len(rows), logit_rows=True)
+    head = replace(head, out=out, weight=replace(head.weight, picks=rows))
+    return replace(draft, ops=(*draft.ops[:-1], head), buffers=tuple(buffers), logits=out)
+
+
+def keeping_states(target: Program) -> Program:
+    """The target, which now keeps each token's state after the final norm."""
+    *body, select, head = target.ops
+    assert isinstance(select, Select)
+    return replace(target, ops=(*body, Keep(select.x), select, head))
+
+
+def _keeping_features(target: Program, c: Config) -> Program:
+    """The target, which now keeps EAGLE-3's mix of the stream that enters three of its layers."""
+    norms = [op for op in target.ops if isinstance(op, Norm)]
+    entries = [op for op in norms if op.gain.name.endswith(".input_layernorm.weight")]
+    count, width, key = len(entries), target.embedding.columns, "eagle_aux_hidden_state_layer_ids"
+    keys = c if key in c.raw else c.section("eagle_config")
+    outputs = keys.items(key) or [1, count // 2 - 1, count - 4]
+    if not all(type(layer) is int and -1 <= layer < count for layer in outputs):
+        keys.refuse(key, f"a list of layers below the target's {count}")
+    taps = [[*entries, norms[-1]][layer + 1] for layer in outputs]
+    features = Value(len(target.buffers), len(taps) * width)
+    mixed = Value(features.buffer + 1, c.hidden)
+    ops: list[Op] = []
+    for op in target.ops[:-2]:
+        ops.append(op)
+        ops += [
+            Add(Value(features.buffer, width, index * width), tap.x)
+            for index, tap in enumerate(taps)
+            if tap is op
+        ]
+    fc = Weight((Part("fc", c.hidden),), features.width, c.flag("bias"), borrowed=True)
+    ops += [Linear(mixed, features, fc), Keep(mixed), *target.ops[-2:]]
+    buffers = (*target.buffers, Buffer(features.width), Buffer(mixed.width))
+    return replace(target, ops=tuple(ops), buffers=buffers)
+
+
+def _begin(target: Program, raw: dict[str, Any], width: int = 0) -> tuple[Builder, Config]:
+    c = Config({"vocab_size": target.embedding.rows} | raw)
+    if c.size("ferrule_format_version", 1) > FORMAT_VERSION:
+        c.refuse("ferrule_format_version", f"at most {FORMAT_VERSION}; upgrade Ferrule")
+    if width and c.hidden != width:
+        c.refuse("hidden_size", f"the target's, {width}; this draft is for another model")
+    return Builder(c.eps), c
+
+
+def _architecture(raw: dict[str, Any]) -> str:
+    names = raw.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""
+
+
+def _borrow(weight: Weight) -> Weight:
+    return replace(weight, borrowed=True)
+
+
+def _head(program: Program) -> Linear:
+    head = program.ops[-1]
+    assert isinstance(head, Linear)
+    return head
+
+
+def _borrow_head(b: Builder, target: Program, selected: Value) -> None:
+    b.head(selected, _borrow(_head(target).weight), _head(target).scale)
+
+
+def _finish(b: Builder, target: Program) -> Program:
+    program = b.finish(target.context_length, target.dtype)
+    prefixes = () if program.spare else ("model.",)
+    return replace(program, spare=program.spare + COPIES, prefixes=prefixes)

@@ -1,0 +1,27 @@
+"""The largest tree that a sequence may draft, from the flags and the device."""
+
+from ferrule.core.plan import KvLayout, Speculation
+from ferrule.core.settings import Settings
+
+BREADTH = 4
+MODEL_DEPTH = 8
+
+
+def plan_trees(
+    settings: Settings, on_gpu: bool, seats: int, draft_kv: KvLayout | None
+) -> Speculation | None:
+    if settings.speculative_algorithm == "NONE":
+        return None
+    steps, top = settings.speculative_num_steps, settings.speculative_eagle_topk
+    tokens = settings.speculative_num_draft_tokens
+    fixed = bool(steps or top or tokens)
+    nodes = (tokens or (32 if on_gpu else 16)) - 1
+    breadth = top or (1 if steps and not tokens else BREADTH)
+    depth = steps or (min(nodes, MODEL_DEPTH) if draft_kv else nodes)
+    if breadth == 1:
+        nodes = depth
+    # Beyond so many rows a step is bound by arithmetic, and a node costs as much as a token.
+    rows, knee = (512, 128) if on_gpu else (128 if fixed else 31, 8)
+    slots = Speculation(depth, breadth, nodes, fixed, rows, knee, draft_kv).slots
+    rows = max(slots, min(rows, seats * slots))
+    return Speculation(depth, breadth, nodes, fixed, rows, knee, draft_kv)
