@@ -173,7 +173,7 @@ def test_a_guess_that_is_not_finite_harms_nobody_unless_it_is_right(pairs, tmp_p
 def test_the_torch_executor_gives_the_same_tokens(pair):
     """In float32, where the batch moves no logit enough to change a token."""
     options = {"executor": "torch", "dtype": "float32"}
-    requests = [REQUESTS[1], REQUESTS[4], REQUESTS[6]]
+    requests = [REQUESTS[0], REQUESTS[1], REQUESTS[4], REQUESTS[6]]
     with Driver(pair.folder, **options) as driver:
         expected = driver.run(*requests)
     with Driver(pair.folder, **options, **pair.options, **WIDE) as driver:

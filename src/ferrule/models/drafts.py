@@ -131,14 +131,11 @@ def _keeping_features(target: Program, c: Config) -> Program:
     taps = [[*entries, norms[-1]][layer + 1] for layer in outputs]
     features = Value(len(target.buffers), len(taps) * width)
     mixed = Value(features.buffer + 1, c.hidden)
+    copies = [Add(Value(features.buffer, width, i * width), tap.x) for i, tap in enumerate(taps)]
     ops: list[Op] = []
     for op in target.ops[:-2]:
         ops.append(op)
-        ops += [
-            Add(Value(features.buffer, width, index * width), tap.x)
-            for index, tap in enumerate(taps)
-            if tap is op
-        ]
+        ops += [copy for tap, copy in zip(taps, copies, strict=True) if tap is op]
     fc = Weight((Part("fc", c.hidden),), features.width, c.flag("bias"), borrowed=True)
     ops += [Linear(mixed, features, fc), Keep(mixed), *target.ops[-2:]]
     buffers = (*target.buffers, Buffer(features.width), Buffer(mixed.width))

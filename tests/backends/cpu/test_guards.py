@@ -45,6 +45,41 @@ def test_a_step_outside_the_plan_is_refused_and_changes_nothing(rig, runs, rule)
 
 
 @pytest.mark.parametrize(
+    ("nodes", "rule"),
+    [
+        ({1: 0}, "no such node"),
+        ({0: 3}, "no such node"),
+        ({0: -1}, "no such node"),
+        ({0: 0}, "not the next"),  # another token
+        ({0: 2}, "not the next"),  # a grandchild
+    ],
+)
+def test_only_the_next_node_on_the_path_can_be_followed(rig, nodes, rule):
+    rig.seat(5)
+    rig.logits[:, 3] = 1
+    rig.step(run(5, [0], sample=True, tree=[(4, -1), (3, -1), (3, 1)]))
+
+    with pytest.raises(ValueError, match=rule):
+        rig.machine.follow(nodes, {})
+
+    assert [rig.machine.follow({0: node}, {}) for node in (1, 2)] == [[([3], [], [])]] * 2
+    with pytest.raises(ValueError, match="known tokens"):
+        rig.step(run(0, tree=[(0, 2)]))
+
+
+def test_a_tree_grows_only_within_its_pages(rig):
+    rig.machine.forward([run(14, [0], tree=[(1, -1)])])
+    rig.machine.guess(1)
+    rig.machine.forward([run(0, tree=[(1, 0)])])
+
+    assert rig.machine.guess(2)[0] == [[0, 1]]
+    with pytest.raises(ValueError, match="passes its pages"):
+        rig.machine.forward([run(0, tree=[(1, 1)])])
+    with pytest.raises(ValueError, match="each slot needs a state"):
+        rig.machine.recall(rig.buffer(4), np.zeros((63, 4), np.uint16))
+
+
+@pytest.mark.parametrize(
     "fields",
     [
         {"tokens": [8]},

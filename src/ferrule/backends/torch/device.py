@@ -85,7 +85,7 @@ class Gpu(Cpu):
         return staged.copy_(values, non_blocking=True)
 
     def mark(self) -> Any:
-        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
 
