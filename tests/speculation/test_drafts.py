@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from ferrule.core.errors import StartError
 from ferrule.core.request import Request, Sampling
+from ferrule.weights.token_map import write_token_map
 from tests.support.drafts import KINDS, VOCAB
 from tests.support.driver import Driver
 
@@ -114,7 +115,10 @@ def change_d2t(change):
     [
         ("eagle", "EAGLE", change_config(hidden_size=192), "for another model"),
         ("eagle", "EAGLE", change_config(ferrule_format_version=2), "upgrade Ferrule"),
-        ("eagle", "STANDALONE", change_config(), "draft model cannot be used.*missing"),
+        ("eagle", "EAGLE", change_config(vocab_size=64), "vocab_size.*for another model"),
+        ("eagle3", "EAGLE3", change_config(vocab_size=64), "vocab_size.*for another model"),
+        ("eagle", "STANDALONE", change_config(), "use --speculative-algorithm EAGLE\\."),
+        ("eagle", "EAGLE3", change_config(), "use --speculative-algorithm EAGLE\\."),
         ("eagle3", "EAGLE", change_config(), "use --speculative-algorithm EAGLE3"),
         ("eagle3", "EAGLE3", change_d2t(lambda d2t: None), "has no d2t"),
         ("eagle3", "EAGLE3", change_d2t(lambda d2t: d2t + 1), "ids below 32"),
@@ -132,6 +136,20 @@ def test_a_wrong_draft_is_refused(pairs, tmp_path, kind, algorithm, spoil, compl
         Driver(
             pair.folder, speculative_algorithm=algorithm, speculative_draft_model_path=str(draft)
         )
+
+
+def test_a_map_must_be_for_the_tokenizer_that_is_served(pairs, tmp_path):
+    pair, path = pairs("eagle"), tmp_path / "freq_2.pt"
+    for name in ("ours", "other"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "tokenizer.json").write_text(json.dumps({"model": {"vocab": {name: 0}}}))
+    write_token_map(path, [3, 4], tmp_path / "ours")
+    options = pair.options | {"speculative_token_map": str(path)}
+
+    with Driver(pair.folder, **options, tokenizer_path=str(tmp_path / "ours")):
+        pass
+    with pytest.raises(StartError, match="made for another tokenizer"):
+        Driver(pair.folder, **options, tokenizer_path=str(tmp_path / "other"))
 
 
 @pytest.mark.parametrize("algorithm", ["EAGLE", "EAGLE3", "NEXTN", "STANDALONE"])

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from ferrule.core.request import Logprobs, Request, Sampling
+from ferrule.speculation.growth import Grower
 from tests.support import driver as real
 from tests.support.drafts import KINDS, VOCAB
 from tests.support.families import write_family
@@ -77,11 +78,13 @@ def test_together_in_small_chunks_and_again_from_the_cache(pair):
     assert min(accepted(first), accepted(second)) > 10
 
 
-def test_with_the_tree_left_to_the_engine(pair):
+def test_with_the_tree_left_to_the_engine(pair, monkeypatch):
+    monkeypatch.setattr(Grower, "_rate", lambda *_: 1e-3)  # Time is cheap, whatever the clock says.
     with Driver(pair.folder, **pair.options) as driver:
         answers = [*driver.run(*REQUESTS[:2]), *driver.run(*REQUESTS[2:])]
 
     assert answers == plain(pair.folder)
+    assert accepted(answers) > 10
 
 
 def test_after_preemptions(pair):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import ferrule
+from tests.support.server import Server
 
 LIST = "apples, pears, plums, figs, dates, limes, melons, grapes, cherries and olives"
 SCHEMA = {
@@ -48,7 +49,22 @@ def test_replies_are_the_same_and_tell_of_acceptance(smollm, plain, algorithm):
         for key in ("output_token_logprobs", "finish_reason", "completion_tokens"):
             assert meta[key] == expected["meta_info"][key]
         assert "spec_verify_ct" not in expected["meta_info"]
-        assert meta["spec_accept_length"] == meta["completion_tokens"] / meta["spec_verify_ct"]
         assert 0 < meta["spec_accept_rate"] <= 1
     assert replies[0]["meta_info"]["finish_reason"]["matched"] == "s, lim"
     assert info["internal_states"][0]["avg_spec_accept_length"] > 1.5
+
+
+def test_a_draft_that_is_always_right_shows_so(pairs):
+    folder = pairs("ngram").folder
+    flags = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", folder]
+    flags += ["--speculative-draft-model-quantization", "unquant", "--speculative-num-steps", 3]
+    rules = {"max_new_tokens": 9, "temperature": 0, "ignore_eos": True}
+    with Server(folder, *flags, "--skip-tokenizer-init", "--disable-overlap-schedule") as server:
+        reply = server.http.post("/generate", json={"input_ids": [5, 6], "sampling_params": rules})
+        gauges = server.metric("spec_accept_length"), server.metric("spec_accept_rate")
+
+    # The prompt's step gives one token, and two more steps give four each.
+    meta = reply.json()["meta_info"]
+    assert (meta["spec_verify_ct"], meta["spec_accept_length"]) == (2, 4.5)
+    assert meta["spec_accept_rate"] == 1
+    assert gauges == (4, 1)

@@ -126,7 +126,9 @@ FILES = {
     "a.jsonl.zst": zstd(RECORDS.encode()),
     "array.json": json.dumps([{"prompt": text} for text in TEXTS], indent=1).encode(),
     "array.jsonl": json.dumps([{"text": text} for text in TEXTS], indent=1).encode(),
-    "turns.jsonl": "\n".join(json.dumps([{"content": text}]) for text in TEXTS).encode(),
+    "array": json.dumps([{"text": text} for text in TEXTS], indent=1).encode(),
+    "one_line.jsonl": json.dumps([{"prompt": text} for text in TEXTS]).encode(),
+    "turns.jsonl": "\n".join(json.dumps([{"role": "user", "content": t}]) for t in TEXTS).encode(),
     "no_suffix": RECORDS.encode(),
     "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in RECORDS.splitlines(True)),
 }
@@ -137,6 +139,7 @@ def test_each_format_gives_the_same_map(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name])
 
     assert build(name) == expected()
+    assert list(read_texts(tmp_path / name, prompts=True)) == TEXTS
 
 
 def test_a_folder_gives_its_data_files_and_nothing_else(tmp_path):
@@ -197,6 +200,7 @@ BROKEN = {
     "wide.jsonl": ('{"text": "a"}\n\n\n{]\n'.encode("utf-16"), ", line 4: this is not valid JSON"),
     "array.json": (b'[\n"a",\n\n"b" "c"\n]', ", line 4: this is not valid JSON"),
     "field.jsonl": (b'{"text": "a"}\n{"body": "b"}', ", line 2: the record has no field"),
+    "turn.jsonl": (b'[{"role": "user", "message": "a"}]', ", line 1: a turn has no content"),
     "number.jsonl": (b'{"text": 7}', ", line 1: 7 is neither text nor"),
     "latin.txt": ("one\ntwo\nFähre\n".encode("latin-1"), ", line 3: this is not UTF-8"),
     "nul.txt": (b"one\ntwo\0\nthree\n", ", line 2: this holds a NUL"),

@@ -23,7 +23,7 @@ from ferrule.text.generation import end_token_ids, sampling_defaults
 from ferrule.text.template import ChatTemplate
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.weights.config import read_config
-from ferrule.weights.hub import find_model
+from ferrule.weights.hub import find_model, find_tokenizer
 
 UNHEALTHY_AFTER_S = 20.0
 ABORTED = Finish("abort", message="The request was aborted.")
@@ -154,15 +154,13 @@ class Service:
         self.tokenizer: Tokenizer | None = None
         self.template: ChatTemplate | None = None
         if not settings.skip_tokenizer_init:
-            folder = self.folder
-            if settings.tokenizer_path not in (None, settings.model_path):
-                folder = find_model(settings.tokenizer_path, None, cache, weights=False)
-            self.tokenizer = Tokenizer(folder)
+            self.tokenizer = Tokenizer(find_tokenizer(settings, self.folder))
             self.template = ChatTemplate(self.tokenizer, settings.chat_template)
         self.end_tokens = end_token_ids(self.folder, self.config, self.tokenizer)
-        if (
-            name := settings.speculative_draft_model_path
-        ):  # The worker's watchdog allows no download.
+        # The worker's watchdog allows no download.
+        if self.tokenizer:
+            settings = replace(settings, tokenizer_path=str(self.tokenizer.folder))
+        if name := settings.speculative_draft_model_path:
             draft = find_model(name, settings.speculative_draft_model_revision, cache, weights)
             settings = replace(settings, speculative_draft_model_path=str(draft))
         return Start(

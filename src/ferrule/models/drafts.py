@@ -148,6 +148,9 @@ def _begin(target: Program, raw: dict[str, Any], width: int = 0) -> tuple[Builde
         c.refuse("ferrule_format_version", f"at most {FORMAT_VERSION}; upgrade Ferrule")
     if width and c.hidden != width:
         c.refuse("hidden_size", f"the target's, {width}; this draft is for another model")
+    vocab = target.embedding.rows
+    if abs(c.vocab - vocab) > vocab / 50:  # Fine-tunes add a few tokens, or pad differently.
+        c.refuse("vocab_size", f"about the target's, {vocab}; this draft is for another model")
     return Builder(c.eps), c
 
 

@@ -13,7 +13,7 @@ from ferrule.models import drafts
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 from ferrule.weights.dummy import DummyCheckpoint
-from ferrule.weights.hub import find_model
+from ferrule.weights.hub import find_model, find_tokenizer
 from ferrule.weights.schemes import FLOAT, Scheme, read_scheme
 from ferrule.weights.tensors import list_tensors
 from ferrule.weights.token_map import read_token_map, vocabulary_fingerprint
@@ -55,13 +55,13 @@ def read_draft(
             f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path for this "
             "model; `ferrule train-draft` makes an EAGLE draft, and NGRAM needs none."
         )
-    folder = own or target_folder
+    folder, words = own or target_folder, find_tokenizer(settings, target_folder)
     with _blamed():
         config = read_config(folder) if own else target_config
         names = list_tensors(folder, settings.load_format) if weights else None
         pair = _pair(algorithm, target, config, names)
         if algorithm == "STANDALONE":
-            prints = {vocabulary_fingerprint(folder), vocabulary_fingerprint(target_folder)}
+            prints = {vocabulary_fingerprint(folder), vocabulary_fingerprint(words)}
             if len(prints - {None}) > 1:
                 raise StartError("Its tokenizer is not the model's, so its guesses mean nothing.")
         asked = settings.speculative_draft_model_quantization
@@ -70,7 +70,7 @@ def read_draft(
             scheme = read_scheme(folder, config, "int8")
     program, ids = pair.draft, tuple[int, ...]()
     if name := settings.speculative_token_map:
-        ids = read_token_map(name, target.logits.width, target_folder)
+        ids = read_token_map(name, target.logits.width, words)
         ids = tuple(i for i in ids if i < program.logits.width)
         if not ids:
             raise StartError(f"--speculative-token-map: the draft knows no token of {name}.")
@@ -107,6 +107,10 @@ def _pair(
     def has(tensor: str, usually: object) -> bool:
         return bool(usually) if names is None else tensor in names or f"model.{tensor}" in names
 
+    is_eagle3 = any(has(f"{layer}.hidden_norm.weight", False) for layer in ("midlayer", "layers.0"))
+    kind = "EAGLE3" if is_eagle3 else "EAGLE"
+    if has("fc.weight", False) and algorithm.replace("NEXTN", "EAGLE") != kind:
+        raise StartError(f"It is an {kind} draft; use --speculative-algorithm {kind}.")
     if algorithm == "STANDALONE":
         return drafts.standalone(target, config)
     if algorithm == "EAGLE3":
@@ -114,8 +118,6 @@ def _pair(
         return drafts.eagle3(target, config, own_head)
     if drafts.is_deepseek(config):
         return drafts.nextn(target, config)
-    if has("midlayer.hidden_norm.weight", False) or has("layers.0.hidden_norm.weight", False):
-        raise StartError("It is an EAGLE-3 draft; use --speculative-algorithm EAGLE3.")
     if not has("fc.weight", True):
         raise StartError("It has no fc.weight; an ordinary model drafts as STANDALONE.")
     return drafts.eagle(target, config, has("fc.bias", True))

@@ -18,6 +18,8 @@ FIELDS = (
     *("text", "prompt", "question", "content"),
     *("messages", "conversations", "conversation", "turns", "instruction"),
 )
+TURN_FIELDS = ("content", "value", "text")
+WORDLESS_FIELDS = ("type", "tool_calls", "function_call")  # of an image, or of a call alone
 LONGEST_LINE_CHARS = 2**26
 LARGEST_ARRAY_CHARS = 2**30  # Unlike JSON Lines, an array is parsed whole.
 _HEAD_BYTES = 2**16
@@ -138,11 +140,16 @@ def _parse_lines(path: Path, lines: Iterator[tuple[int, str]]) -> Records:
     kind, opening = named[1].lower() if named else "", first[1].lstrip()
     if kind == "parquet":
         raise StartError(f"{path} is not a Parquet file; if it is in Git LFS, run `git lfs pull`.")
-    # A line of JSON Lines may be a list of turns, but never a bare bracket.
-    if (kind == "json" and opening.startswith("[")) or ("json" in kind and opening == "["):
+    # A line of JSON Lines may be a list, but never a bare bracket.
+    if (kind == "json" and opening.startswith("[")) or (kind != "txt" and opening == "["):
         yield from _array_items(path, lines)
-    elif "json" in kind or (not kind and re.match(r'\{\s*"', opening)):
-        yield from ((f"line {number}", _json(path, line, number)) for number, line in lines)
+    elif "json" in kind or (not kind and re.match(r'(\[\s*)?\{\s*"', opening)):
+        for number, line in lines:
+            value = _json(path, line, number)
+            if isinstance(value, list) and not any(map(_role, value)):  # records, not one chat
+                yield from ((f"line {number}, item {i}", item) for i, item in enumerate(value, 1))
+            else:
+                yield f"line {number}", value
     else:
         yield from ((f"line {number}", line) for number, line in lines)
 
@@ -204,6 +211,10 @@ def _pick(record: object, field: str | None) -> object:
     return next((values[name] for name in names if values.get(name) not in (None, "")), None)
 
 
+def _role(turn: object) -> str:
+    return str(turn.get("role") or turn.get("from") or "").lower() if isinstance(turn, dict) else ""
+
+
 def _text(value: object, prompts: bool) -> str:
     """A string, a chat (a list of turns), or a turn's content (a list of parts)."""
     if value is None or isinstance(value, str):
@@ -212,10 +223,11 @@ def _text(value: object, prompts: bool) -> str:
         raise ValueError(f"{quoted(value)} is neither text nor a list of turns")
     texts = []
     for turn in value:
-        role = "user"
+        role = _role(turn) or "user"
         if isinstance(turn, dict):
-            role = str(turn.get("role") or turn.get("from") or role).lower()
-            turn = turn.get("content") or turn.get("value") or turn.get("text")
+            if turn.keys().isdisjoint((*TURN_FIELDS, *WORDLESS_FIELDS)):
+                raise ValueError(f"a turn has no {either(TURN_FIELDS)}, only {quoted(list(turn))}")
+            turn = next(filter(None, map(turn.get, TURN_FIELDS)), None)
         if not prompts:
             texts.append(_text(turn, False))
         elif role in ("user", "human"):

@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from ferrule.core.errors import StartError
+from ferrule.core.settings import Settings
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 SMALL_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*")
@@ -35,6 +36,12 @@ def find_model(
     if not HUB_NAME.fullmatch(name):
         raise StartError(f"There is no folder {name!r}, and that is not a hub name (owner/model).")
     return _download(name, revision, download_dir, weights, only)
+
+
+def find_tokenizer(settings: Settings, model_folder: Path) -> Path:
+    if settings.tokenizer_path in (None, settings.model_path):
+        return model_folder
+    return find_model(settings.tokenizer_path, None, settings.download_dir, weights=False)
 
 
 def needed_files(listing: Collection[str], weights: bool) -> list[str]:

@@ -175,6 +175,7 @@ def _distinct_ids(path: Path, value: object, vocab_size: int) -> tuple[int, ...]
     for index, entry in enumerate(value):
         if type(entry) is not int:
             shown = quoted(entry) if isinstance(entry, str | float) else type(entry).__name__
+            shown = "null" if entry is None else shown
             raise StartError(f"Entry {index + 1} of {path} is {shown}, not an integer.")
         token_id = entry + index if offsets else entry
         if not 0 <= token_id < vocab_size:

@@ -15,7 +15,7 @@ from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 from ferrule.weights.floats import to_float32
 from ferrule.weights.forms import Quantized
-from ferrule.weights.hub import find_model
+from ferrule.weights.hub import find_model, find_tokenizer
 from ferrule.weights.schemes import read_scheme
 from ferrule.weights.tensors import list_tensors
 
@@ -29,9 +29,7 @@ class Target:
             self.config, None if settings.dtype == "auto" else settings.dtype
         )
         self.hidden = self.program.embedding.columns
-        words = self.folder
-        if settings.tokenizer_path:
-            words = find_model(settings.tokenizer_path, None, settings.download_dir, weights=False)
+        words = find_tokenizer(settings, self.folder)
         if not (words / "tokenizer.json").exists():
             raise StartError(f"{words} has no tokenizer.json; name one with --tokenizer-path.")
         self.tokenizer = Tokenizer(words)
