@@ -25,9 +25,8 @@ enum class Format {
   kNibble,  // fp16 scales, any 16-bit zero points; [8 inputs][row][4], inputs 0 to 3 low
 };
 
-// What a nibble's table adds to each value. The sums fit 7 bits: signed or unsigned, they are
-// equal.
-constexpr int kNibbleOffset = 64;
+// What a nibble's table adds to each value. The sums fit 6 bits, so four products fit 16.
+constexpr int kNibbleOffset = 32;
 
 // The bits that a pair of kBf12 weights keeps in place, and the value of the others. In a word,
 // those others hold a third of the fourth pair.

@@ -29,7 +29,7 @@ struct Product {
 inline Needs product_needs(const Carver& taken, size_t rows, size_t products, int columns) {
   const size_t depth = round_up(columns, kSpan);
   return {taken.bytes() + (rows + products) * depth * sizeof(float) + 64 * products + 4096,
-          depth * kPanel * sizeof(Bf16) + depth / kBlock * kPanel * sizeof(float)};
+          depth * kPanel * sizeof(Operand) + depth / kBlock * kPanel * sizeof(float)};
 }
 
 INLINE Vec activate(Vec x, Activation activation) {
@@ -74,6 +74,8 @@ void pack_tile(const Product& product, int tile) {
   }
 }
 
+constexpr int kMostBand = 384;  // rows; a multiple of every unit's
+
 template <class Reader>
 void band_times_panel(const Product& product, int band, int panel, std::byte* scratch) {
   constexpr int kRows = Unit<Reader>::kRows;
@@ -84,20 +86,35 @@ void band_times_panel(const Product& product, int band, int panel, std::byte* sc
   const size_t passes = ceil_div(count, kRows) * Unit<Reader>::passes(lesser(count, kRows));
   Ahead ahead{Reader(weight, panel).at + (passes == 1 ? 4096 : weight.panel_bytes),
               static_cast<int>(ceil_div(weight.panel_bytes / 64, passes * weight.depth / kBlock))};
-  const auto each_tile = [&](auto unit, const Matrix& source, int source_panel) {
-    for (int row = first; row < first + count; row += kRows) {
-      const int rows = lesser(kRows, first + count - row);
-      alignas(64) float sums[kRows][kPanel];
-      unit.multiply(source, source_panel, tile_inputs<Reader>(product, row), rows, ahead, sums);
-      finish_tile(product, panel, row, rows, sums);
+  const std::byte* const fetched = ahead.at + weight.panel_bytes;
+  alignas(64) float sums[kExpandsToFloats ? kMostBand : kRows][kPanel];
+  // Multiplies by the inputs from k on, as many as the source has.
+  const auto each_tile = [&](auto unit, const Matrix& source, int source_panel, int k) {
+    for (int row = 0; row < count; row += kRows) {
+      const int rows = lesser(kRows, count - row);
+      const auto* x = tile_inputs<Reader>(product, first + row) + k / kSpan * unit.height(rows);
+      const Sums own = sums + (kExpandsToFloats ? row : 0);
+      unit.multiply(source, source_panel, x, rows, ahead, own);
+      if (ahead.at >= fetched) ahead.lines = 0;  // More would push the band out of the cache.
+      if (k + source.depth == weight.depth) finish_tile(product, panel, first + row, rows, own);
     }
   };
   if constexpr (requires { Reader::kPlainRows; }) {
-    if (count >= Reader::kPlainRows)
-      return each_tile(Unit<typename Reader::Plain>(), expand_panel<Reader>(weight, panel, scratch),
-                       0);
+    if (count >= Reader::kPlainRows) {
+      const int stretch = stretch_of<Reader>(weight);
+      if (kExpandsToFloats) __builtin_memset(sums, 0, round_up(count, kRows) * sizeof *sums);
+      Reader reader(weight, panel);
+      Matrix plain = weight;
+      plain.data = scratch;
+      for (int k = 0; k < weight.depth; k += stretch) {
+        plain.depth = lesser(stretch, weight.depth - k);
+        expand(reader, plain, scratch);
+        each_tile(Unit<typename Reader::Plain>(), plain, 0, k);
+      }
+      return;
+    }
   }
-  each_tile(Unit<Reader>(), weight, panel);
+  each_tile(Unit<Reader>(), weight, panel, 0);
 }
 
 // The last product whose `first` is at most the index.
@@ -122,7 +139,8 @@ inline void multiply(Product* products, int count, Carver scratch, const Context
       const size_t row_bytes = p->weight->depth / kSpan * sizeof(typename Reader::Span);
       const int own = ceil_div(p->rows, kRows),
                 fit = static_cast<int>(kBandBytes / (kRows * row_bytes));
-      const int bands = ceil_div(own, greater(fit, ceil_div(48, kRows)));
+      const int most = lesser(greater(fit, ceil_div(48, kRows)), kMostBand / kRows);
+      const int bands = ceil_div(own, most);
       p->packed = scratch.take<std::byte>((p->rows + 1) * row_bytes);
       p->band = bands ? ceil_div(own, bands) * kRows : kRows;
       p->first_tile = tiles;

@@ -3,6 +3,8 @@
 // A quantized format's reader is told of each new group first.
 #pragma once
 
+#include <type_traits>
+
 #include "inputs.h"
 #include "matrix.h"
 
@@ -55,11 +57,45 @@ struct PairReader : Base {
 
 using Bf16Reader = PairReader<Cursor>;
 
+template <class Element, class Base = Cursor>
+struct FloatReader : Base {
+  using Span = FloatSpan<float>;
+  using Base::Base, Base::at;
+
+  template <int V, class Use>
+  INLINE void block(int lane, const Use& use) {
+    for (int k = 0; k < kBlock; ++k, at += sizeof(Element) * kPanel) {
+      Vec w[V];
+      UNROLLED (v, V) w[v] = widen(reinterpret_cast<const Element*>(at) + lane + v * kLanes);
+      use(k, w);
+    }
+  }
+};
+
+// With 16 registers, a full tile has none left to split pairs in. So they are expanded to floats,
+// a stretch of inputs at a time that the first-level cache holds. Its sums go on from the last's.
+constexpr bool kExpandsToFloats = kLanes == 8;
+template <class Base>
+struct StretchReader : FloatReader<float, Base> {
+  static constexpr bool kResumes = true;
+  using FloatReader<float, Base>::FloatReader;
+};
+template <class Base>
+using Expanded = std::conditional_t<kExpandsToFloats, StretchReader<Base>, PairReader<Base>>;
+
+// A stretch is whole spans and whole groups.
+template <class Reader>
+INLINE int stretch_of(const Matrix& matrix) {
+  constexpr int kUsual = 128;
+  if (!kExpandsToFloats) return matrix.depth;
+  return kIsScaled<Reader> && kUsual % matrix.group ? kSpan / kBlock * matrix.group : kUsual;
+}
+
 // A reader that works to make its pairs names a Plain one. From kPlainRows rows on, it pays to
 // expand each panel once and let that one read it for every tile.
 struct Bf12Reader : Bf16Reader {
-  using Plain = Bf16Reader;
-  static constexpr int kPlainRows = 4 * kTileRows;
+  using Plain = Expanded<Cursor>;
+  static constexpr int kPlainRows = kExpandsToFloats ? 5 : 4 * kTileRows;
   const uint8_t* raw;
 
   INLINE Bf12Reader(const Matrix& matrix, int panel)
@@ -90,23 +126,8 @@ struct Bf12Reader : Bf16Reader {
   }
 };
 
-template <class Element>
-struct FloatReader : Cursor {
-  using Span = FloatSpan<float>;
-  using Cursor::Cursor;
-
-  template <int V, class Use>
-  INLINE void block(int lane, const Use& use) {
-    for (int k = 0; k < kBlock; ++k, at += sizeof(Element) * kPanel) {
-      Vec w[V];
-      UNROLLED (v, V) w[v] = widen(reinterpret_cast<const Element*>(at) + lane + v * kLanes);
-      use(k, w);
-    }
-  }
-};
-
 struct E4m3Reader : GroupCursor<float> {
-  using Plain = PairReader<GroupCursor<float>>;
+  using Plain = Expanded<GroupCursor<float>>;
   static constexpr int kPlainRows = kTileRows;
   using Span = FloatSpan<Operand>;
   using GroupCursor::GroupCursor;

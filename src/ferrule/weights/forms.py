@@ -18,7 +18,7 @@ CODE_VALUES: dict[Code, NDArray[np.float32]] = {
     "e2m1": np.concatenate([_E2M1, -_E2M1]),
     "int4": np.arange(16, dtype=np.float32),
     # Closer together near zero, where most weights are. Only the native executor asks for these.
-    "bent4": np.array([-64, -52, -42, -34, -26, -19, -12, -6, 0, 6, 12, 19, 26, 34, 42, 52], "f4"),
+    "bent4": np.array([-32, -26, -21, -17, -13, -9, -6, -3, 0, 3, 6, 9, 13, 17, 21, 26], "f4"),
 }
 
 HADAMARD = np.where(np.bitwise_count(np.arange(32)[:, None] & np.arange(32)) % 2, -1, 1).astype(

@@ -15,6 +15,7 @@ from tests.backends.cpu.rig import Rig, every_kernel_set, run
 FORMS = {
     "fp8 blocks": {"code": "e4m3", "group": 128},
     "fp8 channels": {"code": "e4m3", "group": 4096},
+    "fp8 groups": {"code": "e4m3", "group": 48},
     "int8": {"code": "int8", "group": 32},
     "int8 channels": {"code": "int8", "group": 208},
     "nvfp4": {"code": "e2m1", "group": 16},
@@ -70,7 +71,7 @@ def test_each_weight_is_read_exactly(kernels, form):
 
 @every_kernel_set
 @every_form
-@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 33, 40), (41, 70, 333)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 33, 40), (41, 70, 333), (800, 33, 140)], ids=str)
 def test_a_product_matches_numpy(kernels, form, shape):
     weight = random_weight(*shape[1:], **FORMS[form])
     x = np.random.default_rng(1).normal(size=(shape[0], shape[2]))
@@ -91,6 +92,16 @@ def test_the_largest_integers_do_not_saturate(kernels, code):
     out = multiply(kernels, np.repeat([[1], [-1]], 64, axis=1), weight)
 
     np.testing.assert_allclose(out, [[64 * code], [-64 * code]], rtol=1e-6)
+
+
+@every_kernel_set
+@pytest.mark.parametrize("code", ["e2m1", "int4", "bent4"])
+def test_the_largest_nibbles_do_not_saturate(kernels, code):
+    codes = np.repeat(np.arange(0, 256, 0x11, dtype=np.uint8)[:, None], 32, axis=1)
+    weight = Quantized(code, 64, codes, 32, np.ones((16, 2), "f2"), np.ones(16, "f4"))
+    x = np.repeat([[1], [-1]], 64, axis=1)
+
+    np.testing.assert_allclose(multiply(kernels, x, weight), x @ weight.expand().T, rtol=1e-6)
 
 
 @every_kernel_set
