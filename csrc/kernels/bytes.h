@@ -78,26 +78,20 @@ INLINE Ints add_now(Ints sums, V products) {
 #endif
 
 // Each lane gains the dot product of its four weights and four inputs. Inputs are never -128.
-// Weights are in [0, 63] if kSmall.
-template <bool kSmall>
 INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
 #if defined(__AVX512F__)
   __m512i w = bits_as<__m512i>(weights), x = bits_as<__m512i>(inputs);
 #if defined(__AVX512VNNI__)
   return bits_as<Ints>(_mm512_dpbusd_epi32(bits_as<__m512i>(sums), w, x));
 #else
-  if constexpr (!kSmall) {
-    x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
-    w = _mm512_abs_epi8(w);
-  }
+  x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
+  w = _mm512_abs_epi8(w);
   return add_now(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(w, x), _mm512_set1_epi16(1)));
 #endif
 #elif defined(__AVX2__)
   __m256i w = bits_as<__m256i>(weights), x = bits_as<__m256i>(inputs);
-  if constexpr (!kSmall) {
-    x = _mm256_sign_epi8(x, w);
-    w = _mm256_abs_epi8(w);
-  }
+  x = _mm256_sign_epi8(x, w);
+  w = _mm256_abs_epi8(w);
   return add_now(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(w, x), _mm256_set1_epi16(1)));
 #elif defined(__ARM_FEATURE_DOTPROD)
   return vdotq_s32(sums, bits_as<int8x16_t>(weights), bits_as<int8x16_t>(inputs));
@@ -109,7 +103,7 @@ INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
 #endif
 }
 
-// The same for two words of small weights. Without VNNI, that saves a multiplication.
+// The same for two words of weights in [0, 63]. Without VNNI, that saves a multiplication.
 INLINE Ints dot_small_bytes(Ints sums, Words w0, Words x0, Words w1, Words x1) {
 #if defined(__AVX512F__) && !defined(__AVX512VNNI__)
   const auto pairs = _mm512_add_epi16(_mm512_maddubs_epi16(__m512i(w0), __m512i(x0)),
@@ -120,7 +114,7 @@ INLINE Ints dot_small_bytes(Ints sums, Words w0, Words x0, Words w1, Words x1) {
                                       _mm256_maddubs_epi16(__m256i(w1), __m256i(x1)));
   return add_now(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 #else
-  return dot_bytes<true>(dot_bytes<true>(sums, w0, x0), w1, x1);
+  return dot_bytes(dot_bytes(sums, w0, x0), w1, x1);
 #endif
 }
 

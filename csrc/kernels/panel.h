@@ -37,7 +37,7 @@ INLINE void add_period(Reader& reader, int lane, const typename Reader::Span* sp
       UNROLLED (r, R) {
         UNROLLED (v, V) {
           if constexpr (!Reader::kSmall)
-            dots[r][v] = dot_bytes<false>(dots[r][v], w[v], four(r, i));
+            dots[r][v] = dot_bytes(dots[r][v], w[v], four(r, i));
           else if (i % 8)
             dots[r][v] = dot_small_bytes(dots[r][v], last[v], four(r, i - 4), w[v], four(r, i));
         }
