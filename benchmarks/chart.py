@@ -7,19 +7,19 @@ DOCS = Path(__file__).parent.parent / "docs"
 FORMATS = ("bf16", "int8 and Q8_0", "int4 and Q4_0")
 ENGINES = {"Ferrule": "#1f6feb", "llama.cpp": "#a8b1ba"}
 LEFT, COLUMN, LONGEST, TOP, ROW, BAR = 80, 250, 180, 62, 44, 15
+RATES = re.compile(r"([\d.]+) / ([\d.]+) = ")  # Only cells of tokens/s give a ratio.
 
 
-def read_rows():
+def read_rows(page):
     """Each workload's name, then Ferrule's and the peer's tokens/s in each format."""
-    for line in (DOCS / "performance.md").read_text().partition("\n![")[0].splitlines():
+    for line in page.partition("\n![")[0].splitlines():
         cells = [cell.strip() for cell in line.split("|")[1:-1]]
-        pairs = [re.match(r"([\d.]+) / ([\d.]+)", cell) for cell in cells[1:]]
-        if len(pairs) == len(FORMATS) and all(pairs) and not cells[0].startswith("start"):
+        pairs = [RATES.match(cell.replace(",", "")) for cell in cells[1:]]
+        if len(pairs) == len(FORMATS) and all(pairs):
             yield cells[0], [tuple(map(float, pair.groups())) for pair in pairs]
 
 
-def main():
-    rows = list(read_rows())
+def draw(rows):
     width, height = LEFT + COLUMN * len(FORMATS), TOP + ROW * len(rows)
     parts = [f'<rect width="{width}" height="{height}" fill="white"/>']
 
@@ -45,7 +45,12 @@ def main():
                 text(x + LONGEST * rate / most + 5, top + 12, f"{rate:g}")
     head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}"'
     lines = [f'{head} font-family="sans-serif" font-size="13">', *parts, "</svg>\n"]
-    (DOCS / "race.svg").write_text("\n".join(lines))
+    return "\n".join(lines)
+
+
+def main():
+    rows = list(read_rows((DOCS / "performance.md").read_text()))
+    (DOCS / "race.svg").write_text(draw(rows))
 
 
 if __name__ == "__main__":
