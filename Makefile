@@ -31,7 +31,7 @@ serve: .venv/.built
 test: check .venv/.test-group
 	$(BIN)/pytest $(ARGS)
 
-test-full: check .venv/.test-group
+test-full: check .venv/.test-group .venv/.full-group
 	$(BIN)/pytest -m "full or not full" $(ARGS)
 	@$(MAKE) --no-print-directory sanitize ARGS=
 

@@ -14,8 +14,8 @@ from tokenizers import Tokenizer
 
 from ferrule.backends.load import load_runner
 from ferrule.core.files import read_text
+from ferrule.core.options import settings_from
 from ferrule.core.request import Logprobs, Request
-from ferrule.core.settings import settings_from
 from ferrule.core.step import Admit, Run, Step
 from ferrule.weights.hub import find_model
 from ferrule.weights.sizes import weight_bytes

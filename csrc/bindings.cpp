@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -180,6 +181,15 @@ decltype(auto) without_gil(const Call& call) {
   return call();
 }
 
+struct PyMailboxes : Mailboxes {
+  PyMailboxes(Output<uint8_t> shared, int ranks, int rank, size_t box_bytes)
+      : Mailboxes(reinterpret_cast<std::byte*>(shared.data()), shared.size(), ranks, rank,
+                  box_bytes),
+        memory(shared) {}
+
+  Output<uint8_t> memory;
+};
+
 struct PyMachine : Holdings {
   PyMachine(std::shared_ptr<Device> owner, const std::string& kernels, const Limits& limits,
             const Cache& shape, const Buffer& logits, int sampled_vocab, const Counter& heartbeat,
@@ -189,9 +199,15 @@ struct PyMachine : Holdings {
                 rows(logits, limits.logit_rows), vocab.value_or(logits.shape(1)), sampled_vocab,
                 hold(heartbeat).data()) {}
 
-  Rows step(const Buffer& buffer) { return rows(buffer, machine.limits().step_rows); }
+  Rows over(const Buffer& buffer, Over kind) { return rows(buffer, machine.limits().count(kind)); }
+  Rows step(const Buffer& buffer) { return over(buffer, Over::kStep); }
   Rows step(const std::optional<Buffer>& buffer) { return buffer ? step(*buffer) : Rows{}; }
-  Rows picked(const Buffer& buffer) { return rows(buffer, machine.limits().logit_rows); }
+  Rows picked(const Buffer& buffer) { return over(buffer, Over::kLogit); }
+  Rows picks(const Buffer& buffer, const Buffer& choices, Over kind) {
+    const size_t count = machine.limits().count(kind) * (choices.shape(1) / 2);
+    require(count < 1 << 26, "a step has too many rows for so many experts");
+    return rows(buffer, count);
+  }
   States states(const StatePool& pool) {
     require(pool.shape(0) >= size_t{kPage} * machine.limits().pages && pool.shape(1) < 1 << 24,
             "each slot needs a state");
@@ -267,9 +283,14 @@ void bind_values(nb::module_& m) {
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh);
 
+  nb::enum_<Over>(m, "Over")
+      .value("step", Over::kStep)
+      .value("logit", Over::kLogit)
+      .value("gathered", Over::kGathered);
+
   nb::class_<Limits>(m, "Limits")
-      .def(nb::init<int, int, int, int, int>(), "seats"_a, "step_rows"_a, "logit_rows"_a,
-           "context"_a, "pages"_a);
+      .def(nb::init<int, int, int, int, int, int>(), "seats"_a, "step_rows"_a, "logit_rows"_a,
+           "context"_a, "pages"_a, "gathered_rows"_a = 0);
   nb::class_<Cache>(m, "Cache")
       .def(
           "__init__",
@@ -301,12 +322,13 @@ void bind_values(nb::module_& m) {
 // Buffers are written to, so a converted copy would be of no use: they are taken as they are.
 void bind_ops(nb::class_<PyMachine>& machine) {
   const auto out = "out"_a.noconvert(), x = "x"_a.noconvert();
+  const auto over = "over"_a = Over::kStep;
   machine.def(
       "embed",
-      [](PyMachine& m, Buffer out, const Weight& table, float scale) {
-        m.add(Embed{m.step(out), m.matrix(table), scale});
+      [](PyMachine& m, Buffer out, const Weight& table, float scale, int first) {
+        m.add(Embed{m.step(out), m.matrix(table), scale, first});
       },
-      out, "table"_a, "scale"_a);
+      out, "table"_a, "scale"_a, "first"_a = 0);
   machine.def(
       "angles",
       [](PyMachine& m, Buffer out, Floats frequencies, float magnitude) {
@@ -346,33 +368,55 @@ void bind_ops(nb::class_<PyMachine>& machine) {
   machine.def(
       "linear",
       [](PyMachine& m, Buffer out, Buffer x, const Weight& weight, Activation activation,
-         float scale, bool on_logit_rows) {
-        const auto rows = [&](Buffer& b) { return on_logit_rows ? m.picked(b) : m.step(b); };
-        m.add(Linear{rows(out), rows(x), m.matrix(weight), activation, scale, on_logit_rows});
+         float scale, Over over) {
+        m.add(
+            Linear{m.over(out, over), m.over(x, over), m.matrix(weight), activation, scale, over});
       },
-      out, x, "weight"_a, "activation"_a = Activation::kSilu, "scale"_a = 1.0f,
-      "on_logit_rows"_a = false);
+      out, x, "weight"_a, "activation"_a = Activation::kSilu, "scale"_a = 1.0f, over);
   machine.def(
       "head_linear",
       [](PyMachine& m, Buffer out, Buffer x, const std::vector<Weight>& weights, int kept) {
         m.add(HeadLinear{m.step(out), m.step(x), m.matrices(weights), kept});
       },
       out, x, "weights"_a, "kept"_a);
+  const auto choices = "choices"_a.noconvert(), results = "results"_a.noconvert();
+  machine.def(
+      "route",
+      [](PyMachine& m, Buffer choices, Buffer logits, const Routing& routing,
+         std::optional<Floats> bias, Over over) {
+        require(!bias || bias->size() == logits.shape(1), "each expert needs a bias");
+        m.add(Route{m.over(choices, over), m.over(logits, over), routing,
+                    bias ? m.floats(*bias) : nullptr, over});
+      },
+      choices, "logits"_a.noconvert(), "routing"_a, "bias"_a.none(), over);
   machine.def(
       "experts",
-      [](PyMachine& m, Buffer out, Buffer x, Buffer logits, std::optional<Buffer> shared,
-         Buffer inner, Buffer results, const Routing& routing, std::optional<Floats> bias,
-         const std::vector<Weight>& gate_up, const std::vector<Weight>& down,
-         Activation activation) {
-        const int64_t picks = int64_t{m.machine.limits().step_rows} * routing.top_k;
-        require(picks < 1 << 26, "a step has too many rows for so many experts");
-        require(!bias || bias->size() == logits.shape(1), "each expert needs a bias");
-        m.add(Experts{m.step(out), m.step(x), m.step(logits), m.step(shared), m.rows(inner, picks),
-                      m.rows(results, picks), routing, bias ? m.floats(*bias) : nullptr,
-                      m.matrices(gate_up), m.matrices(down), activation});
+      [](PyMachine& m, Buffer results, Buffer inner, Buffer x, Buffer choices,
+         const std::vector<Weight>& gate_up, const std::vector<Weight>& down, int first,
+         Activation activation, Over over) {
+        m.add(Experts{m.picks(results, choices, over), m.picks(inner, choices, over),
+                      m.over(x, over), m.over(choices, over), m.matrices(gate_up), m.matrices(down),
+                      first, activation, over});
       },
-      out, x, "logits"_a.noconvert(), "shared"_a.noconvert().none(), "inner"_a.noconvert(),
-      "results"_a.noconvert(), "routing"_a, "bias"_a.none(), "gate_up"_a, "down"_a, "activation"_a);
+      results, "inner"_a.noconvert(), x, choices, "gate_up"_a, "down"_a, "first"_a, "activation"_a,
+      over);
+  machine.def(
+      "combine",
+      [](PyMachine& m, Buffer out, Buffer results, Buffer choices, std::optional<Buffer> shared,
+         Over over) {
+        m.add(Combine{m.over(out, over), m.picks(results, choices, over), m.over(choices, over),
+                      shared ? m.over(*shared, over) : Rows{}, over});
+      },
+      out, results, choices, "shared"_a.noconvert().none(), over);
+  machine.def(
+      "reduce",
+      [](PyMachine& m, Buffer x, std::shared_ptr<PyMailboxes> boxes, int first, int count) {
+        m.add(Reduce{m.step(x), m.hold(boxes).get(), first, count});
+      },
+      x, "boxes"_a, "first"_a, "count"_a);
+  machine.def(
+      "call", [](PyMachine& m, std::function<int(int)> f, Over over) { m.add(Call{f, over}); },
+      "function"_a, over);
   machine.def(
       "attention",
       [](PyMachine& m, Buffer out, Buffer q, Buffer k, std::optional<Buffer> v, Buffer angles,
@@ -413,6 +457,15 @@ NB_MODULE(_native, m) {
            "gated"_a = false, "group"_a = 0, "scales"_a = nb::list(), "zeros"_a = nb::list(),
            "factors"_a = nb::none(), "order"_a = nb::none(), "table"_a = nb::list(),
            "rotated"_a = false);
+
+  const auto waits = nb::call_guard<nb::gil_scoped_release>();
+  nb::class_<PyMailboxes>(m, "Mailboxes")
+      .def(nb::init<Output<uint8_t>, int, int, size_t>(), "memory"_a.noconvert(), "ranks"_a,
+           "rank"_a, "box_bytes"_a)
+      .def_static("bytes_for", &Mailboxes::bytes_for, "ranks"_a, "box_bytes"_a)
+      .def("claim", &Mailboxes::claim, waits)
+      .def("post", &Mailboxes::post)
+      .def("take", &Mailboxes::take, "first"_a, "count"_a, waits);
 
   nb::class_<PyMachine> machine(m, "Machine");
   machine

@@ -16,6 +16,7 @@ const Limits& checked(const Limits& limits) {
     require(0 < size && size <= 1 << 20, "a limit is out of range");
   for (int size : {limits.context, limits.pages})
     require(0 < size && size <= 1 << 26, "a limit is out of range");
+  require(0 <= limits.gathered_rows && limits.gathered_rows <= 1 << 24, "a limit is out of range");
   return limits;
 }
 
@@ -71,13 +72,16 @@ void Machine::reserve(const Kernel<Op>& kernel, const Op& op) {
 template <class Op>
 void Machine::append(const Kernel<Op>& kernel, const Op& op) {
   reserve(kernel, op);
-  ops_.push_back([run = kernel.run, op](const Context& context) { run(op, context); });
+  append([run = kernel.run, op](const Context& context) { run(op, context); });
+}
+
+void Machine::append(std::function<void(const Context&)> op) {
+  ops_.push_back(std::move(op));
   op_seconds_.push_back(0);
 }
 
 void Machine::add(const Embed& op) {
-  require(op.out.width == op.table->columns && op.table->rows >= vocab() && !op.table->gated,
-          kWidths);
+  require(op.out.width == op.table->columns && op.first >= 0 && !op.table->gated, kWidths);
   append(kernels_.embed, op);
 }
 
@@ -124,19 +128,43 @@ void Machine::add(const HeadLinear& op) {
   append(kernels_.head_linear, op);
 }
 
-void Machine::add(const Experts& op) {
+void Machine::add(const Route& op) {
   const Routing& rule = op.routing;
-  const int count = op.logits.width, hidden = op.out.width;
+  const int count = op.logits.width;
   require(0 < rule.kept_groups && rule.kept_groups <= rule.groups && count % rule.groups == 0 &&
               0 < rule.top_k && rule.top_k <= count / rule.groups * rule.kept_groups &&
               0 < rule.group_best && rule.group_best <= std::min(2, count / rule.groups),
           "the routing rule does not fit the experts");
-  require(op.gate_up.size == count && op.down.size == count && op.results.width == hidden &&
+  require(op.choices.width == 2 * rule.top_k, kWidths);
+  append(kernels_.route, op);
+}
+
+void Machine::add(const Experts& op) {
+  require(op.down.size > 0 && op.gate_up.size == op.down.size &&
               all_shaped(op.gate_up, op.inner.width, op.x.width) &&
-              all_shaped(op.down, hidden, op.inner.width) &&
-              (!op.shared.data || op.shared.width == hidden),
+              all_shaped(op.down, op.results.width, op.inner.width),
           kWidths);
   append(kernels_.experts, op);
+}
+
+void Machine::add(const Combine& op) {
+  require(op.results.width == op.out.width && (!op.shared.data || op.shared.width == op.out.width),
+          kWidths);
+  append(kernels_.combine, op);
+}
+
+void Machine::add(const Reduce& op) {
+  append([op](const Context& context) {
+    op.boxes->reduce(op.x, context.batch.rows, op.first, op.count, *context.pool);
+  });
+}
+
+void Machine::add(const Call& op) {
+  append([this, op](const Context& context) {
+    const int gathered = op.function(context.batch.count(op.over));
+    require(0 <= gathered && gathered <= limits_.gathered_rows, "more rows came than the plan has");
+    context_.batch.gathered_rows = gathered;
+  });
 }
 
 void Machine::add(const Attention& op) {

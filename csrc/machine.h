@@ -5,11 +5,25 @@
 #include <functional>
 #include <vector>
 
+#include "mailboxes.h"
 #include "ops.h"
 #include "seats.h"
 #include "system.h"
 
 namespace ferrule {
+
+// x = its sum over these ranks.
+struct Reduce {
+  Rows x;
+  Mailboxes* boxes;
+  int first, count;
+};
+
+// Code outside, which is told how many rows there are of one kind, and says how many are gathered.
+struct Call {
+  std::function<int(int)> function;
+  Over over;
+};
 
 // Each `add` checks that the op's widths agree; the caller vouches for the rows behind a Rows.
 class Machine {
@@ -26,8 +40,12 @@ class Machine {
   void add(const Recall& op);
   void add(const Linear& op);
   void add(const HeadLinear& op);
+  void add(const Route& op);
   void add(const Experts& op);
+  void add(const Combine& op);
   void add(const Attention& op);
+  void add(const Reduce& op);
+  void add(const Call& op);
 
   void admit(int seat, Admission admission) { seats_.admit(seat, std::move(admission)); }
   void forward(std::vector<Run> runs);
@@ -47,6 +65,7 @@ class Machine {
   void reserve(const Kernel<Op>& kernel, const Op& op);
   template <class Op>
   void append(const Kernel<Op>& kernel, const Op& op);
+  void append(std::function<void(const Context&)> op);
   void draw(std::vector<Draw>& draws);
 
   const Kernels& kernels_;

@@ -46,6 +46,9 @@ struct Sequence {
   }
 };
 
+// Which rows an op works on. As ferrule.core.program.Rows.
+enum class Over { kStep, kLogit, kGathered };
+
 struct Batch {
   int rows;
   const int32_t* tokens;
@@ -56,6 +59,11 @@ struct Batch {
   const Sequence* sequences;
   int logit_rows;
   const int32_t* picks;  // the row behind each logit row
+  int gathered_rows = 0;
+
+  [[gnu::always_inline]] int count(Over over) const {
+    return over == Over::kStep ? rows : over == Over::kLogit ? logit_rows : gathered_rows;
+  }
 };
 
 // A page holds [layer][head][keys, values]. Keys are [dim pair][slot][2] and values are
@@ -86,6 +94,7 @@ struct Embed {
   Rows out;
   const Matrix* table;
   float scale;
+  int first;  // the token of the table's first row. One that it lacks gives zeros.
 };
 
 // Each row's cosines, then its sines.
@@ -144,7 +153,7 @@ struct Linear {
   const Matrix* weight;
   Activation activation;  // if the weight is gated
   float scale;
-  bool on_logit_rows;
+  Over over;
 };
 
 // Each head of x goes through its own matrix, but for its last `kept` dims, which follow.
@@ -162,13 +171,26 @@ struct Routing {
   int groups, kept_groups, group_best;
 };
 
-struct Experts {
-  Rows out, x, logits, shared;
-  Rows inner, results;  // top_k rows for each row of x
+// A row of choices is the numbers of its top_k experts, best first, and then their weights.
+struct Route {
+  Rows choices, logits;
   Routing routing;
   const float* bias;
+  Over over;
+};
+
+// `results` and `inner` have top_k rows for each row of x. An expert that is not here gives zeros.
+struct Experts {
+  Rows results, inner, x, choices;
   List<Matrix> gate_up, down;
+  int first;  // the number of the first of those
   Activation activation;
+  Over over;
+};
+
+struct Combine {
+  Rows out, results, choices, shared;
+  Over over;
 };
 
 // Rotates the last angles.width dims of each head of q and k in place, stores k and v, attends.
@@ -230,7 +252,11 @@ struct Quantize {
 };
 
 struct Limits {
-  int seats, step_rows, logit_rows, context, pages;
+  int seats, step_rows, logit_rows, context, pages, gathered_rows;
+
+  [[gnu::always_inline]] int count(Over over) const {
+    return over == Over::kStep ? step_rows : over == Over::kLogit ? logit_rows : gathered_rows;
+  }
 };
 
 template <class Op>
@@ -250,7 +276,9 @@ struct Kernels {
   Kernel<Recall> recall;
   Kernel<Linear> linear;
   Kernel<HeadLinear> head_linear;
+  Kernel<Route> route;
   Kernel<Experts> experts;
+  Kernel<Combine> combine;
   Kernel<Attention> attention;
   Kernel<Sample> sample;
   Kernel<Move> move;

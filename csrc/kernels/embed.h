@@ -42,9 +42,13 @@ void read_row(const Matrix& table, int row, float scale, float* out) {
 
 inline void embed(const Embed& op, const Context& context) {
   for_rows(context, context.batch.rows, [&](int row) {
-    with_reader(*op.table, [&]<class Reader>() {
-      read_row<Reader>(*op.table, context.batch.tokens[row], op.scale, op.out[row]);
-    });
+    const int own = context.batch.tokens[row] - op.first;
+    if (own < 0 || own >= op.table->rows) {
+      __builtin_memset(op.out[row], 0, op.out.width * sizeof(float));
+      return;
+    }
+    with_reader(*op.table,
+                [&]<class Reader>() { read_row<Reader>(*op.table, own, op.scale, op.out[row]); });
   });
 }
 

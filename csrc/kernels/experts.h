@@ -8,7 +8,7 @@ namespace ferrule::FERRULE_ISA {
 // Chooses one row's experts. Whatever the logits hold, the choices are valid and distinct.
 class Router {
  public:
-  Router(const Experts& op, Carver& memory)
+  Router(const Route& op, Carver& memory)
       : op_(op),
         count_(op.logits.width),
         scores_(memory.take<float>(round_up(count_, kLanes))),
@@ -16,7 +16,7 @@ class Router {
         groups_(memory.take<float>(op.routing.groups)) {}
 
   // Returns whether the weights are finite.
-  bool route(const float* logits, int32_t* chosen, float* weights) const {
+  bool route(const float* logits, float* chosen, float* weights) const {
     const Routing& rule = op_.routing;
     score(logits);
     for (int e = 0; e < count_; ++e) {
@@ -26,8 +26,9 @@ class Router {
     if (rule.kept_groups < rule.groups) drop_groups();
     float total = 0;
     for (int i = 0; i < rule.top_k; ++i) {
-      chosen[i] = take_best(ranks_, count_);
-      total += weights[i] = scores_[chosen[i]];
+      const int best = take_best(ranks_, count_);
+      chosen[i] = static_cast<float>(best);
+      total += weights[i] = scores_[best];
     }
     const float scale = rule.normalize ? rule.scale / (total + 1e-20f) : rule.scale;
     for (int i = 0; i < rule.top_k; ++i) weights[i] *= scale;
@@ -73,30 +74,50 @@ class Router {
     return best;
   }
 
-  const Experts& op_;
+  const Route& op_;
   const int count_;
   float *const scores_, *const ranks_, *const groups_;
 };
 
+inline void route(const Route& op, const Context& context) {
+  for_rows(context, context.batch.count(op.over), [&](int row, int thread) {
+    Carver memory(context, thread);
+    float* chosen = op.choices[row];
+    const bool finite = Router(op, memory).route(op.logits[row], chosen, chosen + op.routing.top_k);
+    // Another rank's row takes the NaN home, where the next norm finds it.
+    if (!finite && op.over == Over::kStep) context.batch.faults[row] = 1;
+  });
+}
+
+inline Needs route_needs(const Route& op, const Context&, const Limits&) {
+  Carver own;
+  Router(op, own);
+  return {0, own.bytes()};
+}
+
 // A pick is one row's use of one expert; row r's are numbered from r * top_k, best first.
 struct Picks {
   int32_t *experts, *sorted, *sorted_rows, *ends;
-  float* weights;
   Product* products;
 
   Picks(Carver& memory, size_t picks, size_t expert_count)
       : experts(memory.take<int32_t>(picks)),
         sorted(memory.take<int32_t>(picks)),
         sorted_rows(memory.take<int32_t>(picks)),
-        ends(memory.take<int32_t>(expert_count + 1)),
-        weights(memory.take<float>(picks)),
+        ends(memory.take<int32_t>(expert_count + 2)),
         products(memory.take<Product>(expert_count)) {}
 
-  // Afterwards expert e's picks end at ends[e], where the next one's begin.
-  void sort(int picks, int expert_count, int top_k) const {
-    for (int e = 0; e <= expert_count; ++e) ends[e] = 0;
-    for (int pick = 0; pick < picks; ++pick) ++ends[experts[pick] + 1];
-    for (int e = 0; e < expert_count; ++e) ends[e + 1] += ends[e];
+  // Afterwards expert e's picks end at ends[e], where the next one's begin. Picks of experts that
+  // are not here come last, as those of one expert more.
+  void sort(const Experts& op, int picks) const {
+    const int count = op.down.size, top_k = op.choices.width / 2;
+    for (int e = 0; e <= count + 1; ++e) ends[e] = 0;
+    for (int pick = 0; pick < picks; ++pick) {
+      const float own = op.choices[pick / top_k][pick % top_k] - static_cast<float>(op.first);
+      experts[pick] = 0 <= own && own < static_cast<float>(count) ? static_cast<int>(own) : count;
+      ++ends[experts[pick] + 1];
+    }
+    for (int e = 0; e < count; ++e) ends[e + 1] += ends[e];
     for (int pick = 0; pick < picks; ++pick) {
       const int at = ends[experts[pick]]++;
       sorted[at] = pick;
@@ -106,16 +127,10 @@ struct Picks {
 };
 
 inline void experts(const Experts& op, const Context& context) {
-  const int rows = context.batch.rows, top_k = op.routing.top_k, count = op.logits.width;
+  const int total = context.batch.count(op.over) * (op.choices.width / 2), count = op.down.size;
   Carver scratch(context.shared);
-  const Picks picks(scratch, static_cast<size_t>(rows) * top_k, count);
-  for_rows(context, rows, [&](int row, int thread) {
-    Carver memory(context, thread);
-    if (!Router(op, memory)
-             .route(op.logits[row], picks.experts + row * top_k, picks.weights + row * top_k))
-      context.batch.faults[row] = 1;
-  });
-  picks.sort(rows * top_k, count, top_k);
+  const Picks picks(scratch, total, count);
+  picks.sort(op, total);
 
   const auto apply = [&](List<Matrix> weights, Rows out, Rows x, const int32_t* x_rows) {
     int used = 0;
@@ -130,26 +145,32 @@ inline void experts(const Experts& op, const Context& context) {
   apply(op.gate_up, op.inner, op.x, picks.sorted_rows);
   apply(op.down, op.results, op.inner, picks.sorted);
 
-  for_rows(context, rows, [&](int row) {
-    for (int i = 0; i < op.out.width; i += kLanes) {
-      const int left = op.out.width - i;
-      Vec sum{};
-      for (int pick = row * top_k; pick < (row + 1) * top_k; ++pick)
-        sum = fma(load_some(op.results[pick] + i, left), splat(picks.weights[pick]), sum);
-      if (op.shared.data) sum += load_some(op.shared[row] + i, left);
-      store_some(op.out[row] + i, left, sum);
-    }
+  const int here = picks.ends[count - 1];
+  for_rows(context, total - here, [&](int at) {
+    __builtin_memset(op.results[picks.sorted[here + at]], 0, op.results.width * sizeof(float));
   });
 }
 
 inline Needs experts_needs(const Experts& op, const Context&, const Limits& limits) {
-  const size_t picks = static_cast<size_t>(limits.step_rows) * op.routing.top_k;
-  Carver shared, own;
-  Picks(shared, picks, op.logits.width);
-  Router(op, own);
-  const int widest = greater(op.x.width, op.inner.width);
-  const Needs products = product_needs(shared, picks, op.logits.width, widest);
-  return {products.shared_bytes, greater(products.own_bytes, own.bytes())};
+  const size_t picks = static_cast<size_t>(limits.count(op.over)) * (op.choices.width / 2);
+  Carver shared;
+  Picks(shared, picks, op.down.size);
+  return product_needs(shared, picks, op.down.size, greater(op.x.width, op.inner.width));
+}
+
+inline void combine(const Combine& op, const Context& context) {
+  const int top_k = op.choices.width / 2;
+  for_rows(context, context.batch.count(op.over), [&](int row) {
+    const float* weights = op.choices[row] + top_k;
+    for (int i = 0; i < op.out.width; i += kLanes) {
+      const int left = op.out.width - i;
+      Vec sum{};
+      for (int k = 0; k < top_k; ++k)
+        sum = fma(load_some(op.results[row * top_k + k] + i, left), splat(weights[k]), sum);
+      if (op.shared.data) sum += load_some(op.shared[row] + i, left);
+      store_some(op.out[row] + i, left, sum);
+    }
+  });
 }
 
 }  // namespace ferrule::FERRULE_ISA

@@ -6,14 +6,13 @@
 namespace ferrule::FERRULE_ISA {
 
 inline void linear(const Linear& op, const Context& context) {
-  const int rows = op.on_logit_rows ? context.batch.logit_rows : context.batch.rows;
+  const int rows = context.batch.count(op.over);
   Product product{op.weight, op.out, op.x, rows, op.activation, op.scale};
   multiply(&product, 1, Carver(context.shared), context);
 }
 
 inline Needs linear_needs(const Linear& op, const Context&, const Limits& limits) {
-  const int rows = op.on_logit_rows ? limits.logit_rows : limits.step_rows;
-  return product_needs(Carver(), rows, 1, op.x.width);
+  return product_needs(Carver(), limits.count(op.over), 1, op.x.width);
 }
 
 inline void head_linear(const HeadLinear& op, const Context& context) {

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from ferrule.backends import load
+from ferrule.backends import devices
 from ferrule.core.errors import StartError
 from ferrule.core.request import Logprobs, Request
 from tests.support.driver import Driver
@@ -15,7 +15,7 @@ from tests.support.driver import Driver
 @pytest.fixture
 def start(tiny_llama, caplog, monkeypatch):
     """Starts on a machine that has a GPU's driver, and in which torch finds no GPU."""
-    monkeypatch.setattr(load, "has_gpu", lambda: True)
+    monkeypatch.setattr(devices, "has_gpu", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
     def start(**options):
@@ -30,7 +30,7 @@ def start(tiny_llama, caplog, monkeypatch):
 
 
 def test_a_gpu_without_the_extra_is_pointed_out(start, monkeypatch):
-    monkeypatch.setattr(load, "find_spec", lambda _: None)
+    monkeypatch.setattr(devices, "find_spec", lambda _: None)
 
     (line,) = start()
 
@@ -42,7 +42,7 @@ def test_a_gpu_without_the_extra_is_pointed_out(start, monkeypatch):
 
 
 def test_a_torch_that_cannot_use_the_gpu_is_pointed_out(start, monkeypatch):
-    monkeypatch.setattr(load, "find_spec", lambda _: True)
+    monkeypatch.setattr(devices, "find_spec", lambda _: True)
 
     assert torch.__version__ in start()[0]
     with pytest.raises(StartError, match="--device cuda cannot be used, since torch"):

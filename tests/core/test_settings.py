@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from rich.pretty import pretty_repr
 
 from ferrule.core.errors import StartError
-from ferrule.core.settings import FLAGS, Settings, public_settings, settings_from
+from ferrule.core.options import settings_from
+from ferrule.core.settings import FLAGS, Settings, public_settings
 from ferrule.core.sglang_flags import SGLANG_FLAGS
 
 

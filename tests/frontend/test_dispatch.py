@@ -9,6 +9,7 @@ from ferrule.core.plan import KvLayout, Plan, Vocab
 from ferrule.core.settings import Settings
 from ferrule.frontend.dispatch import GUILTY_AFTER_KILLS, Dispatcher
 from ferrule.frontend.meter import Meter
+from ferrule.frontend.router import Lane
 from ferrule.frontend.sequence import Sequence
 from tests.support.service import job
 
@@ -20,7 +21,7 @@ class World:
 
     def __init__(self, jobs):
         self.dispatcher = Dispatcher(Meter(Settings(model_path=""), lambda *_: None, list))
-        self.sequences = [Sequence(one, index, None) for index, one in enumerate(jobs)]
+        self.sequences = [Sequence(one, index, Lane(0, 0), None) for index, one in enumerate(jobs)]
         self.crashes = 0
         self.boot()
         self.dispatcher.add(self.sequences)

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from ferrule.core.messages import Finish, Update
+from ferrule.frontend.router import Lane
 from ferrule.frontend.sequence import Sequence
 from ferrule.frontend.stream import Stream
 from tests.support.service import job
@@ -10,7 +11,7 @@ from tests.support.service import job
 
 async def play(express, tokens):
     """Each Delta's tokens and its way, when the reader has a turn after each token."""
-    sequence, got = Sequence(job(0), 0, None), []
+    sequence, got = Sequence(job(0), 0, Lane(0, 0), None), []
     stream = Stream([sequence], 1, abort=None)
     stream.express = lambda take: express(sequence.tokens[-1]) and not got.append(take().token_ids)
 

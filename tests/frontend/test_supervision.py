@@ -59,7 +59,7 @@ async def test_a_kill_during_a_scored_prompt_loses_and_doubles_no_score(tiny_lla
     async with running(tiny_llama, chunked_prefill_size=16) as service:
         (calm,) = await generate(service, scored)
         with service.submit([scored]) as stream:
-            (sequence,) = service._dispatcher.live
+            (sequence,) = service._dispatchers[0].live
             await until(lambda: sequence._prompt_scores)
             kill(service)
             (replayed,) = await stream.collect()
@@ -189,7 +189,10 @@ LIFELINE_ONLY = """
 import time
 from ferrule.worker import __main__ as worker
 from ferrule.core.messages import Load, Report
-worker.die_with_parent = lambda: None
+import sys
+sys.platform, die, platform = 'darwin', worker.die_with_parent, sys.platform
+die()
+sys.platform, worker.die_with_parent = platform, lambda: None
 worker.serve = lambda link, *_: (link.send(Report([], Load(running=1))), time.sleep(600))
 worker.main()
 """

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from ferrule.core.errors import StartError
-from ferrule.core.settings import settings_from
+from ferrule.core.options import settings_from
 from ferrule.models import build_program
 from ferrule.planning.planner import Hardware, make_plan
 

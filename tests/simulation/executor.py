@@ -63,14 +63,15 @@ class FakeExecutor:
         self.fails = fails
         self.accepts = lambda most: most
         self.size = plan.kv.page_size
-        self.slots = [0] * (plan.pages * self.size)
+        self.slots = [0] * (plan.mesh.groups * plan.pages * self.size)  # one pool after the other
+        self.most_dispatched = 0
         self.seats = {}
         self.flights = deque()  # for each step, (run, seat, first row, page table) of each run
 
     def forward(self, step):
         for admit in step.admits:
             tokens = admit.request.prompt + admit.output
-            assert 0 <= admit.seat < self.plan.seats, "no such seat"
+            assert 0 <= admit.seat < self.plan.seats * self.plan.mesh.groups, "no such seat"
             assert admit.cached % self.size == 0, "a cache hit ends inside a page"
             assert admit.cached < len(tokens), "a cache hit covers the last token"
             assert any(run.seat == admit.seat for run in step.runs), "an admit has no run"
@@ -80,13 +81,17 @@ class FakeExecutor:
             seat = self.seats[run.seat]
             assert seat.sequence_id in (None, run.sequence_id), "a run is on another's seat"
             seat.sequence_id = run.sequence_id
-            seat.pages = seat.pages + run.pages
+            assert all(0 <= page < self.plan.pages for page in run.pages), "no such page"
+            first_page = run.seat // self.plan.seats * self.plan.pages
+            seat.pages = seat.pages + [first_page + page for page in run.pages]
             work.append((run, seat, seat.computed, seat.pages))
             seat.computed += run.rows
             needed = self.plan.kv.pages_for(seat.computed)
             most = self.plan.pages_per_seat if self.plan.speculation else needed
             assert needed <= len(seat.pages) <= most, "wrong count of pages"
-        self._check_limits(work)
+        assert work, "an empty step"
+        for group in range(self.plan.mesh.groups):
+            self._check_limits([item for item in work if item[0].seat // self.plan.seats == group])
         self.flights.append(work)
         self._check_writes()
 
@@ -97,15 +102,15 @@ class FakeExecutor:
             max(0, min(start + run.rows, len(seat.request.prompt)) - start)
             for run, seat, start, _ in work
         )
-        assert runs, "an empty step"
+        dispatched = -(-sum(run.rows + run.spare for run in runs) // plan.mesh.group_size)
+        self.most_dispatched = max(self.most_dispatched, dispatched)
         assert len({run.seat for run in runs}) == len(runs), "a seat runs twice"
         assert sum(run.rows + run.spare for run in runs) <= plan.step_rows, "over step_rows"
         assert prompt_rows <= plan.prefill_rows, "over prefill_rows"
         assert sum(run.logit_rows + run.spare for run in runs) <= plan.logit_rows, "over logit_rows"
-        for run, _, start, pages in work:
+        for run, _, start, _ in work:
             assert 0 < run.rows <= plan.context_length - start, "outside the context"
             assert 0 <= run.score_from <= run.rows - run.scored, "scores outside the run"
-            assert all(0 <= page < plan.pages for page in pages), "no such page"
 
     def _check_writes(self):
         """A page that one sequence is writing is in no other's table, in any step in flight."""

@@ -52,14 +52,14 @@ class Rig:
         self.seen = Counter()  # the hard cases that have happened
         self._quiet_turns = 0
 
-    def submit(self, request, choice=0, replayed=0):
+    def submit(self, request, choice=0, replayed=0, group=0):
         """Start a sequence, or replay one that has `replayed` tokens of output. Gives its id."""
         tokens, scores, prompt_scores, _ = answer(request, choice)
         had = tokens[:replayed], scores[:replayed], prompt_scores if replayed else []
         sequence_id = len(self.clients)
         self.clients.append(Client(request, choice, *had))
         self.live.add(sequence_id)
-        self.scheduler.handle(Submit(sequence_id, request, choice, tokens[:replayed]))
+        self.scheduler.handle(Submit(sequence_id, request, choice, tokens[:replayed], group))
         return sequence_id
 
     def abort(self, sequence_id):
@@ -117,6 +117,13 @@ class Rig:
             self.seen["cache hit on output"] += admit.cached > len(admit.request.prompt)
         self.seen["full step"] += sum(run.rows for run in step.runs) == self.plan.step_rows
         self.seen["full logits"] += sum(run.logit_rows for run in step.runs) == self.plan.logit_rows
+        busy = {run.seat // self.plan.seats for run in step.runs}
+        decoding = {
+            run.seat // self.plan.seats for run in step.runs if run.rows == 1 and run.sample
+        }
+        self.seen["groups prefill, decode and idle"] += (
+            0 < len(decoding) < len(busy) < self.plan.mesh.groups
+        )
         self.seen["mixed step"] += len({run.sample for run in step.runs}) == 2
 
     def _hear(self, report):
@@ -152,8 +159,13 @@ class Rig:
         assert (got, client.finish) == (expected, finish), "wrong answer"
 
     def _check_pages(self):
+        pinned, pages = self.executor.pinned(), self.plan.pages
+        for number, group in enumerate(self.scheduler.groups):
+            self._check_pool(group, {page % pages for page in pinned if page // pages == number})
+
+    def _check_pool(self, scheduler, pinned):
         """Each page is in one place: free, in the tree, or one sequence's own."""
-        scheduler, pool = self.scheduler, self.scheduler._pool
+        pool = scheduler._pool
         holders = {*scheduler._prefilling.values(), *scheduler._decoding.values()}
         holders.update(sequence for flight in scheduler._flights for sequence in flight.sequences)
         nodes = pool.tree.nodes.values()
@@ -173,7 +185,7 @@ class Rig:
         parents = {node.key[0] for node in nodes if not isinstance(node.key[0], str)}
         assert parents <= set(nodes), "a parent was evicted before its child"
         loose = {*free, *(node.page for node in idle)}
-        assert not loose & self.executor.pinned(), "a page in flight is not pinned"
+        assert not loose & pinned, "a page in flight is not pinned"
         assert len(holders) + len(scheduler._seats) == self.plan.seats, "seats are not conserved"
         if not free:
             self.seen["no free page"] += 1

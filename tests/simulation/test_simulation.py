@@ -4,11 +4,15 @@ from collections import Counter
 
 import pytest
 
+from ferrule.core.mesh import mesh_of
+from ferrule.core.settings import Settings
+from ferrule.planning.steps import step_limits
+from ferrule.scheduler.group import Group
 from ferrule.scheduler.pacing import Pacer
 from ferrule.scheduler.pages import PagePool
 from ferrule.scheduler.radix import RadixTree
-from ferrule.scheduler.scheduler import Scheduler
 from ferrule.scheduler.sequence import Sequence
+from tests.simulation.rig import Rig, make_plan
 from tests.simulation.traffic import simulate
 
 HARD_CASES = [
@@ -26,6 +30,7 @@ HARD_CASES = [
     "full context",
     "full logits",
     "full step",
+    "groups prefill, decode and idle",
     "length",
     "mixed step",
     "no free page",
@@ -44,6 +49,30 @@ def test_a_thousand_seeds_give_right_answers_and_meet_every_hard_case():
         seen.update(simulate(seed))
 
     assert {case: seen[case] for case in HARD_CASES if seen[case] < 5} == {}
+
+
+def test_no_step_passes_the_dispatch_limit_with_drafts_replays_and_prompts_pressing_on_it():
+    rigs = []
+
+    def capped_rig(rng):
+        settings = Settings(
+            model_path="",
+            tp_size=4,
+            attn_dp_size=rng.choice([1, 2, 4]),
+            moe_a2a_backend="deepep",
+            deepep_mode="low_latency",
+            deepep_max_dispatch_tokens=rng.randint(1, 5),
+            speculative_algorithm=rng.choice(["NONE", "NGRAM"]),
+        )
+        limits = step_limits(settings, mesh := mesh_of(settings), 0, True, None)._asdict()
+        limits["speculation"] = limits.pop("trees")
+        rigs.append(Rig(make_plan(pages=24, context_length=48, mesh=mesh, **limits)))
+        return rigs[-1]
+
+    seen = sum((simulate(seed, capped_rig) for seed in range(100)), Counter())
+
+    assert {rig.executor.most_dispatched - rig.plan.mesh.dispatch_rows for rig in rigs} <= {0}
+    assert min(seen["replay"], seen["accepted guesses"]) > 20
 
 
 def leak_a_page(release):
@@ -99,14 +128,14 @@ def free_pages_in_flight(unseat):
 
 
 def cache_a_faulty_run(commit):
-    def planted(scheduler, outcome):
+    def planted(scheduler, *outcome):
         flight = scheduler._flights[0]
         for sequence, run in zip(flight.sequences, flight.step.runs, strict=True):
             sequence.computed += run.rows
             if not sequence.stopped:
                 scheduler._pool.publish(sequence)
             sequence.computed -= run.rows
-        return commit(scheduler, outcome)
+        return commit(scheduler, *outcome)
 
     return planted
 
@@ -121,8 +150,8 @@ def cache_a_faulty_run(commit):
         (Sequence, "plan_prefill", give_one_logit_row_more, "over logit_rows"),
         (Pacer, "rows", give_one_row_more, "over (step|prefill)_rows"),
         (RadixTree, "release", evict_parents_first, "evicted before its child"),
-        (Scheduler, "_unseat_unless_in_flight", free_pages_in_flight, "not pinned"),
-        (Scheduler, "commit", cache_a_faulty_run, "wrong answer"),
+        (Group, "_unseat_unless_in_flight", free_pages_in_flight, "not pinned"),
+        (Group, "commit", cache_a_faulty_run, "wrong answer"),
     ],
 )
 def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, owner, name, plant, complaint):

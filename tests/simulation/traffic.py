@@ -2,6 +2,7 @@
 
 import random
 
+from ferrule.core.mesh import Mesh
 from ferrule.core.plan import Speculation
 from ferrule.core.request import Logprobs, Request, Sampling
 from tests.simulation.executor import VOCAB, answer
@@ -22,6 +23,7 @@ def random_rig(rng):
         step_rows=max(seats, prefill_rows) + rng.choice([0, 1, seats]) + draft_rows,
         logit_rows=seats + rng.choice([0, 0, 2, 20]) + draft_rows,
         speculation=Speculation(depth, 2, 4, True, draft_rows, 8) if draft_rows else None,
+        mesh=Mesh(ranks=4, groups=rng.choice([1, 1, 1, 1, 2, 4])),
     )
     rig = Rig(
         plan,
@@ -66,7 +68,7 @@ def arrive(rng, rig):
     request, choice = random_request(rng, rig), rng.choice([0, 0, 1])
     length = len(answer(request, choice)[0])
     replayed = rng.randrange(length) if length and rng.random() < 0.15 else 0
-    rig.submit(request, choice, replayed)
+    rig.submit(request, choice, replayed, rng.randrange(rig.plan.mesh.groups))
     rig.seen["replay"] += replayed > 0
     rig.seen["prompt only"] += request.max_new_tokens == 0
     rig.seen["full context"] += len(request.prompt) + length == rig.plan.context_length
@@ -84,10 +86,10 @@ def abort(rng, rig):
     rig.abort(sequence_id)
 
 
-def simulate(seed):
+def simulate(seed, make_rig=random_rig):
     """Run one seed to its end, and give the count of each hard case that it met."""
     rng = random.Random(seed)
-    rig = random_rig(rng)
+    rig = make_rig(rng)
     arrivals, rate = rng.randint(4, 24), rng.choice([0.15, 0.4, 0.9])
     try:
         while len(rig.clients) < arrivals or not rig.scheduler.idle:

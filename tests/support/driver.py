@@ -7,8 +7,8 @@ import numpy as np
 
 from ferrule.backends.load import load_executor
 from ferrule.core.messages import Submit
+from ferrule.core.options import settings_from
 from ferrule.core.request import Logprobs, Request
-from ferrule.core.settings import settings_from
 from ferrule.scheduler.scheduler import Scheduler
 
 
@@ -34,6 +34,7 @@ class Driver:
         self.executor = load_executor(settings, folder, None, np.zeros(1, np.uint64))
         self.scheduler = Scheduler(self.executor.plan, settings)
         self.steps = []
+        self.traffic = None
         self._ids = 0
 
     def __enter__(self):
@@ -47,14 +48,17 @@ class Driver:
         ids = range(self._ids, self._ids + len(requests))
         self._ids = ids.stop
         for sequence_id, request in zip(ids, requests, strict=True):
-            self.scheduler.handle(Submit(sequence_id, request, output=list(output)))
+            group = sequence_id % self.executor.plan.mesh.groups
+            self.scheduler.handle(Submit(sequence_id, request, 0, list(output), group))
         places = {sequence_id: grammar() for sequence_id in ids if grammar}
         answers, running = defaultdict(Answer), None
         while not self.scheduler.idle:
             if step := self.scheduler.next_step():
                 self.steps.append(step)
                 self.executor.forward(step)
-            for update in self.scheduler.commit(running()).updates if running else ():
+            report = self.scheduler.commit(running()) if running else None
+            self.traffic = report.traffic if report else self.traffic
+            for update in report.updates if report else ():
                 answer = answers[update.sequence_id]
                 answer.tokens += update.tokens
                 answer.scores += update.scores

@@ -7,6 +7,7 @@ from itertools import accumulate
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from ferrule.core.mesh import even_share
 from ferrule.frontend.jobs import Latency
 from ferrule.frontend.service import Service
 
@@ -38,12 +39,13 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         plan, load, stats = self._service.plan, self._service.load, self._service.stats
         hit_rate = stats.cached_tokens / max(stats.prompt_tokens, 1)
+        used, pool = load.used_pages * plan.kv.page_size, self._service.pool_tokens
         gauges = [
             ("num_running_reqs", load.running, "Sequences that run."),
             ("num_queue_reqs", load.waiting, "Sequences that wait."),
-            ("num_used_tokens", load.used_pages * plan.kv.page_size, "KV slots in use."),
-            ("token_usage", load.used_pages / plan.pages, "The share of KV slots in use."),
-            ("max_total_num_tokens", plan.pages * plan.kv.page_size, "KV slots in the pool."),
+            ("num_used_tokens", used, "KV slots in use."),
+            ("token_usage", used / pool, "The share of KV slots in use."),
+            ("max_total_num_tokens", pool, "KV slots in the pool."),
             ("gen_throughput", stats.tokens_per_s, "Tokens generated a second."),
             ("cache_hit_rate", hit_rate, "The share of prompt tokens found in the cache."),
         ]
@@ -70,12 +72,35 @@ class Metrics:
             counter = CounterMetricFamily(f"sglang:{name}", about, labels=list(self._labels))
             counter.add_metric(list(self._labels.values()), value)
             yield counter
+        yield from self._experts()
         edges = [*map(str, _BUCKETS_S), "+Inf"]
         for latency, (name, about) in _HISTOGRAMS.items():
             histogram = HistogramMetricFamily(f"sglang:{name}", about, labels=list(self._labels))
             buckets = list(zip(edges, accumulate(self._counts[latency]), strict=True))
             histogram.add_metric(list(self._labels.values()), buckets, self._sums_s[latency])
             yield histogram
+
+    def _experts(self) -> Iterator[Metric]:
+        names, mesh = [*self._labels, "replica"], self._service.plan.mesh
+        about = "Rows that chose an expert, over all layers."
+        rows = CounterMetricFamily(
+            "sglang:expert_tokens", about, labels=[*names, "ep_rank", "expert"]
+        )
+        about = "Forward passes that dispatched rows to experts."
+        passes = CounterMetricFamily("sglang:dispatch_passes", about, labels=[*names, "mode"])
+        about = "The most rows that a rank has dispatched in a low-latency pass."
+        peak = GaugeMetricFamily("sglang:dispatch_peak_tokens", about, labels=names)
+        for replica, traffic in enumerate(self._service.traffic):
+            if not traffic:
+                continue
+            labels, counts = [*self._labels.values(), str(replica)], traffic.expert_rows
+            for holder in range(mesh.expert_sets):
+                for expert in even_share(len(counts), mesh.expert_sets, holder):
+                    rows.add_metric([*labels, str(holder), str(expert)], counts[expert])
+            passes.add_metric([*labels, "low_latency"], traffic.low_latency_passes)
+            passes.add_metric([*labels, "normal"], traffic.normal_passes)
+            peak.add_metric(labels, traffic.peak_rows)
+        return (family for family in (rows, passes, peak) if family.samples)
 
     def _observe(self, latency: Latency, seconds: float) -> None:
         self._counts[latency][bisect_left(_BUCKETS_S, seconds)] += 1

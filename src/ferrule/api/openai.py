@@ -43,6 +43,8 @@ class OpenAiBody(Options, kw_only=True):
     priority: Integer | None = None
     cache_salt: Name | None = None
     extra_key: Name | None = None
+    routed_dp_rank: Count | None = None
+    data_parallel_rank: Count | None = None
 
     def output_limit(self) -> tuple[int | None, str]:
         if self.max_completion_tokens is None:
@@ -70,7 +72,7 @@ class OpenAiCall(Call):
     CHUNK_OBJECT: ClassVar[str]
 
     def __init__(self, parser: Parser, body: OpenAiBody) -> None:
-        super().__init__(parser, bool(body.stream))
+        super().__init__(parser, bool(body.stream), body)
         self._body = body
         self._usage = body.stream_options or StreamOptions()
         self._envelope: Json = {

@@ -23,6 +23,10 @@ def serve(settings: Settings) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # there is nothing to drain yet
     tls = _load_certificate(settings)
     with _listen(settings.host, settings.port) as listener:
+        if settings.node_rank:
+            from ferrule.api.node import serve_node
+
+            return serve_node(settings, listener)
         from ferrule.frontend.service import Service
 
         service = Service(settings)

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 from ferrule.core import logs
 from ferrule.core.errors import StartError
 from ferrule.core.flags import Flag, Words, dashed, quoted, resolve
-from ferrule.core.settings import FLAGS, SPELLINGS, Settings, settings_from
+from ferrule.core.options import settings_from
+from ferrule.core.settings import FLAGS, SPELLINGS, Settings
 
 
 class SettingsParser(argparse.ArgumentParser):

@@ -12,6 +12,7 @@ from msgspec import structs
 from ferrule.cli.parser import SettingsParser
 from ferrule.core.errors import StartError
 from ferrule.core.flags import Flag, dashed
+from ferrule.core.mesh import mesh_of
 from ferrule.core.plan import Plan
 from ferrule.core.settings import Settings
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 DEVICE_MEMORY = Flag(
     "",
-    "Plan for a machine with so many bytes free, such as 80G, and not for this one.",
+    "Plan for so many free bytes for each rank, such as 80G, and not for this machine.",
     name="device_memory",
     type=int,
     high=2**50,
@@ -41,11 +42,11 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _hardware(settings: Settings, memory_bytes: int | None) -> "Hardware":
-    from ferrule.backends.load import open_device
+    from ferrule.backends.devices import open_device
     from ferrule.planning.planner import Hardware
 
     if memory_bytes is None:
-        return open_device(settings)[1]
+        return open_device(settings)[1].shared_by(mesh_of(settings).share_of_host(0)[1])
     on_gpu = settings.device == "cuda"
     on_torch = on_gpu or settings.executor == "torch"
     return Hardware(memory_bytes, "torch" if on_torch else "native", on_gpu)
@@ -97,7 +98,10 @@ def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
     }
     if plan.graph_rows:
         limits["graph_rows"] = (plan.graph_rows[-1], "graph_rows")
+    if plan.gathered_rows:
+        limits["gathered_tokens"] = (plan.gathered_rows, "step_rows")
     return {
+        "mesh": structs.asdict(plan.mesh),
         "architecture": config["architectures"][0],
         "parameters": program.parameters(),
         "active_parameters": program.parameters(active=True),
@@ -115,6 +119,11 @@ def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     total, active = (_count(report[key]) for key in ("parameters", "active_parameters"))
     yield f"{report['architecture']}: {total} parameters, {active} active for a token\n"
+    mesh = report["mesh"]
+    if mesh["ranks"] * mesh["replicas"] > 1:
+        counts = ("replicas", "ranks", "groups", "expert_sets")
+        yield ", ".join(f"{name.replace('_', ' ')}: {mesh[name]}" for name in counts)
+        yield "Memory is for the rank that needs the most, and limits are for each group.\n"
     yield f"Memory on {report['device']}"
     parts = report["memory_bytes"]
     sums = {"total": sum(parts.values()), "available": report["device_memory_bytes"]}

@@ -13,6 +13,7 @@ from ferrule.core.program import (
     Angles,
     Attention,
     Buffer,
+    Combine,
     Dtype,
     Embed,
     Experts,
@@ -27,7 +28,9 @@ from ferrule.core.program import (
     Program,
     Recall,
     Rope,
+    Route,
     Routing,
+    Rows,
     Scaled,
     Select,
     Value,
@@ -120,7 +123,7 @@ class Builder:
         return whole
 
     def select(self, x: Value) -> Value:
-        return self._emit(Select(self._new(x.width, logit_rows=True), x))
+        return self._emit(Select(self._new(x.width, "logit"), x))
 
     def keep(self, x: Value) -> Value:
         return self._emit(Keep(x))
@@ -143,13 +146,12 @@ class Builder:
 
     def linears(self, x: Value, outputs: dict[str, int | Heads], bias: bool = False) -> list[Value]:
         """Several linears of one input, as one product."""
-        shapes = {n: o if isinstance(o, Heads) else Heads(1, o) for n, o in outputs.items()}
-        weight = self._weight({n: s.count * s.dim for n, s in shapes.items()}, x.width, bias)
+        weight = self._weight(outputs, x.width, bias)
         out = self._emit(Linear(self._new(weight.rows), x, weight))
         values, offset = [], 0
-        for shape in shapes.values():
-            values.append(Value(out.buffer, shape.count * shape.dim, offset, shape.count))
-            offset += values[-1].width
+        for part in weight.parts:
+            values.append(Value(out.buffer, part.rows, offset, part.heads or 1))
+            offset += part.rows
         return values
 
     def gated(
@@ -175,7 +177,7 @@ class Builder:
         """
         rope_dim = 2 * len(rope.frequencies)
         rank, key_dim = latent.width - rope_dim, q.head_dim - rope_dim
-        weight = self._weight({name: q.heads * (key_dim + value_dim)}, rank)
+        weight = self._weight({name: Heads(q.heads, key_dim + value_dim)}, rank)
         keys = HeadWeights(weight, q.heads, 0, key_dim, transposed=True)
         values = HeadWeights(weight, q.heads, key_dim, value_dim, transposed=False)
         q = self._emit(HeadLinear(self._heads(q.heads, latent.width), q, keys, kept=rope_dim))
@@ -201,20 +203,18 @@ class Builder:
         experts, path = logits.width, self._path
         gate_up = self._weight({names.gate: width, names.up: width}, x.width)
         down = self._weight({names.down: x.width}, width)
+        biases = Vector(path + bias, experts) if bias else None
+        choices = self._emit(Route(self._new(2 * routing.top_k), logits, routing, biases))
         op = Experts(
-            self._new(x.width),
+            self._heads(routing.top_k, x.width),
+            self._heads(routing.top_k, width),
             x,
-            logits,
-            routing,
-            Vector(path + bias, experts) if bias else None,
+            choices,
             ExpertWeights(gate_up, experts, (path + names.stacked_gate_up,)),
             ExpertWeights(down, experts, (path + names.stacked_down,)),
             activation,
-            shared,
-            inner=self._heads(routing.top_k, width),
-            results=self._heads(routing.top_k, x.width),
         )
-        return self._emit(op)
+        return self._emit(Combine(self._new(x.width), self._emit(op), choices, shared))
 
     def logits(self, name: str, x: Value, vocab: int, tied: bool, scale: float = 1.0) -> Value:
         embedding = next(op.table for op in self._ops if isinstance(op, Embed))
@@ -222,7 +222,7 @@ class Builder:
         return self.head(self.select(x), embedding if tied else own, scale)
 
     def head(self, selected: Value, weight: Weight, scale: float = 1.0) -> Value:
-        out = self._new(weight.rows, logit_rows=True)
+        out = self._new(weight.rows, "logit")
         return self._emit(Linear(out, selected, weight, scale=scale))
 
     def finish(self, context_length: int, dtype: Dtype) -> Program:
@@ -244,16 +244,20 @@ class Builder:
     def _heads(self, heads: int, dim: int) -> Value:
         return replace(self._new(heads * dim), heads=heads)
 
-    def _new(self, width: int, logit_rows: bool = False) -> Value:
-        self._buffers.append(Buffer(width, logit_rows))
+    def _new(self, width: int, rows: Rows = "step") -> Value:
+        self._buffers.append(Buffer(width, rows))
         return Value(len(self._buffers) - 1, width)
 
     def _emit(self, op: Op) -> Value:
         self._ops.append(op)
         return op.out
 
-    def _weight(self, rows: dict[str, int], columns: int, bias: bool = False) -> Weight:
-        return Weight(tuple(Part(self._path + name, n) for name, n in rows.items()), columns, bias)
+    def _weight(self, rows: dict[str, int | Heads], columns: int, bias: bool = False) -> Weight:
+        parts = (
+            Part(self._path + name, *((n.count * n.dim, n.count) if isinstance(n, Heads) else (n,)))
+            for name, n in rows.items()
+        )
+        return Weight(tuple(parts), columns, bias)
 
 
 def _share_buffers(

@@ -68,6 +68,9 @@ class Runner(Executor, Protocol):
     def enter_thread(self) -> None:
         """Called once, on a new thread that makes all further steps."""
 
+    def idle(self) -> None:
+        """In place of a step: a pass with no rows of its own, to serve those of other ranks."""
+
     def follow(self, nodes: Mapping[int, int], masks: Masks) -> list[Result]:
         """For some runs of the step just sampled, by index: accept a node, and sample after it.
 

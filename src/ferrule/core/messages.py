@@ -7,7 +7,7 @@ from msgspec import Struct
 from ferrule.core.plan import Plan
 from ferrule.core.request import Request
 from ferrule.core.settings import Settings
-from ferrule.core.step import Score
+from ferrule.core.step import Score, Traffic
 
 
 class Start(Struct, tag=True, array_like=True):
@@ -18,6 +18,7 @@ class Start(Struct, tag=True, array_like=True):
     tokenizer_folder: str | None  # this and the next are None with --skip-tokenizer-init
     tokenizer_size: int | None
     end_tokens: frozenset[int]
+    replica: int = 0
 
 
 class Submit(Struct, tag=True, array_like=True):
@@ -27,6 +28,7 @@ class Submit(Struct, tag=True, array_like=True):
     request: Request
     choice: int = 0
     output: list[int] = []
+    group: int = 0  # under DP attention
 
 
 class Abort(Struct, tag=True, array_like=True):
@@ -79,6 +81,7 @@ class Report(Struct, tag=True, array_like=True):
     updates: list[Update]
     load: Load
     admitted: list[int] = []  # sequences that left the queue for the first time
+    traffic: Traffic | None = None
 
 
 class Ready(Struct, tag=True, array_like=True):

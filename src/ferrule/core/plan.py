@@ -4,6 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ferrule.core.mesh import Mesh
+from ferrule.core.program import Rows
+
 KvType = Literal["bfloat16", "float16", "float32", "fp8_e4m3"]
 KV_ELEMENT_BYTES: dict[KvType, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8_e4m3": 1}
 
@@ -56,6 +59,8 @@ class Speculation(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
+    """Limits hold for each attention group, and memory for the rank that needs the most."""
+
     kv: KvLayout
     vocab: Vocab
     pages: int  # in the pool; always enough for one sequence of the full context length
@@ -70,6 +75,19 @@ class Plan(Struct, frozen=True):
     split_slots: int = 0  # on the torch executor: attention's partial results, one for a head
     speculation: Speculation | None = None
     state_width: int = 0  # of the bf16 state that Keep stores for each slot
+    mesh: Mesh = Mesh()
+    gathered_rows: int = 0  # the most that a rank takes in from all ranks at a time
+    outbox_bytes: int = 0  # the most that a rank sends in one exchange
+    inbox_bytes: int = 0  # and the most that it receives
+
+    def rows(self, kind: Rows) -> int:
+        sizes = {"step": self.step_rows, "logit": self.logit_rows, "gathered": self.gathered_rows}
+        return sizes[kind]
+
+    @property
+    def most_rows(self) -> int:
+        """Of any op before the head."""
+        return max(self.step_rows, self.gathered_rows)
 
     @property
     def draft_rows(self) -> int:

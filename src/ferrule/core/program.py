@@ -5,14 +5,14 @@ from typing import Literal
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Activation = Literal["silu", "gelu_tanh"]
+Rows = Literal["step", "logit", "gathered"]
+"""A row for each token of a step, for each that gets logits, or for each that other ranks send."""
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """Has a row for each token of a step, or for each one that gets logits."""
-
     width: int
-    logit_rows: bool = False
+    rows: Rows = "step"
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,15 @@ class Part:
 
     module: str
     rows: int
+    heads: int = 0  # if any, ranks may split it between them
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What one rank holds of a weight."""
+
+    rows: tuple[range, ...]  # of each part
+    columns: range
 
 
 @dataclass(frozen=True)
@@ -60,10 +69,16 @@ class Weight:
     role: Literal["hidden", "vocabulary", "router"] = "hidden"
     borrowed: bool = False  # a draft's weight that the target's checkpoint holds, or the reverse
     picks: tuple[int, ...] = ()  # if any, only these rows of its one part
+    shard: Shard | None = None
+
+    @property
+    def held(self) -> Shard:
+        return self.shard or Shard(tuple(range(p.rows) for p in self.parts), range(self.columns))
 
     @property
     def rows(self) -> int:
-        return len(self.picks) or sum(part.rows for part in self.parts)
+        """Those that are held."""
+        return len(self.picks) or sum(map(len, self.held.rows))
 
     @property
     def original(self) -> "Weight | None":
@@ -79,6 +94,15 @@ class ExpertWeights:
     weight: Weight
     count: int
     stacked: tuple[str, ...] = ()  # names of a [count, rows, columns] tensor that may hold all
+    shard: range | None = None
+
+    @property
+    def held(self) -> range:
+        return self.shard or range(self.count)
+
+    def expert(self, number: int) -> Weight:
+        parts = (replace(part, module=part.module.format(number)) for part in self.weight.parts)
+        return replace(self.weight, parts=tuple(parts))
 
 
 @dataclass(frozen=True)
@@ -131,7 +155,7 @@ class Routing:
 
 @dataclass(frozen=True)
 class Embed:
-    """out = scale * table[token]"""
+    """out = scale * table[token]; zeros, if another rank holds that row."""
 
     out: Value
     table: Weight
@@ -183,21 +207,36 @@ class HeadLinear:
 
 
 @dataclass(frozen=True)
-class Experts:
-    """out = the chosen experts' gated MLPs of x, weighted and summed best first, plus `shared`."""
+class Route:
+    """out = the numbers of a row's top_k experts, best first, and then their weights."""
 
     out: Value
-    x: Value
     logits: Value
     routing: Routing
     bias: Vector | None
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Each head of out = one chosen expert's gated MLP of x; zeros, if another rank holds it."""
+
+    out: Value  # this and `inner` are whole buffers, with top_k heads
+    inner: Value
+    x: Value
+    choices: Value
     gate_up: ExpertWeights
     down: ExpertWeights
     activation: Activation
-    shared: Value | None
-    # Room for what each of a row's top_k experts computes: whole buffers, top_k heads wide.
-    inner: Value
+
+
+@dataclass(frozen=True)
+class Combine:
+    """out = the experts' results, weighted and summed best first, plus `shared`."""
+
+    out: Value
     results: Value
+    choices: Value
+    shared: Value | None
 
 
 @dataclass(frozen=True)
@@ -251,9 +290,30 @@ class Recall:
     out: Value
 
 
+Move = Literal[
+    "reduce", "assemble", "rejoin", "spread", "gather", "scatter", "sum", "tally", "announce",
+    "dispatch", "receive", "label", "give_back", "collect",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Values pass between ranks. Each move is a method of backends.ranks.exchange.Exchanger.
+
+    A move that only sends, or works in place, has x as its `out`.
+    """
+
+    out: Value
+    x: Value
+    move: Move
+    half: int = 0  # of the rank's rows, under two-batch overlap
+    experts: int = 0  # of the layer, on all ranks together
+
+
 Op = (
-    Embed | Angles | Norm | Linear | HeadLinear | Experts | Attention | Select | Add | Keep | Recall
-)
+    Embed | Angles | Norm | Linear | HeadLinear | Route | Experts | Combine | Attention | Select
+    | Add | Keep | Recall | Exchange
+)  # fmt: skip
 Parameter = Weight | ExpertWeights | HeadWeights | Vector
 
 
@@ -267,6 +327,14 @@ class Program:
     spare: tuple[str, ...] = ()  # tensors whose names start so may be left over
     prefixes: tuple[str, ...] = ()  # a checkpoint may hold all the names under one of these
     renames: tuple[tuple[str, str], ...] = ()  # a piece of a stored name, and what it stands for
+    widest_group: int = 0  # once placed: the most query heads for a KV head, on any rank
+
+    def rows_of(self, value: Value) -> Rows:
+        return self.buffers[value.buffer].rows
+
+    @property
+    def experts(self) -> int:
+        return max((op.down.count for op in self.ops if isinstance(op, Experts)), default=0)
 
     @property
     def attentions(self) -> list[Attention]:
@@ -289,7 +357,7 @@ class Program:
     def parameters(self, active: bool = False) -> int:
         """How many there are; if `active`, without the experts that a token does not choose."""
         mixtures = (op for op in self.ops if isinstance(op, Experts))
-        chosen = {w: op.routing.top_k for op in mixtures for w in (op.gate_up, op.down)}
+        chosen = {w: op.out.heads for op in mixtures for w in (op.gate_up, op.down)}
 
         def count(w: Parameter) -> int:
             match w:

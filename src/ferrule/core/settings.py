@@ -3,28 +3,22 @@
 A field is the whole declaration: the parser, the Engine's keywords and docs/flags.md read it.
 """
 
-import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from types import NoneType
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Literal, get_args
 
 from msgspec import NODEFAULT, Struct, structs
 
-from ferrule.core.errors import StartError
-from ferrule.core.flags import Flag, as_text, dashed, either, is_off, quoted, resolve
+from ferrule.core.flags import Flag, is_off
 from ferrule.core.sglang_flags import (
     DEEPGEMM_VARIABLE,
-    IGNORED_VARIABLES,
+    DISPATCH_VARIABLE,
     OTHER_ATTENTION_BACKENDS,
-    REFUSED_VARIABLES,
     SGLANG_FLAGS,
-    VARIABLE_PREFIXES,
 )
-
-logger = logging.getLogger("ferrule")
 
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Quantization = Literal[
@@ -36,6 +30,7 @@ Algorithm = Literal["NONE", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM"]
 _model = partial(Flag, "The model")
 _scheduling = partial(Flag, "Memory and scheduling")
 _speculation = partial(Flag, "Speculative decoding")
+_ranks = partial(Flag, "Several devices")
 _gpus = partial(Flag, "GPUs")
 _requests = partial(Flag, "Requests")
 _http = partial(Flag, "HTTP")
@@ -215,6 +210,89 @@ class Settings(Struct, frozen=True, kw_only=True):
         int | None, _speculation("The nodes in the tree, with its root.", low=2, high=256)
     ] = None
 
+    tp_size: Annotated[
+        int,
+        _ranks(
+            "The ranks that share one copy of the model, over all hosts.",
+            aliases=("tensor_parallel_size", "tp"),
+            high=1024,
+            in_sglang="Must divide the heads, and leave whole quantization blocks.",
+        ),
+    ] = 1
+    dp_size: Annotated[
+        int,
+        _ranks(
+            "Copies of the model behind one port; with --enable-dp-attention, attention groups.",
+            aliases=("data_parallel_size", "dp"),
+            high=1024,
+        ),
+    ] = 1
+    enable_dp_attention: Annotated[
+        bool, _ranks("Split the ranks into --dp-size groups, each with its own requests and KV.")
+    ] = False
+    attn_dp_size: Annotated[
+        int,
+        _ranks(
+            "The attention groups, leaving --dp-size to count copies.",
+            aliases=("attention_data_parallel_size",),
+            high=1024,
+        ),
+    ] = 1
+    ep_size: Annotated[
+        int,
+        _ranks(
+            "The sets that the experts are dealt into, each on its own ranks.",
+            aliases=("expert_parallel_size", "ep"),
+            high=1024,
+        ),
+    ] = 1
+    enable_ep_moe: Annotated[bool, _ranks("The same as an --ep-size of --tp-size.")] = False
+    moe_a2a_backend: Annotated[
+        Literal["none", "deepep"],
+        _ranks(
+            "deepep gives each rank whole experts, and sends it the rows that choose them.",
+            in_sglang="Has more, and needs the DeepEP package for deepep.",
+        ),
+    ] = "none"
+    enable_deepep_moe: Annotated[bool, _ranks("The same as --moe-a2a-backend deepep.")] = False
+    deepep_mode: Annotated[
+        Literal["auto", "normal", "low_latency"],
+        _ranks(
+            "low_latency keeps every step within the dispatch limit; auto uses it when one is.",
+            in_sglang="Fails on a step past the limit.",
+        ),
+    ] = "auto"
+    deepep_max_dispatch_tokens: Annotated[
+        int,
+        _ranks(
+            f"The most rows that a rank sends in low-latency mode. Also read from "
+            f"{DISPATCH_VARIABLE}.",
+            high=1024,
+            in_sglang="Has only the variable.",
+        ),
+    ] = 128
+    enable_two_batch_overlap: Annotated[
+        bool, _ranks("Send one half of a step's rows while the experts work on the other.")
+    ] = False
+    nnodes: Annotated[int, _ranks("The hosts that the ranks are spread over.", high=1024)] = 1
+    node_rank: Annotated[int, _ranks("This host's number. Host 0 serves the API.", low=0)] = 0
+    dist_init_addr: Annotated[
+        str | None,
+        _ranks("The HOST:PORT where host 0 awaits the others.", aliases=("nccl_init_addr",)),
+    ] = None
+    dist_key: Annotated[
+        str | None,
+        _ranks(
+            "A secret that every host must know to join.",
+            form="secret",
+            in_sglang="Has no such flag.",
+        ),
+    ] = None
+    dist_timeout: Annotated[
+        float, _ranks("Seconds to wait for all the hosts to join.", low=0.1)
+    ] = 600.0
+    use_ray: Annotated[bool, _ranks("Place the other ranks on a running Ray cluster.")] = False
+
     device: Annotated[
         Literal["auto", "cpu", "cuda"],
         _gpus(
@@ -229,7 +307,7 @@ class Settings(Struct, frozen=True, kw_only=True):
             in_sglang="Has no such flag.",
         ),
     ] = "auto"
-    base_gpu_id: Annotated[int, _gpus("The number of the GPU to use.", low=0)] = 0
+    base_gpu_id: Annotated[int, _gpus("The number of the first GPU to use.", low=0)] = 0
     attention_backend: Annotated[
         Literal["auto", "triton", "flashinfer", "torch_native"],
         _gpus(
@@ -355,77 +433,7 @@ def public_settings(settings: Settings) -> dict[str, object]:
     return {k: v for k, v in structs.asdict(settings).items() if FLAGS[k].form != "secret"}
 
 
-def settings_from(
-    options: Mapping[str, object], note: Callable[[str], None] = logger.warning
-) -> Settings:
-    """Checks options, named as flags with underscores; None means not given.
-
-    Raises StartError. `note` gets a line for each flag or variable that has no effect.
-    """
-    values: dict[str, Any] = {}
-    notes = list(_check_environment())
-    for typed, value in options.items():
-        flag = FLAGS[resolve(typed, SPELLINGS)]
-        if value is None:
-            continue
-        if flag.name in values:
-            raise StartError(f"{dashed(flag.name)} is given twice, under two of its names.")
-        if flag.fate == "refused":
-            _refuse_unless_neutral(flag, value)
-        elif flag.fate == "ignored":
-            if flag.type is not bool or flag.parse(value):
-                notes.append(f"Ignoring {dashed(flag.name)}: {flag.topic}.")
-        else:
-            values[flag.name] = flag.parse(value)
-            if (word := as_text(value)) in flag.tuning_values:
-                notes.append(f"Ignoring {dashed(flag.name)} {word}: using {flag.default}.")
-    if "model_path" not in values:
-        raise StartError("No model is given: name a folder or a Hub model with --model-path.")
-    if "ssl_keyfile" in values and "ssl_certfile" not in values:
-        raise StartError("--ssl-keyfile needs --ssl-certfile too.")
-    notes += _check_speculation(values)
-    for line in notes:
-        note(line)
-    return Settings(**values)
-
-
-def _check_speculation(values: dict[str, Any]) -> Iterator[str]:
-    algorithm = values.get("speculative_algorithm", "NONE")
-    given = [name for name in values if name.startswith("speculative_")]
-    if algorithm == "NONE" and "speculative_draft_model_path" in given:
-        raise StartError("--speculative-draft-model-path needs --speculative-algorithm too.")
-    idle = {
-        "NONE": [name for name in given if name != "speculative_algorithm"],
-        "NGRAM": [name for name in given if "draft_model" in name or "token_map" in name],
-        "EAGLE3": [name for name in given if "token_map" in name],
-    }
-    for name in idle.get(algorithm, ()):
-        del values[name]
-        yield f"Ignoring {dashed(name)}: --speculative-algorithm is {algorithm}."
-
-
-def _refuse_unless_neutral(flag: Flag, value: object) -> None:
-    switch = flag.type is bool
-    if flag.parse(value) if switch else as_text(value).lower() not in flag.neutral:
-        given = dashed(flag.name) if switch else f"{dashed(flag.name)} {quoted(value)}"
-        advice = f"remove it, or use {either(flag.neutral)}" if flag.neutral else "remove it"
-        raise StartError(f"{given} needs {flag.topic}, which Ferrule lacks; {advice}.")
-
-
 def asks_for_deepgemm() -> bool:
     """The newer spelling of the variable wins."""
     value = os.getenv(DEEPGEMM_VARIABLE) or os.getenv(DEEPGEMM_VARIABLE.replace("SGLANG_", "SGL_"))
     return bool(value) and not is_off(value)
-
-
-def _check_environment() -> Iterator[str]:
-    for typed, value in sorted(os.environ.items()):
-        name = "SGLANG_" + typed.removeprefix("SGL_") if typed.startswith("SGL_") else typed
-        if name in REFUSED_VARIABLES:
-            if value and not is_off(value):
-                feature = REFUSED_VARIABLES[name]
-                raise StartError(f"{typed} needs {feature}, which Ferrule lacks; unset it.")
-        elif name != DEEPGEMM_VARIABLE and (
-            name in IGNORED_VARIABLES or name.startswith(VARIABLE_PREFIXES)
-        ):
-            yield f"Ignoring {typed}: {IGNORED_VARIABLES.get(name, 'Ferrule does not read it')}."

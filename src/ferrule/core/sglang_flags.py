@@ -39,12 +39,12 @@ _IGNORED = {
         --triton-attention-reduce-in-fp32  --triton-attention-num-kv-splits X
         --disable-shared-experts-fusion  --cpu-offload-gb X
     """,
-    "it tunes parallelism, and the model runs on one rank": """
-        --load-balance-method X  --deepep-mode X  --deepep-config X  --moe-dense-tp-size X
-        --enable-dp-lm-head  --enable-two-batch-overlap  --tbo-token-distribution-threshold X
+    "the ranks have no such control": """
+        --load-balance-method X  --deepep-config X  --moe-dense-tp-size X
+        --enable-dp-lm-head  --tbo-token-distribution-threshold X
         --enable-single-batch-overlap  --enable-eplb  --eplb-algorithm X
         --eplb-rebalance-num-iterations X  --ep-num-redundant-experts X  --ep-dispatch-algorithm X
-        --init-expert-location X  --dist-init-addr|--nccl-init-addr X  --dist-timeout X
+        --init-expert-location X
         --nccl-port X  --disable-custom-all-reduce  --enable-p2p-check  --enable-nccl-nvls
         --enable-symm-mem  --enable-mscclpp  --numa-node X...
     """,
@@ -84,17 +84,7 @@ _REFUSED = {
     "speculation that changes the output": """
         --speculative-accept-threshold-single =1,1.0  --speculative-accept-threshold-acc =1,1.0
     """,
-    "tensor parallelism": "--tp-size|--tensor-parallel-size|--tp =1",
-    "data parallelism": """
-        --dp-size|--data-parallel-size|--dp =1  --enable-dp-attention
-        --attn-dp-size|--attention-data-parallel-size =1
-    """,
-    "expert parallelism": """
-        --ep-size|--expert-parallel-size|--ep =1  --moe-a2a-backend =none  --enable-ep-moe
-        --enable-deepep-moe
-    """,
     "pipeline parallelism": "--pp-size|--pipeline-parallel-size|--pp =1",
-    "serving from several hosts": "--nnodes =1  --node-rank =0  --use-ray",
     "prefill/decode disaggregation": "--disaggregation-mode =null",
     "scales for the KV cache": "--quantization-param-path X",
     "torchao": "--torchao-config X",
@@ -125,10 +115,11 @@ OTHER_ATTENTION_BACKENDS = (
 # SGLANG_X was once spelled SGL_X. Any other variable with these prefixes is ignored too.
 VARIABLE_PREFIXES = ("SGLANG_", "SGL_", "KVCACHED_")
 DEEPGEMM_VARIABLE = "SGLANG_ENABLE_JIT_DEEPGEMM"
+DISPATCH_VARIABLE = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
+SETTING_VARIABLES = {DISPATCH_VARIABLE: "deepep_max_dispatch_tokens"}  # a flag wins
 IGNORED_VARIABLES = {
     "SGLANG_CUTLASS_MOE": "experts always run in Ferrule's own grouped kernel",
-    "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "the model runs on one rank",
-    "SGLANG_HOST_IP": "the model runs on one rank",
+    "SGLANG_HOST_IP": "a host uses the address from which it reaches --dist-init-addr",
     "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "it tunes disaggregation, which is off",
     "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "it tunes disaggregation, which is off",
     "SGLANG_HEALTH_CHECK_TIMEOUT": "health checks have no such control",

@@ -8,7 +8,7 @@ from ferrule.core.request import Request
 class Admit(Struct):
     """A sequence takes a seat: the executor's row of state for it. Any earlier state is dropped."""
 
-    seat: int
+    seat: int  # attention group g has the plan's number of seats, from g times that number
     request: Request
     choice: int  # which of the request's `n` sequences this is; part of the sampler's key
     output: list[int]  # tokens generated before a pre-emption or a restart
@@ -74,6 +74,16 @@ class Result(Struct):
     drafted: int = 0  # nodes that the step verified for it
 
 
+class Traffic(Struct, frozen=True, array_like=True):
+    """What the experts have been sent since the worker started."""
+
+    expert_rows: list[int]  # by an expert's number, over all layers
+    low_latency_passes: int = 0  # of a model or its draft
+    normal_passes: int = 0
+    peak_rows: int = 0  # the most that one rank dispatched in a low-latency pass
+
+
 class Outcome(Struct):
     results: list[Result]  # aligned with Step.runs
     seconds: float  # how long the executor worked on the step
+    traffic: Traffic | None = None  # under expert parallelism

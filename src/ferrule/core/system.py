@@ -1,12 +1,16 @@
 """What differs between operating systems: CPU and memory limits, parent death, open files."""
 
 import ctypes
+import fcntl
 import math
 import os
 import resource
 import signal
+import socket
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 ROOT = Path("/")
@@ -24,15 +28,49 @@ def usable_cpus(root: Path = ROOT) -> list[int]:
     return cores[:count]
 
 
-def thread_cpus(threads: int | None) -> list[int]:
-    """The CPU for each of so many threads, or of one a core; -1 leaves a thread unpinned.
+def thread_cpus(
+    threads: int | None, rank: int = 0, ranks: int = 1, root: Path = ROOT
+) -> tuple[list[int], list[int]]:
+    """For one of a host's ranks: the CPUs that are its home, if any, and one for each thread.
 
-    Only threads that fill the affinity mask are pinned. Fewer may have neighbours who chose the
-    same cores.
+    Ranks get equal runs of cores, in the order of NUMA nodes. A thread is unpinned, as -1, unless
+    the threads fill the affinity mask: fewer may have neighbours who chose the same cores.
     """
-    cpus = usable_cpus()
-    count = threads or len(cpus)
-    return cpus if count == len(cpus) == len(_cores(ROOT)) else [-1] * count
+    cores = _cores(root)
+    each = len(cores) // ranks
+    count = threads or max(1, len(usable_cpus(root)) // ranks)
+    if ranks > 1:
+        cores.sort(key=lambda cpu: _numa_node(cpu, root))
+    own = cores[rank * each : (rank + 1) * each]
+    return own if ranks > 1 else [], own if count == each else [-1] * count
+
+
+def run_on(cpus: Collection[int]) -> None:
+    """Keeps this thread, and those that it starts, on these CPUs. None means no change."""
+    if cpus and sys.platform == "linux":
+        os.sched_setaffinity(0, cpus)
+
+
+@contextmanager
+def running_on(cpus: Collection[int]) -> Iterator[None]:
+    before = os.sched_getaffinity(0) if cpus and sys.platform == "linux" else ()
+    run_on(cpus)
+    try:
+        yield
+    finally:
+        run_on(before)
+
+
+def interface_of(address: str) -> str | None:
+    """The name of the network interface that has this IPv4 address, on Linux."""
+    siocgifaddr = 0x8915
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex() if sys.platform == "linux" else ():
+            with suppress(OSError):
+                reply = fcntl.ioctl(probe, siocgifaddr, name.encode().ljust(40, b"\0"))
+                if socket.inet_ntoa(reply[20:24]) == address:
+                    return name
+    return None
 
 
 def free_memory_bytes(root: Path = ROOT) -> int:
@@ -58,7 +96,16 @@ def has_gpu(root: Path = ROOT) -> bool:
 
 
 def die_with_parent() -> None:
-    """On Linux, be killed when the thread that started this process ends, even if stopped."""
+    """Exit when standard input closes, as it does on every system, however the parent died.
+
+    On Linux, also be killed when the thread that started this process ends, even if stopped.
+    """
+
+    def exit_with_lifeline() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=exit_with_lifeline, daemon=True).start()
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
         ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
@@ -94,6 +141,11 @@ def _cores(root: Path) -> list[int]:
         topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
         cores.setdefault(_read(topology / "thread_siblings_list") or str(cpu), cpu)
     return list(cores.values())
+
+
+def _numa_node(cpu: int, root: Path) -> int:
+    links = (root / f"sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*")
+    return min((int(link.name.removeprefix("node")) for link in links), default=0)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import structs
 
@@ -19,10 +19,30 @@ Json = dict[str, Any]
 _numbers = count(1)
 
 
+class Routed(Protocol):
+    """The fields that a router adds to a body."""
+
+    routed_dp_rank: int | None
+    data_parallel_rank: int | None
+
+
+def _lane(body: Routed, count: int) -> int | None:
+    for field in ("routed_dp_rank", "data_parallel_rank"):
+        lane: int | None = getattr(body, field)
+        if lane is not None:
+            if lane >= count:
+                raise BadRequest(
+                    f"{lane} is no DP rank of this server. Use 0 to {count - 1}.", field
+                )
+            return lane
+    return None
+
+
 class Call(ABC):
     """A route's subclass parses its body into `jobs`, on any thread, and formats their Deltas."""
 
-    def __init__(self, parser: Parser, streams: bool) -> None:
+    def __init__(self, parser: Parser, streams: bool, body: Routed) -> None:
+        self._lane = _lane(body, len(parser.service.lanes))
         self.parser = parser
         self.streams = streams
         self.jobs: list[Job] = []
@@ -74,7 +94,7 @@ class Call(ABC):
                 raise BadRequest(
                     f"With n = {n}, the request comes to more than {limit} {what}. Split it up."
                 )
-        self.jobs += [Job(request_id, request, choice, recipe.text) for choice in range(n)]
+        self.jobs += [Job(request_id, request, c, recipe.text, self._lane) for c in range(n)]
         return n
 
     async def collect(self, stream: Stream) -> Json | list[Json]:

@@ -16,6 +16,7 @@ from time import monotonic
 
 from ferrule.core.messages import Abort, Event, Finish, Load, Report, Update
 from ferrule.core.plan import Plan
+from ferrule.core.step import Traffic
 from ferrule.frontend.meter import Meter
 from ferrule.frontend.sequence import Sequence
 
@@ -32,6 +33,7 @@ class Dispatcher:
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
         self.load = Load()
+        self.traffic: Traffic | None = None
         self.live: dict[Sequence, None] = {}  # in order of arrival
         self.by_request: dict[str, set[Sequence]] = {}
         self.empty = asyncio.Event()
@@ -58,13 +60,13 @@ class Dispatcher:
         for sequence in ending:
             sequence.end(finish)
             self.meter.ended(sequence)
+            sequence.lane.release(sequence.job.request)
             del self.live[sequence]
             siblings = self.by_request[sequence.job.request_id]
             siblings.remove(sequence)
             if not siblings:
                 del self.by_request[sequence.job.request_id]
         if not self.live:
-            self.meter.idled()
             self.empty.set()
         if self._suspect and self._suspect.finish:
             self._next_turn()
@@ -72,7 +74,7 @@ class Dispatcher:
     def report(self, report: Report) -> None:
         now_s = monotonic()
         self.meter.stats.preemptions += report.load.preemptions - self.load.preemptions
-        self.load = report.load
+        self.load, self.traffic = report.load, report.traffic or self.traffic
         for sequence_id in report.admitted:
             if sequence := self._sent.get(sequence_id):
                 sequence.seated = True

@@ -12,7 +12,7 @@ import msgspec
 
 from ferrule.core import logs
 from ferrule.core.errors import BadRequest, Unavailable
-from ferrule.core.settings import settings_from
+from ferrule.core.options import settings_from
 from ferrule.frontend.call import Json
 from ferrule.frontend.decoding import UNSUPPORTED, convert_body
 from ferrule.frontend.info import model_info, server_info

@@ -27,6 +27,7 @@ class Job(Struct, frozen=True):
     request: Request
     choice: int = 0
     text: TextOptions = TextOptions()
+    lane: int | None = None  # if the client chose one
 
 
 class Guesses(Struct, frozen=True):

@@ -26,11 +26,12 @@ class Meter:
         self._settings = settings
         self._observe = observe
         self._spell = spell
-        self._steps = 0
+        self._steps = self._live = 0
         self._window_began_s: float | None = None  # None while idle
         self._tokens_before_window = 0
 
     def arrived(self, sequence: Sequence) -> None:
+        self._live += 1
         if self._window_began_s is None:
             self._open_window(sequence.arrived_s)
         job = sequence.job
@@ -68,6 +69,9 @@ class Meter:
     def ended(self, sequence: Sequence) -> None:
         assert sequence.finish
         self.stats.sequences += 1
+        self._live -= 1
+        if not self._live:
+            self._window_began_s, self.stats.tokens_per_s = None, 0.0
         if sequence.finish.kind == "abort":
             self.stats.aborts += 1
         else:
@@ -94,14 +98,10 @@ class Meter:
             "gen throughput (token/s): %.2f, #queue-req: %d",
             load.running,
             load.used_pages * plan.kv.page_size,
-            load.used_pages / plan.pages,
+            load.used_pages / (plan.pages * plan.mesh.groups),
             self.stats.tokens_per_s,
             load.waiting,
         )
-
-    def idled(self) -> None:
-        self._window_began_s = None
-        self.stats.tokens_per_s = 0.0
 
     def _open_window(self, now_s: float) -> None:
         self._window_began_s = now_s

@@ -42,6 +42,8 @@ class GenerateBody(Struct, kw_only=True):
     priority: Integer | None = None
     cache_salt: Name | list[Name] | None = None
     extra_key: Name | list[Name] | None = None
+    routed_dp_rank: Count | None = None
+    data_parallel_rank: Count | None = None
 
     def compiles(self) -> bool:
         params = self.sampling_params or []
@@ -50,7 +52,7 @@ class GenerateBody(Struct, kw_only=True):
 
 class GenerateCall(Call):
     def __init__(self, parser: Parser, body: GenerateBody) -> None:
-        super().__init__(parser, bool(body.stream))
+        super().__init__(parser, bool(body.stream), body)
         self._began_s = time.perf_counter()
         self._cumulative = not parser.settings.incremental_streaming_output
         self._with_text = bool(body.return_text_in_logprobs and parser.tokenizer)

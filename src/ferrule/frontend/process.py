@@ -12,10 +12,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 
+from ferrule.core.channel import frame
 from ferrule.core.errors import StartError
 from ferrule.core.messages import Event, Failed, Ready, Report, Start
 from ferrule.core.system import anonymous_file
-from ferrule.worker.link import FrameReader, frame, frame_events
+from ferrule.worker.link import FrameReader, frame_events
 
 # -P keeps the current folder off the module path.
 COMMAND = [sys.executable, "-P", "-m", "ferrule.worker"]

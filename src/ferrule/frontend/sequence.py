@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ferrule.core.messages import Finish, Submit, Update
 from ferrule.core.step import Score
 from ferrule.frontend.jobs import Delta, Guesses, Job
+from ferrule.frontend.router import Lane
 from ferrule.text.parsers import ReasoningCounter
 from ferrule.text.stop import StopStrings
 
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
 class Sequence:
     """Takes Updates and gives Deltas. It holds all that a new worker needs to carry on."""
 
-    def __init__(self, job: Job, index: int, detokenizer: "Detokenizer | None") -> None:
+    def __init__(self, job: Job, index: int, lane: Lane, detokenizer: "Detokenizer | None") -> None:
         self.job = job
+        self.lane = lane
         self.index = index
         self.tokens: list[int] = []
         self.taken = 0  # tokens that the reader has had
@@ -55,7 +57,7 @@ class Sequence:
         if (room := context_length - len(request.prompt)) < request.max_new_tokens:
             least = min(request.min_new_tokens, room)
             request = replace(request, max_new_tokens=room, min_new_tokens=least)
-        return Submit(sequence_id, request, self.job.choice, self.tokens)
+        return Submit(sequence_id, request, self.job.choice, self.tokens, self.lane.group)
 
     def fits(self, context_length: int) -> bool:
         """Whether there is room to go on."""

@@ -1,20 +1,24 @@
 """The Service: the running model that HTTP and the offline Engine share."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from operator import attrgetter
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from ferrule.core.errors import BadRequest, Overloaded, StartError, Unavailable
+from ferrule.core.mesh import mesh_of
 from ferrule.core.messages import Finish, Flush, Load, Start
 from ferrule.core.plan import Plan
 from ferrule.core.request import Request
 from ferrule.core.settings import Settings
+from ferrule.core.step import Traffic
 from ferrule.frontend.dispatch import Dispatcher
 from ferrule.frontend.jobs import Job, Latency, Stats
 from ferrule.frontend.meter import Meter
 from ferrule.frontend.process import WorkerProcess
+from ferrule.frontend.router import Lane, Router
 from ferrule.frontend.sequence import Sequence
 from ferrule.frontend.stream import Stream
 from ferrule.frontend.supervisor import Supervisor
@@ -28,6 +32,7 @@ from ferrule.weights.hub import find_model, find_tokenizer
 UNHEALTHY_AFTER_S = 20.0
 ABORTED = Finish("abort", message="The request was aborted.")
 SHUT_DOWN = Finish("abort", message="The server is shutting down.")
+_by_context = attrgetter("context_length")
 
 
 class Service:
@@ -46,18 +51,24 @@ class Service:
         """Replace this to be told each latency."""
         self._refusal: str | None = "The server is still starting."
         self._meter = Meter(settings, self._observe, self._spell)
-        self._dispatcher = Dispatcher(self._meter)
-        worker = WorkerProcess()
-        try:
-            self._supervisor = Supervisor(worker, self._read_model(), self._dispatcher)
-        except BaseException:
-            worker.close()
-            raise
+        mesh = mesh_of(settings)
+        if settings.node_rank:
+            raise StartError("Only `ferrule serve` can be a host with a --node-rank above 0.")
+        self._router = Router(mesh.replicas, mesh.groups, not settings.disable_radix_cache)
+        self._dispatchers = [Dispatcher(self._meter) for _ in range(mesh.replicas)]
+        with ExitStack() as undo:
+            workers = [undo.enter_context(closing(WorkerProcess())) for _ in self._dispatchers]
+            start = self._read_model()
+            self._supervisors = [
+                Supervisor(worker, replace(start, replica=number), self._dispatchers[number])
+                for number, worker in enumerate(workers)
+            ]
+            undo.pop_all()
 
     async def start(self) -> None:
         """Wait for the worker and warm it up. Raises StartError, and then leaves no process."""
         try:
-            await self._supervisor.start()
+            await asyncio.gather(*(supervisor.start() for supervisor in self._supervisors))
             if not self.settings.skip_server_warmup:
                 await self._warm_up()
         except BaseException:
@@ -68,15 +79,30 @@ class Service:
     @property
     def plan(self) -> Plan:
         """Known from `start` on. A restarted worker may bring another."""
-        return self._dispatcher.plan
+        return min((dispatcher.plan for dispatcher in self._dispatchers), key=_by_context)
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return self._router.lanes
+
+    @property
+    def pool_tokens(self) -> int:
+        """Over all replicas and groups."""
+        plans = (dispatcher.plan for dispatcher in self._dispatchers)
+        return sum(plan.pages * plan.kv.page_size * plan.mesh.groups for plan in plans)
+
+    @property
+    def traffic(self) -> list[Traffic | None]:
+        """For each replica."""
+        return [dispatcher.traffic for dispatcher in self._dispatchers]
 
     @property
     def backend(self) -> str:
-        return self._supervisor.backend
+        return self._supervisors[0].backend
 
     @property
     def load(self) -> Load:
-        return self._dispatcher.load
+        return Load(*map(sum, zip(*(astuple(d.load) for d in self._dispatchers), strict=True)))
 
     @property
     def stats(self) -> Stats:
@@ -84,64 +110,83 @@ class Service:
 
     @property
     def worker_pid(self) -> int:
-        return self._supervisor.worker.pid
+        return self._supervisors[0].worker.pid
 
     @property
     def healthy(self) -> bool:
-        """False while the worker is down or stalled, and while draining. True when only busy."""
-        worker = self._supervisor.worker
-        return not self._refusal and worker.alive and worker.stalled_s < UNHEALTHY_AFTER_S
+        """False while every worker is down or stalled, and while draining. True when only busy."""
+        return not self._refusal and bool(self._open_lanes())
 
     def submit(self, jobs: list[Job]) -> Stream:
         """Start all of the jobs, or none: raises Overloaded, BadRequest or Unavailable."""
-        if refusal := self._supervisor.failure or self._refusal:
+        if refusal := self._failure() or self._refusal:
             raise Unavailable(refusal)
         for job in jobs:
-            if job.request_id in self._dispatcher.by_request:
+            if any(job.request_id in dispatcher.by_request for dispatcher in self._dispatchers):
                 raise BadRequest(f"{job.request_id!r:.80} is the id of a running request.", "rid")
         queue = self.settings.max_queued_requests
-        capacity = self.plan.seats + queue
+        capacity = self.plan.seats * len(self.lanes) + queue
         if len(jobs) > capacity:
             raise BadRequest(
                 f"{len(jobs)} sequences can never be taken at once. The most is {capacity}: "
                 "--max-running-requests plus --max-queued-requests.",
                 "n",
             )
-        if len(self._dispatcher.live) + len(jobs) > capacity:
+        if self._live() + len(jobs) > capacity:
             raise Overloaded(f"The request queue is full (--max-queued-requests is {queue}).")
         return self._open(jobs)
 
     def abort(self, request_id: str | None) -> None:
         """End a request's sequences, or with None all sequences, with Finish "abort"."""
-        dispatcher = self._dispatcher
-        chosen = dispatcher.live if request_id is None else dispatcher.by_request.get(request_id)
-        dispatcher.end(chosen or (), ABORTED)
+        for d in self._dispatchers:
+            d.end(d.live if request_id is None else d.by_request.get(request_id, ()), ABORTED)
 
     def flush_cache(self) -> bool:
         """Forget the cached prefixes. Refused, with False, while sequences run or wait."""
-        if self._dispatcher.live:
+        if self._live():
             return False
-        self._supervisor.worker.send([Flush()])
+        self._router.flush()
+        for supervisor in self._supervisors:
+            supervisor.worker.send([Flush()])
         return True
 
     async def drain(self, timeout_s: float | None = None) -> None:
         """Refuse new jobs, and wait for the rest to end. Past the timeout, abort them."""
         self._refusal = SHUT_DOWN.message
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._dispatcher.empty.wait(), timeout_s)
-        self._dispatcher.end(self._dispatcher.live, SHUT_DOWN)
+            async with asyncio.timeout(timeout_s):
+                for dispatcher in self._dispatchers:
+                    await dispatcher.empty.wait()
+        for dispatcher in self._dispatchers:
+            dispatcher.end(dispatcher.live, SHUT_DOWN)
 
     async def failure(self) -> str:
-        """Wait until the worker cannot be started again, and say why. The Service is then done."""
-        await self._supervisor.failed.wait()
-        assert self._supervisor.failure
-        return self._supervisor.failure
+        """Wait until a worker cannot be started again, and say why. The Service is then done."""
+        waits = [asyncio.create_task(supervisor.failed.wait()) for supervisor in self._supervisors]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+        return self._failure()
 
     def shutdown(self) -> None:
         """Abort everything and end the worker. Safe before `start`, and safe to repeat."""
         self._refusal = SHUT_DOWN.message
-        self._supervisor.stop()
-        self._dispatcher.end(self._dispatcher.live, SHUT_DOWN)
+        for supervisor, dispatcher in zip(self._supervisors, self._dispatchers, strict=True):
+            supervisor.stop()
+            dispatcher.end(dispatcher.live, SHUT_DOWN)
+
+    def _live(self) -> int:
+        return sum(len(dispatcher.live) for dispatcher in self._dispatchers)
+
+    def _failure(self) -> str:
+        return next((s.failure for s in self._supervisors if s.failure), "")
+
+    def _open_lanes(self) -> list[Lane]:
+        workers = (supervisor.worker for supervisor in self._supervisors)
+        well = [worker.alive and worker.stalled_s < UNHEALTHY_AFTER_S for worker in workers]
+        return [lane for lane in self.lanes if well[lane.replica]]
 
     def _read_model(self) -> Start:
         settings = self.settings
@@ -174,19 +219,38 @@ class Service:
     async def _warm_up(self) -> None:
         """Prove that a step runs, and keep that out of the log and the metrics."""
         quiet = replace(self.settings, log_requests=False)
-        self._dispatcher.meter = Meter(quiet, lambda name, seconds: None, self._spell)
-        with self._open([Job("warm-up", Request([0], max_new_tokens=1))]) as stream:
-            (delta,) = await stream.collect()
-        self._dispatcher.meter = self._meter
-        if delta.finish and delta.finish.message:
-            raise StartError(f"The warm-up request failed: {delta.finish.message}")
+        for dispatcher in self._dispatchers:
+            dispatcher.meter = Meter(quiet, lambda name, seconds: None, self._spell)
+        request = Request([0], max_new_tokens=1)
+        with self._open(
+            [Job("warm-up", request, lane=n) for n in range(len(self.lanes))]
+        ) as stream:
+            deltas = await stream.collect()
+        for dispatcher in self._dispatchers:
+            dispatcher.meter = self._meter
+        for delta in deltas:
+            if delta.finish and delta.finish.message:
+                raise StartError(f"The warm-up request failed: {delta.finish.message}")
 
     def _open(self, jobs: list[Job]) -> Stream:
-        sequences = [Sequence(job, i, self._detokenizer(job)) for i, job in enumerate(jobs)]
-        dispatcher, interval = self._dispatcher, self.settings.stream_interval
-        stream = Stream(sequences, interval, abort=lambda group: dispatcher.end(group, ABORTED))
-        dispatcher.add(sequences)
+        sequences, plan, lanes = [], self.plan, self._open_lanes() or self.lanes
+        for index, job in enumerate(jobs):
+            allowed = lanes if job.lane is None else [self.lanes[job.lane]]
+            lane = self._router.assign(job.request, plan, allowed)
+            sequences.append(Sequence(job, index, lane, self._detokenizer(job)))
+        stream = Stream(sequences, self.settings.stream_interval, self._abort)
+        for dispatcher, own in self._by_replica(sequences):
+            dispatcher.add(own)
         return stream
+
+    def _abort(self, sequences: Iterable[Sequence]) -> None:
+        for dispatcher, own in self._by_replica(list(sequences)):
+            dispatcher.end(own, ABORTED)
+
+    def _by_replica(self, sequences: list[Sequence]) -> Iterator[tuple[Dispatcher, list[Sequence]]]:
+        for number, dispatcher in enumerate(self._dispatchers):
+            if own := [sequence for sequence in sequences if sequence.lane.replica == number]:
+                yield dispatcher, own
 
     def _detokenizer(self, job: Job) -> Detokenizer | None:
         if not self.tokenizer:

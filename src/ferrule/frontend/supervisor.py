@@ -21,10 +21,10 @@ class Supervisor:
 
     def __init__(self, worker: WorkerProcess, start: Start, dispatcher: Dispatcher) -> None:
         self.worker = worker
+        self._dispatcher = dispatcher
         self.failure: str | None = None
         self.failed = asyncio.Event()
         self._start = start
-        self._dispatcher = dispatcher
         self._task: asyncio.Task[None] | None = None
         worker.configure(start)
 

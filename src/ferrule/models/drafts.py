@@ -107,7 +107,7 @@ def with_head_rows(draft: Program, rows: tuple[int, ...]) -> Program:
     """FR-Spec: the head scores these tokens only."""
     head = _head(draft)
     out, buffers = replace(head.out, width=len(rows)), list(draft.buffers)
-    buffers[out.buffer] = Buffer(len(rows), logit_rows=True)
+    buffers[out.buffer] = Buffer(len(rows), "logit")
     head = replace(head, out=out, weight=replace(head.weight, picks=rows))
     return replace(draft, ops=(*draft.ops[:-1], head), buffers=tuple(buffers), logits=out)
 

@@ -1,7 +1,8 @@
 """The plan's terms for the torch executor, and its defaults on a GPU."""
 
+from ferrule.core.mesh import mesh_of
 from ferrule.core.plan import KvLayout, Vocab
-from ferrule.core.program import Experts, Linear, Program
+from ferrule.core.program import Linear, Program, Route, Rows
 from ferrule.core.settings import Settings, asks_for_deepgemm
 
 MIB, GIB = 2**20, 2**30
@@ -25,8 +26,12 @@ def limits(memory_bytes: int) -> tuple[int, int]:
 
 def graph_rows(settings: Settings, on_gpu: bool, seats: int, step_rows: int) -> list[int]:
     """Each size wastes at most 7 rows, or an eighth. The CPU device has graphs only when asked."""
-    backend = settings.attention_backend
+    backend, mesh = settings.attention_backend, mesh_of(settings)
     if settings.disable_cuda_graph or backend == "torch_native":
+        return []
+    if (
+        mesh.groups > 1 or mesh.dispatch != "none"
+    ):  # The other ranks' rows are not a graph's to fix.
         return []
     if not on_gpu and (backend == "auto" or not settings.cuda_graph_max_bs):
         return []
@@ -39,12 +44,13 @@ def graph_rows(settings: Settings, on_gpu: bool, seats: int, step_rows: int) -> 
     return [*sizes, min(most, step_rows)] if most else []
 
 
-def activation_bytes(program: Program, step_rows: int, logit_rows: int) -> int:
+def activation_bytes(program: Program, rows: dict[Rows, int]) -> int:
     """The buffers, any of which may be fp32, the widest product before its gate, and states."""
-    values = sum(b.width * (logit_rows if b.logit_rows else step_rows) for b in program.buffers)
+    values = sum(b.width * rows[b.rows] for b in program.buffers)
     gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
     element = 4 if program.dtype == "float32" else 2
-    return 4 * values + step_rows * (element * max(gated, default=0) + 2 * program.state_width)
+    scratch = max(rows["step"], rows["gathered"]) * element * max(gated, default=0)
+    return 4 * values + scratch + 2 * rows["step"] * program.state_width
 
 
 def widest_input(program: Program) -> int:
@@ -57,19 +63,20 @@ def seat_bytes(seats: int, vocab: Vocab, pages_per_seat: int) -> int:
 
 
 def workspace_bytes(
-    program: Program, settings: Settings, kv: KvLayout, step_rows: int, logit_rows: int
+    program: Program, settings: Settings, kv: KvLayout, rows: dict[Rows, int]
 ) -> int:
     """A step's inputs, masks and scores, experts' picks, split attention, and the scratch page."""
-    out = program.attentions[0].out
+    out, step_rows, logit_rows = program.attentions[0].out, rows["step"], rows["logit"]
+    most_rows = max(step_rows, rows["gathered"])
     inputs = step_rows * (24 + out.heads) + 3 * PATCHES
     draws = logit_rows * (program.logits.width // 32 + 512)
     partials = SPLIT_SLOTS * (out.head_dim + 1)
-    mixtures = {
-        (op.routing.top_k, op.logits.width) for op in program.ops if isinstance(op, Experts)
-    }
-    picks = sum(3 * step_rows * top_k + experts for top_k, experts in mixtures)
+    mixtures = {(op.routing.top_k, op.logits.width) for op in program.ops if isinstance(op, Route)}
+    picks = sum(
+        3 * (step_rows + 2 * rows["gathered"]) * top_k + experts for top_k, experts in mixtures
+    )
     flashinfer = FLASHINFER_BYTES * (settings.attention_backend == "flashinfer")
     # An input in FP8, with four bytes of scale for each 128 values.
-    deepgemm = (step_rows + 3) * widest_input(program) * 33 // 32 * asks_for_deepgemm()
+    deepgemm = (most_rows + 3) * widest_input(program) * 33 // 32 * asks_for_deepgemm()
     scratch = kv.page_bytes + 2 * kv.page_size * program.state_width
     return 4 * (inputs + draws + picks + partials) + scratch + flashinfer + deepgemm

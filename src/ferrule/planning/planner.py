@@ -6,21 +6,18 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ferrule.core.errors import StartError
-from ferrule.core.plan import KvLayout, KvType, Plan, Vocab
-from ferrule.core.program import Linear, Program
+from ferrule.core.mesh import mesh_of
+from ferrule.core.plan import KV_ELEMENT_BYTES, KvLayout, KvType, Plan, Vocab
+from ferrule.core.program import Linear, Program, Rows
 from ferrule.core.settings import Settings
 from ferrule.planning import gpu
-from ferrule.planning.trees import plan_trees
+from ferrule.planning.placement import place
+from ferrule.planning.ranks import BOXES, box_bytes, check_layout, rank_rows
+from ferrule.planning.steps import step_limits
 from ferrule.weights.schemes import FLOAT, Scheme
 from ferrule.weights.sizes import weight_bytes
 
 MIB = 2**20
-SEATS = 256
-# A larger chunk is no faster on a CPU, and its activations fall out of the cache.
-PREFILL_ROWS = 1024
-# Enough rows for prompt logprobs to keep the matrix unit busy.
-LEAST_LOGIT_ROWS = 64
-MOST_ROWS = 2**19
 LEAST_CONTEXT = 256
 # Two interpreters, the tokenizer, and the requests that wait.
 PROCESS_BYTES = 256 * MIB
@@ -28,9 +25,14 @@ PROCESS_BYTES = 256 * MIB
 
 @dataclass(frozen=True)
 class Hardware:
-    memory_bytes: int  # free, before anything is loaded
+    memory_bytes: int  # free for each rank, before anything is loaded
     executor: Literal["native", "torch"] = "native"
     on_gpu: bool = False  # the memory is a GPU's, and no other program is expected to want it
+
+    def shared_by(self, ranks: int) -> "Hardware":
+        """What each of a host's ranks can count on."""
+        memory_bytes = self.memory_bytes // (1 if self.on_gpu else ranks)
+        return Hardware(memory_bytes, self.executor, self.on_gpu)
 
 
 class DoesNotFit(StartError):
@@ -50,44 +52,41 @@ def make_plan(
     draft: tuple[Program, Scheme] | None = None,
 ) -> Plan:
     """Raises StartError: DoesNotFit, if the memory is the obstacle."""
-    vocab = _vocab(program, tokenizer_size)
-    kv = _kv_layout(program, settings, hardware)
-    usual = gpu.limits(hardware.memory_bytes) if hardware.on_gpu else (SEATS, PREFILL_ROWS)
-    set_by = {"seats": "--max-running-requests", "prefill_rows": "--chunked-prefill-size"}
-    seats = min(settings.max_running_requests or usual[0], MOST_ROWS)
-    prefill_rows = settings.chunked_prefill_size or usual[1]
-    if prefill_rows < 0:
-        prefill_rows, set_by["prefill_rows"] = settings.max_prefill_tokens, "--max-prefill-tokens"
-    prefill_rows = min(prefill_rows, MOST_ROWS)
-    # Every running sequence can decode beside a full chunk of prompt.
-    step_rows = seats + prefill_rows
-    set_by["step_rows"] = f"{set_by['seats']} and {set_by['prefill_rows']}"
-    logit_rows = max(seats, LEAST_LOGIT_ROWS)
-    set_by["logit_rows"] = set_by["seats"]
-    models = [(program, scheme), *([draft] if draft else [])]
+    vocab, mesh = _vocab(program, tokenizer_size), mesh_of(settings)
+    wholes = [(program, scheme), *([draft] if draft else [])]
+    check_layout([model for model, _ in wholes], mesh)
+    models = [(place(model, mesh, 0), form) for model, form in wholes]
     layouts = [_kv_layout(model, settings, hardware) for model, _ in models]
-    if trees := plan_trees(settings, hardware.on_gpu, seats, layouts[1] if draft else None):
-        step_rows, logit_rows = step_rows + trees.rows, logit_rows + trees.rows
-        for limit in ("step_rows", "logit_rows"):
-            set_by[limit] += ", with the drafts"
+    kv, draft_kv = layouts[0], layouts[1] if draft else None
+    gpu_bytes = hardware.memory_bytes * hardware.on_gpu
+    limits = step_limits(settings, mesh, gpu_bytes, bool(program.experts), draft_kv)
+    seats, step_rows, prefill_rows, logit_rows, trees, set_by = limits
+    gathers = any(buffer.rows == "gathered" for model, _ in models for buffer in model.buffers)
+    gathered_rows = gathers * mesh.ranks * rank_rows(mesh, step_rows)
+    rows: dict[Rows, int] = {"step": step_rows, "logit": logit_rows, "gathered": gathered_rows}
     state_bytes = 2 * program.state_width * kv.page_size
     page_bytes = sum(layout.page_bytes for layout in layouts) + state_bytes
 
-    rows = step_rows, logit_rows
     memory = {
         "weights": sum(weight_bytes(*model) for model in models),
-        "activations": sum(_activation_bytes(model, *rows) for model, _ in models),
+        "activations": sum(_activation_bytes(model, rows) for model, _ in models),
         "processes": PROCESS_BYTES,
     }
+    on_torch = hardware.executor == "torch"
+    element_bytes = KV_ELEMENT_BYTES[program.dtype] if on_torch else 4
+    rings = hardware.on_gpu and not settings.enable_deterministic_inference
+    outbox, inbox = box_bytes([model for model, _ in models], mesh, rows, element_bytes, rings)
+    if mesh.ranks > 1:  # In shared memory, a rank reads the others' outboxes.
+        memory["exchange"] = BOXES * (outbox + inbox * (on_torch or mesh.hosts > 1))
     context, set_by["context_length"] = _context(program, settings)
     graph_rows, split_slots = [], 0
-    if hardware.executor == "torch":
+    if on_torch:
         graph_rows = gpu.graph_rows(settings, hardware.on_gpu, seats, step_rows)
         split_slots, set_by["graph_rows"] = gpu.SPLIT_SLOTS, "--cuda-graph-max-bs"
-        memory["activations"] = sum(gpu.activation_bytes(model, *rows) for model, _ in models)
+        memory["activations"] = sum(gpu.activation_bytes(model, rows) for model, _ in models)
         memory["seats"] = len(models) * gpu.seat_bytes(seats, vocab, kv.pages_for(context))
         memory["workspace"] = sum(
-            gpu.workspace_bytes(model, settings, layout, *rows)
+            gpu.workspace_bytes(model, settings, layout, rows)
             for (model, _), layout in zip(models, layouts, strict=True)
         )
         memory["graphs"] = gpu.GRAPH_BYTES * len(graph_rows)
@@ -103,10 +102,10 @@ def make_plan(
         reason = "--context-length" if settings.context_length else "the shortest useful context"
         set_by["pages"] = set_by["context_length"] = reason
     memory["kv"] = pages * page_bytes
-    limits = (pages, context, seats, step_rows, prefill_rows, logit_rows)
-    plan = Plan(
-        kv, vocab, *limits, set_by, memory, graph_rows, split_slots, trees, program.state_width
-    )
+    sizes = (pages, context, seats, step_rows, prefill_rows, logit_rows)
+    plan = Plan(kv, vocab, *sizes, set_by, memory, graph_rows, split_slots, trees)
+    plan = replace(plan, state_width=program.state_width, mesh=mesh, gathered_rows=gathered_rows)
+    plan = replace(plan, outbox_bytes=outbox, inbox_bytes=inbox)
     if tokens < least:
         raise DoesNotFit(_shortfall(plan, hardware, bound, tokens), plan)
     return plan
@@ -117,6 +116,11 @@ def draft_plan(plan: Plan, draft: Program) -> Plan:
     kv, size = plan.speculation and plan.speculation.kv, draft.embedding.rows
     assert kv
     return replace(plan, kv=kv, vocab=Vocab(size, size), graph_rows=[])
+
+
+def rank_plan(plan: Plan, placed: Program) -> Plan:
+    """The plan counts rank 0's KV heads. Another rank may have fewer."""
+    return replace(plan, kv=replace(plan.kv, heads=placed.attentions[0].k.heads))
 
 
 def _vocab(program: Program, tokenizer_size: int | None) -> Vocab:
@@ -138,11 +142,11 @@ def _kv_layout(program: Program, settings: Settings, hardware: Hardware) -> KvLa
     return KvLayout(len(program.attentions), first.k.heads, *dims, element)
 
 
-def _activation_bytes(program: Program, step_rows: int, logit_rows: int) -> int:
+def _activation_bytes(program: Program, rows: dict[Rows, int]) -> int:
     """The program's buffers in fp32, and the packed copy of the widest input to a product."""
-    values = sum(b.width * (logit_rows if b.logit_rows else step_rows) for b in program.buffers)
+    values = sum(b.width * rows[b.rows] for b in program.buffers)
     widest = max(op.x.width for op in program.ops if isinstance(op, Linear))
-    return 4 * (values + widest * step_rows)
+    return 4 * (values + widest * max(rows["step"], rows["gathered"]))
 
 
 def _context(program: Program, settings: Settings) -> tuple[int, str]:

@@ -8,7 +8,7 @@ MODEL_DEPTH = 8
 
 
 def plan_trees(
-    settings: Settings, on_gpu: bool, seats: int, draft_kv: KvLayout | None
+    settings: Settings, on_gpu: bool, seats: int, draft_kv: KvLayout | None, most_rows: int
 ) -> Speculation | None:
     if settings.speculative_algorithm == "NONE":
         return None
@@ -23,5 +23,5 @@ def plan_trees(
     # Beyond so many rows a step is bound by arithmetic, and a node costs as much as a token.
     rows, knee = (512, 128) if on_gpu else (128 if fixed else 31, 8)
     slots = Speculation(depth, breadth, nodes, fixed, rows, knee, draft_kv).slots
-    rows = max(slots, min(rows, seats * slots))
+    rows = min(max(slots, min(rows, seats * slots)), most_rows)
     return Speculation(depth, breadth, nodes, fixed, rows, knee, draft_kv)

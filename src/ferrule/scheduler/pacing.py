@@ -21,6 +21,7 @@ def work_of(rows: int, position: int) -> float:
 class Pacer:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self.shares_steps = False  # with the decoders of other groups
         # Work a second in recent steps. Their median ignores one in which the process was stopped.
         self._speeds: deque[float] = deque(maxlen=5)
 
@@ -34,7 +35,7 @@ class Pacer:
         limit = min(
             self._plan.prefill_rows, self._plan.step_rows - self._plan.draft_rows - decoders
         )
-        if not decoders:
+        if not (decoders or self.shares_steps):
             return limit
         work = max(0.0, STEP_SECONDS * median_high(self._speeds or [0.0]) - decoders)
         base = DOUBLING_POSITION + position  # the next line solves work_of(rows, position) == work

@@ -72,7 +72,9 @@ class Grower:
         rate = self._rate(running)
         pays = self.acceptance.promise(1, self._price(running, rate)) > rate * self._draft_s(1)
         if self._shape.fixed or (running <= FEW_SEATS and pays):
-            self._catch_up([seat for seat in seats if seat.remaining > 1], rows)
+            self._catch_up(
+                [seat for seat in seats if seat.remaining > 1], min(rows, self._step_rows)
+            )
 
     def record(self, decoders: int, nodes: int, tokens: int, verify_s: float) -> None:
         """Learn from a step of decoding alone."""

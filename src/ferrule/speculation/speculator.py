@@ -42,7 +42,7 @@ class Speculator:
             seat = self._seats[run.seat]
             if run.pages:
                 cached = seat.computed // self.plan.kv.page_size - len(seat.pages)
-                self.drafter.recycle(run.pages[max(cached, 0) :])
+                self.drafter.recycle(seat, run.pages[max(cached, 0) :])
                 seat.pages += run.pages
             if run.spare and not seat.ended:
                 self._trees[index] = Tree(seat, run.spare)
@@ -62,7 +62,8 @@ class Speculator:
         self, masks: Masks, constraints: Constraints = UNCONSTRAINED
     ) -> Callable[[], Outcome]:
         began, runs = self._clock(), self._step.runs
-        results = self.target.sample(masks)().results
+        outcome = self.target.sample(masks)()
+        results = outcome.results
         for run, result in zip(runs, results, strict=True):
             _take(self._seats[run.seat], run.rows, result)
             result.drafted = len(run.tree)
@@ -75,7 +76,7 @@ class Speculator:
             nodes = sum(result.drafted for result in results)
             tokens = sum(len(result.tokens) for result in results)
             self._grower.record(len(runs), nodes, tokens, verify_s)
-        outcome = Outcome(results, self._clock() - self._began)
+        outcome.seconds = self._clock() - self._began
         return lambda: outcome
 
     def close(self) -> None:

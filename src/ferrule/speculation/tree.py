@@ -79,8 +79,8 @@ class Drafter(Protocol):
     def admit(self, seat: Seat) -> None:
         """A sequence takes the seat of this number."""
 
-    def recycle(self, pages: list[int]) -> None:
-        """These pages are about to hold other tokens."""
+    def recycle(self, seat: Seat, pages: list[int]) -> None:
+        """These pages of the seat's are about to hold other tokens."""
 
     def backlog(self, seat: Seat) -> int:
         """The rows that it must compute, beside the root's, before it can guess for the seat."""

@@ -107,7 +107,7 @@ def _integer(scheme: Scheme, op: Op) -> bool:
 
 def _work(executor: CpuExecutor, op: Op, weight_bytes: int, shape: Shape) -> tuple[float, float]:
     """The bytes that the op must read from memory, and its multiplications and additions."""
-    on_logits = executor.program.buffers[op.out.buffer].logit_rows
+    on_logits = executor.program.rows_of(op.out) == "logit"
     rows = shape.sequences * (1 if on_logits else shape.rows)
     match op:
         case Linear():
@@ -116,7 +116,7 @@ def _work(executor: CpuExecutor, op: Op, weight_bytes: int, shape: Shape) -> tup
             each = op.weights.rows * op.weights.weight.columns
             return weight_bytes, 2 * rows * op.weights.count * each
         case Experts():
-            top_k = op.routing.top_k
+            top_k = op.out.heads
             used = 1 - (1 - top_k / op.down.count) ** rows  # if every choice is as likely
             each = sum(w.weight.rows * w.weight.columns for w in (op.gate_up, op.down))
             return weight_bytes * used, 2 * rows * top_k * each

@@ -1,23 +1,34 @@
 """Finds the tensors that a program names, and accounts for every one in the checkpoint."""
 
-from collections.abc import Callable, Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.core.errors import StartError
 from ferrule.core.flags import either
-from ferrule.core.program import ExpertWeights, HeadWeights, Parameter, Program, Vector, Weight
+from ferrule.core.program import (
+    ExpertWeights,
+    HeadWeights,
+    Parameter,
+    Part,
+    Program,
+    Vector,
+    Weight,
+)
 from ferrule.weights.floats import DTYPES, Array, convert, to_float32
 from ferrule.weights.forms import Form, Matrix, Quantized
 from ferrule.weights.integers import IntegerQuantizer
 from ferrule.weights.readers import Gptq, Module, Need, Reader
 from ferrule.weights.schemes import FLOAT, Scheme
-from ferrule.weights.stored import FLOATS
+from ferrule.weights.stored import FLOATS, TYPES
 from ferrule.weights.tensors import list_tensors
+from ferrule.weights.windows import Window
 
 # Tables that old checkpoints store and the config determines.
 TABLES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
@@ -28,6 +39,7 @@ CALIBRATION = (
     *(".k_scale", ".v_scale", ".k_zero_point", ".v_zero_point", ".k_bias", ".v_bias"),
 )
 HEAD = "lm_head.weight"  # left over when the head is tied
+SAMPLED_TENSORS = 256
 
 
 class Checkpoint:
@@ -61,7 +73,7 @@ class Checkpoint:
             if not (own.startswith((HEAD, *program.spare)) or own.endswith(TABLES + CALIBRATION)):
                 raise StartError(f"The tensor {name} is left over: config.json has no use for it.")
         # As the headers tell it: tools leave modules in floats without saying so.
-        self.scheme = replace(scheme, reader=self._readers.get)
+        self.scheme = replace(scheme, reader=self._readers.get, permutes=self._permutes)
 
     def matrix(self, weight: Weight) -> Matrix:
         return self._matrix(weight, self.scheme.form(weight) if self._one_order(weight) else None)
@@ -70,22 +82,20 @@ class Checkpoint:
         """One for each head, dense; or for each expert, all of one Form, in the weight's parts."""
         weight = weights.weight
         if isinstance(weights, HeadWeights):
-            (part,) = weight.parts
-            whole = self._part(part.module, part.rows, weight.columns)
-            whole = self._dense(f"{part.module}.weight", whole, self._dtype)
+            (whole,) = self._pieces(self._parts(weight), None, self._dtype)
             for head in whole.reshape(weights.count, -1, weight.columns):
                 rows = head[weights.first : weights.first + weights.rows]
                 yield Matrix([np.ascontiguousarray(rows.T if weights.transposed else rows)])
         elif name := self._stacked(weights):
             ends = np.cumsum([part.rows for part in weight.parts[:-1]], dtype=int)
-            for expert in self._read(name):
-                parts = [(name, part) for part in np.split(expert, ends)]
-                yield self._join(parts, self.scheme.form(weight), self._dtype, None)
+            for expert in self._read(name)[weights.held.start : weights.held.stop]:
+                held = zip(np.split(expert, ends), weight.held.rows, strict=True)
+                parts = [Window.on(name, part, rows, weight.held.columns) for part, rows in held]
+                yield Matrix(self._pieces(parts, self.scheme.form(weight), self._dtype))
         else:
-            form = (
-                self.scheme.form(weights) if all(map(self._one_order, _experts(weights))) else None
-            )
-            yield from (self._matrix(expert, form) for expert in _experts(weights))
+            experts = list(map(weights.expert, weights.held))
+            form = self.scheme.form(weights) if all(map(self._one_order, experts)) else None
+            yield from (self._matrix(expert, form) for expert in experts)
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
         return to_float32(self._read(vector.name)) + np.float32(vector.offset)
@@ -94,51 +104,85 @@ class Checkpoint:
         """A tensor that no op reads, if it is there."""
         return self._read(name).astype(np.int64) if self._prefix + name in self._tensors else None
 
-    def _one_order(self, weight: Weight) -> bool:
-        """Parts that permute their columns differently cannot share a product."""
+    def fingerprint(self) -> str:
+        """Of every tensor's header, and of samples of the values: quick for any size of model."""
+        digest, names = hashlib.sha256(), sorted(self._tensors)
+        digest.update(
+            repr([(n, self._tensors[n].shape, self._tensors[n].type) for n in names]).encode()
+        )
+        for name in names[:: len(names) // SAMPLED_TENSORS + 1]:
+            if self._tensors[name].type in TYPES:
+                values = self._tensors[name].read().reshape(-1)
+                for first in range(0, len(values), len(values) // 4 + 1):
+                    digest.update(values[first : first + 1024].tobytes())
+        return digest.hexdigest()[:16]
+
+    def _orders(self, weight: Weight) -> set[bytes | None]:
         orders = set()
         for part in weight.parts:
             if reader := self._readers.get(part.module):
                 order = reader.order(self._module(part.module, part.rows, weight.columns))
                 orders.add(None if order is None else order.tobytes())
-        return len(orders) < 2
+        return orders
+
+    def _one_order(self, weight: Weight) -> bool:
+        """Parts that permute their columns differently cannot share a product."""
+        return len(self._orders(weight)) < 2
+
+    def _permutes(self, weight: Weight) -> bool:
+        return any(self._orders(weight))
 
     def _matrix(self, weight: Weight, form: Form | None) -> Matrix:
-        modules = [(part.module, part.rows) for part in weight.parts]
         source, bias = self.lender if weight.borrowed else self, None
         if weight.bias:
-            bias = np.concatenate([source.vector(Vector(f"{m}.bias", rows)) for m, rows in modules])
+            held = zip(weight.parts, weight.held.rows, strict=True)
+            bias = np.concatenate(
+                [source.vector(Vector(f"{p.module}.bias", p.rows))[r] for p, r in held]
+            )
+            bias *= weight.held.columns.start == 0  # The ranks' sum must hold it once.
         else:
-            for module, _ in modules:
-                name = f"{module}.bias"
+            for part in weight.parts:
+                name = f"{part.module}.bias"
                 if self._prefix + name in self._tensors and to_float32(self._read(name)).any():
                     raise self._fault(name, "is not zero, and config.json calls for no bias")
-        parts = [(f"{m}.weight", source._part(m, rows, weight.columns)) for m, rows in modules]
+        parts = source._parts(weight)
         dtype = DTYPES["float32"] if weight.role == "router" else self._dtype
         if weight.picks or weight.borrowed:  # It takes this checkpoint's form, not its own.
-            rows = list(weight.picks) or slice(None)
-            parts = [(name, self._dense(name, part, dtype)[rows]) for name, part in parts]
-        return self._join(parts, form, dtype, bias)
+            parts = [self._picked(part, weight.picks, dtype) for part in parts]
+        return Matrix(self._pieces(parts, form, dtype), bias)
 
-    def _join(
-        self,
-        parts: Sequence[tuple[str, Array | Quantized]],
-        form: Form | None,
-        dtype: np.dtype[np.generic],
-        bias: NDArray[np.float32] | None,
-    ) -> Matrix:
-        if form:
-            small = [
-                p if isinstance(p, Quantized) else self._quantize(name, p, form)
-                for name, p in parts
-            ]
-            return Matrix(small, bias)
-        return Matrix([self._dense(name, part, dtype) for name, part in parts], bias)
+    def _picked(self, part: Window, picks: tuple[int, ...], dtype: np.dtype[np.generic]) -> Window:
+        values = part.values.expand() if isinstance(part.values, Quantized) else part.values
+        if picks:
+            return Window(part.name, self._dense(part.name, values[list(picks)], dtype))
+        return replace(part, values=self._dense(part.name, values, dtype))
 
-    def _part(self, module: str, rows: int, columns: int) -> Array | Quantized:
-        if reader := self._readers.get(module):
-            return reader.read(self._module(module, rows, columns))
-        return self._read(f"{module}.weight")
+    def _pieces(self, parts: list[Window], form: Form | None, dtype: np.dtype[np.generic]) -> Any:
+        """A Matrix's parts: all of the form, or else all of the type."""
+        pieces: list[Array | Quantized] = []
+        for part in parts:
+            values = part.values
+            if form and not isinstance(values, Quantized):
+                values = self._quantize(part.name, values, form)
+            elif not form and isinstance(values, Quantized):
+                values = self._dense(part.name, values, dtype)
+            values = part.trim(values)
+            pieces.append(values if form else self._dense(part.name, values, dtype))
+        return pieces
+
+    def _parts(self, weight: Weight) -> list[Window]:
+        held = zip(weight.parts, weight.held.rows, strict=True)
+        return [self._part(part, rows, weight) for part, rows in held]
+
+    def _part(self, part: Part, rows: range, weight: Weight) -> Window:
+        name = f"{part.module}.weight"
+        if reader := self._readers.get(part.module):
+            module = self._module(part.module, part.rows, weight.columns)
+            return Window.read(name, reader, module, rows, weight.held.columns)
+        return Window.on(name, self._floats(part, weight.columns), rows, weight.held.columns)
+
+    def _floats(self, part: Part, columns: int) -> Array:
+        return self._read(f"{part.module}.weight")
 
     def _module(self, name: str, rows: int, columns: int) -> Module:
         return Module(self._prefix + name, rows, columns, self._tensors)
@@ -185,7 +229,7 @@ class Checkpoint:
             shape = (weight.count, weight.weight.rows, weight.weight.columns)
             self._claim(name, Need(FLOATS, shape))
         else:
-            for expert in _experts(weight):
+            for expert in map(weight.expert, range(weight.count)):
                 self._claim_all(expert, scheme)
 
     def _claim_module(self, name: str, rows: int, weight: Weight, scheme: Scheme) -> None:
@@ -223,9 +267,3 @@ class Checkpoint:
 
 def _is_borrowed(weight: Parameter) -> bool:
     return isinstance(weight, Weight) and weight.borrowed
-
-
-def _experts(weights: ExpertWeights) -> Iterator[Weight]:
-    for index in range(weights.count):
-        parts = (replace(part, module=part.module.format(index)) for part in weights.weight.parts)
-        yield replace(weights.weight, parts=tuple(parts))

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.core.program import Program, Vector, Weight
+from ferrule.core.program import Part, Program, Vector, Weight
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.floats import DTYPES, Array, convert
 from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Form, Matrix, Quantized
@@ -35,11 +35,14 @@ class DummyCheckpoint(Checkpoint):
     def _matrix(self, weight: Weight, form: Form | None) -> Matrix:
         if not form or weight.picks:
             return super()._matrix(weight, form)
-        parts = [self._quantized(p.module, p.rows, weight.columns, form) for p in weight.parts]
+        held, columns = zip(weight.parts, weight.held.rows, strict=True), weight.held.columns
+        parts = [
+            self._quantized(p.module, len(r), len(columns), form.cut(columns)) for p, r in held
+        ]
         return Matrix(parts, np.zeros(weight.rows, np.float32) if weight.bias else None)
 
-    def _part(self, module: str, rows: int, columns: int) -> Array:
-        return self._window("floats", module, rows, columns)
+    def _floats(self, part: Part, columns: int) -> Array:
+        return self._window("floats", part.module, part.rows, columns)
 
     def _quantized(self, module: str, rows: int, columns: int, form: Form) -> Quantized:
         codes = self._window("codes", module, rows, -(-columns * CODE_BITS[form.code] // 8))

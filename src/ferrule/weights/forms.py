@@ -1,6 +1,7 @@
 """The forms in which weights reach an executor. Every checkpoint format reduces to these."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -58,6 +59,33 @@ class Quantized:
             values = (values.reshape(-1, 32) @ HADAMARD).reshape(values.shape)
         return values if self.order is None else values[:, np.argsort(self.order)]
 
+    def cut(self, rows: slice, columns: range) -> "Quantized":
+        """The same values. A group that is cut gives its scale to each piece.
+
+        Unless the columns are all there are, they must be in order, and `is_aligned`.
+        """
+        group, groups = self.group, np.arange(self.scales.shape[1])
+        if len(columns) < self.columns:
+            first, last = columns[0] // group, columns[-1] // group
+            group = math.gcd(group, columns.start) if first < last else -(-len(columns) // 16) * 16
+            groups = np.arange(columns.start, columns.stop, group) // self.group
+        bits = CODE_BITS[self.code]
+        codes = self.codes[rows, columns.start * bits // 8 : -(-columns.stop * bits // 8)]
+        return replace(
+            self,
+            columns=len(columns),
+            codes=np.ascontiguousarray(codes),
+            group=group,
+            scales=self.scales[rows].take(groups, 1),
+            row_scales=self.row_scales[rows],
+            zeros=None if self.zeros is None else self.zeros[rows].take(groups, 1),
+        )
+
+
+def is_aligned(columns: range, whole: int) -> bool:
+    """Whether codes can be cut to these columns: kernels, and rotation, take 32 at a time."""
+    return columns.start % 32 == 0 and (columns.stop % 32 == 0 or columns.stop == whole)
+
 
 class Form(NamedTuple):
     """What the parts of a quantized Matrix share, as far as a config tells."""
@@ -70,7 +98,11 @@ class Form(NamedTuple):
         return self.group or -(-columns // 16) * 16
 
     def groups(self, columns: int) -> int:
-        return -(-columns // self.group_for(columns))
+        return -(-columns // self.group) if self.group else 1
+
+    def cut(self, columns: range) -> "Form":
+        """At worst, that of `Quantized.cut`."""
+        return self._replace(group=self.group and math.gcd(self.group, columns.start))
 
     def row_bytes(self, columns: int) -> int:
         group_bytes = (4 if self.code == "e4m3" else 2) + self.zeros

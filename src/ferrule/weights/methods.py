@@ -151,7 +151,7 @@ class ModelOptMethod(Method):
         known = {
             "FP8": FP8_ROWS,
             "FP8_PER_CHANNEL_PER_TOKEN": FP8_ROWS,
-            "FP8_PB_WO": Bytes(Form("e4m3", 128), 128),
+            "FP8_PB_WO": Bytes(Form("e4m3", 128), block_rows=128),
             "NVFP4": nvfp4,
             "W4A16_NVFP4": nvfp4,
             "MXFP4": Fp4(MXFP4, "weight"),
@@ -268,7 +268,7 @@ def _blocks(code: Code, key: str, block: tuple[int, int] | None) -> Bytes:
     rows, columns = block or (1, -1)
     if not 1 <= rows <= 2**12:
         raise Unreadable(f"{key}[0] is {quoted(rows)}; it must be from 1 to 4096")
-    return Bytes(Form(code, _group(columns, f"{key}[1]")), rows)
+    return Bytes(Form(code, _group(columns, f"{key}[1]")), block_rows=rows)
 
 
 def _integers(key: str, bits: int, group: int, symmetric: bool) -> Form:

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -80,6 +81,7 @@ class Module:
 @dataclass(frozen=True)
 class Reader(ABC):
     form: Form
+    block_rows: int = field(default=1, kw_only=True)  # so many rows share their scales
 
     @abstractmethod
     def needs(self, m: Module) -> dict[str, Need]: ...
@@ -90,6 +92,29 @@ class Reader(ABC):
     def order(self, m: Module) -> NDArray[np.int32] | None:
         return None
 
+    def window(self, m: Module, rows: range, columns: range) -> Module:
+        """The module that those rows and columns make up. They begin where blocks do.
+
+        An axis that grows with the module is cut where a module that ends there would end.
+        """
+        whole, before, through = (
+            self.needs(replace(m, rows=r, columns=c))
+            for r, c in [
+                (m.rows, m.columns),
+                (rows.start, columns.start),
+                (rows.stop, columns.stop),
+            ]
+        )
+        tensors = {}
+        for word, need in whole.items():
+            stored = m.tensors.get(name := f"{m.name}.{word}")
+            plain = word.endswith("g_idx") and len(columns) < m.columns
+            if stored and not plain and word != "weight_shape":
+                ends = zip(before[word].shape, through[word].shape, strict=True)
+                axes = tuple(slice(a, b) if a < b else slice(None) for a, b in ends)
+                tensors[name] = replace(stored, read=partial(_cut, stored, need.shape, axes))
+        return Module(m.name, len(rows), len(columns), tensors)
+
     def words(self, codes: int) -> int:
         """How many int32 hold so many codes."""
         return -(-codes * CODE_BITS[self.form.code] // 32)
@@ -98,8 +123,6 @@ class Reader(ABC):
 @dataclass(frozen=True)
 class Bytes(Reader):
     """FP8 or INT8, with a scale for the tensor, for each row, or for each block."""
-
-    block_rows: int = 1
 
     def needs(self, m: Module) -> dict[str, Need]:
         blocks = (-(-m.rows // self.block_rows), self.form.groups(m.columns))
@@ -251,6 +274,11 @@ class Packed(Reader):
             zeros = _nibbles(_transposed(m.read("weight_zero_point", -1, groups))).T[: m.rows]
         scales = np.broadcast_to(m.scales("weight_scale", -1, groups), (m.rows, groups))
         return self.form.hold(m.columns, _codes(words, m.columns, bits), scales, zeros, order)
+
+
+def _cut(stored: Stored, shape: tuple[int, ...], axes: tuple[slice, ...]) -> Array:
+    values = stored.read()
+    return values.reshape(shape)[axes] if values.size > 1 else values  # one scale serves all
 
 
 def _codes(words: Array, columns: int, bits: int) -> Array:

@@ -11,7 +11,7 @@ from ferrule.core.errors import StartError
 from ferrule.core.files import read_json
 from ferrule.core.flags import either, quoted
 from ferrule.core.program import ExpertWeights, Weight
-from ferrule.weights.forms import Form
+from ferrule.weights.forms import Form, is_aligned
 from ferrule.weights.methods import METHODS, Unreadable
 from ferrule.weights.quantize import QUANTIZERS, Quantizer
 from ferrule.weights.readers import Reader
@@ -30,10 +30,18 @@ class Scheme:
 
     reader: Callable[[str], Reader | None] = lambda _: None  # by a module's name; None for floats
     at_load: dict[str, Quantizer] = field(default_factory=dict)  # by a weight's role
+    permutes: Callable[[Weight], bool] = lambda _: False  # it stores its columns out of order
 
     def form(self, weights: Weight | ExpertWeights) -> Form | None:
-        """How these are held in memory. None is dense, as when parts or experts disagree."""
+        """How these are held in memory. None is dense, as when parts or experts disagree,
+        or when a shard's columns do not form whole runs of codes.
+        """
         weight = weights if isinstance(weights, Weight) else weights.weight
+        columns = weight.held.columns
+        one = weights if isinstance(weights, Weight) else weights.expert(weights.held[0])
+        cut = len(columns) < weight.columns
+        if cut and (not is_aligned(columns, weight.columns) or self.permutes(one)):
+            return None
         if weight.role in self.at_load:
             return self.at_load[weight.role].form
         if weight.role != "hidden" or weight.borrowed:

@@ -24,9 +24,12 @@ def _bytes(weight: Parameter, dtype: Dtype, scheme: Scheme) -> int:
         return 0
     if isinstance(weight, HeadWeights):
         return weight.count * weight.rows * weight.weight.columns * DTYPES[dtype].itemsize
-    one, count = (weight.weight, weight.count) if isinstance(weight, ExpertWeights) else (weight, 1)
+    one, count = (
+        (weight.weight, len(weight.held)) if isinstance(weight, ExpertWeights) else (weight, 1)
+    )
+    columns = one.held.columns
     if form := scheme.form(weight):
-        row = form.row_bytes(one.columns)
+        row = form.cut(columns).row_bytes(len(columns))
     else:
-        row = one.columns * DTYPES["float32" if one.role == "router" else dtype].itemsize
+        row = len(columns) * DTYPES["float32" if one.role == "router" else dtype].itemsize
     return count * one.rows * (row + 4 * one.bias)

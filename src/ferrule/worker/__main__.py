@@ -1,11 +1,12 @@
 """The worker process: `python -m ferrule.worker LINK HEARTBEAT`, given two open descriptors."""
 
 import gc
+import logging
 import mmap
 import os
+import signal
 import socket
 import sys
-import threading
 import traceback
 from pathlib import Path
 
@@ -26,29 +27,39 @@ def run(link: Link, heartbeat: mmap.mmap) -> None:
     (start,) = link.receive(wait=True)
     settings = start.settings
     logs.configure(settings)
+    ready = False
+
+    def lose_rank(reason: str, killed: bool) -> None:
+        if not ready:
+            link.send(Failed(reason))
+            os._exit(1)
+        _end_with_rank(reason, killed)
+
     try:
-        counter = np.frombuffer(heartbeat, np.uint64)
-        executor = load_executor(settings, Path(start.folder), start.tokenizer_size, counter)
+        model = Path(start.folder), start.tokenizer_size, np.frombuffer(heartbeat, np.uint64)
+        executor = load_executor(settings, *model, start.replica, lose_rank)
     except StartError as error:
         link.send(Failed(str(error)))
         return
     scheduler = Scheduler(executor.plan, settings)
     grammars = Grammars(start, executor.plan, link.wake)
     gc.freeze()  # Full collections would otherwise walk every imported module between two steps.
+    ready = True
     link.send(Ready(executor.plan, executor.description))
     overlap = not settings.disable_overlap_schedule
     serve(link, scheduler, executor, grammars, memoryview(heartbeat).cast("Q"), overlap)
 
 
-def exit_with_lifeline() -> None:
-    """Standard input closes when the front end dies, on every system and however it died."""
-    os.read(0, 1)
+def _end_with_rank(reason: str, killed: bool) -> None:
+    """The ranks live and die together. The front end sees this process end as that one did."""
+    logging.getLogger("ferrule").error("%s", reason)
+    if killed:
+        os.kill(os.getpid(), signal.SIGKILL)
     os._exit(1)
 
 
 def main() -> None:
     die_with_parent()
-    threading.Thread(target=exit_with_lifeline, daemon=True).start()
     link_descriptor, heartbeat_descriptor = map(int, sys.argv[1:])
     # A child that held the link would hide our death from the front end.
     os.set_inheritable(link_descriptor, False)

@@ -11,11 +11,9 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
+from ferrule.core.channel import HEADER_BYTES, frame
 from ferrule.core.messages import Event, Start, Submit
 from ferrule.core.request import Request
-
-HEADER_BYTES = 4
-_encoder = msgpack.Encoder()
 
 
 class _Sibling(Struct, tag=True, array_like=True):
@@ -24,18 +22,15 @@ class _Sibling(Struct, tag=True, array_like=True):
     sequence_id: int
     choice: int
     output: list[int]
-
-
-def frame(message: Struct) -> bytes:
-    body = _encoder.encode(message)
-    return len(body).to_bytes(HEADER_BYTES) + body
+    group: int
 
 
 def frame_events(events: list[Event]) -> bytes:
     frames, request = [], None
     for event in events:
         if isinstance(event, Submit) and event.request is request:
-            frames.append(frame(_Sibling(event.sequence_id, event.choice, event.output)))
+            sibling = _Sibling(event.sequence_id, event.choice, event.output, event.group)
+            frames.append(frame(sibling))
         else:
             frames.append(frame(event))
             request = event.request if isinstance(event, Submit) else None
@@ -100,7 +95,8 @@ class Link:
     def _expand(self, message: Start | Event | _Sibling) -> Start | Event:
         if isinstance(message, _Sibling):
             assert self._request
-            return Submit(message.sequence_id, self._request, message.choice, message.output)
+            rest = message.choice, message.output, message.group
+            return Submit(message.sequence_id, self._request, *rest)
         if isinstance(message, Submit):
             self._request = message.request
         return message

@@ -25,23 +25,24 @@ X, SHARED = _rng.normal(size=(2, 50, HIDDEN)).astype(np.float32)
 LOGITS = _rng.normal(size=(50, COUNT)).astype(np.float32)
 
 
-def mix(kernels, rule, rows=slice(None), logits=LOGITS):
+def mix(kernels, rule, rows=slice(None), logits=LOGITS, held=slice(0, COUNT)):
     count = len(X[rows])
     rig = Rig(kernels, rows=count)
     out = rig.buffer(HIDDEN)
+    choices, bias = rig.buffer(2 * rule.top_k), BIAS if rule.score == "sigmoid" else None
+    results = np.full((count * rule.top_k, HIDDEN), np.nan, np.float32)
+    rig.machine.route(choices, logits[rows], native_routing(rule), bias)
     rig.machine.experts(
-        out,
-        X[rows],
-        logits[rows],
-        SHARED[rows],
+        results,
         np.zeros((count * rule.top_k, WIDTH), np.float32),
-        np.zeros((count * rule.top_k, HIDDEN), np.float32),
-        native_routing(rule),
-        BIAS if rule.score == "sigmoid" else None,
-        [pack(rig.device, Matrix([weight]), gated=True) for weight in GATE_UP],
-        [pack(rig.device, Matrix([weight])) for weight in DOWN],
+        X[rows],
+        choices,
+        [pack(rig.device, Matrix([weight]), gated=True) for weight in GATE_UP[held]],
+        [pack(rig.device, Matrix([weight])) for weight in DOWN[held]],
+        held.start,
         _native.Activation.silu,
     )
+    rig.machine.combine(out, results, choices, SHARED[rows])
     return out, rig.run_rows(count) == [None]
 
 
@@ -79,6 +80,15 @@ def test_nan_logits_are_a_fault_and_leave_other_rows_alone(kernels, rule):
 
     assert fault
     assert np.array_equal(out[1:], mix(kernels, RULES[rule])[0][1:])
+
+
+@every_kernel_set
+def test_the_results_of_ranks_that_share_the_experts_add_up(kernels):
+    rule = RULES["deepseek v3"]
+
+    parts = [mix(kernels, rule, held=slice(*ends))[0] for ends in [(0, 1), (1, 11), (11, COUNT)]]
+
+    np.testing.assert_allclose(sum(parts) - 2 * SHARED, mix(kernels, rule)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("rule", [Routing(19), Routing(2, groups=4), Routing(4, groups=6)], ids=str)

@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ferrule.backends import load
+from ferrule.backends import model
 from ferrule.backends.torch.kernels import product, rowwise
 from ferrule.backends.torch.weights import upload
 from tests.backends.torch.rig import normal, random_matrix
@@ -85,14 +85,14 @@ def compile_only(name):
 
 
 def main(target, count):
-    kernels, late, open_device = compile_only(target), [], load.open_device
+    kernels, late, open_device = compile_only(target), [], model.open_device
 
-    def as_gpu(settings):
-        device, hardware = open_device(settings)
+    def as_gpu(*arguments):
+        device, hardware = open_device(*arguments)
         device.hardware = replace(hardware, on_gpu=True)
         return device, device.hardware
 
-    load.open_device = as_gpu
+    model.open_device = as_gpu
     limits = {"max_total_tokens": 512, "cuda_graph_max_bs": 4, "chunked_prefill_size": 512}
     limits["max_running_requests"] = 32
     for config, options in MODELS[:count]:

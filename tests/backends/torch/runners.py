@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from ferrule.backends.load import open_device
+from ferrule.backends.devices import open_device
 from ferrule.backends.torch.executor import start
+from ferrule.core.options import settings_from
 from ferrule.core.request import Request
-from ferrule.core.settings import settings_from
 from ferrule.core.step import Admit, Run, Step
 from ferrule.models import build_program
 from ferrule.planning.planner import make_plan

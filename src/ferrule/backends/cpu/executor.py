@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import choose_kernels
 from ferrule.backends.cpu.lowering import Shared, lower
+from ferrule.backends.ranks.exchange import Exchanger
 from ferrule.core.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Masks
 from ferrule.core.noise import noise_key
 from ferrule.core.plan import Plan
 from ferrule.core.program import Program
 from ferrule.core.settings import Settings
 from ferrule.core.step import Admit, Outcome, Result, Score, Step
-from ferrule.core.system import thread_cpus
+from ferrule.core.system import run_on, running_on, thread_cpus
 from ferrule.weights.checkpoint import Checkpoint
 
 
@@ -29,20 +30,30 @@ class CpuExecutor:
         checkpoint: Checkpoint,
         plan: Plan,
         settings: Settings,
+        share: tuple[int, int],
         heartbeat: NDArray[np.uint64],
         target: "CpuExecutor | None" = None,
+        exchanger: Exchanger | None = None,
     ) -> None:
-        """A draft's runner shares the threads, states and vocabulary of its `target`."""
-        self._cpus, self.kernels = thread_cpus(settings.cpu_threads), choose_kernels()
+        """A draft's runner shares the threads, states and vocabulary of its `target`.
+
+        `share` is this rank's number among those on the host, and their count.
+        """
+        self._home, self._cpus = thread_cpus(settings.cpu_threads, *share)
+        self.kernels = choose_kernels()
         self.plan, self.program, self.scheme = plan, program, checkpoint.scheme
         self.description = f"cpu, {self.kernels} kernels, {len(self._cpus)} threads"
-        self.shared: Shared = target.shared if target else Shared.new(self._cpus, plan)
-        self.machine, self.logits, self.weight_bytes = lower(
-            program, checkpoint, plan, self.shared, self.kernels, heartbeat
-        )
+        with running_on(self._home):  # Memory comes from the NUMA node that first touches it.
+            self.shared: Shared = (
+                target.shared if target else Shared.new(self._cpus, plan, exchanger)
+            )
+            self.machine, self.logits, self.weight_bytes = lower(
+                program, checkpoint, plan, self.shared, self.kernels, heartbeat
+            )
         self._began = 0.0
 
     def enter_thread(self) -> None:
+        run_on(self._home)
         _native.pin_thread(self._cpus[0])
 
     def forward(self, step: Step) -> None:
@@ -64,6 +75,9 @@ class CpuExecutor:
         results = _results(self.machine.sample(masks))
         outcome = Outcome(results, time.perf_counter() - self._began)
         return lambda: outcome
+
+    def idle(self) -> None:
+        self.machine.forward([])
 
     def follow(self, nodes: Mapping[int, int], masks: Masks) -> list[Result]:
         results = dict(zip(sorted(nodes), _results(self.machine.follow(nodes, masks)), strict=True))

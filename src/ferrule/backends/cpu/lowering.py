@@ -8,14 +8,18 @@ from numpy.typing import NDArray
 
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import squeezes
+from ferrule.backends.cpu.mailboxes import SharedMemory
 from ferrule.backends.cpu.packing import NativeSearch, pack
 from ferrule.backends.progress import loading
+from ferrule.backends.ranks.exchange import BY_PICK, Exchanger
 from ferrule.core.plan import Plan
 from ferrule.core.program import (
     Add,
     Angles,
     Attention,
+    Combine,
     Embed,
+    Exchange,
     Experts,
     ExpertWeights,
     HeadLinear,
@@ -25,6 +29,7 @@ from ferrule.core.program import (
     Norm,
     Program,
     Recall,
+    Route,
     Routing,
     Select,
     Value,
@@ -41,11 +46,12 @@ class Shared(NamedTuple):
     device: _native.Device
     states: NDArray[np.uint16]  # bf16, for each slot
     vocabulary: dict[Weight, _native.Weight]  # the target's embedding and head
+    exchanger: Exchanger | None
 
     @classmethod
-    def new(cls, cpus: list[int], plan: Plan) -> "Shared":
+    def new(cls, cpus: list[int], plan: Plan, exchanger: Exchanger | None) -> "Shared":
         states = np.zeros((plan.pages * plan.kv.page_size, plan.state_width), np.uint16)
-        return cls(_native.Device(cpus), states, {})
+        return cls(_native.Device(cpus), states, {}, exchanger)
 
 
 class Lowered(NamedTuple):
@@ -65,18 +71,15 @@ def lower(
     device = shared.device
     checkpoint.adapt = NativeSearch(device, kernels).adapt
     squeeze = squeezes(kernels)
-    buffers = [
-        _buffer(plan.logit_rows if buffer.logit_rows else plan.step_rows, buffer.width)
-        for buffer in program.buffers
-    ]
+    buffers = [_buffer(plan.rows(buffer.rows), buffer.width) for buffer in program.buffers]
 
     def rows(value: Value) -> NDArray[np.float32]:
         return buffers[value.buffer][:, value.offset : value.offset + value.width]
 
     def picks(value: Value) -> NDArray[np.float32]:
         """The same memory, with a row for each head."""
-        flat = buffers[value.buffer].reshape(-1)[: plan.step_rows * value.width]
-        return flat.reshape(-1, value.head_dim)
+        buffer = buffers[value.buffer]
+        return buffer.reshape(-1)[: len(buffer) * value.width].reshape(-1, value.head_dim)
 
     weight_bytes: list[int] = []
 
@@ -93,14 +96,18 @@ def lower(
             shared.vocabulary.setdefault(weight, matrix)
         return matrix
 
-    def each_packed(
-        weights: ExpertWeights | HeadWeights, gated: bool = False
-    ) -> list[_native.Weight]:
-        return [counted(pack(device, m, gated, squeeze)) for m in checkpoint.matrices(weights)]
+    @cache
+    def each_packed(weights: ExpertWeights | HeadWeights, gated: bool) -> list[_native.Weight]:
+        return [pack(device, m, gated, squeeze) for m in checkpoint.matrices(weights)]
 
     kv, logits = plan.kv, rows(program.logits)
     limits = _native.Limits(
-        plan.seats, plan.step_rows, plan.logit_rows, plan.context_length, plan.pages
+        plan.seats,
+        plan.step_rows,
+        plan.logit_rows,
+        plan.context_length,
+        plan.pages,
+        plan.gathered_rows,
     )
     value_dim = program.attentions[0].out.head_dim
     shape = _native.Cache(
@@ -109,11 +116,11 @@ def lower(
     sampled, known = plan.vocab.tokenizer_size, plan.vocab.config_size
     m = _native.Machine(device, kernels, limits, shape, logits, sampled, heartbeat, known)
     for op in loading(program.ops, heartbeat):
-        out, on_logit_rows = rows(op.out), program.buffers[op.out.buffer].logit_rows
+        out, over = rows(op.out), _native.Over[program.rows_of(op.out)]
         weight_bytes.append(0)
         match op:
             case Embed():
-                m.embed(out, packed(op.table, False), op.scale)
+                m.embed(out, packed(op.table, False), op.scale, op.table.held.rows[0].start)
             case Angles():
                 m.angles(out, np.array(op.rope.frequencies, np.float32), op.rope.magnitude)
             case Norm():
@@ -122,23 +129,26 @@ def lower(
             case Linear():
                 weight = counted(packed(op.weight, op.gate is not None))
                 activation = _native.Activation[op.gate or "silu"]
-                m.linear(out, rows(op.x), weight, activation, op.scale, on_logit_rows)
+                m.linear(out, rows(op.x), weight, activation, op.scale, over)
             case HeadLinear():
-                m.head_linear(out, rows(op.x), each_packed(op.weights), op.kept)
+                heads = list(map(counted, each_packed(op.weights, False)))
+                m.head_linear(out, rows(op.x), heads, op.kept)
+            case Route():
+                bias = checkpoint.vector(op.bias) if op.bias else None
+                m.route(out, rows(op.logits), native_routing(op.routing), bias, over)
             case Experts():
-                m.experts(
-                    out,
-                    rows(op.x),
-                    rows(op.logits),
-                    rows(op.shared) if op.shared else None,
-                    picks(op.inner),
-                    picks(op.results),
-                    native_routing(op.routing),
-                    checkpoint.vector(op.bias) if op.bias else None,
-                    each_packed(op.gate_up, gated=True),
-                    each_packed(op.down),
-                    _native.Activation[op.activation],
-                )
+                values = picks(op.out), picks(op.inner), rows(op.x), rows(op.choices)
+                gate_up = list(map(counted, each_packed(op.gate_up, True)))
+                down = list(map(counted, each_packed(op.down, False)))
+                activation = _native.Activation[op.activation]
+                m.experts(*values, gate_up, down, op.down.held.start, activation, over)
+            case Combine():
+                branch = rows(op.shared) if op.shared else None
+                m.combine(out, picks(op.results), rows(op.choices), branch, over)
+            case Exchange():
+                assert shared.exchanger
+                view = picks if op.move in BY_PICK else rows
+                _exchange(m, shared.exchanger, op, view(op.out), view(op.x), over)
             case Attention():
                 q, k, angles = map(rows, (op.q, op.k, op.angles))
                 v = rows(op.v) if op.v else None
@@ -149,12 +159,32 @@ def lower(
             case Add():
                 m.add(out, rows(op.x), rows(op.add) if op.add else None, op.scale)
             case Keep():
-                m.keep(out, shared.states, on_logit_rows)
+                m.keep(out, shared.states, over == _native.Over.logit)
             case Recall():
                 m.recall(out, shared.states)
             case _:
                 assert_never(op)
     return Lowered(m, logits, weight_bytes)
+
+
+def _exchange(
+    m: _native.Machine,
+    exchanger: Exchanger,
+    op: Exchange,
+    out: NDArray[np.float32],
+    x: NDArray[np.float32],
+    over: _native.Over,
+) -> None:
+    transport, group, move = exchanger.transport, exchanger.group, exchanger.bind(op, out, x)
+
+    def call(rows: int) -> int:
+        move(rows)
+        return exchanger.gathered
+
+    if op.move == "reduce" and isinstance(transport, SharedMemory):
+        m.reduce(x, transport.boxes, group.start, len(group))
+    else:
+        m.call(call, over)
 
 
 def native_routing(r: Routing) -> _native.Routing:

@@ -94,16 +94,17 @@ class Tiling:
     narrow: int
     wide: int
     split: bool
+    widest_group: int = 0  # on any rank: all must put a step's rows in the same order
 
     @staticmethod
-    def choose(group: int, key_bytes: int, invariant: bool) -> "Tiling":
+    def choose(group: int, key_bytes: int, invariant: bool, widest_group: int = 0) -> "Tiling":
         wide = 128 if key_bytes <= 256 else 64 if key_bytes <= 512 else 16
         if invariant:  # One shape of instruction and one order of sums, for every row.
-            return Tiling(group, min(wide, 64), min(wide, 64), split=False)
-        return Tiling(group, 16, wide, split=True)
+            return Tiling(group, min(wide, 64), min(wide, 64), False, widest_group)
+        return Tiling(group, 16, wide, True, widest_group)
 
     def is_short(self, rows: int) -> bool:
-        return rows == 1 or rows * self.group <= 2 * self.narrow
+        return rows == 1 or rows * max(self.group, self.widest_group) <= 2 * self.narrow
 
     def cut(self, spans: Words, lanes: int) -> Words:
         counts = -(-spans[:, 2] * self.group // lanes)
@@ -160,6 +161,16 @@ class Picks(NamedTuple):
             torch.zeros(size, dtype=torch.int32, device=place) for size in (count, count, experts)
         )
         return Picks(chosen, torch.zeros(count, device=place), ordered, ends)
+
+    def choose(self, experts: Tensor) -> None:
+        """Takes each pick's expert. Those out of range come last, as the picks of one more."""
+        count, numbers = len(self.ends), torch.arange(len(self.ends), device=experts.device)
+        chosen = self.experts[: len(experts)].copy_(
+            experts.where(experts >= 0, count).clamp(max=count)
+        )
+        ordered, order = chosen.sort(stable=True)
+        self.sorted[: len(experts)] = order
+        self.ends.copy_(torch.searchsorted(ordered, numbers.int(), right=True))
 
 
 def _fields(shape: Shape) -> dict[str, tuple[int, ...]]:

@@ -58,10 +58,16 @@ class Cpu:
 class Gpu(Cpu):
     """PyTorch's ROCm build answers to the name `cuda` too."""
 
-    def __init__(self, settings: Settings) -> None:
-        index, count = settings.base_gpu_id, torch.cuda.device_count()
-        if index >= count:
+    def __init__(self, settings: Settings, rank: int = 0) -> None:
+        """`rank` counts this host's ranks only."""
+        index, count = settings.base_gpu_id + rank, torch.cuda.device_count()
+        if settings.base_gpu_id >= count:
             raise StartError(f"--base-gpu-id {index} names no GPU; use 0 to {count - 1}.")
+        if index >= count:
+            raise StartError(
+                f"The ranks need GPU {index}, and this host has {count}; "
+                "lower --tp-size or --dp-size, or add hosts with --nnodes."
+            )
         self.place = torch.device("cuda", index)
         self.enter_thread()
         self.name = torch.cuda.get_device_name()

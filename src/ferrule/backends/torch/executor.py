@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ferrule.backends.ranks.exchange import Exchanger
 from ferrule.backends.torch.batch import (
     DRAW_WORDS,
     FAULT,
@@ -40,6 +41,9 @@ from ferrule.core.step import FLOOR_LOGPROB, Outcome, Result, Score, Step
 from ferrule.planning.gpu import PATCHES
 from ferrule.weights.checkpoint import Checkpoint
 
+ONE_ROW = Shape(rows=1, short_rows=1, narrow_tiles=1, wide_tiles=1, logit_rows=1, nodes=0)
+ONE_SPAN = Span(seat=0, first=0, rows=1, plain=1, start=0)
+
 
 def start(
     program: Program,
@@ -49,10 +53,12 @@ def start(
     device: Device,
     heartbeat: NDArray[np.uint64],
     target: "TorchExecutor | None" = None,
+    exchanger: Exchanger | None = None,
 ) -> "TorchExecutor":
     """A draft uses the kept states of its `target`, and the matrices that they have in common."""
     try:
-        return TorchExecutor(program, checkpoint, plan, settings, device, heartbeat, target)
+        shared = device, heartbeat, target, exchanger
+        return TorchExecutor(program, checkpoint, plan, settings, *shared)
     except torch.OutOfMemoryError:
         raise StartError(
             f"The {device.name} ran out of memory during the start; "
@@ -72,13 +78,15 @@ class TorchExecutor:
         device: Device,
         heartbeat: NDArray[np.uint64],
         target: "TorchExecutor | None",
+        exchanger: Exchanger | None = None,
     ) -> None:
         check_ops(program)
         self.plan, self._device, self._heartbeat = plan, device, heartbeat
         kit = choose_toolkit(settings, program, device.hardware.on_gpu, plan.graph_rows)
         attention = program.attentions[0]
         key_bytes = plan.kv.key_dim * KV_ELEMENT_BYTES[program.dtype]  # FP8 is widened for use
-        tiling = Tiling.choose(attention.q.heads // plan.kv.heads, key_bytes, kit.invariant)
+        group = attention.q.heads // plan.kv.heads
+        tiling = Tiling.choose(group, key_bytes, kit.invariant, program.widest_group)
         self.state = State(plan, device.place)
         self.cache = Cache(plan, self.state.pages, tiling, attention.out.head_dim)
         self._seats = Seats(plan, self.state, tiling)
@@ -86,7 +94,7 @@ class TorchExecutor:
             use_flashinfer(kit, program, plan.kv, self._seats.pages, device.place)
         self._states: Tensor = target._states if target else allocate_states(plan, device.place)
         memory = self.state, self.cache, self._states, target._weights if target else {}
-        lowering = Lowering(program, checkpoint, plan, kit, *memory)
+        lowering = Lowering(program, checkpoint, plan, kit, *memory, exchanger)
         self._calls, self._kit = lowering.lower(heartbeat), kit
         self._weights: Stacks = lowering.weights
         self._logits = lowering.read(program.logits)
@@ -101,7 +109,7 @@ class TorchExecutor:
         self._masks = words(plan.logit_rows, -(-plan.vocab.config_size // 32))
         self._mask_rows, self._tokens = words(plan.logit_rows), words(plan.logit_rows)
         self._scores = torch.zeros(plan.logit_rows, SCORE_WIDTH, device=device.place)
-        self._warm_up()
+        self._warm_up(exchanger)
         self._graphs = {shape(rows): self._capture(shape(rows)) for rows in plan.graph_rows}
         self._running: tuple[Layout, Batch, list[Any]] | None = None
         self._sampled: tuple[Layout, Tensor] | None = None  # and its rows' faults, on the host
@@ -193,6 +201,9 @@ class TorchExecutor:
         vars(self).clear()
         device.drain()
 
+    def idle(self) -> None:
+        self._run(self._blank(ONE_ROW, [ONE_SPAN]))
+
     def _send(self, layout: Layout) -> None:
         """The batch and the changes to the seats go up together."""
         for seat in layout.cleared:
@@ -237,15 +248,16 @@ class TorchExecutor:
         self._device.upload(self._inputs, self._seats.padding(shape))
         return Batch.view(self._inputs, shape, spans)
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, exchanger: Exchanger | None) -> None:
         """Compiles every kernel, FlashInfer's too, on a batch that is all padding."""
-        shape = Shape(rows=1, short_rows=1, narrow_tiles=1, wide_tiles=1, logit_rows=1, nodes=0)
-        batch = self._blank(shape, [Span(seat=0, first=0, rows=1, plain=1, start=0)])
+        if exchanger:
+            exchanger.begin([1] * self.plan.mesh.groups)
+        batch = self._blank(ONE_ROW, [ONE_SPAN])
         self._run(batch)
         for masks in ({}, {0: np.zeros(self._masks.shape[1], np.int32)}):
             self._draw(batch.draws, masks, scored=False)
         if self._device.hardware.on_gpu:  # Products have other tiles for many rows.
-            largest = shape._replace(rows=self.plan.step_rows, logit_rows=self.plan.logit_rows)
+            largest = ONE_ROW._replace(rows=self.plan.step_rows, logit_rows=self.plan.logit_rows)
             self._run(self._blank(largest, []))
 
     def _capture(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:

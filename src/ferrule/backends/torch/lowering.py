@@ -1,6 +1,7 @@
 """Turns a program into calls: allocates its buffers, uploads its weights, and binds each op."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ferrule.backends.progress import loading
+from ferrule.backends.ranks.exchange import BY_PICK, Exchanger
 from ferrule.backends.torch.batch import Batch, Picks, State
 from ferrule.backends.torch.cache import ELEMENTS, Cache
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
@@ -20,7 +22,9 @@ from ferrule.core.program import (
     Add,
     Angles,
     Attention,
+    Combine,
     Embed,
+    Exchange,
     Experts,
     ExpertWeights,
     HeadLinear,
@@ -31,6 +35,7 @@ from ferrule.core.program import (
     Op,
     Program,
     Recall,
+    Route,
     Select,
     Value,
     Vector,
@@ -60,7 +65,9 @@ class Lowering:
         cache: Cache,
         states: Tensor,
         lent: Stacks,  # for a draft, the target's weights
+        exchanger: Exchanger | None,
     ) -> None:
+        self.exchanger = exchanger
         self.program, self.checkpoint, self.plan = program, checkpoint, plan
         self.kit, self.state, self.cache, self.states = kit, state, cache, states
         self.place, self.dtype = state.words.device, ELEMENTS[program.dtype]
@@ -69,16 +76,16 @@ class Lowering:
         self.weights: Stacks = {
             w: lent[w.original] for w in program.weights if isinstance(w, Weight) and w.original
         }
-        self._picks: dict[tuple[int, int], Picks] = {}
+        self._picks: dict[tuple[int, int, bool], Picks] = {}
         gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
-        self._scratch = self._empty(plan.step_rows * max(gated, default=0), self.dtype)
+        self._scratch = self._empty(plan.most_rows * max(gated, default=0), self.dtype)
         # Torch's gathers and scatters cannot convert, so states pass through here.
         self.staged = states.new_empty(plan.step_rows, plan.state_width)
         self.deepgemm: DeepGemm | None = None
 
     def lower(self, heartbeat: NDArray[np.uint64]) -> list[Call]:
         if asks_for_deepgemm() and (multiply := find_deepgemm(self.kit, self.program, self.place)):
-            size = self.plan.step_rows, widest_input(self.program)
+            size = self.plan.most_rows, widest_input(self.program)
             self.deepgemm = DeepGemm(multiply, self.kit, size, self.place, heartbeat)
         return [OPS[type(op)](self, op) for op in loading(self.program.ops, heartbeat)]
 
@@ -90,21 +97,27 @@ class Lowering:
         key = value.buffer, dtype or self.dtype
         if key not in self._memory:
             buffer = self.program.buffers[value.buffer]
-            rows = self.plan.logit_rows if buffer.logit_rows else self.plan.step_rows
+            rows = self.plan.rows(buffer.rows)
             self._memory[key] = self._empty(rows * buffer.width, key[1]).view(rows, -1)
         self._current[value.buffer] = self._memory[key]
         return self.read(value)
 
     def scratch(self, width: int) -> Tensor:
         """Rows that last for one op."""
-        return self._scratch[: self.plan.step_rows * width].view(self.plan.step_rows, width)
+        return self._scratch[: self.plan.most_rows * width].view(self.plan.most_rows, width)
 
-    def picks(self, top_k: int, experts: int) -> Picks:
-        """They last for one op, so layers share them."""
-        if (top_k, experts) not in self._picks:
-            count = self.plan.step_rows * top_k
-            self._picks[top_k, experts] = Picks.allocate(count, experts, self.place)
-        return self._picks[top_k, experts]
+    def picks(self, top_k: int, experts: int, held: bool = False) -> Picks:
+        """Layers share them. `held` asks for a second set, among the experts of this rank."""
+        if (key := (top_k, experts, held)) not in self._picks:
+            self._picks[key] = Picks.allocate(self.plan.most_rows * top_k, experts, self.place)
+        return self._picks[key]
+
+    def count(self, value: Value) -> Callable[[Batch], int]:
+        """Tells how many of a value's rows are in use."""
+        kind, exchanger = self.program.rows_of(value), self.exchanger
+        if kind == "gathered" and exchanger:
+            return lambda _: exchanger.gathered
+        return attrgetter("shape.logit_rows" if kind == "logit" else "shape.rows")
 
     def weight(self, weight: Weight | ExpertWeights | HeadWeights) -> Stack:
         if weight not in self.weights:
@@ -113,7 +126,8 @@ class Lowering:
                 stack = upload([self.checkpoint.matrix(weight)], 1, dtype, self.place)
             else:
                 matrices = self.checkpoint.matrices(weight)
-                stack = upload(matrices, weight.count, self.dtype, self.place)
+                count = len(weight.held) if isinstance(weight, ExpertWeights) else weight.count
+                stack = upload(matrices, count, self.dtype, self.place)
             self.weights[weight] = stack
         return self.weights[weight]
 
@@ -126,8 +140,8 @@ class Lowering:
 
 def _embed(low: Lowering, op: Embed) -> Call:
     out, table, state = low.write(op.out, torch.float32), low.weight(op.table), low.state
-    embed = low.kit.embed
-    return lambda batch: embed(out[: batch.shape.rows], table, op.scale, batch, state)
+    embed, first = low.kit.embed, op.table.held.rows[0].start
+    return lambda batch: embed(out[: batch.shape.rows], table, op.scale, batch, state, first)
 
 
 def _angles(low: Lowering, op: Angles) -> Call:
@@ -160,15 +174,14 @@ def _norm(low: Lowering, op: Norm) -> Call:
 
 def _linear(low: Lowering, op: Linear) -> Call:
     x, weight, kit = low.read(op.x), low.weight(op.weight), low.kit
-    on_logits = low.program.buffers[op.out.buffer].logit_rows
-    logits = op.out == low.program.logits or op.weight.role == "router"
-    out = low.write(op.out, torch.float32 if logits else None)
+    out = low.write(op.out, None if op.weight.role == "hidden" else torch.float32)
+    count = low.count(op.out)
     wide = low.scratch(op.weight.rows if op.gate else 0)
     if low.deepgemm and (run := low.deepgemm.bind(op, out, x, weight, wide)):
-        return lambda batch: run(batch.shape.rows)
+        return lambda batch: run(n) if (n := count(batch)) else None
 
     def call(batch: Batch) -> None:
-        if n := batch.shape.logit_rows if on_logits else batch.shape.rows:
+        if n := count(batch):
             kit.linear(out[:n], x[:n], weight, op.scale, op.gate, wide[:n])
 
     return call
@@ -189,22 +202,68 @@ def _head_linear(low: Lowering, op: HeadLinear) -> Call:
     return call
 
 
-def _experts(low: Lowering, op: Experts) -> Call:
-    x, logits, kit, top_k = low.read(op.x), low.read(op.logits), low.kit, op.routing.top_k
-    shared = low.read(op.shared) if op.shared else None
-    bias = low.vector(op.bias) if op.bias else None
-    gate_up, down = low.weight(op.gate_up), low.weight(op.down)
-    inner, results = (low.write(v).view(-1, v.head_dim) for v in (op.inner, op.results))
-    out, picks = low.write(op.out), low.picks(top_k, op.logits.width)
+def _route(low: Lowering, op: Route) -> Call:
+    """The choices stay in the Picks. Only ranks that share the experts need them as a value."""
+    logits, out, top_k = low.read(op.logits), low.write(op.out, torch.float32), op.routing.top_k
+    bias, picks = low.vector(op.bias) if op.bias else None, low.picks(top_k, op.logits.width)
+    count, route, shares = low.count(op.out), low.kit.route, low.plan.mesh.expert_sets > 1
+    # Another rank's row takes a NaN home, where the next norm finds it.
+    unread = picks.experts.new_zeros(len(out)) if low.program.rows_of(op.out) != "step" else None
 
     def call(batch: Batch) -> None:
-        n, picked = batch.shape.rows, batch.shape.rows * top_k
-        kit.route(picks, logits[:n], bias, op.routing, batch.faults)
-        kit.product(inner[:picked], x[:n], gate_up, activation=op.activation, picks=picks)
-        kit.product(results[:picked], inner[:picked], down, picks=picks)
-        kit.combine(out[:n], results[:picked], picks, None if shared is None else shared[:n])
+        if n := count(batch):
+            route(
+                picks, logits[:n], bias, op.routing, batch.faults if unread is None else unread[:n]
+            )
+            if shares:
+                out[:n, :top_k] = picks.experts[: n * top_k].view(n, top_k)
 
     return call
+
+
+def _experts(low: Lowering, op: Experts) -> Call:
+    x, choices, kit, top_k = low.read(op.x), low.read(op.choices), low.kit, op.out.heads
+    gate_up, down, held = low.weight(op.gate_up), low.weight(op.down), op.down.held
+    inner, results = (_by_pick(low.write(value), value) for value in (op.inner, op.out))
+    count, shares = low.count(op.out), len(held) < op.down.count
+    picks = low.picks(top_k, len(held), shares)
+
+    def call(batch: Batch) -> None:
+        if not (n := count(batch)):
+            return
+        picked = n * top_k
+        if shares:
+            picks.choose(choices[:n, :top_k].flatten() - held.start)
+            results[:picked].zero_()
+        kit.product(inner[:picked], x[:n], gate_up, activation=op.activation, picks=picks)
+        kit.product(results[:picked], inner[:picked], down, picks=picks)
+
+    return call
+
+
+def _combine(low: Lowering, op: Combine) -> Call:
+    results, top_k = _by_pick(low.read(op.results), op.results), op.results.heads
+    shared, picks = (
+        low.read(op.shared) if op.shared else None,
+        low.picks(top_k, low.program.experts),
+    )
+    out, count, combine = low.write(op.out), low.count(op.out), low.kit.combine
+
+    def call(batch: Batch) -> None:
+        if n := count(batch):
+            combine(out[:n], results[: n * top_k], picks, None if shared is None else shared[:n])
+
+    return call
+
+
+def _exchange(low: Lowering, op: Exchange) -> Call:
+    assert low.exchanger
+    x = low.read(op.x)
+    out = low.write(op.out, x.dtype)
+    if op.move in BY_PICK:
+        out, x = _by_pick(out, op.out), _by_pick(x, op.x)
+    move, count = low.exchanger.bind(op, out, x), low.count(op.out)
+    return lambda batch: move(count(batch))
 
 
 def _attention(low: Lowering, op: Attention) -> Call:
@@ -247,7 +306,7 @@ def _add(low: Lowering, op: Add) -> Call:
 
 def _keep(low: Lowering, op: Keep) -> Call:
     x, states, staged = low.read(op.out), low.states, low.staged
-    on_logits = low.program.buffers[op.out.buffer].logit_rows
+    on_logits = low.program.rows_of(op.out) == "logit"
 
     def call(batch: Batch) -> None:
         slots = batch.picked_slots if on_logits else batch.slots
@@ -270,13 +329,20 @@ def _by_head(rows: Tensor, value: Value) -> Tensor:
     return rows.view(len(rows), value.heads, value.head_dim)
 
 
+def _by_pick(rows: Tensor, value: Value) -> Tensor:
+    return rows.view(-1, value.head_dim)
+
+
 OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     Embed: _embed,
     Angles: _angles,
     Norm: _norm,
     Linear: _linear,
     HeadLinear: _head_linear,
+    Route: _route,
     Experts: _experts,
+    Combine: _combine,
+    Exchange: _exchange,
     Attention: _attention,
     Select: _select,
     Add: _add,

@@ -36,9 +36,14 @@ LARGEST_LOGIT = 1e37
 WORD = 2**32 - 1
 
 
-def embed(out: Tensor, table: Stack, scale: float, batch: Batch, state: State) -> None:
+def embed(
+    out: Tensor, table: Stack, scale: float, batch: Batch, state: State, first: int = 0
+) -> None:
+    """The table's rows are those of the tokens from `first` on. One that it lacks gives zeros."""
     newest = state.words[(-1 - batch.tokens).clamp(min=0), Rule.NEWEST.value]
-    out.copy_(table.expand(0, torch.where(batch.tokens < 0, newest, batch.tokens)).float() * scale)
+    own = torch.where(batch.tokens < 0, newest, batch.tokens) - first
+    held = own.clamp(0, table.values.shape[1] - 1)
+    out.copy_((table.expand(0, held).float() * scale).where((own == held)[:, None], 0))
 
 
 def norm(
@@ -81,7 +86,7 @@ def product(
 
     if picks:
         chosen = picks.experts[: len(out)]
-        for expert in sorted(set(chosen.tolist())):
+        for expert in sorted(set(chosen.tolist()) - {len(picks.ends)}):
             own = (chosen == expert).nonzero()[:, 0]
             out[own] = through(expert, x[own // (len(out) // len(x))])
     elif x.dim() == 3:

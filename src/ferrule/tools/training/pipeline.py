@@ -8,7 +8,8 @@ import torch
 from msgspec import structs
 from safetensors.torch import save
 
-from ferrule.backends.load import load_runner, open_device
+from ferrule.backends.devices import open_device
+from ferrule.backends.load import load_runner
 from ferrule.core.settings import Settings
 from ferrule.core.system import thread_cpus
 from ferrule.models.drafts import FORMAT_VERSION
@@ -53,7 +54,7 @@ def make_draft(settings: Settings, output: Path, file: Path | None, total_s: flo
             flush=True,
         )
 
-        torch.set_num_threads(len(thread_cpus(settings.cpu_threads)))
+        torch.set_num_threads(len(thread_cpus(settings.cpu_threads)[1]))
         if place.type == "cuda":
             torch.set_float32_matmul_precision("high")
         embedding, head = (torch.from_numpy(table).to(place) for table in target.vocabulary())

@@ -14,24 +14,30 @@ BLOCK = 1024
 NEWEST = tl.constexpr(Rule.NEWEST.value)
 
 
-def embed(out: Tensor, table: Stack, scale: float, batch: Batch, state: State) -> None:
+def embed(
+    out: Tensor, table: Stack, scale: float, batch: Batch, state: State, first: int = 0
+) -> None:
     rows, width = out.shape
     _embed[rows, triton.cdiv(width, BLOCK)](
         out, table.values, table.scales, table.row_scales, table.zeros, table.order, batch.tokens,
         state.words, out.stride(0), state.words.stride(0), scale,
-        WIDTH=width, CODE=table.code, GROUP=table.group, BLOCK=BLOCK,
+        FIRST=first, HELD=table.values.shape[1], WIDTH=width, CODE=table.code, GROUP=table.group,
+        BLOCK=BLOCK,
     )  # fmt: skip
 
 
 @triton.jit
 def _embed(
     out, table, scales, row_scales, zeros, order, tokens, state, out_stride, state_stride, scale,
-    WIDTH: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    FIRST: tl.constexpr, HELD: tl.constexpr, WIDTH: tl.constexpr, CODE: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     token = tl.load(tokens + row)
     if token < 0:
         token = tl.load(state + (-1 - token).to(tl.int64) * state_stride + NEWEST)
+    held = (token >= FIRST) & (token < FIRST + HELD)
+    token = tl.where(held, token - FIRST, 0)
     start, entry = tl.program_id(1) * BLOCK, token + tl.zeros((1,), tl.int64)
     values = expand(table, scales, zeros, entry, start, WIDTH, BLOCK, CODE, GROUP).to(tl.float32)
     if row_scales is not None:
@@ -40,7 +46,7 @@ def _embed(
     live = columns < WIDTH
     if order is not None:
         columns = tl.load(order + columns, live, 0)
-    tl.store(out + row * out_stride + columns, values * scale, live)
+    tl.store(out + row * out_stride + columns, tl.where(held, values * scale, 0.0), live)
 
 
 def norm(

@@ -1,0 +1,31 @@
+"""A rank's process: `python -m ferrule.backends.ranks LINK`, given an open descriptor."""
+
+import os
+import socket
+import sys
+import traceback
+
+from ferrule.backends.ranks.follower import follow
+from ferrule.backends.ranks.messages import ToFollower
+from ferrule.core.channel import Channel
+from ferrule.core.errors import StartError
+from ferrule.core.messages import Failed
+from ferrule.core.system import die_with_parent
+
+
+def main() -> None:
+    die_with_parent()
+    starter = Channel(socket.socket(fileno=int(sys.argv[1])), ToFollower)
+    try:
+        follow(starter.receive(), starter)
+    except StartError as error:
+        starter.send(Failed(str(error)))
+    except (ConnectionError, TimeoutError, KeyboardInterrupt):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)  # A tidy exit would wait for threads that may be stuck.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""The life of a rank other than the first: it greets rank 0, loads, and then does as it is told."""
+
+import gc
+import logging
+import os
+import select
+import socket
+import threading
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backends.model import Model
+from ferrule.backends.ranks import meeting
+from ferrule.backends.ranks.followers import HANG_UP
+from ferrule.backends.ranks.member import Member, by_memory, by_network
+from ferrule.backends.ranks.messages import Hello, Join, Loading
+from ferrule.core import logs
+from ferrule.core.channel import Channel
+from ferrule.core.errors import StartError
+from ferrule.core.messages import Failed
+from ferrule.weights.hub import find_model
+
+
+def follow(join: Join, starter: Channel | None) -> None:
+    """Raises StartError, or OSError once rank 0 has gone. `starter` leads to who sent the Join."""
+    settings, logger = join.settings, logging.getLogger("ferrule")
+    logs.configure(settings)
+    logger.setLevel(max(logger.level, logging.WARNING))
+    weights = settings.load_format != "dummy"
+    found = settings.model_path, settings.revision, settings.download_dir, weights
+    model = Model(settings, Path(join.folder) if join.folder else find_model(*found), join.share)
+    identity = meeting.identity(model) if join.address else {}
+    leader = meeting.call_leader(join.address, settings) if join.address else starter
+    assert leader
+    leader.send(Hello(join.rank, socket.gethostname(), model.hardware.memory_bytes, identity))
+    if isinstance(go := leader.receive(), Failed):
+        raise StartError(go.message)
+    threading.Thread(target=_exit_with, args=[leader], daemon=True).start()
+
+    heartbeat, loaded = np.zeros(1, np.uint64), threading.Event()
+    teller = threading.Thread(target=_tell_progress, args=[leader, heartbeat, loaded], daemon=True)
+    teller.start()
+    try:
+        if go.store:
+            from ferrule.backends.torch.distributed import reach_store
+
+            host = leader.socket.getsockname()[0] if join.address else go.store[0]
+            exchanger = by_network(model, go.plan, join.rank, reach_store(*go.store), host)
+        else:
+            exchanger = by_memory(model, go.plan, join.rank, join.boxes)
+        member, outcome = Member(model, go.plan, exchanger, heartbeat), Loading(done=True)
+    except StartError as error:
+        member, failure = None, Failed(str(error))
+    loaded.set()
+    teller.join()
+    leader.send(outcome if member else failure)
+    if member:
+        _serve(member, leader)
+
+
+def _serve(member: Member, leader: Channel) -> None:
+    gc.freeze()
+    member.runners[0].enter_thread()
+    speaks = member.exchanger.rank == member.exchanger.group.start
+    while True:
+        answer = member.obey(leader.receive())
+        if answer and speaks:
+            leader.send(answer())
+
+
+def _tell_progress(leader: Channel, heartbeat: NDArray[np.uint64], done: threading.Event) -> None:
+    told = 0
+    while not done.wait(0.5):
+        if told != (told := int(heartbeat[0])):
+            leader.send(Loading())
+
+
+def _exit_with(leader: Channel) -> None:
+    """The main thread may be waiting for rank 0 in an exchange, which would never end."""
+    poll = select.poll()
+    poll.register(leader.socket, HANG_UP)
+    poll.poll()
+    os._exit(1)

@@ -1,0 +1,92 @@
+"""Rank 0's start: it brings the other ranks together, and makes one plan for all."""
+
+import logging
+import os
+import socket
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backends.model import Model
+from ferrule.backends.ranks import meeting
+from ferrule.backends.ranks.followers import Followers, OnLoss, spawn_rank
+from ferrule.backends.ranks.member import Member, by_memory, by_network, shares_memory
+from ferrule.backends.ranks.messages import Go, Hello, Join, ToLeader
+from ferrule.backends.ranks.team import Team
+from ferrule.core.executor import Runner
+from ferrule.core.mesh import meeting_address
+from ferrule.core.system import anonymous_file
+
+logger = logging.getLogger("ferrule")
+
+
+def lead(
+    model: Model, tokenizer_size: int | None, heartbeat: NDArray[np.uint64], on_loss: OnLoss | None
+) -> list[Runner]:
+    """Without `on_loss`, the loss of a rank fails the step that needs it."""
+
+    def stir() -> None:
+        heartbeat[0] += 1
+
+    followers, boxes, mesh = Followers(), anonymous_file(0), model.mesh
+    try:
+        hellos, host = _gather(model, followers, boxes, stir)
+        neighbours = Counter(hello.host for hello in hellos)
+        memory_bytes = min(
+            h.memory_bytes // (1 if model.hardware.on_gpu else neighbours[h.host] * mesh.replicas)
+            for h in hellos
+        )
+        plan = model.plan(memory_bytes, tokenizer_size)
+        if shares_memory(model):
+            exchanger = by_memory(model, plan, 0, boxes)
+            followers.send(followers.channels, Go(plan, None))
+            followers.watch(stir, on_loss or (lambda *_: exchanger.transport.close()))
+        else:
+            from ferrule.backends.torch.distributed import open_store
+
+            store = open_store(host)
+            followers.send(followers.channels, Go(plan, (host, store.port)))
+            followers.watch(stir, on_loss or (lambda *_: None))
+            exchanger = by_network(model, plan, 0, store, host)
+        member = Member(model, plan, exchanger, heartbeat)
+        followers.await_loading()
+    except BaseException:
+        followers.close()
+        raise
+    finally:
+        os.close(boxes)
+    return [Team(number, member, followers) for number in range(len(member.runners))]
+
+
+def _gather(
+    model: Model, followers: Followers, boxes: int, stir: Callable[[], None]
+) -> tuple[list[Hello], str]:
+    """Every rank's Hello, and the address at which the others reach this one."""
+    mesh, settings, host = model.mesh, model.settings, "127.0.0.1"
+    near, far = mesh.host(0)[1:], range(mesh.host(0).stop, mesh.ranks)
+    for rank in near:
+        share = model.share[0] + rank, model.share[1]
+        join = Join(settings, str(model.folder), rank, share, boxes=boxes)
+        followers.processes[rank], followers.channels[rank] = spawn_rank(join, ToLeader)
+    hellos = [Hello(0, socket.gethostname(), model.hardware.memory_bytes, {})]
+    if far:
+        meeting.need_cluster("torch", *["ray"] * settings.use_ray)
+        if settings.use_ray:
+            from ferrule.backends.ranks.ray import start_ranks
+
+            listener = start_ranks(model, far)
+        else:
+            listener = meeting.listen(meeting_address(settings))
+            logger.info(
+                "Awaiting %d ranks of other hosts on %s.", len(far), settings.dist_init_addr
+            )
+            if not settings.dist_key:
+                logger.warning("Any host with this model and these flags can join; set --dist-key.")
+        with listener:
+            joined = meeting.admit(listener, model, far, stir)
+        for rank, (channel, hello) in joined.items():
+            followers.channels[rank], host = channel, channel.socket.getsockname()[0]
+            hellos.append(hello)
+    return hellos + [followers.receive(rank) for rank in near], host

@@ -1,0 +1,75 @@
+"""What rank 0 and the other ranks say to each other."""
+
+from msgspec import Struct
+
+from ferrule.core.messages import Failed
+from ferrule.core.plan import Plan
+from ferrule.core.settings import Settings
+from ferrule.core.step import Result, Step
+
+
+class Join(Struct, tag=True, array_like=True):
+    """A rank's first message, from the process that started it."""
+
+    settings: Settings
+    folder: str | None  # if not to be found by the model's name
+    rank: int
+    share: tuple[int, int]  # its number among the ranks on its host, and their count
+    address: tuple[str, int] | None = None  # of rank 0, if that is not the process that started it
+    boxes: int = -1  # an inherited descriptor, of the memory that ranks on one host share
+
+
+class Hello(Struct, tag=True, array_like=True):
+    rank: int
+    host: str
+    memory_bytes: int
+    identity: dict[str, str]  # empty within a host
+
+
+class Go(Struct, tag=True, array_like=True):
+    """All the ranks are here, so they can load."""
+
+    plan: Plan
+    store: tuple[str, int] | None  # where torch.distributed meets, if it is used
+
+
+class Loading(Struct, tag=True, array_like=True):
+    """A sign of life; or, once `done`, the last message before the steps."""
+
+    done: bool = False
+
+
+class Forward(Struct, tag=True, array_like=True):
+    model: int  # 0 is the target, and 1 its draft
+    step: Step  # the group's part, with its own numbers for seats
+    rows: list[int]  # of every group
+
+
+class Sample(Struct, tag=True, array_like=True):
+    model: int
+    masks: dict[int, bytes]
+
+
+class Follow(Struct, tag=True, array_like=True):
+    model: int
+    masks: dict[int, bytes]
+    nodes: dict[int, int]
+
+
+class Guess(Struct, tag=True, array_like=True):
+    model: int
+    top: int
+
+
+class Answer(Struct, tag=True, array_like=True):
+    """A group's ranks all draw the same tokens. The first of them says which."""
+
+    results: list[Result] = []
+    seconds: float = 0.0
+    columns: list[list[int]] = []
+    logprobs: list[list[float]] = []
+
+
+Order = Forward | Sample | Follow | Guess
+ToFollower = Join | Go | Failed | Order
+ToLeader = Hello | Loading | Failed | Answer

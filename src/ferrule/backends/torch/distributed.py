@@ -1,0 +1,121 @@
+"""The transport on torch.distributed: NCCL between GPUs, and Gloo between CPUs."""
+
+import os
+import socket
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch._C._distributed_c10d import Store, TCPStore
+
+from ferrule.backends.ranks.exchange import Exchanger
+from ferrule.backends.ranks.transport import Arrays, Index, Rows
+from ferrule.core.mesh import Mesh
+from ferrule.core.plan import Plan
+from ferrule.core.program import Exchange
+from ferrule.core.system import interface_of
+from ferrule.planning.ranks import BOXES
+
+PATIENCE = timedelta(days=1)  # The watchdog decides when a wait is too long.
+
+
+def open_store(host: str) -> TCPStore:
+    """Where the ranks find each other. It listens on this one address."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family)
+    port = listener.getsockname()[1]
+    return TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def reach_store(host: str, port: int) -> TCPStore:
+    return TCPStore(host, port)
+
+
+class Distributed:
+    def __init__(
+        self, plan: Plan, rank: int, store: Store, host: str, place: torch.device | None
+    ) -> None:
+        """`host` is this rank's address on the network that joins the ranks."""
+        self._rank, gpu = rank, place is not None and place.type == "cuda"
+        # Gloo would take the address of the host's name, which is often the loopback's.
+        if interface := interface_of(host):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        distributed.init_process_group(
+            "nccl" if gpu else "gloo",
+            timeout=PATIENCE,
+            world_size=plan.mesh.ranks,
+            rank=rank,
+            store=store,
+            device_id=place if gpu else None,
+        )
+        sizes = [plan.outbox_bytes, plan.inbox_bytes]
+        memory = torch.empty(BOXES, sum(sizes), dtype=torch.uint8, device=place)
+        self._boxes = cycle(box.split(sizes) for box in memory)
+        self._open: deque[tuple[list[Any], list[Rows]]] = deque()
+
+    def outbox(self, rows: int, like: Rows) -> Rows:
+        self._is_numpy = not isinstance(like, Tensor)  # the native executor's, between hosts
+        dtype, width = torch.float32 if self._is_numpy else like.dtype, like.shape[1]
+        out, into = next(self._boxes)
+        self._out = out.view(dtype)[: rows * width].view(rows, width)
+        self._in = into.view(dtype)
+        return self._out.numpy() if self._is_numpy else self._out
+
+    def post(self, team: range, spans: Sequence[range], counts: Sequence[int]) -> None:
+        width, used, calls, parts = self._out.shape[1], 0, [], []
+        for peer, span, count in zip(team, spans, counts, strict=True):
+            sent = part = self._out[span.start : span.stop]
+            if peer != self._rank:
+                part = self._in[used : (used := used + count * width)].view(count, width)
+                both = [(distributed.isend, sent), (distributed.irecv, part)]
+                calls += [distributed.P2POp(call, rows, peer) for call, rows in both if len(rows)]
+            parts.append(part.numpy() if self._is_numpy else part)
+        self._open.append((distributed.batch_isend_irecv(calls) if calls else [], parts))
+
+    def take(self) -> list[Rows]:
+        works, parts = self._open.popleft()
+        for work in works:
+            work.wait()
+        return parts
+
+    def close(self) -> None:
+        if distributed.is_initialized():
+            distributed.destroy_process_group()
+
+
+class Tensors(Arrays):
+    def __init__(self, place: torch.device) -> None:
+        self._place = place
+
+    def counters(self, count: int) -> Rows:
+        return torch.zeros(count, dtype=torch.int64, device=self._place)
+
+    def tally(self, counters: Rows, numbers: Rows) -> None:
+        index = numbers.long().flatten()
+        counters.index_add_(0, index, torch.ones_like(index))
+
+    def numbers(self, values: Rows) -> Index:
+        return super().numbers(values.cpu())
+
+    def write_numbers(self, out: Rows, numbers: Index) -> None:
+        out.copy_(torch.from_numpy(numbers))
+
+    def pick(self, out: Rows, x: Rows, index: Index) -> None:
+        torch.index_select(x, 0, torch.from_numpy(index).to(self._place), out=out)
+
+
+class RingExchanger(Exchanger):
+    """Sums with the library's all-reduce, which moves far less, in an order of its own."""
+
+    def __init__(self, mesh: Mesh, rank: int, *more: Any) -> None:
+        super().__init__(mesh, rank, *more)
+        self._ring, _ = distributed.new_subgroups(mesh.group_size, timeout=PATIENCE)
+
+    def reduce(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        distributed.all_reduce(x[:rows], group=self._ring)

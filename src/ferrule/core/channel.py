@@ -1,0 +1,91 @@
+"""Messages on a socket, as sized msgpack frames; and how two hosts come to trust each other."""
+
+import hmac
+import secrets
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import MsgspecError, Struct, msgpack
+
+HEADER_BYTES = 4
+NONCE_BYTES = 32
+SILENCE_S = 20  # after which a peer whose host does not answer counts as gone
+_encoder = msgpack.Encoder()
+
+
+class Refused(ConnectionError):
+    """The peer does not know the key, or sent what no peer of ours would."""
+
+
+def frame(message: Struct) -> bytes:
+    body = _encoder.encode(message)
+    return len(body).to_bytes(HEADER_BYTES) + body
+
+
+class Channel:
+    """Every call blocks, and raises OSError once the peer has gone or the socket times out."""
+
+    def __init__(self, connection: socket.socket, types: Any, most_bytes: int = 2**31) -> None:
+        self.socket = connection
+        self._decode = msgpack.Decoder(types).decode
+        self._most_bytes = most_bytes
+        if connection.family != socket.AF_UNIX:
+            _keep_alive(connection)
+
+    def send(self, message: Struct) -> None:
+        self.socket.sendall(frame(message))
+
+    def receive(self) -> Any:
+        size = int.from_bytes(self._take(HEADER_BYTES))
+        if size > self._most_bytes:
+            raise Refused(f"it sent a frame of {size} bytes")
+        try:
+            return self._decode(self._take(size))
+        except (MsgspecError, UnicodeError, RecursionError) as error:
+            raise Refused(f"it sent a broken frame ({error!s:.80})") from None
+
+    def fill(self, room: memoryview) -> None:
+        while room:
+            if not (count := self.socket.recv_into(room)):
+                raise ConnectionError("it closed the connection")
+            room = room[count:]
+
+    def authenticate(self, key: str | None, purpose: str, listening: bool) -> None:
+        """Each side proves that it knows the key, which never travels. The caller goes first."""
+        ours = secrets.token_bytes(NONCE_BYTES)
+        self.socket.sendall(ours)
+        theirs = bytes(self._take(NONCE_BYTES))
+
+        def proof(side: bool, nonces: bytes) -> bytes:
+            return hmac.digest(
+                (key or "").encode(), f"{purpose} {side}".encode() + nonces, "sha256"
+            )
+
+        own, expected = proof(listening, theirs + ours), proof(not listening, ours + theirs)
+        if not listening:
+            self.socket.sendall(own)
+        trusted = hmac.compare_digest(self._take(len(expected)), expected)
+        if listening:  # A stranger gets nothing to guess the key from.
+            self.socket.sendall(own if trusted else bytes(len(own)))
+        if not trusted:
+            raise Refused("its key is not ours")
+
+    def _take(self, count: int) -> bytearray:
+        data = bytearray(count)
+        self.fill(memoryview(data))
+        return data
+
+
+def disagreement(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+    """The facts on which two peers differ, by name. Empty if there is none."""
+    names = [name for name in ours if ours[name] != theirs.get(name)]
+    return "; ".join(f"{n} is {theirs.get(n)!r:.80} there and {ours[n]!r:.80} here" for n in names)
+
+
+def _keep_alive(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    probes = {"TCP_KEEPIDLE": SILENCE_S // 4, "TCP_KEEPINTVL": SILENCE_S // 4, "TCP_KEEPCNT": 3}
+    for name, value in ({"TCP_NODELAY": 1} | probes).items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
