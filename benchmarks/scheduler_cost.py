@@ -5,6 +5,12 @@ from collections.abc import Iterator
 from itertools import count
 from time import thread_time
 
+from msgspec.structs import replace
+
+from ferrule.backends.ranks.messages import Forward
+from ferrule.backends.ranks.team import split_step
+from ferrule.core.channel import frame
+from ferrule.core.mesh import Mesh
 from ferrule.core.messages import Abort, Submit
 from ferrule.core.plan import KvLayout, Plan, Vocab
 from ferrule.core.request import Request
@@ -18,9 +24,10 @@ SAMPLED, SILENT = Result([7]), Result()
 class Bench:
     """The worker's loop around an executor that takes no time."""
 
-    def __init__(self, seats: int = 256, pages: int = 65536) -> None:
+    def __init__(self, seats: int = 256, pages: int = 65536, groups: int = 1) -> None:
         kv, vocab = KvLayout(1, 1, 1, 1), Vocab(50000, 50000)
         plan = Plan(kv, vocab, pages, pages * kv.page_size, seats, 2048 + seats, 2048, seats)
+        self.plan = plan = replace(plan, mesh=Mesh(groups, groups))
         self.scheduler = Scheduler(plan, Settings(model_path=""))
         self.running: Step | None = None
         self.ids = count()
@@ -28,7 +35,8 @@ class Bench:
 
     def requests(self, number: int, prompt: int, output: int) -> list[Submit]:
         prompts = (self.rng.choices(range(50000), k=prompt) for _ in range(number))
-        return [Submit(next(self.ids), Request(tokens, output)) for tokens in prompts]
+        requests = zip((Request(tokens, output) for tokens in prompts), self.ids, strict=False)
+        return [Submit(n, request, group=n % self.plan.mesh.groups) for request, n in requests]
 
     def handle(self, events: list[Submit] | list[Abort]) -> float:
         """Give the seconds an event."""
@@ -91,6 +99,20 @@ def evicting_request(pages: int) -> float:
     return 2 * seconds
 
 
+def on_ranks(groups: int, each: int) -> tuple[float, float]:
+    """With a group on each rank: the scheduler's time, and that of encoding its orders."""
+    bench = Bench(seats=each, groups=groups)
+    bench.handle(bench.requests(groups * each, 20, 2000))
+    bench.turn(10)
+    assert bench.scheduler.load.running == groups * each
+    seconds, start = bench.turn(64), thread_time()
+    for _ in range(16):
+        assert bench.running
+        for part in split_step(bench.running, bench.plan)[0]:
+            frame(Forward(0, part, [each] * groups))
+    return seconds, (thread_time() - start) / 16
+
+
 def figures() -> Iterator[tuple[str, float]]:
     yield "step: 1 running", decode(1)
     yield "step: 1 running, 100,000 tokens into its output", decode(1, warm_up=100_000)
@@ -103,6 +125,11 @@ def figures() -> Iterator[tuple[str, float]]:
         yield f"step: 256 running, {waiting:,} waiting, 4 replaced a step", churn(waiting)
     for pages in (8192, 81920):
         yield f"request of 512 tokens: tree of {pages:,} pages", evicting_request(pages)
+    for groups in (8, 64, 256):
+        for each in (1, 32, 128):
+            scheduling, sending = on_ranks(groups, each)
+            yield f"step: {groups} groups of {each} running", scheduling
+            yield "  its orders", sending
     for queued in (512, 8192):
         bench = Bench()
         yield f"submit: {queued:,} queued", bench.handle(bench.requests(queued, 100, 1))

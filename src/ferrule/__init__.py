@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from ferrule.core.errors import BadRequest, FerruleError, Overloaded, StartError, Unavailable
+from ferrule.core.version import VERSION as __version__  # noqa: N811
 
 if TYPE_CHECKING:
     from ferrule.frontend.engine import Engine
 
-__version__ = "0.1.0"
 __all__ = [
     "BadRequest",
     "Engine",

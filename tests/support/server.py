@@ -40,12 +40,15 @@ def events(lines):
 class Server:
     """`with Server(folder, "--context-length", 256) as server:` waits for the ready line."""
 
-    def __init__(self, model, *flags, env=None, wait=True):
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+    def __init__(self, model, *flags, env=None, wait=True, on=None):
+        """`on` is a Host. With no `model`, the flags must name one."""
+        self.host, self.port = on.address if on else "127.0.0.1", free_port()
+        self.url = f"http://{self.host}:{self.port}"
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "server.log"
-        command = [sys.executable, "-m", "ferrule.launch_server", "--model-path", model]
+        command = [sys.executable, "-m", "ferrule.launch_server"]
+        command += ["--model-path", model] if model else []
+        command = [*on.prefix, *command, "--host", on.address] if on else command
         command += ["--port", self.port, "--executor", EXECUTOR, "--device", "cpu", *flags]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(map(str, command), stdout=log, stderr=log, env=env)
@@ -95,10 +98,14 @@ class Server:
         assert reply.status_code == 200, reply.text
         return events(reply.text.split("\n")) if body.get("stream") else reply.json()
 
-    def metric(self, name):
+    def metric(self, name, **labels):
+        """The sum of its samples that have these labels."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)
-        return next(sample.value for sample in samples if sample.name == f"sglang:{name}")
+        named = (sample for sample in samples if sample.name == f"sglang:{name}")
+        values = [sample.value for sample in named if labels.items() <= sample.labels.items()]
+        assert values, name
+        return sum(values)
 
     def wait_until_idle(self):
         """Until no sequence runs or waits, and none holds a page."""

@@ -1,4 +1,4 @@
-"""A rank's shard holds the very values of the whole weight, in any format, and reads little else."""
+"""A rank's shard holds the very values of the whole weight, in any format, and reads no more."""
 
 from dataclasses import replace
 

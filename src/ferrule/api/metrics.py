@@ -7,7 +7,8 @@ from itertools import accumulate
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from ferrule.core.mesh import even_share
+from ferrule.core.mesh import Mesh, even_share
+from ferrule.core.step import Traffic
 from ferrule.frontend.jobs import Latency
 from ferrule.frontend.service import Service
 
@@ -19,6 +20,13 @@ _HISTOGRAMS: dict[Latency, tuple[str, str]] = {
     "first_token": ("time_to_first_token_seconds", "From arrival to the first token."),
     "inter_token": ("inter_token_latency_seconds", "From one token to the next."),
     "end_to_end": ("e2e_request_latency_seconds", "From arrival to the last token."),
+}
+_TRAFFIC = {
+    "expert_tokens_total": "Rows that chose an expert, over all layers.",
+    "dispatch_passes_total": "Forward passes that dispatched rows to experts.",
+    "dispatch_peak_tokens": "The most rows that a rank has dispatched in a low-latency pass.",
+    "uneven_passes_total": "Passes in which a group had over four times the rows of another.",
+    "gathered_peak_tokens": "The most rows that all groups have had in one pass.",
 }
 
 
@@ -72,7 +80,7 @@ class Metrics:
             counter = CounterMetricFamily(f"sglang:{name}", about, labels=list(self._labels))
             counter.add_metric(list(self._labels.values()), value)
             yield counter
-        yield from self._experts()
+        yield from self._traffic()
         edges = [*map(str, _BUCKETS_S), "+Inf"]
         for latency, (name, about) in _HISTOGRAMS.items():
             histogram = HistogramMetricFamily(f"sglang:{name}", about, labels=list(self._labels))
@@ -80,28 +88,30 @@ class Metrics:
             histogram.add_metric(list(self._labels.values()), buckets, self._sums_s[latency])
             yield histogram
 
-    def _experts(self) -> Iterator[Metric]:
-        names, mesh = [*self._labels, "replica"], self._service.plan.mesh
-        about = "Rows that chose an expert, over all layers."
-        rows = CounterMetricFamily(
-            "sglang:expert_tokens", about, labels=[*names, "ep_rank", "expert"]
-        )
-        about = "Forward passes that dispatched rows to experts."
-        passes = CounterMetricFamily("sglang:dispatch_passes", about, labels=[*names, "mode"])
-        about = "The most rows that a rank has dispatched in a low-latency pass."
-        peak = GaugeMetricFamily("sglang:dispatch_peak_tokens", about, labels=names)
+    def _traffic(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
         for replica, traffic in enumerate(self._service.traffic):
-            if not traffic:
-                continue
-            labels, counts = [*self._labels.values(), str(replica)], traffic.expert_rows
-            for holder in range(mesh.expert_sets):
-                for expert in even_share(len(counts), mesh.expert_sets, holder):
-                    rows.add_metric([*labels, str(holder), str(expert)], counts[expert])
-            passes.add_metric([*labels, "low_latency"], traffic.low_latency_passes)
-            passes.add_metric([*labels, "normal"], traffic.normal_passes)
-            peak.add_metric(labels, traffic.peak_rows)
-        return (family for family in (rows, passes, peak) if family.samples)
+            for name, value, more in _samples(traffic, self._service.plan.mesh) if traffic else ():
+                kind = "counter" if name.endswith("_total") else "gauge"
+                family = Metric(f"sglang:{name.removesuffix('_total')}", _TRAFFIC[name], kind)
+                labels = self._labels | {"replica": str(replica)} | more
+                families.setdefault(name, family).add_sample(f"sglang:{name}", labels, value)
+        return iter(families.values())
 
     def _observe(self, latency: Latency, seconds: float) -> None:
         self._counts[latency][bisect_left(_BUCKETS_S, seconds)] += 1
         self._sums_s[latency] += seconds
+
+
+def _samples(traffic: Traffic, mesh: Mesh) -> Iterator[tuple[str, int, dict[str, str]]]:
+    for holder in range(mesh.expert_sets):
+        for expert in even_share(len(traffic.expert_rows), mesh.expert_sets, holder):
+            labels = {"ep_rank": str(holder), "expert": str(expert)}
+            yield "expert_tokens_total", traffic.expert_rows[expert], labels
+    if mesh.dispatch != "none":
+        yield "dispatch_passes_total", traffic.low_latency_passes, {"mode": "low_latency"}
+        yield "dispatch_passes_total", traffic.normal_passes, {"mode": "normal"}
+        yield "dispatch_peak_tokens", traffic.peak_rows, {}
+    if mesh.groups > 1:
+        yield "uneven_passes_total", traffic.uneven_passes, {}
+        yield "gathered_peak_tokens", traffic.gathered_rows, {}

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule import __version__
 from ferrule.backends.devices import open_device
 from ferrule.core.errors import StartError
 from ferrule.core.executor import Runner
@@ -17,6 +16,7 @@ from ferrule.core.mesh import mesh_of
 from ferrule.core.plan import Plan
 from ferrule.core.program import Program
 from ferrule.core.settings import Settings
+from ferrule.core.version import VERSION
 from ferrule.models import build_program
 from ferrule.models.drafts import keeping_states
 from ferrule.planning.placement import place
@@ -65,7 +65,7 @@ class Model:
         from ferrule.backends.cpu.kernels import choose_kernels
 
         return {
-            "the version": __version__,
+            "the version": VERSION,
             "the executor": self.device.place.type if self.device else choose_kernels(),
             "the config": _digest(self.programs[0].ops),
             "the checkpoint": self._checkpoints[0].fingerprint(),

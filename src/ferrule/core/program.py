@@ -337,6 +337,10 @@ class Program:
         return max((op.down.count for op in self.ops if isinstance(op, Experts)), default=0)
 
     @property
+    def top_k(self) -> int:
+        return max((op.out.heads for op in self.ops if isinstance(op, Experts)), default=0)
+
+    @property
     def attentions(self) -> list[Attention]:
         return [op for op in self.ops if isinstance(op, Attention)]
 

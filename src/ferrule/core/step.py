@@ -74,16 +74,18 @@ class Result(Struct):
     drafted: int = 0  # nodes that the step verified for it
 
 
-class Traffic(Struct, frozen=True, array_like=True):
-    """What the experts have been sent since the worker started."""
+class Traffic(Struct, array_like=True):
+    """What has gone between ranks since the worker started, in passes of a model or its draft."""
 
-    expert_rows: list[int]  # by an expert's number, over all layers
-    low_latency_passes: int = 0  # of a model or its draft
+    expert_rows: list[int] = []  # by an expert's number, over all layers
+    low_latency_passes: int = 0
     normal_passes: int = 0
     peak_rows: int = 0  # the most that one rank dispatched in a low-latency pass
+    uneven_passes: int = 0  # in which one group had over four times the rows of another
+    gathered_rows: int = 0  # the most that all groups had in one pass
 
 
 class Outcome(Struct):
     results: list[Result]  # aligned with Step.runs
     seconds: float  # how long the executor worked on the step
-    traffic: Traffic | None = None  # under expert parallelism
+    traffic: Traffic | None = None  # under DP attention or expert parallelism

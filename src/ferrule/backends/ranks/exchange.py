@@ -10,6 +10,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
+from msgspec.structs import replace
 
 from ferrule.backends.ranks.transport import Arrays, Index, Rows, Transport
 from ferrule.core.mesh import Mesh, even_share
@@ -30,9 +31,8 @@ class Exchanger:
         self.group, self._all = mesh.group(rank), range(mesh.ranks)
         self.gathered = 0  # rows, for the ops that follow a `gather` or a `receive`
         self.low_latency = False
-        self._expert_rows = arrays.counters(experts)
-        self._passes = [0, 0]  # normal, low-latency
-        self._peak_rows = 0
+        self.expert_rows = arrays.counters(experts if mesh.expert_sets > 1 else 0)
+        self._traffic = Traffic()
         self._owned: list[range] = []  # by rank, among its group's rows
         self._halves: list[list[range]] = []  # by half and rank, among the rows that it owns
         # For each rank's rows: the experts that they chose, and the ranks that hold those.
@@ -45,27 +45,29 @@ class Exchanger:
         mesh = self.mesh
         if mesh.groups == 1 and mesh.dispatch == "none":
             return
-        size = mesh.group_size
+        size, traffic = mesh.group_size, self._traffic
+        traffic.uneven_passes += max(rows) > 4 * min(rows)
+        traffic.gathered_rows = max(traffic.gathered_rows, sum(rows))
         self._owned = [even_share(count, size, member) for count in rows for member in range(size)]
         self._halves = [
             [even_share(len(own), mesh.halves, half) for own in self._owned]
             for half in range(mesh.halves)
         ]
-        if mesh.dispatch != "none" and len(self._expert_rows):
+        if mesh.dispatch != "none" and len(self.expert_rows):
             most = max(map(len, self._owned))
             self.low_latency = mesh.dispatch != "normal" and most <= mesh.dispatch_rows
             if mesh.dispatch == "low_latency" and not self.low_latency:
                 raise ValueError("a rank has more rows than the dispatch limit")
-            self._passes[self.low_latency] += 1
-            self._peak_rows = max(self._peak_rows, most * self.low_latency)
+            traffic.low_latency_passes += self.low_latency
+            traffic.normal_passes += not self.low_latency
+            traffic.peak_rows = max(traffic.peak_rows, most * self.low_latency)
 
     def traffic(self) -> Traffic:
-        normal, low_latency = self._passes
-        return Traffic(self._expert_rows.tolist(), low_latency, normal, self._peak_rows)
+        return replace(self._traffic, expert_rows=self.expert_rows.tolist())
 
     def forget_traffic(self) -> None:
-        self._expert_rows[:] = 0
-        self._passes, self._peak_rows = [0, 0], 0
+        self.expert_rows[:] = 0
+        self._traffic = Traffic()
 
     def bind(self, op: Exchange, out: Rows, x: Rows) -> Callable[[int], None]:
         """Call the result with the number of rows that x's buffer has in this pass."""
@@ -116,7 +118,7 @@ class Exchanger:
         _add_up(self.own(out, op.half), self.transport.take())
 
     def tally(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
-        self.arrays.tally(self._expert_rows, x[:rows, : op.x.width // 2])
+        self.arrays.tally(self.expert_rows, x[:rows, : op.x.width // 2])
 
     # A row goes to the ranks that hold its experts. In normal mode the choices go ahead, and then
     # only the rows that a rank needs. Low-latency mode saves that round: all of a rank's few rows
@@ -174,7 +176,7 @@ class Exchanger:
     def _hear_choices(self) -> None:
         parts = [part[:, : part.shape[1] // 2] for part in self.transport.take()]
         for part in parts if self.rank == 0 else ():
-            self.arrays.tally(self._expert_rows, part)
+            self.arrays.tally(self.expert_rows, part)
         ends = [even_share(self._expert_count, len(self._all), rank).stop for rank in self._all]
         self._choices = list(map(self.arrays.numbers, parts))
         self._holders = [np.searchsorted(ends, numbers, "right") for numbers in self._choices]

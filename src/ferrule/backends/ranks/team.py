@@ -42,8 +42,8 @@ class Team:
         self.plan, self.enter_thread = own.plan, own.enter_thread
         mesh = self.plan.mesh
         self.description = f"{mesh.ranks} ranks, each {own.description}"
-        self._counts_traffic = mesh.expert_sets > 1
-        self.waits = own.waits or mesh.groups > 1 or self._counts_traffic
+        self._counts_traffic = mesh.expert_sets > 1 or mesh.groups > 1
+        self.waits = own.waits or self._counts_traffic
         self._step = Step([], [])
         self._places: list[Place] = []
         self._began = 0.0

@@ -13,6 +13,7 @@ from ferrule.backends.progress import loading
 from ferrule.backends.ranks.exchange import BY_PICK, Exchanger
 from ferrule.backends.torch.batch import Batch, Picks, State
 from ferrule.backends.torch.cache import ELEMENTS, Cache
+from ferrule.backends.torch.deepep import find_deepep
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
 from ferrule.backends.torch.toolkit import Toolkit
 from ferrule.backends.torch.weights import Stack, upload
@@ -87,7 +88,9 @@ class Lowering:
         if asks_for_deepgemm() and (multiply := find_deepgemm(self.kit, self.program, self.place)):
             size = self.plan.most_rows, widest_input(self.program)
             self.deepgemm = DeepGemm(multiply, self.kit, size, self.place, heartbeat)
-        return [OPS[type(op)](self, op) for op in loading(self.program.ops, heartbeat)]
+        deepep, ops = find_deepep(self), loading(self.program.ops, heartbeat)
+        calls = [(deepep and deepep.lower(self, op)) or OPS[type(op)](self, op) for op in ops]
+        return [*calls, deepep.end_pass] if deepep else calls
 
     def read(self, value: Value) -> Tensor:
         """All the plan's rows of a value that an earlier op wrote."""
@@ -217,6 +220,7 @@ def _route(low: Lowering, op: Route) -> Call:
             )
             if shares:
                 out[:n, :top_k] = picks.experts[: n * top_k].view(n, top_k)
+                out[:n, top_k:] = picks.weights[: n * top_k].view(n, top_k)
 
     return call
 

@@ -1,0 +1,176 @@
+"""Dispatch and combine by DeepEP's Buffer, in place of our transport's.
+
+DeepEP weights and adds the experts' results on their way home, so it takes over the ops from
+`announce` to Combine. It has never run here on a GPU: see docs/gpu.md.
+"""
+
+import logging
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, distributed
+
+from ferrule.backends.torch.batch import Batch, Picks
+from ferrule.core.program import Combine, Exchange, Experts, Op
+
+if TYPE_CHECKING:
+    from ferrule.backends.torch.lowering import Call, Lowering
+
+logger = logging.getLogger("ferrule")
+
+RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
+LOW_LATENCY_WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
+MOVES = ("announce", "dispatch", "receive", "label", "give_back", "collect")
+
+
+def find_deepep(low: "Lowering") -> "DeepEp | None":
+    mesh, program = low.plan.mesh, low.program
+    if mesh.dispatch == "none" or not program.experts or not find_spec("deep_ep"):
+        return None
+    width = program.embedding.columns
+    obstacles = {
+        "--enable-deterministic-inference is set": low.kit.invariant,
+        "it needs --dtype bfloat16": program.dtype != "bfloat16",
+        f"it cannot run on {mesh.ranks} ranks": mesh.ranks not in RANKS,
+        "the ranks do not divide the experts": program.experts % mesh.ranks,
+        f"its low-latency mode lacks a width of {width}": (
+            mesh.dispatch != "normal" and width not in LOW_LATENCY_WIDTHS
+        ),
+    }
+    if obstacle := next((text for text, holds in obstacles.items() if holds), None):
+        logger.warning("DeepEP is not used, since %s.", obstacle)
+        return None
+    return DeepEp(low, width, program.experts)
+
+
+class DeepEp:
+    def __init__(self, low: "Lowering", width: int, experts: int) -> None:
+        from deep_ep import Buffer
+
+        assert low.exchanger
+        mesh, self._exchanger = low.plan.mesh, low.exchanger
+        self._shape = mesh.dispatch_rows, width, experts
+        configs = [Buffer.get_dispatch_config(mesh.ranks), Buffer.get_combine_config(mesh.ranks)]
+        nvlink = max(c.get_nvl_buffer_size_hint(2 * width, mesh.ranks) for c in configs)
+        rdma = max(c.get_rdma_buffer_size_hint(2 * width, mesh.ranks) for c in configs)
+        if quick := mesh.dispatch != "normal":
+            hint = Buffer.get_low_latency_rdma_size_hint
+            rdma = max(rdma, hint(mesh.dispatch_rows, width, mesh.ranks, experts))
+            os.environ.setdefault("NVSHMEM_QP_DEPTH", str(max(1024, 2 * mesh.dispatch_rows + 2)))
+        options = {"low_latency_mode": quick, "num_qps_per_rank": max(24, experts // mesh.ranks)}
+        self._buffer = Buffer(distributed.group.WORLD, nvlink, rdma, **options)
+        slots = quick * experts * mesh.dispatch_rows  # ranks * M for each of this rank's experts
+        count = max(slots, low.plan.gathered_rows * low.program.top_k)
+        self._picks = Picks.allocate(count, experts // mesh.ranks, low.place)
+        self._dirty = False  # normal mode has used the memory that low-latency mode needs zeroed
+        self._tally = self._exchanger.arrays.counters(experts)
+        self._choices = torch.empty(0)
+        self._flights: dict[int, Any] = {}  # by half: what the last call returned
+        self._half = 0  # of the op that is being lowered
+
+    def lower(self, low: "Lowering", op: Op) -> "Call | None":
+        """None for an op that DeepEP has no part in."""
+        if isinstance(op, Experts):
+            return self._experts(low, op, self._half)
+        if isinstance(op, Combine):
+            return self._combine(low, op)
+        if not (isinstance(op, Exchange) and op.move in MOVES):
+            return None
+        self._half = op.half
+        if op.move == "announce":
+            choices = low.read(op.x)
+            return lambda _: self._announce(choices)
+        if op.move == "dispatch":
+            x = low.read(op.x)
+            return lambda _: self._dispatch(self._exchanger.own(x, op.half), op.half)
+        return lambda _: None
+
+    def end_pass(self, batch: Batch) -> None:
+        """Each rank has counted its own rows' choices."""
+        distributed.all_reduce(self._tally)
+        self._exchanger.expert_rows += self._tally
+        self._tally.zero_()
+
+    def _announce(self, choices: Tensor) -> None:
+        self._choices = choices
+        self._exchanger.arrays.tally(self._tally, self._exchanger.own(choices).chunk(2, 1)[0])
+
+    def _routing(self, half: int) -> tuple[Tensor, Tensor]:
+        numbers, weights = self._exchanger.own(self._choices, half).chunk(2, 1)
+        return numbers.long().contiguous(), weights.contiguous()
+
+    def _dispatch(self, x: Tensor, half: int) -> None:
+        buffer, (most, _, experts) = self._buffer, self._shape
+        numbers, weights = self._routing(half)
+        if self._exchanger.low_latency:
+            if self._dirty:
+                buffer.clean_low_latency_buffer(*self._shape)
+            how = {"use_fp8": False, "return_recv_hook": True}
+            self._flights[half] = buffer.low_latency_dispatch(x, numbers, most, experts, **how)
+        else:
+            by_rank, by_host, by_expert, in_rank, _ = buffer.get_dispatch_layout(numbers, experts)
+            self._flights[half] = buffer.dispatch(
+                x,
+                num_tokens_per_rank=by_rank,
+                num_tokens_per_rdma_rank=by_host,
+                is_token_in_rank=in_rank,
+                num_tokens_per_expert=by_expert,
+                topk_idx=numbers,
+                topk_weights=weights,
+                async_finish=True,
+            )
+        self._dirty = not self._exchanger.low_latency
+
+    def _experts(self, low: "Lowering", op: Experts, half: int) -> "Call":
+        kit, picks, buffer = low.kit, self._picks, self._buffer
+        gate_up, down = low.weight(op.gate_up), low.weight(op.down)
+
+        def compute(x: Tensor, numbers: Tensor) -> Tensor:
+            inner, results = (x.new_zeros(len(numbers), v.head_dim) for v in (op.inner, op.out))
+            if len(numbers):
+                picks.choose(numbers)
+                kit.product(inner, x, gate_up, activation=op.activation, picks=picks)
+                kit.product(results, inner, down, picks=picks)
+            return results
+
+        def low_latency() -> tuple[Tensor, Callable[[], None]]:
+            x, counts, handle, _, arrive = self._flights[half]
+            arrive()
+            experts, slots = (torch.arange(size, device=x.device) for size in x.shape[:2])
+            numbers = torch.where(slots < counts[:, None], experts[:, None], -1)
+            results = compute(x.flatten(0, 1), numbers.flatten()).view(x.shape)
+            routing = self._routing(half)
+            out, _, hook = buffer.low_latency_combine(
+                results, *routing, handle, return_recv_hook=True
+            )
+            return out, hook
+
+        def normal() -> tuple[Tensor, Callable[[], None]]:
+            x, numbers, weights, _, handle, event = self._flights[half]
+            event.current_stream_wait()
+            results, sums = compute(x, numbers.flatten()), torch.empty_like(x)
+            if len(x):
+                picks.weights[: len(results)] = weights.flatten()
+                kit.combine(sums, results, picks, None)
+            out, _, event = buffer.combine(sums, handle, async_finish=True)
+            return out, event.current_stream_wait
+
+        def call(batch: Batch) -> None:
+            self._flights[half] = low_latency() if self._exchanger.low_latency else normal()
+
+        return call
+
+    def _combine(self, low: "Lowering", op: Combine) -> "Call":
+        shared, own = low.read(op.shared) if op.shared else None, self._exchanger.own
+        out = low.write(op.out)
+
+        def call(batch: Batch) -> None:
+            for half in range(low.plan.mesh.halves):
+                total, arrive = self._flights.pop(half)
+                arrive()
+                own(out, half).copy_(total if shared is None else total + own(shared, half))
+
+        return call

@@ -1,0 +1,38 @@
+"""Many clients at once, each on a connection of its own."""
+
+import asyncio
+import json
+
+from ferrule.core.system import raise_open_file_limit
+
+
+def crowd(port, bodies, host="127.0.0.1"):
+    """Posts each body to /generate, and gives the replies, which must all be 200s."""
+
+    async def client(body):
+        reader, writer = await asyncio.open_connection(host, port)
+        data = json.dumps(body).encode()
+        head = f"POST /generate HTTP/1.0\r\nHost: {host}\r\nContent-Length: {len(data)}\r\n"
+        writer.write(f"{head}Content-Type: application/json\r\n\r\n".encode() + data)
+        head, _, reply = (await reader.read()).partition(b"\r\n\r\n")
+        writer.close()
+        assert head.split()[1] == b"200", (head, reply)
+        return json.loads(reply)
+
+    async def everyone():
+        return await asyncio.gather(*map(client, bodies))
+
+    raise_open_file_limit()
+    return asyncio.run(everyone())
+
+
+def seeded(prompt, seed, tokens=8, **fields):
+    """A body whose answer depends on all of its prompt, to the bit."""
+    sampling = {"max_new_tokens": tokens, "sampling_seed": seed, "ignore_eos": True}
+    key = "text" if isinstance(prompt, str) else "input_ids"
+    sampling["temperature"] = seed % 2
+    return {key: prompt, "sampling_params": sampling, "return_logprob": True} | fields
+
+
+def outputs(replies):
+    return [reply["meta_info"]["output_token_logprobs"] for reply in replies]
