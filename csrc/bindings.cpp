@@ -488,6 +488,14 @@ NB_MODULE(_native, m) {
            nb::sig("def follow(self, nodes: collections.abc.Mapping[int, int], "
                    "masks: collections.abc.Mapping[int, object]) -> list[typing.Any]"))
       .def("guess", &PyMachine::guess, "top"_a)
+      .def(
+          "pool",
+          [](PyMachine& self) {
+            const Cache& cache = self.machine.cache();
+            const size_t pages = self.machine.limits().pages;
+            return nb::ndarray<nb::numpy, uint8_t>(cache.data, {pages, cache.page_stride});
+          },
+          nb::rv_policy::reference_internal)
       .def("op_seconds", [](PyMachine& self) {
         const auto lock = self.device->claim();
         return self.machine.op_seconds();

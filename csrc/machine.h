@@ -54,6 +54,7 @@ class Machine {
   const std::vector<Draw>& guess(int top);
 
   const Limits& limits() const { return limits_; }
+  const Cache& cache() const { return context_.cache; }
   int vocab() const { return vocab_; }
   size_t run_count() const { return seats_.run_count(); }
 

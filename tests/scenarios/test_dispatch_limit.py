@@ -1,17 +1,51 @@
 """Under 2,028 clients, a rank's batch passed the size of DeepEP's low-latency buffer."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.crowd import crowd, outputs, seeded
-from tests.support.server import Server
+from tests.support.fleet import decode_server, prefill_server, router
+from tests.support.server import Server, wait_until
 
 VARIABLES = {"SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "128"}
 DECODE = """
     --tp-size 4 --dp-size 4 --enable-dp-attention --moe-a2a-backend deepep
     --deepep-mode low_latency --enable-two-batch-overlap --max-running-requests 4096
 """
+EXPERTS = ("--moe-a2a-backend", "deepep")
+
+
+@pytest.mark.parametrize(
+    ("clients", "ranks"), [(400, 2), pytest.param(2028, 4, marks=pytest.mark.full)]
+)
+@pytest.mark.timeout(1200)
+def test_a_decode_fleet_answers_every_client_within_the_limit(deepseek, clients, ranks):
+    bodies = [seeded([n + 9] * 20, n, 12) for n in range(clients)]
+    layout = (*DECODE.split(), "--tp-size", ranks, "--dp-size", ranks)
+    with (
+        prefill_server(deepseek, "--tp-size", ranks, "--attn-dp-size", ranks, *EXPERTS) as prefill,
+        decode_server(deepseek, *layout, env=os.environ | VARIABLES) as decode,
+        router([prefill, decode]) as port,
+        ThreadPoolExecutor() as pool,
+    ):
+        worker = decode.worker
+        worker.suspend()  # until all have come, as they would to a slower model
+        replies = pool.submit(crowd, port, bodies)
+        wait_until(
+            lambda: sum(r["num_reqs"] for r in decode.http.get("/get_load").json()) == clients
+        )
+        worker.resume()
+        replies = replies.result()
+
+        assert decode.metric("prefilled_tokens_total") == 0
+        assert decode.metric("dispatch_peak_tokens") == 128
+        for server in prefill, decode:
+            server.wait_until_idle()
+            assert server.metric("num_worker_restarts_total") == 0
+        assert {len(output) for output in outputs(replies)} == {12}
+        assert outputs(replies)[::100] == outputs(crowd(prefill.port, bodies[::100]))
 
 
 @pytest.mark.full

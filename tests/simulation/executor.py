@@ -66,13 +66,16 @@ class FakeExecutor:
         self.slots = [0] * (plan.mesh.groups * plan.pages * self.size)  # one pool after the other
         self.most_dispatched = 0
         self.seats = {}
+        self.berths = {}
+        self.steps = deque()  # in flight
         self.flights = deque()  # for each step, (run, seat, first row, page table) of each run
 
     def forward(self, step):
         for admit in step.admits:
             tokens = admit.request.prompt + admit.output
             assert 0 <= admit.seat < self.plan.seats * self.plan.mesh.groups, "no such seat"
-            assert admit.cached % self.size == 0, "a cache hit ends inside a page"
+            imported = self.plan.transfers and admit.cached == len(tokens) - 1
+            assert admit.cached % self.size == 0 or imported, "a cache hit ends inside a page"
             assert admit.cached < len(tokens), "a cache hit covers the last token"
             assert any(run.seat == admit.seat for run in step.runs), "an admit has no run"
             self.seats[admit.seat] = Seat(admit.request, admit.choice, tokens, admit.cached, [])
@@ -89,7 +92,8 @@ class FakeExecutor:
             needed = self.plan.kv.pages_for(seat.computed)
             most = self.plan.pages_per_seat if self.plan.speculation else needed
             assert needed <= len(seat.pages) <= most, "wrong count of pages"
-        assert work, "an empty step"
+        assert work or step.imports or step.exports, "an empty step"
+        self.steps.append(step)
         for group in range(self.plan.mesh.groups):
             self._check_limits([item for item in work if item[0].seat // self.plan.seats == group])
         self.flights.append(work)
@@ -130,7 +134,13 @@ class FakeExecutor:
         return {page for work in self.flights for *_, pages in work for page in pages}
 
     def outcome(self, seconds):
-        return Outcome([self._speculate(*item) for item in self.flights.popleft()], seconds)
+        step, size = self.steps.popleft(), self.size
+        for page, berth in step.imports:
+            self.slots[page * size : (page + 1) * size] = self.berths.pop(berth)
+        results = [self._speculate(*item) for item in self.flights.popleft()]
+        for page, berth in step.exports:
+            self.berths[berth] = self.slots[page * size : (page + 1) * size]
+        return Outcome(results, seconds)
 
     def _speculate(self, run, seat, start, pages):
         """Wrong guesses spoil every spare slot. Right ones are as further runs of one row."""

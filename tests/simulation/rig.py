@@ -9,6 +9,7 @@ from ferrule.core.request import Request
 from ferrule.core.settings import Settings
 from ferrule.scheduler.scheduler import Scheduler
 from tests.simulation.executor import VOCAB, FakeExecutor, answer
+from tests.simulation.peer import Peer
 
 
 def make_plan(pages=64, page_size=4, seats=8, prefill_rows=64, **limits):
@@ -50,16 +51,23 @@ class Rig:
         self.steps = []
         self.turns = 0
         self.seen = Counter()  # the hard cases that have happened
+        self.peer, self.role = Peer(self), None
         self._quiet_turns = 0
 
-    def submit(self, request, choice=0, replayed=0, group=0):
+    def submit(self, request, choice=0, replayed=0, group=0, **transfer):
         """Start a sequence, or replay one that has `replayed` tokens of output. Gives its id."""
         tokens, scores, prompt_scores, _ = answer(request, choice)
-        had = tokens[:replayed], scores[:replayed], prompt_scores if replayed else []
+        had = (
+            tokens[:replayed],
+            scores[:replayed],
+            prompt_scores if replayed or transfer.get("imports") else [],
+        )
         sequence_id = len(self.clients)
         self.clients.append(Client(request, choice, *had))
         self.live.add(sequence_id)
-        self.scheduler.handle(Submit(sequence_id, request, choice, tokens[:replayed], group))
+        self.peer.exporting[sequence_id] = transfer.get("exports_from")
+        submit = Submit(sequence_id, request, choice, tokens[:replayed], group, **transfer)
+        self.scheduler.handle(submit)
         return sequence_id
 
     def abort(self, sequence_id):
@@ -87,7 +95,10 @@ class Rig:
         self.turns += 1
         was_running = bool(self.executor.flights)
         step = self.scheduler.next_step()
-        assert step or was_running or self.scheduler.idle, "the scheduler is stuck"
+        if notices := self.scheduler.take_notices():
+            self.peer.hear(notices)
+        waits = self.scheduler.idle or self.peer.busy
+        assert step or was_running or waits, "the scheduler is stuck"
         if step:
             self._start(step)
         self._check_pages()
@@ -103,7 +114,9 @@ class Rig:
                     assert seat.tokens == client.request.prompt + client.tokens, "tokens differ"
         # Even one row a step gets some prefill to its end within this many turns.
         self._quiet_turns = self._quiet_turns + 1 if self.live else 0
-        assert self._quiet_turns <= 2 * self.plan.context_length + 4, "no progress"
+        assert self._quiet_turns <= 2 * self.plan.context_length + 4 + 200 * bool(
+            self.plan.transfers
+        ), "no progress"
 
     def _start(self, step):
         self.executor.forward(step)
@@ -127,6 +140,7 @@ class Rig:
         self.seen["mixed step"] += len({run.sample for run in step.runs}) == 2
 
     def _hear(self, report):
+        self.peer.hear(report)
         for update in report.updates:
             assert update.sequence_id in self.live, "an update after the end"
             client = self.clients[update.sequence_id]
@@ -167,6 +181,7 @@ class Rig:
         """Each page is in one place: free, in the tree, or one sequence's own."""
         pool = scheduler._pool
         holders = {*scheduler._prefilling.values(), *scheduler._decoding.values()}
+        holders.update(scheduler._importing.values())
         holders.update(sequence for flight in scheduler._flights for sequence in flight.sequences)
         nodes = pool.tree.nodes.values()
         free = [*pool.free.returned, *range(pool.free.untouched, self.plan.pages)]

@@ -2,8 +2,10 @@
 
 import random
 
+from msgspec.structs import replace
+
 from ferrule.core.mesh import Mesh
-from ferrule.core.plan import Speculation
+from ferrule.core.plan import Speculation, Transfers
 from ferrule.core.request import Logprobs, Request, Sampling
 from tests.simulation.executor import VOCAB, answer
 from tests.simulation.rig import Rig, make_plan
@@ -23,6 +25,7 @@ def random_rig(rng):
         step_rows=max(seats, prefill_rows) + rng.choice([0, 1, seats]) + draft_rows,
         logit_rows=seats + rng.choice([0, 0, 2, 20]) + draft_rows,
         speculation=Speculation(depth, 2, 4, True, draft_rows, 8) if draft_rows else None,
+        transfers=rng.choice([None, None, Transfers(rng.randint(1, 9), 1, 1)]),
         mesh=Mesh(ranks=4, groups=rng.choice([1, 1, 1, 1, 2, 4])),
     )
     rig = Rig(
@@ -36,6 +39,7 @@ def random_rig(rng):
     rig.executor.fails = lambda run: rng.random() < fault_rate
     rig.executor.accepts = lambda most: rng.randint(0, most)
     rig.seconds = lambda step: rng.choice([0.0, 0.001, 0.3, 60.0])
+    rig.role = plan.transfers and rng.choice(["prefill", "decode"])
     return rig
 
 
@@ -66,9 +70,15 @@ def random_request(rng, rig):
 
 def arrive(rng, rig):
     request, choice = random_request(rng, rig), rng.choice([0, 0, 1])
+    transfer, role = {}, rig.role if rng.random() < 0.8 else None
+    if role == "prefill":
+        request = replace(request, max_new_tokens=0)
+        transfer = {"exports_from": rng.randrange(rig.plan.kv.pages_for(len(request.prompt)))}
     length = len(answer(request, choice)[0])
     replayed = rng.randrange(length) if length and rng.random() < 0.15 else 0
-    rig.submit(request, choice, replayed, rng.randrange(rig.plan.mesh.groups))
+    if role == "decode" and not replayed:
+        transfer = {"imports": True}
+    rig.submit(request, choice, replayed, rng.randrange(rig.plan.mesh.groups), **transfer)
     rig.seen["replay"] += replayed > 0
     rig.seen["prompt only"] += request.max_new_tokens == 0
     rig.seen["full context"] += len(request.prompt) + length == rig.plan.context_length
@@ -92,7 +102,7 @@ def simulate(seed, make_rig=random_rig):
     rig = make_rig(rng)
     arrivals, rate = rng.randint(4, 24), rng.choice([0.15, 0.4, 0.9])
     try:
-        while len(rig.clients) < arrivals or not rig.scheduler.idle:
+        while len(rig.clients) < arrivals or not rig.scheduler.idle or rig.peer.busy:
             while len(rig.clients) < arrivals and rng.random() < rate:
                 arrive(rng, rig)
             if rig.clients and rng.random() < 0.03:
@@ -100,8 +110,11 @@ def simulate(seed, make_rig=random_rig):
             if rng.random() < 0.02:
                 rig.seen["flush"] += rig.scheduler.load.cached_pages > 0
                 rig.flush()
+            rig.peer.act(rng)
             rig.turn()
         rig.run()
+        berths = rig.plan.transfers.berths if rig.plan.transfers else 0
+        assert len(rig.peer.free) == len(rig.scheduler._dock.berths) == berths, "a berth is lost"
         rig.flush()
         assert rig.scheduler.load.cached_pages == 0, "a flush left pages"
     except Exception as error:

@@ -1,7 +1,6 @@
 """Who may call: API keys, and the refusal of requests that other sites' pages make."""
 
 import hmac
-import ipaddress
 import re
 
 from starlette.datastructures import Headers
@@ -11,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ferrule.api.errors import error_response
 from ferrule.core.settings import Settings
+from ferrule.transfer.hosts import is_loopback
 
 OPEN_PATHS = ("/health", "/health_generate", "/metrics")
 ADMIN_PATHS = ("/flush_cache", "/abort_request")
@@ -48,7 +48,7 @@ class Guard:
             return error_response(403, "Another site's page may not load this address.")
         host = headers.get("host", "")
         # Any site can point its own name at 127.0.0.1, so a local server trusts only local names.
-        rebound = _is_local(self._settings.host) and not _is_local(re.sub(r":\d+$", "", host))
+        rebound = is_loopback(self._settings.host) and not is_loopback(re.sub(r":\d+$", "", host))
         if origin.partition("://")[2] == host and not rebound:
             return None
         message = f"Pages from {origin!r:.80} may not call this server. See --allowed-origins."
@@ -68,10 +68,3 @@ class Guard:
 def _carries(headers: Headers, key: str) -> bool:
     scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
     return hmac.compare_digest(given.strip(), key.encode()) and scheme.lower() == b"bearer"
-
-
-def _is_local(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"

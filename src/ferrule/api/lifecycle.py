@@ -16,8 +16,8 @@ import uvloop
 from ferrule.api.connection import Connection
 from ferrule.api.routes import Api
 from ferrule.core.errors import StartError
+from ferrule.core.listening import BACKLOG
 from ferrule.core.settings import Settings
-from ferrule.frontend.limits import BACKLOG
 from ferrule.frontend.service import Service
 
 log = logging.getLogger("ferrule")

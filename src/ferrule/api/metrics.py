@@ -34,8 +34,11 @@ class Metrics:
     """Latencies are counted as they happen. The rest is read from the Service at each scrape."""
 
     def __init__(self, service: Service, model_name: str) -> None:
-        self._service = service
-        self._labels = {"model_name": model_name, "engine_type": "unified"}
+        self._service, mode = service, service.settings.disaggregation_mode
+        self._labels = {
+            "model_name": model_name,
+            "engine_type": "unified" if mode == "null" else mode,
+        }
         # The library's own Histogram takes two locks and walks its buckets, for every token.
         self._counts = {latency: [0] * (len(_BUCKETS_S) + 1) for latency in _HISTOGRAMS}
         self._sums_s = dict.fromkeys(_HISTOGRAMS, 0.0)
@@ -62,15 +65,34 @@ class Metrics:
                 ("spec_accept_length", stats.guesses.length, "Tokens a step of decoding."),
                 ("spec_accept_rate", stats.guesses.rate, "The share of guesses that were right."),
             ]
-        counters = [
+        counters: list[tuple[str, float, str]] = [
             ("prompt_tokens", stats.prompt_tokens, "Prompt tokens."),
             ("generation_tokens", stats.generated_tokens, "Tokens generated."),
             ("cached_tokens", stats.cached_tokens, "Prompt tokens found in the cache."),
+            ("prefilled_tokens", stats.prefilled_tokens, "Prompt tokens computed, but the last."),
             ("num_requests", stats.sequences, "Sequences that have ended."),
             ("num_aborted_requests", stats.aborts, "Sequences that were aborted."),
             ("num_retracted_requests", stats.preemptions, "Pre-emptions."),
             ("num_worker_restarts", stats.restarts, "Restarts of the worker."),
         ]
+        if plan.transfers:
+            moved = stats.transfers
+            gauges.append(("num_transfer_queue_reqs", moved.active, "KV transfers under way."))
+            counters += [
+                ("kv_transfers", moved.count, "KV transfers that were completed."),
+                ("kv_transfer_seconds", moved.seconds, "Their time, with that of the prefill."),
+                ("kv_transfer_bytes", moved.bytes, "Bytes of KV sent or fetched."),
+                (
+                    "kv_transfer_fallbacks",
+                    moved.fallbacks,
+                    "Prompts that a decode server computed.",
+                ),
+                (
+                    "kv_transfer_failures",
+                    moved.failures,
+                    "Transfers that a prefill server gave up.",
+                ),
+            ]
         ranked = self._labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
         for name, value, about in gauges:
             gauge = GaugeMetricFamily(f"sglang:{name}", about, labels=list(ranked))

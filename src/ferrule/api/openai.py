@@ -14,6 +14,7 @@ from ferrule.frontend.call import Call, Json
 from ferrule.frontend.jobs import Delta
 from ferrule.frontend.options import Constraint, Count, Integer, Name, Options
 from ferrule.frontend.parser import Parser, Recipe
+from ferrule.frontend.routed import Hosts, Ports, Rooms
 
 
 class StreamOptions(Struct):
@@ -45,6 +46,9 @@ class OpenAiBody(Options, kw_only=True):
     extra_key: Name | None = None
     routed_dp_rank: Count | None = None
     data_parallel_rank: Count | None = None
+    bootstrap_host: Hosts = None
+    bootstrap_port: Ports = None
+    bootstrap_room: Rooms = None
 
     def output_limit(self) -> tuple[int | None, str]:
         if self.max_completion_tokens is None:

@@ -30,7 +30,7 @@ from ferrule.core.request import Request as ModelRequest
 from ferrule.frontend import limits
 from ferrule.frontend.call import Call, Json
 from ferrule.frontend.decoding import decode_body
-from ferrule.frontend.info import model_info, server_info
+from ferrule.frontend.info import loads, model_info, server_info
 from ferrule.frontend.jobs import Job
 from ferrule.frontend.native import GenerateBody, GenerateCall
 from ferrule.frontend.options import Name, Options
@@ -71,6 +71,8 @@ class Api:
             Endpoint("GET", "/v1/models/{model:path}", self.model),
             Endpoint("GET", "/model_info /get_model_info", self.model_info),
             Endpoint("GET", "/server_info /get_server_info", self.server_info),
+            Endpoint("GET", "/get_load", self.get_load),
+            Endpoint("GET", "/v1/loads", self.loads),
             Endpoint("POST", "/abort_request", self.abort, AbortBody, ()),
             Endpoint("GET POST", "/flush_cache", self.flush_cache, None, (TEXT,)),
             Endpoint("GET", "/health", self.health, None, ()),
@@ -124,6 +126,14 @@ class Api:
     async def server_info(self, request: Request) -> Response:
         """Show the settings, the plan and the load."""
         return json_response(server_info(self._parser))
+
+    async def get_load(self, request: Request) -> Response:
+        """Show each DP rank's load, for a router."""
+        return json_response(loads(self._service)["loads"])
+
+    async def loads(self, request: Request) -> Response:
+        """The same, with the totals."""
+        return json_response(loads(self._service))
 
     async def abort(self, request: Request) -> Response:
         """End one request, or all of them."""
@@ -213,6 +223,8 @@ class Api:
             self._pending_bytes -= len(data)
 
     async def _answer(self, request: Request, call: Call) -> Response:
+        if (exporter := self._service.exporter) and all(job.bootstrap for job in call.jobs):
+            return json_response(await while_connected(request.receive, call.attend(exporter)))
         stream = self._service.submit(call.jobs)
         if call.streams:
             return EventStream(call, stream)

@@ -1,16 +1,14 @@
 """Starts a server. The order makes it quick: the port, the worker, and then our own imports."""
 
-import os
 import signal
-import socket
 import sys
 from typing import TYPE_CHECKING
 
 from ferrule.core import logs
 from ferrule.core.errors import StartError
+from ferrule.core.listening import listen
 from ferrule.core.settings import Settings
 from ferrule.core.system import raise_open_file_limit
-from ferrule.frontend.limits import BACKLOG
 
 if TYPE_CHECKING:
     import ssl
@@ -22,7 +20,7 @@ def serve(settings: Settings) -> None:
     raise_open_file_limit()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # there is nothing to drain yet
     tls = _load_certificate(settings)
-    with _listen(settings.host, settings.port) as listener:
+    with listen(settings.host, settings.port, "--host", "--port") as listener:
         if settings.node_rank:
             from ferrule.api.node import serve_node
 
@@ -36,22 +34,6 @@ def serve(settings: Settings) -> None:
             run(service, listener, tls)
         finally:
             service.shutdown()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    host = host.strip("[]")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        address = socket.getaddrinfo(host or None, port, family, flags=socket.AI_PASSIVE)[0][4]
-        both = host == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
-    except (socket.gaierror, UnicodeError):
-        raise StartError(f"--host {host!r:.80} is not an address or a known name.") from None
-    except OSError as error:
-        reason = os.strerror(error.errno or 0).lower()
-        raise StartError(
-            f"Cannot listen on {host}:{port} ({reason}); choose another --port or --host."
-        ) from None
 
 
 def _load_certificate(settings: Settings) -> "ssl.SSLContext | None":

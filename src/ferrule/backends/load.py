@@ -12,6 +12,7 @@ from ferrule.backends.background import Background
 from ferrule.backends.devices import note_gpu_flags
 from ferrule.backends.model import Model
 from ferrule.backends.ranks.followers import OnLoss
+from ferrule.backends.shipper import Shipper
 from ferrule.core.errors import StartError
 from ferrule.core.executor import Executor, Runner
 from ferrule.core.mesh import mesh_of
@@ -20,6 +21,7 @@ from ferrule.planning.planner import MIB
 from ferrule.speculation.model import ModelDrafter
 from ferrule.speculation.ngram import NgramDrafter
 from ferrule.speculation.speculator import Speculator
+from ferrule.speculation.tree import Drafter
 
 logger = logging.getLogger("ferrule")
 
@@ -31,15 +33,23 @@ def load_executor(
     heartbeat: NDArray[np.uint64],
     replica: int = 0,
     on_loss: OnLoss | None = None,
+    staging: int = -1,
 ) -> Executor:
     """Raises StartError. `heartbeat` counts up with each weight loaded and each op run."""
     model = Model(settings, folder, mesh_of(settings).share_of_host(0, replica))
     target, *drafts = _start(model, tokenizer_size, heartbeat, on_loss)
+    executor: Executor = target
+    drafter: Drafter | None = None
     if trees := target.plan.speculation:
         by_model = (ModelDrafter(draft, model.draft_tokens, target.plan) for draft in drafts)
         drafter = next(by_model, None) or NgramDrafter(trees.breadth)
-        return Background(Speculator(target, drafter), target.enter_thread)
-    return Background(target, target.enter_thread) if target.waits else target
+        executor = Speculator(target, drafter)
+    if target.plan.transfers:
+        executor = Shipper(
+            executor, target, staging, drafter.recycle if drafter else lambda _: None
+        )
+    waits = target.waits or executor is not target
+    return Background(executor, target.enter_thread) if waits else target
 
 
 def load_runner(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from ferrule.backends.devices import open_device
@@ -67,7 +68,7 @@ class Model:
         return {
             "the version": VERSION,
             "the executor": self.device.place.type if self.device else choose_kernels(),
-            "the config": _digest(self.programs[0].ops),
+            "the config": _digest((self.programs[0].ops, self.programs[0].dtype)),
             "the checkpoint": self._checkpoints[0].fingerprint(),
             "the draft": "".join(checkpoint.fingerprint() for checkpoint in self._checkpoints[1:]),
             "the token map": _digest(list(self.draft_tokens)),
@@ -77,7 +78,16 @@ class Model:
         schemes = (checkpoint.scheme for checkpoint in self._checkpoints)
         (program, scheme), *draft = zip(self.programs, schemes, strict=True)
         hardware = replace(self.hardware, memory_bytes=memory_bytes)
-        return make_plan(program, self.settings, hardware, tokenizer_size, scheme, *draft)
+        plan = make_plan(program, self.settings, hardware, tokenizer_size, scheme, *draft)
+        if not plan.transfers:
+            return plan
+        kv, size, facts = plan.kv, plan.transfers.page_bytes, self.identity()
+        identity = {
+            "the kept states' width (an EAGLE draft)": str(plan.state_width),
+            "--quantization": self.settings.quantization,
+            "the KV layout": f"{self.hardware.executor}, {kv.element}, {size} bytes a page",
+        } | {name: facts[name] for name in ("the config", "the checkpoint")}
+        return structs.replace(plan, transfers=structs.replace(plan.transfers, identity=identity))
 
     def start(
         self, plan: Plan, heartbeat: NDArray[np.uint64], exchanger: "Exchanger | None" = None

@@ -23,6 +23,36 @@ def frame(message: Struct) -> bytes:
     return len(body).to_bytes(HEADER_BYTES) + body
 
 
+class Handshake:
+    """Each side proves that it knows the key, which never travels.
+
+    Send `nonce`; then, each in answer to NONCE_BYTES from the peer, `opening` and `closing`.
+    """
+
+    def __init__(self, key: str | None, purpose: str, listening: bool) -> None:
+        self.nonce = secrets.token_bytes(NONCE_BYTES)
+        self._key, self._purpose, self._listening = (key or "").encode(), purpose, listening
+        self._own = self._expected = b""
+        self._trusted = False
+
+    def opening(self, their_nonce: bytes) -> bytes:
+        self._own = self._proof(self._listening, their_nonce + self.nonce)
+        self._expected = self._proof(not self._listening, self.nonce + their_nonce)
+        return b"" if self._listening else self._own
+
+    def closing(self, their_proof: bytes) -> bytes:
+        """A listener goes second, so that a stranger gets nothing to guess the key from."""
+        self._trusted = hmac.compare_digest(their_proof, self._expected)
+        return (self._own if self._trusted else bytes(NONCE_BYTES)) if self._listening else b""
+
+    def conclude(self) -> None:
+        if not self._trusted:
+            raise Refused("its key is not ours")
+
+    def _proof(self, listening: bool, nonces: bytes) -> bytes:
+        return hmac.digest(self._key, f"{self._purpose} {listening}".encode() + nonces, "sha256")
+
+
 class Channel:
     """Every call blocks, and raises OSError once the peer has gone or the socket times out."""
 
@@ -52,24 +82,11 @@ class Channel:
             room = room[count:]
 
     def authenticate(self, key: str | None, purpose: str, listening: bool) -> None:
-        """Each side proves that it knows the key, which never travels. The caller goes first."""
-        ours = secrets.token_bytes(NONCE_BYTES)
-        self.socket.sendall(ours)
-        theirs = bytes(self._take(NONCE_BYTES))
-
-        def proof(side: bool, nonces: bytes) -> bytes:
-            return hmac.digest(
-                (key or "").encode(), f"{purpose} {side}".encode() + nonces, "sha256"
-            )
-
-        own, expected = proof(listening, theirs + ours), proof(not listening, ours + theirs)
-        if not listening:
-            self.socket.sendall(own)
-        trusted = hmac.compare_digest(self._take(len(expected)), expected)
-        if listening:  # A stranger gets nothing to guess the key from.
-            self.socket.sendall(own if trusted else bytes(len(own)))
-        if not trusted:
-            raise Refused("its key is not ours")
+        handshake = Handshake(key, purpose, listening)
+        self.socket.sendall(handshake.nonce)
+        self.socket.sendall(handshake.opening(bytes(self._take(NONCE_BYTES))))
+        self.socket.sendall(handshake.closing(bytes(self._take(NONCE_BYTES))))
+        handshake.conclude()
 
     def _take(self, count: int) -> bytearray:
         data = bytearray(count)

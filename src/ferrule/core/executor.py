@@ -1,7 +1,7 @@
 """What the worker needs from an executor, and what speculation needs from a back end."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,13 @@ Constraints = Mapping[int, Constraint]
 """What gave each of the Masks. An executor that samples past the first token advances a copy."""
 
 UNCONSTRAINED: Constraints = {}
+
+
+class Image(NamedTuple):
+    """A page as bytes. Each KV head's are apart, so that they suit any number of ranks."""
+
+    kv: NDArray[np.uint8]  # [layer, KV head, byte]
+    states: NDArray[np.uint8]
 
 
 class Executor(Protocol):
@@ -83,6 +90,11 @@ class Runner(Executor, Protocol):
 
         No seat gets a token. A row that is not finite gives valid columns and FLOOR_LOGPROB.
         """
+
+    def read_pages(self, pages: list[tuple[int, Image]]) -> None:
+        """Fills each image from its page, after the work that has been started."""
+
+    def write_pages(self, pages: list[tuple[int, Image]]) -> None: ...
 
     def read_states(self, pages: list[int]) -> NDArray[np.uint16]:
         """What Keep stored in each slot of these pages, as the bits of bf16 values."""

@@ -29,6 +29,8 @@ class Submit(Struct, tag=True, array_like=True):
     choice: int = 0
     output: list[int] = []
     group: int = 0  # under DP attention
+    imports: bool = False  # reserve pages, and wait for the prompt's KV and logprobs to arrive
+    exports_from: int | None = None  # put the prompt's pages in berths, from this one on
 
 
 class Abort(Struct, tag=True, array_like=True):
@@ -41,7 +43,21 @@ class Flush(Struct, tag=True, array_like=True):
     """Forget every cached page that no sequence uses."""
 
 
-Event = Submit | Abort | Flush
+class Arrived(Struct, tag=True, array_like=True):
+    """These berths hold the next pages of a sequence that imports."""
+
+    sequence_id: int
+    berths: list[int]
+    complete: bool = False
+
+
+class Sent(Struct, tag=True, array_like=True):
+    """The front end is done with these exported pages."""
+
+    berths: list[int]
+
+
+Event = Submit | Abort | Flush | Arrived | Sent
 
 
 class Finish(Struct, frozen=True, array_like=True):
@@ -63,6 +79,8 @@ class Update(Struct, array_like=True):
     preemptions: int = 0  # so far
     finish: Finish | None = None
     drafted: int = 0  # guesses that the step verified
+    wants: int | None = None  # it has pages for its import, and lacks the KV from this page on
+    berths: list[int] = []  # hold the next pages of its export
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -73,6 +91,7 @@ class Load(Struct, frozen=True, array_like=True):
     used_pages: int = 0  # held by sequences, or by a step in flight
     cached_pages: int = 0  # held by the cache alone
     preemptions: int = 0  # since the worker started
+    prefilled: int = 0  # likewise: rows of prompts, but for the last, which gives the first token
 
 
 class Report(Struct, tag=True, array_like=True):
@@ -82,6 +101,7 @@ class Report(Struct, tag=True, array_like=True):
     load: Load
     admitted: list[int] = []  # sequences that left the queue for the first time
     traffic: Traffic | None = None
+    freed: list[int] = []  # berths whose pages have been imported, or dropped
 
 
 class Ready(Struct, tag=True, array_like=True):

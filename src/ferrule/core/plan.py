@@ -58,6 +58,15 @@ class Speculation(Struct, frozen=True):
         return max(self.nodes, (self.depth - 1) * self.breadth if self.kv else 0)
 
 
+class Transfers(Struct, frozen=True):
+    """Pages between servers pass through berths, in memory that the front end shares."""
+
+    berths: int
+    heads: int  # of all ranks together, as a berth holds them
+    page_bytes: int  # with the kept states
+    identity: dict[str, str] = {}  # what a peer must have in common
+
+
 class Plan(Struct, frozen=True):
     """Limits hold for each attention group, and memory for the rank that needs the most."""
 
@@ -79,6 +88,7 @@ class Plan(Struct, frozen=True):
     gathered_rows: int = 0  # the most that a rank takes in from all ranks at a time
     outbox_bytes: int = 0  # the most that a rank sends in one exchange
     inbox_bytes: int = 0  # and the most that it receives
+    transfers: Transfers | None = None
 
     def rows(self, kind: Rows) -> int:
         sizes = {"step": self.step_rows, "logit": self.logit_rows, "gathered": self.gathered_rows}

@@ -31,6 +31,7 @@ _model = partial(Flag, "The model")
 _scheduling = partial(Flag, "Memory and scheduling")
 _speculation = partial(Flag, "Speculative decoding")
 _ranks = partial(Flag, "Several devices")
+_apart = partial(Flag, "Prefill and decode apart")
 _gpus = partial(Flag, "GPUs")
 _requests = partial(Flag, "Requests")
 _http = partial(Flag, "HTTP")
@@ -292,6 +293,45 @@ class Settings(Struct, frozen=True, kw_only=True):
         float, _ranks("Seconds to wait for all the hosts to join.", low=0.1)
     ] = 600.0
     use_ray: Annotated[bool, _ranks("Place the other ranks on a running Ray cluster.")] = False
+
+    disaggregation_mode: Annotated[
+        Literal["null", "prefill", "decode"],
+        _apart("Compute prompts for decode servers, or fetch their KV from prefill servers."),
+    ] = "null"
+    disaggregation_bootstrap_port: Annotated[
+        int, _apart("The port on which a prefill server gives out KV.", high=65535)
+    ] = 8998
+    disaggregation_transfer_backend: Annotated[
+        Literal["tcp", "nixl"],
+        _apart(
+            "What carries the pages. Both sides must name the same.",
+            tuning_values=("mooncake", "mooncake_tcp", "mori", "ascend", "fake"),
+            in_sglang="Defaults to mooncake.",
+        ),
+    ] = "tcp"
+    disaggregation_key: Annotated[
+        str | None,
+        _apart(
+            "A secret that both sides share. A prefill server needs one unless --host is loopback.",
+            form="secret",
+            in_sglang="Has no such flag.",
+        ),
+    ] = None
+    disaggregation_allowed_hosts: Annotated[
+        tuple[str, ...],
+        _apart(
+            "The names, addresses and networks, beside loopback, that a decode server may call.",
+            in_sglang="Has no such flag, and calls any host.",
+        ),
+    ] = ()
+    disaggregation_timeout: Annotated[
+        float,
+        _apart(
+            "Seconds for a whole transfer, after which the decode server computes the prompt.",
+            low=0.1,
+            in_sglang="Has only SGLANG_DISAGGREGATION_WAITING_TIMEOUT, and fails the request.",
+        ),
+    ] = 300.0
 
     device: Annotated[
         Literal["auto", "cpu", "cuda"],

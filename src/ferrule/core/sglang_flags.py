@@ -56,8 +56,7 @@ _IGNORED = {
         --speculative-ngram-branch-length X  --speculative-ngram-max-trie-depth X
         --speculative-ngram-capacity X
     """,
-    "it tunes disaggregation, which is off": """
-        --disaggregation-bootstrap-port X  --disaggregation-transfer-backend X
+    "transfers have no such control": """
         --disaggregation-ib-device X  --disaggregation-decode-polling-interval X
         --disaggregation-decode-enable-radix-cache  --disaggregation-decode-tp X
         --disaggregation-decode-dp X  --disaggregation-prefill-pp X  --num-reserved-decode-tokens X
@@ -85,7 +84,6 @@ _REFUSED = {
         --speculative-accept-threshold-single =1,1.0  --speculative-accept-threshold-acc =1,1.0
     """,
     "pipeline parallelism": "--pp-size|--pipeline-parallel-size|--pp =1",
-    "prefill/decode disaggregation": "--disaggregation-mode =null",
     "scales for the KV cache": "--quantization-param-path X",
     "torchao": "--torchao-config X",
     "tokenizers other than tokenizer.json": "--tokenizer-mode =auto,slow",
@@ -116,12 +114,14 @@ OTHER_ATTENTION_BACKENDS = (
 VARIABLE_PREFIXES = ("SGLANG_", "SGL_", "KVCACHED_")
 DEEPGEMM_VARIABLE = "SGLANG_ENABLE_JIT_DEEPGEMM"
 DISPATCH_VARIABLE = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
-SETTING_VARIABLES = {DISPATCH_VARIABLE: "deepep_max_dispatch_tokens"}  # a flag wins
+SETTING_VARIABLES = {  # a flag wins
+    DISPATCH_VARIABLE: "deepep_max_dispatch_tokens",
+    "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "disaggregation_timeout",
+}
 IGNORED_VARIABLES = {
     "SGLANG_CUTLASS_MOE": "experts always run in Ferrule's own grouped kernel",
     "SGLANG_HOST_IP": "a host uses the address from which it reaches --dist-init-addr",
-    "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "it tunes disaggregation, which is off",
-    "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "it tunes disaggregation, which is off",
+    "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "a prefill server never waits for a decode server",
     "SGLANG_HEALTH_CHECK_TIMEOUT": "health checks have no such control",
     "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": (
         "to pass the model's context length, raise max_position_embeddings "

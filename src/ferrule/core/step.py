@@ -46,11 +46,17 @@ class Run(Struct):
         return self.scored + self.sample + len(self.tree)
 
 
+Berthing = tuple[int, int]
+"""A page and a berth. Here group g's pages are numbered from g times the plan's pages."""
+
+
 class Step(Struct):
     """One ragged batch. Executors run steps in order; a seat has at most one Run in each."""
 
     admits: list[Admit]
     runs: list[Run]
+    imports: list[Berthing] = []  # written to their pages before the runs
+    exports: list[Berthing] = []  # and read from them afterwards
 
 
 class Score(Struct, array_like=True):

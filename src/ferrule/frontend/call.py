@@ -4,45 +4,29 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from itertools import count
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import structs
 
 from ferrule.core.errors import BadRequest, FerruleError
 from ferrule.core.request import Logprobs
 from ferrule.frontend import limits
+from ferrule.frontend.exports import Exporter
 from ferrule.frontend.jobs import Delta, Job
 from ferrule.frontend.parser import Parser, Recipe
+from ferrule.frontend.routed import Routed, bootstrap_of, lane_of
 from ferrule.frontend.stream import Stream
 
 Json = dict[str, Any]
 _numbers = count(1)
 
 
-class Routed(Protocol):
-    """The fields that a router adds to a body."""
-
-    routed_dp_rank: int | None
-    data_parallel_rank: int | None
-
-
-def _lane(body: Routed, count: int) -> int | None:
-    for field in ("routed_dp_rank", "data_parallel_rank"):
-        lane: int | None = getattr(body, field)
-        if lane is not None:
-            if lane >= count:
-                raise BadRequest(
-                    f"{lane} is no DP rank of this server. Use 0 to {count - 1}.", field
-                )
-            return lane
-    return None
-
-
 class Call(ABC):
     """A route's subclass parses its body into `jobs`, on any thread, and formats their Deltas."""
 
     def __init__(self, parser: Parser, streams: bool, body: Routed) -> None:
-        self._lane = _lane(body, len(parser.service.lanes))
+        self._routed, self._lane = body, lane_of(body, len(parser.service.lanes))
+        self._prompts = 0
         self.parser = parser
         self.streams = streams
         self.jobs: list[Job] = []
@@ -94,7 +78,9 @@ class Call(ABC):
                 raise BadRequest(
                     f"With n = {n}, the request comes to more than {limit} {what}. Split it up."
                 )
-        self.jobs += [Job(request_id, request, c, recipe.text, self._lane) for c in range(n)]
+        routing = self._lane, bootstrap_of(self._routed, self._prompts, self.parser.settings)
+        self._prompts += 1
+        self.jobs += [Job(request_id, request, c, recipe.text, *routing) for c in range(n)]
         return n
 
     async def collect(self, stream: Stream) -> Json | list[Json]:
@@ -104,6 +90,15 @@ class Call(ABC):
         if len(deltas) > 1 or deltas[0].scores or deltas[0].prompt_scores:  # may be long
             return await asyncio.to_thread(self.whole, deltas)
         return self.whole(deltas)
+
+    async def attend(self, exporter: Exporter) -> Json | list[Json]:
+        """A prefill server's reply to the router: it has no token, and no logprob."""
+        self.jobs = [
+            structs.replace(job, request=structs.replace(job.request, logprobs=None))
+            for job in self.jobs
+        ]
+        deltas = await asyncio.gather(*map(exporter.attend, self.jobs))
+        return self.whole([structs.replace(delta, index=n) for n, delta in enumerate(deltas)])
 
     async def follow(self, stream: Stream) -> AsyncIterator[list[Json]]:
         async for delta in stream:

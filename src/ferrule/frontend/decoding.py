@@ -24,7 +24,6 @@ UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(("lora_path", "session_params", "stop_regex", "stream_interval")),
     **dict.fromkeys(("custom_params", "custom_logit_processor", "chat_template")),
     **dict.fromkeys(("return_hidden_states", "return_routed_experts", "prompt_logprobs")),
-    **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room")),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar")),
     **dict.fromkeys(("structured_outputs", "allowed_token_ids", "bad_words")),
     **dict.fromkeys(("use_beam_search", "truncate_prompt_tokens")),

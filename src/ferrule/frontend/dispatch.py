@@ -19,6 +19,7 @@ from ferrule.core.plan import Plan
 from ferrule.core.step import Traffic
 from ferrule.frontend.meter import Meter
 from ferrule.frontend.sequence import Sequence
+from ferrule.transfer.staging import Staging
 
 log = logging.getLogger("ferrule")
 
@@ -33,6 +34,7 @@ class Dispatcher:
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
         self.load = Load()
+        self.staging: Staging | None = None
         self.traffic: Traffic | None = None
         self.live: dict[Sequence, None] = {}  # in order of arrival
         self.by_request: dict[str, set[Sequence]] = {}
@@ -71,9 +73,14 @@ class Dispatcher:
         if self._suspect and self._suspect.finish:
             self._next_turn()
 
+    def restart(self, sequence: Sequence) -> None:
+        self._withdraw([sequence])
+        self._submit([sequence])
+
     def report(self, report: Report) -> None:
         now_s = monotonic()
         self.meter.stats.preemptions += report.load.preemptions - self.load.preemptions
+        self.meter.stats.prefilled_tokens += report.load.prefilled - self.load.prefilled
         self.load, self.traffic = report.load, report.traffic or self.traffic
         for sequence_id in report.admitted:
             if sequence := self._sent.get(sequence_id):
@@ -82,6 +89,10 @@ class Dispatcher:
         for update in report.updates:
             if sequence := self._sent.get(update.sequence_id):
                 self._update(sequence, update, now_s)
+            elif self.staging:
+                self.staging.sent(update.berths)
+        if report.freed and self.staging:
+            self.staging.give(report.freed)
         if report.updates:
             self.meter.stepped(report.load, self.plan, now_s)
 
@@ -108,6 +119,8 @@ class Dispatcher:
             self.end(self.by_request[request_id], Finish("error", message=message))
 
     def _update(self, sequence: Sequence, update: Update, now_s: float) -> None:
+        if sequence.transfer:
+            sequence.transfer.hear(update, sequence, self)
         before = len(sequence.tokens)
         if self.plan.speculation and before and update.tokens:
             self.meter.verified(sequence, update)
@@ -147,6 +160,8 @@ class Dispatcher:
         """Take sequences from the worker. Updates that are already on their way are dropped."""
         events: list[Event] = []
         for sequence in sequences:
+            if sequence.transfer:
+                sequence.transfer.stop()
             if sequence.sequence_id is not None:
                 events.append(Abort(sequence.sequence_id))
                 del self._sent[sequence.sequence_id]

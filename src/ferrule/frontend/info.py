@@ -6,6 +6,7 @@ from ferrule import __version__
 from ferrule.core.settings import public_settings
 from ferrule.frontend.call import Json
 from ferrule.frontend.parser import Parser
+from ferrule.frontend.service import Service
 
 
 def model_info(parser: Parser) -> Json:
@@ -24,6 +25,19 @@ def model_info(parser: Parser) -> Json:
         "tool_call_parser": parser.formats and parser.formats.tool_call_parser,
         "reasoning_parser": parser.formats and parser.formats.reasoning_parser,
     }
+
+
+def loads(service: Service) -> Json:
+    """Under the names of both generations of SGLang. Tokens are those of the live prompts."""
+    ranks = []
+    for number, lane in enumerate(service.lanes):
+        waiting, tokens = lane.sequences - lane.seated, lane.prompt_tokens
+        ranks.append(
+            {"dp_rank": number, "num_reqs": lane.sequences, "num_running_reqs": lane.seated}
+            | {"num_waiting_reqs": waiting}
+            | dict.fromkeys(("num_tokens", "num_used_tokens", "num_total_tokens"), tokens)
+        )
+    return {"loads": ranks, "aggregate": {"total_tokens": sum(r["num_tokens"] for r in ranks)}}
 
 
 def server_info(parser: Parser) -> Json:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ferrule.core.messages import Finish, Update
 from ferrule.core.request import Request
@@ -20,6 +20,14 @@ class TextOptions(Struct, frozen=True):
     reasoning: ReplyFormat | None = None  # the format of a reply that may begin with reasoning
 
 
+class Bootstrap(Struct, frozen=True):
+    """Where a router has sent the prompt, and the number by which both servers know it."""
+
+    host: str
+    port: int
+    room: int
+
+
 class Job(Struct, frozen=True):
     """One sequence to generate. The `n` choices of a request share its id and its Request."""
 
@@ -28,6 +36,7 @@ class Job(Struct, frozen=True):
     choice: int = 0
     text: TextOptions = TextOptions()
     lane: int | None = None  # if the client chose one
+    bootstrap: Bootstrap | None = None
 
 
 class Guesses(Struct, frozen=True):
@@ -71,6 +80,21 @@ class Delta(Struct):
 Latency = Literal["queue", "first_token", "inter_token", "end_to_end"]
 
 
+class TransferStats(Struct):
+    """Of the KV that this server has sent, or fetched."""
+
+    count: int = 0
+    seconds: float = 0.0  # from the call to the last page, so with the wait for the prefill
+    bytes: int = 0
+    active: int = 0
+    fallbacks: int = 0  # after which a decode server computed the prompt
+    failures: int = 0  # calls that a prefill server turned away, or could not finish
+
+    def done(self, seconds: float) -> None:
+        self.count += 1
+        self.seconds += seconds
+
+
 class Stats(Struct):
     """Totals since the Service started. They carry over a worker's restart."""
 
@@ -80,6 +104,8 @@ class Stats(Struct):
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    prefilled_tokens: int = 0
     restarts: int = 0
+    transfers: TransferStats = field(default_factory=TransferStats)
     guesses: Guesses = Guesses()
     tokens_per_s: float = 0.0  # over the last --decode-log-interval steps; 0 when idle

@@ -24,6 +24,5 @@ MAX_TOOL_CHARACTERS = 64 << 10  # in the schema of one tool
 MAX_TOOLS_CHARACTERS = 512 << 10  # in all of them
 MAX_NAME_CHARACTERS = 1024  # request ids, cache salts, model names and tool names
 
-BACKLOG = 65535  # connections not yet accepted; the system lowers this to its own limit
 READ_TIMEOUT_S = 30  # for each MAX_HEAD_BYTES of a request to arrive
 WRITE_TIMEOUT_S = 300  # for a client to read on, once the socket's buffers are full

@@ -48,6 +48,7 @@ class Meter:
     def admitted(self, sequence: Sequence, now_s: float) -> None:
         if sequence.queued:
             sequence.queued = False
+            sequence.lane.seated += 1
             self._observe("queue", now_s - sequence.arrived_s)
 
     def advanced(self, sequence: Sequence, tokens: int, now_s: float) -> None:
@@ -69,6 +70,7 @@ class Meter:
     def ended(self, sequence: Sequence) -> None:
         assert sequence.finish
         self.stats.sequences += 1
+        sequence.lane.seated -= not sequence.queued
         self._live -= 1
         if not self._live:
             self._window_began_s, self.stats.tokens_per_s = None, 0.0

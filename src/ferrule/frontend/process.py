@@ -29,12 +29,13 @@ class WorkerProcess(asyncio.Protocol):
         self.stalled_s = 0.0  # how long it has had work and done none
         self.timed_out = False
         self._socket, theirs = socket.socketpair()
-        counter = anonymous_file(8)
+        counter, self.staging = anonymous_file(8), os.fdopen(anonymous_file(0), "rb")
         self._heartbeat = memoryview(mmap.mmap(counter, 8)).cast("Q")
         try:
-            self._process = _spawn([theirs.fileno(), counter])
+            self._process = _spawn([theirs.fileno(), counter, self.staging.fileno()])
         except OSError as error:
             self._socket.close()
+            self.staging.close()
             raise StartError(f"Cannot start the worker process: {error.strerror}.") from None
         finally:
             theirs.close()
@@ -100,6 +101,7 @@ class WorkerProcess(asyncio.Protocol):
         self._process.wait()
         assert self._process.stdin
         self._process.stdin.close()
+        self.staging.close()
         if self._watchdog:
             self._watchdog.cancel()
         if not self._transport:

@@ -21,6 +21,7 @@ class Lane:
     def __init__(self, replica: int, group: int) -> None:
         self.replica, self.group = replica, group
         self.sequences = self.prompt_tokens = 0  # of those that are live
+        self.seated = 0  # how many of those have left the queue
         self.prefixes: OrderedDict[int, None] = OrderedDict()  # hashes, least recently used first
 
     def release(self, request: Request) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace
 
@@ -14,7 +14,19 @@ from ferrule.text.parsers import ReasoningCounter
 from ferrule.text.stop import StopStrings
 
 if TYPE_CHECKING:
+    from ferrule.frontend.dispatch import Dispatcher
     from ferrule.text.detokenizer import Detokenizer
+
+
+class Transfer(Protocol):
+    """Moves a sequence's prompt, as KV, to or from another server."""
+
+    def amend(self, submit: Submit) -> None: ...
+
+    def hear(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None: ...
+
+    def stop(self) -> None:
+        """The sequence has left its worker, for now or for good."""
 
 
 class Sequence:
@@ -23,6 +35,7 @@ class Sequence:
     def __init__(self, job: Job, index: int, lane: Lane, detokenizer: "Detokenizer | None") -> None:
         self.job = job
         self.lane = lane
+        self.transfer: Transfer | None = None
         self.index = index
         self.tokens: list[int] = []
         self.taken = 0  # tokens that the reader has had
@@ -57,7 +70,10 @@ class Sequence:
         if (room := context_length - len(request.prompt)) < request.max_new_tokens:
             least = min(request.min_new_tokens, room)
             request = replace(request, max_new_tokens=room, min_new_tokens=least)
-        return Submit(sequence_id, request, self.job.choice, self.tokens, self.lane.group)
+        submit = Submit(sequence_id, request, self.job.choice, self.tokens, self.lane.group)
+        if self.transfer:
+            self.transfer.amend(submit)
+        return submit
 
     def fits(self, context_length: int) -> bool:
         """Whether there is room to go on."""

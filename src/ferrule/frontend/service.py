@@ -15,11 +15,13 @@ from ferrule.core.request import Request
 from ferrule.core.settings import Settings
 from ferrule.core.step import Traffic
 from ferrule.frontend.dispatch import Dispatcher
+from ferrule.frontend.exports import Exporter
+from ferrule.frontend.imports import Import, Importer
 from ferrule.frontend.jobs import Job, Latency, Stats
 from ferrule.frontend.meter import Meter
 from ferrule.frontend.process import WorkerProcess
 from ferrule.frontend.router import Lane, Router
-from ferrule.frontend.sequence import Sequence
+from ferrule.frontend.sequence import Sequence, Transfer
 from ferrule.frontend.stream import Stream
 from ferrule.frontend.supervisor import Supervisor
 from ferrule.text.detokenizer import Detokenizer
@@ -56,7 +58,12 @@ class Service:
             raise StartError("Only `ferrule serve` can be a host with a --node-rank above 0.")
         self._router = Router(mesh.replicas, mesh.groups, not settings.disable_radix_cache)
         self._dispatchers = [Dispatcher(self._meter) for _ in range(mesh.replicas)]
+        self.exporter: Exporter | None = None
+        decodes = settings.disaggregation_mode == "decode"
+        self._importer = Importer(settings, self.stats.transfers) if decodes else None
         with ExitStack() as undo:
+            if settings.disaggregation_mode == "prefill":
+                self.exporter = undo.enter_context(closing(Exporter(self)))
             workers = [undo.enter_context(closing(WorkerProcess())) for _ in self._dispatchers]
             start = self._read_model()
             self._supervisors = [
@@ -75,6 +82,8 @@ class Service:
             self.shutdown()
             raise
         self._refusal = None
+        if self.exporter:
+            self.exporter.start()
 
     @property
     def plan(self) -> Plan:
@@ -117,7 +126,7 @@ class Service:
         """False while every worker is down or stalled, and while draining. True when only busy."""
         return not self._refusal and bool(self._open_lanes())
 
-    def submit(self, jobs: list[Job]) -> Stream:
+    def submit(self, jobs: list[Job], transfer: Transfer | None = None) -> Stream:
         """Start all of the jobs, or none: raises Overloaded, BadRequest or Unavailable."""
         if refusal := self._failure() or self._refusal:
             raise Unavailable(refusal)
@@ -134,10 +143,12 @@ class Service:
             )
         if self._live() + len(jobs) > capacity:
             raise Overloaded(f"The request queue is full (--max-queued-requests is {queue}).")
-        return self._open(jobs)
+        return self._open(jobs, transfer)
 
     def abort(self, request_id: str | None) -> None:
         """End a request's sequences, or with None all sequences, with Finish "abort"."""
+        for name in self.exporter.jobs_of(request_id) if self.exporter and request_id else ():
+            self.abort(name)
         for d in self._dispatchers:
             d.end(d.live if request_id is None else d.by_request.get(request_id, ()), ABORTED)
 
@@ -173,6 +184,8 @@ class Service:
     def shutdown(self) -> None:
         """Abort everything and end the worker. Safe before `start`, and safe to repeat."""
         self._refusal = SHUT_DOWN.message
+        if self.exporter:
+            self.exporter.close()
         for supervisor, dispatcher in zip(self._supervisors, self._dispatchers, strict=True):
             supervisor.stop()
             dispatcher.end(dispatcher.live, SHUT_DOWN)
@@ -232,12 +245,14 @@ class Service:
             if delta.finish and delta.finish.message:
                 raise StartError(f"The warm-up request failed: {delta.finish.message}")
 
-    def _open(self, jobs: list[Job]) -> Stream:
+    def _open(self, jobs: list[Job], transfer: Transfer | None = None) -> Stream:
         sequences, plan, lanes = [], self.plan, self._open_lanes() or self.lanes
         for index, job in enumerate(jobs):
             allowed = lanes if job.lane is None else [self.lanes[job.lane]]
             lane = self._router.assign(job.request, plan, allowed)
             sequences.append(Sequence(job, index, lane, self._detokenizer(job)))
+            importer, source = self._importer, job.bootstrap
+            sequences[-1].transfer = Import(importer, source) if importer and source else transfer
         stream = Stream(sequences, self.settings.stream_interval, self._abort)
         for dispatcher, own in self._by_replica(sequences):
             dispatcher.add(own)

@@ -36,6 +36,10 @@ class Stream:
         for sequence in sequences:
             sequence.on_change = self._offer
 
+    @property
+    def running(self) -> bool:
+        return self._running > 0
+
     def __enter__(self) -> Self:
         return self
 

@@ -8,6 +8,7 @@ from ferrule.core.errors import StartError
 from ferrule.core.messages import Finish, Start
 from ferrule.frontend.dispatch import Dispatcher
 from ferrule.frontend.process import WorkerProcess
+from ferrule.transfer.staging import Staging
 
 log = logging.getLogger("ferrule")
 
@@ -41,7 +42,10 @@ class Supervisor:
         dispatcher = self._dispatcher
         ready = await self.worker.ready(dispatcher.report, busy=lambda: bool(dispatcher.live))
         self.backend = ready.backend
-        dispatcher.resume(ready.plan, self.worker.send)
+        transfers, worker = ready.plan.transfers, self.worker
+        if transfers and worker.alive:
+            dispatcher.staging = Staging(worker.staging.fileno(), transfers, worker.send)
+        dispatcher.resume(ready.plan, worker.send)
 
     async def _supervise(self) -> None:
         dispatcher = self._dispatcher

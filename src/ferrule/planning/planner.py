@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ferrule.core.errors import StartError
 from ferrule.core.mesh import mesh_of
-from ferrule.core.plan import KV_ELEMENT_BYTES, KvLayout, KvType, Plan, Vocab
+from ferrule.core.plan import KV_ELEMENT_BYTES, KvLayout, KvType, Plan, Transfers, Vocab
 from ferrule.core.program import Linear, Program, Rows
 from ferrule.core.settings import Settings
 from ferrule.planning import gpu
@@ -19,6 +19,7 @@ from ferrule.weights.sizes import weight_bytes
 
 MIB = 2**20
 LEAST_CONTEXT = 256
+LEAST_BERTHS = 64
 # Two interpreters, the tokenizer, and the requests that wait.
 PROCESS_BYTES = 256 * MIB
 
@@ -90,6 +91,12 @@ def make_plan(
             for (model, _), layout in zip(models, layouts, strict=True)
         )
         memory["graphs"] = gpu.GRAPH_BYTES * len(graph_rows)
+    transfers = None
+    if settings.disaggregation_mode != "null":  # Room for one chunk, while the last is on its way.
+        berths = max(LEAST_BERTHS, 2 * mesh.groups * kv.pages_for(prefill_rows))
+        heads = program.attentions[0].k.heads
+        transfers = Transfers(berths, heads, kv.page_bytes // kv.heads * heads + state_bytes)
+        memory["transfers"] = berths * transfers.page_bytes * (not hardware.on_gpu)
     if hardware.on_gpu:
         memory["processes"] = gpu.LIBRARY_BYTES
     pages, set_by["pages"] = _pages(kv, page_bytes, settings, hardware, memory, context)
@@ -105,7 +112,7 @@ def make_plan(
     sizes = (pages, context, seats, step_rows, prefill_rows, logit_rows)
     plan = Plan(kv, vocab, *sizes, set_by, memory, graph_rows, split_slots, trees)
     plan = replace(plan, state_width=program.state_width, mesh=mesh, gathered_rows=gathered_rows)
-    plan = replace(plan, outbox_bytes=outbox, inbox_bytes=inbox)
+    plan = replace(plan, outbox_bytes=outbox, inbox_bytes=inbox, transfers=transfers)
     if tokens < least:
         raise DoesNotFit(_shortfall(plan, hardware, bound, tokens), plan)
     return plan

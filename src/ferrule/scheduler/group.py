@@ -5,10 +5,11 @@ from itertools import count
 
 from msgspec import Struct
 
-from ferrule.core.messages import Abort, Event, Load, Submit, Update
+from ferrule.core.messages import Abort, Arrived, Finish, Flush, Load, Submit, Update
 from ferrule.core.plan import Plan
 from ferrule.core.settings import Settings
 from ferrule.core.step import Admit, Result, Run, Step
+from ferrule.scheduler.dock import Dock
 from ferrule.scheduler.pacing import Pacer, work_of
 from ferrule.scheduler.pages import FreeList, PagePool
 from ferrule.scheduler.queue import Queue, by_order
@@ -25,6 +26,7 @@ class Flight(Struct):
     sequences: list[Sequence]  # aligned with step.runs
     prefill_work: float = 0.0
     decoders: int = 0
+    exports: list[tuple[Sequence, list[int], bool]] = []  # berths, and whether those are its last
     flush: bool = False  # it pins an ended sequence's pages, which a Flush must still forget
 
 
@@ -36,8 +38,8 @@ class Group:
     the executor sampled last.
     """
 
-    def __init__(self, plan: Plan, settings: Settings, number: int) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, settings: Settings, number: int, dock: Dock) -> None:
+        self._plan, self._dock = plan, dock
         self._first_seat = number * plan.seats
         self._rank_sign = 1 if settings.schedule_low_priority_values_first else -1
         self._pool = PagePool(plan, caching=not settings.disable_radix_cache)
@@ -47,24 +49,31 @@ class Group:
         self._seats = FreeList(plan.seats)
         self._arrivals = count()
         self._sequences: dict[int, Sequence] = {}  # all that have not stopped
+        self._importing: dict[int, Sequence] = {}  # seated, and waiting for their KV
+        self._exporting: dict[int, Sequence] = {}  # seated, and so among the next two as well
         self._prefilling: dict[int, Sequence] = {}  # in order of admission
         self._decoding: dict[int, Sequence] = {}  # every known token is planned, but the newest
         self._flights: deque[Flight] = deque()
         self._pool_full = False  # nobody can be admitted until the queue changes or pages return
-        self._preemptions = 0
+        self._preemptions = self._prefilled = 0
 
     @property
     def decoding(self) -> bool:
         return bool(self._decoding)
 
     @property
+    def awaits_peer(self) -> bool:
+        return bool(self._importing or self._exporting)
+
+    @property
     def load(self) -> Load:
         waiting = len(self._queue.waiting)
         cached = len(self._pool.tree.idle)
         used = self._plan.pages - len(self._pool.free) - cached
-        return Load(len(self._sequences) - waiting, waiting, used, cached, self._preemptions)
+        running = len(self._sequences) - waiting
+        return Load(running, waiting, used, cached, self._preemptions, self._prefilled)
 
-    def handle(self, event: Event) -> None:
+    def handle(self, event: Submit | Abort | Arrived | Flush) -> None:
         self._pool_full = False
         if isinstance(event, Submit):
             rank = self._rank_sign * event.request.priority
@@ -76,6 +85,13 @@ class Group:
         elif isinstance(event, Abort):
             if event.sequence_id in self._sequences:
                 self._stop(self._sequences[event.sequence_id])
+        elif isinstance(event, Arrived):
+            sequence = self._importing[event.sequence_id]
+            self._dock.unload(sequence, event.berths)
+            self._pool.publish(sequence)
+            if event.complete:
+                sequence.imports = False
+                self._prefilling[sequence.id] = self._importing.pop(sequence.id)
         else:
             self._pool.flush()
             for flight in self._flights:
@@ -97,7 +113,12 @@ class Group:
             self._prefill(flight)
         if self._depth and flight.decoders:
             self._leave_room_for_drafts(flight)
-        if not flight.sequences:
+        for sequence in self._exporting.values():
+            if exports := self._dock.load(sequence):
+                flight.step.exports += exports
+                last = sequence.next_page == len(sequence.pages)
+                flight.exports.append((sequence, [berth for _, berth in exports], last))
+        if not (flight.sequences or flight.exports):
             return None
         self._flights.append(flight)
         return flight.step
@@ -122,6 +143,16 @@ class Group:
                 updates.append(update)
                 if update.finish:
                     self._stop(sequence)
+        for sequence, berths, last in flight.exports:
+            if sequence.stopped:
+                for berth in berths:
+                    self._dock.berths.give(berth)
+                continue
+            counts = sequence.cached_tokens, sequence.preemptions
+            finish = Finish("length") if last else None
+            updates.append(Update(sequence.id, [], [], [], *counts, finish, berths=berths))
+            if last:
+                self._stop(sequence)
         if flight.prefill_work:
             self._pacer.record(flight.prefill_work, flight.decoders, seconds)
         if flight.flush:
@@ -193,21 +224,21 @@ class Group:
         oldest_gap, position = (oldest.gap, oldest.planned) if oldest else (0, 0)
         backlog = sum(sequence.gap for sequence in self._prefilling.values())
         rows = self._pacer.rows(decoders, position, backlog)
-        running = (self._decoding | self._prefilling).values()
+        running = (self._decoding | self._prefilling | self._importing).values()
         headroom = sum(map(pool.headroom, running))
         under_way = {pool.next_key(sequence, len(sequence.tokens)) for sequence in running}
         deferred = False
         for sequence in self._queue.candidates(pool.match):
-            gap = len(sequence.tokens) - pool.match(sequence)
+            gap = (len(sequence.tokens) - pool.match(sequence)) * (not sequence.imports)
             wanted = pool.next_key(sequence, sequence.reusable)
             if wanted and wanted in under_way:
                 deferred = True  # another sequence is computing its next page
                 continue
             shares = gap * SHORT <= oldest_gap and backlog - oldest_gap < rows // 2
-            if backlog >= rows and not shares:
+            if backlog >= rows and gap and not shares:
                 return
             headroom += pool.headroom(sequence)
-            alone = not self._prefilling and not self._decoding
+            alone = not (self._prefilling or self._decoding or self._importing)
             if pool.price(sequence) + (0 if alone else headroom) > pool.available:
                 self._pool_full = not deferred
                 return
@@ -242,6 +273,7 @@ class Group:
             flight.step.runs.append(run)
             flight.sequences.append(sequence)
             flight.prefill_work += work_of(run.rows, start)
+            self._prefilled += run.rows - (not sequence.gap)
             rows -= run.rows
             logit_rows -= run.logit_rows
             if not sequence.gap:
@@ -251,7 +283,11 @@ class Group:
         self._queue.admit(sequence)
         self._pool.acquire(sequence)
         sequence.seat = self._first_seat + self._seats.take()
-        self._prefilling[sequence.id] = sequence
+        (self._importing if sequence.imports else self._prefilling)[sequence.id] = sequence
+        if sequence.imports:
+            self._dock.ask(sequence)
+        if sequence.exports:
+            self._exporting[sequence.id] = sequence
         if not sequence.preemptions:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
 
@@ -265,8 +301,8 @@ class Group:
 
     def _withdraw(self, sequence: Sequence) -> None:
         """Plan no more runs for a sequence that has a seat."""
-        self._prefilling.pop(sequence.id, None)
-        self._decoding.pop(sequence.id, None)
+        for seated in (self._importing, self._exporting, self._prefilling, self._decoding):
+            seated.pop(sequence.id, None)
         self._unseat_unless_in_flight(sequence)
 
     def _unseat_unless_in_flight(self, sequence: Sequence) -> None:

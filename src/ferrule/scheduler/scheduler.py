@@ -4,10 +4,11 @@ from collections import deque
 
 from msgspec.structs import astuple
 
-from ferrule.core.messages import Abort, Event, Load, Report, Submit
+from ferrule.core.messages import Abort, Arrived, Event, Flush, Load, Report, Sent, Submit
 from ferrule.core.plan import Plan
 from ferrule.core.settings import Settings
 from ferrule.core.step import Outcome, Step
+from ferrule.scheduler.dock import Dock
 from ferrule.scheduler.group import Group
 
 
@@ -15,48 +16,74 @@ class Scheduler:
     """`next_step` may run one step ahead of `commit`, which takes the oldest step in flight."""
 
     def __init__(self, plan: Plan, settings: Settings) -> None:
-        self.groups = [Group(plan, settings, number) for number in range(plan.mesh.groups)]
+        self._dock = Dock(plan)
+        self.groups = [Group(plan, settings, n, self._dock) for n in range(plan.mesh.groups)]
         self._homes: dict[int, Group] = {}  # of each sequence that has not stopped
-        self._flights: deque[list[tuple[Group, int]]] = deque()  # who has how many of the runs
+        # Each step, and which groups have how many of its runs.
+        self._flights: deque[tuple[Step, list[tuple[Group, int]]]] = deque()
 
     @property
     def idle(self) -> bool:
-        return not self._homes and not self._flights
+        return not (self._homes or self._flights or self._dock.imports)
+
+    @property
+    def awaits_peer(self) -> bool:
+        return any(group.awaits_peer for group in self.groups)
 
     @property
     def load(self) -> Load:
         return Load(*map(sum, zip(*(astuple(group.load) for group in self.groups), strict=True)))
 
     def handle(self, event: Event) -> None:
-        if isinstance(event, Submit):
-            self._homes[event.sequence_id] = self.groups[event.group]
-            self.groups[event.group].handle(event)
-        elif not isinstance(event, Abort):
-            for group in self.groups:
-                group.handle(event)
-        elif home := self._homes.pop(event.sequence_id, None):
-            home.handle(event)
+        match event:
+            case Submit():
+                self._homes[event.sequence_id] = self.groups[event.group]
+                self.groups[event.group].handle(event)
+            case Abort() if event.sequence_id in self._homes:
+                self._homes.pop(event.sequence_id).handle(event)
+            case Arrived() if event.sequence_id in self._homes:
+                self._homes[event.sequence_id].handle(event)
+            case Arrived():
+                self._dock.freed += event.berths
+            case Sent():
+                for berth in event.berths:
+                    self._dock.berths.give(berth)
+            case Flush():
+                for group in self.groups:
+                    group.handle(event)
 
     def next_step(self) -> Step | None:
         """None means that nothing can run before the next commit or event."""
-        step, shares = Step([], []), []
+        step, shares = Step([], [], self._dock.imports), []
+        self._dock.imports = []
         decoding = sum(group.decoding for group in self.groups)
         for group in self.groups:
             if part := group.next_step(paced=decoding > group.decoding):
                 step.admits += part.admits
                 step.runs += part.runs
+                step.exports += part.exports
                 shares.append((group, len(part.runs)))
-        if not shares:
+        if not (shares or step.imports):
             return None
-        self._flights.append(shares)
+        self._flights.append((step, shares))
         return step
 
     def commit(self, outcome: Outcome) -> Report:
-        updates, first = [], 0
-        for group, count in self._flights.popleft():
+        (step, shares), updates, first = self._flights.popleft(), [], 0
+        for group, count in shares:
             updates += group.commit(outcome.results[first : first + count], outcome.seconds)
             first += count
         for update in updates:
             if update.finish:
                 del self._homes[update.sequence_id]
-        return Report(updates, self.load, traffic=outcome.traffic)
+        freed = [berth for _, berth in step.imports]
+        return Report(updates, self.load, traffic=outcome.traffic, freed=freed)
+
+    def take_notices(self) -> Report | None:
+        """What the front end should hear at once, with no step to wait for."""
+        dock = self._dock
+        if not (dock.notices or dock.freed):
+            return None
+        report = Report(dock.notices, self.load, freed=dock.freed)
+        dock.notices, dock.freed = [], []
+        return report

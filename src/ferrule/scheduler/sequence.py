@@ -23,7 +23,12 @@ class Sequence:
         # The first prompt position whose score no run has been asked for. Scores come before any
         # output, so a replay that has output owes none.
         start = request.logprobs.prompt_start if request.logprobs else None
-        self.next_score = self.prompt_length if start is None or submit.output else start
+        owes_none = start is None or submit.output or submit.imports
+        self.next_score = self.prompt_length if owes_none else start or 0
+
+        self.imports = submit.imports  # until the KV has arrived
+        self.exports = submit.exports_from is not None
+        self.next_page = submit.exports_from or 0  # to come in, or to go out
 
         self.seat = NO_SEAT
         self.pages: list[int] = []
@@ -83,7 +88,8 @@ class Sequence:
             if token in self.request.stop_token_ids:
                 finish = Finish("stop", token)
         length = len(self.tokens)
-        if not finish and length >= self.max_length and (result.tokens or self.computed == length):
+        done = length >= self.max_length and (result.tokens or self.computed == length)
+        if done and not (finish or self.exports):  # An export ends with its last page.
             finish = Finish("length")
         if not (result.tokens or result.prompt_scores or finish):
             return None

@@ -21,7 +21,6 @@ SAMPLED_CANDIDATES = 32
 class _Place:
     """How far the draft has come with a seat."""
 
-    filled: bytearray
     computed: int = 0
     tokens_sent: int = 0
     pages_sent: int = 0
@@ -39,24 +38,22 @@ class ModelDrafter:
         self._page_size = plan.kv.page_size
         self._last_token = runner.plan.vocab.config_size - 1
         self._sampled = min(plan.vocab.tokenizer_size, self._last_token + 1)
-        self._seats = plan.seats
-        # For each attention group, whether a page has all of its draft KV.
-        self._filled = [bytearray(plan.pages) for _ in range(plan.mesh.groups)]
+        self._filled = bytearray(plan.pages * plan.mesh.groups)  # a page has all of its draft KV
         self._places: dict[int, _Place] = {}
 
     def admit(self, seat: Seat) -> None:
-        self._places[seat.number] = _Place(self._filled[seat.number // self._seats])
+        self._places[seat.number] = _Place()
 
-    def recycle(self, seat: Seat, pages: list[int]) -> None:
+    def recycle(self, pages: list[int]) -> None:
         for page in pages:
-            self._places[seat.number].filled[page] = False
+            self._filled[page] = False
 
     def backlog(self, seat: Seat) -> int:
         place, size = self._places[seat.number], self._page_size
         while (
             not place.tokens_sent
             and place.computed + size <= seat.computed
-            and place.filled[seat.pages[place.computed // size]]
+            and self._filled[seat.first_page + seat.pages[place.computed // size]]
         ):
             place.computed += size
         return seat.computed - place.computed
@@ -103,7 +100,7 @@ class ModelDrafter:
         else:
             step.admits.append(Admit(seat.number, Request(tokens, 1), 0, [], place.computed))
         for page in seat.pages[place.computed // size : (place.computed + rows) // size]:
-            place.filled[page] = True
+            self._filled[seat.first_page + page] = True
         place.computed += rows
         place.tokens_sent, place.pages_sent = len(seat.tokens), len(seat.pages)
         step.runs.append(run)

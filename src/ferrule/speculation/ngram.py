@@ -23,7 +23,7 @@ class NgramDrafter:
     def admit(self, seat: Seat) -> None:
         self._texts[seat.number] = ""
 
-    def recycle(self, seat: Seat, pages: list[int]) -> None:
+    def recycle(self, pages: list[int]) -> None:
         pass
 
     def backlog(self, seat: Seat) -> int:

@@ -35,14 +35,14 @@ class Speculator:
     def forward(self, step: Step) -> None:
         self._began = self._clock()
         for admit in step.admits:
-            self._seats[admit.seat] = Seat(admit)
+            self._seats[admit.seat] = Seat(admit, admit.seat // self.plan.seats * self.plan.pages)
             self.drafter.admit(self._seats[admit.seat])
         self._trees, self._prefilling = {}, []
         for index, run in enumerate(step.runs):
             seat = self._seats[run.seat]
             if run.pages:
                 cached = seat.computed // self.plan.kv.page_size - len(seat.pages)
-                self.drafter.recycle(seat, run.pages[max(cached, 0) :])
+                self.drafter.recycle([seat.first_page + p for p in run.pages[max(cached, 0) :]])
                 seat.pages += run.pages
             if run.spare and not seat.ended:
                 self._trees[index] = Tree(seat, run.spare)

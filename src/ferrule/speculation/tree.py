@@ -11,8 +11,9 @@ from ferrule.core.step import Admit
 class Seat:
     """It follows the target's seat, so the scheduler need tell speculation nothing more."""
 
-    def __init__(self, admit: Admit) -> None:
+    def __init__(self, admit: Admit, first_page: int = 0) -> None:
         self.number = admit.seat
+        self.first_page = first_page  # of its group, among the pages of all
         self.request = admit.request
         self.key = noise_key(admit.request.sampling.seed, admit.choice)
         self.tokens = admit.request.prompt + admit.output
@@ -79,8 +80,8 @@ class Drafter(Protocol):
     def admit(self, seat: Seat) -> None:
         """A sequence takes the seat of this number."""
 
-    def recycle(self, seat: Seat, pages: list[int]) -> None:
-        """These pages of the seat's are about to hold other tokens."""
+    def recycle(self, pages: list[int]) -> None:
+        """These pages, numbered over all groups, are about to hold other tokens."""
 
     def backlog(self, seat: Seat) -> int:
         """The rows that it must compute, beside the root's, before it can guess for the seat."""

@@ -1,4 +1,4 @@
-"""The worker process: `python -m ferrule.worker LINK HEARTBEAT`, given two open descriptors."""
+"""The worker process: `python -m ferrule.worker LINK HEARTBEAT STAGING`, given open descriptors."""
 
 import gc
 import logging
@@ -23,7 +23,7 @@ from ferrule.worker.link import Link
 from ferrule.worker.loop import serve
 
 
-def run(link: Link, heartbeat: mmap.mmap) -> None:
+def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
     (start,) = link.receive(wait=True)
     settings = start.settings
     logs.configure(settings)
@@ -37,7 +37,7 @@ def run(link: Link, heartbeat: mmap.mmap) -> None:
 
     try:
         model = Path(start.folder), start.tokenizer_size, np.frombuffer(heartbeat, np.uint64)
-        executor = load_executor(settings, *model, start.replica, lose_rank)
+        executor = load_executor(settings, *model, start.replica, lose_rank, staging)
     except StartError as error:
         link.send(Failed(str(error)))
         return
@@ -60,12 +60,12 @@ def _end_with_rank(reason: str, killed: bool) -> None:
 
 def main() -> None:
     die_with_parent()
-    link_descriptor, heartbeat_descriptor = map(int, sys.argv[1:])
+    link_descriptor, heartbeat_descriptor, staging = map(int, sys.argv[1:])
     # A child that held the link would hide our death from the front end.
     os.set_inheritable(link_descriptor, False)
     link = Link(socket.socket(fileno=link_descriptor))
     try:
-        run(link, mmap.mmap(heartbeat_descriptor, 8))
+        run(link, mmap.mmap(heartbeat_descriptor, 8), staging)
     except ConnectionError:
         pass
     except BaseException:  # which includes a panic in a Rust library

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from ferrule.core.channel import HEADER_BYTES, frame
 from ferrule.core.messages import Event, Start, Submit
@@ -19,18 +20,14 @@ from ferrule.core.request import Request
 class _Sibling(Struct, tag=True, array_like=True):
     """A Submit with the request of the one before it, so that `n` choices cost one copy."""
 
-    sequence_id: int
-    choice: int
-    output: list[int]
-    group: int
+    submit: Submit  # with an empty request
 
 
 def frame_events(events: list[Event]) -> bytes:
     frames, request = [], None
     for event in events:
         if isinstance(event, Submit) and event.request is request:
-            sibling = _Sibling(event.sequence_id, event.choice, event.output, event.group)
-            frames.append(frame(sibling))
+            frames.append(frame(_Sibling(replace(event, request=Request([], 0)))))
         else:
             frames.append(frame(event))
             request = event.request if isinstance(event, Submit) else None
@@ -73,11 +70,12 @@ class Link:
     def send(self, message: Struct) -> None:
         self._connection.sendall(frame(message))
 
-    def receive(self, wait: bool) -> list[Any]:
+    def receive(self, wait: bool, timeout_s: float | None = None) -> list[Any]:
         """The messages that have arrived. With `wait`, sleep until one does, or until `wake`."""
+        patience_ms = None if timeout_s is None else 1000 * timeout_s
         messages: list[Any] = []
         woken = False
-        while ready := self._poll.poll(None if wait and not (messages or woken) else 0):
+        while ready := self._poll.poll(patience_ms if wait and not (messages or woken) else 0):
             for descriptor, _ in ready:
                 if descriptor == self._alarm.fileno():
                     woken = bool(self._alarm.recv(4096))
@@ -95,8 +93,7 @@ class Link:
     def _expand(self, message: Start | Event | _Sibling) -> Start | Event:
         if isinstance(message, _Sibling):
             assert self._request
-            rest = message.choice, message.output, message.group
-            return Submit(message.sequence_id, self._request, *rest)
+            return replace(message.submit, request=self._request)
         if isinstance(message, Submit):
             self._request = message.request
         return message

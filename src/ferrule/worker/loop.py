@@ -10,6 +10,8 @@ from ferrule.scheduler.scheduler import Scheduler
 from ferrule.worker.grammars import Grammars
 from ferrule.worker.link import Link
 
+PULSE_S = 0.05
+
 
 def serve(
     link: Link,
@@ -24,10 +26,14 @@ def serve(
     load = scheduler.load
     wait = True
     while True:
-        for event in grammars.screen(link.receive(wait)):
+        # Waiting for another server is no stall, so the heart goes on beating.
+        timeout_s = PULSE_S if wait and scheduler.awaits_peer else None
+        for event in grammars.screen(link.receive(wait, timeout_s)):
             scheduler.handle(event)
         heartbeat[0] += 1
         step = scheduler.next_step() if overlap or not running else None
+        if notices := scheduler.take_notices():
+            link.send(notices)
         if step:
             if step.admits:  # said first, so that the front end knows who was here if we crash
                 link.send(Report([], load := scheduler.load, _admitted(step)))

@@ -11,7 +11,7 @@ from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import choose_kernels
 from ferrule.backends.cpu.lowering import Shared, lower
 from ferrule.backends.ranks.exchange import Exchanger
-from ferrule.core.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Masks
+from ferrule.core.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Image, Masks
 from ferrule.core.noise import noise_key
 from ferrule.core.plan import Plan
 from ferrule.core.program import Program
@@ -86,12 +86,26 @@ class CpuExecutor:
     def guess(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
         return self.machine.guess(top)
 
+    def read_pages(self, pages: list[tuple[int, Image]]) -> None:
+        for page, image in pages:
+            image.kv[:], image.states[:] = self._image(page)
+
+    def write_pages(self, pages: list[tuple[int, Image]]) -> None:
+        for page, image in pages:
+            own = self._image(page)
+            own.kv[:], own.states[:] = image
+
     def read_states(self, pages: list[int]) -> NDArray[np.uint16]:
         width = self.plan.state_width
         return self.shared.states.reshape(self.plan.pages, -1, width)[pages].reshape(-1, width)
 
     def close(self) -> None:
         del self.machine, self.shared
+
+    def _image(self, page: int) -> Image:
+        kv, states = self.plan.kv, self.shared.states.reshape(self.plan.pages, -1)[page]
+        heads = self.machine.pool()[page, : kv.page_bytes].reshape(kv.layers, kv.heads, -1)
+        return Image(heads, states.view(np.uint8))
 
 
 def _results(native: list[Any]) -> list[Result]:

@@ -15,7 +15,7 @@ from ferrule.backends.model import Model
 from ferrule.backends.ranks import meeting
 from ferrule.backends.ranks.followers import HANG_UP
 from ferrule.backends.ranks.member import Member, by_memory, by_network
-from ferrule.backends.ranks.messages import Hello, Join, Loading
+from ferrule.backends.ranks.messages import Hello, Join, Loading, Read
 from ferrule.core import logs
 from ferrule.core.channel import Channel
 from ferrule.core.errors import StartError
@@ -65,8 +65,8 @@ def _serve(member: Member, leader: Channel) -> None:
     member.runners[0].enter_thread()
     speaks = member.exchanger.rank == member.exchanger.group.start
     while True:
-        answer = member.obey(leader.receive())
-        if answer and speaks:
+        answer = member.obey(order := leader.receive())
+        if answer and (speaks or isinstance(order, Read)):
             leader.send(answer())
 
 

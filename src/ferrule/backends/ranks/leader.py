@@ -16,6 +16,7 @@ from ferrule.backends.ranks.member import Member, by_memory, by_network, shares_
 from ferrule.backends.ranks.messages import Go, Hello, Join, ToLeader
 from ferrule.backends.ranks.team import Team
 from ferrule.core.executor import Runner
+from ferrule.core.listening import listen
 from ferrule.core.mesh import meeting_address
 from ferrule.core.system import anonymous_file
 
@@ -78,7 +79,7 @@ def _gather(
 
             listener = start_ranks(model, far)
         else:
-            listener = meeting.listen(meeting_address(settings))
+            listener = listen(*meeting_address(settings), "--dist-init-addr", "--dist-init-addr")
             logger.info(
                 "Awaiting %d ranks of other hosts on %s.", len(far), settings.dist_init_addr
             )

@@ -1,7 +1,6 @@
 """How ranks on other hosts find rank 0, and what they must have in common with it to be let in."""
 
 import logging
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -38,18 +37,6 @@ def identity(model: Model) -> dict[str, str]:
     flags = (f for f in FLAGS.values() if f.fate == "used" and f.form not in ("path", "secret"))
     common = (f.name for f in flags if f.topic not in OWN_TOPICS and f.name not in OWN_FLAGS)
     return {dashed(name): str(getattr(model.settings, name)) for name in common} | model.identity()
-
-
-def listen(address: tuple[str, int]) -> socket.socket:
-    try:
-        family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(place, family=family, backlog=1024)
-    except (OSError, UnicodeError) as error:
-        reason = os.strerror(code) if (code := getattr(error, "errno", 0)) > 0 else "no such host"
-        raise StartError(
-            f"Cannot await the other ranks on {address[0]}:{address[1]} ({reason.lower()}); "
-            "--dist-init-addr must be an address of host 0, with a free port."
-        ) from None
 
 
 def admit(

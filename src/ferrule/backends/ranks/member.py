@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from ferrule.backends.model import Model
 from ferrule.backends.ranks.exchange import Exchanger
-from ferrule.backends.ranks.messages import Answer, Follow, Forward, Order, Sample
+from ferrule.backends.ranks.messages import Answer, Follow, Forward, Order, Read, Sample, Write
 from ferrule.backends.ranks.transport import Arrays
-from ferrule.core.executor import Masks
+from ferrule.core.executor import Image, Masks
 from ferrule.core.plan import Plan
+from ferrule.planning.placement import share_heads
 
 
 def shares_memory(model: Model) -> bool:
@@ -42,6 +43,9 @@ class Member:
     ) -> None:
         self.exchanger = exchanger
         self.runners = model.start(plan, heartbeat, exchanger)
+        first, size = model.programs[0].attentions[0], plan.mesh.group_size
+        shares = (share_heads(first.q.heads, first.k.heads, size, rank)[1] for rank in range(size))
+        self.kv_heads = [slice(own.start, own.stop) for own in shares]  # of each rank in a group
 
     def obey(self, order: Order) -> Callable[[], Answer] | None:
         """Call the result to wait for the answer."""
@@ -56,11 +60,31 @@ class Member:
         if isinstance(order, Sample):
             outcome = runner.sample(_masks(order.masks))
             return lambda: Answer((done := outcome()).results, done.seconds)
-        if isinstance(order, Follow):
+        if isinstance(order, Write):
+            runner.write_pages(
+                [(page, image_of(runner.plan, *data)) for page, *data in order.images]
+            )
+            return None
+        if isinstance(order, Read):
+            sizes = (
+                runner.plan.kv.page_bytes,
+                2 * runner.plan.state_width * runner.plan.kv.page_size,
+            )
+            images = [image_of(runner.plan, *map(bytearray, sizes)) for _ in order.pages]
+            runner.read_pages(list(zip(order.pages, images, strict=True)))
+            answer = Answer(images=[(kv.tobytes(), states.tobytes()) for kv, states in images])
+        elif isinstance(order, Follow):
             answer = Answer(runner.follow(order.nodes, _masks(order.masks)))
         else:
             answer = Answer([], 0, *runner.guess(order.top))
         return lambda: answer
+
+
+def image_of(plan: Plan, kv: bytes | bytearray, states: bytes | bytearray) -> Image:
+    """Of as many KV heads as there are bytes for."""
+    head_bytes = plan.kv.page_bytes // (plan.kv.layers * plan.kv.heads)
+    heads = np.frombuffer(kv, np.uint8).reshape(plan.kv.layers, -1, head_bytes)
+    return Image(heads, np.frombuffer(states, np.uint8))
 
 
 def _masks(masks: dict[int, bytes]) -> Masks:

@@ -61,6 +61,18 @@ class Guess(Struct, tag=True, array_like=True):
     top: int
 
 
+class Read(Struct, tag=True, array_like=True):
+    """Every rank of the group answers this, with its own KV heads."""
+
+    model: int
+    pages: list[int]
+
+
+class Write(Struct, tag=True, array_like=True):
+    model: int
+    images: list[tuple[int, bytearray, bytearray]]  # a page, the rank's KV heads, the kept states
+
+
 class Answer(Struct, tag=True, array_like=True):
     """A group's ranks all draw the same tokens. The first of them says which."""
 
@@ -68,8 +80,9 @@ class Answer(Struct, tag=True, array_like=True):
     seconds: float = 0.0
     columns: list[list[int]] = []
     logprobs: list[list[float]] = []
+    images: list[tuple[bytes, bytes]] = []
 
 
-Order = Forward | Sample | Follow | Guess
+Order = Forward | Sample | Follow | Guess | Read | Write
 ToFollower = Join | Go | Failed | Order
 ToLeader = Hello | Loading | Failed | Answer

@@ -10,9 +10,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from ferrule.backends.model import Model
-from ferrule.backends.ranks import meeting
 from ferrule.backends.ranks.messages import Join
 from ferrule.core.errors import StartError
+from ferrule.core.listening import listen
 
 
 def start_ranks(model: Model, ranks: range) -> socket.socket:
@@ -34,7 +34,7 @@ def start_ranks(model: Model, ranks: range) -> socket.socket:
     host = ray.util.get_node_ip_address()
     # The first bundle stays empty. It stands for this rank, so that Ray leaves it its device.
     group = ray.util.placement_group([need | {f"node:{host}": 0.001}] + [need] * len(ranks), "PACK")
-    listener = meeting.listen((host, 0))
+    listener = listen(host, 0, "Ray's address", "--node-ip-address")
     model.settings = replace(model.settings, dist_key=secrets.token_hex(), cpu_threads=threads)
     task: Any = ray.remote(num_cpus=need["CPU"], num_gpus=need["GPU"], max_retries=0, max_calls=1)
     for rank in ranks:

@@ -1,7 +1,7 @@
 """A runner made of all the ranks. It gives each group its part of a step, and joins the answers."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import TypeVar
 
@@ -10,9 +10,18 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ferrule.backends.ranks.followers import Followers
-from ferrule.backends.ranks.member import Member
-from ferrule.backends.ranks.messages import Answer, Follow, Forward, Guess, Order, Sample
-from ferrule.core.executor import UNCONSTRAINED, Constraints, Masks
+from ferrule.backends.ranks.member import Member, image_of
+from ferrule.backends.ranks.messages import (
+    Answer,
+    Follow,
+    Forward,
+    Guess,
+    Order,
+    Read,
+    Sample,
+    Write,
+)
+from ferrule.core.executor import UNCONSTRAINED, Constraints, Image, Masks
 from ferrule.core.plan import Plan
 from ferrule.core.step import Outcome, Result, Step
 
@@ -89,6 +98,32 @@ class Team:
     def idle(self) -> None:
         self.forward(Step([], []))
 
+    def read_pages(self, pages: list[tuple[int, Image]]) -> None:
+        heads, size = self._member.kv_heads, self.plan.mesh.group_size
+        # Where ranks hold the same KV heads, the first of them serves.
+        shares = [
+            (r, own) for r, own in self._by_rank(pages) if heads.index(heads[r % size]) == r % size
+        ]
+        for rank, own in shares:
+            if rank:
+                self._followers.send([rank], Read(self._model, [page for page, _ in own]))
+        for rank, own in shares:
+            if not rank:
+                self._own.read_pages(own)
+                continue
+            for (_, image), data in zip(own, self._followers.receive(rank).images, strict=True):
+                image.kv[:], image.states[:] = image_of(self.plan, *data)
+
+    def write_pages(self, pages: list[tuple[int, Image]]) -> None:
+        for rank, own in self._by_rank(pages):
+            if not rank:
+                self._own.write_pages(own)
+                continue
+            images = [
+                (page, bytearray(kv.data), bytearray(states.data)) for page, (kv, states) in own
+            ]
+            self._followers.send([rank], Write(self._model, images))
+
     def read_states(self, pages: list[int]) -> NDArray[np.uint16]:
         return self._own.read_states(pages)
 
@@ -97,6 +132,16 @@ class Team:
         if self._model == 0:
             self._followers.close()
             self._member.exchanger.transport.close()
+
+    def _by_rank(
+        self, pages: list[tuple[int, Image]]
+    ) -> Iterator[tuple[int, list[tuple[int, Image]]]]:
+        """Each rank's heads of its group's pages, under the numbers that they have there."""
+        count = self.plan.pages
+        for group in {page // count for page, _ in pages}:
+            own = [(page % count, image) for page, image in pages if page // count == group]
+            for rank, heads in enumerate(self._member.kv_heads, group * self.plan.mesh.group_size):
+                yield rank, [(page, Image(kv[:, heads], states)) for page, (kv, states) in own]
 
     def _share(self, by_run: Mapping[int, T]) -> dict[int, dict[int, T]]:
         """For each group that has runs: the entries of those, by their index there."""

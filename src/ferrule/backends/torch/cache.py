@@ -60,6 +60,11 @@ class Cache:
             values = keys[..., : self._value_dim]
         return Layer(keys, values, *self._shared)
 
+    def by_head(self, page: int) -> list[Tensor]:
+        """A page's keys, and any values, as bytes: [layer, KV head, byte]."""
+        pools = (pool[page] for pool in (self._keys, self._values) if pool.numel())
+        return [pool.flatten(2).view(torch.uint8) for pool in pools]
+
     def copy(self, slots: Tensor) -> None:
         """Copies the KV of the slots `slots[0]` to `slots[1]`, in every layer."""
         pages, places = slots // self._kv.page_size, slots % self._kv.page_size

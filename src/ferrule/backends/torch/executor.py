@@ -1,6 +1,6 @@
 """Runs steps on a torch device. A step's calls are the same, whether eager or in a graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -32,7 +32,7 @@ from ferrule.backends.torch.lowering import Lowering, Stacks, check_ops
 from ferrule.backends.torch.seats import Layout, Seats, step_rows
 from ferrule.backends.torch.toolkit import choose_toolkit
 from ferrule.core.errors import StartError
-from ferrule.core.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Masks
+from ferrule.core.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Image, Masks
 from ferrule.core.plan import KV_ELEMENT_BYTES, Plan
 from ferrule.core.program import Program
 from ferrule.core.request import Logprobs
@@ -188,6 +188,14 @@ class TorchExecutor:
         logprobs = logprobs.where((peaks - lowest).isfinite(), FLOOR_LOGPROB)
         return columns.tolist(), logprobs.tolist()
 
+    def read_pages(self, pages: list[tuple[int, Image]]) -> None:
+        for own, host in self._pieces(pages):
+            host.copy_(own)
+
+    def write_pages(self, pages: list[tuple[int, Image]]) -> None:
+        for own, host in self._pieces(pages):
+            own.copy_(host)
+
     def read_states(self, pages: list[int]) -> NDArray[np.uint16]:
         if not all(0 <= page < self.plan.pages for page in pages):
             raise ValueError("a page is outside the pool")
@@ -203,6 +211,19 @@ class TorchExecutor:
 
     def idle(self) -> None:
         self._run(self._blank(ONE_ROW, [ONE_SPAN]))
+
+    def _pieces(self, pages: list[tuple[int, Image]]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each part of each page: on the device, and in its image."""
+        size = self.plan.kv.page_size
+        for page, image in pages:
+            if not 0 <= page < self.plan.pages:
+                raise ValueError("a page is outside the pool")
+            parts = self.cache.by_head(page)
+            widths = [part.shape[2] for part in parts]
+            yield from zip(parts, torch.from_numpy(image.kv).split(widths, 2), strict=True)
+            if self.plan.state_width:
+                states = self._states[page * size : (page + 1) * size]
+                yield states.view(-1).view(torch.uint8), torch.from_numpy(image.states)
 
     def _send(self, layout: Layout) -> None:
         """The batch and the changes to the seats go up together."""

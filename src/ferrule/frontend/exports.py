@@ -1,0 +1,226 @@
+"""A prefill server's side of a transfer: it computes the prompt that a decode server asks for.
+
+That call brings the prompt, so this side never holds pages for a peer that has no room yet. The
+router's own request for the same room computes nothing. It only stays open while the room's
+transfers run, which is how the router sees this server's load.
+"""
+
+import asyncio
+import logging
+import socket
+import uuid
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from ferrule.core.channel import disagreement
+from ferrule.core.errors import FerruleError, StartError
+from ferrule.core.listening import listen
+from ferrule.core.messages import Finish, Submit, Update
+from ferrule.core.request import Logprobs, Request
+from ferrule.frontend.jobs import Delta, Job
+from ferrule.transfer import wire as frames
+from ferrule.transfer.carriers import CARRIERS
+from ferrule.transfer.hosts import is_loopback
+from ferrule.transfer.staging import Staging
+from ferrule.transfer.wire import SILENCE_S, Declined, End, Pull, Scores, Waiting, Wire
+
+if TYPE_CHECKING:
+    from ferrule.frontend.dispatch import Dispatcher
+    from ferrule.frontend.sequence import Sequence
+    from ferrule.frontend.service import Service
+
+log = logging.getLogger("ferrule")
+
+KEEP_ALIVE_S = 0.5
+GRACE_S = 1.0  # the router's request waits so long for a room's first transfer
+REMEMBERED_ROOMS = 2**14
+
+
+class Export:
+    """The pages of one sequence, from the worker's berths to whoever sends them."""
+
+    def __init__(self, first_page: int) -> None:
+        self.next_page = first_page
+        self.ready: deque[tuple[Staging, list[int], int]] = deque()  # with the first page's number
+        self.changed = asyncio.Event()
+
+    def amend(self, submit: Submit) -> None:
+        submit.exports_from = self.next_page
+
+    def hear(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None:
+        for start in range(0, len(update.berths), frames.BATCH_PAGES):
+            assert dispatcher.staging
+            berths = update.berths[start : start + frames.BATCH_PAGES]
+            self.ready.append((dispatcher.staging, berths, self.next_page))
+            self.next_page += len(berths)
+            self.changed.set()
+
+    def stop(self) -> None:
+        self.changed.set()
+
+
+class Exporter:
+    def __init__(self, service: "Service") -> None:
+        """Takes the port at once. Raises StartError."""
+        self._service, self._stats = service, service.stats.transfers
+        self._settings = settings = service.settings
+        self._carrier = CARRIERS[settings.disaggregation_transfer_backend]()
+        if not (settings.disaggregation_key or is_loopback(settings.host)):
+            raise StartError(
+                f"With --host {settings.host}, other machines could reach the transfer port; "
+                "give both sides a --disaggregation-key."
+            )
+        port = settings.disaggregation_bootstrap_port
+        self._listener = listen(settings.host, port, "--host", "--disaggregation-bootstrap-port")
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._jobs: dict[str, int] = {}  # each transfer's room, by its job's id
+        self._running: Counter[int] = Counter()
+        self._seen: OrderedDict[int, None] = OrderedDict()
+        self._watchers: dict[int, set[asyncio.Event]] = {}
+        self._held: dict[int, str] = {}  # the id of the router's request, by room
+
+    def start(self) -> None:
+        self._spawn(asyncio.create_task(self._accept()))
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if not self._tasks:
+            self._listener.close()
+
+    def jobs_of(self, request_id: str) -> list[str]:
+        """The transfers in the rooms of one of the router's requests."""
+        return [name for name, room in self._jobs.items() if self._held.get(room) == request_id]
+
+    async def attend(self, job: Job) -> Delta:
+        """Stands for a job of the router's: it ends when its room's transfers have."""
+        assert job.bootstrap
+        room, changed = job.bootstrap.room, asyncio.Event()
+        self._watchers.setdefault(room, set()).add(changed)
+        self._held[room] = job.request_id
+        try:
+            if room not in self._seen:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), GRACE_S)
+            while self._running[room]:
+                changed.clear()
+                await changed.wait()
+        finally:
+            self._watchers[room].remove(changed)
+            if not self._watchers[room]:
+                del self._watchers[room], self._held[room]
+        return Delta(0, prompt_tokens=len(job.request.prompt), finish=Finish("length"))
+
+    def _spawn(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _accept(self) -> None:
+        self._listener.setblocking(False)
+        with self._listener:
+            while True:
+                try:
+                    connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                except OSError:  # such as for want of descriptors
+                    await asyncio.sleep(KEEP_ALIVE_S)
+                else:
+                    self._spawn(asyncio.create_task(self._serve(connection)))
+
+    async def _serve(self, connection: socket.socket) -> None:
+        with connection:
+            try:
+                wire = Wire(connection)
+                async with asyncio.timeout(SILENCE_S):
+                    await wire.authenticate(self._settings.disaggregation_key, listening=True)
+                async with asyncio.timeout(self._settings.disaggregation_timeout):
+                    most_bytes = frames.MOST_BYTES + 5 * self._service.plan.context_length
+                    pull = await wire.receive(Pull, most_bytes)
+                    with self._in_room(pull.room) as name:
+                        await wire.send(await self._answer(wire, pull, name))
+            except OSError as error:
+                self._stats.failures += 1
+                log.debug("A decode server is gone: %a.", frames.explain(error))
+
+    @contextmanager
+    def _in_room(self, room: int) -> Iterator[str]:
+        def count(change: int) -> None:
+            self._running[room] += change
+            self._stats.active += change
+            if not self._running[room]:
+                del self._running[room]
+            for watcher in self._watchers.get(room, ()):
+                watcher.set()
+
+        self._seen[room] = None
+        if len(self._seen) > REMEMBERED_ROOMS:
+            self._seen.popitem(last=False)
+        self._jobs[name := f"transfer-{uuid.uuid4().hex}"] = room
+        count(1)
+        try:
+            yield name
+        finally:
+            del self._jobs[name]
+            count(-1)
+
+    def _fault(self, pull: Pull) -> str:
+        plan, carrier = self._service.plan, self._settings.disaggregation_transfer_backend
+        assert plan.transfers
+        flag = "--disaggregation-transfer-backend"  # The words are for the peer's log.
+        theirs, ours = (
+            pull.identity | {flag: pull.carrier},
+            plan.transfers.identity | {flag: carrier},
+        )
+        if differences := disagreement(theirs | dict.fromkeys(ours.keys() - theirs, ""), ours):
+            return differences
+        if len(pull.prompt) > plan.context_length:
+            return f"its --context-length is {plan.context_length}"
+        in_range = (
+            max((*pull.prompt, *pull.named)) < plan.vocab.config_size
+            and pull.first_page < plan.kv.pages_for(len(pull.prompt))
+            and (pull.score_from or 0) <= len(pull.prompt)
+        )
+        return "" if in_range else "a token, a page or a position is out of range"
+
+    async def _answer(self, wire: Wire, pull: Pull, name: str) -> End | Declined:
+        if fault := self._fault(pull):
+            self._stats.failures += 1
+            return Declined(fault)
+        logprobs = Logprobs(pull.top, pull.named, pull.score_from) if pull.score_from else None
+        request = Request(
+            pull.prompt, 0, logprobs=logprobs, priority=pull.priority, cache_salt=pull.cache_salt
+        )
+        export, began_s = Export(pull.first_page), monotonic()
+        try:
+            with self._service.submit([Job(name, request)], export) as stream:
+                while export.ready or stream.running:
+                    await self._send_next(wire, export)
+                (delta,) = await stream.collect()
+        except FerruleError as error:
+            return Declined(str(error))
+        finally:
+            for staging, berths, _ in export.ready:
+                staging.sent(berths)
+        assert delta.finish
+        if delta.finish.kind != "length":
+            aborted = delta.finish.kind == "abort" and self._service.healthy
+            return Declined(delta.finish.message or "", aborted)
+        for first in range(0, len(delta.prompt_scores), frames.BATCH_SCORES):
+            await wire.send(Scores(delta.prompt_scores[first : first + frames.BATCH_SCORES]))
+        self._stats.done(monotonic() - began_s)
+        return End()
+
+    async def _send_next(self, wire: Wire, export: Export) -> None:
+        if export.ready:
+            staging, berths, first = export.ready[0]
+            await self._carrier.send(wire, staging, berths, first)
+            self._stats.bytes += len(berths) * staging.page_bytes
+            staging.sent(export.ready.popleft()[1])
+            return
+        export.changed.clear()
+        try:
+            await asyncio.wait_for(export.changed.wait(), KEEP_ALIVE_S)
+        except TimeoutError:
+            await wire.send(Waiting())

@@ -1,0 +1,159 @@
+"""A decode server's side of a transfer: once a sequence has its pages, it fetches their KV.
+
+Whatever goes wrong, the sequence starts again without a transfer, and finds in the cache the pages
+that did arrive.
+"""
+
+import asyncio
+import logging
+import socket
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from ferrule.core.channel import Refused
+from ferrule.core.messages import Arrived, Finish, Submit, Update
+from ferrule.core.request import Logprobs
+from ferrule.core.settings import Settings
+from ferrule.frontend.jobs import Bootstrap, TransferStats
+from ferrule.transfer.carriers import CARRIERS, checksums
+from ferrule.transfer.staging import Staging
+from ferrule.transfer.wire import (
+    SILENCE_S,
+    Declined,
+    End,
+    Pages,
+    Pull,
+    Reply,
+    Scores,
+    Wire,
+    explain,
+)
+
+if TYPE_CHECKING:
+    from ferrule.frontend.dispatch import Dispatcher
+    from ferrule.frontend.sequence import Sequence
+
+log = logging.getLogger("ferrule")
+
+ABORTED = Finish("abort", message="The request was aborted on the prefill server.")
+
+
+class Importer:
+    def __init__(self, settings: Settings, stats: TransferStats) -> None:
+        self.settings, self.stats = settings, stats
+        self.carrier = CARRIERS[settings.disaggregation_transfer_backend]()
+        self._complaint = ""
+
+    def complain(self, source: Bootstrap, reason: str) -> None:
+        self.stats.fallbacks += 1
+        complaint = f"No KV from {source.host!r:.80}, port {source.port}: {reason!a:.600}."
+        if complaint != self._complaint:
+            log.warning("%s Computing the prompt here.", complaint)
+        self._complaint = complaint
+
+
+class Import:
+    def __init__(self, importer: Importer, source: Bootstrap) -> None:
+        self._importer, self._source = importer, source
+        self._task: asyncio.Task[None] | None = None
+
+    def amend(self, submit: Submit) -> None:
+        submit.imports = not submit.output
+
+    def hear(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None:
+        if update.wants is not None:
+            self._task = asyncio.create_task(self._run(update, sequence, dispatcher))
+
+    def stop(self) -> None:
+        if task := self._task:
+            task.cancel()
+
+    async def _run(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None:
+        importer, began_s = self._importer, monotonic()
+        importer.stats.active += 1
+        try:
+            async with asyncio.timeout(importer.settings.disaggregation_timeout):
+                with await self._connect() as connection:
+                    declined = await self._fetch(connection, update, sequence, dispatcher)
+        except OSError as error:
+            declined = Declined(explain(error))
+        except Exception as error:  # A bug here must not leave the sequence waiting.
+            log.exception("A transfer failed.")
+            declined = Declined(repr(error))
+        finally:
+            importer.stats.active -= 1
+        self._task = None
+        if not declined:
+            importer.stats.done(monotonic() - began_s)
+        elif declined.aborted:
+            dispatcher.end([sequence], ABORTED)
+        else:
+            importer.complain(self._source, declined.reason)
+            sequence.transfer = None
+            dispatcher.restart(sequence)
+
+    async def _connect(self) -> socket.socket:
+        loop, failure = asyncio.get_running_loop(), OSError("its name has no address")
+        host, port = self._source.host.strip("[]"), self._source.port
+        for family, *_, address in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+            connection = socket.socket(family)
+            connection.setblocking(False)
+            try:
+                await asyncio.wait_for(loop.sock_connect(connection, address), SILENCE_S)
+            except BaseException as error:
+                connection.close()
+                if not isinstance(error, OSError):
+                    raise
+                failure = error
+            else:
+                return connection
+        raise failure
+
+    async def _fetch(
+        self, connection: socket.socket, update: Update, sequence: "Sequence", home: "Dispatcher"
+    ) -> Declined | None:
+        settings, plan, staging = self._importer.settings, home.plan, home.staging
+        assert plan.transfers
+        assert staging
+        request, page = sequence.job.request, update.wants or 0
+        wanted, length = request.logprobs or Logprobs(), len(request.prompt)
+        wire = Wire(connection)
+        await wire.authenticate(settings.disaggregation_key, listening=False)
+        peer = plan.transfers.identity, settings.disaggregation_transfer_backend, self._source.room
+        pull = Pull(*peer, request.prompt, page, request.cache_salt, request.priority)
+        pull.score_from, pull.top, pull.named = wanted.prompt_start, wanted.top, wanted.token_ids
+        await wire.send(pull)
+        pages, owed, scores = (
+            plan.kv.pages_for(length),
+            length - (wanted.prompt_start or length),
+            [],
+        )
+        while not isinstance(reply := await wire.receive(Reply), End | Declined):
+            if isinstance(reply, Scores):
+                scores += reply.scores
+            elif isinstance(reply, Pages):
+                if reply.first != page or (page := page + len(reply.checksums)) > pages:
+                    raise Refused("its pages are out of order")
+                staging.send([Arrived(update.sequence_id, await self._land(wire, staging, reply))])
+            if len(scores) > owed:
+                raise Refused("it sent too many logprobs")
+        if isinstance(reply, Declined):
+            return reply
+        if (page, len(scores)) != (pages, owed):
+            raise Refused("it ended early")
+        sequence.add(Update(update.sequence_id, prompt_scores=scores))
+        staging.send([Arrived(update.sequence_id, [], complete=True)])
+        return None
+
+    async def _land(self, wire: Wire, staging: Staging, pages: Pages) -> list[int]:
+        berths = await staging.take(len(pages.checksums))
+        try:
+            async with asyncio.timeout(SILENCE_S * len(berths)):
+                await self._importer.carrier.fetch(wire, staging, berths, pages)
+            if checksums(staging, berths) != pages.checksums:
+                raise Refused("a page was damaged")
+        except BaseException:
+            staging.give(berths)
+            raise
+        self._importer.stats.bytes += len(berths) * staging.page_bytes
+        return berths

@@ -1,0 +1,1 @@
+"""KV between servers: the frames, and what carries the pages."""

@@ -1,0 +1,58 @@
+"""The other server of each transfer, as slow and as unreliable as a seed makes it."""
+
+from itertools import accumulate
+
+from ferrule.core.messages import Arrived, Sent
+from tests.simulation.executor import POISON, next_kv, root
+
+
+class Peer:
+    def __init__(self, rig):
+        self.rig, self.size = rig, rig.plan.kv.page_size
+        self.free = list(range(rig.plan.transfers.berths)) if rig.plan.transfers else []
+        self.importing = {}  # each sequence's next page
+        self.exporting = {}
+        self.unsent = []
+
+    @property
+    def busy(self):
+        return bool(self.importing or self.unsent)
+
+    def pages(self, sequence_id):
+        request = self.rig.clients[sequence_id].request
+        kv = list(accumulate(request.prompt, next_kv, initial=root(request)))[1:]
+        return [kv[first : first + self.size] for first in range(0, len(kv), self.size)]
+
+    def hear(self, report):
+        self.free += report.freed
+        for update in report.updates:
+            if update.wants is not None:
+                self.importing[update.sequence_id] = update.wants
+                self.rig.seen["import after a cache hit"] += update.wants > 0
+            for berth in update.berths:
+                expected = self.pages(update.sequence_id)[self.exporting[update.sequence_id]]
+                assert self.rig.executor.berths[berth][: len(expected)] == expected, "wrong export"
+                self.exporting[update.sequence_id] += 1
+            self.unsent += update.berths
+            if update.berths and self.rig.in_flight(update.sequence_id):
+                self.rig.seen["export amid a prefill"] += 1
+            if update.berths and update.finish:
+                assert self.exporting[update.sequence_id] == len(self.pages(update.sequence_id))
+
+    def act(self, rng):
+        handle = self.rig.scheduler.handle
+        if self.unsent and rng.random() < 0.6:
+            handle(Sent(self.unsent))
+            self.unsent = []
+        for sequence_id, page in list(self.importing.items()):
+            pages = self.pages(sequence_id)[page:]
+            berths = [self.free.pop() for _ in pages[: min(rng.randint(0, 3), len(self.free))]]
+            for berth, kv in zip(berths, pages, strict=False):
+                self.rig.executor.berths[berth] = kv + [POISON] * (self.size - len(kv))
+            handle(Arrived(sequence_id, berths, complete=not pages))
+            self.importing[sequence_id] += len(berths)
+            self.rig.seen["pages after an abort"] += (
+                bool(berths) and sequence_id not in self.rig.live
+            )
+            if not pages or sequence_id not in self.rig.live:
+                del self.importing[sequence_id]
