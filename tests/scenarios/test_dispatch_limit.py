@@ -1,13 +1,12 @@
 """Under 2,028 clients, a rank's batch passed the size of DeepEP's low-latency buffer."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.crowd import crowd, outputs, seeded
+from tests.support.crowd import all_at_once, crowd, outputs, seeded
 from tests.support.fleet import decode_server, prefill_server, router
-from tests.support.server import Server, wait_until
+from tests.support.server import Server
 
 VARIABLES = {"SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "128"}
 DECODE = """
@@ -28,16 +27,8 @@ def test_a_decode_fleet_answers_every_client_within_the_limit(deepseek, clients,
         prefill_server(deepseek, "--tp-size", ranks, "--attn-dp-size", ranks, *EXPERTS) as prefill,
         decode_server(deepseek, *layout, env=os.environ | VARIABLES) as decode,
         router([prefill, decode]) as port,
-        ThreadPoolExecutor() as pool,
     ):
-        worker = decode.worker
-        worker.suspend()  # until all have come, as they would to a slower model
-        replies = pool.submit(crowd, port, bodies)
-        wait_until(
-            lambda: sum(r["num_reqs"] for r in decode.http.get("/get_load").json()) == clients
-        )
-        worker.resume()
-        replies = replies.result()
+        replies = all_at_once(decode, port, bodies)
 
         assert decode.metric("prefilled_tokens_total") == 0
         assert decode.metric("dispatch_peak_tokens") == 128

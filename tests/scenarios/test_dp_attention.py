@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.support.crowd import crowd, outputs, seeded
+from tests.support.crowd import all_at_once, outputs, seeded
 from tests.support.server import Server
 
 VARIABLES = {"SGLANG_CUTLASS_MOE": "True", "SGL_ENABLE_JIT_DEEPGEMM": "False"}
@@ -36,13 +36,13 @@ def test_all_are_answered_while_ranks_prefill_decode_and_idle(deepseek, count, w
     with Server(
         None, *COMMAND.format(model=deepseek).split(), env=os.environ | VARIABLES
     ) as server:
-        replies = crowd(server.port, bodies)
+        replies = all_at_once(server, server.port, bodies)
         alone = [server.post("/generate", **body) for body in bodies[:: count // 4]]
         server.wait_until_idle()
 
         assert outputs(replies)[:: count // 4] == outputs(alone)
         assert [len(output) for output in outputs(replies)] == [4 + n % 9 for n in range(count)]
         assert server.metric("num_worker_restarts_total") == 0
-        # In one step, more rows than the 1,024 that decoding alone could ever make.
+        # More rows in one step than the outage had, against buffers of 1,024.
         assert server.metric("gathered_peak_tokens") > 2603
         assert server.metric("uneven_passes_total") > 0

@@ -63,7 +63,7 @@ def test_an_aborted_sequence_keeps_its_pages_until_its_step_ends():
     rig.turn()
 
     rig.abort(sequence_id)
-    assert (rig.scheduler.load, rig.scheduler.idle) == (Load(used_pages=2), False)
+    assert (rig.scheduler.load, rig.scheduler.idle) == (Load(used_pages=2, prefilled=7), False)
     rig.turn()
     assert (rig.scheduler.load, rig.scheduler.idle) == (Load(), True)
 

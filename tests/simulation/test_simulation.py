@@ -1,6 +1,7 @@
 """The scheduler survives random traffic, and the simulator notices when it does not."""
 
 from collections import Counter
+from statistics import median
 
 import pytest
 
@@ -74,7 +75,8 @@ def test_no_step_passes_the_dispatch_limit_with_drafts_replays_and_prompts_press
 
     seen = sum((simulate(seed, capped_rig) for seed in range(100)), Counter())
 
-    assert {rig.executor.most_dispatched - rig.plan.mesh.dispatch_rows for rig in rigs} <= {0}
+    room = [rig.plan.mesh.dispatch_rows - rig.executor.most_dispatched for rig in rigs]
+    assert min(room) == 0 == median(room)
     assert min(seen["replay"], seen["accepted guesses"]) > 20
 
 

@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from ferrule.core.system import raise_open_file_limit
+from tests.support.server import wait_until
 
 
 def crowd(port, bodies, host="127.0.0.1"):
@@ -24,6 +27,20 @@ def crowd(port, bodies, host="127.0.0.1"):
 
     raise_open_file_limit()
     return asyncio.run(everyone())
+
+
+def all_at_once(server, port, bodies):
+    """As `crowd`, but the server computes nothing until all have come, as a slower model would."""
+    worker = server.worker
+    worker.suspend()
+    with ThreadPoolExecutor() as pool:
+        replies = pool.submit(crowd, port, bodies)
+        try:
+            loads = partial(server.http.get, "/get_load")
+            wait_until(lambda: sum(lane["num_reqs"] for lane in loads().json()) == len(bodies))
+        finally:
+            worker.resume()
+        return replies.result()
 
 
 def seeded(prompt, seed, tokens=8, **fields):

@@ -41,8 +41,8 @@ def router(servers, *flags, workers=None):
     def is_ready():
         assert process.poll() is None, (log.seek(0), log.read())
         with suppress(httpx.TransportError):
-            workers = httpx.get(f"http://127.0.0.1:{port}/workers", trust_env=False).json()
-            return sum(worker["is_healthy"] for worker in workers["workers"]) == (
+            known = httpx.get(f"http://127.0.0.1:{port}/workers", trust_env=False).json()
+            return sum(worker["is_healthy"] for worker in known["workers"]) == (
                 workers or len(servers)
             )
 

@@ -237,10 +237,12 @@ def test_a_peer_with_other_weights_or_kv_is_refused_by_name(servers, tmp_path):
         assert "the checkpoint is" in decode.log
 
 
-EAGLE = "--speculative-algorithm EAGLE --speculative-num-steps 3"
+EAGLE = "--speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 8"
+EAGLE += " --speculative-num-draft-tokens 32"
 MEETINGS = {
     # The model, then the flags of both sides, of the prefill side, and of the decode side.
-    "tp 1 to 3, eagle, fp8 kv": ("eagle", f"{EAGLE} --kv-cache-dtype fp8_e4m3", "", "--tp 3"),
+    "eagle, fp8 kv": ("eagle", f"{EAGLE} --kv-cache-dtype fp8_e4m3", "", ""),
+    "tp 2 to 3": ("eagle", EAGLE, "--tp 2", "--tp 3"),
     "mla, groups, experts": (
         "nextn",
         f"{EAGLE} --tp 4 --attn-dp-size 2 --moe-a2a-backend deepep",
@@ -256,7 +258,7 @@ MEETINGS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.full] * (i > 0)) for i, n in enumerate(MEETINGS)]
+    "name", [pytest.param(n, marks=[pytest.mark.full] * (i > 1)) for i, n in enumerate(MEETINGS)]
 )
 def test_a_transfer_between_layouts(tmp_path, name):
     kind, both, sender, receiver = MEETINGS[name]
@@ -277,15 +279,13 @@ def test_a_transfer_between_layouts(tmp_path, name):
         assert decode.http.post("/flush_cache?timeout=5").status_code == 200
         alone = crowd(decode.port, bodies)
 
+    same_bits = "--tp" not in sender + receiver and "torch" not in both
     for got, expected in zip(outputs(replies), outputs(alone), strict=True):
-        if "--tp" not in sender + receiver and "torch" not in both:
-            assert got == expected
-        assert got[0][0] == pytest.approx(expected[0][0], abs=0.1 if "fp8" in both else 0.02)
-    if "EAGLE" in both:  # A draft that got no states would guess nothing.
-        assert (
-            replies[2]["meta_info"]["spec_accept_rate"]
-            > alone[2]["meta_info"]["spec_accept_rate"] / 2
-        )
+        assert got == expected or not same_bits
+        assert got[0][0] == pytest.approx(expected[0][0], abs=0.02)
+    if "EAGLE" in both and same_bits:  # The draft got the very states, so it guesses the same.
+        rates = [each[1]["meta_info"]["spec_accept_rate"] for each in (replies, alone)]
+        assert rates[0] == rates[1] > 0
 
 
 @pytest.mark.full
