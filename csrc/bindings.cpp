@@ -496,6 +496,11 @@ NB_MODULE(_native, m) {
             return nb::ndarray<nb::numpy, uint8_t>(cache.data, {pages, cache.page_stride});
           },
           nb::rv_policy::reference_internal)
+      .def("discard_scratch",
+           [](PyMachine& self) {
+             const auto lock = self.device->claim();
+             self.machine.discard_scratch();
+           })
       .def("op_seconds", [](PyMachine& self) {
         const auto lock = self.device->claim();
         return self.machine.op_seconds();

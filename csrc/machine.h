@@ -53,6 +53,8 @@ class Machine {
   std::vector<Seats::Result> follow(const std::vector<Acceptance>& nodes);
   const std::vector<Draw>& guess(int top);
 
+  void discard_scratch() const { shared_.discard(), own_.discard(); }
+
   const Limits& limits() const { return limits_; }
   const Cache& cache() const { return context_.cache; }
   int vocab() const { return vocab_; }

@@ -51,6 +51,14 @@ Mapping& Mapping::operator=(Mapping&& other) noexcept {
   return *this;
 }
 
+void Mapping::discard() const {
+#ifdef __linux__
+  if (base_) madvise(base_, reserved_, MADV_DONTNEED);
+#else
+  if (base_) madvise(base_, reserved_, MADV_FREE);
+#endif
+}
+
 Mapping::~Mapping() {
   if (!base_) return;
   ASAN_UNPOISON_MEMORY_REGION(data_ + size_ + kOverread, kWatched);

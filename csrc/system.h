@@ -17,6 +17,9 @@ class Mapping {
   Mapping& operator=(Mapping&& other) noexcept;
   ~Mapping();
 
+  // Gives the memory back, and keeps the addresses. The contents are lost.
+  void discard() const;
+
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import uuid
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,11 @@ from tests.support.checkpoints import write_llama
 
 # Triton reads this when it is first imported, which transformers may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if has_gpu() else "1")
+
+
+@pytest.fixture(autouse=True)
+def _own_memory_pools(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("FERRULE_POOL_DIR", str(tmp_path_factory.getbasetemp() / uuid.uuid4().hex))
 
 
 @pytest.fixture(scope="session", params=["native", "torch"])

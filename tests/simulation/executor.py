@@ -67,6 +67,7 @@ class FakeExecutor:
         self.most_dispatched = 0
         self.seats = {}
         self.berths = {}
+        self.committed = set(range(plan.mesh.groups * plan.pages))
         self.steps = deque()  # in flight
         self.flights = deque()  # for each step, (run, seat, first row, page table) of each run
 

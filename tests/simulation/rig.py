@@ -8,6 +8,7 @@ from ferrule.core.plan import KvLayout, Plan, Vocab
 from ferrule.core.request import Request
 from ferrule.core.settings import Settings
 from ferrule.scheduler.scheduler import Scheduler
+from ferrule.worker.keeper import RETRY_S
 from tests.simulation.executor import VOCAB, FakeExecutor, answer
 from tests.simulation.peer import Peer
 
@@ -43,7 +44,10 @@ class Rig:
     def __init__(self, plan=None, overlap=True, **settings):
         self.plan = plan or make_plan()
         self.overlap = overlap
-        self.scheduler = Scheduler(self.plan, Settings(model_path="", **settings))
+        self.scheduler = Scheduler(
+            self.plan, Settings(model_path="", **settings), bool(self.plan.elastic)
+        )
+        self.tend = lambda: None
         self.executor = FakeExecutor(self.plan)
         self.seconds = lambda step: 0.001
         self.clients = []
@@ -94,10 +98,11 @@ class Rig:
         """One pass of the worker's loop: build a step, then commit the oldest one."""
         self.turns += 1
         was_running = bool(self.executor.flights)
+        lacks_memory = self.tend() == RETRY_S
         step = self.scheduler.next_step()
         if notices := self.scheduler.take_notices():
             self.peer.hear(notices)
-        waits = self.scheduler.idle or self.peer.busy
+        waits = self.scheduler.idle or self.peer.busy or lacks_memory
         assert step or was_running or waits, "the scheduler is stuck"
         if step:
             self._start(step)
@@ -115,7 +120,7 @@ class Rig:
         # Even one row a step gets some prefill to its end within this many turns.
         self._quiet_turns = self._quiet_turns + 1 if self.live else 0
         assert self._quiet_turns <= 2 * self.plan.context_length + 4 + 200 * bool(
-            self.plan.transfers
+            self.plan.transfers or self.plan.elastic
         ), "no progress"
 
     def _start(self, step):
@@ -173,18 +178,19 @@ class Rig:
         assert (got, client.finish) == (expected, finish), "wrong answer"
 
     def _check_pages(self):
-        pinned, pages = self.executor.pinned(), self.plan.pages
+        pinned, granted, pages = self.executor.pinned(), self.executor.committed, self.plan.pages
         for number, group in enumerate(self.scheduler.groups):
-            self._check_pool(group, {page % pages for page in pinned if page // pages == number})
+            own = ({p % pages for p in each if p // pages == number} for each in (pinned, granted))
+            self._check_pool(group, *own)
 
-    def _check_pool(self, scheduler, pinned):
+    def _check_pool(self, scheduler, pinned, granted):
         """Each page is in one place: free, in the tree, or one sequence's own."""
-        pool = scheduler._pool
+        pool = scheduler.pool
         holders = {*scheduler._prefilling.values(), *scheduler._decoding.values()}
         holders.update(scheduler._importing.values())
         holders.update(sequence for flight in scheduler._flights for sequence in flight.sequences)
         nodes = pool.tree.nodes.values()
-        free = [*pool.free.returned, *range(pool.free.untouched, self.plan.pages)]
+        free = [*pool.free.returned, *range(pool.free.untouched, pool.free.size)]
         own, held = [], Counter()
         for sequence in holders:
             shared = {node.page for node in sequence.path}
@@ -193,7 +199,7 @@ class Rig:
             if not shared <= set(sequence.pages):
                 self.seen["a page computed twice"] += 1
         every = sorted([*free, *own, *(node.page for node in nodes)])
-        assert every == list(range(self.plan.pages)), "pages are not conserved"
+        assert every == sorted(granted), "pages are not conserved"
         assert all(node.holders == held.get(node, 0) for node in nodes), "wrong holders"
         idle = {node for node in nodes if not node.holders}
         assert idle == set(pool.tree.idle), "wrong idle nodes"

@@ -138,7 +138,7 @@ def cache_a_faulty_run(commit):
         for sequence, run in zip(flight.sequences, flight.step.runs, strict=True):
             sequence.computed += run.rows
             if not sequence.stopped:
-                scheduler._pool.publish(sequence)
+                scheduler.pool.publish(sequence)
             sequence.computed -= run.rows
         return commit(scheduler, *outcome)
 

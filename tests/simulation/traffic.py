@@ -11,7 +11,7 @@ from tests.simulation.executor import VOCAB, answer
 from tests.simulation.rig import Rig, make_plan
 
 
-def random_rig(rng):
+def random_rig(rng, amend=lambda plan: plan):
     page_size, seats = rng.choice([1, 2, 2, 3, 4, 16]), rng.randint(1, 6)
     context_length = rng.randint(8, 48) + 3 * page_size
     prefill_rows = rng.choice([1, 2, 3, 5, 8, 16, 200])
@@ -29,7 +29,7 @@ def random_rig(rng):
         mesh=Mesh(ranks=4, groups=rng.choice([1, 1, 1, 1, 2, 4])),
     )
     rig = Rig(
-        plan,
+        amend(plan),
         overlap=rng.random() < 0.7,
         schedule_policy=rng.choice(["lpm", "lpm", "fcfs"]),
         schedule_low_priority_values_first=rng.random() < 0.3,

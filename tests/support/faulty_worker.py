@@ -23,7 +23,7 @@ class FaultyExecutor:
     def __init__(self, executor):
         self.executor = executor
         self.plan, self.description = executor.plan, executor.description
-        self.sample = executor.sample
+        self.sample, self.resize = executor.sample, executor.resize
         self.seats = {}
 
     def forward(self, step):

@@ -9,11 +9,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ferrule.core.errors import BadRequest, FerruleError, Overloaded, Unavailable
+from ferrule.core.errors import BadRequest, FerruleError, NoSuchModel, Overloaded, Unavailable
 
 log = logging.getLogger("ferrule")
 
-_STATUS: dict[type[Exception], int] = {BadRequest: 400, Overloaded: 429, Unavailable: 503}
+_STATUS: dict[type[Exception], int] = {
+    BadRequest: 400,
+    NoSuchModel: 404,
+    Overloaded: 429,
+    Unavailable: 503,
+}
 _OPENAI_TYPE = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -67,7 +72,8 @@ def describe(error: Exception) -> tuple[int, str, str | None]:
 
 async def handle_error(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return error_response(*describe(error))
+        code = "model_not_found" if isinstance(error, NoSuchModel) else None
+        return error_response(*describe(error), code)
     path = f"{request.scope['path']!r:.80}"
     message = {
         404: f"There is no route {path}. /openapi.json lists the routes.",

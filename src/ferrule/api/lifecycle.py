@@ -43,9 +43,9 @@ class _Http(uvicorn.Server):
         yield
 
 
-def run(service: Service, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
-    api = Api(service)
-    _route_http_logs(service.settings)
+def run(services: list[Service], listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+    api = Api(services)
+    _route_http_logs(services[0].settings)
     config = uvicorn.Config(
         api.app,
         http=Connection,
@@ -58,24 +58,31 @@ def run(service: Service, listener: socket.socket, tls: ssl.SSLContext | None) -
         timeout_graceful_shutdown=LAST_WRITES_S,
         ssl_context_factory=(lambda *_: tls) if tls else None,
     )
-    uvloop.run(_serve(service, api, _Http(config), listener))
+    uvloop.run(_serve(services, api, _Http(config), listener))
 
 
-async def _serve(service: Service, api: Api, http: _Http, listener: socket.socket) -> None:
+async def _serve(services: list[Service], api: Api, http: _Http, listener: socket.socket) -> None:
     stopping = asyncio.Event()
+
+    def shut_down() -> None:
+        for service in services:
+            service.shutdown()
 
     def stop(at_once: bool) -> None:
         if at_once or stopping.is_set():
-            service.shutdown()
+            shut_down()
         stopping.set()
 
     async def live() -> None:
-        await service.start()
+        await asyncio.gather(*(service.start() for service in services))
         api.started.set()
         gc.freeze()  # what is loaded by now stays, so no collection need look at it again
-        log.info("The model runs on: %s.", service.backend)
-        _announce(service.settings, listener.getsockname()[1])
-        raise StartError(await service.failure())
+        for service in services:
+            name = repr(service.settings.served_model_name) if len(services) > 1 else "The model"
+            log.info("%s runs on: %s.", name, service.backend)
+        _announce(services[0].settings, listener.getsockname()[1])
+        # One model that cannot be restarted leaves the others serving.
+        raise StartError((await asyncio.gather(*(service.failure() for service in services)))[0])
 
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, lambda: stop(not api.started.is_set()))
@@ -86,8 +93,8 @@ async def _serve(service: Service, api: Api, http: _Http, listener: socket.socke
     living.cancel()
     if stopping.is_set():
         log.info("Shutting down once the running requests end. Signal again to abort them.")
-        await service.drain()
-    service.shutdown()
+        await asyncio.gather(*(service.drain() for service in services))
+    shut_down()
     api.started.set()
     http.closing.set()
     await serving

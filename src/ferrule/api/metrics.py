@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
+from types import SimpleNamespace
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -43,9 +44,6 @@ class Metrics:
         self._counts = {latency: [0] * (len(_BUCKETS_S) + 1) for latency in _HISTOGRAMS}
         self._sums_s = dict.fromkeys(_HISTOGRAMS, 0.0)
         service.observe = self._observe
-
-    def render(self) -> bytes:
-        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
         plan, load, stats = self._service.plan, self._service.load, self._service.stats
@@ -123,6 +121,15 @@ class Metrics:
     def _observe(self, latency: Latency, seconds: float) -> None:
         self._counts[latency][bisect_left(_BUCKETS_S, seconds)] += 1
         self._sums_s[latency] += seconds
+
+
+def render(models: list[Metrics]) -> bytes:
+    """A name may stand only once, so the models' samples share their families."""
+    families: dict[str, Metric] = {}
+    for family in (family for metrics in models for family in metrics.collect()):
+        if (first := families.setdefault(family.name, family)) is not family:
+            first.samples += family.samples
+    return generate_latest(SimpleNamespace(collect=families.values))
 
 
 def _samples(traffic: Traffic, mesh: Mesh) -> Iterator[tuple[str, int, dict[str, str]]]:

@@ -16,19 +16,20 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from ferrule.api.catalog import Catalog
 from ferrule.api.chat import ChatCall
 from ferrule.api.chat_body import ChatBody
 from ferrule.api.completions import CompletionBody, CompletionCall
-from ferrule.api.errors import error_response, handle_error
+from ferrule.api.errors import handle_error
 from ferrule.api.guard import Guard
-from ferrule.api.metrics import CONTENT_TYPE, Metrics
+from ferrule.api.metrics import CONTENT_TYPE, Metrics, render
 from ferrule.api.openapi import EVENTS, JSON, TEXT, Endpoint, describe_api
 from ferrule.api.replies import EventStream, json_response, while_connected
 from ferrule.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from ferrule.core.errors import BadRequest, Overloaded, Unavailable
 from ferrule.core.request import Request as ModelRequest
 from ferrule.frontend import limits
-from ferrule.frontend.call import Call, Json
+from ferrule.frontend.call import Call
 from ferrule.frontend.decoding import decode_body
 from ferrule.frontend.info import loads, model_info, server_info
 from ferrule.frontend.jobs import Job
@@ -50,11 +51,9 @@ class AbortBody(Struct):
 
 
 class Api:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._parser = Parser(service)
-        self._metrics = Metrics(service, self._parser.model_name)
-        self._created = int(time.time())
+    def __init__(self, services: list[Service]) -> None:
+        self._services, self._catalog = services, Catalog(services)
+        self._metrics = [Metrics(p.service, name) for name, p in self._catalog.parsers.items()]
         self._pending_bytes = 0
         # Requests wait here for their grammars, and so never use up the threads of the others.
         self._compilers = ThreadPoolExecutor(32, "grammar")
@@ -82,7 +81,7 @@ class Api:
         ]
         self.app = Starlette(
             routes=[self._route(path, e) for e in self._endpoints for path in e.paths.split()],
-            middleware=[Middleware(Guard, service.settings)],
+            middleware=[Middleware(Guard, services[0].settings)],
             exception_handlers={HTTPException: handle_error},
         )
 
@@ -108,39 +107,38 @@ class Api:
         return json_response(await self._parse(request, DetokenizeBody, detokenize))
 
     async def models(self, request: Request) -> Response:
-        """List the model."""
-        return json_response({"object": "list", "data": [self._model_card()]})
+        """List the models."""
+        cards = list(map(self._catalog.card, self._catalog.parsers.values()))
+        return json_response({"object": "list", "data": cards})
 
     async def model(self, request: Request) -> Response:
         """Describe the model of this name."""
-        asked, served = request.path_params["model"], self._parser.model_name
-        if asked != served:
-            message = f"There is no model {asked!r:.80}. This server has {served!r}."
-            return error_response(404, message, "model", "model_not_found")
-        return json_response(self._model_card())
+        parser = self._catalog.find(request.path_params["model"], exactly=True)
+        return json_response(self._catalog.card(parser))
 
     async def model_info(self, request: Request) -> Response:
         """Describe the model, in SGLang's format."""
-        return json_response(model_info(self._parser))
+        return json_response(model_info(self._asked(request)))
 
     async def server_info(self, request: Request) -> Response:
         """Show the settings, the plan and the load."""
-        return json_response(server_info(self._parser))
+        return json_response(server_info(self._asked(request)))
 
     async def get_load(self, request: Request) -> Response:
         """Show each DP rank's load, for a router."""
-        return json_response(loads(self._service)["loads"])
+        return json_response(loads(self._asked(request).service)["loads"])
 
     async def loads(self, request: Request) -> Response:
         """The same, with the totals."""
-        return json_response(loads(self._service))
+        return json_response(loads(self._asked(request).service))
 
     async def abort(self, request: Request) -> Response:
         """End one request, or all of them."""
         body = await self._parse(request, AbortBody, lambda _, body: body)
         if body.rid is None and not body.abort_all:
             raise BadRequest("Give a request's id, or set abort_all.", "rid")
-        self._service.abort(None if body.abort_all else body.rid)
+        for service in self._services:
+            service.abort(None if body.abort_all else body.rid)
         return Response()
 
     async def flush_cache(self, request: Request) -> Response:
@@ -149,26 +147,30 @@ class Api:
         if not given.isascii() or not given.replace(".", "", 1).isdigit():
             raise BadRequest(f"{given!r:.40} is not a number of seconds.", "timeout")
         deadline_s = time.monotonic() + float(given)
-        while not self._service.flush_cache():
+        while False in [service.flush_cache() for service in self._services]:
             if time.monotonic() >= deadline_s or await request.is_disconnected():
                 raise BadRequest("The cache cannot be flushed while requests run or wait.")
             await asyncio.sleep(0.05)
         return PlainTextResponse("Cache flushed.\n")
 
     async def health(self, request: Request) -> Response:
-        """Pass unless the engine is starting, stopping, dead or stalled."""
-        if not self._service.healthy:
+        """Pass unless the engine is starting, stopping, dead or stalled. `?model=` asks of one."""
+        services = (
+            [self._asked(request).service] if "model" in request.query_params else self._services
+        )
+        if not any(service.healthy for service in services):
             raise Unavailable("The engine is starting, stopping or stalled.")
         return Response()
 
     async def health_generate(self, request: Request) -> Response:
         """As /health, and an idle engine must also generate a token."""
-        load = self._service.load
-        if not (load.running or load.waiting or self._probing.locked()):
+        service = self._asked(request).service
+        busy = service.load.running or service.load.waiting or self._probing.locked()
+        if not (busy or service.settings.sleep_after):  # A probe would keep it awake.
             probe = Job(f"health-{uuid.uuid4().hex}", ModelRequest([0], max_new_tokens=1))
             async with self._probing:
                 # After a timeout, /health knows whether the engine is stalled or only busy.
-                with suppress(Overloaded, TimeoutError), self._service.submit([probe]) as stream:
+                with suppress(Overloaded, TimeoutError), service.submit([probe]) as stream:
                     (delta,) = await asyncio.wait_for(stream.collect(), PROBE_TIMEOUT_S)
                     if delta.finish and delta.finish.kind == "error":
                         raise Unavailable(f"The engine cannot generate: {delta.finish.message}")
@@ -176,11 +178,14 @@ class Api:
 
     async def metrics(self, request: Request) -> Response:
         """Metrics for Prometheus."""
-        return Response(self._metrics.render(), media_type=CONTENT_TYPE)
+        return Response(render(self._metrics), media_type=CONTENT_TYPE)
 
     async def openapi(self, request: Request) -> Response:
         """This description."""
         return json_response(describe_api(self._endpoints))
+
+    def _asked(self, request: Request) -> Parser:
+        return self._catalog.find(request.query_params.get("model"))
 
     def _route(self, path: str, endpoint: Endpoint) -> Route:
         async def handle(request: Request) -> Response:
@@ -214,30 +219,19 @@ class Api:
             small = len(data) <= INLINE_BYTES
             run = asyncio.get_running_loop().run_in_executor
             body = decode_body(data, kind) if small else await run(None, decode_body, data, kind)
+            parser = self._catalog.find(getattr(body, "model", None))
             if isinstance(body, Options | GenerateBody) and body.compiles():
-                return await run(self._compilers, parse, self._parser, body)
-            return (
-                parse(self._parser, body) if small else await run(None, parse, self._parser, body)
-            )
+                return await run(self._compilers, parse, parser, body)
+            return parse(parser, body) if small else await run(None, parse, parser, body)
         finally:
             self._pending_bytes -= len(data)
 
     async def _answer(self, request: Request, call: Call) -> Response:
-        if (exporter := self._service.exporter) and all(job.bootstrap for job in call.jobs):
+        service = call.parser.service
+        if (exporter := service.exporter) and all(job.bootstrap for job in call.jobs):
             return json_response(await while_connected(request.receive, call.attend(exporter)))
-        stream = self._service.submit(call.jobs)
+        stream = service.submit(call.jobs)
         if call.streams:
             return EventStream(call, stream)
         with stream:
             return json_response(await while_connected(request.receive, call.collect(stream)))
-
-    def _model_card(self) -> Json:
-        return {
-            "id": self._parser.model_name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "ferrule",
-            "root": self._parser.model_name,
-            "parent": None,
-            "max_model_len": self._service.plan.context_length,
-        }

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from ferrule.core import logs
@@ -14,26 +15,27 @@ if TYPE_CHECKING:
     import ssl
 
 
-def serve(settings: Settings) -> None:
-    """Serve until SIGTERM or Ctrl-C. Raises StartError."""
+def serve(*models: Settings) -> None:
+    """Serve until SIGTERM or Ctrl-C. The port has the first model's settings."""
+    settings = models[0]
     logs.configure(settings)
     raise_open_file_limit()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # there is nothing to drain yet
     tls = _load_certificate(settings)
-    with listen(settings.host, settings.port, "--host", "--port") as listener:
+    with listen(settings.host, settings.port, "--host", "--port") as listener, ExitStack() as stack:
         if settings.node_rank:
             from ferrule.api.node import serve_node
 
             return serve_node(settings, listener)
         from ferrule.frontend.service import Service
 
-        service = Service(settings)
-        try:
-            from ferrule.api.lifecycle import run
+        services = []
+        for model in models:
+            services.append(Service(model))
+            stack.callback(services[-1].shutdown)
+        from ferrule.api.lifecycle import run
 
-            run(service, listener, tls)
-        finally:
-            service.shutdown()
+        return run(services, listener, tls)
 
 
 def _load_certificate(settings: Settings) -> "ssl.SSLContext | None":

@@ -8,10 +8,12 @@ from ferrule.api.chat_body import ChatBody, Message, Tool
 from ferrule.core.errors import BadRequest
 from ferrule.frontend import limits
 from ferrule.frontend.call import Json
+from ferrule.frontend.options import Name
 from ferrule.frontend.parser import Parser, split_prompts
 
 
 class TokenizeBody(Struct):
+    model: Name | None = None
     prompt: str | list[str] | None = None
     add_special_tokens: bool | None = None
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
@@ -24,6 +26,7 @@ class TokenizeBody(Struct):
 class DetokenizeBody(Struct):
     tokens: list[int | list[int]]
     skip_special_tokens: bool | None = None
+    model: Name | None = None
 
 
 def tokenize(parser: Parser, body: TokenizeBody) -> Json:

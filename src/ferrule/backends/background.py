@@ -5,16 +5,17 @@ from queue import SimpleQueue
 from threading import Thread
 
 from ferrule.core.executor import UNCONSTRAINED, Constraints, Executor, Masks
-from ferrule.core.step import Outcome, Step
+from ferrule.core.step import Outcome, Resize, Step
 
 
 class Background:
     def __init__(self, inner: Executor, enter_thread: Callable[[], None]) -> None:
         self.inner = inner
         self.plan, self.description = inner.plan, inner.description
-        self._steps: SimpleQueue[Step | None] = SimpleQueue()
+        self._steps: SimpleQueue[Step | Resize | None] = SimpleQueue()
         self._masks: SimpleQueue[tuple[Masks, Constraints]] = SimpleQueue()
         self._outcomes: SimpleQueue[Outcome | Exception] = SimpleQueue()
+        self._resized: SimpleQueue[bool | Exception] = SimpleQueue()
         self._thread = Thread(target=self._serve, args=[enter_thread], name="executor", daemon=True)
         self._thread.start()
 
@@ -26,6 +27,12 @@ class Background:
     ) -> Callable[[], Outcome]:
         self._masks.put((masks, constraints))
         return self._outcome
+
+    def resize(self, change: Resize) -> bool:
+        self._steps.put(change)
+        if isinstance(resized := self._resized.get(), Exception):
+            raise resized
+        return resized
 
     def close(self) -> None:
         self._steps.put(None)
@@ -43,7 +50,11 @@ class Background:
         try:
             enter_thread()
             while step := self._steps.get():
-                self.inner.forward(step)
-                self._outcomes.put(self.inner.sample(*self._masks.get())())
+                if isinstance(step, Resize):
+                    self._resized.put(self.inner.resize(step))
+                else:
+                    self.inner.forward(step)
+                    self._outcomes.put(self.inner.sample(*self._masks.get())())
         except Exception as error:
             self._outcomes.put(error)
+            self._resized.put(error)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ferrule.core.executor import UNCONSTRAINED, Constraints, Executor, Image, Masks, Runner
-from ferrule.core.step import Berthing, Outcome, Step
+from ferrule.core.step import Berthing, Outcome, Resize, Step
 
 
 class Shipper:
@@ -44,6 +44,9 @@ class Shipper:
         if self._step.exports:
             self._target.read_pages(self._by_page(self._step.exports))
         return lambda: outcome
+
+    def resize(self, change: Resize) -> bool:
+        return self._inner.resize(change)
 
     def close(self) -> None:
         self._inner.close()

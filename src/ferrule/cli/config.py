@@ -1,33 +1,39 @@
 """Reads a --config file: a YAML mapping from flag names to values."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
 
+from ferrule.cli.models import Options
 from ferrule.core.errors import StartError
 from ferrule.core.files import read_text
 from ferrule.core.flags import dashed, resolve
 from ferrule.core.settings import FLAGS, SPELLINGS
 
 MAX_BYTES = 256 * 1024
+Pairs = list[tuple[yaml.Node, yaml.Node]]
 
 # What comes before a line's value. Text copied from a web page has no-break spaces there.
 _LEAD = re.compile(r"^[ \xa0]*(?:(?:-|[\w-]+:)[ \xa0]+)?", re.MULTILINE)
 
 
-def read_options(path: Path) -> dict[str, object]:
-    """The file's options, each under its flag's main name."""
+def read_config_file(path: Path) -> tuple[Options, dict[str, Options]]:
+    """The file's options, each under its flag's main name; and those under `models`, by model."""
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise StartError(f"{path} is too large for --config, which takes {MAX_BYTES} bytes.")
     text = _LEAD.sub(lambda lead: lead[0].replace("\xa0", " "), read_text(path))
     try:
         root = yaml.compose(text, yaml.SafeLoader)
         if root is None:
-            return {}
+            return {}, {}
         if not isinstance(root, yaml.MappingNode):
             raise StartError(f"{path} must hold lines such as `port: 30000`.")
-        return _options(root, path)
+        sections: dict[str, Options] = {}
+        for models in [node for key, node in root.value if key.value == "models"]:
+            sections |= _sections(models, path)
+        return _options([pair for pair in root.value if pair[0].value != "models"], path), sections
     except yaml.MarkedYAMLError as error:
         # PyYAML quotes the line and the word at fault, and either may be a key.
         problem = re.sub(r"(alias|tag|handle|anchor) ['\"].*", r"\1", error.problem or "")
@@ -37,13 +43,28 @@ def read_options(path: Path) -> dict[str, object]:
         raise StartError(f"{path} is not valid YAML.") from None
 
 
-def _options(root: yaml.MappingNode, path: Path) -> dict[str, object]:
-    options: dict[str, object] = {}
-    for key, node in root.value:
+def _sections(models: yaml.Node, path: Path) -> Iterator[tuple[str, Options]]:
+    def entries(node: yaml.Node, example: str) -> Pairs:
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        if not (pairs or node.tag.endswith(":null")) or any(k.id != "scalar" for k, _ in pairs):
+            raise StartError(
+                f"{path}, line {node.start_mark.line + 1}: expected lines like {example}."
+            )
+        return pairs
+
+    for key, node in entries(models, "`NAME:`, each with its own flags below it"):
+        yield key.value, _options(entries(node, "`quantization: fp8`"), path, of_a_model=True)
+
+
+def _options(pairs: Pairs, path: Path, of_a_model: bool = False) -> Options:
+    options: Options = {}
+    for key, node in pairs:
         try:
             name = resolve(key.value if isinstance(key, yaml.ScalarNode) else "", SPELLINGS)
             if name in options:
                 raise StartError(f"{dashed(name)} is given twice.")
+            if of_a_model and FLAGS[name].topic == "HTTP":
+                raise StartError(f"{dashed(name)} is the whole server's; move it out of `models`.")
             options[name] = _value(node)
             if options[name] is not None and FLAGS[name].fate == "used":
                 FLAGS[name].parse(options[name])  # here, while the line is known

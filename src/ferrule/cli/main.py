@@ -11,9 +11,10 @@ from ferrule.core.errors import FerruleError, StartError
 
 # Each is a module of this package with a `run(arguments)`, imported only when it is chosen.
 COMMANDS = {
-    "serve": "Serve a model over HTTP.",
+    "serve": "Serve one model, or several, over HTTP.",
     "route": "Start sglang-router in front of several servers.",
     "plan": "Show the memory and limits that a model would have, from its config alone.",
+    "pool": "Show how servers share a memory pool, and change its limits.",
     "profile": "Show where a step's time goes on the CPU, op by op.",
     "token-map": "List a corpus's most frequent tokens, to make a draft faster (FR-Spec).",
     "train-draft": "Train an EAGLE draft for a model.",

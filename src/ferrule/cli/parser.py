@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ferrule.cli.models import Options, options_by_model
 from ferrule.core import logs
 from ferrule.core.errors import StartError
 from ferrule.core.flags import Flag, Words, dashed, quoted, resolve
@@ -15,15 +16,16 @@ from ferrule.core.settings import FLAGS, SPELLINGS, Settings
 class SettingsParser(argparse.ArgumentParser):
     """Takes a model and every setting. A command may add flags of its own."""
 
-    def __init__(self, command: str, description: str) -> None:
+    def __init__(self, command: str, description: str, several: bool = False) -> None:
         super().__init__(
             prog=f"ferrule {command}",
-            usage="%(prog)s MODEL [flags]",
+            usage=f"%(prog)s MODEL{'...' * several} [flags]",
             description=description,
             epilog="SGLang's other flags are ignored or refused by name; see docs/flags.md.",
             allow_abbrev=False,
         )
-        self.add_argument("MODEL", nargs="?", help="The same as --model-path.")
+        self._several = several
+        self.add_argument("MODEL", nargs="*", help="The same as --model-path.")
         self.add_argument(
             "--config",
             metavar="FILE",
@@ -42,28 +44,40 @@ class SettingsParser(argparse.ArgumentParser):
 
     def parse(self, arguments: Sequence[str]) -> tuple[Settings, argparse.Namespace]:
         """The settings and the command's own flags. Starts the log, to say what it ignores."""
+        models, parsed = self.parse_all(arguments)
+        if len(models) > 1:
+            raise StartError("The config file has several models; name one.")
+        return models[0], parsed
+
+    def parse_all(self, arguments: Sequence[str]) -> tuple[list[Settings], argparse.Namespace]:
+        """The same, with the settings of each model."""
         parsed, extra = self.parse_known_args(self._spelled_out(arguments))
         options = {k: v for k, v in vars(parsed).items() if k in FLAGS and v is not None}
-        if extra:
+        if extra := extra + ([] if self._several else parsed.MODEL[1:]):
             raise StartError(
                 f"{quoted(extra[0].partition('=')[0])} belongs to no flag; see --help."
             )
-        if parsed.MODEL is not None and "model_path" in options:
+        if parsed.MODEL and "model_path" in options:
             raise StartError(
-                f"{quoted(parsed.MODEL)} belongs to no flag, and --model-path names the model."
+                f"{quoted(parsed.MODEL[0])} belongs to no flag, and --model-path names the model."
             )
-        if parsed.MODEL is not None:
-            options["model_path"] = parsed.MODEL
-        for file in reversed(parsed.config):
-            from ferrule.cli.config import read_options
+        shared: Options = {}
+        sections: dict[str, Options] = {}
+        for file in parsed.config:
+            from ferrule.cli.config import read_config_file
 
-            options = read_options(Path(file)) | options
+            more, more_sections = read_config_file(Path(file))
+            shared, sections = shared | more, sections | more_sections
+        names = parsed.MODEL or (
+            [options.pop("model_path")] if "model_path" in options else [*sections]
+        )
         notes: list[str] = []
-        settings = settings_from(options, notes.append)
-        logger = logs.configure(settings)
-        for note in notes:
+        each = options_by_model(names, options, shared, sections)
+        models = [settings_from(own, notes.append) for own in each]
+        logger = logs.configure(models[0])
+        for note in dict.fromkeys(notes):
             logger.warning(note)
-        return settings, parsed
+        return models, parsed
 
     def _spelled_out(self, arguments: Sequence[str]) -> list[str]:
         """Expands prefixes. Argparse would call one ambiguous that fits two names of one flag."""

@@ -1,4 +1,4 @@
-"""`ferrule serve`: serves a model over HTTP."""
+"""`ferrule serve`: serves one model, or several, over HTTP."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,8 @@ from ferrule.cli.parser import SettingsParser
 
 
 def run(arguments: Sequence[str]) -> None:
-    settings, _ = SettingsParser("serve", "Serve a model over HTTP.").parse(arguments)
+    parser = SettingsParser("serve", "Serve one model, or several, over HTTP.", several=True)
+    models, _ = parser.parse_all(arguments)
     from ferrule.api.server import serve  # only now, so that --help and a typo answer at once
 
-    serve(settings)
+    serve(*models)

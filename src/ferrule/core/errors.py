@@ -17,6 +17,12 @@ class BadRequest(FerruleError, ValueError):
         self.field = field
 
 
+class NoSuchModel(FerruleError):
+    """A request names a model that the server does not have."""
+
+    field = "model"
+
+
 class Overloaded(FerruleError):
     """The queue is full. The same request may succeed later."""
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.core.plan import Plan
-from ferrule.core.step import Outcome, Result, Step
+from ferrule.core.step import Outcome, Resize, Result, Step
 
 Masks = dict[int, NDArray[np.int32]]
 """For each constrained run, by its index in Step.runs: one bit a token id, set if allowed.
@@ -46,7 +46,7 @@ class Image(NamedTuple):
 class Executor(Protocol):
     """Calls go forward, sample, forward, sample. Work is done in that order.
 
-    The worker's executor never waits in these calls. One that does runs in the `Background`.
+    The worker's executor never waits in those two. One that does runs in the `Background`.
     """
 
     plan: Plan
@@ -62,6 +62,9 @@ class Executor(Protocol):
 
         Each result is called once, in the order of the steps.
         """
+
+    def resize(self, change: Resize) -> bool:
+        """After the steps that were given. False if memory ran out: then release those extents."""
 
     def close(self) -> None:
         """Wait for work in flight and free everything."""

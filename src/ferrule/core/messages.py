@@ -19,6 +19,7 @@ class Start(Struct, tag=True, array_like=True):
     tokenizer_size: int | None
     end_tokens: frozenset[int]
     replica: int = 0
+    member: str = ""  # its id in the --memory-pool
 
 
 class Submit(Struct, tag=True, array_like=True):

@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from ferrule.core.errors import StartError
 from ferrule.core.flags import Flag, as_text, dashed, either, is_off, quoted, resolve
 from ferrule.core.mesh import mesh_of
@@ -12,6 +14,7 @@ from ferrule.core.settings import FLAGS, SPELLINGS, Settings
 from ferrule.core.sglang_flags import (
     DEEPGEMM_VARIABLE,
     IGNORED_VARIABLES,
+    KVCACHED_VARIABLES,
     REFUSED_VARIABLES,
     SETTING_VARIABLES,
     VARIABLE_PREFIXES,
@@ -50,14 +53,29 @@ def settings_from(
         raise StartError("--ssl-keyfile needs --ssl-certfile too.")
     notes += _check_speculation(values)
     settings = Settings(**_from_environment() | values)
+    if settings.memory_pool_size and not settings.memory_pool:
+        settings = replace(settings, memory_pool=own_pool())
+    if settings.memory_pool and settings.disable_elastic_memory:
+        raise StartError("--disable-elastic-memory and --memory-pool do not combine; remove one.")
+    if settings.sleep_after and settings.nnodes > 1:
+        raise StartError("--sleep-after and --nnodes do not combine; remove one.")
     mesh_of(settings)
     for line in notes:
         note(line)
     return settings
 
 
+def default_pool() -> str | None:
+    return None if is_off(os.getenv(KVCACHED_VARIABLES[0]) or False) else "kvcached"
+
+
+def own_pool() -> str:
+    """The memory pool of this process's models, where none is named."""
+    return f"server-{os.getpid()}"
+
+
 def _from_environment() -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {"memory_pool": default_pool()}
     for variable, name in SETTING_VARIABLES.items():
         if value := os.getenv(variable):
             try:
@@ -98,7 +116,7 @@ def _check_environment() -> Iterator[str]:
             if value and not is_off(value):
                 feature = REFUSED_VARIABLES[name]
                 raise StartError(f"{typed} needs {feature}, which Ferrule lacks; unset it.")
-        elif name not in (DEEPGEMM_VARIABLE, *SETTING_VARIABLES) and (
+        elif name not in (DEEPGEMM_VARIABLE, *SETTING_VARIABLES, *KVCACHED_VARIABLES) and (
             name in IGNORED_VARIABLES or name.startswith(VARIABLE_PREFIXES)
         ):
             yield f"Ignoring {typed}: {IGNORED_VARIABLES.get(name, 'Ferrule does not read it')}."

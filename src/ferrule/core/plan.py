@@ -30,6 +30,11 @@ class KvLayout(Struct, frozen=True):
     def page_bytes(self) -> int:
         return self.page_size * self.token_bytes
 
+    @property
+    def native_stride(self) -> int:
+        """From page to page on the native executor, which spreads them over the cache's sets."""
+        return -(-self.page_bytes // 2048) * 2048 | 2048
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
@@ -67,6 +72,14 @@ class Transfers(Struct, frozen=True):
     identity: dict[str, str] = {}  # what a peer must have in common
 
 
+class Elastic(Struct, frozen=True):
+    """The pool's pages are address space. The scheduler uses those of the extents it is granted."""
+
+    extent_pages: int
+    strides: list[int]  # of each region that has a part for each page: KV, a draft's, kept states
+    usual_budget: int  # in bytes, for a memory pool that names no size
+
+
 class Plan(Struct, frozen=True):
     """Limits hold for each attention group, and memory for the rank that needs the most."""
 
@@ -89,6 +102,12 @@ class Plan(Struct, frozen=True):
     outbox_bytes: int = 0  # the most that a rank sends in one exchange
     inbox_bytes: int = 0  # and the most that it receives
     transfers: Transfers | None = None
+    elastic: Elastic | None = None
+
+    def extent(self, number: int) -> range:
+        assert self.elastic
+        size = self.elastic.extent_pages
+        return range(number * size, min((number + 1) * size, self.pages))
 
     def rows(self, kind: Rows) -> int:
         sizes = {"step": self.step_rows, "logit": self.logit_rows, "gathered": self.gathered_rows}

@@ -30,6 +30,7 @@ Algorithm = Literal["NONE", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM"]
 _model = partial(Flag, "The model")
 _scheduling = partial(Flag, "Memory and scheduling")
 _speculation = partial(Flag, "Speculative decoding")
+_sharing = partial(Flag, "Sharing memory")
 _ranks = partial(Flag, "Several devices")
 _apart = partial(Flag, "Prefill and decode apart")
 _gpus = partial(Flag, "GPUs")
@@ -210,6 +211,33 @@ class Settings(Struct, frozen=True, kw_only=True):
     speculative_num_draft_tokens: Annotated[
         int | None, _speculation("The nodes in the tree, with its root.", low=2, high=256)
     ] = None
+
+    memory_pool: Annotated[
+        str | None,
+        _sharing(
+            "Servers that give the same name share one budget of KV memory.",
+            in_sglang="Has no such flag; ENABLE_KVCACHED=true means the pool kvcached.",
+        ),
+    ] = None
+    memory_pool_size: Annotated[
+        int | None,
+        _sharing(
+            "That budget in bytes, such as 4G, if not what is free when the first one starts.",
+            high=2**50,
+            in_sglang="Has no such flag.",
+        ),
+    ] = None
+    sleep_after: Annotated[
+        float | None,
+        _sharing(
+            "Free the weights after so many idle seconds. The next request loads them again.",
+            low=0.1,
+            in_sglang="Has no such flag.",
+        ),
+    ] = None
+    disable_elastic_memory: Annotated[
+        bool, _sharing("Commit the whole KV pool at the start.", in_sglang="Always does.")
+    ] = False
 
     tp_size: Annotated[
         int,

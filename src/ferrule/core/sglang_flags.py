@@ -117,7 +117,9 @@ DISPATCH_VARIABLE = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
 SETTING_VARIABLES = {  # a flag wins
     DISPATCH_VARIABLE: "deepep_max_dispatch_tokens",
     "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "disaggregation_timeout",
+    "KVCACHED_GPU_UTILIZATION": "mem_fraction_static",
 }
+KVCACHED_VARIABLES = ("ENABLE_KVCACHED", "KVCACHED_AUTOPATCH")
 IGNORED_VARIABLES = {
     "SGLANG_CUTLASS_MOE": "experts always run in Ferrule's own grouped kernel",
     "SGLANG_HOST_IP": "a host uses the address from which it reaches --dist-init-addr",
@@ -127,7 +129,7 @@ IGNORED_VARIABLES = {
         "to pass the model's context length, raise max_position_embeddings "
         "with --json-model-override-args"
     ),
-    "ENABLE_KVCACHED": "KV memory is always committed only as it is used",
+    "KVCACHED_IPC_NAME": "all such servers share one pool; --memory-pool names another",
 }
 REFUSED_VARIABLES = {"SGLANG_USE_MODELSCOPE": "downloads from ModelScope"}
 

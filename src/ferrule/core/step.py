@@ -59,6 +59,15 @@ class Step(Struct):
     exports: list[Berthing] = []  # and read from them afterwards
 
 
+class Resize(Struct, array_like=True):
+    """A change to the memory behind one group's pool, in extents."""
+
+    group: int
+    commit: list[int] = []
+    release: list[int] = []
+    rest: bool = False  # no step is coming, so the memory that steps work in can go too
+
+
 class Score(Struct, array_like=True):
     """The logprobs at one position. All are finite: an impossible token gets FLOOR_LOGPROB."""
 

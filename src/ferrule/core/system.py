@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import math
+import mmap
 import os
 import resource
 import signal
@@ -11,6 +12,7 @@ import sys
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 ROOT = Path("/")
@@ -85,9 +87,39 @@ def free_memory_bytes(root: Path = ROOT) -> int:
         if limit.isdigit() and used.isdigit():
             stat = _fields(group / "memory.stat")
             kinds = ("active_file", "inactive_file")
-            cache = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in kinds)
-            free = min(free, int(limit) - int(used) + cache)
+            files = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in kinds)
+            free = min(free, int(limit) - int(used) + files)
     return max(free, 0)
+
+
+def reserve_memory(size: int) -> mmap.mmap:
+    """Zeros that take no memory until they are written, and then huge pages where there are any."""
+    no_reserve = 0x4000 if sys.platform == "linux" else 0
+    try:
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    except OSError:
+        raise MemoryError from None
+    if sys.platform == "linux":
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def discard_memory(address: int, size: int) -> None:
+    """Gives the whole pages in there back to the system. Their contents are lost."""
+    start, stop = (
+        address + -address % mmap.PAGESIZE,
+        (address + size) // mmap.PAGESIZE * mmap.PAGESIZE,
+    )
+    advice = mmap.MADV_DONTNEED if sys.platform == "linux" else mmap.MADV_FREE
+    if start < stop:
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
+
+
+def trim_heap() -> None:
+    """glibc keeps what was freed in the middle of its heap, unless it is asked."""
+    if trim := getattr(_libc(), "malloc_trim", None):
+        trim(0)
 
 
 def has_gpu(root: Path = ROOT) -> bool:
@@ -108,7 +140,7 @@ def die_with_parent() -> None:
     threading.Thread(target=exit_with_lifeline, daemon=True).start()
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
-        ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+        _libc().prctl(pr_set_pdeathsig, signal.SIGKILL)
 
 
 def anonymous_file(size_bytes: int) -> int:
@@ -131,6 +163,11 @@ def raise_open_file_limit() -> None:
     wanted = 10240 if hard == resource.RLIM_INFINITY else hard
     if soft != resource.RLIM_INFINITY and soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _cores(root: Path) -> list[int]:

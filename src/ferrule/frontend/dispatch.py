@@ -40,6 +40,8 @@ class Dispatcher:
         self.by_request: dict[str, set[Sequence]] = {}
         self.empty = asyncio.Event()
         self.empty.set()
+        self.emptied_s = monotonic()
+        self.wanted = asyncio.Event()  # the opposite of `empty`
         self._send: Callable[[list[Event]], None] | None = None  # None while no worker is ready
         self._sent: dict[int, Sequence] = {}
         self._ids = count()
@@ -48,6 +50,7 @@ class Dispatcher:
     def add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             self.empty.clear()
+            self.wanted.set()
             self.live[sequence] = None
             self.by_request.setdefault(sequence.job.request_id, set()).add(sequence)
             self.meter.arrived(sequence)
@@ -68,8 +71,10 @@ class Dispatcher:
             siblings.remove(sequence)
             if not siblings:
                 del self.by_request[sequence.job.request_id]
-        if not self.live:
+        if ending and not self.live:
             self.empty.set()
+            self.wanted.clear()
+            self.emptied_s = monotonic()
         if self._suspect and self._suspect.finish:
             self._next_turn()
 
@@ -102,12 +107,16 @@ class Dispatcher:
         self._end_misfits(self.live)
         self._next_turn()
 
+    def pause(self) -> None:
+        """There is no worker from now until `resume`."""
+        self._send, self._suspect, self.load = None, None, Load()
+        self._withdraw(list(self._sent.values()))
+
     def crashed(self, killed: bool) -> None:
         """The worker is gone. `killed` says that it got a SIGKILL which was not ours."""
         sent = list(self._sent.values())
         ran_alone = self._suspect if next(self._ids) == 1 else None
-        self._send, self._suspect, self.load = None, None, Load()
-        self._withdraw(sent)
+        self.pause()
         # A sequence in the queue has touched nothing, unless it had a grammar to compile.
         in_use = [sequence for sequence in sent if sequence.seated or sequence.job.request.grammar]
         for sequence in in_use or sent:

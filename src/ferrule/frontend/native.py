@@ -30,6 +30,7 @@ class SamplingParams(Options, kw_only=True, forbid_unknown_fields=True):
 class GenerateBody(Struct, kw_only=True):
     """One prompt or a batch. Where a field takes a list, it has one value for each prompt."""
 
+    model: Name | None = None
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: SamplingParams | list[SamplingParams] | None = None

@@ -197,8 +197,10 @@ class Service:
         return next((s.failure for s in self._supervisors if s.failure), "")
 
     def _open_lanes(self) -> list[Lane]:
-        workers = (supervisor.worker for supervisor in self._supervisors)
-        well = [worker.alive and worker.stalled_s < UNHEALTHY_AFTER_S for worker in workers]
+        well = [
+            s.asleep or (s.worker.alive and s.worker.stalled_s < UNHEALTHY_AFTER_S)
+            for s in self._supervisors
+        ]
         return [lane for lane in self.lanes if well[lane.replica]]
 
     def _read_model(self) -> Start:

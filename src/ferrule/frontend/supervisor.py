@@ -1,10 +1,15 @@
-"""Keeps a worker running: replaces one that dies or stalls, and gives up if none will start."""
+"""Keeps a worker running: replaces one that dies or stalls, and lets an idle one sleep."""
 
 import asyncio
 import logging
+import os
+from contextlib import suppress
 from time import monotonic
 
+from msgspec.structs import replace
+
 from ferrule.core.errors import StartError
+from ferrule.core.ledger import Ledger
 from ferrule.core.messages import Finish, Start
 from ferrule.frontend.dispatch import Dispatcher
 from ferrule.frontend.process import WorkerProcess
@@ -25,7 +30,11 @@ class Supervisor:
         self._dispatcher = dispatcher
         self.failure: str | None = None
         self.failed = asyncio.Event()
-        self._start = start
+        self.asleep = False  # or waking
+        # The membership is ours, so that the floor stays reserved from one worker to the next.
+        self._ledger = Ledger(pool) if (pool := start.settings.memory_pool) else None
+        member, self._bell = self._ledger.enter() if self._ledger else ("", -1)
+        self._start = start = replace(start, member=member)
         self._task: asyncio.Task[None] | None = None
         worker.configure(start)
 
@@ -37,6 +46,13 @@ class Supervisor:
         if self._task:
             self._task.cancel()
         self.worker.close()
+        self._leave_pool()
+
+    def _leave_pool(self) -> None:
+        if self._ledger:
+            self._ledger.leave(self._start.member)
+            os.close(self._bell)
+            self._ledger = None
 
     async def _connect(self) -> None:
         dispatcher = self._dispatcher
@@ -53,7 +69,12 @@ class Supervisor:
         try:
             while True:
                 began_s, tokens = monotonic(), dispatcher.meter.stats.generated_tokens
-                fate = await self.worker.death()
+                fate = await self._fate()
+                if self._ledger:
+                    self._ledger.clear(self._start.member)
+                if not fate:
+                    await self._sleep()
+                    continue
                 log.error("The worker %s. Restarting it.", fate)
                 dispatcher.crashed(self.worker.killed_from_outside)
                 served = dispatcher.meter.stats.generated_tokens > tokens
@@ -69,6 +90,36 @@ class Supervisor:
             self.failed.set()
         finally:
             self.worker.close()
+            self._leave_pool()
+
+    async def _fate(self) -> str | None:
+        """Waits for the worker to end, and says how it did. None: it was ended for being idle."""
+        dispatcher, after_s = self._dispatcher, self._start.settings.sleep_after
+        dispatcher.emptied_s = monotonic()
+        while True:
+            idle_s = 0 if dispatcher.live else monotonic() - dispatcher.emptied_s
+            if after_s and idle_s >= after_s:
+                dispatcher.pause()
+                self.asleep = True
+                self.worker.close()
+                return None
+            with suppress(TimeoutError):
+                async with asyncio.timeout(after_s and after_s - idle_s):
+                    return await self.worker.death()
+
+    async def _sleep(self) -> None:
+        """The next worker waits with its imports done, so that waking is only the loading."""
+        log.info("%r is asleep.", self._start.settings.model_path)
+        self.worker = WorkerProcess()
+        await self._dispatcher.wanted.wait()
+        try:
+            self.worker.configure(self._start)
+            await self._connect()
+        except StartError as error:
+            log.error("%s Trying again.", error)
+            await self._restart()
+        finally:
+            self.asleep = False
 
     async def _restart(self) -> None:
         for pause_s in BACKOFF_S[1:]:

@@ -6,12 +6,13 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ferrule.core.errors import StartError
+from ferrule.core.footprint import CHUNK_BYTES
 from ferrule.core.mesh import mesh_of
-from ferrule.core.plan import KV_ELEMENT_BYTES, KvLayout, KvType, Plan, Transfers, Vocab
+from ferrule.core.plan import KV_ELEMENT_BYTES, Elastic, KvLayout, KvType, Plan, Transfers, Vocab
 from ferrule.core.program import Linear, Program, Rows
 from ferrule.core.settings import Settings
 from ferrule.planning import gpu
-from ferrule.planning.placement import place
+from ferrule.planning.placement import place, share_heads
 from ferrule.planning.ranks import BOXES, box_bytes, check_layout, rank_rows
 from ferrule.planning.steps import step_limits
 from ferrule.weights.schemes import FLOAT, Scheme
@@ -113,6 +114,10 @@ def make_plan(
     plan = Plan(kv, vocab, *sizes, set_by, memory, graph_rows, split_slots, trees)
     plan = replace(plan, state_width=program.state_width, mesh=mesh, gathered_rows=gathered_rows)
     plan = replace(plan, outbox_bytes=outbox, inbox_bytes=inbox, transfers=transfers)
+    # On a GPU a pool that nobody shares gains nothing from it, and is allocated whole.
+    if settings.memory_pool or not (settings.disable_elastic_memory or hardware.on_gpu):
+        programs = [model for model, _ in wholes]
+        plan = replace(plan, elastic=_elastic(plan, programs, layouts, hardware))
     if tokens < least:
         raise DoesNotFit(_shortfall(plan, hardware, bound, tokens), plan)
     return plan
@@ -128,6 +133,25 @@ def draft_plan(plan: Plan, draft: Program) -> Plan:
 def rank_plan(plan: Plan, placed: Program) -> Plan:
     """The plan counts rank 0's KV heads. Another rank may have fewer."""
     return replace(plan, kv=replace(plan.kv, heads=placed.attentions[0].k.heads))
+
+
+def _elastic(
+    plan: Plan, programs: list[Program], layouts: list[KvLayout], hardware: Hardware
+) -> Elastic:
+    """A budget counts one GPU, or all of a CPU's ranks."""
+    size, strides = plan.mesh.group_size, []
+    for rank in range(1 if hardware.on_gpu else size):
+        for program, layout in zip(programs, layouts, strict=True):
+            first = program.attentions[0]
+            kv = replace(
+                layout, heads=len(share_heads(first.q.heads, first.k.heads, size, rank)[1])
+            )
+            strides.append(kv.native_stride if hardware.executor == "native" else kv.page_bytes)
+        strides += [2 * plan.state_width * plan.kv.page_size] if plan.state_width else []
+    spare = hardware.memory_bytes - sum(plan.memory_bytes.values()) + plan.memory_bytes["kv"]
+    ranks = plan.mesh.ranks * plan.mesh.replicas
+    budget = plan.memory_bytes["kv"] if hardware.on_gpu else spare * ranks // 2
+    return Elastic(max(1, CHUNK_BYTES // strides[0]), strides, budget)
 
 
 def _vocab(program: Program, tokenizer_size: int | None) -> Vocab:
@@ -183,7 +207,7 @@ def _pages(
     if fraction := settings.mem_fraction_static:
         share = int(fraction * hardware.memory_bytes) - memory["weights"]
         bounds.append((share // page_bytes, "--mem-fraction-static"))
-    elif not (settings.max_total_tokens or hardware.on_gpu):
+    elif not (settings.max_total_tokens or hardware.on_gpu or settings.memory_pool):
         # The cache grows into its whole pool in time, and other programs share this memory.
         bounds.append((max(spare // 2, kv.pages_for(context)), "half of the free memory"))
     return min(bounds)

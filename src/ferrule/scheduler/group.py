@@ -12,7 +12,7 @@ from ferrule.core.step import Admit, Result, Run, Step
 from ferrule.scheduler.dock import Dock
 from ferrule.scheduler.pacing import Pacer, work_of
 from ferrule.scheduler.pages import FreeList, PagePool
-from ferrule.scheduler.queue import Queue, by_order
+from ferrule.scheduler.queue import WINDOW, Queue, by_order
 from ferrule.scheduler.sequence import NO_SEAT, Sequence
 
 SHORT = 4
@@ -38,11 +38,13 @@ class Group:
     the executor sampled last.
     """
 
-    def __init__(self, plan: Plan, settings: Settings, number: int, dock: Dock) -> None:
+    def __init__(
+        self, plan: Plan, settings: Settings, number: int, dock: Dock, empty: bool
+    ) -> None:
         self._plan, self._dock = plan, dock
         self._first_seat = number * plan.seats
         self._rank_sign = 1 if settings.schedule_low_priority_values_first else -1
-        self._pool = PagePool(plan, caching=not settings.disable_radix_cache)
+        self.pool = PagePool(plan, not settings.disable_radix_cache, empty)
         self._queue = Queue(cache_aware=settings.schedule_policy == "lpm")
         self._pacer = Pacer(plan)
         self._depth = plan.speculation.depth if plan.speculation else 0
@@ -68,10 +70,29 @@ class Group:
     @property
     def load(self) -> Load:
         waiting = len(self._queue.waiting)
-        cached = len(self._pool.tree.idle)
-        used = self._plan.pages - len(self._pool.free) - cached
+        cached = len(self.pool.tree.idle)
+        used = self.pool.granted - len(self.pool.free) - cached
         running = len(self._sequences) - waiting
         return Load(running, waiting, used, cached, self._preemptions, self._prefilled)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences or self._flights)
+
+    def need(self) -> int:
+        """The pages that it would take in the next steps, if the pool had no end."""
+        plan, pool = self._plan, self.pool
+        spare = plan.speculation.slots if plan.speculation else 0
+        pages = len(self._decoding) * (1 + plan.kv.pages_for(spare))
+        if next_up := self._queue.waiting[: min(len(self._seats), WINDOW)]:
+            running = (self._decoding | self._prefilling | self._importing).values()
+            pages += sum(map(pool.headroom, [*running, *next_up]))
+            pages += sum(plan.kv.pages_for(len(sequence.tokens)) for sequence in next_up)
+        return pages
+
+    def grant(self, pages: list[int]) -> None:
+        self.pool.grant(pages)
+        self._pool_full = False
 
     def handle(self, event: Submit | Abort | Arrived | Flush) -> None:
         self._pool_full = False
@@ -88,12 +109,12 @@ class Group:
         elif isinstance(event, Arrived):
             sequence = self._importing[event.sequence_id]
             self._dock.unload(sequence, event.berths)
-            self._pool.publish(sequence)
+            self.pool.publish(sequence)
             if event.complete:
                 sequence.imports = False
                 self._prefilling[sequence.id] = self._importing.pop(sequence.id)
         else:
-            self._pool.flush()
+            self.pool.flush()
             for flight in self._flights:
                 flight.flush = any(sequence.stopped for sequence in flight.sequences)
 
@@ -103,7 +124,7 @@ class Group:
         `paced` says that another group decodes, and would wait for a long step of ours.
         """
         self._pacer.shares_steps = paced
-        if self._pool.available < len(self._decoding) and not self._make_room():
+        if self.pool.available < len(self._decoding) and not self._make_room():
             return None
         flight = Flight(Step([], []), [])
         self._decode(flight)
@@ -138,7 +159,7 @@ class Group:
                 continue
             update = sequence.accept(result)
             if sequence.computed % page_size < rows and result.fault is None:
-                self._pool.publish(sequence)
+                self.pool.publish(sequence)
             if update:
                 updates.append(update)
                 if update.finish:
@@ -156,7 +177,7 @@ class Group:
         if flight.prefill_work:
             self._pacer.record(flight.prefill_work, flight.decoders, seconds)
         if flight.flush:
-            self._pool.flush()
+            self.pool.flush()
         return updates
 
     def _make_room(self) -> bool:
@@ -171,7 +192,7 @@ class Group:
             for sequence in self._decoding.values()
             if sequence.planned == len(sequence.pages) * page_size < sequence.max_length - 1
         }
-        while len(needy) > self._pool.available:
+        while len(needy) > self.pool.available:
             if self._flights:
                 return False
             victim = max((self._decoding | self._prefilling).values(), key=by_order)
@@ -191,7 +212,7 @@ class Group:
                 continue  # its last token is in flight
             run = Run(sequence.seat, sequence.id, 1, [], True)
             if sequence.planned == len(sequence.pages) * page_size:
-                run.pages.append(self._pool.take())
+                run.pages.append(self.pool.take())
                 sequence.pages += run.pages
             sequence.planned += 1
             runs.append(run)
@@ -207,10 +228,10 @@ class Group:
             flight.sequences[: flight.decoders], flight.step.runs, strict=False
         ):
             # The next step may need a page for every decoder.
-            pages = len(sequence.pages) + max(0, self._pool.available - len(self._decoding))
+            pages = len(sequence.pages) + max(0, self.pool.available - len(self._decoding))
             end = min(sequence.planned + share, sequence.max_length - 1, pages * kv.page_size)
             for _ in range(kv.pages_for(end) - len(sequence.pages)):
-                run.pages.append(self._pool.take())
+                run.pages.append(self.pool.take())
                 sequence.pages.append(run.pages[-1])
             run.spare = end - sequence.planned
             sequence.planned += min(run.spare, trees.depth)
@@ -219,7 +240,7 @@ class Group:
         """Seat waiting sequences while this step has rows for them and the pool has room."""
         if any(flight.flush for flight in self._flights):
             return
-        pool = self._pool
+        pool = self.pool
         oldest = next(iter(self._prefilling.values()), None)
         oldest_gap, position = (oldest.gap, oldest.planned) if oldest else (0, 0)
         backlog = sum(sequence.gap for sequence in self._prefilling.values())
@@ -281,7 +302,7 @@ class Group:
 
     def _seat(self, sequence: Sequence) -> None:
         self._queue.admit(sequence)
-        self._pool.acquire(sequence)
+        self.pool.acquire(sequence)
         sequence.seat = self._first_seat + self._seats.take()
         (self._importing if sequence.imports else self._prefilling)[sequence.id] = sequence
         if sequence.imports:
@@ -307,7 +328,7 @@ class Group:
 
     def _unseat_unless_in_flight(self, sequence: Sequence) -> None:
         if sequence.computed == sequence.planned:
-            self._pool.release(sequence)
+            self.pool.release(sequence)
             self._seats.give(sequence.seat - self._first_seat)
             sequence.seat = NO_SEAT
             self._pool_full = False

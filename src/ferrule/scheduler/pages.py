@@ -1,5 +1,7 @@
 """The page pool: which pages are free, which a sequence holds, and which only the cache holds."""
 
+from collections import Counter
+from collections.abc import Iterator
 from heapq import heappop, heappush
 
 from ferrule.core.plan import Plan
@@ -32,8 +34,11 @@ class FreeList:
 
 
 class PagePool:
-    def __init__(self, plan: Plan, caching: bool) -> None:
-        self.free = FreeList(plan.pages)
+    def __init__(self, plan: Plan, caching: bool, empty: bool = False) -> None:
+        """An `empty` pool has only the pages that it is granted."""
+        self.granted = 0 if empty else plan.pages
+        self.free = FreeList(self.granted)
+        self._plan = plan
         self.tree = RadixTree()
         self._caching = caching
         self._page_size = plan.kv.page_size
@@ -49,6 +54,29 @@ class PagePool:
     def flush(self) -> None:
         while self.tree.idle:
             self.free.give(self.tree.evict())
+
+    def grant(self, pages: list[int]) -> None:
+        self.granted += len(pages)
+        for page in pages:
+            self.free.give(page)
+
+    def vacancies(self, evict: bool) -> Iterator[int]:
+        """The extents with no page in use, highest first; then those that eviction empties."""
+        assert self._plan.elastic
+        size, extent = self._plan.elastic.extent_pages, self._plan.extent
+        free = Counter(page // size for page in self.free.returned)
+        yield from sorted((e for e, count in free.items() if count == len(extent(e))), reverse=True)
+        while evict and self.tree.idle:
+            self.free.give(page := self.tree.evict())
+            free[page // size] += 1
+            if free[page // size] == len(extent(page // size)):
+                yield page // size
+
+    def withdraw(self, vacancies: set[int]) -> None:
+        assert self._plan.elastic
+        size, before = self._plan.elastic.extent_pages, len(self.free)
+        self.free.returned = sorted(p for p in self.free.returned if p // size not in vacancies)
+        self.granted -= before - len(self.free)
 
     def next_key(self, sequence: Sequence, within: int) -> Key | None:
         """The edge after a sequence's path, if its first `within` tokens fill that page."""

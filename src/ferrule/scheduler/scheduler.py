@@ -15,9 +15,10 @@ from ferrule.scheduler.group import Group
 class Scheduler:
     """`next_step` may run one step ahead of `commit`, which takes the oldest step in flight."""
 
-    def __init__(self, plan: Plan, settings: Settings) -> None:
+    def __init__(self, plan: Plan, settings: Settings, empty: bool = False) -> None:
+        """If `empty`, each group has only the pages that it is granted."""
         self._dock = Dock(plan)
-        self.groups = [Group(plan, settings, n, self._dock) for n in range(plan.mesh.groups)]
+        self.groups = [Group(plan, settings, n, self._dock, empty) for n in range(plan.mesh.groups)]
         self._homes: dict[int, Group] = {}  # of each sequence that has not stopped
         # Each step, and which groups have how many of its runs.
         self._flights: deque[tuple[Step, list[tuple[Group, int]]]] = deque()
@@ -25,6 +26,11 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         return not (self._homes or self._flights or self._dock.imports)
+
+    @property
+    def has_imports(self) -> bool:
+        """The next step writes to pages that may be free again by now."""
+        return bool(self._dock.imports)
 
     @property
     def awaits_peer(self) -> bool:

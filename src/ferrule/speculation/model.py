@@ -10,7 +10,7 @@ from ferrule.core.executor import Runner
 from ferrule.core.noise import gumbel_noise
 from ferrule.core.plan import Plan
 from ferrule.core.request import Request
-from ferrule.core.step import Admit, Run, Step
+from ferrule.core.step import Admit, Resize, Run, Step
 from ferrule.speculation.tree import Guesses, Seat, Tree
 
 # When a request samples, its noise can lift a token from this far down the draft's ranking.
@@ -86,6 +86,9 @@ class ModelDrafter:
             for tree in trees
             for node in tree.frontier
         ]
+
+    def resize(self, change: Resize) -> bool:
+        return self.runner.resize(change)
 
     def close(self) -> None:
         self.runner.close()

@@ -2,6 +2,7 @@
 
 import sys
 
+from ferrule.core.step import Resize
 from ferrule.speculation.tree import Guesses, Node, Seat, Tree
 
 LENGTHS = (16, 8, 5, 3, 2, 1)
@@ -36,6 +37,9 @@ class NgramDrafter:
         for seat in (tree.seat for tree in trees):
             self._texts[seat.number] += _spell(seat.tokens[len(self._texts[seat.number]) :])
         return [self._after(tree.seat, node) for tree in trees for node in tree.frontier]
+
+    def resize(self, change: Resize) -> bool:
+        return True
 
     def close(self) -> None:
         pass

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ferrule.core.errors import FerruleError
 from ferrule.core.executor import UNCONSTRAINED, Constraint, Constraints, Masks, Runner
-from ferrule.core.step import Outcome, Result, Step
+from ferrule.core.step import Outcome, Resize, Result, Step
 from ferrule.speculation.growth import Grower
 from ferrule.speculation.tree import Drafter, Node, Seat, Tree
 
@@ -78,6 +78,9 @@ class Speculator:
             self._grower.record(len(runs), nodes, tokens, verify_s)
         outcome.seconds = self._clock() - self._began
         return lambda: outcome
+
+    def resize(self, change: Resize) -> bool:
+        return self.target.resize(change) and self.drafter.resize(change)
 
     def close(self) -> None:
         self.drafter.close()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ferrule.core.noise import noise_key
-from ferrule.core.step import Admit
+from ferrule.core.step import Admit, Resize
 
 
 class Seat:
@@ -91,5 +91,8 @@ class Drafter(Protocol):
 
     def guess(self, trees: list[Tree]) -> list[Guesses]:
         """For each node of each frontier, in order. All the frontiers are at one depth."""
+
+    def resize(self, change: Resize) -> bool:
+        """As Executor.resize, for any KV of its own."""
 
     def close(self) -> None: ...

@@ -15,10 +15,14 @@ import numpy as np
 from ferrule.backends.load import load_executor
 from ferrule.core import logs
 from ferrule.core.errors import StartError
-from ferrule.core.messages import Failed, Ready
+from ferrule.core.ledger import Ledger
+from ferrule.core.messages import Failed, Ready, Start
+from ferrule.core.plan import Plan
 from ferrule.core.system import die_with_parent
 from ferrule.scheduler.scheduler import Scheduler
+from ferrule.worker.budget import Member
 from ferrule.worker.grammars import Grammars
+from ferrule.worker.keeper import Keeper, floor_bytes
 from ferrule.worker.link import Link
 from ferrule.worker.loop import serve
 
@@ -38,16 +42,36 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
     try:
         model = Path(start.folder), start.tokenizer_size, np.frombuffer(heartbeat, np.uint64)
         executor = load_executor(settings, *model, start.replica, lose_rank, staging)
+        member = _join_pool(start, executor.plan)
     except StartError as error:
         link.send(Failed(str(error)))
         return
-    scheduler = Scheduler(executor.plan, settings)
+    plan = executor.plan
+    scheduler = Scheduler(plan, settings, empty=bool(plan.elastic))
+    keeper = Keeper(plan, scheduler, executor.resize, member) if plan.elastic else None
+    if keeper and member:
+        link.wake_on(member.bell, keeper.ring)
     grammars = Grammars(start, executor.plan, link.wake)
     gc.freeze()  # Full collections would otherwise walk every imported module between two steps.
     ready = True
     link.send(Ready(executor.plan, executor.description))
     overlap = not settings.disable_overlap_schedule
-    serve(link, scheduler, executor, grammars, memoryview(heartbeat).cast("Q"), overlap)
+    serve(link, scheduler, executor, grammars, keeper, memoryview(heartbeat).cast("Q"), overlap)
+
+
+def _join_pool(start: Start, plan: Plan) -> Member | None:
+    settings = start.settings
+    if not (settings.memory_pool and plan.elastic):
+        return None
+    name, asked = settings.served_model_name or settings.model_path, settings.memory_pool_size
+    sizes = floor_bytes(plan) * plan.mesh.groups, asked or plan.elastic.usual_budget
+    member = Member(Ledger(settings.memory_pool), start.member, name, *sizes)
+    if asked and asked != member.size:
+        note = (
+            "Ignoring --memory-pool-size: the pool has %d bytes, which `ferrule pool` can change."
+        )
+        logging.getLogger("ferrule").warning(note, member.size)
+    return member
 
 
 def _end_with_rank(reason: str, killed: bool) -> None:

@@ -4,8 +4,10 @@ The pair has no address, so no other process can reach it. The worker may block 
 front end never does, and always reads, so a full buffer cannot deadlock them.
 """
 
+import os
 import select
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -63,9 +65,15 @@ class Link:
         self._request: Request | None = None  # of the newest Submit
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
+        self._hearers: dict[int, Callable[[], None]] = {}
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
-        self._poll.register(self._alarm, select.POLLIN)
+        self.wake_on(self._alarm.fileno(), lambda: None)
+
+    def wake_on(self, descriptor: int, hear: Callable[[], None]) -> None:
+        """Bytes there end a wait. They are dropped, and `hear` is called."""
+        self._hearers[descriptor] = hear
+        self._poll.register(descriptor, select.POLLIN)
 
     def send(self, message: Struct) -> None:
         self._connection.sendall(frame(message))
@@ -77,8 +85,9 @@ class Link:
         woken = False
         while ready := self._poll.poll(patience_ms if wait and not (messages or woken) else 0):
             for descriptor, _ in ready:
-                if descriptor == self._alarm.fileno():
-                    woken = bool(self._alarm.recv(4096))
+                if hear := self._hearers.get(descriptor):
+                    woken = bool(os.read(descriptor, 4096))
+                    hear()
                 elif data := self._connection.recv(1 << 16):
                     messages += map(self._expand, self._frames.feed(data))
                 else:

@@ -8,6 +8,7 @@ from ferrule.core.messages import Abort, Report
 from ferrule.core.step import Outcome, Step
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.worker.grammars import Grammars
+from ferrule.worker.keeper import Keeper
 from ferrule.worker.link import Link
 
 PULSE_S = 0.05
@@ -18,19 +19,21 @@ def serve(
     scheduler: Scheduler,
     executor: Executor,
     grammars: Grammars,
+    keeper: Keeper | None,
     heartbeat: memoryview,
     overlap: bool,
 ) -> NoReturn:
     """Run steps until the link closes. With overlap, step n+1 starts before n is committed."""
     running: Callable[[], Outcome] | None = None
     load = scheduler.load
-    wait = True
+    wait, timeout_s = False, None
     while True:
-        # Waiting for another server is no stall, so the heart goes on beating.
-        timeout_s = PULSE_S if wait and scheduler.awaits_peer else None
+        if wait and scheduler.awaits_peer:  # That is no stall, so the heart goes on beating.
+            timeout_s = PULSE_S
         for event in grammars.screen(link.receive(wait, timeout_s)):
             scheduler.handle(event)
         heartbeat[0] += 1
+        timeout_s = keeper.tend() if keeper else None
         step = scheduler.next_step() if overlap or not running else None
         if notices := scheduler.take_notices():
             link.send(notices)

@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import choose_kernels
 from ferrule.backends.cpu.lowering import Shared, lower
+from ferrule.backends.memory import HostSpace, PoolMemory
 from ferrule.backends.ranks.exchange import Exchanger
 from ferrule.core.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Image, Masks
 from ferrule.core.noise import noise_key
 from ferrule.core.plan import Plan
 from ferrule.core.program import Program
 from ferrule.core.settings import Settings
-from ferrule.core.step import Admit, Outcome, Result, Score, Step
-from ferrule.core.system import run_on, running_on, thread_cpus
+from ferrule.core.step import Admit, Outcome, Resize, Result, Score, Step
+from ferrule.core.system import discard_memory, run_on, running_on, thread_cpus, trim_heap
 from ferrule.weights.checkpoint import Checkpoint
 
 
@@ -47,9 +48,17 @@ class CpuExecutor:
             self.shared: Shared = (
                 target.shared if target else Shared.new(self._cpus, plan, exchanger)
             )
-            self.machine, self.logits, self.weight_bytes = lower(
+            self.machine, self.logits, self.weight_bytes, self._buffers = lower(
                 program, checkpoint, plan, self.shared, self.kernels, heartbeat
             )
+            self._memory = PoolMemory(plan)
+            regions: list[NDArray[Any]] = [self.machine.pool()]
+            regions += [self.shared.states] if plan.state_width and not target else []
+            for region in regions:
+                space = HostSpace(region.reshape(-1).view(np.uint8))
+                self._memory.add(space, region.nbytes // plan.pages)
+                if not plan.elastic:
+                    space.fill()
         self._began = 0.0
 
     def enter_thread(self) -> None:
@@ -99,8 +108,16 @@ class CpuExecutor:
         width = self.plan.state_width
         return self.shared.states.reshape(self.plan.pages, -1, width)[pages].reshape(-1, width)
 
+    def resize(self, change: Resize) -> bool:
+        if change.rest:
+            self.machine.discard_scratch()
+            for buffer in self._buffers:
+                discard_memory(buffer.ctypes.data, buffer.nbytes)
+            trim_heap()
+        return self._memory.resize(change)
+
     def close(self) -> None:
-        del self.machine, self.shared
+        del self.machine, self.shared, self._memory
 
     def _image(self, page: int) -> Image:
         kv, states = self.plan.kv, self.shared.states.reshape(self.plan.pages, -1)[page]

@@ -10,6 +10,7 @@ from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import squeezes
 from ferrule.backends.cpu.mailboxes import SharedMemory
 from ferrule.backends.cpu.packing import NativeSearch, pack
+from ferrule.backends.memory import HostSpace
 from ferrule.backends.progress import loading
 from ferrule.backends.ranks.exchange import BY_PICK, Exchanger
 from ferrule.core.plan import Plan
@@ -50,7 +51,8 @@ class Shared(NamedTuple):
 
     @classmethod
     def new(cls, cpus: list[int], plan: Plan, exchanger: Exchanger | None) -> "Shared":
-        states = np.zeros((plan.pages * plan.kv.page_size, plan.state_width), np.uint16)
+        slots, width = plan.pages * plan.kv.page_size, plan.state_width
+        states = HostSpace.reserve(2 * slots * width).memory.view(np.uint16).reshape(slots, width)
         return cls(_native.Device(cpus), states, {}, exchanger)
 
 
@@ -58,6 +60,7 @@ class Lowered(NamedTuple):
     machine: _native.Machine
     logits: NDArray[np.float32]  # the last step's, in the order of its runs
     weight_bytes: list[int]  # of each op's packed matrices
+    buffers: list[NDArray[np.float32]]
 
 
 def lower(
@@ -164,7 +167,7 @@ def lower(
                 m.recall(out, shared.states)
             case _:
                 assert_never(op)
-    return Lowered(m, logits, weight_bytes)
+    return Lowered(m, logits, weight_bytes, buffers)
 
 
 def _exchange(

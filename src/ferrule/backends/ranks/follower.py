@@ -15,7 +15,7 @@ from ferrule.backends.model import Model
 from ferrule.backends.ranks import meeting
 from ferrule.backends.ranks.followers import HANG_UP
 from ferrule.backends.ranks.member import Member, by_memory, by_network
-from ferrule.backends.ranks.messages import Hello, Join, Loading, Read
+from ferrule.backends.ranks.messages import Hello, Join, Loading, Read, Refit
 from ferrule.core import logs
 from ferrule.core.channel import Channel
 from ferrule.core.errors import StartError
@@ -66,7 +66,7 @@ def _serve(member: Member, leader: Channel) -> None:
     speaks = member.exchanger.rank == member.exchanger.group.start
     while True:
         answer = member.obey(order := leader.receive())
-        if answer and (speaks or isinstance(order, Read)):
+        if answer and (speaks or isinstance(order, Read | Refit)):
             leader.send(answer())
 
 

@@ -20,7 +20,7 @@ logger = logging.getLogger("ferrule")
 PURPOSE = "ferrule ranks"
 GREETING_S = 5.0
 # Flags that may differ between hosts, beside those of these topics and all paths and secrets.
-OWN_TOPICS = ("Requests", "HTTP", "Logs")
+OWN_TOPICS = ("Requests", "HTTP", "Logs", "Sharing memory")
 OWN_FLAGS = (
     *("node_rank", "dist_init_addr", "dist_timeout", "base_gpu_id", "cpu_threads", "revision"),
     *("served_model_name", "random_seed", "watchdog_timeout"),

@@ -8,7 +8,16 @@ from numpy.typing import NDArray
 
 from ferrule.backends.model import Model
 from ferrule.backends.ranks.exchange import Exchanger
-from ferrule.backends.ranks.messages import Answer, Follow, Forward, Order, Read, Sample, Write
+from ferrule.backends.ranks.messages import (
+    Answer,
+    Follow,
+    Forward,
+    Order,
+    Read,
+    Refit,
+    Sample,
+    Write,
+)
 from ferrule.backends.ranks.transport import Arrays
 from ferrule.core.executor import Image, Masks
 from ferrule.core.plan import Plan
@@ -73,6 +82,8 @@ class Member:
             images = [image_of(runner.plan, *map(bytearray, sizes)) for _ in order.pages]
             runner.read_pages(list(zip(order.pages, images, strict=True)))
             answer = Answer(images=[(kv.tobytes(), states.tobytes()) for kv, states in images])
+        elif isinstance(order, Refit):
+            answer = Answer(enough=runner.resize(order.change))
         elif isinstance(order, Follow):
             answer = Answer(runner.follow(order.nodes, _masks(order.masks)))
         else:

@@ -5,7 +5,7 @@ from msgspec import Struct
 from ferrule.core.messages import Failed
 from ferrule.core.plan import Plan
 from ferrule.core.settings import Settings
-from ferrule.core.step import Result, Step
+from ferrule.core.step import Resize, Result, Step
 
 
 class Join(Struct, tag=True, array_like=True):
@@ -73,6 +73,13 @@ class Write(Struct, tag=True, array_like=True):
     images: list[tuple[int, bytearray, bytearray]]  # a page, the rank's KV heads, the kept states
 
 
+class Refit(Struct, tag=True, array_like=True):
+    """Every rank of the group answers this too."""
+
+    model: int
+    change: Resize
+
+
 class Answer(Struct, tag=True, array_like=True):
     """A group's ranks all draw the same tokens. The first of them says which."""
 
@@ -81,8 +88,9 @@ class Answer(Struct, tag=True, array_like=True):
     columns: list[list[int]] = []
     logprobs: list[list[float]] = []
     images: list[tuple[bytes, bytes]] = []
+    enough: bool = True  # memory, for a Refit
 
 
-Order = Forward | Sample | Follow | Guess | Read | Write
+Order = Forward | Sample | Follow | Guess | Read | Write | Refit
 ToFollower = Join | Go | Failed | Order
 ToLeader = Hello | Loading | Failed | Answer

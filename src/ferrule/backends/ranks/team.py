@@ -18,12 +18,13 @@ from ferrule.backends.ranks.messages import (
     Guess,
     Order,
     Read,
+    Refit,
     Sample,
     Write,
 )
 from ferrule.core.executor import UNCONSTRAINED, Constraints, Image, Masks
 from ferrule.core.plan import Plan
-from ferrule.core.step import Outcome, Result, Step
+from ferrule.core.step import Outcome, Resize, Result, Step
 
 T = TypeVar("T")
 Place = tuple[int, int]
@@ -126,6 +127,14 @@ class Team:
 
     def read_states(self, pages: list[int]) -> NDArray[np.uint16]:
         return self._own.read_states(pages)
+
+    def resize(self, change: Resize) -> bool:
+        ranks = self.plan.mesh.group(change.group * self.plan.mesh.group_size)
+        self._followers.send(filter(None, ranks), Refit(self._model, change))
+        answers = [
+            self._followers.receive(r).enough if r else self._own.resize(change) for r in ranks
+        ]
+        return all(answers)
 
     def close(self) -> None:
         self._own.close()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ferrule.backends.torch.batch import Tiling
+from ferrule.backends.torch.pools import Pools
 from ferrule.core.plan import Plan
 
 ELEMENTS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -33,20 +34,23 @@ def zero_slot(plan: Plan) -> int:
     return scratch_slot(plan) + 1
 
 
-def allocate_states(plan: Plan, place: torch.device) -> Tensor:
-    states = torch.empty(zero_slot(plan) + 1, plan.state_width, dtype=torch.bfloat16, device=place)
-    states[-1] = 0
+def allocate_states(plan: Plan, pools: Pools) -> Tensor:
+    size, width = plan.kv.page_size, plan.state_width
+    states = pools.empty(((plan.pages + 1) * size, width), torch.bfloat16, 2 * size * width)
+    states[zero_slot(plan)] = 0
     return states
 
 
 class Cache:
     """A page holds all its layers. One page past the plan's is scratch, for padding rows."""
 
-    def __init__(self, plan: Plan, pages: Tensor, tiling: Tiling, value_dim: int) -> None:
+    def __init__(
+        self, plan: Plan, pages: Tensor, tiling: Tiling, value_dim: int, pools: Pools | None = None
+    ) -> None:
         kv, place = plan.kv, pages.device
         self._kv, self._value_dim, slots = kv, value_dim, kv.heads * kv.page_size
         size = (plan.pages + 1, kv.layers, slots * (kv.key_dim + kv.value_dim))
-        self.pool = torch.empty(size, dtype=ELEMENTS[kv.element], device=place)
+        self.pool = (pools or Pools(plan, place)).empty(size, ELEMENTS[kv.element], kv.page_bytes)
         front, back = self.pool.tensor_split([slots * kv.key_dim], dim=2)
         by_slot = (*size[:2], kv.heads, kv.page_size)
         self._keys = front.view(*by_slot, kv.key_dim)

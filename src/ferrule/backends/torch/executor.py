@@ -29,6 +29,7 @@ from ferrule.backends.torch.cache import Cache, allocate_states
 from ferrule.backends.torch.device import Device
 from ferrule.backends.torch.flashinfer import use_flashinfer
 from ferrule.backends.torch.lowering import Lowering, Stacks, check_ops
+from ferrule.backends.torch.pools import Pools
 from ferrule.backends.torch.seats import Layout, Seats, step_rows
 from ferrule.backends.torch.toolkit import choose_toolkit
 from ferrule.core.errors import StartError
@@ -37,7 +38,7 @@ from ferrule.core.plan import KV_ELEMENT_BYTES, Plan
 from ferrule.core.program import Program
 from ferrule.core.request import Logprobs
 from ferrule.core.settings import Settings
-from ferrule.core.step import FLOOR_LOGPROB, Outcome, Result, Score, Step
+from ferrule.core.step import FLOOR_LOGPROB, Outcome, Resize, Result, Score, Step
 from ferrule.planning.gpu import PATCHES
 from ferrule.weights.checkpoint import Checkpoint
 
@@ -88,11 +89,12 @@ class TorchExecutor:
         group = attention.q.heads // plan.kv.heads
         tiling = Tiling.choose(group, key_bytes, kit.invariant, program.widest_group)
         self.state = State(plan, device.place)
-        self.cache = Cache(plan, self.state.pages, tiling, attention.out.head_dim)
+        self._pools = Pools(plan, device.place)
+        self.cache = Cache(plan, self.state.pages, tiling, attention.out.head_dim, self._pools)
         self._seats = Seats(plan, self.state, tiling)
         if kit.attention_backend == "flashinfer":
             use_flashinfer(kit, program, plan.kv, self._seats.pages, device.place)
-        self._states: Tensor = target._states if target else allocate_states(plan, device.place)
+        self._states: Tensor = target._states if target else allocate_states(plan, self._pools)
         memory = self.state, self.cache, self._states, target._weights if target else {}
         lowering = Lowering(program, checkpoint, plan, kit, *memory, exchanger)
         self._calls, self._kit = lowering.lower(heartbeat), kit
@@ -202,6 +204,9 @@ class TorchExecutor:
         size = self.plan.kv.page_size
         slots = [page * size + place for page in pages for place in range(size)]
         return self._states[slots].cpu().view(torch.uint16).numpy()
+
+    def resize(self, change: Resize) -> bool:
+        return self._pools.memory.resize(change)
 
     def close(self) -> None:
         device = self._device

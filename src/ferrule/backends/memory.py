@@ -1,0 +1,71 @@
+"""The memory behind a runner's KV pool, which is committed and released in extents."""
+
+import mmap
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.core.footprint import CHUNK_BYTES, Footprint
+from ferrule.core.plan import Plan
+from ferrule.core.step import Resize
+from ferrule.core.system import discard_memory, free_memory_bytes, reserve_memory
+
+MARGIN_BYTES = 64 * 2**20  # of the system's memory, which the pool leaves alone
+
+
+class Space(Protocol):
+    """Addresses that never change, in chunks of CHUNK_BYTES."""
+
+    def commit(self, chunks: list[int]) -> bool:
+        """False if the memory is not to be had. Some of the chunks may then be committed."""
+
+    def release(self, chunks: list[int]) -> None: ...
+
+
+class HostSpace:
+    """The system commits a chunk when it is first written, so `commit` only looks for room."""
+
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        """It starts on a chunk, and nothing else lives in the rest of its last one."""
+        assert memory.ctypes.data % CHUNK_BYTES == 0 or not memory.size
+        self.memory = memory
+
+    @classmethod
+    def reserve(cls, size: int) -> "HostSpace":
+        memory = np.frombuffer(reserve_memory(size + 2 * CHUNK_BYTES), np.uint8)
+        return cls(memory[-memory.ctypes.data % CHUNK_BYTES :][:size])
+
+    def commit(self, chunks: list[int]) -> bool:
+        return free_memory_bytes() >= len(chunks) * CHUNK_BYTES + MARGIN_BYTES
+
+    def release(self, chunks: list[int]) -> None:
+        for chunk in chunks:
+            discard_memory(self.memory.ctypes.data + chunk * CHUNK_BYTES, CHUNK_BYTES)
+
+    def fill(self) -> None:
+        self.memory[:: mmap.PAGESIZE] = 0
+
+
+class PoolMemory:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._regions: list[tuple[Space, Footprint]] = []
+        self._extents: set[int] = set()
+
+    def add(self, space: Space, stride: int, always: tuple[range, ...] = ()) -> None:
+        """A region with so many bytes for each page. Those `always` are committed for good."""
+        footprint = Footprint([stride])
+        self._regions.append((space, footprint))
+        if not all(space.commit(*footprint.add(pages)) for pages in always):
+            raise MemoryError
+
+    def resize(self, change: Resize) -> bool:
+        leaving, extent = self._extents.intersection(change.release), self._plan.extent
+        self._extents = self._extents.union(change.commit) - leaving
+        enough = True
+        for space, footprint in self._regions:
+            space.release([c for e in leaving for c in footprint.remove(extent(e))[0]])
+            fresh = [chunk for e in change.commit for chunk in footprint.add(extent(e))[0]]
+            enough = enough and (not fresh or space.commit(fresh))
+        return enough

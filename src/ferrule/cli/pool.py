@@ -1,0 +1,92 @@
+"""`ferrule pool`: shows who holds how much of each memory pool, and changes its limits."""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ferrule.core.errors import StartError
+from ferrule.core.flags import Flag, quoted
+from ferrule.core.ledger import WHOLE, Ledger, Record, pools_folder
+
+COLUMNS = ("committed", "used", "cached", "floor", "limit")
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("ferrule pool", description="Show or change a memory pool.")
+    parser.add_argument("NAME", nargs="?", help="A --memory-pool, if not all of them.")
+    parser.add_argument("--watch", action="store_true", help="Show it again every second.")
+    parser.add_argument("--json", action="store_true", help="Print JSON, in bytes.")
+    parser.add_argument("--size", metavar="N", help="Change the pool's size, such as to 4G.")
+    about = "Cap one member, by its name or process id. 0 lifts the cap."
+    parser.add_argument("--limit", nargs=2, metavar=("MODEL", "N"), help=about)
+    own = parser.parse_args(arguments)
+    if own.size or own.limit:
+        _change(_pools(own.NAME), own.size, own.limit)
+    while True:
+        reports = [_report(*pool) for pool in _pools(own.NAME)]
+        clear = "\033[H\033[J" * (own.watch and sys.stdout.isatty())
+        text = "\n".join(line for report in reports for line in _lines(report))
+        print(
+            clear + (json.dumps(reports) if own.json else text or "No pool has a member."),
+            flush=True,
+        )
+        if not own.watch:
+            return
+        time.sleep(1)
+
+
+def _pools(name: str | None) -> list[tuple[Ledger, dict[str, Record]]]:
+    names = [name] if name else sorted(path.name for path in pools_folder().glob("*/"))
+    return [(ledger, records) for ledger in map(Ledger, names) if (records := ledger.records())]
+
+
+def _change(
+    pools: list[tuple[Ledger, dict[str, Record]]], size: str | None, limit: list[str] | None
+) -> None:
+    if len(pools) != 1:
+        raise StartError("Name one pool that has members; `ferrule pool` lists them.")
+    ((ledger, records),) = pools
+    limits, floors = ledger.limits(), {m: record.claim.floor for m, record in records.items()}
+    if size:
+        limits[WHOLE] = _bytes("size", size, sum(floors.values()))
+    if limit:
+        chosen = [m for m, record in records.items() if limit[0] in (record.name, str(record.pid))]
+        if not chosen:
+            names = ", ".join(repr(record.name) for record in records.values())
+            raise StartError(f"The pool has no member {quoted(limit[0])}; it has {names}.")
+        for member in chosen:
+            limits.pop(member, None)
+            if limit[1] != "0":
+                limits[member] = _bytes("limit", limit[1], floors[member])
+    ledger.write("limits", limits)
+    for member in records:
+        ledger.ring(member)
+
+
+def _bytes(flag: str, text: str, floor: int) -> int:
+    value = Flag("", "", name=flag, type=int, high=2**50).parse(text)
+    assert isinstance(value, int)
+    if value < floor:
+        raise StartError(f"--{flag} must be at least {floor:,}, for one request of each model.")
+    return value
+
+
+def _report(ledger: Ledger, records: dict[str, Record]) -> dict[str, Any]:
+    limits, members = ledger.limits(), []
+    for member, r in records.items():
+        sizes = r.claim.held, r.used, r.cached, r.claim.floor, limits.get(member)
+        members.append({"name": r.name, "pid": r.pid} | dict(zip(COLUMNS, sizes, strict=True)))
+    return {"pool": ledger.name, "size": ledger.size(records, limits), "members": members}
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    held = sum(member["committed"] for member in report["members"])
+    yield f"{report['pool']}: {held / 1e6:,.0f} of {report['size'] / 1e6:,.0f} MB committed"
+    yield "".join(f"{column:>11}" for column in (*COLUMNS, "pid")) + "  model"
+    for member in report["members"]:
+        cells = ("-" if member[c] is None else f"{member[c] / 1e6:,.0f}" for c in COLUMNS)
+        name = repr(member["name"])[1:-1]
+        yield "".join(f"{cell:>11}" for cell in (*cells, member["pid"])) + f"  {name}"

@@ -1,0 +1,77 @@
+"""The scheduler and the keeper, while the pool's share comes and goes and commits fail."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from ferrule.core.footprint import CHUNK_BYTES
+from ferrule.core.plan import Elastic
+from ferrule.worker.keeper import TRIM_S, Keeper, floor_bytes
+from tests.simulation.executor import POISON
+from tests.simulation.traffic import random_rig, simulate
+
+
+class Neighbours:
+    """Stands for the other members of a pool, and for the system."""
+
+    def __init__(self, rng, rig):
+        self.rng, self.rig, self.now_s = rng, rig, 0.0
+        self.share = self.floor = floor_bytes(rig.plan) * rig.plan.mesh.groups
+        self.held = 0
+        self.keeper = Keeper(rig.plan, rig.scheduler, self.resize, self, lambda: self.now_s)
+
+    def tend(self):
+        self.now_s += self.rng.choice([0.03, 0.03, 0.3, 1])
+        if self.rng.random() < 0.1:
+            self.share = int(self.floor * self.rng.choice([1, 1, 1.5, 5]))
+            self.keeper.ring()
+        return self.keeper.tend()
+
+    def negotiate(self, claim, used, cached):
+        assert claim.held == self.held, "the record is wrong"
+        return self.share, self.share
+
+    def hold(self, held):
+        assert held <= max(self.share, self.held), "past the share"
+        if refused := held > self.held and self.rng.random() < 0.1:
+            self.rig.seen["a neighbour was quicker"] += 1
+        self.held = self.held if refused else held
+        return not refused
+
+    def resize(self, change):
+        executor, plan, seen = self.rig.executor, self.rig.plan, self.rig.seen
+        leaving, coming = (
+            {change.group * plan.pages + page for extent in extents for page in plan.extent(extent)}
+            for extents in (change.release, change.commit)
+        )
+        assert not leaving & executor.pinned(), "a page in flight is released"
+        executor.committed = (executor.committed | coming) - leaving
+        for page in leaving:
+            executor.slots[page * executor.size : (page + 1) * executor.size] = [
+                POISON
+            ] * executor.size
+        seen["shrunk under load"] += bool(leaving and executor.flights)
+        seen["failed commit"] += (failed := bool(coming) and self.rng.random() < 0.1)
+        return not failed
+
+
+def test_a_pool_that_shrinks_and_grows_changes_no_answer_and_empties_at_rest():
+    made = []
+
+    def elastic_rig(rng):
+        strides = [rng.randint(CHUNK_BYTES // 3, CHUNK_BYTES), rng.choice([4096, CHUNK_BYTES // 5])]
+        elastic = Elastic(rng.randint(1, 3), strides, 0)
+        rig = random_rig(rng, lambda plan: replace(plan, pages=3 * plan.pages, elastic=elastic))
+        made.append(Neighbours(rng, rig))
+        rig.tend, rig.executor.committed = made[-1].tend, set()
+        return rig
+
+    seen = sum((simulate(seed, elastic_rig) for seed in range(200)), Counter())
+    for each in made:
+        for _ in range(2):
+            each.now_s += TRIM_S
+            timeout_s = each.keeper.tend()
+        assert (timeout_s, each.held, each.rig.executor.committed) == (None, 0, set())
+
+    cases = ("shrunk under load", "failed commit", "a neighbour was quicker", "pre-emption")
+    assert min(seen[case] for case in cases) > 20
