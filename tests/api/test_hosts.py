@@ -1,6 +1,7 @@
 """One model on several hosts, started by hand or by Ray."""
 
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -82,6 +83,8 @@ def test_two_hosts_give_one_host_s_bits_and_outlive_any_rank(model, tmp_path, ra
 def test_ray_places_the_ranks_and_replaces_one_that_is_killed(model):
     expected, port = on_one_host(model, 3), free_port()
     env = os.environ | {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_USAGE_STATS_ENABLED": "0"}
+    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # which keeps it on the loopback
     start = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", "--num-cpus=3"]
     start += [f"--port={port}", "--include-dashboard=false", "--node-ip-address=127.0.0.1"]
 
@@ -92,7 +95,8 @@ def test_ray_places_the_ranks_and_replaces_one_that_is_killed(model):
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         head = subprocess.Popen([*start, f"--temp-dir={folder}"], env=env, stdout=log, stderr=log)
         try:
-            wait_until(lambda: "Ray runtime started" in Path(log.name).read_text())
+            wait_until(lambda: "runtime started" in Path(log.name).read_text() or head.poll())
+            assert not head.poll(), Path(log.name).read_text()
             with Server(model, *FLAGS, "--tp", 3, "--use-ray", env=env) as server:
                 assert survives(server, a_rank) == expected
             with Server(model, *FLAGS, "--tp", 4, "--use-ray", env=env, wait=False) as server:

@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -65,6 +66,7 @@ def test_members_that_grow_at_once_never_pass_the_size():
         for _ in range(150):
             if members[index].hold(wanted := rng.randint(20, 70)):
                 held[index] = wanted
+                time.sleep(0.0005)
                 peaks.append(sum(held))
             held[index] = 0
             members[index].hold(0)

@@ -84,10 +84,11 @@ class Group:
         plan, pool = self._plan, self.pool
         spare = plan.speculation.slots if plan.speculation else 0
         pages = len(self._decoding) * (1 + plan.kv.pages_for(spare))
-        if next_up := self._queue.waiting[: min(len(self._seats), WINDOW)]:
+        if self._seats and (front := self._queue.waiting[:WINDOW]):
             running = (self._decoding | self._prefilling | self._importing).values()
-            pages += sum(map(pool.headroom, [*running, *next_up]))
-            pages += sum(plan.kv.pages_for(len(sequence.tokens)) for sequence in next_up)
+            prices = sorted(plan.kv.pages_for(len(s.tokens)) + pool.headroom(s) for s in front)
+            # The cache decides which of them go first, so it may be the largest.
+            pages += sum(map(pool.headroom, running)) + sum(prices[-len(self._seats) :])
         return pages
 
     def grant(self, pages: list[int]) -> None:
