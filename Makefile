@@ -5,6 +5,7 @@ PORT =
 ARGS =
 PYTHON = python3
 BUILD = build
+WORKERS = --numprocesses 2 --dist loadfile
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -29,10 +30,10 @@ serve: .venv/.built
 	@exec $(BIN)/ferrule serve "$(MODEL)" $(if $(PORT),--port "$(PORT)") $(ARGS)
 
 test: check .venv/.test-group
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(WORKERS) $(ARGS)
 
 test-full: check .venv/.test-group .venv/.full-group
-	$(BIN)/pytest -m "full or not full" $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m "full or not full" $(ARGS)
 	@$(MAKE) --no-print-directory sanitize ARGS=
 
 # A set of each vector width. Python is not built with ASan, so the run time must load first.

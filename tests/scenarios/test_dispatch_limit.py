@@ -17,11 +17,11 @@ EXPERTS = ("--moe-a2a-backend", "deepep")
 
 
 @pytest.mark.parametrize(
-    ("clients", "ranks"), [(400, 2), pytest.param(2028, 4, marks=pytest.mark.full)]
+    ("clients", "ranks"), [(300, 2), pytest.param(2028, 4, marks=pytest.mark.full)]
 )
 @pytest.mark.timeout(1200)
 def test_a_decode_fleet_answers_every_client_within_the_limit(deepseek, clients, ranks):
-    bodies = [seeded([n + 9] * 20, n, 12) for n in range(clients)]
+    bodies = [seeded([n + 9] * 20, n, 40) for n in range(clients)]
     layout = (*DECODE.split(), "--tp-size", ranks, "--dp-size", ranks)
     with (
         prefill_server(deepseek, "--tp-size", ranks, "--attn-dp-size", ranks, *EXPERTS) as prefill,
@@ -35,7 +35,7 @@ def test_a_decode_fleet_answers_every_client_within_the_limit(deepseek, clients,
         for server in prefill, decode:
             server.wait_until_idle()
             assert server.metric("num_worker_restarts_total") == 0
-        assert {len(output) for output in outputs(replies)} == {12}
+        assert {len(output) for output in outputs(replies)} == {40}
         assert outputs(replies)[::100] == outputs(crowd(prefill.port, bodies[::100]))
 
 

@@ -5,6 +5,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
+
 from ferrule.core.system import raise_open_file_limit
 from tests.support.server import wait_until
 
@@ -52,4 +54,9 @@ def seeded(prompt, seed, tokens=8, **fields):
 
 
 def outputs(replies):
-    return [reply["meta_info"]["output_token_logprobs"] for reply in replies]
+    return exactly([reply["meta_info"]["output_token_logprobs"] for reply in replies])
+
+
+def exactly(value):
+    """With logprobs as the fp32 values that they are. The router's JSON changes a 17th digit."""
+    return json.loads(json.dumps(value), parse_float=lambda text: float(np.float32(text)))

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.support.checkpoints import write_llama
-from tests.support.crowd import crowd, outputs, seeded
+from tests.support.crowd import crowd, exactly, outputs, seeded
 from tests.support.drafts import write_pair
 from tests.support.fleet import decode_server, prefill_server, router, sent_to
 from tests.support.hosts import hosts
@@ -83,10 +83,8 @@ def test_through_the_router_two_of_each_give_one_server_s_answers(servers, tiny_
 
         replies, expected = crowd(port, bodies), crowd(plain.port, bodies)
         for route, body in ("/v1/chat/completions", chat), ("/v1/completions", echo):
-            assert (
-                http.post(route, json=body).json()["choices"]
-                == plain.post(route, **body)["choices"]
-            )
+            routed, direct = http.post(route, json=body).json(), plain.post(route, **body)
+            assert exactly(routed["choices"]) == exactly(direct["choices"])
         streamed = http.post("/generate", json=bodies[3] | {"stream": True}).text
 
         assert all(server.metric("kv_transfers_total") > 4 for server in first + second)
@@ -94,7 +92,7 @@ def test_through_the_router_two_of_each_give_one_server_s_answers(servers, tiny_
             server.wait_until_idle()
     assert outputs(replies) == outputs(expected)
     for key in ("input_token_logprobs", "input_top_logprobs"):
-        assert replies[-1]["meta_info"][key] == expected[-1]["meta_info"][key] != []
+        assert exactly(replies[-1]["meta_info"][key]) == expected[-1]["meta_info"][key] != []
     assert str(expected[3]["output_ids"]).replace(" ", "") in streamed
     assert counts == [{"prefilled_tokens": 0}] * 2
 
@@ -271,16 +269,17 @@ def test_a_transfer_between_layouts(tmp_path, name):
         prefill_server(pair.folder, *flags, *sender.split()) as prefill,
         decode_server(pair.folder, *flags, *receiver.split()) as decode,
     ):
-        replies = crowd(decode.port, [sent_to(prefill.bootstrap_port, body) for body in bodies])
+        replies = [decode.post("/generate", **sent_to(prefill.bootstrap_port, b)) for b in bodies]
         assert decode.metric("prefilled_tokens_total") == 0
         assert decode.http.post("/flush_cache?timeout=5").status_code == 200
-        alone = crowd(decode.port, bodies)
+        alone = [decode.post("/generate", **body) for body in bodies]
 
     same_bits = "--tp" not in sender + receiver and "torch" not in both
     for got, expected in zip(outputs(replies), outputs(alone), strict=True):
         assert got == expected or not same_bits
         assert got[0][0] == pytest.approx(expected[0][0], abs=0.02)
-    if "EAGLE" in both and same_bits:  # The draft got the very states, so it guesses the same.
+    # The draft got the very states, so it guesses the same, if it has the rows to catch up at once.
+    if "EAGLE" in both and same_bits and "low_latency" not in receiver:
         rates = [each[1]["meta_info"]["spec_accept_rate"] for each in (replies, alone)]
         assert rates[0] == rates[1] > 0
 

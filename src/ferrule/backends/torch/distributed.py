@@ -3,7 +3,8 @@
 import os
 import socket
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import cycle
 from typing import Any
@@ -76,17 +77,30 @@ class Distributed:
                 both = [(distributed.isend, sent), (distributed.irecv, part)]
                 calls += [distributed.P2POp(call, rows, peer) for call, rows in both if len(rows)]
             parts.append(part.numpy() if self._is_numpy else part)
-        self._open.append((distributed.batch_isend_irecv(calls) if calls else [], parts))
+        with _losing_peers():
+            self._open.append((distributed.batch_isend_irecv(calls) if calls else [], parts))
 
     def take(self) -> list[Rows]:
         works, parts = self._open.popleft()
-        for work in works:
-            work.wait()
+        with _losing_peers():
+            for work in works:
+                work.wait()
         return parts
 
     def close(self) -> None:
         if distributed.is_initialized():
             distributed.destroy_process_group()
+
+
+@contextmanager
+def _losing_peers() -> Iterator[None]:
+    """Gloo has no type of its own for a connection that is gone."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "transport/tcp" in str(error):
+            raise ConnectionError(error) from None
+        raise
 
 
 class Tensors(Arrays):
