@@ -13,6 +13,9 @@ from ferrule.core.errors import FerruleError, StartError
 COMMANDS = {
     "serve": "Serve one model, or several, over HTTP.",
     "route": "Start sglang-router in front of several servers.",
+    "chat": "Talk to a running server in the terminal.",
+    "bench": "Measure any OpenAI-compatible server under load, or its accuracy on GSM8K.",
+    "check-env": "Show the versions, CPU, kernels, memory and GPUs, for a bug report.",
     "plan": "Show the memory and limits that a model would have, from its config alone.",
     "pool": "Show how servers share a memory pool, and change its limits.",
     "profile": "Show where a step's time goes on the CPU, op by op.",
