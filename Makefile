@@ -23,7 +23,7 @@ help:
 	@echo "make test-arm   test the native code for Arm under qemu"
 	@echo "make check      lint, format, types and import order"
 	@echo "make format     format Python and C++"
-	@echo "make docs       write docs/flags.md"
+	@echo "make docs       write docs/flags.md and docs/features.md"
 	@echo "make gpu-check  test and time the GPU back end; takes PYTHON= and ARGS="
 
 serve: .venv/.built
@@ -65,6 +65,7 @@ format: .venv/.check-group
 
 docs: .venv/.built
 	$(BIN)/python -m ferrule.cli.reference > docs/flags.md.new && mv docs/flags.md.new docs/flags.md
+	$(BIN)/python -m tests.matrix.features > docs/features.md
 
 # It uses the packages that PYTHON has, and builds and installs nothing.
 gpu-check:

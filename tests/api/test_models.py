@@ -10,7 +10,7 @@ import pytest
 from ferrule.cli.main import main
 from tests.support.checkpoints import write_llama
 from tests.support.crowd import crowd, outputs, seeded
-from tests.support.memory import resident_bytes
+from tests.support.memory import kv_bytes, resident_bytes
 from tests.support.server import Server, wait_until
 
 MB = 10**6
@@ -57,7 +57,12 @@ def test_three_models_take_turns_in_one_budget_and_a_fault_in_one_spares_the_oth
         for name in OPTIONS:
             replies = crowd(server.port, burst(name))
             held = {name: member["committed"] for name, member in members(capsys).items()}
-            assert sum(held.values()) <= 50 * MB
+            assert (
+                25 * MB
+                < kv_bytes(psutil.Process(server.process.pid))
+                <= sum(held.values())
+                <= 50 * MB
+            )
             assert held[name] > 50 * MB / 3  # It took from the others' caches.
             assert outputs(replies) == expected or name != "eight"
         reply = server.http.post("/v1/completions", json={"model": "five", "prompt": [1]})

@@ -1,17 +1,10 @@
 """Small checkpoints with the architectures and formats of the models in the five outages."""
 
-import shutil
-
 import pytest
 
+from tests.support.checkpoints import with_tokenizer
 from tests.support.families import FAMILIES
 from tests.support.formats import write_quantized
-
-
-def with_tokenizer(folder, source):
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(source / name, folder / name)
-    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Writes a small random Llama without torch, for tests that need any model that starts fast."""
 
 import json
+import shutil
 
 import ml_dtypes
 import numpy as np
@@ -50,4 +51,10 @@ def write_llama(folder, seed=0, **overrides):
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {f"{name}.weight": draw(shape) for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def with_tokenizer(folder, source):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(source / name, folder / name)
     return folder

@@ -55,8 +55,7 @@ class Server:
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         try:
             if wait:
-                wait_until(lambda: READY in self.log or self.process.poll() is not None)
-                assert self.process.poll() is None, self.log
+                self.wait_until_ready()
         except BaseException:
             self.close()
             raise
@@ -106,6 +105,10 @@ class Server:
         values = [sample.value for sample in named if labels.items() <= sample.labels.items()]
         assert values, name
         return sum(values)
+
+    def wait_until_ready(self):
+        wait_until(lambda: READY in self.log or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
 
     def wait_until_idle(self):
         """Until no sequence runs or waits, and none holds a page."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ferrule.core.footprint import CHUNK_BYTES, Footprint
 from ferrule.core.plan import Plan
 from ferrule.core.step import Resize
-from ferrule.core.system import discard_memory, free_memory_bytes, reserve_memory
+from ferrule.core.system import discard_memory, free_memory_bytes, keep_out_of_dumps, reserve_memory
 
 MARGIN_BYTES = 64 * 2**20  # of the system's memory, which the pool leaves alone
 
@@ -30,6 +30,7 @@ class HostSpace:
         """It starts on a chunk, and nothing else lives in the rest of its last one."""
         assert memory.ctypes.data % CHUNK_BYTES == 0 or not memory.size
         self.memory = memory
+        keep_out_of_dumps(memory.ctypes.data, -(-memory.size // CHUNK_BYTES) * CHUNK_BYTES)
 
     @classmethod
     def reserve(cls, size: int) -> "HostSpace":

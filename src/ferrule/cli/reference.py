@@ -5,11 +5,14 @@ from itertools import groupby
 
 from ferrule.cli.config import MAX_BYTES
 from ferrule.core.flags import Flag, Words, dashed, either
+from ferrule.core.ledger import FOLDER_VARIABLE
 from ferrule.core.settings import FLAGS
 from ferrule.core.sglang_flags import (
     DEEPGEMM_VARIABLE,
     IGNORED_VARIABLES,
+    KVCACHED_VARIABLES,
     REFUSED_VARIABLES,
+    SETTING_VARIABLES,
     VARIABLE_PREFIXES,
 )
 
@@ -47,7 +50,8 @@ default-chat-template-kwargs:
 ```
 
 A key with no value, or with `null`, is left at its default. A key given twice is refused. Unlike
-SGLang, Ferrule also reads `--config=FILE`, several files, and keys with underscores.
+SGLang, Ferrule also reads `--config=FILE`, several files, and keys with underscores. The key
+`models` gives [several models](multi-model.md) their own flags.
 """
 
 
@@ -90,6 +94,14 @@ def _variables() -> Iterator[str]:
         f"{_code(VARIABLE_PREFIXES)} is ignored with one log line.\n"
     )
     rows = [(f"`{DEEPGEMM_VARIABLE}`", "If true, asks for DeepGEMM on a [GPU](gpu.md#deepgemm).")]
+    rows += [
+        (f"`{v}`", f"The default of `{dashed(name)}`.") for v, name in SETTING_VARIABLES.items()
+    ]
+    rows += [
+        (f"`{KVCACHED_VARIABLES[0]}`", "If true, the default of `--memory-pool` is `kvcached`."),
+        (f"`{KVCACHED_VARIABLES[1]}`", "Accepted: nothing needs patching."),
+        (f"`{FOLDER_VARIABLE}`", "Where [memory pools](multi-model.md) keep their records."),
+    ]
     rows += [(f"`{name}`", f"Ignored: {why}.") for name, why in IGNORED_VARIABLES.items()]
     rows += [
         (f"`{name}`", f"Refused: it needs {need}.") for name, need in REFUSED_VARIABLES.items()

@@ -116,6 +116,12 @@ def discard_memory(address: int, size: int) -> None:
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
 
 
+def keep_out_of_dumps(address: int, size: int) -> None:
+    """On Linux, that also makes it a mapping of its own in /proc/PID/smaps, with the flag `dd`."""
+    if sys.platform == "linux":
+        _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTDUMP)
+
+
 def trim_heap() -> None:
     """glibc keeps what was freed in the middle of its heap, unless it is asked."""
     if trim := getattr(_libc(), "malloc_trim", None):

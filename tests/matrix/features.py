@@ -1,0 +1,86 @@
+"""The one list of features, the runs that cover each pair of them, and the table in the docs.
+
+`python -m tests.matrix.features` prints docs/features.md.
+"""
+
+import random
+from itertools import combinations
+
+DRAFTS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
+# For each feature, its choices and their flags. The first is the default.
+FEATURES = {
+    "family": {"dense": "", "MoE": "", "MLA": ""},
+    "weights": {"16 bits": "", "FP8": "--quantization fp8", "FP4": "--quantization mxfp4"},
+    "KV": {"16 bits": "", "FP8": "--kv-cache-dtype fp8_e4m3"},
+    "executor": {"native": "--executor native", "torch": "--executor torch --dtype float32"},
+    "radix cache": {"on": "", "off": "--disable-radix-cache"},
+    "chunks": {"large": "", "small": "--chunked-prefill-size 16"},
+    "drafter": {"none": ""}
+    | {d: f"--speculative-algorithm {d} --speculative-num-steps 2" for d in ("NGRAM", *DRAFTS)},
+    "token map": {"off": "", "on": ""},
+    "grammar": {"off": "", "on": ""},
+    "logprobs": {"off": "", "on": ""},
+    "TP": {"1": "", "2": "--tp-size 2"},
+    "DP attention": {"off": "", "on": "--attn-dp-size 2"},
+    "EP": {"off": "", "on": "--ep-size 2", "DeepEP": "--moe-a2a-backend deepep"},
+    "two-batch overlap": {"off": "", "on": "--enable-two-batch-overlap"},
+    "step overlap": {"on": "", "off": "--disable-overlap-schedule"},
+    "disaggregation": {"off": "", "on": ""},
+    "shared pool": {"off": "", "on": "--memory-pool matrix"},
+}
+# A choice that means something only with others: it needs any one of them.
+NEEDS = {
+    ("drafter", "NEXTN"): [("family", "MLA")],
+    ("token map", "on"): [("drafter", name) for name in ("EAGLE", "NEXTN", "STANDALONE")],
+    ("DP attention", "on"): [("TP", "2")],
+    ("EP", "on"): [("TP", "2")],
+    ("EP", "DeepEP"): [("TP", "2")],
+    ("two-batch overlap", "on"): [("DP attention", "on"), ("EP", "DeepEP")],
+}
+
+
+def pairs(run):
+    return set(combinations(run.items(), 2))
+
+
+def is_whole(run):
+    chosen = set(run.items())
+    return all(chosen.intersection(NEEDS[choice]) for choice in chosen & NEEDS.keys())
+
+
+def covering_runs():
+    """Greedily, from a seeded sample. Also gives the pairs that no run can hold."""
+    rng = random.Random(0)
+    draws = ({name: rng.choice(list(c)) for name, c in FEATURES.items()} for _ in range(12000))
+    sample = [(run, pairs(run)) for run in draws if is_whole(run)]
+    every = [(name, choice) for name, choices in FEATURES.items() for choice in choices]
+    left, runs = {(a, b) for a, b in combinations(every, 2) if a[0] != b[0]}, []
+    while True:
+        run, covered = max(sample, key=lambda entry: len(entry[1] & left))
+        if not covered & left:
+            return runs, left
+        runs.append(run)
+        left -= covered
+
+
+def page():
+    runs, _ = covering_runs()
+    lines = [
+        "# Features together\n",
+        "<!-- `make docs` writes this page from tests/matrix/features.py. -->\n",
+        f"Any two of these choices work together. The tests start {len(runs)} deployments of small",
+        "random models, which between them hold every pair. Each must give the logprobs of a plain",
+        "run of the same weights, and on the native executor the same bits alone as in a crowd.\n",
+        "| Feature | Choices |\n|---|---|",
+        *(f"| {name} | {', '.join(choices)} |" for name, choices in FEATURES.items()),
+        "\nA few choices build on others. Without those, the start names the flag, and refuses or",
+        "ignores it.\n",
+        "| Choice | Needs |\n|---|---|",
+    ]
+    for choice, options in NEEDS.items():
+        lines.append(f"| {': '.join(choice)} | {' or '.join(map(': '.join, options))} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")
