@@ -9,10 +9,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ferrule.api.errors import error_response
+from ferrule.api.page import PAGE_PATHS
 from ferrule.core.settings import Settings
 from ferrule.transfer.hosts import is_loopback
 
-OPEN_PATHS = ("/health", "/health_generate", "/metrics")
+OPEN_PATHS = ("/health", "/health_generate", "/metrics", *PAGE_PATHS)
 ADMIN_PATHS = ("/flush_cache", "/abort_request")
 
 

@@ -24,6 +24,7 @@ from ferrule.api.errors import handle_error
 from ferrule.api.guard import Guard
 from ferrule.api.metrics import CONTENT_TYPE, Metrics, render
 from ferrule.api.openapi import EVENTS, JSON, TEXT, Endpoint, describe_api
+from ferrule.api.page import keep_polls_out_of_log, page_routes
 from ferrule.api.replies import EventStream, json_response, while_connected
 from ferrule.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from ferrule.core.errors import BadRequest, Overloaded, Unavailable
@@ -79,8 +80,10 @@ class Api:
             Endpoint("GET", "/metrics", self.metrics, None, (TEXT,)),
             Endpoint("GET", "/openapi.json", self.openapi),
         ]
+        routes = [self._route(path, e) for e in self._endpoints for path in e.paths.split()]
+        keep_polls_out_of_log()
         self.app = Starlette(
-            routes=[self._route(path, e) for e in self._endpoints for path in e.paths.split()],
+            routes=routes + page_routes(),
             middleware=[Middleware(Guard, services[0].settings)],
             exception_handlers={HTTPException: handle_error},
         )

@@ -1,0 +1,61 @@
+"""The page at /: a few static files, which call the same routes as any other client."""
+
+import logging
+from importlib.resources import files
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/static/page.css": ("page.css", "text/css"),
+    "/static/page.js": ("page.js", "text/javascript"),
+    "/static/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+PAGE_PATHS = tuple(_FILES)
+POLL = "/metrics?from=page"
+
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # so that assigning a string to innerHTML throws
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # after an upgrade, no old script meets a new page
+}
+
+
+def page_routes() -> list[Route]:
+    """They need no model, so they answer while it loads."""
+    return [_route(path, name, media_type) for path, (name, media_type) in _FILES.items()]
+
+
+def keep_polls_out_of_log() -> None:
+    """An open page would otherwise add a line a second. A poll that fails is still logged."""
+    logging.getLogger("uvicorn.access").addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    match record.args:
+        case (_, "GET", target, _, 200):
+            return target != POLL
+    return True
+
+
+def _route(path: str, name: str, media_type: str) -> Route:
+    body = (files("ferrule.api") / "static" / name).read_bytes()
+
+    async def send_file(request: Request) -> Response:
+        return Response(body, headers=_HEADERS, media_type=media_type)
+
+    return Route(path, send_file)
