@@ -1,0 +1,182 @@
+"""A small HTTP client: a connection for each request, and events as soon as they arrive."""
+
+import asyncio
+import json
+import os
+import re
+import ssl
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import httptools
+import msgspec
+
+from ferrule.core.errors import StartError
+from ferrule.core.flags import quoted
+
+CONNECT_TIMEOUT_S = 120  # A full backlog makes the kernel retry, for up to about this long.
+LOOKUP_TIMEOUT_S = 30
+LARGEST_MESSAGE_BYTES = 2**26
+# All that a terminal would obey but newline and tab, and the marks that reorder text.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class Failed(StartError):
+    """A request got no usable answer. `status` is 0 unless the server refused it."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(" ".join(printable(message).split())[:400].rstrip(".") + ".")
+        self.status = status
+
+
+def printable(text: str) -> str:
+    """A server's text, with nothing left in it that a terminal takes for a command."""
+    return _CONTROLS.sub("", text)
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            if parts.scheme not in ("http", "https") or not parts.hostname:
+                raise ValueError
+            self._host = parts.hostname.encode("idna").decode()
+            self._port = parts.port or (443 if parts.scheme == "https" else 80)
+        except ValueError:
+            raise StartError(
+                f"{quoted(url)} is not a server's address, such as http://127.0.0.1:30000."
+            ) from None
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise StartError("The API key must be printable ASCII; check how it was pasted.")
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        self._prefix = quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%")
+        authority = f"[{self._host}]" if ":" in self._host else self._host
+        authority += f":{parts.port}" if parts.port else ""
+        self.url = f"{parts.scheme}://{authority}{self._prefix}"
+        self._headers = f"Host: {authority}\r\nConnection: close\r\n"
+        self._headers += f"Authorization: Bearer {api_key}\r\n" if api_key else ""
+
+    async def objects(self, path: str, body: object = None) -> AsyncGenerator[dict[str, Any], None]:
+        """A stream's events, or a plain reply's one object. With no `body` this is a GET."""
+        reply, pending = _Reply(), b""
+        async with aclosing(self._exchange(path, body, reply)) as pieces:
+            async for piece in pieces:
+                pending += piece
+                if reply.streams:
+                    *lines, pending = pending.split(b"\n")
+                    for line in lines:
+                        if line.startswith(b"data:") and (data := line[5:].strip()):
+                            if data == b"[DONE]":
+                                return
+                            yield _object(data)
+                if len(pending) > LARGEST_MESSAGE_BYTES:
+                    raise Failed(f"The reply is over {LARGEST_MESSAGE_BYTES:,} bytes")
+        if not reply.streams:
+            yield _object(pending)
+
+    async def post(self, path: str) -> None:
+        """Calls a route whose reply says nothing but its status."""
+        async for _ in self._exchange(path, {}, _Reply()):
+            pass
+
+    async def get(self, path: str) -> dict[str, Any]:
+        try:
+            async with asyncio.timeout(LOOKUP_TIMEOUT_S):
+                found = [item async for item in self.objects(path)]
+        except TimeoutError:
+            raise Failed(f"{self.url}{path} gave no answer in {LOOKUP_TIMEOUT_S} s") from None
+        return found[0] if found else {}
+
+    async def first_model(self) -> str:
+        match await self.get("/v1/models"):
+            case {"data": [{"id": str(name)}, *_]}:
+                return name
+        raise Failed(f"{self.url}/v1/models lists no model; name one with --model")
+
+    async def _exchange(
+        self, path: str, body: object, reply: "_Reply"
+    ) -> AsyncGenerator[bytes, None]:
+        """The pieces of a successful reply's body. Closing this early drops the connection."""
+        data = b"" if body is None else json.dumps(body).encode()
+        head = f"{'POST' if data else 'GET'} {self._prefix}{path} HTTP/1.1\r\n{self._headers}"
+        head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n" * bool(data)
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                reader, writer = await asyncio.open_connection(
+                    self._host, self._port, ssl=self._tls
+                )
+        except OSError as error:
+            raise Failed(f"Cannot connect to {self.url} ({_reason(error)})") from None
+        parser, refusal = httptools.HttpResponseParser(reply), b""
+        try:
+            writer.write(f"{head}\r\n".encode() + data)
+            while not reply.complete and len(refusal) < 2**16:
+                if not (received := await reader.read(2**16)):
+                    if reply.sized or not reply.began:
+                        raise Failed("The server closed the connection before its reply ended")
+                    break
+                parser.feed_data(received)
+                piece, reply.body = reply.body, b""
+                if parser.get_status_code() == 200:
+                    yield piece
+                else:
+                    refusal += piece
+        except OSError as error:
+            raise Failed(f"The connection to {self.url} broke ({_reason(error)})") from None
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            raise Failed(f"{self.url} does not answer in HTTP") from None
+        finally:
+            writer.transport.abort()
+        if (status := parser.get_status_code()) != 200:
+            hint = " (see --api-key)" * (status in (401, 403))
+            raise Failed(f"{path} gave HTTP {status}{hint}: {_complaint(refusal)}", status)
+
+
+class _Reply:
+    """What httptools has found so far."""
+
+    def __init__(self) -> None:
+        self.began = self.complete = self.streams = self.sized = False
+        self.body = b""
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.streams |= name.lower() == b"content-type" and b"event-stream" in value.lower()
+        self.sized |= name.lower() in (b"content-length", b"transfer-encoding")
+
+    def on_headers_complete(self) -> None:
+        self.began = True
+
+    def on_body(self, body: bytes) -> None:
+        self.body += body
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+
+
+def _object(data: bytes) -> dict[str, Any]:
+    try:
+        value = msgspec.json.decode(data, type=dict[str, Any])
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        raise Failed(f"The server sent {quoted(data)}, not a JSON object") from None
+    if value.get("error") or value.get("object") == "error":
+        raise Failed(f"The server reported an error: {_complaint(data)}")
+    return value
+
+
+def _complaint(data: bytes) -> str:
+    text = data.decode(errors="replace")
+    try:
+        match json.loads(text):
+            case {"error": {"message": str(said)}} | {"error": str(said)} | {"message": str(said)}:
+                return said
+    except (ValueError, RecursionError):
+        pass
+    return text or "no reason given"
+
+
+def _reason(error: OSError) -> str:
+    if error.errno and error.errno > 0 and not isinstance(error, ssl.SSLError):
+        return os.strerror(error.errno)
+    return error.strerror or str(error) or "timed out"

@@ -1,0 +1,124 @@
+"""Sends requests at a rate and under a cap, and times each one's tokens."""
+
+import asyncio
+import math
+import random
+import sys
+from array import array
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from ferrule.tools.bench.client import Client, Failed
+from ferrule.tools.bench.protocols import Protocol, Request, generate
+
+BAR_WIDTH = 30
+
+
+@dataclass
+class Outcome:
+    """Its clock starts when it is sent, so a wait under the concurrency cap is not latency."""
+
+    prompt_tokens: int
+    output_tokens: int | None = None  # None if the server did not say
+    text: str = ""
+    ttft_s: float = 0.0
+    latency_s: float = 0.0
+    gaps_s: "array[float]" = field(default_factory=lambda: array("d"))
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Load:
+    rate: float = math.inf
+    concurrency: int | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    outcomes: list[Outcome]  # in the order of the requests
+    duration_s: float
+    peak_concurrency: int
+    first_error: str | None
+
+    @property
+    def successes(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if not outcome.error]
+
+
+@dataclass(frozen=True)
+class Sender:
+    client: Client
+    protocol: Protocol
+    timeout_s: float
+
+    async def run(self, requests: Sequence[Request], load: Load, seed: int = 0) -> Run:
+        """Arrivals are a Poisson process, kept to its schedule however slow the server is."""
+        seats = asyncio.Semaphore(load.concurrency or len(requests))
+        terminal, rng = sys.stderr.isatty(), random.Random(seed)
+        errors: list[str] = []
+        done = running = peak = 0
+
+        async def seated(request: Request) -> Outcome:
+            nonlocal done, running, peak
+            async with seats:
+                running += 1
+                peak = max(peak, running)
+                outcome = await self.send(request)
+                running -= 1
+            done += 1
+            if outcome.error:
+                errors.append(outcome.error)
+            return outcome
+
+        async def show_progress() -> None:
+            while terminal:
+                bar = ("#" * (BAR_WIDTH * done // len(requests))).ljust(BAR_WIDTH, ".")
+                state = f"{running} running, {len(errors)} failed, {perf_counter() - start_s:.0f} s"
+                print(f"\r{bar} {done}/{len(requests)}, {state}\033[K", end="", file=sys.stderr)
+                await asyncio.sleep(0.2)
+
+        due_s = start_s = perf_counter()
+        tasks, progress = [], asyncio.create_task(show_progress())
+        try:
+            async with asyncio.TaskGroup() as group:
+                for request in requests:
+                    await asyncio.sleep(max(0, due_s - perf_counter()))
+                    tasks.append(group.create_task(seated(request)))
+                    due_s += rng.expovariate(load.rate)
+        finally:
+            progress.cancel()
+            print("\r\033[K" * terminal, end="", file=sys.stderr)
+        outcomes = [task.result() for task in tasks]
+        return Run(outcomes, perf_counter() - start_s, peak, next(iter(errors), None))
+
+    async def send(self, request: Request) -> Outcome:
+        outcome, texts = Outcome(request.prompt_tokens), []
+        pieces = generate(self.client, self.protocol.route, self.protocol.body(request))
+        start_s, last_s = perf_counter(), None
+        try:
+            async with asyncio.timeout(self.timeout_s), aclosing(pieces):
+                async for piece in pieces:
+                    now_s, text = perf_counter(), piece.reasoning + piece.text
+                    total, before = piece.counts.completion_tokens, outcome.output_tokens
+                    # A lone count at the end of a stream sums it up, and brings no token.
+                    counted = total is not None and (before is not None or last_s is None)
+                    new = (total or 0) - (before or 0) if counted else int(bool(text))
+                    if new > 0:
+                        if last_s is None:
+                            outcome.ttft_s = now_s - start_s
+                        else:  # Tokens that come together, as drafted ones do, share the gap.
+                            outcome.gaps_s.extend([(now_s - last_s) / new] * new)
+                        last_s = now_s
+                    texts.append(text)
+                    outcome.output_tokens = before if total is None else total
+                    outcome.prompt_tokens = piece.counts.prompt_tokens or outcome.prompt_tokens
+        except Failed as error:
+            outcome.error = str(error)
+        except TimeoutError:
+            outcome.error = f"The answer took over {self.timeout_s:g} s, the limit of --timeout."
+        outcome.text, outcome.latency_s = "".join(texts), perf_counter() - start_s
+        if last_s is None or not self.protocol.stream:
+            outcome.ttft_s = outcome.latency_s
+        return outcome

@@ -1,0 +1,119 @@
+"""Words a request for each of the three generation routes, and reads their replies alike."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from ferrule.tools.bench.client import Client, Failed
+
+NATIVE, COMPLETIONS, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
+ROUTES = {"sglang": NATIVE, "sglang-native": NATIVE}
+ROUTES |= dict.fromkeys(("sglang-oai", "vllm", "openai"), COMPLETIONS)
+ROUTES |= dict.fromkeys(("sglang-oai-chat", "vllm-chat", "openai-chat"), CHAT)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: str | list[int]
+    prompt_tokens: int  # by our own count, for a server that reports none
+    output_tokens: int
+    stop: tuple[str, ...] = ()
+
+
+class Counts(msgspec.Struct):
+    """The `meta_info` of /generate, or OpenAI's `usage`."""
+
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    finish_reason: Any = None
+
+
+class _Message(msgspec.Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    delta: _Message | None = None
+    message: _Message | None = None
+    finish_reason: str | None = None
+
+
+class _Chunk(msgspec.Struct):
+    text: str = ""
+    meta_info: Counts | None = None
+    choices: list[_Choice] | None = None
+    usage: Counts | None = None
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The text that one event adds, and the counts up to it."""
+
+    text: str
+    reasoning: str
+    counts: Counts
+
+
+@dataclass(frozen=True)
+class Protocol:
+    route: str
+    model: str
+    stream: bool = True
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    def body(self, request: Request) -> dict[str, Any]:
+        sampling: dict[str, Any] = {"temperature": self.temperature}
+        sampling |= {"ignore_eos": True} if self.ignore_eos else {}
+        sampling |= {"stop": request.stop} if request.stop else {}
+        body: dict[str, Any] = {"stream": self.stream}
+        if self.route == NATIVE:
+            body["text" if isinstance(request.prompt, str) else "input_ids"] = request.prompt
+            sampling["max_new_tokens"] = request.output_tokens
+            # The user's sampling_params add to ours: replacing them would drop the lengths.
+            sampling |= self.extra.get("sampling_params", {})
+            return body | self.extra | {"sampling_params": sampling}
+        if self.route == CHAT:
+            body["messages"] = [{"role": "user", "content": request.prompt}]
+        else:
+            body["prompt"] = request.prompt
+        body |= {"stream_options": {"include_usage": True}} if self.stream else {}
+        body |= {"model": self.model, "max_tokens": request.output_tokens}
+        return body | sampling | self.extra
+
+
+async def generate(client: Client, route: str, body: dict[str, Any]) -> AsyncGenerator[Piece, None]:
+    """Raises Failed unless the answer comes to a proper end."""
+    seen, finish = "", None
+    async with aclosing(client.objects(route, body)) as objects:
+        async for item in objects:
+            try:
+                chunk = msgspec.convert(item, _Chunk)
+            except msgspec.ValidationError as error:
+                raise Failed(f"The reply of {route} has another shape ({error})") from None
+            counts, reasoning = chunk.meta_info or chunk.usage or Counts(), ""
+            if route == NATIVE:  # Unless the server streams increments, each text is the whole.
+                text = chunk.text.removeprefix(seen)
+                seen += text
+                finish = counts.finish_reason or finish
+            else:
+                choice = chunk.choices[0] if chunk.choices else _Choice()
+                message = choice.delta or choice.message or _Message()
+                text = choice.text or message.content or ""
+                reasoning = message.reasoning_content or message.reasoning or ""
+                finish = choice.finish_reason or finish
+            yield Piece(text, reasoning, counts)
+    match finish:
+        case None:
+            raise Failed("The answer ended with no finish reason, so it was cut off")
+        case {"type": "abort", "message": str(why)}:
+            raise Failed(f"The server aborted the request: {why}")
+        case "abort" | "error" | {"type": "abort"}:
+            raise Failed("The server aborted the request")

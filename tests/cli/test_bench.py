@@ -1,0 +1,196 @@
+"""`ferrule bench` against a real server, and against a scripted one."""
+
+import asyncio
+import json
+import shlex
+import socket
+import sys
+from array import array
+from contextlib import asynccontextmanager
+from xml.etree.ElementTree import parse
+
+import pytest
+
+from ferrule.cli.main import main
+from ferrule.core.system import raise_open_file_limit
+from ferrule.tools.bench.client import Client
+from ferrule.tools.bench.load import Load, Outcome, Run, Sender
+from ferrule.tools.bench.protocols import COMPLETIONS, NATIVE, Protocol, Request
+from ferrule.tools.bench.report import summarize
+from ferrule.tools.bench.workloads import Workloads
+from tests.support.server import Server
+
+SMALL = "--num-prompts 4 --random-input-len 12 --random-output-len 5 --random-range-ratio 1"
+
+
+@pytest.fixture(scope="module")
+def server(tiny_llama):
+    with Server(tiny_llama, "--context-length", 128, "--api-key", "sesame") as server:
+        yield server
+
+
+@pytest.fixture
+def bench(server, capsys):
+    def bench(flags):
+        status = main(["bench", "--base-url", server.url, "--api-key=sesame", *shlex.split(flags)])
+        out, err = capsys.readouterr()
+        assert status == 0, err
+        return (json.loads(out) if "--json" in flags else out), err
+
+    return bench
+
+
+def totals(result):
+    return result["completed"], result["total_input_tokens"], result["total_output_tokens"]
+
+
+@asynccontextmanager
+async def scripted(answer):
+    """The URL of a server that streams the events of `await answer(body)`."""
+
+    async def serve(reader, writer):
+        head = await reader.readuntil(b"\r\n\r\n")
+        body = json.loads(await reader.readexactly(int(head.split()[-1])))
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
+        writer.writelines(f"data: {json.dumps(e)}\n\n".encode() for e in await answer(body))
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0, backlog=4096) as server:
+        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+
+def said(text, finish="stop"):
+    return {"choices": [{"text": text, "finish_reason": finish}]}
+
+
+@pytest.mark.parametrize(
+    "flags", ["--flush-cache", "--backend vllm --dataset-name random-ids --disable-stream"]
+)
+def test_the_server_counts_the_tokens_that_were_asked_for(bench, flags):
+    assert totals(bench(f"{SMALL} {flags} --json")[0]) == (4, 48, 20)
+
+
+def test_a_chat_route_and_our_own_template_give_the_same_prompt(bench):
+    theirs, _ = bench(f"{SMALL} --backend sglang-oai-chat --json")
+    ours, _ = bench(f"{SMALL} --apply-chat-template --json")
+
+    assert totals(theirs) == totals(ours)
+    assert theirs["total_input_tokens"] > 48
+
+
+def test_a_sweep_gives_a_table_a_line_and_a_point_for_each_run(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    files = f"--output-file {tmp_path}/runs.jsonl --plot {tmp_path}/runs.svg"
+    out, err = bench(f"{SMALL} --max-concurrency 1 3 {files}")
+
+    rows = dict(map(str.strip, line.split(":")) for line in out.splitlines() if ":" in line)
+    assert (rows["Successful requests"], rows["Total generated tokens"]) == ("4", "20")
+    runs = [json.loads(line) for line in (tmp_path / "runs.jsonl").read_text().splitlines()]
+    assert [run["max_concurrent_requests"] for run in runs] == [1, 3]
+    assert rows["P99 TTFT (ms)"] == f"{runs[1]['p99_ttft_ms']:.2f}"
+    assert len(parse(tmp_path / "runs.svg").findall(".//{*}circle")) == 2 * 2 * 3
+    assert "0/4" in err
+
+
+def test_a_file_from_windows_is_read_and_a_failure_is_explained(bench, tmp_path):
+    turns = [{"from": "human", "value": "one two three"}, {"from": "gpt", "value": "four five"}]
+    lines = [json.dumps({"conversations": turns}), "", json.dumps({"prompt": "long " * 200})]
+    (tmp_path / "a.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+
+    result, err = bench(f"--dataset-path {tmp_path}/a.jsonl --warmup-requests 0 --json")
+
+    assert (totals(result), result["failed"]) == ((1, 3, 2), 1)
+    assert "1 of 2 requests failed; the first cause: /generate gave HTTP 400" in err
+
+
+def test_groups_share_a_prefix_and_a_seed_repeats_them(tiny_llama):
+    first, again = (Workloads(tiny_llama, 7).shared_prefix(3, 4, 10, 5, 2) for _ in range(2))
+
+    assert first == again
+    assert len({tuple(request.prompt.split()[:10]) for request in first}) == 3
+    assert len({request.prompt for request in first}) == 12
+
+
+def test_the_figures_follow_their_definitions():
+    outcomes = [
+        Outcome(10, 3, "", 0.1, 0.5, array("d", [0.1, 0.3])),
+        Outcome(20, 1, "", 0.3, 0.3),
+        Outcome(99, 99, "", 9, 9, error="no"),
+    ]
+    expected = {"output_throughput": 2, "total_throughput": 17, "concurrency": 0.4, "failed": 1}
+    expected |= {"mean_ttft_ms": 200, "mean_tpot_ms": 200, "p99_itl_ms": 298}
+
+    result = summarize(Run(outcomes, 2.0, 3, "no"))
+
+    assert {key: result[key] for key in expected} == pytest.approx(expected)
+
+
+async def test_2028_connections_are_open_at_once():
+    raise_open_file_limit()
+    everyone = asyncio.Barrier(2028)
+
+    async def answer(body):
+        await everyone.wait()
+        return [said("a", None), said("b"), {"usage": {"completion_tokens": 2}}]
+
+    async with scripted(answer) as url:
+        sender = Sender(Client(url), Protocol(COMPLETIONS, "m"), 120)
+        run = await sender.run([Request("x", 1, 2)] * 2028, Load())
+
+    assert totals(summarize(run)) == (2028, 2028, 4056)
+    assert {len(outcome.gaps_s) for outcome in run.outcomes} == {1}
+
+
+async def test_tokens_that_come_together_share_a_gap_and_a_cut_stream_fails():
+    async def answer(body):
+        return [{"text": "a" * n, "meta_info": {"completion_tokens": n}} for n in (1, 4)]
+
+    async with scripted(answer) as url:
+        outcome = await Sender(Client(url), Protocol(NATIVE, "m"), 120).send(Request("x", 1, 9))
+
+    assert (outcome.text, len(outcome.gaps_s), len(set(outcome.gaps_s))) == ("aaaa", 3, 1)
+    assert "cut off" in outcome.error
+
+
+async def test_gsm8k_marks_the_last_number(tmp_path, capsys):
+    answers = {"a": "3 and 1,200.", "b": "It is -4", "c": "7, no, 8", "d": "Who knows?"}
+    labels = zip(answers, ("1200", "-4", "7", "1"), strict=True)
+    records = (json.dumps({"question": q, "answer": f"#### {label}"}) for q, label in labels)
+    (tmp_path / "a.jsonl").write_text("\n".join(records))
+    bodies = []
+
+    async def answer(body):
+        bodies.append(body)
+        return [said(answers[body["prompt"].split()[-2]])]
+
+    async with scripted(answer) as url:
+        flags = f"--url {url} --backend openai --model m --data-path {tmp_path}/a.jsonl"
+        line = f"bench {flags} --num-shots 1 --parallel 1"
+        assert await asyncio.to_thread(main, line.split()) == 0
+
+    assert "Accuracy: 0.500\nInvalid: 0.250" in capsys.readouterr().out
+    assert bodies[1]["prompt"] == "Question: a\nAnswer: #### 1200\n\nQuestion: b\nAnswer:"
+    assert (bodies[1]["temperature"], bodies[1]["stop"][0]) == (0, "Question")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("", "Cannot connect to http://127.0.0.1"),
+        ("--num-prompts 0", "--num-prompts takes an integer from 1"),
+        ("--request-rate nan", "--request-rate takes a number"),
+        ("--num-promts 3", "did you mean --num-prompts?"),
+        ("--backend abacus", "--backend takes sglang"),
+        ("--dataset-name sharegpt", "give --dataset-path"),
+        ("--dataset-path broken.jsonl", "line 3: this is not valid JSON"),
+        ("--data-path broken.jsonl --num-shots 1", 'line 1: GSM8K needs an "answer"'),
+        ("--output-file no/such.jsonl", "Cannot write no/such.jsonl"),
+        ("--extra-request-body [1]", "takes a JSON object"),
+    ],
+)
+def test_bad_input_gets_one_sentence(refusal, tmp_path, monkeypatch, flags, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "broken.jsonl").write_text('{"question": "Why?"}\n\n{"question": \n')
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert words in refusal(f"bench --port {deaf.getsockname()[1]} {flags}")
