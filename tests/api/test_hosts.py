@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -33,13 +34,13 @@ def on_one_host(model, ranks):
 
 
 def survives(server, *victims):
-    """The outputs, when each victim in turn is killed under the running requests."""
+    """The outputs, when each victim in turn is killed under the requests. A fourth is stopped."""
     with ThreadPoolExecutor() as pool:
         replies = pool.submit(crowd, server.port, BODIES, server.host)
         for count, victim in enumerate(victims):
             tokens = server.metric("generation_tokens_total")
             wait_until(lambda: server.metric("generation_tokens_total") > tokens)  # noqa: B023
-            victim().kill()
+            victim().send_signal(signal.SIGSTOP if count == 3 else signal.SIGKILL)
             wait_until(lambda: server.metric("num_worker_restarts_total") > count)  # noqa: B023
         return outputs(replies.result())
 
@@ -51,6 +52,7 @@ def test_two_hosts_give_one_host_s_bits_and_outlive_any_rank(model, tmp_path, ra
     with hosts(2) if ranks == 4 else nullcontext([None, None]) as (near, far):
         meeting = near.address if near else "127.0.0.1", free_port()
         flags = (*FLAGS, "--tp", ranks, "--nnodes", 2, "--dist-init-addr", "{}:{}".format(*meeting))
+        flags += ("--watchdog-timeout", 10)
 
         def second(folder, *more):
             return Server(folder, *flags, "--node-rank", 1, *more, wait=False, on=far)
@@ -75,6 +77,7 @@ def test_two_hosts_give_one_host_s_bits_and_outlive_any_rank(model, tmp_path, ra
                 victims = [lambda: psutil.Process(other.process.pid).children()[-1]]
                 if near:
                     victims += [lambda: first.worker, lambda: first.worker.children()[0]]
+                    victims += victims[:1]
 
                 assert survives(first, *victims) == expected
 

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from ferrule.cli.main import main
+from ferrule.core.ledger import Ledger, pools_folder
 from tests.support.checkpoints import write_llama
 from tests.support.crowd import crowd, outputs, seeded
 from tests.support.memory import kv_bytes, resident_bytes
@@ -125,3 +126,19 @@ def test_memory_goes_back_to_the_system_when_idle_and_all_of_it_in_sleep(wide, c
         assert [(m["committed"], m["floor"] > 0) for m in members(capsys).values()] == [(0, True)]
         assert outputs(crowd(server.port, bodies[:2])) == expected[:2]
         assert server.metric("num_worker_restarts_total") == 0
+
+
+def test_a_lost_pool_folder_and_a_failed_wake_pass(wide, tmp_path):
+    folder, (body,) = shutil.copytree(wide[0], tmp_path / "model"), burst("any", count=1)
+    with Server(folder, *wide[1:], "--sleep-after", 1, "--memory-pool", "own") as server:
+        expected = outputs([server.post("/generate", **body)])
+        shutil.rmtree(pools_folder())
+        assert outputs(crowd(server.port, burst("any")))[:1] == expected
+        assert len(Ledger("own").records()) == 1
+
+        wait_until(lambda: "asleep" in server.log.splitlines()[-1])
+        config = (folder / "config.json").rename(tmp_path / "away")
+        assert "cannot be woken" in server.http.post("/generate", json=body).text
+        config.rename(folder / "config.json")
+
+        assert outputs([server.post("/generate", **body)]) == expected

@@ -76,6 +76,15 @@ def test_the_dispatch_limit_bounds_a_step_with_its_drafts(monkeypatch):
     assert capped.set_by["seats"] == "--deepep-max-dispatch-tokens"
 
 
+def test_a_draft_s_experts_count_for_the_dispatch_limit():
+    flags = DEEPEP | {"tp_size": 2, "deepep_mode": "low_latency"}
+    asked = settings(speculative_algorithm="STANDALONE", **flags)
+
+    made = make_plan(build_program(SMOL), asked, Hardware(2**36), draft=(build_program(MOE), FLOAT))
+
+    assert made.step_rows == 256
+
+
 def test_under_overlap_each_half_travels_while_the_other_is_computed():
     mesh = mesh_of(settings(tp_size=2, enable_two_batch_overlap=True, **DEEPEP))
 
@@ -96,6 +105,7 @@ def test_under_overlap_each_half_travels_while_the_other_is_computed():
     ("config", "flags", "complaint"),
     [
         (SMOL, {"tp_size": 16}, "16 ranks cannot share 9 attention heads; .* 16 --attn-dp-size 2"),
+        (SMOL, {"tp_size": 32, "dp_size": 2, "enable_dp_attention": True}, "32 --dp-size 4"),
         (MOE, {"tp_size": 8, "ep_size": 8}, "share 6 experts; .* --tp-size 8 --ep-size 4"),
         (MOE, {"tp_size": 8} | DEEPEP, "share 6 experts; .* --tp-size 6 --ep-size 6"),
         (SMOL, {"tp_size": 8, "attn_dp_size": 3}, "use --attn-dp-size 2, or --tp-size 9"),

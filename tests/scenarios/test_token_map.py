@@ -48,11 +48,5 @@ def test_it_serves_with_the_output_of_plain_decoding(tmp_path, smollm):
     assert drafted == served(f"--model {target} --tensor-parallel-size 4")[0]
     assert min(rates) > 0
     flags = f"--speculative-draft-model-path {draft} --speculative-token-map {token_map}"
-    assert (
-        min(
-            served(
-                f"--model {smaller} --speculative-algorithm EAGLE {flags} --speculative-eagle-topk 8"
-            )[1]
-        )
-        > 0
-    )
+    flags += " --speculative-eagle-topk 8"
+    assert min(served(f"--model {smaller} --speculative-algorithm EAGLE {flags}")[1]) > 0

@@ -1,13 +1,18 @@
 """The scheduler and the keeper, while the pool's share comes and goes and commits fail."""
 
+import random
 from collections import Counter
 
 from msgspec.structs import replace
 
 from ferrule.core.footprint import CHUNK_BYTES
+from ferrule.core.ledger import Ledger
 from ferrule.core.plan import Elastic
+from ferrule.core.request import Request
+from ferrule.worker.budget import Member
 from ferrule.worker.keeper import TRIM_S, Keeper, floor_bytes
 from tests.simulation.executor import POISON
+from tests.simulation.rig import Rig, make_plan
 from tests.simulation.traffic import random_rig, simulate
 
 
@@ -53,6 +58,32 @@ class Neighbours:
         seen["shrunk under load"] += bool(leaving and executor.flights)
         seen["failed commit"] += (failed := bool(coming) and self.rng.random() < 0.1)
         return not failed
+
+
+def test_two_busy_members_come_to_equal_shares_within_a_request_s_life():
+    ledger, clock, rng = Ledger("pool"), [0.0], random.Random(0)
+    plan = make_plan(pages=400, seats=40, context_length=64, prefill_rows=200)
+    plan = replace(plan, elastic=Elastic(16, [CHUNK_BYTES // 16], 0))
+
+    def member():
+        rig = Rig(plan)
+        joined = Member(ledger, ledger.enter()[0], "", floor_bytes(plan), 20 * CHUNK_BYTES)
+        keeper = Keeper(plan, rig.scheduler, lambda change: True, joined, lambda: clock[0])
+        rig.tend, rig._check_pages = keeper.tend, lambda: None
+        return rig
+
+    def run(rigs, turns):
+        for rig in rigs * turns:
+            while len(rig.live) < 60:
+                rig.submit(Request(rng.choices(range(12), k=20), rng.randint(10, 40)))
+            clock[0] += 0.03
+            rig.turn()
+        return [rig.scheduler.groups[0].pool.granted // 16 for rig in rigs]
+
+    first, second = member(), member()
+
+    assert run([first], 50) == [19]
+    assert run([first, second], 70) == [10, 10]
 
 
 def test_a_pool_that_shrinks_and_grows_changes_no_answer_and_empties_at_rest():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.speculation.test_exact import REQUESTS, WIDE, Driver, accepted
+from tests.speculation.test_exact import REQUESTS, WIDE, Driver, accepted, make_request
 from tests.support.layouts import LAYOUTS
 
 SOME = [REQUESTS[index] for index in (0, 1, 4, 6)]
@@ -21,6 +21,18 @@ def test_eagle_with_a_token_map_on_four_ranks(pairs):
     assert drafted == plain
     assert accepted(drafted) > 40
     assert accepted(drafted) == pytest.approx(accepted(on_one_rank), rel=0.1)
+
+
+def test_more_sequences_draft_in_all_groups_than_one_group_has_rows(pairs):
+    pair, requests = pairs("nextn"), [make_request(n, 3, 12) for n in range(24)]
+    options = LAYOUTS["normal"] | {"deepep_mode": "low_latency", "deepep_max_dispatch_tokens": 16}
+
+    with Driver(pair.folder, **options, **pair.options, speculative_num_steps=1) as driver:
+        answers = driver.run(*requests)
+
+        assert max(len(step.runs) for step in driver.steps) > driver.executor.plan.step_rows
+    assert {len(answer.tokens) for answer in answers} == {12}
+    assert all(answer.most_drafted for answer in answers)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from ferrule.transfer.hosts import is_allowed
 from ferrule.transfer.wire import HEADER, Declined, Pages, Pull, Reply, Scores, Wire
 
 MESSAGES = [
-    Pull({"the config": "1"}, "tcp", 7, [1, 2, 3], 0, "salt", -1, 1, 2, (4,)),
+    Pull({"the config": "1"}, "tcp", "someone", 7, [1, 2, 3], 0, "salt", -1, 1, 2, (4,)),
     Pages(3, [5, 6], b"agent", [7, 8]),
     Scores([Score(-0.5, [(1, -0.1)], [-2.0])]),
     Declined("no", aborted=True),
@@ -80,5 +80,6 @@ def test_only_loopback_and_listed_hosts_are_allowed():
     listed = ("192.0.2.0/25", "Prefill.example", "2001:db8::1")
     allowed = ["127.0.0.9", "[::1]", "LOCALHOST", "192.0.2.7", "prefill.example", "[2001:db8:0::1]"]
     others = ["192.0.2.200", "0.0.0.0", "", "127.1", "2130706433", "localhost.example", "::"]
+    others += ["::1%a..b"]
 
     assert [host for host in allowed + others if is_allowed(host, listed)] == allowed

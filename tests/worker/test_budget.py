@@ -76,6 +76,14 @@ def test_members_that_grow_at_once_never_pass_the_size():
     assert 70 < max(peaks) <= 100
 
 
+def test_a_newcomer_names_the_member_that_keeps_its_floor_from_it(monkeypatch):
+    monkeypatch.setattr("ferrule.worker.budget.FLOOR_PATIENCE_S", 0)
+    assert join("stopped", 10).hold(100)
+
+    with pytest.raises(StartError, match=r"'stopped', of process .* is not giving up"):
+        join("new", 10)
+
+
 def test_floors_that_do_not_fit_are_refused_with_the_numbers():
     join("first", 60_000_000, 100_000_000)
 

@@ -1,5 +1,6 @@
 """From a model's folder to an executor that is ready for steps."""
 
+import dataclasses
 import logging
 import time
 from pathlib import Path
@@ -32,11 +33,14 @@ def load_executor(
     tokenizer_size: int | None,
     heartbeat: NDArray[np.uint64],
     replica: int = 0,
+    host_bytes: int = 0,
     on_loss: OnLoss | None = None,
     staging: int = -1,
 ) -> Executor:
     """Raises StartError. `heartbeat` counts up with each weight loaded and each op run."""
     model = Model(settings, folder, mesh_of(settings).share_of_host(0, replica))
+    if host_bytes and not model.hardware.on_gpu:  # The other replicas may have taken theirs by now.
+        model.hardware = dataclasses.replace(model.hardware, memory_bytes=host_bytes)
     target, *drafts = _start(model, tokenizer_size, heartbeat, on_loss)
     executor: Executor = target
     drafter: Drafter | None = None

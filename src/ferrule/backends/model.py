@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +48,7 @@ class Model:
         draft = read_draft(settings, program, folder, config, not self.device, not dummy)
         program = draft.target if draft else keeping_states(program) if keep_states else program
         self.programs = [program, *([draft.program] if draft else [])]
-        check_layout(self.programs, self.mesh)
+        check_layout(self.programs, settings)
         scheme = read_scheme(folder, config, settings.quantization)
         self._checkpoints = [
             DummyCheckpoint(program, scheme)
@@ -67,7 +68,8 @@ class Model:
 
         return {
             "the version": VERSION,
-            "the executor": self.device.place.type if self.device else choose_kernels(),
+            "the kernel set": self.device.place.type if self.device else choose_kernels(),
+            "DeepEP": str(self.mesh.dispatch != "none" and bool(find_spec("deep_ep"))),
             "the config": _digest((self.programs[0].ops, self.programs[0].dtype)),
             "the checkpoint": self._checkpoints[0].fingerprint(),
             "the draft": "".join(checkpoint.fingerprint() for checkpoint in self._checkpoints[1:]),
@@ -86,7 +88,7 @@ class Model:
             "the kept states' width (an EAGLE draft)": str(plan.state_width),
             "--quantization": self.settings.quantization,
             "the KV layout": f"{self.hardware.executor}, {kv.element}, {size} bytes a page",
-        } | {name: facts[name] for name in ("the config", "the checkpoint")}
+        } | {name: facts[name] for name in ("the kernel set", "the config", "the checkpoint")}
         return structs.replace(plan, transfers=structs.replace(plan.transfers, identity=identity))
 
     def start(

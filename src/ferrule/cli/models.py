@@ -2,7 +2,8 @@
 
 from ferrule.core.errors import StartError
 from ferrule.core.flags import quoted
-from ferrule.core.options import default_pool, own_pool
+from ferrule.core.ledger import own_pool
+from ferrule.core.options import default_pool
 
 Options = dict[str, object]
 

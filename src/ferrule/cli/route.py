@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from http.client import HTTPException
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
@@ -60,7 +61,7 @@ def _role(url: str, key: str | None) -> tuple[str, int]:
         with build_opener(ProxyHandler({})).open(request, timeout=600) as reply:
             info = json.load(reply)
         return str(info["disaggregation_mode"]), int(info["disaggregation_bootstrap_port"])
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
         raise StartError(
             f"Cannot ask {quoted(url)} what it is ({error}); start it first."
         ) from None

@@ -42,6 +42,11 @@ class Record(Struct):
     cached: int = 0
 
 
+def own_pool() -> str:
+    """The memory pool of this process's models, where none is named."""
+    return f"server-{os.getpid()}"
+
+
 def pools_folder() -> Path:
     if given := os.getenv(FOLDER_VARIABLE):
         return Path(given)
@@ -80,6 +85,9 @@ class Ledger:
     def leave(self, member: str) -> None:
         for path in (self._bell(member), self._folder / member):
             path.unlink(missing_ok=True)
+        if self.name == own_pool():  # Nobody else will use the folder again.
+            with suppress(OSError):
+                self._folder.rmdir()
 
     def listen(self, member: str) -> int:
         """A descriptor that turns readable when another member rings."""
@@ -121,7 +129,8 @@ class Ledger:
         """Its worker is gone, and its memory with it. Its floor stays reserved."""
         if record := self._read(member, Record):
             record.claim, record.used, record.cached = Claim(record.claim.floor), 0, 0
-            self.write(member, record)
+            with suppress(OSError):
+                self.write(member, record)
             for other in self.records():
                 self.ring(other)
 

@@ -19,6 +19,7 @@ class Start(Struct, tag=True, array_like=True):
     tokenizer_size: int | None
     end_tokens: frozenset[int]
     replica: int = 0
+    host_bytes: int = 0  # free before any replica started, if there are several
     member: str = ""  # its id in the --memory-pool
 
 

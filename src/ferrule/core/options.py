@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ferrule.core.errors import StartError
 from ferrule.core.flags import Flag, as_text, dashed, either, is_off, quoted, resolve
+from ferrule.core.ledger import own_pool
 from ferrule.core.mesh import mesh_of
 from ferrule.core.settings import FLAGS, SPELLINGS, Settings
 from ferrule.core.sglang_flags import (
@@ -67,11 +68,6 @@ def settings_from(
 
 def default_pool() -> str | None:
     return None if is_off(os.getenv(KVCACHED_VARIABLES[0]) or False) else "kvcached"
-
-
-def own_pool() -> str:
-    """The memory pool of this process's models, where none is named."""
-    return f"server-{os.getpid()}"
 
 
 def _from_environment() -> dict[str, Any]:

@@ -79,8 +79,9 @@ class Dispatcher:
             self._next_turn()
 
     def restart(self, sequence: Sequence) -> None:
-        self._withdraw([sequence])
-        self._submit([sequence])
+        if sequence.sequence_id is not None:
+            self._withdraw([sequence])
+            self._submit([sequence])
 
     def report(self, report: Report) -> None:
         now_s = monotonic()
@@ -111,6 +112,7 @@ class Dispatcher:
         """There is no worker from now until `resume`."""
         self._send, self._suspect, self.load = None, None, Load()
         self._withdraw(list(self._sent.values()))
+        self.staging = None
 
     def crashed(self, killed: bool) -> None:
         """The worker is gone. `killed` says that it got a SIGKILL which was not ours."""

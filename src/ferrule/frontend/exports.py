@@ -39,6 +39,12 @@ GRACE_S = 1.0  # the router's request waits so long for a room's first transfer
 REMEMBERED_ROOMS = 2**14
 
 
+def _this_task() -> "asyncio.Task[None]":
+    task = asyncio.current_task()
+    assert task
+    return task
+
+
 class Export:
     """The pages of one sequence, from the worker's berths to whoever sends them."""
 
@@ -75,7 +81,7 @@ class Exporter:
             )
         port = settings.disaggregation_bootstrap_port
         self._listener = listen(settings.host, port, "--host", "--disaggregation-bootstrap-port")
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], str] = {}  # with the caller, once that is known
         self._jobs: dict[str, int] = {}  # each transfer's room, by its job's id
         self._running: Counter[int] = Counter()
         self._seen: OrderedDict[int, None] = OrderedDict()
@@ -104,7 +110,8 @@ class Exporter:
         try:
             if room not in self._seen:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), GRACE_S)
+                    async with asyncio.timeout(GRACE_S):
+                        await changed.wait()
             while self._running[room]:
                 changed.clear()
                 await changed.wait()
@@ -114,9 +121,20 @@ class Exporter:
                 del self._watchers[room], self._held[room]
         return Delta(0, prompt_tokens=len(job.request.prompt), finish=Finish("length"))
 
+    async def drain(self) -> None:
+        """Waits for the transfers under way: a sequence ends before its last pages have left."""
+        if calls := [task for task, caller in self._tasks.items() if caller]:
+            await asyncio.wait(calls)
+
+    def _drop(self, caller: str) -> None:
+        for task in [task for task, name in self._tasks.items() if name == caller]:
+            if caller and task is not _this_task():
+                self._stats.failures += 1
+                task.cancel()
+
     def _spawn(self, task: asyncio.Task[None]) -> None:
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[task] = ""
+        task.add_done_callback(self._tasks.pop)
 
     async def _accept(self) -> None:
         self._listener.setblocking(False)
@@ -138,6 +156,7 @@ class Exporter:
                 async with asyncio.timeout(self._settings.disaggregation_timeout):
                     most_bytes = frames.MOST_BYTES + 5 * self._service.plan.context_length
                     pull = await wire.receive(Pull, most_bytes)
+                    self._tasks[_this_task()] = pull.caller
                     with self._in_room(pull.room) as name:
                         await wire.send(await self._answer(wire, pull, name))
             except OSError as error:
@@ -215,12 +234,17 @@ class Exporter:
     async def _send_next(self, wire: Wire, export: Export) -> None:
         if export.ready:
             staging, berths, first = export.ready[0]
-            await self._carrier.send(wire, staging, berths, first)
+            try:
+                await self._carrier.send(wire, staging, berths, first)
+            except TimeoutError:  # Each of its other calls would hold the berths for as long.
+                self._drop(self._tasks[_this_task()])
+                raise
             self._stats.bytes += len(berths) * staging.page_bytes
             staging.sent(export.ready.popleft()[1])
             return
         export.changed.clear()
         try:
-            await asyncio.wait_for(export.changed.wait(), KEEP_ALIVE_S)
+            async with asyncio.timeout(KEEP_ALIVE_S):
+                await export.changed.wait()
         except TimeoutError:
             await wire.send(Waiting())

@@ -6,6 +6,7 @@ that did arrive.
 
 import asyncio
 import logging
+import secrets
 import socket
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -42,6 +43,7 @@ class Importer:
     def __init__(self, settings: Settings, stats: TransferStats) -> None:
         self.settings, self.stats = settings, stats
         self.carrier = CARRIERS[settings.disaggregation_transfer_backend]()
+        self.name = secrets.token_hex(8)
         self._complaint = ""
 
     def complain(self, source: Bootstrap, reason: str) -> None:
@@ -99,7 +101,8 @@ class Import:
             connection = socket.socket(family)
             connection.setblocking(False)
             try:
-                await asyncio.wait_for(loop.sock_connect(connection, address), SILENCE_S)
+                async with asyncio.timeout(SILENCE_S):  # wait_for can swallow a cancellation
+                    await loop.sock_connect(connection, address)
             except BaseException as error:
                 connection.close()
                 if not isinstance(error, OSError):
@@ -119,8 +122,13 @@ class Import:
         wanted, length = request.logprobs or Logprobs(), len(request.prompt)
         wire = Wire(connection)
         await wire.authenticate(settings.disaggregation_key, listening=False)
-        peer = plan.transfers.identity, settings.disaggregation_transfer_backend, self._source.room
-        pull = Pull(*peer, request.prompt, page, request.cache_salt, request.priority)
+        peer = (
+            plan.transfers.identity,
+            settings.disaggregation_transfer_backend,
+            self._importer.name,
+        )
+        pull = Pull(*peer, self._source.room, request.prompt, page, request.cache_salt)
+        pull.priority = request.priority
         pull.score_from, pull.top, pull.named = wanted.prompt_start, wanted.top, wanted.token_ids
         await wire.send(pull)
         pages, owed, scores = (

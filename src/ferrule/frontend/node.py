@@ -7,15 +7,18 @@ from typing import NoReturn
 
 from ferrule.backends.ranks.followers import end_rank, spawn_rank
 from ferrule.backends.ranks.meeting import need_cluster
-from ferrule.backends.ranks.messages import Join
+from ferrule.backends.ranks.messages import Join, Loading
+from ferrule.core.channel import Channel
 from ferrule.core.errors import StartError
 from ferrule.core.mesh import meeting_address, mesh_of
 from ferrule.core.messages import Failed
 from ferrule.core.settings import Settings
+from ferrule.frontend.process import START_STALL_S
 
 log = logging.getLogger("ferrule")
 
 PAUSE_S = 0.25
+LEAST_SILENCE_S = 5.0  # Importing torch holds the GIL for a while.
 
 
 def keep_ranks(settings: Settings) -> NoReturn:
@@ -26,15 +29,27 @@ def keep_ranks(settings: Settings) -> NoReturn:
     joins = [Join(settings, None, rank, mesh.share_of_host(rank), address) for rank in own]
     while True:
         log.info("Ranks %d to %d are joining %s.", own[0], own[-1], settings.dist_init_addr)
-        ranks = [spawn_rank(join, Failed) for join in joins]
+        ranks = [spawn_rank(join, Failed | Loading) for join in joins]
         try:
-            channels = {channel.socket: channel for _, channel in ranks}
-            ended = select.select(list(channels), [], [])[0][0]
-            raise StartError(channels[ended].receive().message)
+            _watch([channel for _, channel in ranks], settings.watchdog_timeout)
         except OSError:
-            log.warning("A rank has ended, so all start again.")
+            log.warning("A rank has ended or hangs, so all start again.")
         finally:
             for process, channel in ranks:
                 end_rank(process)
                 channel.socket.close()
         time.sleep(PAUSE_S)
+
+
+def _watch(channels: list[Channel], timeout_s: float) -> NoReturn:
+    """Raises OSError when a rank ends or falls silent. Only time spent waiting here counts."""
+    left_s = dict.fromkeys(channels, timeout_s + START_STALL_S)
+    while min(left_s.values()) > 0:
+        time.sleep(PAUSE_S)
+        for channel in channels:
+            left_s[channel] -= PAUSE_S
+            if select.select([channel.socket], [], [], 0)[0]:
+                if isinstance(message := channel.receive(), Failed):
+                    raise StartError(message.message)
+                left_s[channel] = timeout_s + LEAST_SILENCE_S
+    raise TimeoutError

@@ -14,6 +14,7 @@ from ferrule.core.plan import Plan
 from ferrule.core.request import Request
 from ferrule.core.settings import Settings
 from ferrule.core.step import Traffic
+from ferrule.core.system import free_memory_bytes
 from ferrule.frontend.dispatch import Dispatcher
 from ferrule.frontend.exports import Exporter
 from ferrule.frontend.imports import Import, Importer
@@ -66,6 +67,7 @@ class Service:
                 self.exporter = undo.enter_context(closing(Exporter(self)))
             workers = [undo.enter_context(closing(WorkerProcess())) for _ in self._dispatchers]
             start = self._read_model()
+            start.host_bytes = free_memory_bytes() * (mesh.replicas > 1)
             self._supervisors = [
                 Supervisor(worker, replace(start, replica=number), self._dispatchers[number])
                 for number, worker in enumerate(workers)
@@ -168,6 +170,8 @@ class Service:
             async with asyncio.timeout(timeout_s):
                 for dispatcher in self._dispatchers:
                     await dispatcher.empty.wait()
+                if self.exporter:
+                    await self.exporter.drain()
         for dispatcher in self._dispatchers:
             dispatcher.end(dispatcher.live, SHUT_DOWN)
 

@@ -31,12 +31,9 @@ class Supervisor:
         self.failure: str | None = None
         self.failed = asyncio.Event()
         self.asleep = False  # or waking
-        # The membership is ours, so that the floor stays reserved from one worker to the next.
+        self._start, self._bell = start, -1
         self._ledger = Ledger(pool) if (pool := start.settings.memory_pool) else None
-        member, self._bell = self._ledger.enter() if self._ledger else ("", -1)
-        self._start = start = replace(start, member=member)
-        self._task: asyncio.Task[None] | None = None
-        worker.configure(start)
+        self._configure()
 
     async def start(self) -> None:
         await self._connect()
@@ -47,6 +44,15 @@ class Supervisor:
             self._task.cancel()
         self.worker.close()
         self._leave_pool()
+
+    def _configure(self) -> None:
+        """The membership is ours, so that the floor stays reserved from one worker to the next."""
+        if self._ledger and not (self._bell >= 0 and self._ledger.ring(self._start.member, b"")):
+            member, bell = self._ledger.enter()
+            if self._bell >= 0:  # Something has emptied the pool's folder.
+                os.close(self._bell)
+            self._start, self._bell = replace(self._start, member=member), bell
+        self.worker.configure(self._start)
 
     def _leave_pool(self) -> None:
         if self._ledger:
@@ -110,16 +116,17 @@ class Supervisor:
     async def _sleep(self) -> None:
         """The next worker waits with its imports done, so that waking is only the loading."""
         log.info("%r is asleep.", self._start.settings.model_path)
-        self.worker = WorkerProcess()
-        await self._dispatcher.wanted.wait()
-        try:
-            self.worker.configure(self._start)
-            await self._connect()
-        except StartError as error:
-            log.error("%s Trying again.", error)
-            await self._restart()
-        finally:
-            self.asleep = False
+        while self.asleep:
+            self.worker = WorkerProcess()
+            await self._dispatcher.wanted.wait()
+            try:
+                self._configure()
+                await self._connect()
+                self.asleep = False
+            except StartError as error:  # Others may have taken its memory, for now.
+                log.error("%s", failure := f"The model cannot be woken: {error}")
+                self.worker.close()
+                self._dispatcher.end(self._dispatcher.live, Finish("error", message=failure))
 
     async def _restart(self) -> None:
         for pause_s in BACKOFF_S[1:]:
@@ -132,5 +139,5 @@ class Supervisor:
 
     async def _replace(self) -> None:
         self.worker = WorkerProcess()
-        self.worker.configure(self._start)
+        self._configure()
         await self._connect()

@@ -1,6 +1,6 @@
 """The plan's terms for the torch executor, and its defaults on a GPU."""
 
-from ferrule.core.mesh import mesh_of
+from ferrule.core.mesh import Mesh, mesh_of
 from ferrule.core.plan import KvLayout, Vocab
 from ferrule.core.program import Linear, Program, Route, Rows
 from ferrule.core.settings import Settings, asks_for_deepgemm
@@ -10,6 +10,7 @@ MIB, GIB = 2**20, 2**30
 LIBRARY_BYTES = 1 * GIB
 # A graph's nodes. It owns no activations.
 GRAPH_BYTES = 8 * MIB
+NCCL_BYTES = 512 * MIB
 FLASHINFER_BYTES = 256 * MIB
 # With 32 query heads: 32 parts of a context for up to 16 rows, 8 parts for 64, and 2 for 256.
 SPLIT_SLOTS = 2**14
@@ -51,6 +52,17 @@ def activation_bytes(program: Program, rows: dict[Rows, int]) -> int:
     element = 4 if program.dtype == "float32" else 2
     scratch = max(rows["step"], rows["gathered"]) * element * max(gated, default=0)
     return 4 * values + scratch + 2 * rows["step"] * program.state_width
+
+
+def collective_bytes(program: Program, mesh: Mesh) -> int:
+    """What NCCL allocates, and DeepEP in low-latency mode.
+
+    That has a slot of bf16 for each expert and row: four sets in its buffer, one for each half that
+    has arrived, and two while the experts work.
+    """
+    quick = mesh.dispatch in ("auto", "low_latency")
+    slots_bytes = 2 * program.experts * mesh.dispatch_rows * program.embedding.columns
+    return NCCL_BYTES + quick * slots_bytes * (6 + mesh.halves)
 
 
 def widest_input(program: Program) -> int:

@@ -30,7 +30,7 @@ from ferrule.core.program import (
 
 
 def place(program: Program, mesh: Mesh, rank: int) -> Program:
-    """No rank holds more than rank 0, of anything."""
+    """No rank holds more heads, rows, columns or experts than rank 0."""
     return program if mesh.ranks == 1 else _Placer(program, mesh, rank).run()
 
 

@@ -56,12 +56,13 @@ def make_plan(
     """Raises StartError: DoesNotFit, if the memory is the obstacle."""
     vocab, mesh = _vocab(program, tokenizer_size), mesh_of(settings)
     wholes = [(program, scheme), *([draft] if draft else [])]
-    check_layout([model for model, _ in wholes], mesh)
+    check_layout([model for model, _ in wholes], settings)
     models = [(place(model, mesh, 0), form) for model, form in wholes]
     layouts = [_kv_layout(model, settings, hardware) for model, _ in models]
     kv, draft_kv = layouts[0], layouts[1] if draft else None
+    has_experts = any(model.experts for model, _ in wholes)
     gpu_bytes = hardware.memory_bytes * hardware.on_gpu
-    limits = step_limits(settings, mesh, gpu_bytes, bool(program.experts), draft_kv)
+    limits = step_limits(settings, mesh, gpu_bytes, has_experts, draft_kv)
     seats, step_rows, prefill_rows, logit_rows, trees, set_by = limits
     gathers = any(buffer.rows == "gathered" for model, _ in models for buffer in model.buffers)
     gathered_rows = gathers * mesh.ranks * rank_rows(mesh, step_rows)
@@ -70,7 +71,11 @@ def make_plan(
     page_bytes = sum(layout.page_bytes for layout in layouts) + state_bytes
 
     memory = {
-        "weights": sum(weight_bytes(*model) for model in models),
+        # Rank 1's shards may cut more quantization blocks, and so hold more scales.
+        "weights": max(
+            sum(weight_bytes(place(model, mesh, rank), form) for model, form in wholes)
+            for rank in range(min(2, mesh.ranks))
+        ),
         "activations": sum(_activation_bytes(model, rows) for model, _ in models),
         "processes": PROCESS_BYTES,
     }
@@ -100,6 +105,8 @@ def make_plan(
         memory["transfers"] = berths * transfers.page_bytes * (not hardware.on_gpu)
     if hardware.on_gpu:
         memory["processes"] = gpu.LIBRARY_BYTES
+        if mesh.ranks > 1:
+            memory["exchange"] += gpu.collective_bytes(program, mesh)
     pages, set_by["pages"] = _pages(kv, page_bytes, settings, hardware, memory, context)
     tokens, bound = max(pages, 0) * kv.page_size, set_by["pages"]
     least = _least_context(kv, settings, bound, tokens, context)

@@ -1,20 +1,23 @@
 """What several ranks add to the plan, and which layouts a model allows."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from ferrule.core.errors import StartError
-from ferrule.core.mesh import Mesh
+from ferrule.core.mesh import Mesh, mesh_of
 from ferrule.core.program import Exchange, Experts, Linear, Program, Rows
+from ferrule.core.settings import Settings
 
 BOXES = 3
 """Exchanges in flight at once: the choices of experts, and the two halves of the rows."""
 FP32_MOVES = ("reduce", "assemble", "announce")  # of an embedding, logits and choices
 
 
-def check_layout(programs: Sequence[Program], mesh: Mesh) -> None:
+def check_layout(programs: Sequence[Program], settings: Settings) -> None:
     """Raises StartError, naming the nearest layout that works, if a rank would have no work."""
+    mesh = mesh_of(settings)
     counts = [count for program in programs for count in _divisibles(program)]
 
     def obstacle(m: Mesh) -> str | None:
@@ -28,9 +31,17 @@ def check_layout(programs: Sequence[Program], mesh: Mesh) -> None:
 
     if reason := obstacle(mesh):
         near = next(other for other in _neighbours(mesh) if not obstacle(other))
+        groups = (
+            "--dp-size"
+            if settings.enable_dp_attention and settings.attn_dp_size == 1
+            else "--attn-dp-size"
+        )
         flags = f"--tp-size {near.ranks}"
-        flags += f" --attn-dp-size {near.groups}" * (near.groups != mesh.groups)
+        flags += f" {groups} {near.groups}" * (near.groups != mesh.groups)
         flags += f" --ep-size {near.expert_sets}" * (near.expert_sets != mesh.expert_sets)
+        flags += f" --nnodes {math.gcd(near.ranks, settings.nnodes)}" * bool(
+            near.ranks % settings.nnodes
+        )
         raise StartError(f"{reason}; the nearest layout that works is {flags}.")
 
 

@@ -58,6 +58,7 @@ class Group:
         self._flights: deque[Flight] = deque()
         self._pool_full = False  # nobody can be admitted until the queue changes or pages return
         self._preemptions = self._prefilled = 0
+        self.draining = False  # it admits nobody, until it is down to its share of memory
 
     @property
     def decoding(self) -> bool:
@@ -129,7 +130,7 @@ class Group:
             return None
         flight = Flight(Step([], []), [])
         self._decode(flight)
-        if self._queue.waiting and self._seats and not self._pool_full:
+        if self._queue.waiting and self._seats and not (self._pool_full or self.draining):
             self._admit(flight.decoders)
         if self._prefilling:
             self._prefill(flight)

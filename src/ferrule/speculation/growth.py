@@ -5,6 +5,7 @@ draft is run, and a node is verified, when the tokens that it should add exceed 
 tree is the case in which time costs nothing.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from itertools import accumulate
 from operator import attrgetter
@@ -112,15 +113,16 @@ class Grower:
 
     def _ready(self, trees: list[Tree]) -> list[Tree]:
         """Those whose backlog fits into this step. The others get a little nearer."""
-        room = min(CATCH_UP_ROWS + self._shape.rows, self._step_rows - len(trees))
-        ready, late = [], []
+        ready, late, most = [], [], CATCH_UP_ROWS + self._shape.rows
+        groups = Counter(tree.seat.first_page for tree in trees)  # Each has the plan's rows.
+        rooms = {group: min(most, self._step_rows - count) for group, count in groups.items()}
         for tree in trees:
-            if (backlog := self._drafter.backlog(tree.seat)) <= room:
+            if (backlog := self._drafter.backlog(tree.seat)) <= rooms[tree.seat.first_page]:
                 ready.append(tree)
-                room -= backlog
+                rooms[tree.seat.first_page] -= backlog
             else:
                 late.append(tree.seat)
-        self._catch_up(late, room)
+        self._catch_up(late, min((rooms[seat.first_page] for seat in late), default=0))
         return ready
 
     def _catch_up(self, seats: list[Seat], rows: int) -> None:

@@ -15,6 +15,8 @@ def is_allowed(host: str, allowed: tuple[str, ...]) -> bool:
     host = host.strip("[]").lower()
     if host in ("localhost", *(entry.strip("[]").lower() for entry in allowed)):
         return True
+    if "%" in host:  # A zone may be any text.
+        return False
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

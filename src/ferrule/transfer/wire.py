@@ -34,6 +34,7 @@ Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 class Pull(Struct, tag=True):
     identity: dict[str, str]
     carrier: str
+    caller: str  # the same in all of one server's calls
     room: Natural
     prompt: Annotated[list[Natural], Meta(min_length=1)]
     first_page: Natural  # the decode server has those before it

@@ -20,7 +20,7 @@ from ferrule.core.messages import Failed, Ready, Start
 from ferrule.core.plan import Plan
 from ferrule.core.system import die_with_parent
 from ferrule.scheduler.scheduler import Scheduler
-from ferrule.worker.budget import Member
+from ferrule.worker.budget import LostPool, Member
 from ferrule.worker.grammars import Grammars
 from ferrule.worker.keeper import Keeper, floor_bytes
 from ferrule.worker.link import Link
@@ -41,7 +41,9 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
 
     try:
         model = Path(start.folder), start.tokenizer_size, np.frombuffer(heartbeat, np.uint64)
-        executor = load_executor(settings, *model, start.replica, lose_rank, staging)
+        executor = load_executor(
+            settings, *model, start.replica, start.host_bytes, lose_rank, staging
+        )
         member = _join_pool(start, executor.plan)
     except StartError as error:
         link.send(Failed(str(error)))
@@ -65,7 +67,10 @@ def _join_pool(start: Start, plan: Plan) -> Member | None:
         return None
     name, asked = settings.served_model_name or settings.model_path, settings.memory_pool_size
     sizes = floor_bytes(plan) * plan.mesh.groups, asked or plan.elastic.usual_budget
-    member = Member(Ledger(settings.memory_pool), start.member, name, *sizes)
+    try:
+        member = Member(Ledger(settings.memory_pool), start.member, name, *sizes)
+    except OSError as error:
+        raise StartError(f"Cannot join the memory pool {settings.memory_pool}: {error}.") from None
     if asked and asked != member.size:
         note = (
             "Ignoring --memory-pool-size: the pool has %d bytes, which `ferrule pool` can change."
@@ -92,6 +97,8 @@ def main() -> None:
         run(link, mmap.mmap(heartbeat_descriptor, 8), staging)
     except ConnectionError:
         pass
+    except LostPool as error:
+        logging.getLogger("ferrule").error("%s", error)
     except BaseException:  # which includes a panic in a Rust library
         traceback.print_exc()
     os._exit(1)  # A tidy exit would wait for threads that may be stuck.

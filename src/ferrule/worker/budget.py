@@ -4,9 +4,16 @@ import os
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ferrule.core.errors import StartError
 from ferrule.core.ledger import Claim, Ledger, Record
+
+FLOOR_PATIENCE_S = 60.0
+
+
+class LostPool(OSError):
+    """The worker ends, and the next one joins anew."""
 
 
 def divide(budget: int, claims: Sequence[Claim]) -> list[int]:
@@ -40,6 +47,7 @@ class Member:
                 f"its members needs {_mb(floors)}: {each}. Raise --memory-pool-size, or lower "
                 "--context-length."
             )
+        self._await_floor()
 
     def negotiate(self, claim: Claim, used: int, cached: int) -> tuple[int, int]:
         """Its share; and the most that it can hold now, until the others have shrunk to theirs."""
@@ -69,8 +77,24 @@ class Member:
         return True
 
     def _publish(self) -> dict[str, Record]:
-        self._ledger.write(self._id, self._record)
-        return self._ledger.records() | {self._id: self._record}
+        with suppress(FileNotFoundError):
+            self._ledger.write(self._id, self._record)
+        if self._id not in (records := self._ledger.records()):
+            raise LostPool(f"The memory pool {self._ledger.name} has lost its folder.")
+        return records | {self._id: self._record}
+
+    def _await_floor(self) -> None:
+        """The others may hold it as yet, and one that is stopped would never let it go."""
+        floor, deadline_s = self._record.claim.floor, time.monotonic() + FLOOR_PATIENCE_S
+        while self.negotiate(Claim(floor), 0, 0)[1] < floor:
+            if time.monotonic() > deadline_s:
+                most = max(self._publish().values(), key=lambda record: record.claim.held)
+                raise StartError(
+                    f"The memory pool {self._ledger.name} has no room for this model's "
+                    f"{_mb(floor)}: {most.name!r}, of process {most.pid}, is not giving up its "
+                    f"{_mb(most.claim.held)}."
+                )
+            time.sleep(0.02)
 
     def _room(self, records: dict[str, Record]) -> int:
         others = [record.claim for member, record in records.items() if member != self._id]

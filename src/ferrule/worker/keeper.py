@@ -124,7 +124,8 @@ class Keeper:
         return None if self._trim_s is None or busy else self._trim_s - now_s
 
     def _lacks(self) -> bool:
-        return any(holding.lacks for holding in self._holdings)
+        """Whether it waits for memory, or for the chance to give some back."""
+        return any(holding.lacks or holding.group.draining for holding in self._holdings)
 
     def _held(self) -> int:
         return sum(holding.footprint.bytes for holding in self._holdings)
@@ -150,6 +151,7 @@ class Keeper:
         shares = list(zip(self._holdings, divide(share, claims), strict=True))
         for holding, own in shares:
             self._shrink(holding, own, evict=True)
+            holding.group.draining = holding.footprint.bytes > own
         for holding, own in shares:
             most_bytes = min(own, room - self._held() + holding.footprint.bytes)
             self._grow(holding, most_bytes)

@@ -23,7 +23,7 @@ def test_both_modes_with_overlap_give_what_our_own_transport_gives(
     monkeypatch.syspath_prepend(fakes)
     monkeypatch.setenv("PYTHONPATH", str(fakes), prepend=":")
     monkeypatch.setenv("DEEP_EP_NOTES", str(tmp_path))
-    flags |= {"tp_size": 2, "moe_a2a_backend": "deepep", "deepep_max_dispatch_tokens": 3}
+    flags |= {"tp_size": 2, "moe_a2a_backend": "deepep", "deepep_max_dispatch_tokens": 4}
 
     with Driver(folder, enable_two_batch_overlap=True, **flags) as driver:
         logprobs, _ = driver.score(random_tokens(46))  # 40 rows, then 6 in low-latency mode

@@ -25,7 +25,7 @@ def _check(x, numbers):
 class Buffer:
     def __init__(self, group, nvlink, rdma, low_latency_mode=False, num_qps_per_rank=24):
         self.rank, self.size, self.quick = group.rank(), group.size(), low_latency_mode
-        self.dirty, self.live = False, 0
+        self.dirty = self.pending = False
 
     @staticmethod
     def get_dispatch_config(ranks):
@@ -71,28 +71,31 @@ class Buffer:
     def low_latency_dispatch(self, x, topk_idx, most, experts, *, use_fp8, return_recv_hook):
         _check(x, topk_idx)
         self._note("low latency")
-        self.live += 1
         assert (self.quick, self.dirty, use_fp8) == (True, False, False)
         assert len(x) <= most
-        assert self.live <= 2
         each, sent = experts // self.size, self._gather((x, topk_idx))
         packed = torch.full((each, most * self.size, x.shape[1]), NAN, dtype=x.dtype)
         counts = torch.zeros(each, dtype=torch.int32)
         for own in range(each):
             rows = torch.cat([x[(chosen == self.rank * each + own).any(1)] for x, chosen in sent])
             packed[own, : len(rows)], counts[own] = rows, len(rows)
-        room, arrive = _late(packed)
+        room, arrive = self._hooked(packed)
         return room, counts, [chosen for _, chosen in sent], None, arrive
 
     def low_latency_combine(self, x, topk_idx, topk_weights, handle, *, return_recv_hook):
-        self.live -= 1
         total = torch.zeros(len(topk_idx), x.shape[2])
         for expert, rows in enumerate(torch.cat(self._gather(x))):
             first = sum(int((chosen == expert).sum()) for chosen in handle[: self.rank])
             tokens, places = (topk_idx == expert).nonzero().T
             total[tokens] += rows[first:][: len(tokens)] * topk_weights[tokens, places, None]
-        room, arrive = _late(total.bfloat16())
+        room, arrive = self._hooked(total.bfloat16())
         return room, None, arrive
+
+    def _hooked(self, value):
+        """A send zeroes the counters that the last call's hook would wait for."""
+        assert not self.pending
+        self.pending, (room, arrive) = True, _late(value)
+        return room, lambda: (arrive(), setattr(self, "pending", False))
 
     def _gather(self, value):
         values = [None] * self.size

@@ -3,21 +3,34 @@
 import os
 import socket
 import sys
+import threading
+import time
 import traceback
+from contextlib import suppress
 
 from ferrule.backends.ranks.follower import follow
-from ferrule.backends.ranks.messages import ToFollower
+from ferrule.backends.ranks.messages import Loading, ToFollower
 from ferrule.core.channel import Channel
 from ferrule.core.errors import StartError
 from ferrule.core.messages import Failed
 from ferrule.core.system import die_with_parent
 
 
+def _pulse(starter: Channel) -> None:
+    """A rank that is stopped, or stuck with the GIL, cannot see rank 0 go. Its host must end it."""
+    with suppress(OSError):
+        while True:
+            starter.send(Loading())
+            time.sleep(1)
+
+
 def main() -> None:
     die_with_parent()
     starter = Channel(socket.socket(fileno=int(sys.argv[1])), ToFollower)
     try:
-        follow(starter.receive(), starter)
+        if (join := starter.receive()).address:
+            threading.Thread(target=_pulse, args=[starter], daemon=True).start()
+        follow(join, starter)
     except StartError as error:
         starter.send(Failed(str(error)))
     except (ConnectionError, TimeoutError, KeyboardInterrupt):

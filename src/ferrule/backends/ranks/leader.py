@@ -34,11 +34,10 @@ def lead(
     followers, boxes, mesh = Followers(), anonymous_file(0), model.mesh
     try:
         hellos, host = _gather(model, followers, boxes, stir)
-        neighbours = Counter(hello.host for hello in hellos)
-        memory_bytes = min(
-            h.memory_bytes // (1 if model.hardware.on_gpu else neighbours[h.host] * mesh.replicas)
-            for h in hellos
-        )
+        ranks = Counter(hello.host for hello in hellos)
+        by_host = {h.host: h.memory_bytes // (ranks[h.host] * mesh.replicas) for h in hellos[::-1]}
+        each = (h.memory_bytes for h in hellos) if model.hardware.on_gpu else by_host.values()
+        memory_bytes = min(each)
         plan = model.plan(memory_bytes, tokenizer_size)
         if shares_memory(model):
             exchanger = by_memory(model, plan, 0, boxes)

@@ -9,11 +9,14 @@ import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, distributed
 
+from ferrule.backends.ranks.exchange import Exchanger
 from ferrule.backends.torch.batch import Batch, Picks
+from ferrule.core.mesh import Mesh
 from ferrule.core.program import Combine, Exchange, Experts, Op
 
 if TYPE_CHECKING:
@@ -35,6 +38,10 @@ def find_deepep(low: "Lowering") -> "DeepEp | None":
         "--enable-deterministic-inference is set": low.kit.invariant,
         "it needs --dtype bfloat16": program.dtype != "bfloat16",
         f"it cannot run on {mesh.ranks} ranks": mesh.ranks not in RANKS,
+        "it needs 8 ranks on each host": mesh.ranks // mesh.hosts != min(8, mesh.ranks),
+        "the ranks times the dispatch limit must be a multiple of 4": (
+            mesh.ranks * mesh.dispatch_rows % 4
+        ),
         "the ranks do not divide the experts": program.experts % mesh.ranks,
         f"its low-latency mode lacks a width of {width}": (
             mesh.dispatch != "normal" and width not in LOW_LATENCY_WIDTHS
@@ -46,13 +53,12 @@ def find_deepep(low: "Lowering") -> "DeepEp | None":
     return DeepEp(low, width, program.experts)
 
 
-class DeepEp:
-    def __init__(self, low: "Lowering", width: int, experts: int) -> None:
+class _Link:
+    """A rank's one Buffer, which a model and its draft share."""
+
+    def __init__(self, mesh: Mesh, width: int, experts: int) -> None:
         from deep_ep import Buffer
 
-        assert low.exchanger
-        mesh, self._exchanger = low.plan.mesh, low.exchanger
-        self._shape = mesh.dispatch_rows, width, experts
         configs = [Buffer.get_dispatch_config(mesh.ranks), Buffer.get_combine_config(mesh.ranks)]
         nvlink = max(c.get_nvl_buffer_size_hint(2 * width, mesh.ranks) for c in configs)
         rdma = max(c.get_rdma_buffer_size_hint(2 * width, mesh.ranks) for c in configs)
@@ -61,11 +67,37 @@ class DeepEp:
             rdma = max(rdma, hint(mesh.dispatch_rows, width, mesh.ranks, experts))
             os.environ.setdefault("NVSHMEM_QP_DEPTH", str(max(1024, 2 * mesh.dispatch_rows + 2)))
         options = {"low_latency_mode": quick, "num_qps_per_rank": max(24, experts // mesh.ranks)}
-        self._buffer = Buffer(distributed.group.WORLD, nvlink, rdma, **options)
+        self.buffer = Buffer(distributed.group.WORLD, nvlink, rdma, **options)
+        self.dirty = False  # normal mode has used the memory that low-latency mode needs zeroed
+        self._hook: Callable[[], None] | None = None
+
+    def send(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """A low-latency call wipes the counters of the one before, which must have arrived."""
+        self.arrive()
+        *results, _, self._hook = call(*arguments, **options, return_recv_hook=True)
+        return results
+
+    def arrive(self) -> None:
+        hook, self._hook = self._hook, None
+        if hook:
+            hook()
+
+
+_links: WeakKeyDictionary[Exchanger, dict[tuple[int, int], _Link]] = WeakKeyDictionary()
+
+
+class DeepEp:
+    def __init__(self, low: "Lowering", width: int, experts: int) -> None:
+        assert low.exchanger
+        mesh, self._exchanger = low.plan.mesh, low.exchanger
+        self._shape, quick = (mesh.dispatch_rows, width, experts), mesh.dispatch != "normal"
+        links = _links.setdefault(low.exchanger, {})
+        if (width, experts) not in links:
+            links[width, experts] = _Link(mesh, width, experts)
+        self._link = links[width, experts]
         slots = quick * experts * mesh.dispatch_rows  # ranks * M for each of this rank's experts
         count = max(slots, low.plan.gathered_rows * low.program.top_k)
         self._picks = Picks.allocate(count, experts // mesh.ranks, low.place)
-        self._dirty = False  # normal mode has used the memory that low-latency mode needs zeroed
         self._tally = self._exchanger.arrays.counters(experts)
         self._choices = torch.empty(0)
         self._flights: dict[int, Any] = {}  # by half: what the last call returned
@@ -103,13 +135,13 @@ class DeepEp:
         return numbers.long().contiguous(), weights.contiguous()
 
     def _dispatch(self, x: Tensor, half: int) -> None:
-        buffer, (most, _, experts) = self._buffer, self._shape
+        link, buffer, (most, _, experts) = self._link, self._link.buffer, self._shape
         numbers, weights = self._routing(half)
         if self._exchanger.low_latency:
-            if self._dirty:
+            if link.dirty:
                 buffer.clean_low_latency_buffer(*self._shape)
-            how = {"use_fp8": False, "return_recv_hook": True}
-            self._flights[half] = buffer.low_latency_dispatch(x, numbers, most, experts, **how)
+            call = buffer.low_latency_dispatch
+            self._flights[half] = link.send(call, x, numbers, most, experts, use_fp8=False)
         else:
             by_rank, by_host, by_expert, in_rank, _ = buffer.get_dispatch_layout(numbers, experts)
             self._flights[half] = buffer.dispatch(
@@ -122,10 +154,10 @@ class DeepEp:
                 topk_weights=weights,
                 async_finish=True,
             )
-        self._dirty = not self._exchanger.low_latency
+        link.dirty = not self._exchanger.low_latency
 
     def _experts(self, low: "Lowering", op: Experts, half: int) -> "Call":
-        kit, picks, buffer = low.kit, self._picks, self._buffer
+        kit, picks, link, buffer = low.kit, self._picks, self._link, self._link.buffer
         gate_up, down = low.weight(op.gate_up), low.weight(op.down)
 
         def compute(x: Tensor, numbers: Tensor) -> Tensor:
@@ -137,16 +169,14 @@ class DeepEp:
             return results
 
         def low_latency() -> tuple[Tensor, Callable[[], None]]:
-            x, counts, handle, _, arrive = self._flights[half]
-            arrive()
+            x, counts, handle = self._flights[half]
+            if low.plan.mesh.halves == 1:  # Else it came before the other half's call went out.
+                link.arrive()
             experts, slots = (torch.arange(size, device=x.device) for size in x.shape[:2])
             numbers = torch.where(slots < counts[:, None], experts[:, None], -1)
             results = compute(x.flatten(0, 1), numbers.flatten()).view(x.shape)
-            routing = self._routing(half)
-            out, _, hook = buffer.low_latency_combine(
-                results, *routing, handle, return_recv_hook=True
-            )
-            return out, hook
+            (out,) = link.send(buffer.low_latency_combine, results, *self._routing(half), handle)
+            return out, link.arrive
 
         def normal() -> tuple[Tensor, Callable[[], None]]:
             x, numbers, weights, _, handle, event = self._flights[half]

@@ -43,7 +43,6 @@ from ferrule.planning.gpu import PATCHES
 from ferrule.weights.checkpoint import Checkpoint
 
 ONE_ROW = Shape(rows=1, short_rows=1, narrow_tiles=1, wide_tiles=1, logit_rows=1, nodes=0)
-ONE_SPAN = Span(seat=0, first=0, rows=1, plain=1, start=0)
 
 
 def start(
@@ -215,7 +214,7 @@ class TorchExecutor:
         device.drain()
 
     def idle(self) -> None:
-        self._run(self._blank(ONE_ROW, [ONE_SPAN]))
+        self._run(self._blank(ONE_ROW, []))
 
     def _pieces(self, pages: list[tuple[int, Image]]) -> Iterator[tuple[Tensor, Tensor]]:
         """Each part of each page: on the device, and in its image."""
@@ -278,7 +277,7 @@ class TorchExecutor:
         """Compiles every kernel, FlashInfer's too, on a batch that is all padding."""
         if exchanger:
             exchanger.begin([1] * self.plan.mesh.groups)
-        batch = self._blank(ONE_ROW, [ONE_SPAN])
+        batch = self._blank(ONE_ROW, [Span(seat=0, first=0, rows=1, plain=1, start=0)])
         self._run(batch)
         for masks in ({}, {0: np.zeros(self._masks.shape[1], np.int32)}):
             self._draw(batch.draws, masks, scored=False)
