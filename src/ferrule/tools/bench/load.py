@@ -84,7 +84,9 @@ class Sender:
         try:
             async with asyncio.TaskGroup() as group:
                 for request in requests:
-                    await asyncio.sleep(max(0, due_s - perf_counter()))
+                    # Even a sleep of 0 waits a turn of a busy loop, and would thin out a burst.
+                    if (wait_s := due_s - perf_counter()) > 0:
+                        await asyncio.sleep(wait_s)
                     tasks.append(group.create_task(seated(request)))
                     due_s += rng.expovariate(load.rate)
         finally:
