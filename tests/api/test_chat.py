@@ -43,6 +43,7 @@ def chat(tokenizer, tmp_path):
             template=ChatTemplate(tokenizer, str(tmp_path / "chat.jinja")),
             plan=SimpleNamespace(context_length=999, vocab=Vocab(49152, 49152)),
             sampling_defaults={},
+            lanes=[None],
             end_tokens=frozenset([2]),
         )
         body = {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS} | body

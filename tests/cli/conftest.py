@@ -24,11 +24,13 @@ def run(monkeypatch, capsys):
 
     def run(line, serve=None):
         served = []
-        server = SimpleNamespace(serve=serve or served.append)
+        server = SimpleNamespace(serve=serve or (lambda *models: served.extend(models)))
         monkeypatch.setitem(sys.modules, "ferrule.api.server", server)
         status = main(shlex.split(line))
         lines = capsys.readouterr().err.splitlines()
-        return SimpleNamespace(status=status, lines=lines, settings=next(iter(served), None))
+        return SimpleNamespace(
+            status=status, lines=lines, settings=next(iter(served), None), models=served
+        )
 
     yield run
     logger.setLevel(level)

@@ -99,3 +99,39 @@ def test_a_bad_file_is_named_and_shows_no_key(refusal, file, text, words):
 
 def test_a_missing_file_is_named(refusal, file):
     assert f"Cannot read {file}" in refusal(f"serve m --config {file}")
+
+
+MODELS = """context-length: 100
+models:
+  small:
+    model-path: a
+    context-length: 200
+    quantization: fp8
+  b:
+"""
+
+
+@pytest.mark.parametrize("text", [MODELS, "\ufeff" + MODELS.replace("\n", "\r\n\r\n")])
+def test_each_model_has_its_own_flags_and_all_share_a_pool(run, tmp_path, text):
+    (file := tmp_path / "models.yaml").write_bytes(text.encode())
+
+    small, b = run(f"serve --config {file} --quantization int8").models
+
+    assert (small.served_model_name, small.model_path, small.context_length) == ("small", "a", 200)
+    assert (b.served_model_name, b.model_path, b.context_length) == ("b", "b", 100)
+    assert (small.quantization, small.memory_pool) == ("int8", b.memory_pool or "a pool")
+    assert [m.model_path for m in run(f"serve c small --config {file}").models] == ["c", "a"]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("models: [a, b]", "line 1: expected lines like `NAME:`"),
+        ("models:\n  a: fp8", "line 2: expected lines like `quantization: fp8`"),
+        ("models:\n  a:\n    port: 1", "line 3: --port is the whole server's"),
+    ],
+)
+def test_a_bad_section_is_named_by_its_line(refusal, tmp_path, text, complaint):
+    (file := tmp_path / "models.yaml").write_text(text)
+
+    assert complaint in refusal(f"serve --config {file}")

@@ -82,7 +82,7 @@ def test_every_ignored_flag_is_accepted_and_every_refused_one_is_named(run):
     ("line", "words"),
     [
         ("", "No model is given"),
-        ("m --tensor-parallel-size=4", "--tp-size '4' needs tensor parallelism"),
+        ("m --pipeline-parallel-size=4", "--pp-size '4' needs pipeline parallelism"),
         ("m --kv-cache-dtype fp8_e5m2", "auto or fp8_e4m3"),
         ("m --disable-raddix-cache", "did you mean --disable-radix-cache?"),
         ("m --zzzzzz", "There is no flag '--zzzzzz'; see --help."),
@@ -90,7 +90,8 @@ def test_every_ignored_flag_is_accepted_and_every_refused_one_is_named(run):
         ("m --port", "--port: expected one argument."),
         ("m --port 70000", "--port takes an integer from 0 to 65535, not '70000'."),
         ("m --log-requests=yes", "--log-requests"),
-        ("m other", "'other' belongs to no flag"),
+        ("m --port 1 other", "'other' belongs to no flag"),
+        ("m m", "Two models are named 'm'"),
         ("other --model m", "'other' belongs to no flag"),
         ("m --dtype 'a\nb'", r"not 'a\nb'"),
     ],

@@ -92,7 +92,7 @@ def test_a_bad_value_names_its_flag_and_what_is_allowed(name, value):
     [
         ({"model": "n"}, "--model-path is given twice"),
         ({"ssl_keyfile": "k"}, "needs --ssl-certfile"),
-        ({"tp_size": 2}, "needs tensor parallelism"),
+        ({"pp_size": 2}, "needs pipeline parallelism"),
         ({"enable_lora": True}, "needs LoRA"),
         ({"lora_paths": ["a"]}, "needs LoRA"),
         ({"max_totl_tokens": 1}, "did you mean --max-total-tokens"),

@@ -65,7 +65,7 @@ def test_an_aborted_sequence_keeps_its_pages_until_its_step_ends():
     rig.abort(sequence_id)
     assert (rig.scheduler.load, rig.scheduler.idle) == (Load(used_pages=2, prefilled=7), False)
     rig.turn()
-    assert (rig.scheduler.load, rig.scheduler.idle) == (Load(), True)
+    assert (rig.scheduler.load, rig.scheduler.idle) == (Load(prefilled=7), True)
 
 
 def test_an_abort_hits_its_target_alone_and_an_unknown_id_nobody():

@@ -136,7 +136,7 @@ def test_the_printed_command_names_a_draft_and_a_map_that_load(model, trained):
     _, command, *flags = shlex.split(printed.splitlines()[-1])
     settings = SettingsParser(command, "").parse_args(flags)
 
-    assert (command, settings.MODEL) == ("serve", str(model))
+    assert (command, settings.MODEL) == ("serve", [str(model)])
     assert settings.speculative_algorithm == "EAGLE"
     assert settings.speculative_draft_model_path == str(output)
     config = read_config(output)

@@ -232,8 +232,8 @@ def test_a_peer_with_other_weights_or_kv_is_refused_by_name(servers, tmp_path):
         assert "the checkpoint is" in decode.log
 
 
-EAGLE = "--speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 8"
-EAGLE += " --speculative-num-draft-tokens 32"
+EAGLE = "--speculative-algorithm EAGLE --speculative-num-steps 1 --speculative-eagle-topk 8"
+EAGLE += " --speculative-num-draft-tokens 9"  # all of the guesses, so that none is chosen among
 MEETINGS = {
     # The model, then the flags of both sides, of the prefill side, and of the decode side.
     "eagle, fp8 kv": ("eagle", f"{EAGLE} --kv-cache-dtype fp8_e4m3", "", ""),

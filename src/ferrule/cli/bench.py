@@ -5,10 +5,11 @@ import json
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
+from ferrule.cli.tool_parser import ToolParser
 from ferrule.core.errors import StartError
-from ferrule.core.flags import Flag, closest, dashed, either, quoted
+from ferrule.core.flags import Flag, dashed, either, quoted
 from ferrule.core.system import raise_open_file_limit
 from ferrule.tools.bench.client import Client
 from ferrule.tools.bench.protocols import ROUTES
@@ -16,25 +17,6 @@ from ferrule.tools.bench.protocols import ROUTES
 Dataset = Literal["random", "random-ids", "generated-shared-prefix", "sharegpt", "custom", "gsm8k"]
 GSM8K_FLAGS = ("--num-shots", "--num-questions", "--parallel")
 MOST = 2**24  # of prompts, or of one prompt's tokens
-
-
-class ToolParser(argparse.ArgumentParser):
-    """Refuses a command line in one sentence, which shows no value of an unknown flag."""
-
-    def __init__(self, command: str, description: str) -> None:
-        super().__init__(f"ferrule {command}", "%(prog)s [flags]", description)
-
-    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        options, rest = self.parse_known_args(arguments)
-        if rest:
-            typed = rest[0].partition("=")[0]
-            close = closest(typed, list(self._option_string_actions))
-            advice = f"did you mean {close}?" if close else "see --help."
-            raise StartError(f"There is no flag {quoted(typed)}; {advice}")
-        return options
-
-    def error(self, message: str) -> NoReturn:
-        raise StartError(f"{message.removeprefix('argument ')}.")
 
 
 def run(arguments: Sequence[str]) -> None:

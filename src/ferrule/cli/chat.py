@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import aclosing, suppress
 
-from ferrule.cli.bench import ToolParser
+from ferrule.cli.tool_parser import ToolParser
 from ferrule.tools.bench.client import Client, Failed, printable
 from ferrule.tools.bench.protocols import CHAT, generate
 

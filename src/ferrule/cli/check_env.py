@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ferrule import __version__
-from ferrule.cli.bench import ToolParser
+from ferrule.cli.tool_parser import ToolParser
 from ferrule.core.errors import StartError
 from ferrule.core.system import ROOT, free_memory_bytes, usable_cpus
 

@@ -36,9 +36,9 @@ def read_texts(path: Path, field: str | None = None, *, prompts: bool = False) -
     turns, or with `prompts` only the user's first.
     """
     for file in data_files(path):
-        for place, record in _records(file, field):
+        for place, record in read_records(file, field):
             try:
-                text = _text(_pick(record, field), prompts)
+                text = text_of(pick_field(record, field), prompts)
             except ValueError as error:
                 raise StartError(f"{file}, {place}: {error}.") from None
             if text and not text.isspace():
@@ -67,7 +67,7 @@ def data_files(path: Path) -> list[Path]:
     return files
 
 
-def _records(path: Path, field: str | None) -> Records:
+def read_records(path: Path, field: str | None) -> Records:
     try:
         with path.open("rb", buffering=_HEAD_BYTES) as file:
             assert isinstance(file, io.BufferedReader)
@@ -146,7 +146,7 @@ def _parse_lines(path: Path, lines: Iterator[tuple[int, str]]) -> Records:
     elif "json" in kind or (not kind and re.match(r'(\[\s*)?\{\s*"', opening)):
         for number, line in lines:
             value = _json(path, line, number)
-            if isinstance(value, list) and not any(map(_role, value)):  # records, not one chat
+            if isinstance(value, list) and not any(map(role_of, value)):  # records, not one chat
                 yield from ((f"line {number}, item {i}", item) for i, item in enumerate(value, 1))
             else:
                 yield f"line {number}", value
@@ -200,7 +200,7 @@ def _wanted(name: str, field: str | None) -> bool:
     return name == field if field else name.lower() in FIELDS
 
 
-def _pick(record: object, field: str | None) -> object:
+def pick_field(record: object, field: str | None) -> object:
     if not isinstance(record, dict):
         return record
     values = {name.lower(): value for name, value in record.items() if _wanted(name, field)}
@@ -211,11 +211,11 @@ def _pick(record: object, field: str | None) -> object:
     return next((values[name] for name in names if values.get(name) not in (None, "")), None)
 
 
-def _role(turn: object) -> str:
+def role_of(turn: object) -> str:
     return str(turn.get("role") or turn.get("from") or "").lower() if isinstance(turn, dict) else ""
 
 
-def _text(value: object, prompts: bool) -> str:
+def text_of(value: object, prompts: bool) -> str:
     """A string, a chat (a list of turns), or a turn's content (a list of parts)."""
     if value is None or isinstance(value, str):
         return value or ""
@@ -223,13 +223,13 @@ def _text(value: object, prompts: bool) -> str:
         raise ValueError(f"{quoted(value)} is neither text nor a list of turns")
     texts = []
     for turn in value:
-        role = _role(turn) or "user"
+        role = role_of(turn) or "user"
         if isinstance(turn, dict):
             if turn.keys().isdisjoint((*TURN_FIELDS, *WORDLESS_FIELDS)):
                 raise ValueError(f"a turn has no {either(TURN_FIELDS)}, only {quoted(list(turn))}")
             turn = next(filter(None, map(turn.get, TURN_FIELDS)), None)
         if not prompts:
-            texts.append(_text(turn, False))
+            texts.append(text_of(turn, False))
         elif role in ("user", "human"):
-            return _text(turn, False)
+            return text_of(turn, False)
     return "\n".join(filter(None, texts))

@@ -97,6 +97,7 @@ class Keeper:
         self._holdings = [_Holding(plan, *numbered) for numbered in enumerate(scheduler.groups)]
         self._rung = self._was_busy = False
         self._retry_s = self._report_s = 0.0
+        self._free = 0  # pages, after the last call
         self._trim_s: float | None = clock() + TRIM_S  # None once it is at rest
 
     def ring(self) -> None:
@@ -109,7 +110,8 @@ class Keeper:
         for holding in self._holdings:
             holding.need = holding.group.need()
         turned, self._was_busy = busy != self._was_busy, busy
-        if turned:
+        free = sum(len(holding.pool.free) for holding in self._holdings)
+        if turned or (self._trim_s is None and free > self._free):  # A flush frees pages at rest.
             self._trim_s = now_s + TRIM_S
         if self._trim_s is not None and now_s >= self._trim_s:
             self._trim(busy)
@@ -119,6 +121,7 @@ class Keeper:
             self._rung = False
             self._settle()
             self._retry_s, self._report_s = now_s + RETRY_S * self._lacks(), now_s + REPORT_S
+        self._free = sum(len(holding.pool.free) for holding in self._holdings)
         if self._lacks():
             return RETRY_S
         return None if self._trim_s is None or busy else self._trim_s - now_s

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, msgpack
-from msgspec.structs import replace
+from msgspec.structs import astuple
 
 from ferrule.core.channel import HEADER_BYTES, frame
 from ferrule.core.messages import Event, Start, Submit
@@ -22,14 +22,20 @@ from ferrule.core.request import Request
 class _Sibling(Struct, tag=True, array_like=True):
     """A Submit with the request of the one before it, so that `n` choices cost one copy."""
 
-    submit: Submit  # with an empty request
+    sequence_id: int
+    choice: int
+    output: list[int]
+    group: int
+    imports: bool
+    exports_from: int | None
 
 
 def frame_events(events: list[Event]) -> bytes:
     frames, request = [], None
     for event in events:
         if isinstance(event, Submit) and event.request is request:
-            frames.append(frame(_Sibling(replace(event, request=Request([], 0)))))
+            sequence_id, _, *rest = astuple(event)
+            frames.append(frame(_Sibling(sequence_id, *rest)))
         else:
             frames.append(frame(event))
             request = event.request if isinstance(event, Submit) else None
@@ -102,7 +108,8 @@ class Link:
     def _expand(self, message: Start | Event | _Sibling) -> Start | Event:
         if isinstance(message, _Sibling):
             assert self._request
-            return replace(message.submit, request=self._request)
+            sequence_id, *rest = astuple(message)
+            return Submit(sequence_id, self._request, *rest)
         if isinstance(message, Submit):
             self._request = message.request
         return message

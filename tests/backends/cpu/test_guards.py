@@ -115,7 +115,7 @@ def test_buffers_and_weights_of_the_wrong_size_are_refused(rig):
         with pytest.raises(ValueError, match=r"widths|buffer"):
             rig.machine.linear(out, x, weight)
     with pytest.raises(ValueError, match="widths"):
-        rig.machine.embed(rig.buffer(3), weight, 1.0)  # fewer rows than the vocabulary
+        rig.machine.embed(rig.buffer(3), weight, 1.0, first=-1)
     with pytest.raises(ValueError, match="wrong shape"):
         rig.device.pack(_native.Format.float32, 4, [np.zeros((5, 12), np.uint8)])
     with pytest.raises(ValueError, match="mask"):

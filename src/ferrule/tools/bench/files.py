@@ -22,8 +22,8 @@ def read_exchanges(path: Path) -> Iterator[tuple[str, Exchange]]:
     for file in corpus.data_files(path):
         for place, record in _whole_records(file):
             try:
-                asked = corpus._pick(record, None)
-                texts = corpus._text(asked, True), corpus._text(_answer(record, asked), False)
+                asked = corpus.pick_field(record, None)
+                texts = corpus.text_of(asked, True), corpus.text_of(_answer(record, asked), False)
             except ValueError as error:
                 raise StartError(f"{file}, {place}: {error}.") from None
             if texts[0].strip():
@@ -38,9 +38,9 @@ def read_exchanges(path: Path) -> Iterator[tuple[str, Exchange]]:
 
 def _whole_records(file: Path) -> corpus.Records:
     if file.suffix.lower() != ".parquet":
-        return corpus._records(file, None)
+        return corpus.read_records(file, None)
     # Parquet is read by columns, and those of prompts leave out the answers.
-    columns = zip(corpus._records(file, None), corpus._records(file, "answer"), strict=True)
+    columns = zip(corpus.read_records(file, None), corpus.read_records(file, "answer"), strict=True)
     return (
         (place, a | b if isinstance(a, dict) and isinstance(b, dict) else a)
         for (place, a), (_, b) in columns
@@ -49,6 +49,6 @@ def _whole_records(file: Path) -> corpus.Records:
 
 def _answer(record: object, asked: object) -> object:
     if isinstance(asked, list):
-        return [turn for turn in asked if corpus._role(turn) in ANSWER_ROLES][:1]
+        return [turn for turn in asked if corpus.role_of(turn) in ANSWER_ROLES][:1]
     values = map(record.get, ANSWER_FIELDS) if isinstance(record, dict) else ()
     return next((str(value) for value in values if value is not None), "")
