@@ -14,6 +14,7 @@ from ferrule.core.settings import Settings
 from ferrule.frontend.decoding import convert_body
 from ferrule.frontend.jobs import Delta
 from ferrule.frontend.parser import Parser
+from ferrule.frontend.router import Lane
 from ferrule.frontend.sequence import Sequence
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.template import ChatTemplate
@@ -136,7 +137,7 @@ def test_template_variables(chat, tokenizer):
 )
 def test_usage_counts_the_tokens_of_reasoning(chat, tokenizer, template, reasoning, rest):
     call = chat(template)
-    sequence = Sequence(call.jobs[0], 0, Detokenizer(tokenizer))
+    sequence = Sequence(call.jobs[0], 0, Lane(0, 0), Detokenizer(tokenizer))
     sequence.add(Update(0, tokenizer.encode(reasoning) + tokenizer.encode(rest)))
     sequence.end(Finish("length"))
     usage = call.whole([sequence.take()])["usage"]

@@ -233,7 +233,7 @@ def test_a_peer_with_other_weights_or_kv_is_refused_by_name(servers, tmp_path):
 
 
 EAGLE = "--speculative-algorithm EAGLE --speculative-num-steps 1 --speculative-eagle-topk 8"
-EAGLE += " --speculative-num-draft-tokens 9"  # all of the guesses, so that none is chosen among
+EAGLE += " --speculative-num-draft-tokens 9"
 MEETINGS = {
     # The model, then the flags of both sides, of the prefill side, and of the decode side.
     "eagle, fp8 kv": ("eagle", f"{EAGLE} --kv-cache-dtype fp8_e4m3", "", ""),
@@ -273,6 +273,9 @@ def test_a_transfer_between_layouts(tmp_path, name):
         assert decode.metric("prefilled_tokens_total") == 0
         assert decode.http.post("/flush_cache?timeout=5").status_code == 200
         alone = [decode.post("/generate", **body) for body in bodies]
+        # This one has drafted nothing yet, so it learns which guesses to trust as the other did.
+        assert prefill.http.post("/flush_cache?timeout=5").status_code == 200
+        fresh = [prefill.post("/generate", **body) for body in bodies]
 
     same_bits = "--tp" not in sender + receiver and "torch" not in both
     for got, expected in zip(outputs(replies), outputs(alone), strict=True):
@@ -280,7 +283,7 @@ def test_a_transfer_between_layouts(tmp_path, name):
         assert got[0][0] == pytest.approx(expected[0][0], abs=0.02)
     # The draft got the very states, so it guesses the same, if it has the rows to catch up at once.
     if "EAGLE" in both and same_bits and "low_latency" not in receiver:
-        rates = [each[1]["meta_info"]["spec_accept_rate"] for each in (replies, alone)]
+        rates = [each[1]["meta_info"]["spec_accept_rate"] for each in (replies, fresh)]
         assert rates[0] == rates[1] > 0
 
 

@@ -63,6 +63,18 @@ def test_quantizing_a_shard_gives_the_codes_of_the_whole(tmp_path, quantization)
     assert 224 in check_shards(*opened(folder, quantization))
 
 
+@pytest.mark.parametrize("quantization", QUANTIZERS)
+def test_a_shard_that_cannot_hold_codes_is_still_rounded_to_them(tmp_path, quantization):
+    folder = write_llama(tmp_path, hidden_size=144, num_attention_heads=6)
+    program, checkpoint = opened(folder, quantization)
+
+    check_shards(program, checkpoint)
+
+    shards = place(program, Mesh(ranks=3), 1).weights
+    outputs = [w for w in shards if isinstance(w, Weight) and "o_proj" in w.parts[0].module]
+    assert {checkpoint.scheme.form(weight) for weight in outputs} == {None}
+
+
 @pytest.mark.parametrize("name", ["fp8-block", "awq-old", "gptq-v2", "ct-nvfp4"])
 def test_a_reader_is_shown_only_the_blocks_around_the_shard(tmp_path, name, monkeypatch):
     folder, _ = write_quantized(tmp_path, name, intermediate_size=1024, num_hidden_layers=1)

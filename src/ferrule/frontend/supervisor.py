@@ -31,6 +31,7 @@ class Supervisor:
         self.failure: str | None = None
         self.failed = asyncio.Event()
         self.asleep = False  # or waking
+        self._task: asyncio.Task[None] | None = None
         self._start, self._bell = start, -1
         self._ledger = Ledger(pool) if (pool := start.settings.memory_pool) else None
         self._configure()

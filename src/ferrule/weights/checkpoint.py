@@ -24,6 +24,7 @@ from ferrule.core.program import (
 from ferrule.weights.floats import DTYPES, Array, convert, to_float32
 from ferrule.weights.forms import Form, Matrix, Quantized
 from ferrule.weights.integers import IntegerQuantizer
+from ferrule.weights.quantize import Quantizer
 from ferrule.weights.readers import Gptq, Module, Need, Reader
 from ferrule.weights.schemes import FLOAT, Scheme
 from ferrule.weights.stored import FLOATS, TYPES
@@ -82,7 +83,7 @@ class Checkpoint:
         """One for each head, dense; or for each expert, all of one Form, in the weight's parts."""
         weight = weights.weight
         if isinstance(weights, HeadWeights):
-            (whole,) = self._pieces(self._parts(weight), None, self._dtype)
+            (whole,) = self._pieces(self._parts(weight), None, None, self._dtype)
             for head in whole.reshape(weights.count, -1, weight.columns):
                 rows = head[weights.first : weights.first + weights.rows]
                 yield Matrix([np.ascontiguousarray(rows.T if weights.transposed else rows)])
@@ -91,7 +92,9 @@ class Checkpoint:
             for expert in self._read(name)[weights.held.start : weights.held.stop]:
                 held = zip(np.split(expert, ends), weight.held.rows, strict=True)
                 parts = [Window.on(name, part, rows, weight.held.columns) for part, rows in held]
-                yield Matrix(self._pieces(parts, self.scheme.form(weight), self._dtype))
+                yield Matrix(
+                    self._pieces(parts, weight.role, self.scheme.form(weight), self._dtype)
+                )
         else:
             experts = list(map(weights.expert, weights.held))
             form = self.scheme.form(weights) if all(map(self._one_order, experts)) else None
@@ -149,7 +152,7 @@ class Checkpoint:
         dtype = DTYPES["float32"] if weight.role == "router" else self._dtype
         if weight.picks or weight.borrowed:  # It takes this checkpoint's form, not its own.
             parts = [self._picked(part, weight.picks, dtype) for part in parts]
-        return Matrix(self._pieces(parts, form, dtype), bias)
+        return Matrix(self._pieces(parts, weight.role, form, dtype), bias)
 
     def _picked(self, part: Window, picks: tuple[int, ...], dtype: np.dtype[np.generic]) -> Window:
         values = part.values.expand() if isinstance(part.values, Quantized) else part.values
@@ -157,14 +160,20 @@ class Checkpoint:
             return Window(part.name, self._dense(part.name, values[list(picks)], dtype))
         return replace(part, values=self._dense(part.name, values, dtype))
 
-    def _pieces(self, parts: list[Window], form: Form | None, dtype: np.dtype[np.generic]) -> Any:
-        """A Matrix's parts: all of the form, or else all of the type."""
+    def _pieces(
+        self, parts: list[Window], role: str | None, form: Form | None, dtype: np.dtype[np.generic]
+    ) -> Any:
+        """A Matrix's parts: all of the form, or else all of the type.
+
+        A shard that cannot be held as codes is still rounded to them, as the whole would be.
+        """
+        quantizer = self.scheme.at_load.get(role) if role else None
         pieces: list[Array | Quantized] = []
         for part in parts:
             values = part.values
-            if form and not isinstance(values, Quantized):
-                values = self._quantize(part.name, values, form)
-            elif not form and isinstance(values, Quantized):
+            if quantizer and not isinstance(values, Quantized):
+                values = self._quantize(part.name, values, quantizer)
+            if not form and isinstance(values, Quantized):
                 values = self._dense(part.name, values, dtype)
             values = part.trim(values)
             pieces.append(values if form else self._dense(part.name, values, dtype))
@@ -187,8 +196,7 @@ class Checkpoint:
     def _module(self, name: str, rows: int, columns: int) -> Module:
         return Module(self._prefix + name, rows, columns, self._tensors)
 
-    def _quantize(self, name: str, values: Array, form: Form) -> Quantized:
-        quantizer = next(q for q in self.scheme.at_load.values() if q.form == form)
+    def _quantize(self, name: str, values: Array, quantizer: Quantizer) -> Quantized:
         if isinstance(quantizer, IntegerQuantizer) and self.adapt:
             quantizer = self.adapt(quantizer)
         try:

@@ -120,7 +120,7 @@ class Form(NamedTuple):
         """Splits `factor * scales`, which is [rows, groups], into group scales and row scales."""
         if self.code == "e4m3":
             rows = np.ones(len(scales), np.float32)
-        elif scales.shape[1] == 1:
+        elif not self.group:
             scales, rows = np.ones(scales.shape, np.float16), scales[:, 0]
         else:
             # A power of two brings a row's largest scale near 256, where float16 keeps all the
