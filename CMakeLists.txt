@@ -1,8 +1,8 @@
 cmake_minimum_required(VERSION 3.20)
 project(ferrule LANGUAGES CXX)
 
-option(FERRULE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(FERRULE_AMX_MODEL "Add a kernel set that runs the AMX code on a model of the tiles" OFF)
+set(FERRULE_SANITIZE "" CACHE STRING "A sanitizer to build with, beside UBSan: address or thread")
 set(FERRULE_ONLY "" CACHE STRING "The kernel sets to build besides the portable one; empty for all")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -15,9 +15,9 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 if(FERRULE_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
-  add_compile_definitions(FERRULE_SANITIZE)
-  add_link_options(-fsanitize=address,undefined)
+  add_compile_options(-fsanitize=${FERRULE_SANITIZE},undefined -fno-sanitize-recover=all -O1 -g1)
+  add_compile_definitions($<$<STREQUAL:${FERRULE_SANITIZE},address>:FERRULE_SANITIZE>)
+  add_link_options(-fsanitize=${FERRULE_SANITIZE},undefined)
 endif()
 
 # Contraction would let the compiler round one row differently in tiles of different heights.

@@ -19,7 +19,7 @@ help:
 	@echo "make serve      serve a model; takes MODEL=, PORT= and ARGS="
 	@echo "make test       make check, then the tests"
 	@echo "make test-full  the same, with the slow tests too"
-	@echo "make sanitize   test the native code under ASan and UBSan, and AMX on a model"
+	@echo "make sanitize   test the native code under ASan, TSan and UBSan, and AMX on a model"
 	@echo "make test-arm   test the native code for Arm under qemu"
 	@echo "make check      lint, format, types and import order"
 	@echo "make format     format Python and C++"
@@ -36,16 +36,24 @@ test-full: check .venv/.test-group .venv/.full-group
 	$(BIN)/pytest $(WORKERS) -m "full or not full" $(ARGS)
 	@$(MAKE) --no-print-directory sanitize ARGS=
 
-# A set of each vector width. Python is not built with ASan, so the run time must load first.
-sanitize: .venv/.build-group .venv/.test-group .venv/.built
-	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B $(BUILD)/sanitize -G Ninja -DFERRULE_SANITIZE=ON \
-	  -DFERRULE_AMX_MODEL=ON -DFERRULE_ONLY="amx_model;avx2;neon" -DCMAKE_BUILD_TYPE=Release \
+sanitize: sanitize-address sanitize-thread
+
+# For ASan, a set of each vector width. All sets share out their work alike, so TSan takes fewer.
+sanitize-address: SETS = amx_model;avx2;neon
+sanitize-address: RUN_TIME = libasan.so
+sanitize-thread: SETS = avx2;neon
+sanitize-thread: RUN_TIME = libtsan.so
+
+# Python is not built with the sanitizer, so its run time must load first.
+sanitize-%: .venv/.build-group .venv/.test-group .venv/.built
+	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B $(BUILD)/$@ -G Ninja -DFERRULE_SANITIZE=$* \
+	  -DFERRULE_AMX_MODEL=ON -DFERRULE_ONLY="$(SETS)" -DCMAKE_BUILD_TYPE=Release \
 	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
 	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)" > /dev/null
-	PATH="$(CURDIR)/$(BIN):$$PATH" cmake --build $(BUILD)/sanitize
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m tests.support.with_native $(BUILD)/sanitize \
-	  $(NATIVE_TESTS) $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" cmake --build $(BUILD)/$@
+	LD_PRELOAD="$$($(CXX) -print-file-name=$(RUN_TIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 \
+	  $(BIN)/python -m tests.support.with_native $(BUILD)/$@ $(NATIVE_TESTS) $(ARGS)
 
 test-arm: .venv/.build-group
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/support/arm.sh $(BUILD)/arm $(NATIVE_TESTS) $(ARGS)
