@@ -25,9 +25,9 @@ def body(prompt_tokens, new_tokens):
     return {"input_ids": rng.choices(range(40000), k=prompt_tokens), "sampling_params": sampling}
 
 
-def seconds_to_first_token(server, route):
+def seconds_to_first_token(server, route, request=None):
     began = time.perf_counter()
-    server.post("/generate", **route(body(PROMPT_TOKENS, 1)))
+    server.post("/generate", **route(request or body(PROMPT_TOKENS, 1)))
     return time.perf_counter() - began
 
 
@@ -78,6 +78,9 @@ def main(model="HuggingFaceTB/SmolLM2-360M-Instruct"):
             (seconds_to_first_token(prefill, dict), seconds_to_first_token(decode, route))
             for _ in range(ROUNDS)
         ]
+        # With the prompt in the prefill server's cache, the transfer is all that is left to time.
+        seconds_to_first_token(prefill, dict, cached := body(PROMPT_TOKENS, 1))
+        print(f"a transfer alone takes {seconds_to_first_token(decode, route, cached):.2f} s")
         assert decode.metric("prefilled_tokens_total") == 0
     print("seconds to a first token, without and with a transfer:", np.round(pairs, 2).tolist())
     print(f"the transfer adds {median(b / a for a, b in pairs) - 1:.1%}")

@@ -1,10 +1,11 @@
 """Three models take turns under bursts: in one elastic budget, and in fixed thirds of it.
 
-Run it from the checkout, with the test tools: python -m benchmarks.elastic
+Run it from the checkout, with the test tools: python -m benchmarks.elastic [PROMPT_TOKENS]
 """
 
 import json
 import random
+import sys
 import tempfile
 import threading
 import time
@@ -24,8 +25,10 @@ MODELS = {
     "fp8": {"model-path": MEDIUM, "quantization": "fp8", "kv-cache-dtype": "fp8_e4m3"},
     "fp4": {"model-path": SMALL, "quantization": "mxfp4"},
 }
-REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 16, 128, 128
-FLAGS = ("--context-length", PROMPT_TOKENS + NEW_TOKENS)
+REQUESTS, CONTEXT = 16, 256
+PROMPT_TOKENS = int(sys.argv[1]) if sys.argv[1:] else 128
+NEW_TOKENS = CONTEXT - PROMPT_TOKENS
+FLAGS = ("--context-length", CONTEXT)
 
 
 def burst(server, model):
@@ -98,6 +101,7 @@ def main():
         peaks = [resident for *_, resident in alone.values()]
         budget = int(0.4 * sum(peaks))
         print(f"peaks alone: {[peak // 10**6 for peak in peaks]} MB; budget {budget / 1e6:.0f} MB")
+        report("alone", alone, alone)
         report("elastic", turns(config, MODELS, "--memory-pool-size", budget), alone)
         thirds = {name: own | {"memory-pool": f"third-{name}"} for name, own in MODELS.items()}
         report("thirds", turns(config, thirds, "--memory-pool-size", budget // 3), alone)
