@@ -127,6 +127,7 @@ def test_each_model_has_its_own_flags_and_all_share_a_pool(run, tmp_path, text):
     ("text", "complaint"),
     [
         ("models: [a, b]", "line 1: expected lines like `NAME:`"),
+        ("models:\n  a:\n  b:\n  a:", "line 4: The model 'a' is given twice."),
         ("models:\n  a: fp8", "line 2: expected lines like `quantization: fp8`"),
         ("models:\n  a:\n    port: 1", "line 3: --port is the whole server's"),
     ],

@@ -9,7 +9,7 @@ import yaml
 from ferrule.cli.models import Options
 from ferrule.core.errors import StartError
 from ferrule.core.files import read_text
-from ferrule.core.flags import dashed, resolve
+from ferrule.core.flags import dashed, quoted, resolve
 from ferrule.core.settings import FLAGS, SPELLINGS
 
 MAX_BYTES = 256 * 1024
@@ -32,7 +32,10 @@ def read_config_file(path: Path) -> tuple[Options, dict[str, Options]]:
             raise StartError(f"{path} must hold lines such as `port: 30000`.")
         sections: dict[str, Options] = {}
         for models in [node for key, node in root.value if key.value == "models"]:
-            sections |= _sections(models, path)
+            for key, options in _sections(models, path):
+                if key.value in sections:
+                    raise _at(key, path, f"The model {quoted(key.value)} is given twice.")
+                sections[key.value] = options
         return _options([pair for pair in root.value if pair[0].value != "models"], path), sections
     except yaml.MarkedYAMLError as error:
         # PyYAML quotes the line and the word at fault, and either may be a key.
@@ -43,17 +46,15 @@ def read_config_file(path: Path) -> tuple[Options, dict[str, Options]]:
         raise StartError(f"{path} is not valid YAML.") from None
 
 
-def _sections(models: yaml.Node, path: Path) -> Iterator[tuple[str, Options]]:
+def _sections(models: yaml.Node, path: Path) -> Iterator[tuple[yaml.Node, Options]]:
     def entries(node: yaml.Node, example: str) -> Pairs:
         pairs = node.value if isinstance(node, yaml.MappingNode) else []
         if not (pairs or node.tag.endswith(":null")) or any(k.id != "scalar" for k, _ in pairs):
-            raise StartError(
-                f"{path}, line {node.start_mark.line + 1}: expected lines like {example}."
-            )
+            raise _at(node, path, f"expected lines like {example}.")
         return pairs
 
     for key, node in entries(models, "`NAME:`, each with its own flags below it"):
-        yield key.value, _options(entries(node, "`quantization: fp8`"), path, of_a_model=True)
+        yield key, _options(entries(node, "`quantization: fp8`"), path, of_a_model=True)
 
 
 def _options(pairs: Pairs, path: Path, of_a_model: bool = False) -> Options:
@@ -69,8 +70,12 @@ def _options(pairs: Pairs, path: Path, of_a_model: bool = False) -> Options:
             if options[name] is not None and FLAGS[name].fate == "used":
                 FLAGS[name].parse(options[name])  # here, while the line is known
         except StartError as error:
-            raise StartError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+            raise _at(key, path, str(error)) from None
     return options
+
+
+def _at(node: yaml.Node, path: Path, problem: str) -> StartError:
+    return StartError(f"{path}, line {node.start_mark.line + 1}: {problem}")
 
 
 def _value(node: yaml.Node) -> object:
