@@ -45,6 +45,11 @@ def test_a_misspelt_command_gets_a_suggestion(refusal):
     assert refusal("sevre m") == "ferrule: There is no command 'sevre'; did you mean serve?"
 
 
+@pytest.mark.parametrize("line", ["route", "pool --apikey=hunter2"])
+def test_a_command_without_settings_refuses_in_one_sentence_too(refusal, line):
+    assert "hunter2" not in refusal(line)
+
+
 @pytest.mark.parametrize(
     ("error", "status", "lines"),
     [

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from ferrule.cli.tool_parser import ToolParser
+from ferrule.cli.command import CommandParser
 from ferrule.core.errors import StartError
 from ferrule.core.flags import Flag, dashed, either, quoted
 from ferrule.core.system import raise_open_file_limit
@@ -21,9 +21,10 @@ MOST = 2**24  # of prompts, or of one prompt's tokens
 
 def run(arguments: Sequence[str]) -> None:
     o = _options(arguments)
-    host = f"[{o.host}]" if ":" in o.host and not o.host.startswith("[") else o.host
+    is_bare_ipv6 = ":" in o.host and "://" not in o.host and not o.host.startswith("[")
+    host = f"[{o.host}]" if is_bare_ipv6 else o.host
     key = o.api_key or os.environ.get("OPENAI_API_KEY")
-    client = Client(o.base_url or f"{o.host if '://' in o.host else host}:{o.port}", key)
+    client = Client(o.base_url or f"{host}:{o.port}", key)
 
     import uvloop
 
@@ -37,7 +38,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _options(arguments: Sequence[str]) -> argparse.Namespace:
-    o = _parser().parse(arguments)
+    o = _parser().parse_flags(arguments)
     typed = [word.partition("=")[0] for word in arguments if word.startswith("--")]
     marking = [flag for flag in GSM8K_FLAGS if any(map(flag.startswith, typed))]  # or cut short
     if not o.dataset_name:
@@ -59,8 +60,8 @@ def _options(arguments: Sequence[str]) -> argparse.Namespace:
     return o
 
 
-def _parser() -> ToolParser:
-    parser = ToolParser("bench", "Measure an OpenAI-compatible server's speed, or its accuracy.")
+def _parser() -> CommandParser:
+    parser = CommandParser("bench", "Measure an OpenAI-compatible server's speed or accuracy.")
 
     def add(name: str, about: str, default: object = None, several: bool = False, **f: Any) -> None:
         f = {"type": str if default is None else type(default), "high": MOST, **f}

@@ -6,18 +6,19 @@ import sys
 from collections.abc import Sequence
 from contextlib import aclosing, suppress
 
-from ferrule.cli.tool_parser import ToolParser
+from ferrule.cli.command import CommandParser
 from ferrule.tools.bench.client import Client, Failed, printable
 from ferrule.tools.bench.protocols import CHAT, generate
 
 
 def run(arguments: Sequence[str]) -> None:
-    parser = ToolParser("chat", "Talk to a running server. Ctrl-C stops an answer; Ctrl-D leaves.")
+    about = "Talk to a running server. Ctrl-C stops an answer; Ctrl-D leaves."
+    parser = CommandParser("chat", about)
     parser.add_argument("--url", default="http://127.0.0.1:30000", help="Default: %(default)s.")
     parser.add_argument("--api-key", metavar="KEY", help="The server's key, if it has one.")
     parser.add_argument("--model", help="Default: the first that the server lists.")
     parser.add_argument("--system", metavar="TEXT", help="A system prompt.")
-    own = parser.parse(arguments)
+    own = parser.parse_flags(arguments)
     client = Client(own.url, own.api_key)
     model = own.model or asyncio.run(client.first_model())
     for stream in (sys.stdin, sys.stdout):

@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ferrule import __version__
-from ferrule.cli.tool_parser import ToolParser
+from ferrule.cli.command import CommandParser
 from ferrule.core.errors import StartError
 from ferrule.core.system import ROOT, free_memory_bytes, usable_cpus
 
@@ -26,7 +26,8 @@ _FEATURE = re.compile(r"avx.*|amx.*|fma|f16c|asimd.*|sve2?|i8mm|bf16")
 
 
 def run(arguments: Sequence[str]) -> None:
-    ToolParser("check-env", "Show the versions and the machine, for a bug report.").parse(arguments)
+    about = "Show the versions and the machine, for a bug report."
+    CommandParser("check-env", about).parse_flags(arguments)
     for facts in (_versions(), cpu_facts(), _kernels(), _limits(), _gpus(), _packages()):
         for name, value in facts:
             print(f"{name}: {value}")

@@ -3,8 +3,9 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from ferrule.cli.command import CommandParser
 from ferrule.cli.models import Options, options_by_model
 from ferrule.core import logs
 from ferrule.core.errors import StartError
@@ -13,14 +14,14 @@ from ferrule.core.options import settings_from
 from ferrule.core.settings import FLAGS, SPELLINGS, Settings
 
 
-class SettingsParser(argparse.ArgumentParser):
+class SettingsParser(CommandParser):
     """Takes a model and every setting. A command may add flags of its own."""
 
     def __init__(self, command: str, description: str, several: bool = False) -> None:
         super().__init__(
-            prog=f"ferrule {command}",
-            usage=f"%(prog)s MODEL{'...' * several} [flags]",
-            description=description,
+            command,
+            description,
+            "MODEL..." if several else "MODEL",
             epilog="SGLang's other flags are ignored or refused by name; see docs/flags.md.",
             allow_abbrev=False,
         )
@@ -38,9 +39,6 @@ class SettingsParser(argparse.ArgumentParser):
         for flag in FLAGS.values():
             group = groups.get(flag.topic, self)
             group.add_argument(*map(dashed, flag.names), default=None, **_shape(flag))
-
-    def error(self, message: str) -> NoReturn:
-        raise StartError(f"{message.removeprefix('argument ')}.")
 
     def parse(self, arguments: Sequence[str]) -> tuple[Settings, argparse.Namespace]:
         """The settings and the command's own flags. Starts the log, to say what it ignores."""

@@ -31,9 +31,7 @@ DEVICE_MEMORY = Flag(
 def run(arguments: Sequence[str]) -> None:
     parser = SettingsParser("plan", "Show a model's memory and limits, without loading it.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    parser.add_argument(
-        "--device-memory", metavar="N", type=DEVICE_MEMORY.parse, help=DEVICE_MEMORY.help
-    )
+    parser.add_flag(DEVICE_MEMORY, "N")
     settings, own = parser.parse(arguments)
     report = _report(settings, _hardware(settings, own.device_memory))
     print(json.dumps(report, indent=2) if own.json else "\n".join(_lines(report)))

@@ -1,12 +1,12 @@
 """`ferrule pool`: shows who holds how much of each memory pool, and changes its limits."""
 
-import argparse
 import json
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ferrule.cli.command import CommandParser
 from ferrule.core.errors import StartError
 from ferrule.core.flags import Flag, quoted
 from ferrule.core.ledger import WHOLE, Ledger, Record, pools_folder
@@ -15,14 +15,14 @@ COLUMNS = ("committed", "used", "cached", "floor", "limit")
 
 
 def run(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser("ferrule pool", description="Show or change a memory pool.")
+    parser = CommandParser("pool", "Show or change a memory pool.", "[NAME]")
     parser.add_argument("NAME", nargs="?", help="A --memory-pool, if not all of them.")
     parser.add_argument("--watch", action="store_true", help="Show it again every second.")
     parser.add_argument("--json", action="store_true", help="Print JSON, in bytes.")
     parser.add_argument("--size", metavar="N", help="Change the pool's size, such as to 4G.")
     about = "Cap one member, by its name or process id. 0 lifts the cap."
     parser.add_argument("--limit", nargs=2, metavar=("MODEL", "N"), help=about)
-    own = parser.parse_args(arguments)
+    own = parser.parse_flags(arguments)
     if own.size or own.limit:
         _change(_pools(own.NAME), own.size, own.limit)
     while True:

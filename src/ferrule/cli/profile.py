@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from ferrule.cli.parser import SettingsParser
-from ferrule.core import logs
 from ferrule.core.errors import StartError
 from ferrule.core.flags import Flag
 
@@ -26,11 +25,10 @@ SECONDS = Flag("", "How long to time each step.", name="seconds", type=float, lo
 def run(arguments: Sequence[str]) -> None:
     parser = SettingsParser("profile", "Show where a step's time goes on the CPU, op by op.")
     parser.add_argument("--step", choices=SHAPES, action="append", help="Only these steps.")
-    parser.add_argument("--seconds", type=SECONDS.parse, default=2.0, help=SECONDS.help)
+    parser.add_flag(SECONDS, "X", default=2.0)
     settings, own = parser.parse(arguments)
     if settings.device == "cuda" or settings.executor == "torch":
         raise StartError("`ferrule profile` times the native executor; a GPU has `make gpu-check`.")
-    logs.configure(settings)
 
     import numpy as np
 

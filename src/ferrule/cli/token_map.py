@@ -7,8 +7,9 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from ferrule.cli.command import CommandParser
 from ferrule.core.errors import StartError
 from ferrule.core.flags import Flag
 
@@ -17,12 +18,12 @@ NUM_LINES = 1_000_000
 LOG_INTERVAL_S = 5.0
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(CommandParser):
     def __init__(self) -> None:
         super().__init__(
-            prog="ferrule token-map",
-            usage="%(prog)s MODEL FILE... [flags]",
-            description="List a corpus's most frequent tokens, for --speculative-token-map.",
+            "token-map",
+            "List a corpus's most frequent tokens, for --speculative-token-map.",
+            "MODEL FILE...",
             epilog="Flags may be spelt with underscores, as in FR-Spec's fr.py.",
         )
         self.add_argument(
@@ -43,8 +44,7 @@ class _Parser(argparse.ArgumentParser):
 
     def _add(self, name: str, metavar: str, text: str, **shape: Any) -> None:
         flag = Flag("", text, name=name, type=int if metavar == "N" else str, form="path")
-        spelling = "--" + name.replace("_", "-")
-        self.add_argument(spelling, metavar=metavar, help=text, type=flag.parse, **shape)
+        self.add_flag(flag, metavar, **shape)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         spelled = []
@@ -60,9 +60,6 @@ class _Parser(argparse.ArgumentParser):
         if not options.paths:
             self.error("Name the files or folder to count, after the model or as --dataset-path")
         return options
-
-    def error(self, message: str) -> NoReturn:
-        raise StartError(f"{message.removeprefix('argument ')}.")
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -36,8 +36,9 @@ REPEATED = (
 def run(arguments: Sequence[str]) -> None:
     parser = SettingsParser("train-draft", "Train an EAGLE draft for a model.")
     parser.usage = "%(prog)s MODEL --output DIR [--prompts FILE] [--minutes N] [flags]"
-    for flag, metavar in ((OUTPUT, "DIR"), (PROMPTS, "FILE"), (MINUTES, "N")):
-        parser.add_argument(dashed(flag.name), type=flag.parse, metavar=metavar, help=flag.help)
+    parser.add_flag(OUTPUT, "DIR")
+    parser.add_flag(PROMPTS, "FILE")
+    parser.add_flag(MINUTES, "N", default=60)
     settings, own = parser.parse(arguments)
     if not own.output:
         raise StartError("Name a folder for the draft with --output.")
@@ -49,7 +50,7 @@ def run(arguments: Sequence[str]) -> None:
 
     output, prompts = Path(own.output), Path(own.prompts) if own.prompts else None
     try:
-        token_map = make_draft(settings, output, prompts, 60 * (own.minutes or 60))
+        token_map = make_draft(settings, output, prompts, 60 * own.minutes)
     except KeyboardInterrupt:
         print("\nInterrupted. The same command resumes.")
         raise

@@ -1,0 +1,36 @@
+"""`ferrule route`, up to the router's command line."""
+
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from ferrule.cli.route import router_arguments
+
+
+class Keyed(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200 if self.headers["Authorization"] == "Bearer sesame" else 401)
+        self.end_headers()
+        self.wfile.write(b'{"disaggregation_mode": "null", "disaggregation_bootstrap_port": 1}')
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def address():
+    with HTTPServer(("127.0.0.1", 0), Keyed) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_an_address_may_lack_its_scheme_and_end_in_a_slash(address):
+    arguments = router_arguments([f"{address}/", "--api-key", "sesame"])
+
+    assert arguments[:2] == ["--worker-urls", f"http://{address}"]
+
+
+def test_a_server_that_wants_its_key_is_not_taken_for_one_that_is_down(address, refusal):
+    assert refusal(f"route {address}").endswith("give its --api-key.")
