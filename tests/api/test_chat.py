@@ -38,14 +38,17 @@ def tokenizer(smollm):
 def chat(tokenizer, tmp_path):
     def chat(template=QWEN, **body):
         (tmp_path / "chat.jinja").write_text(template)
-        service = SimpleNamespace(
-            settings=Settings(model_path="m"),
+        checkpoint = SimpleNamespace(
             tokenizer=tokenizer,
             template=ChatTemplate(tokenizer, str(tmp_path / "chat.jinja")),
-            plan=SimpleNamespace(context_length=999, vocab=Vocab(49152, 49152)),
             sampling_defaults={},
-            lanes=[None],
             end_tokens=frozenset([2]),
+        )
+        service = SimpleNamespace(
+            settings=Settings(model_path="m"),
+            checkpoint=checkpoint,
+            plan=SimpleNamespace(context_length=999, vocab=Vocab(49152, 49152)),
+            lanes=[None],
         )
         body = {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS} | body
         return ChatCall(Parser(service), convert_body(body, ChatBody))

@@ -8,7 +8,7 @@ from ferrule.core.messages import Abort, Finish, Load, Report, Update
 from ferrule.core.plan import KvLayout, Plan, Vocab
 from ferrule.core.settings import Settings
 from ferrule.frontend.dispatch import GUILTY_AFTER_KILLS, Dispatcher
-from ferrule.frontend.meter import Meter
+from ferrule.frontend.meter import Meter, Stats
 from ferrule.frontend.router import Lane
 from ferrule.frontend.sequence import Sequence
 from tests.support.service import job
@@ -20,7 +20,7 @@ class World:
     """A worker whose nth token is n. It dies when a sequence reaches the token its salt names."""
 
     def __init__(self, jobs):
-        self.dispatcher = Dispatcher(Meter(Settings(model_path=""), lambda *_: None, list))
+        self.dispatcher = Dispatcher(Meter(Settings(model_path=""), Stats()))
         self.sequences = [Sequence(one, index, Lane(0, 0), None) for index, one in enumerate(jobs)]
         self.crashes = 0
         self.boot()

@@ -6,11 +6,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 
 import ferrule
 from tests.support.server import wait_until
+from tests.support.service import children
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8}
 ENDLESS = {"max_new_tokens": 100_000, "ignore_eos": True}
@@ -26,10 +26,6 @@ def start(folder, **settings):
 def engine(tiny_llama):
     with start(tiny_llama) as engine:
         yield engine
-
-
-def children():
-    return {child.pid for child in psutil.Process().children()}
 
 
 def test_one_prompt_a_batch_and_a_stream_agree(engine):

@@ -34,6 +34,7 @@ async def service(shared):
     """Every test must also leave the worker empty, and never have crashed it."""
     yield shared
     await until(lambda: shared.load.used_pages == shared.load.running == shared.load.waiting == 0)
+    assert [(lane.sequences, lane.running) for lane in shared.lanes] == [(0, 0)]
     assert shared.healthy
     assert shared.stats.restarts == 0
 
@@ -49,7 +50,7 @@ async def test_a_stream_joins_to_the_plain_reply(service):
         mine = [delta for delta in deltas if delta.index == index]
         assert output_of(*mine) == output_of(plain)
         assert len(mine[0].prompt_scores) == 19
-        assert plain.text == service.tokenizer.decode(plain.token_ids)
+        assert plain.text == service.checkpoint.tokenizer.decode(plain.token_ids)
         assert (plain.prompt_tokens, plain.completion_tokens, len(plain.scores)) == (20, 24, 24)
         assert plain.finish == Finish("length")
 
@@ -62,7 +63,7 @@ async def test_a_prompt_can_be_scored_without_generating(service):
 @pytest.mark.parametrize("keep", [False, True])
 async def test_a_stop_string_cuts_text_ids_and_scores_at_one_token(service, keep):
     (free,) = await generate(service, job(2, logprobs=Logprobs()))
-    before = service.tokenizer.decode(free.token_ids[:9])
+    before = service.checkpoint.tokenizer.decode(free.token_ids[:9])
     stop = free.text[len(before) - 2 : len(before) + 1]  # ends inside the tenth token
     text = TextOptions(stop=(stop,), no_stop_trim=keep)
 
@@ -86,7 +87,7 @@ async def test_a_stop_token_is_counted_but_only_spelled_on_request(service, keep
     text = TextOptions(no_stop_trim=keep)
     (cut,) = await generate(service, job(3, text=text, stop_token_ids=frozenset([stop])))
     assert (cut.token_ids, cut.finish) == (free.token_ids[:6], Finish("stop", stop))
-    assert cut.text == service.tokenizer.decode(free.token_ids[: 5 + keep])
+    assert cut.text == service.checkpoint.tokenizer.decode(free.token_ids[: 5 + keep])
 
 
 async def test_a_reader_that_never_reads_delays_nobody_and_gets_one_delta(service):
@@ -113,6 +114,7 @@ async def test_a_wait_that_times_out_loses_nothing(service):
 async def test_an_abort_hits_its_target_only_running_or_waiting(service):
     with service.submit([job(seed, ENDLESS) for seed in range(6)]) as stream:
         await until(lambda: (service.load.running, service.load.waiting) == (4, 2))
+        assert [(lane.sequences, lane.running) for lane in service.lanes] == [(6, 4)]
         assert not service.flush_cache()
         for request_id in ("job-0", "job-5", "job-", "unknown"):
             service.abort(request_id)
@@ -150,7 +152,7 @@ async def test_a_flush_forgets_cached_prefixes(service):
 
 async def test_a_grammar_binds_its_own_sequence_and_fails_alone(service):
     (plain,) = await generate(service, job(6))
-    ends = service.end_tokens
+    ends = service.checkpoint.end_tokens
     digits = job(7, grammar=from_regex(r"\d{5}-[a-c]{3}", "regex"), stop_token_ids=ends)
     broken = job(8, grammar=Grammar("start: nothing", "ebnf"))
 
@@ -182,7 +184,7 @@ async def test_leaving_while_a_grammar_compiles_leaves_nothing(service):
 
 async def test_latencies_and_totals_are_counted_once(service, monkeypatch):
     seen = Counter()
-    monkeypatch.setattr(service, "observe", lambda latency, seconds: seen.update([latency]))
+    monkeypatch.setattr(service.meter, "observe", lambda latency, seconds: seen.update([latency]))
     before = replace(service.stats)
     await generate(service, job(70, 10), job(71, 5))
     service.submit([job(72)]).close()
@@ -248,7 +250,7 @@ async def test_a_drain_finishes_what_runs_and_a_shutdown_leaves_no_process(tiny_
     caplog.set_level("INFO", "ferrule")
     async with running(tiny_llama, **options) as service:
         forger = job(0, 40, request_id="a\n[forged]")
-        prompt = service.tokenizer.encode("one\n\x1b[2Jtwo")
+        prompt = service.checkpoint.tokenizer.encode("one\n\x1b[2Jtwo")
         short = service.submit([replace(forger, request=replace(forger.request, prompt=prompt))])
         endless = service.submit([job(1, ENDLESS)])
         draining = asyncio.create_task(service.drain())
@@ -256,7 +258,8 @@ async def test_a_drain_finishes_what_runs_and_a_shutdown_leaves_no_process(tiny_
         with pytest.raises(Unavailable, match="shutting down"):
             service.submit([job(2)])
         assert not service.healthy
-        await service.drain(timeout_s=0)
+        assert not draining.done()
+        service.shutdown()
         await draining
         (aborted,) = await endless.collect()
     logger.removeHandler(caplog.handler)

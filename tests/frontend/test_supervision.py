@@ -13,8 +13,10 @@ import pytest
 
 from ferrule.core.errors import StartError, Unavailable
 from ferrule.core.request import Logprobs
+from ferrule.core.settings import Settings
 from ferrule.frontend import process, supervisor
 from ferrule.frontend import service as service_module
+from ferrule.frontend.service import Service
 from ferrule.text.grammar import from_regex
 from tests.support import faulty_worker
 from tests.support.service import children, generate, job, output_of, running, until
@@ -157,8 +159,8 @@ async def test_a_worker_that_dies_while_loading_fails_the_start(tiny_llama, faul
 
 
 async def test_the_worker_outlives_its_spawning_thread_and_the_terminals_signals(tiny_llama):
-    settings = service_module.Settings(model_path=str(tiny_llama), cpu_threads=1)
-    service = await asyncio.to_thread(service_module.Service, settings)
+    settings = Settings(model_path=str(tiny_llama), cpu_threads=1)
+    service = await asyncio.to_thread(Service, settings)
     try:
         await asyncio.get_running_loop().shutdown_default_executor()
         os.kill(service.worker_pid, signal.SIGINT)

@@ -9,7 +9,7 @@ from ferrule.core.errors import BadRequest, StartError
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.grammar import from_regex
 from ferrule.text.matcher import GrammarCompiler
-from ferrule.text.parsers import Delta, Parsers, ReplyParser
+from ferrule.text.parsers import ModelFormats, Piece, ReplyParser
 from ferrule.text.tokenizer import Tokenizer
 from tests.support.grammars import accepts, wander
 from tests.support.sentencepiece import write_sentencepiece
@@ -49,15 +49,15 @@ def write(style, calls):
 def parse(form, chunks):
     """The reasoning, the content and the calls that a client would put together."""
     parser, texts, calls = ReplyParser(form), {"reasoning": "", "content": ""}, []
-    for delta in [*(delta for chunk in chunks for delta in parser.push(chunk)), *parser.flush()]:
-        assert delta.text
-        if delta.kind == "name":
-            assert delta.call == len(calls)
-            calls.append((delta.text, ""))
-        elif delta.kind == "arguments":
-            calls[delta.call] = (calls[delta.call][0], calls[delta.call][1] + delta.text)
+    for piece in [*(piece for chunk in chunks for piece in parser.push(chunk)), *parser.flush()]:
+        assert piece.text
+        if piece.kind == "name":
+            assert piece.call == len(calls)
+            calls.append((piece.text, ""))
+        elif piece.kind == "arguments":
+            calls[piece.call] = (calls[piece.call][0], calls[piece.call][1] + piece.text)
         else:
-            texts[delta.kind] += delta.text
+            texts[piece.kind] += piece.text
     assert parser.calls == len(calls)
     return texts["reasoning"], texts["content"], calls
 
@@ -65,8 +65,8 @@ def parse(form, chunks):
 @pytest.fixture(scope="module")
 def read(sentencepiece):
     def read(text, tool="none", reasoning="none", prompt="", **options):
-        parsers = Parsers(sentencepiece, "", tool, reasoning)
-        form = parsers.reply_format(prompt, tools=TOOLS, **options)
+        formats = ModelFormats(sentencepiece, "", tool, reasoning)
+        form = formats.reply_format(prompt, tools=TOOLS, **options)
         whole = parse(form, ["".join(text)])
         assert parse(form, text) == whole
         assert parse(form, "".join(text)) == whole  # a character at a time
@@ -161,11 +161,11 @@ def test_without_parallel_calls_a_second_is_content(read):
 
 
 def test_content_and_arguments_stream_at_once(sentencepiece):
-    parser = ReplyParser(Parsers(sentencepiece, "", "qwen").reply_format("", tools=TOOLS))
-    assert parser.push("Hi <tool") == [Delta("content", "Hi ")]
+    parser = ReplyParser(ModelFormats(sentencepiece, "", "qwen").reply_format("", tools=TOOLS))
+    assert parser.push("Hi <tool") == [Piece("content", "Hi ")]
     started = parser.push('_call>{"name": "get", "arguments": {"a')
-    assert started == [Delta("name", "get"), Delta("arguments", '{"a')]
-    assert parser.push("b") == [Delta("arguments", "b")]
+    assert started == [Piece("name", "get"), Piece("arguments", '{"a')]
+    assert parser.push("b") == [Piece("arguments", "b")]
 
 
 @pytest.mark.parametrize(
@@ -208,13 +208,13 @@ def test_a_call_ends_reasoning_for_qwen3_only(read):
     ],
 )
 def test_formats_are_detected_from_the_template(sentencepiece, template, tool, reasoning):
-    parsers = Parsers(sentencepiece, template)
-    assert (parsers.tool_call_parser, parsers.reasoning_parser) == (tool, reasoning)
+    formats = ModelFormats(sentencepiece, template)
+    assert (formats.tool_call_parser, formats.reasoning_parser) == (tool, reasoning)
 
 
 def test_an_unknown_parser_stops_the_start(sentencepiece):
     with pytest.raises(StartError, match=r"--tool-call-parser glm is not known.*qwen"):
-        Parsers(sentencepiece, "", "glm")
+        ModelFormats(sentencepiece, "", "glm")
 
 
 @pytest.fixture(scope="module", params=["special", "plain"])
@@ -235,8 +235,8 @@ def generate(model, form, seed):
 @pytest.mark.parametrize("name", ["none", "qwen", "llama3", "mistral", "deepseekv3", "deepseekv31"])
 @pytest.mark.parametrize(("reasoning", "parallel"), [("qwen3", True), ("deepseek-r1", False)])
 def test_whatever_a_forced_model_writes_is_valid_calls(model, name, reasoning, parallel):
-    parsers = Parsers(model[0], "", name, reasoning)
-    form = parsers.reply_format("", tools=TOOLS, forced=True, parallel=parallel)
+    formats = ModelFormats(model[0], "", name, reasoning)
+    form = formats.reply_format("", tools=TOOLS, forced=True, parallel=parallel)
     model[1].validate(form.grammar, "tools")
     replies = [generate(model, form, seed) for seed in range(16)]
     for _, content, calls in replies:
@@ -250,7 +250,7 @@ def test_whatever_a_forced_model_writes_is_valid_calls(model, name, reasoning, p
 
 @each_style
 def test_a_forced_model_may_write_calls_as_it_was_trained_to(byte_level, style, compiler):
-    form = Parsers(byte_level, "", style[0]).reply_format("", tools=TOOLS, forced=True)
+    form = ModelFormats(byte_level, "", style[0]).reply_format("", tools=TOOLS, forced=True)
     text = write(style, [("get_time", '{"zone": "UTC"}'), ("get", "{}")])
     assert accepts(compiler, form.grammar, byte_level.encode(text))
     assert not accepts(compiler, form.grammar, byte_level.encode(text.replace("zone", "area")))
@@ -263,8 +263,8 @@ def compiler(byte_level):
 
 @pytest.mark.parametrize("reasoning", ["qwen3", "deepseek-r1"])
 def test_a_constraint_applies_after_reasoning(model, reasoning):
-    parsers = Parsers(model[0], "", "qwen", reasoning)
-    form = parsers.reply_format("", tools=TOOLS, grammar=from_regex(" yes|no", "regex"))
+    formats = ModelFormats(model[0], "", "qwen", reasoning)
+    form = formats.reply_format("", tools=TOOLS, grammar=from_regex(" yes|no", "regex"))
     replies = [generate(model, form, seed) for seed in range(16)]
     assert {content for _, content, _ in replies} == {" yes", "no"}
     assert any(thought for thought, _, _ in replies)
@@ -272,4 +272,6 @@ def test_a_constraint_applies_after_reasoning(model, reasoning):
 
 def test_parameters_that_are_no_object_cannot_be_forced(sentencepiece):
     with pytest.raises(BadRequest, match="tools: the parameters of 'f'"):
-        Parsers(sentencepiece, "").reply_format("", tools={"f": {"type": "string"}}, forced=True)
+        ModelFormats(sentencepiece, "").reply_format(
+            "", tools={"f": {"type": "string"}}, forced=True
+        )

@@ -96,12 +96,12 @@ class _Reader:
             elif kind == "content":
                 said["content"] = said.get("content", "") + piece
             elif kind == "name":
-                call_id, function = (
-                    f"call_{uuid.uuid4().hex[:24]}",
-                    {"name": piece, "arguments": ""},
-                )
-                calls[index] = {"index": index, "id": call_id, "type": "function"}
-                calls[index]["function"] = function
+                calls[index] = {
+                    "index": index,
+                    "id": f"call_{uuid.uuid4().hex[:24]}",
+                    "type": "function",
+                    "function": {"name": piece, "arguments": ""},
+                }
             else:
                 call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
                 call["function"]["arguments"] += piece

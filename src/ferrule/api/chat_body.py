@@ -116,7 +116,7 @@ class ChatBody(OpenAiBody, kw_only=True):
 
     def render(self, parser: Parser, tools: list[Tool]) -> str:
         parser.need_tokenizer("messages")
-        template = parser.service.template
+        template = parser.checkpoint.template
         assert template
         variables = json.loads(parser.settings.default_chat_template_kwargs)
         if self.reasoning_effort:

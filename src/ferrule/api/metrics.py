@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from ferrule.core.mesh import Mesh, even_share
 from ferrule.core.step import Traffic
-from ferrule.frontend.jobs import Latency
+from ferrule.frontend.meter import Latency
 from ferrule.frontend.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -43,7 +43,7 @@ class Metrics:
         # The library's own Histogram takes two locks and walks its buckets, for every token.
         self._counts = {latency: [0] * (len(_BUCKETS_S) + 1) for latency in _HISTOGRAMS}
         self._sums_s = dict.fromkeys(_HISTOGRAMS, 0.0)
-        service.observe = self._observe
+        service.meter.observe = self._observe
 
     def collect(self) -> Iterator[Metric]:
         plan, load, stats = self._service.plan, self._service.load, self._service.stats
@@ -80,16 +80,8 @@ class Metrics:
                 ("kv_transfers", moved.count, "KV transfers that were completed."),
                 ("kv_transfer_seconds", moved.seconds, "Their time, with that of the prefill."),
                 ("kv_transfer_bytes", moved.bytes, "Bytes of KV sent or fetched."),
-                (
-                    "kv_transfer_fallbacks",
-                    moved.fallbacks,
-                    "Prompts that a decode server computed.",
-                ),
-                (
-                    "kv_transfer_failures",
-                    moved.failures,
-                    "Transfers that a prefill server gave up.",
-                ),
+                ("kv_transfer_fallbacks", moved.fallbacks, "Prompts computed for want of KV."),
+                ("kv_transfer_failures", moved.failures, "Transfers that the sender gave up."),
             ]
         ranked = self._labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
         for name, value, about in gauges:

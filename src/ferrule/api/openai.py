@@ -14,7 +14,7 @@ from ferrule.frontend.call import Call, Json
 from ferrule.frontend.jobs import Delta
 from ferrule.frontend.options import Constraint, Count, Integer, Name, Options
 from ferrule.frontend.parser import Parser, Recipe
-from ferrule.frontend.routed import Hosts, Ports, Rooms
+from ferrule.frontend.routed import Hosts, Ports, RoomIds
 
 
 class StreamOptions(Struct):
@@ -48,7 +48,7 @@ class OpenAiBody(Options, kw_only=True):
     data_parallel_rank: Count | None = None
     bootstrap_host: Hosts = None
     bootstrap_port: Ports = None
-    bootstrap_room: Rooms = None
+    bootstrap_room: RoomIds = None
 
     def output_limit(self) -> tuple[int | None, str]:
         if self.max_completion_tokens is None:

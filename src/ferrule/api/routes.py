@@ -231,8 +231,9 @@ class Api:
 
     async def _answer(self, request: Request, call: Call) -> Response:
         service = call.parser.service
-        if (exporter := service.exporter) and all(job.bootstrap for job in call.jobs):
-            return json_response(await while_connected(request.receive, call.attend(exporter)))
+        if service.exporter and all(job.bootstrap for job in call.jobs):
+            attending = call.attend(service.exporter.rooms)
+            return json_response(await while_connected(request.receive, attending))
         stream = service.submit(call.jobs)
         if call.streams:
             return EventStream(call, stream)

@@ -11,9 +11,9 @@ from msgspec import structs
 from ferrule.core.errors import BadRequest, FerruleError
 from ferrule.core.request import Logprobs
 from ferrule.frontend import limits
-from ferrule.frontend.exports import Exporter
 from ferrule.frontend.jobs import Delta, Job
 from ferrule.frontend.parser import Parser, Recipe
+from ferrule.frontend.rooms import Rooms
 from ferrule.frontend.routed import Routed, bootstrap_of, lane_of
 from ferrule.frontend.stream import Stream
 
@@ -78,9 +78,10 @@ class Call(ABC):
                 raise BadRequest(
                     f"With n = {n}, the request comes to more than {limit} {what}. Split it up."
                 )
-        routing = self._lane, bootstrap_of(self._routed, self._prompts, self.parser.settings)
+        bootstrap = bootstrap_of(self._routed, self._prompts, self.parser.settings)
         self._prompts += 1
-        self.jobs += [Job(request_id, request, c, recipe.text, *routing) for c in range(n)]
+        for choice in range(n):
+            self.jobs.append(Job(request_id, request, choice, recipe.text, self._lane, bootstrap))
         return n
 
     async def collect(self, stream: Stream) -> Json | list[Json]:
@@ -91,13 +92,13 @@ class Call(ABC):
             return await asyncio.to_thread(self.whole, deltas)
         return self.whole(deltas)
 
-    async def attend(self, exporter: Exporter) -> Json | list[Json]:
+    async def attend(self, rooms: Rooms) -> Json | list[Json]:
         """A prefill server's reply to the router: it has no token, and no logprob."""
         self.jobs = [
             structs.replace(job, request=structs.replace(job.request, logprobs=None))
             for job in self.jobs
         ]
-        deltas = await asyncio.gather(*map(exporter.attend, self.jobs))
+        deltas = await asyncio.gather(*map(rooms.attend, self.jobs))
         return self.whole([structs.replace(delta, index=n) for n, delta in enumerate(deltas)])
 
     async def follow(self, stream: Stream) -> AsyncIterator[list[Json]]:

@@ -65,7 +65,7 @@ class Dispatcher:
         for sequence in ending:
             sequence.end(finish)
             self.meter.ended(sequence)
-            sequence.lane.release(sequence.job.request)
+            sequence.lane.release(sequence.job.request, ran=not sequence.queued)
             del self.live[sequence]
             siblings = self.by_request[sequence.job.request_id]
             siblings.remove(sequence)
@@ -78,7 +78,8 @@ class Dispatcher:
         if self._suspect and self._suspect.finish:
             self._next_turn()
 
-    def restart(self, sequence: Sequence) -> None:
+    def resubmit(self, sequence: Sequence) -> None:
+        """Have the worker take a sequence anew, if it holds it."""
         if sequence.sequence_id is not None:
             self._withdraw([sequence])
             self._submit([sequence])
@@ -90,8 +91,7 @@ class Dispatcher:
         self.load, self.traffic = report.load, report.traffic or self.traffic
         for sequence_id in report.admitted:
             if sequence := self._sent.get(sequence_id):
-                sequence.seated = True
-                self.meter.admitted(sequence, now_s)
+                self._admit(sequence, now_s)
         for update in report.updates:
             if sequence := self._sent.get(update.sequence_id):
                 self._update(sequence, update, now_s)
@@ -129,12 +129,20 @@ class Dispatcher:
             message = f"This request stopped the engine {ran_alone.crashes} times, even run alone."
             self.end(self.by_request[request_id], Finish("error", message=message))
 
+    def _admit(self, sequence: Sequence, now_s: float) -> None:
+        sequence.seated = True
+        if sequence.queued:
+            sequence.queued = False
+            sequence.lane.running += 1
+            self.meter.admitted(sequence, now_s)
+
     def _update(self, sequence: Sequence, update: Update, now_s: float) -> None:
         if sequence.transfer:
             sequence.transfer.hear(update, sequence, self)
         before = len(sequence.tokens)
         if self.plan.speculation and before and update.tokens:
-            self.meter.verified(sequence, update)
+            sequence.guesses = sequence.guesses.after(update)
+            self.meter.verified(update)
         finish = sequence.add(update)
         added = len(sequence.tokens) - before
         if added or (finish and finish.kind == "length"):

@@ -1,31 +1,38 @@
 """A prefill server's side of a transfer: it computes the prompt that a decode server asks for.
 
-That call brings the prompt, so this side never holds pages for a peer that has no room yet. The
-router's own request for the same room computes nothing. It only stays open while the room's
-transfers run, which is how the router sees this server's load.
+That call brings the prompt, so this side never holds pages for a peer that has no room yet.
 """
 
 import asyncio
 import logging
 import socket
-import uuid
-from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections import deque
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from ferrule.core.channel import disagreement
 from ferrule.core.errors import FerruleError, StartError
 from ferrule.core.listening import listen
-from ferrule.core.messages import Finish, Submit, Update
+from ferrule.core.messages import Submit, Update
 from ferrule.core.request import Logprobs, Request
-from ferrule.frontend.jobs import Delta, Job
-from ferrule.transfer import wire as frames
+from ferrule.frontend.jobs import Job
+from ferrule.frontend.rooms import Rooms
 from ferrule.transfer.carriers import CARRIERS
 from ferrule.transfer.hosts import is_loopback
 from ferrule.transfer.staging import Staging
-from ferrule.transfer.wire import SILENCE_S, Declined, End, Pull, Scores, Waiting, Wire
+from ferrule.transfer.wire import (
+    BATCH_PAGES,
+    BATCH_SCORES,
+    MOST_BYTES,
+    SILENCE_S,
+    Declined,
+    End,
+    Pull,
+    Scores,
+    Waiting,
+    Wire,
+    explain,
+)
 
 if TYPE_CHECKING:
     from ferrule.frontend.dispatch import Dispatcher
@@ -35,8 +42,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("ferrule")
 
 KEEP_ALIVE_S = 0.5
-GRACE_S = 1.0  # the router's request waits so long for a room's first transfer
-REMEMBERED_ROOMS = 2**14
 
 
 def _this_task() -> "asyncio.Task[None]":
@@ -57,9 +62,9 @@ class Export:
         submit.exports_from = self.next_page
 
     def hear(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None:
-        for start in range(0, len(update.berths), frames.BATCH_PAGES):
+        for start in range(0, len(update.berths), BATCH_PAGES):
             assert dispatcher.staging
-            berths = update.berths[start : start + frames.BATCH_PAGES]
+            berths = update.berths[start : start + BATCH_PAGES]
             self.ready.append((dispatcher.staging, berths, self.next_page))
             self.next_page += len(berths)
             self.changed.set()
@@ -82,11 +87,7 @@ class Exporter:
         port = settings.disaggregation_bootstrap_port
         self._listener = listen(settings.host, port, "--host", "--disaggregation-bootstrap-port")
         self._tasks: dict[asyncio.Task[None], str] = {}  # with the caller, once that is known
-        self._jobs: dict[str, int] = {}  # each transfer's room, by its job's id
-        self._running: Counter[int] = Counter()
-        self._seen: OrderedDict[int, None] = OrderedDict()
-        self._watchers: dict[int, set[asyncio.Event]] = {}
-        self._held: dict[int, str] = {}  # the id of the router's request, by room
+        self.rooms = Rooms()
 
     def start(self) -> None:
         self._spawn(asyncio.create_task(self._accept()))
@@ -97,36 +98,13 @@ class Exporter:
         if not self._tasks:
             self._listener.close()
 
-    def jobs_of(self, request_id: str) -> list[str]:
-        """The transfers in the rooms of one of the router's requests."""
-        return [name for name, room in self._jobs.items() if self._held.get(room) == request_id]
-
-    async def attend(self, job: Job) -> Delta:
-        """Stands for a job of the router's: it ends when its room's transfers have."""
-        assert job.bootstrap
-        room, changed = job.bootstrap.room, asyncio.Event()
-        self._watchers.setdefault(room, set()).add(changed)
-        self._held[room] = job.request_id
-        try:
-            if room not in self._seen:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(GRACE_S):
-                        await changed.wait()
-            while self._running[room]:
-                changed.clear()
-                await changed.wait()
-        finally:
-            self._watchers[room].remove(changed)
-            if not self._watchers[room]:
-                del self._watchers[room], self._held[room]
-        return Delta(0, prompt_tokens=len(job.request.prompt), finish=Finish("length"))
-
     async def drain(self) -> None:
         """Waits for the transfers under way: a sequence ends before its last pages have left."""
         if calls := [task for task, caller in self._tasks.items() if caller]:
             await asyncio.wait(calls)
 
     def _drop(self, caller: str) -> None:
+        """Ends a decode server's other calls."""
         for task in [task for task, name in self._tasks.items() if name == caller]:
             if caller and task is not _this_task():
                 self._stats.failures += 1
@@ -154,44 +132,29 @@ class Exporter:
                 async with asyncio.timeout(SILENCE_S):
                     await wire.authenticate(self._settings.disaggregation_key, listening=True)
                 async with asyncio.timeout(self._settings.disaggregation_timeout):
-                    most_bytes = frames.MOST_BYTES + 5 * self._service.plan.context_length
+                    # msgpack takes up to five bytes for a token id.
+                    most_bytes = MOST_BYTES + 5 * self._service.plan.context_length
                     pull = await wire.receive(Pull, most_bytes)
                     self._tasks[_this_task()] = pull.caller
-                    with self._in_room(pull.room) as name:
-                        await wire.send(await self._answer(wire, pull, name))
+                    await self._transfer(wire, pull)
             except OSError as error:
                 self._stats.failures += 1
-                log.debug("A decode server is gone: %a.", frames.explain(error))
+                log.debug("A decode server is gone: %a.", explain(error))
 
-    @contextmanager
-    def _in_room(self, room: int) -> Iterator[str]:
-        def count(change: int) -> None:
-            self._running[room] += change
-            self._stats.active += change
-            if not self._running[room]:
-                del self._running[room]
-            for watcher in self._watchers.get(room, ()):
-                watcher.set()
-
-        self._seen[room] = None
-        if len(self._seen) > REMEMBERED_ROOMS:
-            self._seen.popitem(last=False)
-        self._jobs[name := f"transfer-{uuid.uuid4().hex}"] = room
-        count(1)
+    async def _transfer(self, wire: Wire, pull: Pull) -> None:
+        self._stats.active += 1
         try:
-            yield name
+            with self.rooms.transfer(pull.room) as name:
+                await wire.send(await self._answer(wire, pull, name))
         finally:
-            del self._jobs[name]
-            count(-1)
+            self._stats.active -= 1
 
     def _fault(self, pull: Pull) -> str:
         plan, carrier = self._service.plan, self._settings.disaggregation_transfer_backend
         assert plan.transfers
         flag = "--disaggregation-transfer-backend"  # The words are for the peer's log.
-        theirs, ours = (
-            pull.identity | {flag: pull.carrier},
-            plan.transfers.identity | {flag: carrier},
-        )
+        theirs = pull.identity | {flag: pull.carrier}
+        ours = plan.transfers.identity | {flag: carrier}
         if differences := disagreement(theirs | dict.fromkeys(ours.keys() - theirs, ""), ours):
             return differences
         if len(pull.prompt) > plan.context_length:
@@ -226,8 +189,8 @@ class Exporter:
         if delta.finish.kind != "length":
             aborted = delta.finish.kind == "abort" and self._service.healthy
             return Declined(delta.finish.message or "", aborted)
-        for first in range(0, len(delta.prompt_scores), frames.BATCH_SCORES):
-            await wire.send(Scores(delta.prompt_scores[first : first + frames.BATCH_SCORES]))
+        for first in range(0, len(delta.prompt_scores), BATCH_SCORES):
+            await wire.send(Scores(delta.prompt_scores[first : first + BATCH_SCORES]))
         self._stats.done(monotonic() - began_s)
         return End()
 

@@ -13,9 +13,12 @@ from typing import TYPE_CHECKING
 
 from ferrule.core.channel import Refused
 from ferrule.core.messages import Arrived, Finish, Submit, Update
-from ferrule.core.request import Logprobs
+from ferrule.core.plan import Plan
+from ferrule.core.request import Logprobs, Request
 from ferrule.core.settings import Settings
-from ferrule.frontend.jobs import Bootstrap, TransferStats
+from ferrule.core.step import Score
+from ferrule.frontend.jobs import Bootstrap
+from ferrule.frontend.meter import TransferStats
 from ferrule.transfer.carriers import CARRIERS, checksums
 from ferrule.transfer.staging import Staging
 from ferrule.transfer.wire import (
@@ -76,7 +79,7 @@ class Import:
         try:
             async with asyncio.timeout(importer.settings.disaggregation_timeout):
                 with await self._connect() as connection:
-                    declined = await self._fetch(connection, update, sequence, dispatcher)
+                    declined = await self._fetch(Wire(connection), update, sequence, dispatcher)
         except OSError as error:
             declined = Declined(explain(error))
         except Exception as error:  # A bug here must not leave the sequence waiting.
@@ -92,7 +95,7 @@ class Import:
         else:
             importer.complain(self._source, declined.reason)
             sequence.transfer = None
-            dispatcher.restart(sequence)
+            dispatcher.resubmit(sequence)
 
     async def _connect(self) -> socket.socket:
         loop, failure = asyncio.get_running_loop(), OSError("its name has no address")
@@ -113,29 +116,17 @@ class Import:
         raise failure
 
     async def _fetch(
-        self, connection: socket.socket, update: Update, sequence: "Sequence", home: "Dispatcher"
+        self, wire: Wire, update: Update, sequence: "Sequence", dispatcher: "Dispatcher"
     ) -> Declined | None:
-        settings, plan, staging = self._importer.settings, home.plan, home.staging
-        assert plan.transfers
+        plan, staging = dispatcher.plan, dispatcher.staging
         assert staging
-        request, page = sequence.job.request, update.wants or 0
-        wanted, length = request.logprobs or Logprobs(), len(request.prompt)
-        wire = Wire(connection)
-        await wire.authenticate(settings.disaggregation_key, listening=False)
-        peer = (
-            plan.transfers.identity,
-            settings.disaggregation_transfer_backend,
-            self._importer.name,
-        )
-        pull = Pull(*peer, self._source.room, request.prompt, page, request.cache_salt)
-        pull.priority = request.priority
-        pull.score_from, pull.top, pull.named = wanted.prompt_start, wanted.top, wanted.token_ids
+        pull = self._pull(sequence.job.request, update.wants or 0, plan)
+        await wire.authenticate(self._importer.settings.disaggregation_key, listening=False)
         await wire.send(pull)
-        pages, owed, scores = (
-            plan.kv.pages_for(length),
-            length - (wanted.prompt_start or length),
-            [],
-        )
+        length = len(pull.prompt)
+        page, pages = pull.first_page, plan.kv.pages_for(length)
+        scores: list[Score] = []
+        owed = length - (pull.score_from or length)
         while not isinstance(reply := await wire.receive(Reply), End | Declined):
             if isinstance(reply, Scores):
                 scores += reply.scores
@@ -152,6 +143,23 @@ class Import:
         sequence.add(Update(update.sequence_id, prompt_scores=scores))
         staging.send([Arrived(update.sequence_id, [], complete=True)])
         return None
+
+    def _pull(self, request: Request, first_page: int, plan: Plan) -> Pull:
+        assert plan.transfers
+        wanted = request.logprobs or Logprobs()
+        return Pull(
+            identity=plan.transfers.identity,
+            carrier=self._importer.settings.disaggregation_transfer_backend,
+            caller=self._importer.name,
+            room=self._source.room,
+            prompt=request.prompt,
+            first_page=first_page,
+            cache_salt=request.cache_salt,
+            priority=request.priority,
+            score_from=wanted.prompt_start,
+            top=wanted.top,
+            named=wanted.token_ids,
+        )
 
     async def _land(self, wire: Wire, staging: Staging, pages: Pages) -> list[int]:
         berths = await staging.take(len(pages.checksums))

@@ -10,16 +10,16 @@ from ferrule.frontend.service import Service
 
 
 def model_info(parser: Parser) -> Json:
-    settings, service = parser.settings, parser.service
+    settings, checkpoint = parser.settings, parser.checkpoint
     return {
         "model_path": settings.model_path,
         "tokenizer_path": settings.tokenizer_path or settings.model_path,
         "served_model_name": parser.model_name,
         "is_generation": True,
-        "model_type": service.config.get("model_type"),
-        "architectures": service.config.get("architectures"),
+        "model_type": checkpoint.config.get("model_type"),
+        "architectures": checkpoint.config.get("architectures"),
         "weight_version": "default",
-        "preferred_sampling_params": service.sampling_defaults or None,
+        "preferred_sampling_params": checkpoint.sampling_defaults or None,
         "has_image_understanding": False,
         "has_audio_understanding": False,
         "tool_call_parser": parser.formats and parser.formats.tool_call_parser,
@@ -31,9 +31,9 @@ def loads(service: Service) -> Json:
     """Under the names of both generations of SGLang. Tokens are those of the live prompts."""
     ranks = []
     for number, lane in enumerate(service.lanes):
-        waiting, tokens = lane.sequences - lane.seated, lane.prompt_tokens
+        waiting, tokens = lane.sequences - lane.running, lane.prompt_tokens
         ranks.append(
-            {"dp_rank": number, "num_reqs": lane.sequences, "num_running_reqs": lane.seated}
+            {"dp_rank": number, "num_reqs": lane.sequences, "num_running_reqs": lane.running}
             | {"num_waiting_reqs": waiting}
             | dict.fromkeys(("num_tokens", "num_used_tokens", "num_total_tokens"), tokens)
         )

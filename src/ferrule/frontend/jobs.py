@@ -1,8 +1,6 @@
 """What callers hand to the Service, and what they get back."""
 
-from typing import Literal
-
-from msgspec import Struct, field
+from msgspec import Struct
 
 from ferrule.core.messages import Finish, Update
 from ferrule.core.request import Request
@@ -63,7 +61,7 @@ class Guesses(Struct, frozen=True):
 class Delta(Struct):
     """What one sequence has added since its last Delta. The counts are totals so far."""
 
-    index: int  # the job's place in its group
+    index: int  # the job's place among those submitted with it
     text: str = ""
     token_ids: list[int] = []  # ends with the stop token, or the token that ended a stop string
     scores: list[Score] = []  # aligned with token_ids, when the request wants logprobs
@@ -75,37 +73,3 @@ class Delta(Struct):
     finish: Finish | None = None  # set in the sequence's last Delta
     reasoning_tokens: int = 0  # among completion_tokens
     guesses: Guesses = Guesses()
-
-
-Latency = Literal["queue", "first_token", "inter_token", "end_to_end"]
-
-
-class TransferStats(Struct):
-    """Of the KV that this server has sent, or fetched."""
-
-    count: int = 0
-    seconds: float = 0.0  # from the call to the last page, so with the wait for the prefill
-    bytes: int = 0
-    active: int = 0
-    fallbacks: int = 0  # after which a decode server computed the prompt
-    failures: int = 0  # calls that a prefill server turned away, or could not finish
-
-    def done(self, seconds: float) -> None:
-        self.count += 1
-        self.seconds += seconds
-
-
-class Stats(Struct):
-    """Totals since the Service started. They carry over a worker's restart."""
-
-    sequences: int = 0  # that have ended, in whatever way
-    aborts: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    preemptions: int = 0
-    prefilled_tokens: int = 0
-    restarts: int = 0
-    transfers: TransferStats = field(default_factory=TransferStats)
-    guesses: Guesses = Guesses()
-    tokens_per_s: float = 0.0  # over the last --decode-log-interval steps; 0 when idle

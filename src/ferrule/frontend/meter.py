@@ -3,29 +3,64 @@
 import logging
 from collections.abc import Callable
 from time import monotonic
+from typing import Literal
+
+from msgspec import Struct, field
 
 from ferrule.core.messages import Load, Update
 from ferrule.core.plan import Plan
 from ferrule.core.settings import Settings
-from ferrule.frontend.jobs import Latency, Stats
+from ferrule.frontend.jobs import Guesses
 from ferrule.frontend.sequence import Sequence
+from ferrule.text.tokenizer import Tokenizer
 
 log = logging.getLogger("ferrule")
+
 LOGGED_TOKENS = 512
+
+Latency = Literal["queue", "first_token", "inter_token", "end_to_end"]
+
+
+class TransferStats(Struct):
+    """Of the KV that this server has sent, or fetched."""
+
+    count: int = 0
+    seconds: float = 0.0  # from the call to the last page, so with the wait for the prefill
+    bytes: int = 0
+    active: int = 0
+    fallbacks: int = 0  # after which a decode server computed the prompt
+    failures: int = 0  # calls that a prefill server turned away, or could not finish
+
+    def done(self, seconds: float) -> None:
+        self.count += 1
+        self.seconds += seconds
+
+
+class Stats(Struct):
+    """Totals since the Service started. They carry over a worker's restart."""
+
+    sequences: int = 0  # that have ended, in whatever way
+    aborts: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    prefilled_tokens: int = 0
+    restarts: int = 0
+    transfers: TransferStats = field(default_factory=TransferStats)
+    guesses: Guesses = Guesses()
+    tokens_per_s: float = 0.0  # over the last --decode-log-interval steps; 0 when idle
 
 
 class Meter:
     def __init__(
-        self,
-        settings: Settings,
-        observe: Callable[[Latency, float], None],
-        spell: Callable[[list[int]], object],
+        self, settings: Settings, stats: Stats, tokenizer: Tokenizer | None = None
     ) -> None:
-        """`spell` gives what --log-requests shows for some tokens."""
-        self.stats = Stats()
+        self.stats = stats
+        self.observe: Callable[[Latency, float], None] = lambda latency, seconds: None
+        """Replace this to be told each latency."""
         self._settings = settings
-        self._observe = observe
-        self._spell = spell
+        self._tokenizer = tokenizer
         self._steps = self._live = 0
         self._window_began_s: float | None = None  # None while idle
         self._tokens_before_window = 0
@@ -46,10 +81,7 @@ class Meter:
             )
 
     def admitted(self, sequence: Sequence, now_s: float) -> None:
-        if sequence.queued:
-            sequence.queued = False
-            sequence.lane.seated += 1
-            self._observe("queue", now_s - sequence.arrived_s)
+        self.observe("queue", now_s - sequence.arrived_s)
 
     def advanced(self, sequence: Sequence, tokens: int, now_s: float) -> None:
         """The sequence got more tokens, or finished a prompt that asked for none."""
@@ -57,27 +89,25 @@ class Meter:
         if sequence.last_token_s is None:
             self.stats.prompt_tokens += len(sequence.job.request.prompt)
             self.stats.cached_tokens += sequence.cached_tokens
-            self._observe("first_token", now_s - sequence.arrived_s)
+            self.observe("first_token", now_s - sequence.arrived_s)
         else:
             for _ in range(tokens):
-                self._observe("inter_token", (now_s - sequence.last_token_s) / tokens)
+                self.observe("inter_token", (now_s - sequence.last_token_s) / tokens)
         sequence.last_token_s = now_s
 
-    def verified(self, sequence: Sequence, update: Update) -> None:
-        sequence.guesses = sequence.guesses.after(update)
+    def verified(self, update: Update) -> None:
         self.stats.guesses = self.stats.guesses.after(update)
 
     def ended(self, sequence: Sequence) -> None:
         assert sequence.finish
         self.stats.sequences += 1
-        sequence.lane.seated -= not sequence.queued
         self._live -= 1
         if not self._live:
             self._window_began_s, self.stats.tokens_per_s = None, 0.0
         if sequence.finish.kind == "abort":
             self.stats.aborts += 1
         else:
-            self._observe("end_to_end", monotonic() - sequence.arrived_s)
+            self.observe("end_to_end", monotonic() - sequence.arrived_s)
         if self._settings.log_requests:
             job = sequence.job
             log.info(
@@ -111,6 +141,7 @@ class Meter:
         self._steps = 0
 
     def _quote(self, tokens: list[int]) -> str:
+        first, tokenizer = tokens[:LOGGED_TOKENS], self._tokenizer
+        shown = tokenizer.decode(first, skip_special_tokens=False) if tokenizer else first
         # repr escapes newlines and terminal codes, so that a user's text cannot forge a line.
-        shown = repr(self._spell(tokens[:LOGGED_TOKENS]))
-        return f"{shown}{'...' * (len(tokens) > LOGGED_TOKENS)} ({len(tokens)} tokens)"
+        return f"{shown!r}{'...' * (len(tokens) > LOGGED_TOKENS)} ({len(tokens)} tokens)"

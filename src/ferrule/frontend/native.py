@@ -15,7 +15,7 @@ from ferrule.frontend.jobs import Delta, Job
 from ferrule.frontend.limits import MAX_GRAMMARS
 from ferrule.frontend.options import Count, Integer, Name, Options, TopLogprobs
 from ferrule.frontend.parser import Parser, split_prompts
-from ferrule.frontend.routed import Hosts, Ports, Rooms
+from ferrule.frontend.routed import Hosts, Ports, RoomIds
 
 Value = TypeVar("Value")
 Start = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
@@ -48,7 +48,7 @@ class GenerateBody(Struct, kw_only=True):
     data_parallel_rank: Count | None = None
     bootstrap_host: Hosts = None
     bootstrap_port: Ports = None
-    bootstrap_room: Rooms = None
+    bootstrap_room: RoomIds = None
 
     def compiles(self) -> bool:
         params = self.sampling_params or []

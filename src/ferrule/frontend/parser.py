@@ -16,7 +16,7 @@ from ferrule.frontend.jobs import TextOptions
 from ferrule.frontend.options import ModelDefaults, Options
 from ferrule.frontend.service import Service
 from ferrule.text import grammar as grammars
-from ferrule.text.parsers import Parsers, ReplyFormat
+from ferrule.text.parsers import ModelFormats, ReplyFormat
 from ferrule.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -44,18 +44,19 @@ class Parser:
     def __init__(self, service: Service) -> None:
         self.service = service
         self.settings = service.settings
-        self.tokenizer = service.tokenizer
+        self.checkpoint = checkpoint = service.checkpoint
+        self.tokenizer = checkpoint.tokenizer
         self.model_name = self.settings.served_model_name or self.settings.model_path
-        self.formats: Parsers | None = None
-        if self.tokenizer and service.template:
+        self.formats: ModelFormats | None = None
+        if self.tokenizer and checkpoint.template:
             flags = (self.settings.tool_call_parser, self.settings.reasoning_parser)
-            self.formats = Parsers(self.tokenizer, service.template.source, *flags)
+            self.formats = ModelFormats(self.tokenizer, checkpoint.template.source, *flags)
         self._seeds = random.Random(self.settings.random_seed)
         try:
-            self._defaults = convert_body(dict(service.sampling_defaults), ModelDefaults)
+            self._defaults = convert_body(dict(checkpoint.sampling_defaults), ModelDefaults)
         except BadRequest as error:
             raise StartError(
-                f"In {service.folder / 'generation_config.json'}, {error} "
+                f"In {checkpoint.folder / 'generation_config.json'}, {error} "
                 "Correct it, or pass --sampling-defaults openai."
             ) from None
 
@@ -103,7 +104,7 @@ class Parser:
             field = next((constraint.field for constraint in options.constraints()), "tools")
             self._compiler.validate(grammar, field)
         if grammar or not options.ignore_eos:  # nothing but an end token can follow a whole match
-            stop_token_ids |= self.service.end_tokens
+            stop_token_ids |= self.checkpoint.end_tokens
         stop = [options.stop] if isinstance(options.stop, str) else options.stop or []
         if any(stop):
             self.need_tokenizer("stop")
@@ -189,7 +190,7 @@ class Parser:
         from ferrule.text.matcher import GrammarCompiler  # the front end's only use for NumPy
 
         size = self.service.plan.vocab.config_size
-        return GrammarCompiler(self.need_tokenizer("grammar"), size, self.service.end_tokens)
+        return GrammarCompiler(self.need_tokenizer("grammar"), size, self.checkpoint.end_tokens)
 
 
 def split_prompts(value: str | list[Any], field: str) -> tuple[list[tuple[Prompt, str]], bool]:

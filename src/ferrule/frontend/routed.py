@@ -14,7 +14,7 @@ _Port = Annotated[int, Meta(ge=1, le=65535)]
 # A list has one entry for each prompt, or for each choice.
 Hosts = Name | list[Name] | None
 Ports = _Port | list[_Port | None] | None
-Rooms = Count | list[Count] | None
+RoomIds = Count | list[Count] | None
 
 
 class Routed(Protocol):
@@ -22,7 +22,7 @@ class Routed(Protocol):
     data_parallel_rank: int | None
     bootstrap_host: Hosts
     bootstrap_port: Ports
-    bootstrap_room: Rooms
+    bootstrap_room: RoomIds
 
 
 def lane_of(body: Routed, count: int) -> int | None:

@@ -10,7 +10,7 @@ from itertools import accumulate
 from ferrule.core.plan import Plan
 from ferrule.core.request import Request
 
-BLOCK = 64  # tokens that are matched at a time
+SPAN_TOKENS = 64  # prefixes are matched so many at a time
 SLACK = 4
 """A prefix draws a sequence to a lane with up to this many, or a quarter, more than another."""
 
@@ -21,11 +21,12 @@ class Lane:
     def __init__(self, replica: int, group: int) -> None:
         self.replica, self.group = replica, group
         self.sequences = self.prompt_tokens = 0  # of those that are live
-        self.seated = 0  # how many of those have left the queue
+        self.running = 0  # how many of those have left the queue
         self.prefixes: OrderedDict[int, None] = OrderedDict()  # hashes, least recently used first
 
-    def release(self, request: Request) -> None:
+    def release(self, request: Request, ran: bool) -> None:
         self.sequences -= 1
+        self.running -= ran
         self.prompt_tokens -= len(request.prompt)
 
 
@@ -53,7 +54,7 @@ class Router:
         for prefix in reversed(prefixes):  # so that a prefix outlives what follows it
             lane.prefixes[prefix] = None
             lane.prefixes.move_to_end(prefix)
-        while len(lane.prefixes) * BLOCK > plan.pages * plan.kv.page_size:
+        while len(lane.prefixes) * SPAN_TOKENS > plan.pages * plan.kv.page_size:
             lane.prefixes.popitem(last=False)
         return lane
 
@@ -63,9 +64,8 @@ class Router:
 
 
 def _prefixes(request: Request) -> list[int]:
-    prompt = request.prompt
-    blocks = (prompt[end - BLOCK : end] for end in range(BLOCK, len(prompt) + 1, BLOCK))
-    chain = accumulate(
-        blocks, lambda key, block: hash((key, *block)), initial=hash(request.cache_salt)
-    )
-    return list(chain)[1:]
+    """A hash of the prompt up to the end of each whole span."""
+    prompt, ends = request.prompt, range(SPAN_TOKENS, len(request.prompt) + 1, SPAN_TOKENS)
+    spans = (prompt[end - SPAN_TOKENS : end] for end in ends)
+    salt = hash(request.cache_salt)
+    return list(accumulate(spans, lambda key, span: hash((key, *span)), initial=salt))[1:]

@@ -1,36 +1,31 @@
 """The Service: the running model that HTTP and the offline Engine share."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from operator import attrgetter
 
 from msgspec.structs import astuple, replace
 
 from ferrule.core.errors import BadRequest, Overloaded, StartError, Unavailable
 from ferrule.core.mesh import mesh_of
-from ferrule.core.messages import Finish, Flush, Load, Start
+from ferrule.core.messages import Finish, Flush, Load
 from ferrule.core.plan import Plan
 from ferrule.core.request import Request
 from ferrule.core.settings import Settings
 from ferrule.core.step import Traffic
 from ferrule.core.system import free_memory_bytes
+from ferrule.frontend.checkpoint import Checkpoint
 from ferrule.frontend.dispatch import Dispatcher
 from ferrule.frontend.exports import Exporter
 from ferrule.frontend.imports import Import, Importer
-from ferrule.frontend.jobs import Job, Latency, Stats
-from ferrule.frontend.meter import Meter
+from ferrule.frontend.jobs import Job
+from ferrule.frontend.meter import Meter, Stats
 from ferrule.frontend.process import WorkerProcess
 from ferrule.frontend.router import Lane, Router
 from ferrule.frontend.sequence import Sequence, Transfer
 from ferrule.frontend.stream import Stream
 from ferrule.frontend.supervisor import Supervisor
-from ferrule.text.detokenizer import Detokenizer
-from ferrule.text.generation import end_token_ids, sampling_defaults
-from ferrule.text.template import ChatTemplate
-from ferrule.text.tokenizer import Tokenizer
-from ferrule.weights.config import read_config
-from ferrule.weights.hub import find_model, find_tokenizer
 
 UNHEALTHY_AFTER_S = 20.0
 ABORTED = Finish("abort", message="The request was aborted.")
@@ -50,27 +45,26 @@ class Service:
         The worker loads weights from here on, so do other slow things between this and `start`.
         """
         self.settings = settings
-        self.observe: Callable[[Latency, float], None] = lambda name, seconds: None
-        """Replace this to be told each latency."""
+        self.stats = Stats()
         self._refusal: str | None = "The server is still starting."
-        self._meter = Meter(settings, self._observe, self._spell)
         mesh = mesh_of(settings)
         if settings.node_rank:
             raise StartError("Only `ferrule serve` can be a host with a --node-rank above 0.")
         self._router = Router(mesh.replicas, mesh.groups, not settings.disable_radix_cache)
-        self._dispatchers = [Dispatcher(self._meter) for _ in range(mesh.replicas)]
         self.exporter: Exporter | None = None
         decodes = settings.disaggregation_mode == "decode"
         self._importer = Importer(settings, self.stats.transfers) if decodes else None
         with ExitStack() as undo:
             if settings.disaggregation_mode == "prefill":
                 self.exporter = undo.enter_context(closing(Exporter(self)))
-            workers = [undo.enter_context(closing(WorkerProcess())) for _ in self._dispatchers]
-            start = self._read_model()
-            start.host_bytes = free_memory_bytes() * (mesh.replicas > 1)
+            workers = [undo.enter_context(closing(WorkerProcess())) for _ in range(mesh.replicas)]
+            self.checkpoint = checkpoint = Checkpoint(settings)
+            self.meter = Meter(settings, self.stats, checkpoint.tokenizer)
+            self._dispatchers = [Dispatcher(self.meter) for _ in workers]
+            host_bytes = free_memory_bytes() if mesh.replicas > 1 else 0
             self._supervisors = [
-                Supervisor(worker, replace(start, replica=number), self._dispatchers[number])
-                for number, worker in enumerate(workers)
+                Supervisor(worker, checkpoint.start_message(n, host_bytes), self._dispatchers[n])
+                for n, worker in enumerate(workers)
             ]
             undo.pop_all()
 
@@ -116,10 +110,6 @@ class Service:
         return Load(*map(sum, zip(*(astuple(d.load) for d in self._dispatchers), strict=True)))
 
     @property
-    def stats(self) -> Stats:
-        return self._meter.stats
-
-    @property
     def worker_pid(self) -> int:
         return self._supervisors[0].worker.pid
 
@@ -149,8 +139,9 @@ class Service:
 
     def abort(self, request_id: str | None) -> None:
         """End a request's sequences, or with None all sequences, with Finish "abort"."""
-        for name in self.exporter.jobs_of(request_id) if self.exporter and request_id else ():
-            self.abort(name)
+        if self.exporter and request_id:
+            for transfer_id in self.exporter.rooms.transfers_of(request_id):
+                self.abort(transfer_id)
         for d in self._dispatchers:
             d.end(d.live if request_id is None else d.by_request.get(request_id, ()), ABORTED)
 
@@ -163,17 +154,13 @@ class Service:
             supervisor.worker.send([Flush()])
         return True
 
-    async def drain(self, timeout_s: float | None = None) -> None:
-        """Refuse new jobs, and wait for the rest to end. Past the timeout, abort them."""
+    async def drain(self) -> None:
+        """Refuse new jobs, and wait for the rest to end. `shutdown` cuts the wait short."""
         self._refusal = SHUT_DOWN.message
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                for dispatcher in self._dispatchers:
-                    await dispatcher.empty.wait()
-                if self.exporter:
-                    await self.exporter.drain()
         for dispatcher in self._dispatchers:
-            dispatcher.end(dispatcher.live, SHUT_DOWN)
+            await dispatcher.empty.wait()
+        if self.exporter:
+            await self.exporter.drain()
 
     async def failure(self) -> str:
         """Wait until a worker cannot be started again, and say why. The Service is then done."""
@@ -207,46 +194,17 @@ class Service:
         ]
         return [lane for lane in self.lanes if well[lane.replica]]
 
-    def _read_model(self) -> Start:
-        settings = self.settings
-        weights = settings.load_format != "dummy"
-        cache = settings.download_dir
-        self.folder = find_model(settings.model_path, settings.revision, cache, weights)
-        self.config = read_config(self.folder, settings.json_model_override_args)
-        from_model = settings.sampling_defaults == "model"
-        self.sampling_defaults = sampling_defaults(self.folder) if from_model else {}
-        self.tokenizer: Tokenizer | None = None
-        self.template: ChatTemplate | None = None
-        if not settings.skip_tokenizer_init:
-            self.tokenizer = Tokenizer(find_tokenizer(settings, self.folder))
-            self.template = ChatTemplate(self.tokenizer, settings.chat_template)
-        self.end_tokens = end_token_ids(self.folder, self.config, self.tokenizer)
-        # The worker's watchdog allows no download.
-        if self.tokenizer:
-            settings = replace(settings, tokenizer_path=str(self.tokenizer.folder))
-        if name := settings.speculative_draft_model_path:
-            draft = find_model(name, settings.speculative_draft_model_revision, cache, weights)
-            settings = replace(settings, speculative_draft_model_path=str(draft))
-        return Start(
-            settings,
-            str(self.folder),
-            str(self.tokenizer.folder) if self.tokenizer else None,
-            self.tokenizer.size if self.tokenizer else None,
-            self.end_tokens,
-        )
-
     async def _warm_up(self) -> None:
         """Prove that a step runs, and keep that out of the log and the metrics."""
-        quiet = replace(self.settings, log_requests=False)
+        unread = Meter(replace(self.settings, log_requests=False), Stats())
         for dispatcher in self._dispatchers:
-            dispatcher.meter = Meter(quiet, lambda name, seconds: None, self._spell)
+            dispatcher.meter = unread
         request = Request([0], max_new_tokens=1)
-        with self._open(
-            [Job("warm-up", request, lane=n) for n in range(len(self.lanes))]
-        ) as stream:
+        jobs = [Job("warm-up", request, lane=number) for number in range(len(self.lanes))]
+        with self._open(jobs) as stream:
             deltas = await stream.collect()
         for dispatcher in self._dispatchers:
-            dispatcher.meter = self._meter
+            dispatcher.meter = self.meter
         for delta in deltas:
             if delta.finish and delta.finish.message:
                 raise StartError(f"The warm-up request failed: {delta.finish.message}")
@@ -256,33 +214,20 @@ class Service:
         for index, job in enumerate(jobs):
             allowed = lanes if job.lane is None else [self.lanes[job.lane]]
             lane = self._router.assign(job.request, plan, allowed)
-            sequences.append(Sequence(job, index, lane, self._detokenizer(job)))
+            sequence = Sequence(job, index, lane, self.checkpoint.detokenizer(job))
             importer, source = self._importer, job.bootstrap
-            sequences[-1].transfer = Import(importer, source) if importer and source else transfer
+            sequence.transfer = Import(importer, source) if importer and source else transfer
+            sequences.append(sequence)
         stream = Stream(sequences, self.settings.stream_interval, self._abort)
         for dispatcher, own in self._by_replica(sequences):
             dispatcher.add(own)
         return stream
 
-    def _abort(self, sequences: Iterable[Sequence]) -> None:
-        for dispatcher, own in self._by_replica(list(sequences)):
+    def _abort(self, sequences: list[Sequence]) -> None:
+        for dispatcher, own in self._by_replica(sequences):
             dispatcher.end(own, ABORTED)
 
     def _by_replica(self, sequences: list[Sequence]) -> Iterator[tuple[Dispatcher, list[Sequence]]]:
         for number, dispatcher in enumerate(self._dispatchers):
             if own := [sequence for sequence in sequences if sequence.lane.replica == number]:
                 yield dispatcher, own
-
-    def _detokenizer(self, job: Job) -> Detokenizer | None:
-        if not self.tokenizer:
-            return None
-        skip, keep = job.text.skip_special_tokens, job.text.keep_special
-        return Detokenizer(self.tokenizer, job.request.prompt, skip, keep)
-
-    def _observe(self, latency: Latency, seconds: float) -> None:
-        self.observe(latency, seconds)
-
-    def _spell(self, tokens: list[int]) -> str | list[int]:
-        return (
-            self.tokenizer.decode(tokens, skip_special_tokens=False) if self.tokenizer else tokens
-        )

@@ -1,4 +1,4 @@
-"""The output of a group of sequences, as its one reader sees it."""
+"""The output of sequences that were submitted together, as its one reader sees it."""
 
 import asyncio
 import math

@@ -22,6 +22,29 @@ BACKOFF_S = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 SETTLED_S = 10.0  # a worker that lasts this long, or gives a token, resets the pause
 
 
+class _Membership:
+    """A place in a memory pool. It outlasts each worker, so that the floor stays reserved."""
+
+    def __init__(self, pool: str) -> None:
+        self._ledger = Ledger(pool)
+        self._member, self._bell = self._ledger.enter()
+
+    def renew(self) -> str:
+        """The member's id, which is a new one if something has emptied the pool's folder."""
+        if not self._ledger.ring(self._member, b""):
+            lost = self._bell
+            self._member, self._bell = self._ledger.enter()
+            os.close(lost)
+        return self._member
+
+    def clear(self) -> None:
+        self._ledger.clear(self._member)
+
+    def leave(self) -> None:
+        self._ledger.leave(self._member)
+        os.close(self._bell)
+
+
 class Supervisor:
     backend: str
 
@@ -32,8 +55,8 @@ class Supervisor:
         self.failed = asyncio.Event()
         self.asleep = False  # or waking
         self._task: asyncio.Task[None] | None = None
-        self._start, self._bell = start, -1
-        self._ledger = Ledger(pool) if (pool := start.settings.memory_pool) else None
+        self._start = start
+        self._membership = _Membership(pool) if (pool := start.settings.memory_pool) else None
         self._configure()
 
     async def start(self) -> None:
@@ -43,23 +66,17 @@ class Supervisor:
     def stop(self) -> None:
         if self._task:
             self._task.cancel()
-        self.worker.close()
-        self._leave_pool()
+        self._close()
 
     def _configure(self) -> None:
-        """The membership is ours, so that the floor stays reserved from one worker to the next."""
-        if self._ledger and not (self._bell >= 0 and self._ledger.ring(self._start.member, b"")):
-            member, bell = self._ledger.enter()
-            if self._bell >= 0:  # Something has emptied the pool's folder.
-                os.close(self._bell)
-            self._start, self._bell = replace(self._start, member=member), bell
-        self.worker.configure(self._start)
+        member = self._membership.renew() if self._membership else ""
+        self.worker.configure(replace(self._start, member=member))
 
-    def _leave_pool(self) -> None:
-        if self._ledger:
-            self._ledger.leave(self._start.member)
-            os.close(self._bell)
-            self._ledger = None
+    def _close(self) -> None:
+        self.worker.close()
+        if self._membership:
+            self._membership.leave()
+            self._membership = None
 
     async def _connect(self) -> None:
         dispatcher = self._dispatcher
@@ -77,8 +94,8 @@ class Supervisor:
             while True:
                 began_s, tokens = monotonic(), dispatcher.meter.stats.generated_tokens
                 fate = await self._fate()
-                if self._ledger:
-                    self._ledger.clear(self._start.member)
+                if self._membership:
+                    self._membership.clear()
                 if not fate:
                     await self._sleep()
                     continue
@@ -96,8 +113,7 @@ class Supervisor:
             dispatcher.end(dispatcher.live, Finish("error", message=self.failure))
             self.failed.set()
         finally:
-            self.worker.close()
-            self._leave_pool()
+            self._close()
 
     async def _fate(self) -> str | None:
         """Waits for the worker to end, and says how it did. None: it was ended for being idle."""

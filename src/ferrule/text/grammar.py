@@ -17,7 +17,7 @@ MAX_GRAMMAR_CHARS = 256 * 1024
 MAX_PATTERN_CHARS = 64 * 1024
 """The longest regex or EBNF grammar."""
 MAX_RULES = 1024
-"""The most GBNF rules, structures of a structural tag, or tools in a forced call."""
+"""The most GBNF rules, or structures of a structural tag."""
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -58,7 +58,7 @@ def from_ebnf(text: str, field: str) -> Grammar:
         return from_lark(text, "ebnf", field)
     if not re.search(r"(?m)^[ \t]*+root[ \t]*+::=", text):
         raise BadRequest("the grammar needs a `root ::=` rule (GBNF) or `start:` (Lark).", field)
-    check_count(text.count("::="), "rules", field)  # converting is quadratic in them
+    _check_count(text.count("::="), "rules", field)  # converting is quadratic in them
     try:
         # The extra rule lets a grammar without recursion become one regex. That is faster, and
         # exact: a lexer that is greedy between rules could never finish `word "s"`.
@@ -94,7 +94,7 @@ def from_structural_tag(spec: str | Mapping[str, Any], tokenizer: Tokenizer, fie
     """Free text in which each trigger leads into a structure: begin, JSON by a schema, end."""
     match _parse_json(spec, field):
         case {"structures": [_, *_] as structures, "triggers": [*triggers]}:
-            check_count(max(len(structures), len(triggers)), "structures or triggers", field)
+            _check_count(max(len(structures), len(triggers)), "structures or triggers", field)
         case _:
             raise BadRequest(
                 'a structural tag needs "structures" and "triggers", both lists. '
@@ -180,7 +180,7 @@ def _from_parts(parts: Sequence[Mapping[str, str]], kind: GrammarKind) -> Gramma
     return Grammar(json.dumps({"grammars": parts}, ensure_ascii=False), kind)
 
 
-def check_count(count: int, things: str, field: str) -> None:
+def _check_count(count: int, things: str, field: str) -> None:
     if count > MAX_RULES:
         raise BadRequest(f"has {count:,} {things}, and the limit is {MAX_RULES:,}.", field)
 

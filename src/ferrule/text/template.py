@@ -126,11 +126,10 @@ def _by_name(value: Any, path: Path) -> dict[str, str]:
 
 
 def _for_template(message: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy without nulls, which templates print as "None", and with each name for reasoning."""
+    """A copy without nulls, which templates print as "None", and with both names for reasoning."""
     copy = {key: value for key, value in message.items() if value is not None}
-    for key in ("reasoning_content", "thinking", "reasoning"):
-        if key in copy:
-            return {"thinking": copy[key], **copy, "reasoning_content": copy[key]}
+    if "reasoning_content" in copy:
+        copy = {"thinking": copy["reasoning_content"], **copy}
     return copy
 
 

@@ -108,4 +108,4 @@ class _Agent:
             raise ConnectionError(f"NIXL gave {state:.80}")
 
 
-CARRIERS: dict[str, type[Tcp] | type[Nixl]] = {"tcp": Tcp, "nixl": Nixl}
+CARRIERS: dict[str, type[Carrier]] = {"tcp": Tcp, "nixl": Nixl}

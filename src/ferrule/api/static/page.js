@@ -374,8 +374,8 @@ class Monitor {
       ["slots", now.num_used_tokens, now.max_total_num_tokens],
     ];
     for (const [id, used, limit] of gauges) {
-      $(id).textContent = formatCount(used) + (limit == null ? ", no limit" : ` of ${formatCount(limit)}`);
-      $(`${id}-bar`).value = limit ? used / limit : 0;
+      $(id).textContent = `${formatCount(used)} of ${formatCount(limit)}`;
+      $(`${id}-bar`).value = used / limit;
     }
     $("hits").textContent = `${formatCount(100 * now.cache_hit_rate)}%`;
   }

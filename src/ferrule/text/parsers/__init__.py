@@ -7,15 +7,15 @@ from ferrule.core.request import Grammar
 from ferrule.text.parsers import formats
 from ferrule.text.parsers.constraints import Tools, after_reasoning, forced_calls
 from ferrule.text.parsers.formats import END_THINK, REASONING_FORMATS, THINK, TOOL_FORMATS
-from ferrule.text.parsers.reply import Delta, ReplyFormat, ReplyParser, Thinking
+from ferrule.text.parsers.reply import Piece, ReplyFormat, ReplyParser, Thinking
 from ferrule.text.parsers.usage import ReasoningCounter
 from ferrule.text.tokenizer import Tokenizer
 
-__all__ = ["Delta", "Parsers", "ReasoningCounter", "ReplyFormat", "ReplyParser", "Tools"]
+__all__ = ["ModelFormats", "Piece", "ReasoningCounter", "ReplyFormat", "ReplyParser"]
 
 
-class Parsers:
-    """The formats of one model."""
+class ModelFormats:
+    """How one model writes tool calls and reasoning."""
 
     def __init__(
         self,

@@ -7,14 +7,7 @@ from typing import Any
 
 from ferrule.core.errors import BadRequest
 from ferrule.core.request import Grammar
-from ferrule.text.grammar import (
-    check_count,
-    from_lark,
-    json_rule,
-    literal,
-    text_until,
-    with_preamble,
-)
+from ferrule.text.grammar import from_lark, json_rule, literal, text_until, with_preamble
 from ferrule.text.parsers.formats import END_THINK, THINK, Slot, ToolFormat
 from ferrule.text.tokenizer import Tokenizer
 
@@ -26,7 +19,6 @@ _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProp
 
 def forced_calls(form: ToolFormat, tools: Tools, parallel: bool, tokenizer: Tokenizer) -> Grammar:
     """One call of one of the tools or, if `parallel`, one or more."""
-    check_count(len(tools), "tools", "tools")
 
     def markup(text: str) -> str:
         pieces = re.split(r"(\s+)", text)

@@ -16,8 +16,8 @@ Kind = Literal["content", "reasoning", "name", "arguments"]
 Thinking = Literal["off", "optional", "open"]
 
 
-class Delta(NamedTuple):
-    """A piece of a reply. A "name" comes whole and starts a call; its "arguments" follow."""
+class Piece(NamedTuple):
+    """A part of a reply. A "name" comes whole and starts a call; its "arguments" follow."""
 
     kind: Kind
     text: str
@@ -54,18 +54,18 @@ class ReplyParser:
         self.calls = 0  # started so far
         self._format = form
         self._reader = Reader()
-        self._pieces: list[tuple[Kind, int, list[str]]] = []
+        self._pending: list[tuple[Kind, int, list[str]]] = []
         self._steps = self._reply()
 
-    def push(self, text: str) -> list[Delta]:
+    def push(self, text: str) -> list[Piece]:
         """What this text adds to the reply."""
         self._reader.feed(text)
         next(self._steps, None)
-        deltas = [Delta(kind, "".join(texts), call) for kind, call, texts in self._pieces]
-        self._pieces.clear()
-        return deltas
+        pieces = [Piece(kind, "".join(texts), call) for kind, call, texts in self._pending]
+        self._pending.clear()
+        return pieces
 
-    def flush(self) -> list[Delta]:
+    def flush(self) -> list[Piece]:
         """At the end: what was held back."""
         self._reader.ended = True
         return self.push("")
@@ -73,10 +73,10 @@ class ReplyParser:
     def _emit(self, kind: Kind, text: str, call: int = 0) -> None:
         if not text:
             return
-        if self._pieces and self._pieces[-1][:2] == (kind, call):
-            self._pieces[-1][2].append(text)
+        if self._pending and self._pending[-1][:2] == (kind, call):
+            self._pending[-1][2].append(text)
         else:
-            self._pieces.append((kind, call, [text]))
+            self._pending.append((kind, call, [text]))
 
     def _content(self, text: str) -> None:
         self._emit("content", text)
@@ -144,19 +144,19 @@ class ReplyParser:
 
     def _call(self, layout: Layout) -> Read[bool]:
         reader, name = self._reader, ""
-        for piece in layout.call:
+        for item in layout.call:
             yield from reader.space()
-            if piece is Slot.OBJECT:
+            if item is Slot.OBJECT:
                 done = yield from self._object()
-            elif piece is Slot.NAME:
+            elif item is Slot.NAME:
                 parts: list[str] = []
                 yield from reader.run(_NAME, parts.append)
                 reader.hold(written := "".join(parts))
                 done = self._may_call(name := written.strip())
-            elif piece is Slot.ARGUMENTS:
+            elif item is Slot.ARGUMENTS:
                 done = (yield from reader.sees("{")) and (yield from self._stream(name))
             else:
-                done = yield from reader.accept(piece)
+                done = yield from reader.accept(item)
             if not done:
                 return False
         return True
