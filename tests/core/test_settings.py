@@ -115,6 +115,14 @@ def test_only_what_asks_for_something_is_noted():
     ]
 
 
+def test_a_variable_is_read_under_its_older_name_unless_the_newer_is_set(monkeypatch):
+    monkeypatch.setenv("SGL_DISAGGREGATION_WAITING_TIMEOUT", "7")
+    assert parsed("disaggregation_timeout", None) == 7
+
+    monkeypatch.setenv("SGLANG_DISAGGREGATION_WAITING_TIMEOUT", "9")
+    assert parsed("disaggregation_timeout", None) == 9
+
+
 def test_keys_are_never_shown():
     secret = settings_from({"model": "m", "api_key": "hunter2", "admin_api_key": "hunter2"})
 

@@ -19,6 +19,7 @@ from ferrule.core.sglang_flags import (
     REFUSED_VARIABLES,
     SETTING_VARIABLES,
     VARIABLE_PREFIXES,
+    spelled,
 )
 
 logger = logging.getLogger("ferrule")
@@ -73,12 +74,12 @@ def default_pool() -> str | None:
 def _from_environment() -> dict[str, Any]:
     values: dict[str, Any] = {"memory_pool": default_pool()}
     for variable, name in SETTING_VARIABLES.items():
-        if value := os.getenv(variable):
+        if value := os.getenv(typed := spelled(variable)):
             try:
                 values[name] = FLAGS[name].parse(value)
             except StartError:
                 allowed = FLAGS[name].allowed
-                raise StartError(f"{variable} takes {allowed}, not {quoted(value)}.") from None
+                raise StartError(f"{typed} takes {allowed}, not {quoted(value)}.") from None
     return values
 
 

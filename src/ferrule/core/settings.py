@@ -18,6 +18,7 @@ from ferrule.core.sglang_flags import (
     DISPATCH_VARIABLE,
     OTHER_ATTENTION_BACKENDS,
     SGLANG_FLAGS,
+    spelled,
 )
 
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
@@ -502,6 +503,5 @@ def public_settings(settings: Settings) -> dict[str, object]:
 
 
 def asks_for_deepgemm() -> bool:
-    """The newer spelling of the variable wins."""
-    value = os.getenv(DEEPGEMM_VARIABLE) or os.getenv(DEEPGEMM_VARIABLE.replace("SGLANG_", "SGL_"))
+    value = os.getenv(spelled(DEEPGEMM_VARIABLE))
     return bool(value) and not is_off(value)

@@ -5,6 +5,7 @@ if it takes several. A refused flag lists its neutral values in place of the `X`
 When a feature is built, its flags leave these tables for `Settings`.
 """
 
+import os
 from collections.abc import Iterator
 from typing import Literal
 
@@ -132,6 +133,12 @@ IGNORED_VARIABLES = {
     "KVCACHED_IPC_NAME": "all such servers share one pool; --memory-pool names another",
 }
 REFUSED_VARIABLES = {"SGLANG_USE_MODELSCOPE": "downloads from ModelScope"}
+
+
+def spelled(variable: str) -> str:
+    """The name under which the environment gives a variable. The newer spelling wins."""
+    older = variable.replace("SGLANG_", "SGL_", 1)
+    return variable if os.getenv(variable) else older
 
 
 def _flags(table: dict[str, str], fate: Literal["ignored", "refused"]) -> Iterator[Flag]:
