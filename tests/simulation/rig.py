@@ -183,12 +183,12 @@ class Rig:
             own = ({p % pages for p in each if p // pages == number} for each in (pinned, granted))
             self._check_pool(group, *own)
 
-    def _check_pool(self, scheduler, pinned, granted):
+    def _check_pool(self, group, pinned, granted):
         """Each page is in one place: free, in the tree, or one sequence's own."""
-        pool = scheduler.pool
-        holders = {*scheduler._prefilling.values(), *scheduler._decoding.values()}
-        holders.update(scheduler._importing.values())
-        holders.update(sequence for flight in scheduler._flights for sequence in flight.sequences)
+        pool = group.pool
+        holders = {*group._prefilling.values(), *group._decoding.values()}
+        holders.update(group._importing.values())
+        holders.update(sequence for flight in group._flights for sequence in flight.sequences)
         nodes = pool.tree.nodes.values()
         free = [*pool.free.returned, *range(pool.free.untouched, pool.free.size)]
         own, held = [], Counter()
@@ -207,6 +207,6 @@ class Rig:
         assert parents <= set(nodes), "a parent was evicted before its child"
         loose = {*free, *(node.page for node in idle)}
         assert not loose & pinned, "a page in flight is not pinned"
-        assert len(holders) + len(scheduler._seats) == self.plan.seats, "seats are not conserved"
+        assert len(holders) + len(group._seats) == self.plan.seats, "seats are not conserved"
         if not free:
             self.seen["no free page"] += 1

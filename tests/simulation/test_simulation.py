@@ -69,7 +69,6 @@ def test_no_step_passes_the_dispatch_limit_with_drafts_replays_and_prompts_press
             speculative_algorithm=rng.choice(["NONE", "NGRAM"]),
         )
         limits = step_limits(settings, mesh := mesh_of(settings), 0, True, None)._asdict()
-        limits["speculation"] = limits.pop("trees")
         rigs.append(Rig(make_plan(pages=24, context_length=48, mesh=mesh, **limits)))
         return rigs[-1]
 
@@ -125,22 +124,22 @@ def evict_parents_first(release):
 
 
 def free_pages_in_flight(unseat):
-    def planted(scheduler, sequence):
+    def planted(group, sequence):
         sequence.computed = sequence.planned
-        unseat(scheduler, sequence)
+        unseat(group, sequence)
 
     return planted
 
 
 def cache_a_faulty_run(commit):
-    def planted(scheduler, *outcome):
-        flight = scheduler._flights[0]
+    def planted(group, *outcome):
+        flight = group._flights[0]
         for sequence, run in zip(flight.sequences, flight.step.runs, strict=True):
             sequence.computed += run.rows
             if not sequence.stopped:
-                scheduler.pool.publish(sequence)
+                group.pool.publish(sequence)
             sequence.computed -= run.rows
-        return commit(scheduler, *outcome)
+        return commit(group, *outcome)
 
     return planted
 

@@ -19,12 +19,13 @@ class Shipper:
         """`staging` is a descriptor of the shared memory."""
         self.plan, self.description = inner.plan, inner.description
         self._inner, self._target, self._on_import = inner, target, on_import
-        plan, self._step = self.plan.transfers, Step([], [])
-        assert plan
-        os.ftruncate(staging, plan.berths * plan.page_bytes)
-        berths = np.frombuffer(mmap.mmap(staging, 0), np.uint8).reshape(plan.berths, -1)
-        kv_bytes = plan.page_bytes - 2 * self.plan.state_width * self.plan.kv.page_size
-        shape = self.plan.kv.layers, plan.heads, -1
+        self._step = Step([], [])
+        transfers = self.plan.transfers
+        assert transfers
+        os.ftruncate(staging, transfers.berths * transfers.page_bytes)
+        berths = np.frombuffer(mmap.mmap(staging, 0), np.uint8).reshape(transfers.berths, -1)
+        kv_bytes = transfers.page_bytes - self.plan.page_state_bytes
+        shape = self.plan.kv.layers, transfers.heads, -1
         self._images = [
             Image(berth[:kv_bytes].reshape(shape), berth[kv_bytes:]) for berth in berths
         ]

@@ -123,5 +123,10 @@ class Plan(Struct, frozen=True):
         return self.speculation.rows if self.speculation else 0
 
     @property
+    def page_state_bytes(self) -> int:
+        """Of the states that are kept for one page."""
+        return 2 * self.state_width * self.kv.page_size
+
+    @property
     def pages_per_seat(self) -> int:
         return self.kv.pages_for(self.context_length)

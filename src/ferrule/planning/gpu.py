@@ -1,8 +1,8 @@
 """The plan's terms for the torch executor, and its defaults on a GPU."""
 
-from ferrule.core.mesh import Mesh, mesh_of
-from ferrule.core.plan import KvLayout, Vocab
-from ferrule.core.program import Linear, Program, Route, Rows
+from ferrule.core.mesh import Mesh
+from ferrule.core.plan import KvLayout, Plan
+from ferrule.core.program import Linear, Program, Route
 from ferrule.core.settings import Settings, asks_for_deepgemm
 
 MIB, GIB = 2**20, 2**30
@@ -25,33 +25,32 @@ def limits(memory_bytes: int) -> tuple[int, int]:
     return 256, 4096 if memory_bytes < 60 * GIB else 8192
 
 
-def graph_rows(settings: Settings, on_gpu: bool, seats: int, step_rows: int) -> list[int]:
+def graph_rows(plan: Plan, settings: Settings, on_gpu: bool) -> list[int]:
     """Each size wastes at most 7 rows, or an eighth. The CPU device has graphs only when asked."""
-    backend, mesh = settings.attention_backend, mesh_of(settings)
+    backend, mesh = settings.attention_backend, plan.mesh
     if settings.disable_cuda_graph or backend == "torch_native":
         return []
-    if (
-        mesh.groups > 1 or mesh.dispatch != "none"
-    ):  # The other ranks' rows are not a graph's to fix.
-        return []
+    if mesh.groups > 1 or mesh.dispatch != "none":
+        return []  # The other ranks' rows are not a graph's to fix.
     if not on_gpu and (backend == "auto" or not settings.cuda_graph_max_bs):
         return []
-    usual = min(seats, 512) if settings.speculative_algorithm == "NONE" else 512  # a node is a row
-    most = usual if settings.cuda_graph_max_bs is None else settings.cuda_graph_max_bs
+    usual = 512 if plan.speculation else min(plan.seats, 512)  # A node is a row.
+    asked = usual if settings.cuda_graph_max_bs is None else settings.cuda_graph_max_bs
+    most = min(asked, plan.step_rows)
     sizes, rows = [], 1
-    while rows < min(most, step_rows):
+    while rows < most:
         sizes.append(rows)
         rows += rows if rows < 8 else max(8, 1 << rows.bit_length() - 4)
-    return [*sizes, min(most, step_rows)] if most else []
+    return [*sizes, most] if most else []
 
 
-def activation_bytes(program: Program, rows: dict[Rows, int]) -> int:
+def activation_bytes(program: Program, plan: Plan) -> int:
     """The buffers, any of which may be fp32, the widest product before its gate, and states."""
-    values = sum(b.width * rows[b.rows] for b in program.buffers)
+    values = sum(b.width * plan.rows(b.rows) for b in program.buffers)
     gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
     element = 4 if program.dtype == "float32" else 2
-    scratch = max(rows["step"], rows["gathered"]) * element * max(gated, default=0)
-    return 4 * values + scratch + 2 * rows["step"] * program.state_width
+    scratch = plan.most_rows * element * max(gated, default=0)
+    return 4 * values + scratch + 2 * plan.step_rows * program.state_width
 
 
 def collective_bytes(program: Program, mesh: Mesh) -> int:
@@ -69,26 +68,22 @@ def widest_input(program: Program) -> int:
     return max(op.x.width for op in program.ops if isinstance(op, Linear))
 
 
-def seat_bytes(seats: int, vocab: Vocab, pages_per_seat: int) -> int:
+def seat_bytes(plan: Plan) -> int:
     """A count and a bias for each token, the page table, and the sampling rules."""
-    return 4 * seats * (2 * vocab.config_size + pages_per_seat + 256)
+    return 4 * plan.seats * (2 * plan.vocab.config_size + plan.pages_per_seat + 256)
 
 
-def workspace_bytes(
-    program: Program, settings: Settings, kv: KvLayout, rows: dict[Rows, int]
-) -> int:
+def workspace_bytes(program: Program, kv: KvLayout, plan: Plan, settings: Settings) -> int:
     """A step's inputs, masks and scores, experts' picks, split attention, and the scratch page."""
-    out, step_rows, logit_rows = program.attentions[0].out, rows["step"], rows["logit"]
-    most_rows = max(step_rows, rows["gathered"])
-    inputs = step_rows * (24 + out.heads) + 3 * PATCHES
-    draws = logit_rows * (program.logits.width // 32 + 512)
+    out = program.attentions[0].out
+    inputs = plan.step_rows * (24 + out.heads) + 3 * PATCHES
+    draws = plan.logit_rows * (program.logits.width // 32 + 512)
     partials = SPLIT_SLOTS * (out.head_dim + 1)
     mixtures = {(op.routing.top_k, op.logits.width) for op in program.ops if isinstance(op, Route)}
-    picks = sum(
-        3 * (step_rows + 2 * rows["gathered"]) * top_k + experts for top_k, experts in mixtures
-    )
+    routed_rows = plan.step_rows + 2 * plan.gathered_rows
+    picks = sum(3 * routed_rows * top_k + experts for top_k, experts in mixtures)
     flashinfer = FLASHINFER_BYTES * (settings.attention_backend == "flashinfer")
     # An input in FP8, with four bytes of scale for each 128 values.
-    deepgemm = (most_rows + 3) * widest_input(program) * 33 // 32 * asks_for_deepgemm()
+    deepgemm = (plan.most_rows + 3) * widest_input(program) * 33 // 32 * asks_for_deepgemm()
     scratch = kv.page_bytes + 2 * kv.page_size * program.state_width
     return 4 * (inputs + draws + picks + partials) + scratch + flashinfer + deepgemm

@@ -1,7 +1,7 @@
 """Makes the Plan. A pure function: it needs no weights, and not the machine itself."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,11 +9,11 @@ from ferrule.core.errors import StartError
 from ferrule.core.footprint import CHUNK_BYTES
 from ferrule.core.mesh import mesh_of
 from ferrule.core.plan import KV_ELEMENT_BYTES, Elastic, KvLayout, KvType, Plan, Transfers, Vocab
-from ferrule.core.program import Linear, Program, Rows
+from ferrule.core.program import Program
 from ferrule.core.settings import Settings
 from ferrule.planning import gpu
 from ferrule.planning.placement import place, share_heads
-from ferrule.planning.ranks import BOXES, box_bytes, check_layout, rank_rows
+from ferrule.planning.ranks import BOXES, box_bytes, check_layout, rank_rows, sums_in_rings
 from ferrule.planning.steps import step_limits
 from ferrule.weights.schemes import FLOAT, Scheme
 from ferrule.weights.sizes import weight_bytes
@@ -45,6 +45,15 @@ class DoesNotFit(StartError):
         self.plan = plan
 
 
+class _Model(NamedTuple):
+    """The target, or its draft."""
+
+    whole: Program
+    scheme: Scheme
+    placed: Program  # on rank 0, which holds the most
+    kv: KvLayout
+
+
 def make_plan(
     program: Program,
     settings: Settings,
@@ -56,78 +65,15 @@ def make_plan(
     """Raises StartError: DoesNotFit, if the memory is the obstacle."""
     vocab, mesh = _vocab(program, tokenizer_size), mesh_of(settings)
     wholes = [(program, scheme), *([draft] if draft else [])]
-    check_layout([model for model, _ in wholes], settings)
-    models = [(place(model, mesh, 0), form) for model, form in wholes]
-    layouts = [_kv_layout(model, settings, hardware) for model, _ in models]
-    kv, draft_kv = layouts[0], layouts[1] if draft else None
-    has_experts = any(model.experts for model, _ in wholes)
-    gpu_bytes = hardware.memory_bytes * hardware.on_gpu
-    limits = step_limits(settings, mesh, gpu_bytes, has_experts, draft_kv)
-    seats, step_rows, prefill_rows, logit_rows, trees, set_by = limits
-    gathers = any(buffer.rows == "gathered" for model, _ in models for buffer in model.buffers)
-    gathered_rows = gathers * mesh.ranks * rank_rows(mesh, step_rows)
-    rows: dict[Rows, int] = {"step": step_rows, "logit": logit_rows, "gathered": gathered_rows}
-    state_bytes = 2 * program.state_width * kv.page_size
-    page_bytes = sum(layout.page_bytes for layout in layouts) + state_bytes
+    check_layout([whole for whole, _ in wholes], settings)
+    models = []
+    for whole, form in wholes:
+        placed = place(whole, mesh, 0)
+        models.append(_Model(whole, form, placed, _kv_layout(placed, settings, hardware)))
 
-    memory = {
-        # Rank 1's shards may cut more quantization blocks, and so hold more scales.
-        "weights": max(
-            sum(weight_bytes(place(model, mesh, rank), form) for model, form in wholes)
-            for rank in range(min(2, mesh.ranks))
-        ),
-        "activations": sum(_activation_bytes(model, rows) for model, _ in models),
-        "processes": PROCESS_BYTES,
-    }
-    on_torch = hardware.executor == "torch"
-    element_bytes = KV_ELEMENT_BYTES[program.dtype] if on_torch else 4
-    rings = hardware.on_gpu and not settings.enable_deterministic_inference
-    outbox, inbox = box_bytes([model for model, _ in models], mesh, rows, element_bytes, rings)
-    if mesh.ranks > 1:  # In shared memory, a rank reads the others' outboxes.
-        memory["exchange"] = BOXES * (outbox + inbox * (on_torch or mesh.hosts > 1))
-    context, set_by["context_length"] = _context(program, settings)
-    graph_rows, split_slots = [], 0
-    if on_torch:
-        graph_rows = gpu.graph_rows(settings, hardware.on_gpu, seats, step_rows)
-        split_slots, set_by["graph_rows"] = gpu.SPLIT_SLOTS, "--cuda-graph-max-bs"
-        memory["activations"] = sum(gpu.activation_bytes(model, rows) for model, _ in models)
-        memory["seats"] = len(models) * gpu.seat_bytes(seats, vocab, kv.pages_for(context))
-        memory["workspace"] = sum(
-            gpu.workspace_bytes(model, settings, layout, rows)
-            for (model, _), layout in zip(models, layouts, strict=True)
-        )
-        memory["graphs"] = gpu.GRAPH_BYTES * len(graph_rows)
-    transfers = None
-    if settings.disaggregation_mode != "null":  # Room for one chunk, while the last is on its way.
-        berths = max(LEAST_BERTHS, 2 * mesh.groups * kv.pages_for(prefill_rows))
-        heads = program.attentions[0].k.heads
-        transfers = Transfers(berths, heads, kv.page_bytes // kv.heads * heads + state_bytes)
-        memory["transfers"] = berths * transfers.page_bytes * (not hardware.on_gpu)
-    if hardware.on_gpu:
-        memory["processes"] = gpu.LIBRARY_BYTES
-        if mesh.ranks > 1:
-            memory["exchange"] += gpu.collective_bytes(program, mesh)
-    pages, set_by["pages"] = _pages(kv, page_bytes, settings, hardware, memory, context)
-    tokens, bound = max(pages, 0) * kv.page_size, set_by["pages"]
-    least = _least_context(kv, settings, bound, tokens, context)
-    if tokens < context:  # One sequence must fit the pool, so a small pool shortens the context.
-        context, set_by["context_length"] = max(tokens, least), bound
-    if tokens < least:
-        pages = kv.pages_for(least)
-        reason = "--context-length" if settings.context_length else "the shortest useful context"
-        set_by["pages"] = set_by["context_length"] = reason
-    memory["kv"] = pages * page_bytes
-    sizes = (pages, context, seats, step_rows, prefill_rows, logit_rows)
-    plan = Plan(kv, vocab, *sizes, set_by, memory, graph_rows, split_slots, trees)
-    plan = replace(plan, state_width=program.state_width, mesh=mesh, gathered_rows=gathered_rows)
-    plan = replace(plan, outbox_bytes=outbox, inbox_bytes=inbox, transfers=transfers)
-    # On a GPU a pool that nobody shares gains nothing from it, and is allocated whole.
-    if settings.memory_pool or not (settings.disable_elastic_memory or hardware.on_gpu):
-        programs = [model for model, _ in wholes]
-        plan = replace(plan, elastic=_elastic(plan, programs, layouts, hardware))
-    if tokens < least:
-        raise DoesNotFit(_shortfall(plan, hardware, bound, tokens), plan)
-    return plan
+    plan = _without_pool(models, vocab, settings, hardware)
+    plan = replace(plan, memory_bytes=_memory_beside_pool(plan, models, settings, hardware))
+    return _with_pool(plan, models, settings, hardware)
 
 
 def draft_plan(plan: Plan, draft: Program) -> Plan:
@@ -142,19 +88,111 @@ def rank_plan(plan: Plan, placed: Program) -> Plan:
     return replace(plan, kv=replace(plan.kv, heads=placed.attentions[0].k.heads))
 
 
-def _elastic(
-    plan: Plan, programs: list[Program], layouts: list[KvLayout], hardware: Hardware
-) -> Elastic:
+def _without_pool(
+    models: list[_Model], vocab: Vocab, settings: Settings, hardware: Hardware
+) -> Plan:
+    """The limits that do not depend on the pool's size, and the context that is asked for."""
+    target, mesh, on_torch = models[0], mesh_of(settings), hardware.executor == "torch"
+    has_experts = any(model.whole.experts for model in models)
+    gpu_bytes = hardware.memory_bytes * hardware.on_gpu
+    draft_kv = models[1].kv if len(models) > 1 else None
+    limits = step_limits(settings, mesh, gpu_bytes, has_experts, draft_kv)
+    context, limits.set_by["context_length"] = _context(target.whole, settings)
+    gathers = any(b.rows == "gathered" for model in models for b in model.placed.buffers)
+    plan = Plan(
+        target.kv,
+        vocab,
+        pages=0,
+        context_length=context,
+        state_width=target.whole.state_width,
+        mesh=mesh,
+        gathered_rows=gathers * mesh.ranks * rank_rows(mesh, limits.step_rows),
+        **limits._asdict(),
+    )
+    element_bytes = KV_ELEMENT_BYTES[target.whole.dtype] if on_torch else 4
+    rings = sums_in_rings(settings, hardware.on_gpu)
+    outbox, inbox = box_bytes([model.placed for model in models], plan, element_bytes, rings)
+    plan = replace(plan, outbox_bytes=outbox, inbox_bytes=inbox)
+    if on_torch:
+        graph_rows = gpu.graph_rows(plan, settings, hardware.on_gpu)
+        set_by = plan.set_by | {"graph_rows": "--cuda-graph-max-bs"}
+        plan = replace(plan, graph_rows=graph_rows, split_slots=gpu.SPLIT_SLOTS, set_by=set_by)
+    if settings.disaggregation_mode != "null":
+        plan = replace(plan, transfers=_transfers(plan, target.whole))
+    return plan
+
+
+def _memory_beside_pool(
+    plan: Plan, models: list[_Model], settings: Settings, hardware: Hardware
+) -> dict[str, int]:
+    mesh, on_torch = plan.mesh, hardware.executor == "torch"
+    activation_bytes = gpu.activation_bytes if on_torch else _native_activation_bytes
+    memory = {
+        # Rank 1's shards may cut more quantization blocks, and so hold more scales.
+        "weights": max(
+            sum(weight_bytes(place(model.whole, mesh, rank), model.scheme) for model in models)
+            for rank in range(min(2, mesh.ranks))
+        ),
+        "activations": sum(activation_bytes(model.placed, plan) for model in models),
+        "processes": gpu.LIBRARY_BYTES if hardware.on_gpu else PROCESS_BYTES,
+    }
+    if mesh.ranks > 1:
+        # In shared memory, a rank reads the others' outboxes.
+        inbox_bytes = plan.inbox_bytes * (on_torch or mesh.hosts > 1)
+        memory["exchange"] = BOXES * (plan.outbox_bytes + inbox_bytes)
+        if hardware.on_gpu:
+            memory["exchange"] += gpu.collective_bytes(models[0].whole, mesh)
+    if on_torch:
+        memory["seats"] = len(models) * gpu.seat_bytes(plan)
+        memory["workspace"] = sum(
+            gpu.workspace_bytes(model.placed, model.kv, plan, settings) for model in models
+        )
+        memory["graphs"] = gpu.GRAPH_BYTES * len(plan.graph_rows)
+    if transfers := plan.transfers:
+        memory["transfers"] = transfers.berths * transfers.page_bytes * (not hardware.on_gpu)
+    return memory
+
+
+def _with_pool(plan: Plan, models: list[_Model], settings: Settings, hardware: Hardware) -> Plan:
+    """Gives the memory that is left to pages. One sequence must fit, so few shorten the context."""
+    kv, context, set_by = plan.kv, plan.context_length, dict(plan.set_by)
+    page_bytes = sum(model.kv.page_bytes for model in models) + plan.page_state_bytes
+    pages, bound = _pages(plan, page_bytes, settings, hardware)
+    tokens, set_by["pages"] = max(pages, 0) * kv.page_size, bound
+    least = _least_context(kv, settings, bound, tokens, context)
+    if tokens < context:
+        context, set_by["context_length"] = max(tokens, least), bound
+    if tokens < least:
+        pages = kv.pages_for(least)
+        reason = "--context-length" if settings.context_length else "the shortest useful context"
+        set_by["pages"] = set_by["context_length"] = reason
+    memory = plan.memory_bytes | {"kv": pages * page_bytes}
+    plan = replace(plan, pages=pages, context_length=context, set_by=set_by, memory_bytes=memory)
+    # On a GPU a pool that nobody shares gains nothing from extents, and is allocated whole.
+    if settings.memory_pool or not (settings.disable_elastic_memory or hardware.on_gpu):
+        plan = replace(plan, elastic=_elastic(plan, models, hardware))
+    if tokens < least:
+        raise DoesNotFit(_shortfall(plan, hardware, bound, tokens), plan)
+    return plan
+
+
+def _transfers(plan: Plan, whole: Program) -> Transfers:
+    """Berths for one chunk, while the last is on its way."""
+    kv, heads = plan.kv, whole.attentions[0].k.heads
+    berths = max(LEAST_BERTHS, 2 * plan.mesh.groups * kv.pages_for(plan.prefill_rows))
+    return Transfers(berths, heads, kv.page_bytes // kv.heads * heads + plan.page_state_bytes)
+
+
+def _elastic(plan: Plan, models: list[_Model], hardware: Hardware) -> Elastic:
     """A budget counts one GPU, or all of a CPU's ranks."""
     size, strides = plan.mesh.group_size, []
     for rank in range(1 if hardware.on_gpu else size):
-        for program, layout in zip(programs, layouts, strict=True):
-            first = program.attentions[0]
-            kv = replace(
-                layout, heads=len(share_heads(first.q.heads, first.k.heads, size, rank)[1])
-            )
+        for model in models:
+            first = model.whole.attentions[0]
+            _, heads = share_heads(first.q.heads, first.k.heads, size, rank)
+            kv = replace(model.kv, heads=len(heads))
             strides.append(kv.native_stride if hardware.executor == "native" else kv.page_bytes)
-        strides += [2 * plan.state_width * plan.kv.page_size] if plan.state_width else []
+        strides += [plan.page_state_bytes] if plan.state_width else []
     spare = hardware.memory_bytes - sum(plan.memory_bytes.values()) + plan.memory_bytes["kv"]
     ranks = plan.mesh.ranks * plan.mesh.replicas
     budget = plan.memory_bytes["kv"] if hardware.on_gpu else spare * ranks // 2
@@ -180,11 +218,10 @@ def _kv_layout(program: Program, settings: Settings, hardware: Hardware) -> KvLa
     return KvLayout(len(program.attentions), first.k.heads, *dims, element)
 
 
-def _activation_bytes(program: Program, rows: dict[Rows, int]) -> int:
+def _native_activation_bytes(program: Program, plan: Plan) -> int:
     """The program's buffers in fp32, and the packed copy of the widest input to a product."""
-    values = sum(b.width * rows[b.rows] for b in program.buffers)
-    widest = max(op.x.width for op in program.ops if isinstance(op, Linear))
-    return 4 * (values + widest * max(rows["step"], rows["gathered"]))
+    values = sum(b.width * plan.rows(b.rows) for b in program.buffers)
+    return 4 * (values + gpu.widest_input(program) * plan.most_rows)
 
 
 def _context(program: Program, settings: Settings) -> tuple[int, str]:
@@ -199,24 +236,19 @@ def _context(program: Program, settings: Settings) -> tuple[int, str]:
     return settings.context_length, "--context-length"
 
 
-def _pages(
-    kv: KvLayout,
-    page_bytes: int,
-    settings: Settings,
-    hardware: Hardware,
-    memory: dict[str, int],
-    context: int,
-) -> tuple[int, str]:
+def _pages(plan: Plan, page_bytes: int, settings: Settings, hardware: Hardware) -> tuple[int, str]:
+    """The tightest bound on the pool, and what sets it."""
+    memory = plan.memory_bytes
     spare = (hardware.memory_bytes - sum(memory.values())) // page_bytes
     bounds = [(spare * (98 if hardware.on_gpu else 90) // 100, "the free memory")]
     if settings.max_total_tokens:
-        bounds.append((settings.max_total_tokens // kv.page_size, "--max-total-tokens"))
+        bounds.append((settings.max_total_tokens // plan.kv.page_size, "--max-total-tokens"))
     if fraction := settings.mem_fraction_static:
         share = int(fraction * hardware.memory_bytes) - memory["weights"]
         bounds.append((share // page_bytes, "--mem-fraction-static"))
     elif not (settings.max_total_tokens or hardware.on_gpu or settings.memory_pool):
         # The cache grows into its whole pool in time, and other programs share this memory.
-        bounds.append((max(spare // 2, kv.pages_for(context)), "half of the free memory"))
+        bounds.append((max(spare // 2, plan.pages_per_seat), "half of the free memory"))
     return min(bounds)
 
 

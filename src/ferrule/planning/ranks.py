@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from ferrule.core.errors import StartError
 from ferrule.core.mesh import Mesh, mesh_of
-from ferrule.core.program import Exchange, Experts, Linear, Program, Rows
+from ferrule.core.plan import Plan
+from ferrule.core.program import Exchange, Experts, Linear, Program
 from ferrule.core.settings import Settings
 
 BOXES = 3
@@ -45,16 +46,22 @@ def check_layout(programs: Sequence[Program], settings: Settings) -> None:
         raise StartError(f"{reason}; the nearest layout that works is {flags}.")
 
 
+def sums_in_rings(settings: Settings, on_gpu: bool) -> bool:
+    """Whether ranks add up with the library's all-reduce, and not in rank order."""
+    return on_gpu and not settings.enable_deterministic_inference
+
+
 def rank_rows(mesh: Mesh, step_rows: int) -> int:
     """The most of its group's rows that one rank answers for, in one half."""
     return -(-step_rows // (mesh.group_size * mesh.halves))
 
 
 def box_bytes(
-    programs: Sequence[Program], mesh: Mesh, rows: dict[Rows, int], element_bytes: int, rings: bool
+    programs: Sequence[Program], plan: Plan, element_bytes: int, rings: bool
 ) -> tuple[int, int]:
     """The most that a rank sends, and receives, in one exchange. With `rings`, sums use no box."""
-    step, logit, ops = rows["step"], rows["logit"], [op for p in programs for op in p.ops]
+    mesh, step, logit = plan.mesh, plan.step_rows, plan.logit_rows
+    ops = [op for program in programs for op in program.ops]
     own, size, ranks = rank_rows(mesh, step), mesh.group_size, mesh.ranks
     mixtures = [op for op in ops if isinstance(op, Experts)]
     top_k = max((op.out.heads for op in mixtures), default=1)

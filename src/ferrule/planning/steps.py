@@ -17,11 +17,13 @@ MOST_ROWS = 2**19
 
 
 class StepLimits(NamedTuple):
+    """These become the Plan's fields of the same names."""
+
     seats: int
     step_rows: int
     prefill_rows: int
     logit_rows: int
-    trees: Speculation | None
+    speculation: Speculation | None
     set_by: dict[str, str]
 
 

@@ -22,6 +22,7 @@ from ferrule.backends.ranks.transport import Arrays
 from ferrule.core.executor import Image, Masks
 from ferrule.core.plan import Plan
 from ferrule.planning.placement import share_heads
+from ferrule.planning.ranks import sums_in_rings
 
 
 def shares_memory(model: Model) -> bool:
@@ -39,7 +40,7 @@ def by_network(model: Model, plan: Plan, rank: int, store: Any, host: str) -> Ex
 
     place = model.device.place if model.device else None
     arrays = Tensors(place) if place else Arrays()
-    rings = model.hardware.on_gpu and not model.settings.enable_deterministic_inference
+    rings = sums_in_rings(model.settings, model.hardware.on_gpu)
     transport = Distributed(plan, rank, store, host, place)
     return (RingExchanger if rings else Exchanger)(
         plan.mesh, rank, transport, arrays, _experts(model)
@@ -75,10 +76,7 @@ class Member:
             )
             return None
         if isinstance(order, Read):
-            sizes = (
-                runner.plan.kv.page_bytes,
-                2 * runner.plan.state_width * runner.plan.kv.page_size,
-            )
+            sizes = runner.plan.kv.page_bytes, runner.plan.page_state_bytes
             images = [image_of(runner.plan, *map(bytearray, sizes)) for _ in order.pages]
             runner.read_pages(list(zip(order.pages, images, strict=True)))
             answer = Answer(images=[(kv.tobytes(), states.tobytes()) for kv, states in images])
@@ -87,7 +85,8 @@ class Member:
         elif isinstance(order, Follow):
             answer = Answer(runner.follow(order.nodes, _masks(order.masks)))
         else:
-            answer = Answer([], 0, *runner.guess(order.top))
+            columns, logprobs = runner.guess(order.top)
+            answer = Answer(columns=columns, logprobs=logprobs)
         return lambda: answer
 
 
