@@ -5,7 +5,7 @@ from itertools import count
 
 from msgspec import Struct
 
-from ferrule.core.messages import Abort, Arrived, Finish, Flush, Load, Submit, Update
+from ferrule.core.messages import Arrived, Finish, Load, Submit, Update
 from ferrule.core.plan import Plan
 from ferrule.core.settings import Settings
 from ferrule.core.step import Admit, Result, Run, Step
@@ -43,7 +43,7 @@ class Group:
     ) -> None:
         self._plan, self._dock = plan, dock
         self._first_seat = number * plan.seats
-        self._rank_sign = 1 if settings.schedule_low_priority_values_first else -1
+        self._priority_sign = 1 if settings.schedule_low_priority_values_first else -1
         self.pool = PagePool(plan, not settings.disable_radix_cache, empty)
         self._queue = Queue(cache_aware=settings.schedule_policy == "lpm")
         self._pacer = Pacer(plan)
@@ -96,29 +96,33 @@ class Group:
         self.pool.grant(pages)
         self._pool_full = False
 
-    def handle(self, event: Submit | Abort | Arrived | Flush) -> None:
+    def submit(self, submit: Submit) -> None:
+        order = self._priority_sign * submit.request.priority, next(self._arrivals)
+        sequence = Sequence(submit, order)
+        assert sequence.id not in self._sequences
+        assert sequence.max_length <= self._plan.context_length
+        self._sequences[sequence.id] = sequence
+        self._queue.add(sequence)
         self._pool_full = False
-        if isinstance(event, Submit):
-            rank = self._rank_sign * event.request.priority
-            sequence = Sequence(event, rank, next(self._arrivals))
-            assert sequence.id not in self._sequences
-            assert sequence.max_length <= self._plan.context_length
-            self._sequences[sequence.id] = sequence
-            self._queue.add(sequence)
-        elif isinstance(event, Abort):
-            if event.sequence_id in self._sequences:
-                self._stop(self._sequences[event.sequence_id])
-        elif isinstance(event, Arrived):
-            sequence = self._importing[event.sequence_id]
-            self._dock.unload(sequence, event.berths)
-            self.pool.publish(sequence)
-            if event.complete:
-                sequence.imports = False
-                self._prefilling[sequence.id] = self._importing.pop(sequence.id)
-        else:
-            self.pool.flush()
-            for flight in self._flights:
-                flight.flush = any(sequence.stopped for sequence in flight.sequences)
+
+    def abort(self, sequence_id: int) -> None:
+        self._stop(self._sequences[sequence_id])
+        self._pool_full = False
+
+    def take_import(self, arrived: Arrived) -> None:
+        sequence = self._importing[arrived.sequence_id]
+        self._dock.unload(sequence, arrived.berths)
+        self.pool.publish(sequence)
+        if arrived.complete:
+            sequence.imports = False
+            self._prefilling[sequence.id] = self._importing.pop(sequence.id)
+        self._pool_full = False
+
+    def flush(self) -> None:
+        self.pool.flush()
+        for flight in self._flights:
+            flight.flush = any(sequence.stopped for sequence in flight.sequences)
+        self._pool_full = False
 
     def next_step(self, paced: bool) -> Step | None:
         """None means that nothing can run before the next commit or event.
@@ -136,11 +140,8 @@ class Group:
             self._prefill(flight)
         if self._depth and flight.decoders:
             self._leave_room_for_drafts(flight)
-        for sequence in self._exporting.values():
-            if exports := self._dock.load(sequence):
-                flight.step.exports += exports
-                last = sequence.next_page == len(sequence.pages)
-                flight.exports.append((sequence, [berth for _, berth in exports], last))
+        if self._exporting:
+            self._export(flight)
         if not (flight.sequences or flight.exports):
             return None
         self._flights.append(flight)
@@ -152,7 +153,7 @@ class Group:
         updates = []
         for sequence, run, result in zip(flight.sequences, flight.step.runs, results, strict=True):
             rows = run.rows
-            if run.spare:
+            if run.spare:  # It was planned as if every guess were right.
                 rows += max(0, len(result.tokens) - 1)
                 sequence.planned -= run.rows + min(run.spare, self._depth) - rows
             sequence.computed += rows
@@ -166,16 +167,8 @@ class Group:
                 updates.append(update)
                 if update.finish:
                     self._stop(sequence)
-        for sequence, berths, last in flight.exports:
-            if sequence.stopped:
-                for berth in berths:
-                    self._dock.berths.give(berth)
-                continue
-            counts = sequence.cached_tokens, sequence.preemptions
-            finish = Finish("length") if last else None
-            updates.append(Update(sequence.id, [], [], [], *counts, finish, berths=berths))
-            if last:
-                self._stop(sequence)
+        if flight.exports:
+            updates += self._commit_exports(flight)
         if flight.prefill_work:
             self._pacer.record(flight.prefill_work, flight.decoders, seconds)
         if flight.flush:
@@ -301,6 +294,27 @@ class Group:
             logit_rows -= run.logit_rows
             if not sequence.gap:
                 self._decoding[sequence.id] = self._prefilling.pop(sequence.id)
+
+    def _export(self, flight: Flight) -> None:
+        for sequence in self._exporting.values():
+            if exports := self._dock.load(sequence):
+                flight.step.exports += exports
+                last = sequence.next_page == len(sequence.pages)
+                flight.exports.append((sequence, [berth for _, berth in exports], last))
+
+    def _commit_exports(self, flight: Flight) -> list[Update]:
+        updates = []
+        for sequence, berths, last in flight.exports:
+            if sequence.stopped:
+                for berth in berths:
+                    self._dock.berths.give(berth)
+                continue
+            counts = sequence.cached_tokens, sequence.preemptions
+            finish = Finish("length") if last else None
+            updates.append(Update(sequence.id, [], [], [], *counts, finish, berths=berths))
+            if last:
+                self._stop(sequence)
+        return updates
 
     def _seat(self, sequence: Sequence) -> None:
         self._queue.admit(sequence)

@@ -44,11 +44,11 @@ class Scheduler:
         match event:
             case Submit():
                 self._homes[event.sequence_id] = self.groups[event.group]
-                self.groups[event.group].handle(event)
+                self.groups[event.group].submit(event)
             case Abort() if event.sequence_id in self._homes:
-                self._homes.pop(event.sequence_id).handle(event)
+                self._homes.pop(event.sequence_id).abort(event.sequence_id)
             case Arrived() if event.sequence_id in self._homes:
-                self._homes[event.sequence_id].handle(event)
+                self._homes[event.sequence_id].take_import(event)
             case Arrived():
                 self._dock.freed += event.berths
             case Sent():
@@ -56,7 +56,7 @@ class Scheduler:
                     self._dock.berths.give(berth)
             case Flush():
                 for group in self.groups:
-                    group.handle(event)
+                    group.flush()
 
     def next_step(self) -> Step | None:
         """None means that nothing can run before the next commit or event."""

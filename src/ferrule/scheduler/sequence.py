@@ -10,12 +10,12 @@ NO_SEAT = -1
 
 
 class Sequence:
-    def __init__(self, submit: Submit, rank: int, arrival: int) -> None:
+    def __init__(self, submit: Submit, order: tuple[int, int]) -> None:
         request = submit.request
         self.id = submit.sequence_id
         self.request = request
         self.choice = submit.choice
-        self.order = (rank, arrival)  # the lowest is admitted first and pre-empted last
+        self.order = order  # priority, arrival: the lowest is admitted first and pre-empted last
         self.tokens = array("i", request.prompt + submit.output)  # as Updates have reported them
         self.prompt_length = len(request.prompt)
         self.max_length = self.prompt_length + request.max_new_tokens
