@@ -1,3 +1,5 @@
+"""The worker compiles a grammar once for its owner, and keeps each sequence's place in it."""
+
 import threading
 from types import SimpleNamespace
 

@@ -1,3 +1,5 @@
+"""Messages cross the link whole, and a wait on it ends when it should."""
+
 import random
 import socket
 import subprocess

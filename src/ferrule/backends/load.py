@@ -42,16 +42,16 @@ def load_executor(
     if host_bytes and not model.hardware.on_gpu:  # The other replicas may have taken theirs by now.
         model.hardware = dataclasses.replace(model.hardware, memory_bytes=host_bytes)
     target, *drafts = _start(model, tokenizer_size, heartbeat, on_loss)
-    executor: Executor = target
+    plan = target.plan
     drafter: Drafter | None = None
-    if trees := target.plan.speculation:
-        by_model = (ModelDrafter(draft, model.draft_tokens, target.plan) for draft in drafts)
-        drafter = next(by_model, None) or NgramDrafter(trees.breadth)
-        executor = Speculator(target, drafter)
-    if target.plan.transfers:
-        executor = Shipper(
-            executor, target, staging, drafter.recycle if drafter else lambda _: None
-        )
+    if drafts:
+        drafter = ModelDrafter(drafts[0], model.draft_tokens, plan)
+    elif plan.speculation:
+        drafter = NgramDrafter(plan.speculation.breadth)
+    executor: Executor = Speculator(target, drafter) if drafter else target
+    if plan.transfers:
+        on_import = drafter.recycle if drafter else lambda _: None
+        executor = Shipper(executor, target, staging, on_import)
     waits = target.waits or executor is not target
     return Background(executor, target.enter_thread) if waits else target
 

@@ -46,7 +46,10 @@ class Model:
         self.device, self.hardware = open_device(settings, share[0])
         dummy = settings.load_format == "dummy"
         draft = read_draft(settings, program, folder, config, not self.device, not dummy)
-        program = draft.target if draft else keeping_states(program) if keep_states else program
+        if draft:
+            program = draft.target
+        elif keep_states:
+            program = keeping_states(program)
         self.programs = [program, *([draft.program] if draft else [])]
         check_layout(self.programs, settings)
         scheme = read_scheme(folder, config, settings.quantization)

@@ -75,12 +75,6 @@ class Channel:
         except (MsgspecError, UnicodeError, RecursionError) as error:
             raise Refused(f"it sent a broken frame ({error!s:.80})") from None
 
-    def fill(self, room: memoryview) -> None:
-        while room:
-            if not (count := self.socket.recv_into(room)):
-                raise ConnectionError("it closed the connection")
-            room = room[count:]
-
     def authenticate(self, key: str | None, purpose: str, listening: bool) -> None:
         handshake = Handshake(key, purpose, listening)
         self.socket.sendall(handshake.nonce)
@@ -90,7 +84,11 @@ class Channel:
 
     def _take(self, count: int) -> bytearray:
         data = bytearray(count)
-        self.fill(memoryview(data))
+        room = memoryview(data)
+        while room:
+            if not (received := self.socket.recv_into(room)):
+                raise ConnectionError("it closed the connection")
+            room = room[received:]
         return data
 
 

@@ -101,7 +101,7 @@ class Report(Struct, tag=True, array_like=True):
 
     updates: list[Update]
     load: Load
-    admitted: list[int] = []  # sequences that left the queue for the first time
+    admitted: list[int] = []  # sequences that take a seat, also again after a pre-emption
     traffic: Traffic | None = None
     freed: list[int] = []  # berths whose pages have been imported, or dropped
 

@@ -61,14 +61,15 @@ class Acceptance:
         self._hits = [0.0] * (2 * self.BINS)
         self._best = deque([0.3, 0.5, 0.7, 0.9], maxlen=48)  # of the first child of recent nodes
 
-    def chance(self, confidence: float, rank: int) -> float:
-        at = self._bin(confidence, rank)
+    def chance(self, confidence: float, index: int) -> float:
+        """`index` is the guess's among its siblings, best first."""
+        at = self._bin(confidence, index)
         return min(1, (self._hits[at] + self.PRIOR * confidence) / (self._trials[at] + self.PRIOR))
 
     def record(self, node: Node, token: int) -> None:
         """The model put `token` after `node`. Guesses that were not verified teach as much."""
-        for rank, child in enumerate(node.children):
-            at = self._bin(child.confidence, rank)
+        for index, child in enumerate(node.children):
+            at = self._bin(child.confidence, index)
             self._trials[at] = self.MEMORY * self._trials[at] + 1
             self._hits[at] = self.MEMORY * self._hits[at] + (child.token == token)
         self._best.append(self.chance(node.children[0].confidence, 0) if node.children else 0)
@@ -78,5 +79,5 @@ class Acceptance:
         gains = [gain for best in self._best if (gain := chance * best - price) > 0]
         return sum(gains) / len(self._best)
 
-    def _bin(self, confidence: float, rank: int) -> int:
-        return min(int(confidence * self.BINS), self.BINS - 1) + self.BINS * (rank > 0)
+    def _bin(self, confidence: float, index: int) -> int:
+        return min(int(confidence * self.BINS), self.BINS - 1) + self.BINS * (index > 0)

@@ -140,8 +140,8 @@ class Grower:
         for tree in trees:
             for parent in tree.frontier:
                 parent.expanded = True
-                for rank, (token, confidence) in enumerate(next(guesses)):
-                    chance = parent.chance * self.acceptance.chance(confidence, rank)
+                for index, (token, confidence) in enumerate(next(guesses)):
+                    chance = parent.chance * self.acceptance.chance(confidence, index)
                     parent.children.append(
                         Node(token, parent, parent.depth + 1, confidence, chance)
                     )

@@ -82,7 +82,7 @@ class ModelDrafter:
         random = any(_temperature(tree.seat) for tree in trees)
         rows = zip(*self.runner.guess(SAMPLED_CANDIDATES if random else self._breadth), strict=True)
         return [
-            self._rank(tree.seat, len(tree.seat.tokens) + node.depth, *next(rows))
+            self._best(tree.seat, len(tree.seat.tokens) + node.depth, *next(rows))
             for tree in trees
             for node in tree.frontier
         ]
@@ -109,7 +109,7 @@ class ModelDrafter:
         step.runs.append(run)
         return run
 
-    def _rank(self, seat: Seat, at: int, columns: list[int], logprobs: list[float]) -> Guesses:
+    def _best(self, seat: Seat, at: int, columns: list[int], logprobs: list[float]) -> Guesses:
         """The draft draws with the very noise that the target will use, so the two agree more."""
         tokens = [self._token_ids[column] for column in columns]
         chances = [math.exp(logprob) for logprob in logprobs]

@@ -26,6 +26,8 @@ from ferrule.worker.keeper import Keeper, floor_bytes
 from ferrule.worker.link import Link
 from ferrule.worker.loop import serve
 
+logger = logging.getLogger("ferrule")
+
 
 def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
     (start,) = link.receive(wait=True)
@@ -53,10 +55,10 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
     keeper = Keeper(plan, scheduler, executor.resize, member) if plan.elastic else None
     if keeper and member:
         link.wake_on(member.bell, keeper.ring)
-    grammars = Grammars(start, executor.plan, link.wake)
+    grammars = Grammars(start, plan, link.wake)
     gc.freeze()  # Full collections would otherwise walk every imported module between two steps.
     ready = True
-    link.send(Ready(executor.plan, executor.description))
+    link.send(Ready(plan, executor.description))
     overlap = not settings.disable_overlap_schedule
     serve(link, scheduler, executor, grammars, keeper, memoryview(heartbeat).cast("Q"), overlap)
 
@@ -72,16 +74,16 @@ def _join_pool(start: Start, plan: Plan) -> Member | None:
     except OSError as error:
         raise StartError(f"Cannot join the memory pool {settings.memory_pool}: {error}.") from None
     if asked and asked != member.size:
-        note = (
-            "Ignoring --memory-pool-size: the pool has %d bytes, which `ferrule pool` can change."
+        logger.warning(
+            "Ignoring --memory-pool-size: the pool has %d bytes, which `ferrule pool` can change.",
+            member.size,
         )
-        logging.getLogger("ferrule").warning(note, member.size)
     return member
 
 
 def _end_with_rank(reason: str, killed: bool) -> None:
     """The ranks live and die together. The front end sees this process end as that one did."""
-    logging.getLogger("ferrule").error("%s", reason)
+    logger.error("%s", reason)
     if killed:
         os.kill(os.getpid(), signal.SIGKILL)
     os._exit(1)
@@ -98,7 +100,7 @@ def main() -> None:
     except ConnectionError:
         pass
     except LostPool as error:
-        logging.getLogger("ferrule").error("%s", error)
+        logger.error("%s", error)
     except BaseException:  # which includes a panic in a Rust library
         traceback.print_exc()
     os._exit(1)  # A tidy exit would wait for threads that may be stuck.

@@ -70,7 +70,7 @@ class Member:
         Each writes before it reads, so of two that grow at once, at least one sees the other.
         """
         before, self._record.claim.held = self._record.claim.held, held
-        if (records := self._publish()) and held > max(before, self._room(records)):
+        if held > max(before, self._room(self._publish())):
             self._record.claim.held = before
             self._publish()
             return False

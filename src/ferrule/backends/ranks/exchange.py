@@ -130,21 +130,23 @@ class Exchanger:
 
     def dispatch(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
         if self.low_latency:
-            return self.spread(op, out, x, rows)
+            self.spread(op, out, x, rows)
+            return
         sent = [self._rows_for(self.rank, rank, op.half) for rank in self._all]
         counts = [len(self._rows_for(rank, self.rank, op.half)) for rank in self._all]
-        return self._send_picked(self.own(x, op.half), sent, counts)
+        self._send_picked(self.own(x, op.half), sent, counts)
 
     def receive(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
-        wanted = [self._rows_for(rank, self.rank, op.half) for rank in self._all]
         if not self.low_latency:
-            return self.gather(op, out, x, rows)
+            self.gather(op, out, x, rows)
+            return
+        # This takes the choices, which are ahead of the rows.
+        wanted = [self._rows_for(rank, self.rank, op.half) for rank in self._all]
         spans = _spans(list(map(len, wanted)))
         for part, index, span in zip(self.transport.take(), wanted, spans, strict=True):
             if span:
                 self.arrays.pick(out[span.start : span.stop], part, index)
         self.gathered = spans[-1].stop
-        return None
 
     def label(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
         """out = the choices of the rows just received."""

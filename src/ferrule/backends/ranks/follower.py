@@ -6,6 +6,8 @@ import os
 import select
 import socket
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +15,10 @@ from numpy.typing import NDArray
 
 from ferrule.backends.model import Model
 from ferrule.backends.ranks import meeting
+from ferrule.backends.ranks.exchange import Exchanger
 from ferrule.backends.ranks.followers import HANG_UP
 from ferrule.backends.ranks.member import Member, by_memory, by_network
-from ferrule.backends.ranks.messages import Hello, Join, Loading, Read, Refit
+from ferrule.backends.ranks.messages import Go, Hello, Join, Loading, Read, Refit
 from ferrule.core import logs
 from ferrule.core.channel import Channel
 from ferrule.core.errors import StartError
@@ -39,25 +42,23 @@ def follow(join: Join, starter: Channel | None) -> None:
         raise StartError(go.message)
     threading.Thread(target=_exit_with, args=[leader], daemon=True).start()
 
-    heartbeat, loaded = np.zeros(1, np.uint64), threading.Event()
-    teller = threading.Thread(target=_tell_progress, args=[leader, heartbeat, loaded], daemon=True)
-    teller.start()
     try:
-        if go.store:
-            from ferrule.backends.torch.distributed import reach_store
-
-            host = leader.socket.getsockname()[0] if join.address else go.store[0]
-            exchanger = by_network(model, go.plan, join.rank, reach_store(*go.store), host)
-        else:
-            exchanger = by_memory(model, go.plan, join.rank, join.boxes)
-        member, outcome = Member(model, go.plan, exchanger, heartbeat), Loading(done=True)
+        with _telling_progress(leader) as heartbeat:
+            member = Member(model, go.plan, _connect(model, join, go, leader), heartbeat)
     except StartError as error:
-        member, failure = None, Failed(str(error))
-    loaded.set()
-    teller.join()
-    leader.send(outcome if member else failure)
-    if member:
-        _serve(member, leader)
+        leader.send(Failed(str(error)))
+        return
+    leader.send(Loading(done=True))
+    _serve(member, leader)
+
+
+def _connect(model: Model, join: Join, go: Go, leader: Channel) -> Exchanger:
+    if not go.store:
+        return by_memory(model, go.plan, join.rank, join.boxes)
+    from ferrule.backends.torch.distributed import reach_store
+
+    host = leader.socket.getsockname()[0] if join.address else go.store[0]
+    return by_network(model, go.plan, join.rank, reach_store(*go.store), host)
 
 
 def _serve(member: Member, leader: Channel) -> None:
@@ -70,11 +71,24 @@ def _serve(member: Member, leader: Channel) -> None:
             leader.send(answer())
 
 
-def _tell_progress(leader: Channel, heartbeat: NDArray[np.uint64], done: threading.Event) -> None:
-    told = 0
-    while not done.wait(0.5):
-        if told != (told := int(heartbeat[0])):
-            leader.send(Loading())
+@contextmanager
+def _telling_progress(leader: Channel) -> Iterator[NDArray[np.uint64]]:
+    """Gives a heartbeat. Until the block ends, a thread tells rank 0 whenever that has moved."""
+    heartbeat, done = np.zeros(1, np.uint64), threading.Event()
+
+    def tell() -> None:
+        told = 0
+        while not done.wait(0.5):
+            if told != (told := int(heartbeat[0])):
+                leader.send(Loading())
+
+    teller = threading.Thread(target=tell, daemon=True)
+    teller.start()
+    try:
+        yield heartbeat
+    finally:
+        done.set()
+        teller.join()
 
 
 def _exit_with(leader: Channel) -> None:

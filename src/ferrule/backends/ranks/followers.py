@@ -8,16 +8,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
+from ferrule.backends.ranks.messages import Join
 from ferrule.core.channel import Channel, frame
 from ferrule.core.errors import StartError
 from ferrule.core.messages import Failed
-
-if TYPE_CHECKING:
-    from ferrule.backends.ranks.messages import Join
 
 OnLoss = Callable[[str, bool], None]
 """Called from any thread, with what happened, and whether that may have been a SIGKILL."""
@@ -25,7 +23,7 @@ OnLoss = Callable[[str, bool], None]
 HANG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP
 
 
-def spawn_rank(join: "Join", types: Any) -> tuple[subprocess.Popen[bytes], Channel]:
+def spawn_rank(join: Join, types: Any) -> tuple[subprocess.Popen[bytes], Channel]:
     """On Linux the rank dies with the calling thread."""
     ours, theirs = socket.socketpair()
     with theirs:

@@ -31,14 +31,10 @@ def lead(
     def stir() -> None:
         heartbeat[0] += 1
 
-    followers, boxes, mesh = Followers(), anonymous_file(0), model.mesh
+    followers, boxes = Followers(), anonymous_file(0)
     try:
         hellos, host = _gather(model, followers, boxes, stir)
-        ranks = Counter(hello.host for hello in hellos)
-        by_host = {h.host: h.memory_bytes // (ranks[h.host] * mesh.replicas) for h in hellos[::-1]}
-        each = (h.memory_bytes for h in hellos) if model.hardware.on_gpu else by_host.values()
-        memory_bytes = min(each)
-        plan = model.plan(memory_bytes, tokenizer_size)
+        plan = model.plan(_least_memory(model, hellos), tokenizer_size)
         if shares_memory(model):
             exchanger = by_memory(model, plan, 0, boxes)
             followers.send(followers.channels, Go(plan, None))
@@ -58,6 +54,15 @@ def lead(
     finally:
         os.close(boxes)
     return [Team(number, member, followers) for number in range(len(member.runners))]
+
+
+def _least_memory(model: Model, hellos: list[Hello]) -> int:
+    """What every rank can count on: its GPU, or its share of what its host's first rank saw."""
+    if model.hardware.on_gpu:
+        return min(hello.memory_bytes for hello in hellos)
+    ranks = Counter(hello.host for hello in hellos)
+    free = {hello.host: hello.memory_bytes for hello in reversed(hellos)}
+    return min(free[host] // (count * model.mesh.replicas) for host, count in ranks.items())
 
 
 def _gather(
