@@ -17,6 +17,7 @@ ON_GPU = torch.cuda.is_available()
 PLACE = torch.device("cuda" if ON_GPU else "cpu")
 # The interpreter's products of bf16 are wrong.
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 TRITON = {"executor": "torch", "attention_backend": "triton", "dtype": "float32"}
 FORMS = {
     "e4m3": Form("e4m3", 128),
@@ -102,7 +103,7 @@ class Scene:
         self.state.pages[:, : pages.shape[1]] = integers(pages)
         self.cache = Cache(plan, self.state.pages, tiling, value_dim)
         self.layer = self.cache.layer(1)
-        for memory in (self.cache.pool, self.layer.partials, self.layer.weights):
+        for memory in (self.cache.pool, self.layer.partials, self.layer.log_sums):
             memory.fill_(torch.nan if memory.is_floating_point() else 0x7F)
         slots = []
         for span in spans:

@@ -46,6 +46,11 @@ def admit(tokens, seat=0, cached=0):
     return Admit(seat, Request(tokens, 1), 0, [], cached)
 
 
+def step_once(runner, admits, runs, masks=None):
+    runner.forward(Step(admits, runs))
+    return runner.sample(masks or {})().results
+
+
 def logprobs(runner, admits, runs):
     """Those of every token, for each logit row of the step."""
     runner.forward(Step(admits, runs))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.backends.torch.rig import DTYPES, ON_GPU, assert_close, normal
+from tests.backends.torch.rig import ON_GPU, assert_close, each_dtype, normal
 
 # isort: split
 from ferrule.backends.torch import reference
@@ -29,18 +29,9 @@ def shapes(monkeypatch):
         (a, a_scales), (b, b_scales), (m, n) = a, b, d.shape
         k = a.shape[1]
         assert (a.dtype, b.dtype) == (torch.float8_e4m3fn,) * 2
-        assert (a_scales.dtype, b_scales.dtype, d.dtype) == (
-            torch.float32,
-            torch.float32,
-            torch.bfloat16,
-        )
-        assert (a.shape, b.shape, a.stride(1), b.stride(1), d.stride(1)) == (
-            (m, k),
-            (n, k),
-            1,
-            1,
-            1,
-        )
+        assert a_scales.dtype == b_scales.dtype == torch.float32
+        assert (a.shape, b.shape, d.dtype) == ((m, k), (n, k), torch.bfloat16)
+        assert a.stride(1) == b.stride(1) == d.stride(1) == 1
         assert (a_scales.shape, a_scales.stride()) == ((m, k // 128), (1, -(-m // 4) * 4))
         assert (b_scales.shape, b_scales.is_contiguous()) == ((-(-n // 128), k // 128), True)
         by_value = b_scales.repeat_interleave(128, 0)[:n].repeat_interleave(128, 1)
@@ -108,7 +99,7 @@ def test_the_library(start, monkeypatch):
     assert_rounding_apart(logprobs(start(device="cuda")), expected)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@each_dtype
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_inputs_in_fp8(dtype):
     x = normal(3, 1153, dtype=dtype)[:, 1:]

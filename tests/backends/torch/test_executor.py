@@ -1,6 +1,7 @@
 """The torch executor under the real scheduler: eager, in graphs, and against the native one."""
 
 import logging
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from ferrule.backends.torch import executor as torch_executor
 from ferrule.backends.torch import lowering
 from ferrule.core.errors import StartError
 from ferrule.core.executor import NOT_FINITE
-from ferrule.core.program import Select
+from ferrule.core.program import Op
 from ferrule.core.request import Logprobs, Request, Sampling
 from ferrule.core.step import Admit, Run, Step
 from tests.backends.torch.rig import ON_GPU, TRITON, held_bytes
+from tests.backends.torch.runners import step_once
 from tests.backends.torch.traffic import assert_alike, request
 from tests.support.driver import Driver
 
@@ -95,11 +97,6 @@ def test_both_executors_draw_the_same_tokens(small_llama):
     assert len(same) >= 194  # The native KV cache is bf16, which tips a few close races.
     assert sum(a.tokens[0] != a.scores[0].top[0][0] for a, _ in same) > 100
     assert max(abs(a.scores[0].logprob - b.scores[0].logprob) for a, b in same) < 0.1
-
-
-def step_once(executor, admits, runs, masks=None):
-    executor.forward(Step(admits, runs))
-    return executor.sample(masks or {})().results
 
 
 def test_masks_reach_their_own_runs(small_llama):
@@ -216,11 +213,8 @@ def test_settings_that_do_not_combine_are_named(small_llama, options, words):
         start(small_llama, **options)
 
 
-def test_an_unknown_op_is_refused_by_name(small_llama, monkeypatch):
-    monkeypatch.delitem(lowering.OPS, Select)
-
-    with pytest.raises(StartError, match="lacks this model's Select"):
-        start(small_llama)
+def test_every_op_has_a_lowering():
+    assert set(lowering.OPS) == set(get_args(Op))
 
 
 def test_torch_compile_without_graphs_says_so(small_llama, caplog):

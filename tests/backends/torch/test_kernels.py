@@ -5,15 +5,22 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.backends.torch.rig import DTYPES, PLACE, Scene, assert_close, integers, make_plan, normal
+from tests.backends.torch.rig import (
+    DTYPES,
+    PLACE,
+    Scene,
+    assert_close,
+    each_dtype,
+    integers,
+    make_plan,
+    normal,
+)
 
 # isort: split
 from ferrule.backends.torch import reference
 from ferrule.backends.torch.batch import Rule, State
 from ferrule.backends.torch.kernels import attention, product, rowwise
 from ferrule.backends.torch.weights import Stack
-
-each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 TREE = [-1, -1, 0, 0, 1, 2, 5, 4]
 MIXED = [(0, 1, []), (200, 1, []), (15, 2, []), (63, 1, []), (0, 37, []), (70, 50, [])]

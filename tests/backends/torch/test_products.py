@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from tests.backends.torch.rig import (
-    DTYPES,
     FORMS,
     PLACE,
     assert_close,
+    each_dtype,
     integers,
     make_plan,
     normal,
@@ -25,7 +25,6 @@ from ferrule.backends.torch.kernels import experts, product, rowwise
 from ferrule.backends.torch.weights import Stack, upload
 from ferrule.core.program import Routing
 
-each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 each_form = pytest.mark.parametrize("form", FORMS)
 each_router = pytest.mark.parametrize("kernel", [experts.route, reference.route])
 
@@ -120,13 +119,8 @@ def test_routing(name, monkeypatch):
 def test_any_logits_choose_valid_and_distinct_experts(kernel, name):
     count, routing = ROUTINGS[name]
     logits = normal(6, count)
-    logits[0], logits[1], logits[2], logits[3, 1], logits[4, 2] = (
-        0,
-        torch.nan,
-        -torch.inf,
-        torch.inf,
-        torch.nan,
-    )
+    logits[0], logits[1], logits[2] = 0, torch.nan, -torch.inf
+    logits[3, 1], logits[4, 2] = torch.inf, torch.nan
 
     picks, faults = routed(kernel, logits, routing)
 

@@ -23,6 +23,7 @@ from tests.backends.torch.runners import (
     program_of,
     start_model,
     start_runner,
+    step_once,
 )
 from tests.backends.torch.traffic import request
 from tests.support.checkpoints import write_llama
@@ -86,11 +87,6 @@ def test_a_tree_grows_over_steps_beside_another_until_a_run_with_rows(model, bac
     expected = alone(model, TREE)
     np.testing.assert_allclose(np.concatenate([root, first, rest]), expected, atol=1e-4)
     np.testing.assert_allclose(again, expected[[2, 3]], atol=1e-4)
-
-
-def step_once(runner, admits, runs, masks=None):
-    runner.forward(Step(admits, runs))
-    return runner.sample(masks or {})().results
 
 
 def decode(runner, wanted, count):

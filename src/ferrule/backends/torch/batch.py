@@ -205,7 +205,6 @@ def padded(words: int) -> int:
 
 def places_within(counts: NDArray[np.integer]) -> NDArray[np.integer]:
     """[2, 3] gives [0, 1, 0, 1, 2]."""
-    places: NDArray[np.integer] = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(
-        counts
-    )
+    starts = counts.cumsum() - counts
+    places: NDArray[np.integer] = np.arange(counts.sum()) - starts.repeat(counts)
     return places

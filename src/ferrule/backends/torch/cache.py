@@ -21,7 +21,7 @@ class Layer(NamedTuple):
     pages: Tensor  # each seat's page table
     tiling: Tiling
     partials: Tensor  # [plan.split_slots, value dim]: the outputs of a split context's parts
-    weights: Tensor  # [plan.split_slots]: their log sums
+    log_sums: Tensor  # [plan.split_slots]: the log of each part's sum of weights
 
 
 def scratch_slot(plan: Plan) -> int:

@@ -62,7 +62,9 @@ class Gpu(Cpu):
         """`rank` counts this host's ranks only."""
         index, count = settings.base_gpu_id + rank, torch.cuda.device_count()
         if settings.base_gpu_id >= count:
-            raise StartError(f"--base-gpu-id {index} names no GPU; use 0 to {count - 1}.")
+            raise StartError(
+                f"--base-gpu-id {settings.base_gpu_id} names no GPU; use 0 to {count - 1}."
+            )
         if index >= count:
             raise StartError(
                 f"The ranks need GPU {index}, and this host has {count}; "

@@ -28,7 +28,7 @@ from ferrule.backends.torch.batch import (
 from ferrule.backends.torch.cache import Cache, allocate_states
 from ferrule.backends.torch.device import Device
 from ferrule.backends.torch.flashinfer import use_flashinfer
-from ferrule.backends.torch.lowering import Lowering, Stacks, check_ops
+from ferrule.backends.torch.lowering import Lowering, Stacks
 from ferrule.backends.torch.pools import Pools
 from ferrule.backends.torch.seats import Layout, Seats, step_rows
 from ferrule.backends.torch.toolkit import choose_toolkit
@@ -78,9 +78,8 @@ class TorchExecutor:
         device: Device,
         heartbeat: NDArray[np.uint64],
         target: "TorchExecutor | None",
-        exchanger: Exchanger | None = None,
+        exchanger: Exchanger | None,
     ) -> None:
-        check_ops(program)
         self.plan, self._device, self._heartbeat = plan, device, heartbeat
         kit = choose_toolkit(settings, program, device.hardware.on_gpu, plan.graph_rows)
         attention = program.attentions[0]
@@ -106,6 +105,7 @@ class TorchExecutor:
 
         words = partial(torch.zeros, dtype=torch.int32, device=device.place)
         largest = shape(plan.step_rows)._replace(nodes=self._seats.most_nodes)
+        # The 16 are for the padding of one more array, when a step has wide tiles too.
         self._inputs = words(batch_words(largest) + 16 + 3 * PATCHES)
         self._masks = words(plan.logit_rows, -(-plan.vocab.config_size // 32))
         self._mask_rows, self._tokens = words(plan.logit_rows), words(plan.logit_rows)
@@ -133,9 +133,8 @@ class TorchExecutor:
             batch, replay = self._graphs[bucket]
             replay()
         else:
-            batch = Batch.view(
-                self._inputs, layout.shape, [*map(Span._make, layout.spans.tolist())]
-            )
+            spans = [Span(*words) for words in layout.spans.tolist()]
+            batch = Batch.view(self._inputs, layout.shape, spans)
             self._run(batch)
         self._running, self._sampled = (layout, batch, [began, self._device.mark()]), None
 

@@ -17,7 +17,6 @@ from ferrule.backends.torch.deepep import find_deepep
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
 from ferrule.backends.torch.toolkit import Toolkit
 from ferrule.backends.torch.weights import Stack, upload
-from ferrule.core.errors import StartError
 from ferrule.core.plan import Plan
 from ferrule.core.program import (
     Add,
@@ -215,9 +214,8 @@ def _route(low: Lowering, op: Route) -> Call:
 
     def call(batch: Batch) -> None:
         if n := count(batch):
-            route(
-                picks, logits[:n], bias, op.routing, batch.faults if unread is None else unread[:n]
-            )
+            faults = batch.faults if unread is None else unread[:n]
+            route(picks, logits[:n], bias, op.routing, faults)
             if shares:
                 out[:n, :top_k] = picks.experts[: n * top_k].view(n, top_k)
                 out[:n, top_k:] = picks.weights[: n * top_k].view(n, top_k)
@@ -247,10 +245,8 @@ def _experts(low: Lowering, op: Experts) -> Call:
 
 def _combine(low: Lowering, op: Combine) -> Call:
     results, top_k = _by_pick(low.read(op.results), op.results), op.results.heads
-    shared, picks = (
-        low.read(op.shared) if op.shared else None,
-        low.picks(top_k, low.program.experts),
-    )
+    shared = low.read(op.shared) if op.shared else None
+    picks = low.picks(top_k, low.program.experts)
     out, count, combine = low.write(op.out), low.count(op.out), low.kit.combine
 
     def call(batch: Batch) -> None:
@@ -353,11 +349,3 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     Keep: _keep,
     Recall: _recall,
 }
-
-
-def check_ops(program: Program) -> None:
-    if unknown := sorted({type(op).__name__ for op in program.ops if type(op) not in OPS}):
-        raise StartError(
-            f"The torch executor lacks this model's {' and '.join(unknown)} ops; "
-            "use --executor native."
-        )

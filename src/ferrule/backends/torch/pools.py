@@ -25,9 +25,8 @@ class Pools:
             CudaSpace(size, self._place) if self._place.type == "cuda" else HostSpace.reserve(size)
         )
         # Padding rows read the first page, and write past the last.
-        self.memory.add(
-            space, page_bytes, (range(1), range(self._plan.pages, self._plan.pages + 1))
-        )
+        scratch = range(self._plan.pages, self._plan.pages + 1)
+        self.memory.add(space, page_bytes, (range(1), scratch))
         data = space if isinstance(space, CudaSpace) else space.memory
         return torch.as_tensor(data, device=self._place).view(dtype).view(shape)
 

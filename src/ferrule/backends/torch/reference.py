@@ -111,15 +111,11 @@ def route(
     barred = torch.full_like(groups[..., 0], -math.inf).scatter_(1, kept, 0)
     chosen = best((groups + barred[..., None]).flatten(1), routing.top_k)
     weights = scores.gather(1, chosen)
-    total, count = weights.sum(1, keepdim=True), chosen.numel()
+    total = weights.sum(1, keepdim=True)
     faults.masked_fill_(total[:, 0].isnan(), 1)
     weights = weights / (total + 1e-20) if routing.normalize else weights
-    picks.experts[:count], picks.weights[:count] = (
-        chosen.flatten(),
-        routing.scale * weights.view(-1),
-    )
-    picks.sorted[:count] = chosen.flatten().argsort(stable=True)
-    picks.ends.copy_(chosen.flatten().bincount(minlength=len(picks.ends)).cumsum(0))
+    picks.choose(chosen.flatten())
+    picks.weights[: chosen.numel()] = routing.scale * weights.view(-1)
 
 
 def combine(out: Tensor, results: Tensor, picks: Picks, shared: Tensor | None) -> None:
@@ -253,9 +249,8 @@ def sample(
         integers, floats = rules.tolist(), rules.view(torch.float32).tolist()
         sound = bool(row.isfinite().all())
         if sound and target == SAMPLE:
-            mask = (
-                masks[mask_rows[index]] if mask_rows is not None and mask_rows[index] >= 0 else None
-            )
+            mask_row = -1 if mask_rows is None else int(mask_rows[index])
+            mask = masks[mask_row] if mask_row >= 0 else None
             row = _adjusted(row, mask, sampled_vocab, state, seat, position)
             sound = bool(row.max() > -math.inf)
         token = 0

@@ -251,9 +251,8 @@ class Seats:
             (len(Rule) + np.arange(len(logprobs.token_ids)), logprobs.token_ids),
         ]
         if _is_adjusted(admit):
-            counts = Counter(admit.output) + Counter(
-                dict.fromkeys(request.stop_token_ids, STOP_BIT)
-            )
+            counts = Counter(admit.output)
+            counts.update(dict.fromkeys(request.stop_token_ids, STOP_BIT))
             changes += [
                 (np.add(list(counts), state.counts_at), list(counts.values())),
                 (np.add(list(s.logit_bias), state.biases_at), _bits(list(s.logit_bias.values()))),

@@ -36,7 +36,7 @@ def attend(
         # With many programs, a part must be long enough to pay for its share of the merge.
         least_span = LEAST_SPAN * (1 if len(tiles) * keys.shape[1] <= 64 else 4)
         _attend[len(tiles), keys.shape[1], splits](
-            out, layer.partials, layer.weights, q, keys, layer.values, layer.pages, tiles,
+            out, layer.partials, layer.log_sums, q, keys, layer.values, layer.pages, tiles,
             batch.positions, batch.parents, out.stride(0), q.stride(0), layer.pages.stride(0),
             keys.stride(0), scale * math.log2(math.e), window or NO_LIMIT, int(skips_first),
             splits, least_span,
@@ -48,13 +48,13 @@ def attend(
         )  # fmt: skip
 
     if shape.narrow_tiles:
-        room = len(layer.weights) // (shape.short_rows * heads)
+        room = len(layer.log_sums) // (shape.short_rows * heads)
         useful = layer.pages.shape[1] * keys.shape[2] // LEAST_SPAN
         splits = max(1, min(room, useful, MOST_SPLITS)) if tiling.split else 1
         launch(batch.narrow_tiles, tiling.narrow, splits)
         if splits > 1:
             _merge[shape.short_rows, heads](
-                out, layer.partials, layer.weights, out.stride(0), splits,
+                out, layer.partials, layer.log_sums, out.stride(0), splits,
                 HEADS=heads, VALUE_DIM=value_dim, VALUE_BLOCK=value_block, SPLITS=MOST_SPLITS,
             )  # fmt: skip
     if shape.wide_tiles:
@@ -104,7 +104,7 @@ def _fold(
 
 @triton.jit(do_not_specialize=["window", "skipped", "splits", "least_span"])
 def _attend(
-    out, partials, weights, queries, keys, values, pages, tiles, positions, parents,
+    out, partials, log_sums, queries, keys, values, pages, tiles, positions, parents,
     out_stride, q_stride, pages_stride, page_stride, scale, window, skipped, splits, least_span,
     HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
     KEY_DIM: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
@@ -180,7 +180,7 @@ def _attend(
         tl.store(out + (row * out_stride + head * VALUE_DIM)[:, None] + dims, attended, stored)
     else:
         slot = (row * HEADS + head) * splits + split
-        tl.store(weights + slot, peak + tl.log2(divisor), used)
+        tl.store(log_sums + slot, peak + tl.log2(divisor), used)
         tl.store(
             partials + slot[:, None] * VALUE_DIM + dims, attended, stored & (total != 0)[:, None]
         )
@@ -188,13 +188,13 @@ def _attend(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
-    out, partials, weights, out_stride, splits,
+    out, partials, log_sums, out_stride, splits,
     HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE_BLOCK: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     parts, dims = tl.arange(0, SPLITS), tl.arange(0, VALUE_BLOCK)
     slots = (row * HEADS + head) * splits + parts
-    logs = tl.load(weights + slots, parts < splits, NOTHING)
+    logs = tl.load(log_sums + slots, parts < splits, NOTHING)
     filled = (logs != NOTHING)[:, None] & (dims < VALUE_DIM)[None, :]
     values = tl.load(partials + slots[:, None] * VALUE_DIM + dims[None, :], filled, 0)
     shares = tl.exp2(logs - tl.max(logs))
