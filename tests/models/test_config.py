@@ -85,6 +85,10 @@ def test_deepseek_v3_has_its_published_scale_and_context():
         ("DeepseekV3ForCausalLM", "num_experts_per_tok", 33),
         ("DeepseekV3ForCausalLM", "scoring_func", "tanh"),
         ("DeepseekV3ForCausalLM", "qk_rope_head_dim", 7),
+        ("DeepseekV3ForCausalLM", "n_routed_experts", 2**24),
+        ("LlamaForCausalLM", "head_dim", 2**24),
+        ("LlamaForCausalLM", "rms_norm_eps", 10**400),
+        ("LlamaForCausalLM", "rope_scaling", {"type": "linear", "factor": 1e308}),
     ],
     ids=lambda value: str(value)[:30],
 )

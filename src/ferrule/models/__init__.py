@@ -7,7 +7,7 @@ from ferrule.core.builder import Builder
 from ferrule.core.errors import StartError
 from ferrule.core.program import Dtype, Program
 from ferrule.models import deepseek, gemma, granite, llama, mistral, qwen
-from ferrule.models.config import Config
+from ferrule.models.config import Config, architecture
 from ferrule.models.rope import context_length
 
 FAMILIES = {
@@ -27,11 +27,11 @@ FAMILIES = {
 
 
 def build_program(raw_config: dict[str, Any], dtype: Dtype | None = None) -> Program:
-    names = raw_config.get("architectures")
-    name = str(names[0]) if isinstance(names, list) and names else None
+    name, known = architecture(raw_config), ", ".join(FAMILIES)
+    if not name:
+        raise StartError(f"config.json names no architecture among {known}.")
     if name not in FAMILIES:
-        found = f"The architecture {name!r:.80} is" if name else "config.json names no architecture"
-        raise StartError(f"{found} {'not one of' if name else 'among'} {', '.join(FAMILIES)}.")
+        raise StartError(f"The architecture {name!r:.80} is not one of {known}.")
     family = FAMILIES[name]
     config = Config(family.defaults | raw_config)
     builder = Builder(config.eps)

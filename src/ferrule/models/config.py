@@ -1,6 +1,5 @@
 """A model's config.json, read with checks, in the spellings of transformers 4 and 5."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -10,6 +9,11 @@ from ferrule.core.errors import StartError
 from ferrule.core.program import Activation, Dtype
 
 LARGEST_SIZE = 2**24
+LARGEST_COUNT = (
+    4096  # of layers, experts and a head's dims, which the start goes through one by one
+)
+# Far past any model's, and close enough to 1 that no formula over them overflows.
+SMALLEST_NUMBER, LARGEST_NUMBER = 1e-20, 1e20
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -30,6 +34,12 @@ UNSUPPORTED = (
 )
 
 
+def architecture(raw: dict[str, Any]) -> str:
+    """Empty if the config names none."""
+    names = raw.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""
+
+
 class Keys:
     """One JSON object of the config. A null counts as a missing key."""
 
@@ -37,22 +47,24 @@ class Keys:
         self.raw = {key: value for key, value in raw.items() if value is not None}
         self._path = path
 
-    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def size(
+        self, key: str, default: int | None = None, least: int = 1, most: int = LARGEST_SIZE
+    ) -> int:
         value = self.raw.get(key, default)
         if type(value) is float and value.is_integer():
             value = int(value)
-        if type(value) is not int or not least <= value <= LARGEST_SIZE:
-            self.refuse(key, f"a whole number from {least} to {LARGEST_SIZE}")
+        if type(value) is not int or not least <= value <= most:
+            self.refuse(key, f"a whole number from {least} to {most}")
         return value
 
-    def number(self, key: str, default: float | None = None) -> float:
+    def number(self, key: str, default: float | None = None, least: float = 0) -> float:
         value: Any = self.raw.get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf:
-            self.refuse(key, "a number that is not negative")
+        if type(value) not in (int, float) or not least <= value <= LARGEST_NUMBER:
+            self.refuse(key, f"a number from {least} to {LARGEST_NUMBER}")
         return float(value)
 
     def positive(self, key: str, default: float | None = None) -> float:
-        return self.number(key, default) or self.refuse(key, "above zero")
+        return self.number(key, default, SMALLEST_NUMBER)
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.raw.get(key, default)
@@ -88,18 +100,16 @@ class Config(Keys):
         super().__init__(raw)
         self.vocab = self.size("vocab_size")
         self.hidden = self.size("hidden_size")
-        self.layers = self.size("num_hidden_layers")
+        self.layers = self.size("num_hidden_layers", most=LARGEST_COUNT)
         self.heads = self.size("num_attention_heads")
         self.kv_heads = self.size("num_key_value_heads", self.heads)
-        self.head_dim = self.size("head_dim", self.hidden // self.heads)
+        self.head_dim = self.size("head_dim", self.hidden // self.heads, most=LARGEST_COUNT)
         self.eps = self.number("rms_norm_eps", 1e-6)
         self.tied = self.flag("tie_word_embeddings")
         activation = self.spelling("hidden_activation", "hidden_act")
         self.activation = ACTIVATIONS[self.choice(activation, list(ACTIVATIONS), "silu")]
         if self.heads % self.kv_heads:
             self.refuse("num_key_value_heads", f"a divisor of num_attention_heads, {self.heads}")
-        if self.layers > 4096:
-            self.refuse("num_hidden_layers", "at most 4096")
         for key in filter(self.raw.get, UNSUPPORTED):
             self.refuse(key, "null, as Ferrule does not compute that")
 

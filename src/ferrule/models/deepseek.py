@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ferrule.core.builder import Builder, ExpertNames, Heads, Stream
 from ferrule.core.program import Rope, Routing, Value
-from ferrule.models.config import Config, Family
+from ferrule.models.config import LARGEST_COUNT, Config, Family
 from ferrule.models.llama import gated_mlp
 from ferrule.models.mistral import top_k
 from ferrule.models.rope import read_rope, rope_keys, yarn_gain
@@ -50,7 +50,7 @@ def latent_attention(b: Builder, c: Config, x: Value, rope: Rope, gain: float) -
 
 
 def mixture(b: Builder, c: Config, x: Value, version: int) -> Value:
-    experts, width = c.size("n_routed_experts"), c.size("moe_intermediate_size")
+    experts, width = c.size("n_routed_experts", most=LARGEST_COUNT), c.size("moe_intermediate_size")
     method = c.choice("topk_method", ["greedy", "group_limited_greedy", "noaux_tc"], "greedy")
     routing = _routing(c, experts, method)
     if version == 2 and routing.normalize:  # V2 does one or the other.
@@ -88,7 +88,7 @@ def _rope(c: Config) -> tuple[Rope, float]:
     if keys.raw["rope_type"] == "yarn":
         gain = yarn_gain(keys, keys.number("mscale_all_dim", 0))
         keys.raw.setdefault("attention_factor", yarn_gain(keys, keys.number("mscale", 1)) / gain)
-    dim = c.size("qk_rope_head_dim")
+    dim = c.size("qk_rope_head_dim", most=LARGEST_COUNT)
     if dim % 2:
         c.refuse("qk_rope_head_dim", "even")
     return read_rope(c, keys, dim, interleaved=c.flag("rope_interleave", True)), gain**2

@@ -22,7 +22,7 @@ from ferrule.core.program import (
     Weight,
 )
 from ferrule.models import FAMILIES, build_program, deepseek
-from ferrule.models.config import Config
+from ferrule.models.config import Config, architecture
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
 
@@ -43,7 +43,7 @@ def eagle(target: Program, raw: dict[str, Any], bias: bool) -> Pair:
     """`bias` says whether the checkpoint has one for `fc`; its config does not always."""
     b, c = _begin(target, raw, target.embedding.columns)
     rope = read_rope(c, rope_keys(c), c.head_dim)
-    qwen2, qwen3 = (_architecture(raw).startswith(name) for name in ("Qwen2", "Qwen3"))
+    qwen2, qwen3 = (architecture(raw).startswith(name) for name in ("Qwen2", "Qwen3"))
     inputs = b.join(b.look_up(_borrow(target.embedding)).value, b.recall(c.hidden).value)
     x = Stream(b.linear("fc", inputs, c.hidden, bias))
     for index, layer in enumerate(b.each("layers", c.layers)):
@@ -62,7 +62,10 @@ def eagle3(target: Program, raw: dict[str, Any], own_head: bool) -> Pair:
         c.refuse("num_hidden_layers", "1 in an EAGLE-3 draft")
     same_width = c.hidden == target.embedding.columns
     vocab, layer = target.embedding.rows, b.at("midlayer")
-    e = b.look_up(_borrow(target.embedding)) if same_width else b.embed(COPIES[0], vocab, c.hidden)
+    if same_width:
+        e = b.look_up(_borrow(target.embedding))
+    else:
+        e = b.embed("embed_tokens", vocab, c.hidden)
     x = b.recall(c.hidden)
     h = b.join(layer.norm("input_layernorm", e), layer.norm("hidden_norm", x))
     x += attention(layer.at("self_attn"), c, h, read_rope(c, rope_keys(c), c.head_dim))
@@ -79,11 +82,11 @@ def eagle3(target: Program, raw: dict[str, Any], own_head: bool) -> Pair:
 
 def nextn(target: Program, raw: dict[str, Any]) -> Pair:
     """`raw` is the config of the checkpoint with the layer: the target's own, or an extract."""
-    name = _architecture(raw).removesuffix("NextN")
+    name = architecture(raw).removesuffix("NextN")
     b, c = _begin(target, FAMILIES[name].defaults | raw, target.embedding.columns)
     if not deepseek.further_layers(c):
         c.refuse("num_nextn_predict_layers", "1 or more for NEXTN")
-    index = 0 if _architecture(raw).endswith("NextN") else c.layers
+    index = 0 if architecture(raw).endswith("NextN") else c.layers
     layer = b.at(f"model.layers.{index}")
     e, h = b.look_up(_borrow(target.embedding)), b.recall(c.hidden)
     inputs = b.join(layer.norm("enorm", e), layer.norm("hnorm", h))
@@ -95,7 +98,7 @@ def nextn(target: Program, raw: dict[str, Any]) -> Pair:
 
 
 def is_deepseek(raw: dict[str, Any]) -> bool:
-    name = _architecture(raw).removesuffix("NextN")
+    name = architecture(raw).removesuffix("NextN")
     return name.startswith("Deepseek") and name in FAMILIES
 
 
@@ -143,20 +146,15 @@ def _keeping_features(target: Program, c: Config) -> Program:
 
 
 def _begin(target: Program, raw: dict[str, Any], width: int = 0) -> tuple[Builder, Config]:
-    c = Config({"vocab_size": target.embedding.rows} | raw)
+    vocab = target.embedding.rows
+    c = Config({"vocab_size": vocab} | raw)
     if c.size("ferrule_format_version", 1) > FORMAT_VERSION:
         c.refuse("ferrule_format_version", f"at most {FORMAT_VERSION}; upgrade Ferrule")
     if width and c.hidden != width:
         c.refuse("hidden_size", f"the target's, {width}; this draft is for another model")
-    vocab = target.embedding.rows
     if abs(c.vocab - vocab) > vocab / 50:  # Fine-tunes add a few tokens, or pad differently.
         c.refuse("vocab_size", f"about the target's, {vocab}; this draft is for another model")
     return Builder(c.eps), c
-
-
-def _architecture(raw: dict[str, Any]) -> str:
-    names = raw.get("architectures")
-    return str(names[0]) if isinstance(names, list) and names else ""
 
 
 def _borrow(weight: Weight) -> Weight:

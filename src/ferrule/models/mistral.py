@@ -2,7 +2,7 @@
 
 from ferrule.core.builder import Builder, ExpertNames
 from ferrule.core.program import Routing, Value
-from ferrule.models.config import Config, Family
+from ferrule.models.config import LARGEST_COUNT, Config, Family
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
 
@@ -33,7 +33,7 @@ def mixture(
     normalize: bool = True,
 ) -> Value:
     """Each token goes to the experts with the highest softmax scores."""
-    experts = c.size(c.spelling("num_local_experts", "num_experts"))
+    experts = c.size(c.spelling("num_local_experts", "num_experts"), most=LARGEST_COUNT)
     routing = Routing(top_k(c, experts), normalize=normalize)
     return b.experts(names, x, b.router(router, x, experts), routing, width, c.activation)
 

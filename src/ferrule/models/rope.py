@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.core.program import Rope
-from ferrule.models.config import Config, Keys
+from ferrule.models.config import LARGEST_SIZE, Config, Keys
 
 KINDS = ["default", "linear", "llama3", "yarn", "dynamic"]
 
@@ -25,7 +25,7 @@ def context_length(c: Config, scaled: bool) -> int:
     trained, keys = c.size("max_position_embeddings", 2048), rope_keys(c)
     if scaled and keys.choice("rope_type", KINDS) in ("linear", "yarn") and "factor" in keys.raw:
         original = keys.size("original_max_position_embeddings", trained)
-        return max(trained, int(original * keys.positive("factor")))
+        return max(trained, min(int(original * keys.positive("factor")), LARGEST_SIZE))
     return trained
 
 
@@ -88,6 +88,6 @@ def _yarn_magnitude(keys: Keys) -> float:
     if "attention_factor" in keys.raw:
         return keys.positive("attention_factor")
     own, overall = keys.number("mscale", 0), keys.number("mscale_all_dim", 0)
-    return (
-        yarn_gain(keys, own) / yarn_gain(keys, overall) if own and overall else yarn_gain(keys, 1)
-    )
+    if own and overall:
+        return yarn_gain(keys, own) / yarn_gain(keys, overall)
+    return yarn_gain(keys, 1)
