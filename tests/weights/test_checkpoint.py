@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -80,6 +81,17 @@ def test_a_cut_off_shard_is_named(folder, kept):
     path.write_bytes(path.read_bytes()[:kept])
 
     assert "part-1.safetensors is cut off" in refusal(folder)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.uint32])
+def test_a_table_of_a_type_that_is_not_read_is_named(folder, dtype):
+    edit_tensors(folder, {"d2t": np.zeros(2, dtype), "offsets": np.int32([3, -1])})
+    program = replace(build_program(read_config(folder)), spare=("d2t", "offsets"))
+    checkpoint = Checkpoint(folder, program)
+
+    assert checkpoint.integers("offsets").tolist() == [3, -1]
+    with pytest.raises(StartError, match=r"d2t holds \w+; it must hold integers"):
+        checkpoint.integers("d2t")
 
 
 def test_a_folder_without_weights_is_refused(folder):

@@ -10,12 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ferrule.core.errors import StartError
-from ferrule.core.program import ExpertWeights, HeadWeights, Vector, Weight
-from ferrule.models import build_program
-from ferrule.weights.checkpoint import Checkpoint
+from ferrule.core.program import ExpertWeights, HeadWeights, Vector
 from ferrule.weights.config import read_config
 from ferrule.weights.dummy import DummyCheckpoint
-from ferrule.weights.floats import to_float32
 from ferrule.weights.forms import Quantized
 from ferrule.weights.quantize import QUANTIZERS
 from ferrule.weights.schemes import read_scheme
@@ -24,6 +21,7 @@ from tests.support.driver import Driver
 from tests.support.families import write_family
 from tests.support.formats import FORMATS, edit_config, write_quantized
 from tests.support.oracle import Oracle, random_tokens
+from tests.weights.rig import all_parts, open_checkpoint, values
 
 UP = "model.layers.0.mlp.up_proj"
 NAN = float("nan")
@@ -47,28 +45,6 @@ DEEPSEEK = {
 def written(tmp_path_factory):
     root = tmp_path_factory.mktemp("formats")
     return cache(lambda name: write_quantized(root, name))
-
-
-def open_checkpoint(folder, quantization="auto", dtype="float32"):
-    config = read_config(folder)
-    program = build_program(config, dtype)
-    return program, Checkpoint(folder, program, read_scheme(folder, config, quantization))
-
-
-def all_matrices(program, checkpoint):
-    for weight in program.weights:
-        if isinstance(weight, Weight):
-            yield checkpoint.matrix(weight)
-        elif not isinstance(weight, Vector):
-            yield from checkpoint.matrices(weight)
-
-
-def all_parts(program, checkpoint):
-    return [part for matrix in all_matrices(program, checkpoint) for part in matrix.parts]
-
-
-def values(part):
-    return part.expand() if isinstance(part, Quantized) else to_float32(part)
 
 
 def held_bytes(program, checkpoint):

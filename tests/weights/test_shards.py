@@ -7,26 +7,12 @@ import pytest
 
 from ferrule.core.mesh import Mesh
 from ferrule.core.program import Weight
-from ferrule.models import build_program
 from ferrule.planning.placement import place
-from ferrule.weights.checkpoint import Checkpoint
-from ferrule.weights.config import read_config
-from ferrule.weights.floats import to_float32
 from ferrule.weights.forms import Quantized
 from ferrule.weights.quantize import QUANTIZERS
-from ferrule.weights.schemes import read_scheme
 from tests.support.checkpoints import write_llama
 from tests.support.formats import FORMATS, write_quantized
-
-
-def opened(folder, quantization="auto"):
-    config = read_config(folder)
-    program = build_program(config, "float32")
-    return program, Checkpoint(folder, program, read_scheme(folder, config, quantization))
-
-
-def floats(part):
-    return part.expand() if isinstance(part, Quantized) else to_float32(part)
+from tests.weights.rig import open_checkpoint, values
 
 
 def check_shards(program, checkpoint):
@@ -39,7 +25,7 @@ def check_shards(program, checkpoint):
             whole, own = checkpoint.matrix(replace(weight, shard=None)), checkpoint.matrix(weight)
             columns = weight.held.columns
             for all_rows, part, rows in zip(whole.parts, own.parts, weight.held.rows, strict=True):
-                np.testing.assert_allclose(floats(part), floats(all_rows)[rows][:, columns], 1e-6)
+                np.testing.assert_allclose(values(part), values(all_rows)[rows][:, columns], 1e-6)
                 assert isinstance(part, Quantized) <= bool(checkpoint.scheme.form(weight))
                 starts |= {columns.start} if isinstance(part, Quantized) else set()
     return starts
@@ -49,7 +35,7 @@ def check_shards(program, checkpoint):
 def test_a_quantized_checkpoint_is_cut_anywhere(tmp_path, name):
     folder, _ = write_quantized(tmp_path, name, num_hidden_layers=2)
 
-    starts = check_shards(*opened(folder))
+    starts = check_shards(*open_checkpoint(folder))
 
     # Columns that are stored out of order are expanded. Others stay codes, even inside a block.
     permuted = name in ("gptq-desc-act", "gptq-8", "ct-w4-actorder")
@@ -60,13 +46,13 @@ def test_a_quantized_checkpoint_is_cut_anywhere(tmp_path, name):
 def test_quantizing_a_shard_gives_the_codes_of_the_whole(tmp_path, quantization):
     folder = write_llama(tmp_path, hidden_size=192, num_attention_heads=6, intermediate_size=320)
 
-    assert 224 in check_shards(*opened(folder, quantization))
+    assert 224 in check_shards(*open_checkpoint(folder, quantization))
 
 
 @pytest.mark.parametrize("quantization", QUANTIZERS)
 def test_a_shard_that_cannot_hold_codes_is_still_rounded_to_them(tmp_path, quantization):
     folder = write_llama(tmp_path, hidden_size=144, num_attention_heads=6)
-    program, checkpoint = opened(folder, quantization)
+    program, checkpoint = open_checkpoint(folder, quantization)
 
     check_shards(program, checkpoint)
 
@@ -78,7 +64,7 @@ def test_a_shard_that_cannot_hold_codes_is_still_rounded_to_them(tmp_path, quant
 @pytest.mark.parametrize("name", ["fp8-block", "awq-old", "gptq-v2", "ct-nvfp4"])
 def test_a_reader_is_shown_only_the_blocks_around_the_shard(tmp_path, name, monkeypatch):
     folder, _ = write_quantized(tmp_path, name, intermediate_size=1024, num_hidden_layers=1)
-    program, checkpoint = opened(folder)
+    program, checkpoint = open_checkpoint(folder)
     reader, shapes = type(checkpoint.scheme.reader("model.layers.0.mlp.up_proj")), []
     read = reader.read
     monkeypatch.setattr(

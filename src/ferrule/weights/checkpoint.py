@@ -27,7 +27,7 @@ from ferrule.weights.integers import IntegerQuantizer
 from ferrule.weights.quantize import Quantizer
 from ferrule.weights.readers import Gptq, Module, Need, Reader
 from ferrule.weights.schemes import FLOAT, Scheme
-from ferrule.weights.stored import FLOATS, TYPES
+from ferrule.weights.stored import FLOATS, NUMPY_TYPES, TYPES
 from ferrule.weights.tensors import list_tensors
 from ferrule.weights.windows import Window
 
@@ -105,7 +105,11 @@ class Checkpoint:
 
     def integers(self, name: str) -> NDArray[np.int64] | None:
         """A tensor that no op reads, if it is there."""
-        return self._read(name).astype(np.int64) if self._prefix + name in self._tensors else None
+        if not (stored := self._tensors.get(self._prefix + name)):
+            return None
+        if stored.type not in NUMPY_TYPES:
+            raise self._fault(name, f"holds {stored.type}; it must hold integers")
+        return self._read(name).astype(np.int64)
 
     def fingerprint(self) -> str:
         """Of every tensor's header, and of samples of the values: quick for any size of model."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from ferrule.core.errors import StartError
 from ferrule.core.files import read_json
+from ferrule.core.flags import quoted
 
 
 def read_config(folder: Path, overrides: str = "{}", file: str = "config.json") -> dict[str, Any]:
@@ -14,10 +15,12 @@ def read_config(folder: Path, overrides: str = "{}", file: str = "config.json") 
         raise StartError(f"{folder} has no {file}, so it is not a model's folder.")
     try:
         changes = json.loads(overrides)
-    except json.JSONDecodeError:
+    except (ValueError, RecursionError):
         changes = None
     if not isinstance(changes, dict):
-        raise StartError(f"--json-model-override-args must be a JSON object, not {overrides!r}.")
+        raise StartError(
+            f"--json-model-override-args must be a JSON object, not {quoted(overrides)}."
+        )
     return _flat(read_json(folder / file)) | _flat(changes)
 
 

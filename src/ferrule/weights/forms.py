@@ -22,9 +22,8 @@ CODE_VALUES: dict[Code, NDArray[np.float32]] = {
     "bent4": np.array([-32, -26, -21, -17, -13, -9, -6, -3, 0, 3, 6, 9, 13, 17, 21, 26], "f4"),
 }
 
-HADAMARD = np.where(np.bitwise_count(np.arange(32)[:, None] & np.arange(32)) % 2, -1, 1).astype(
-    "f4"
-)
+_SHARED_BITS = np.bitwise_count(np.arange(32)[:, None] & np.arange(32))
+HADAMARD = np.where(_SHARED_BITS % 2, -1, 1).astype(np.float32)
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,11 @@ def needed_files(listing: Collection[str], weights: bool) -> list[str]:
     return files
 
 
+def reason_of(error: Exception) -> str:
+    """The client's first line, to go inside a sentence."""
+    return (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
+
+
 def _download(name: str, revision: str | None, cache: str | None, weights: bool, only: str) -> Path:
     # Importing the client takes longer than loading a small model.
     from huggingface_hub import HfApi, snapshot_download
@@ -118,5 +123,4 @@ def _explain(name: str, revision: str | None, error: Exception) -> str:
         )
     if isinstance(error, OSError) and error.filename:
         return f"Cannot save {name} to {error.filename}: {error.strerror}; see --download-dir."
-    reason = (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
-    return f"{name} is not a folder or in the cache, and cannot be downloaded ({reason})."
+    return f"{name} is not a folder or in the cache, and cannot be downloaded ({reason_of(error)})."

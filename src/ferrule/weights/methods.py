@@ -282,5 +282,6 @@ def _any_of(patterns: Iterable[str]) -> Callable[[str], object]:
     """Tests whether a name starts with a match of any of them."""
     try:
         return re.compile("|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)").match
-    except re.error as error:
-        raise Unreadable(f"a pattern for modules is not a regex ({error.msg})") from None
+    except (re.error, OverflowError) as error:
+        reason = getattr(error, "msg", str(error))  # without a position, which is in the joined one
+        raise Unreadable(f"a pattern for modules is not a regex ({quoted(reason)})") from None

@@ -18,7 +18,7 @@ import numpy as np
 
 from ferrule.core.errors import StartError
 from ferrule.weights.floats import Array
-from ferrule.weights.stored import TYPES, Stored, map_bytes
+from ferrule.weights.stored import TYPES, Stored, damaged, map_bytes
 
 LARGEST_PICKLE_BYTES = 2**25  # the tensors' data does not count
 STORAGES = {
@@ -50,8 +50,7 @@ def load_pickle(path: Path, lazy: bool = False) -> object:
     except OSError as error:
         raise StartError(f"Cannot read {path}: {error.strerror}.") from None
     except (*DAMAGE, NotImplementedError, OverflowError) as error:
-        reason = repr(str(error))[1:-1][:100]
-        raise StartError(f"{path} is cut off or damaged ({reason}); download it again.") from None
+        raise damaged(path, error) from None
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,8 @@ def read_scheme(folder: Path, config: dict[str, Any], quantization: str = "auto"
         reader, names = method.readers(), method.flag_values()
     except (msgspec.ValidationError, Unreadable) as error:
         raise StartError(f"{source}: this {name} checkpoint cannot be read: {error}.") from None
+    except (RecursionError, UnicodeError):
+        raise StartError(f"{source}: the quantization settings are damaged.") from None
     if quantization not in ("auto", *names):
         raise StartError(
             f"--quantization {quantization} does not fit this checkpoint, which is quantized "

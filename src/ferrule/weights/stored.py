@@ -13,9 +13,9 @@ from ferrule.core.errors import StartError
 from ferrule.weights.floats import BF16, E4M3, Array
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
-_NUMPY = (*FLOATS[1:], "uint8", "int8", "int16", "int32", "int64", "bool")
+NUMPY_TYPES = (*FLOATS[1:], "uint8", "int8", "int16", "int32", "int64", "bool")
 # By PyTorch's names. An E8M0 scale is read as the byte that holds its exponent.
-TYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NUMPY} | {
+TYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in NUMPY_TYPES} | {
     "bfloat16": BF16,
     "float8_e4m3fn": E4M3,
     "float8_e8m0fnu": np.dtype(np.uint8),
@@ -29,6 +29,11 @@ class Stored:
     shape: tuple[int, ...]
     type: str
     read: Callable[[], Array]
+
+
+def damaged(path: Path, error: Exception) -> StartError:
+    reason = repr(str(error))[1:-1][:100]  # It may quote any bytes of the file.
+    return StartError(f"{path} is cut off or damaged ({reason}); download it again.")
 
 
 def map_bytes(path: Path, begin: int, count: int) -> NDArray[np.uint8]:

@@ -1,16 +1,19 @@
 """A checkpoint's tensors by name, as NumPy views of its safetensors or PyTorch files."""
 
 import json
+import math
+import os
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import msgspec
 from safetensors import SafetensorError, safe_open
 
 from ferrule.core.errors import StartError
 from ferrule.core.files import read_json
+from ferrule.core.flags import quoted
 from ferrule.weights.floats import Array
-from ferrule.weights.stored import TYPES, Stored, map_bytes
+from ferrule.weights.stored import TYPES, Stored, damaged, map_bytes
 
 SAFETENSORS_TYPES = {
     "BF16": "bfloat16",
@@ -32,6 +35,14 @@ LAYOUTS = (("model.safetensors", "*.safetensors"), ("pytorch_model.bin", "*.bin"
 TRAINER_FILES = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 
 
+class _Entry(msgspec.Struct):
+    """Of a safetensors header."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
 def list_tensors(folder: Path, load_format: str = "auto") -> dict[str, Stored]:
     """Checks that every shard is there and whole. Reads no weights."""
     first, second = LAYOUTS[::-1] if load_format == "pt" else LAYOUTS
@@ -41,10 +52,18 @@ def list_tensors(folder: Path, load_format: str = "auto") -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for path in paths:
         found = _list_safetensors(path) if path.suffix == ".safetensors" else _list_pytorch(path)
+        for name, stored in found.items():
+            if not (name.isprintable() and _is_shape(stored.shape)):
+                raise StartError(f"{path} is damaged at {quoted(name)}; download it again.")
         if twice := found.keys() & tensors.keys():
             raise StartError(f"The tensor {min(twice)} is in {path.name} and in another file too.")
         tensors |= found
     return tensors
+
+
+def _is_shape(sizes: tuple[int, ...]) -> bool:
+    """Whether NumPy can make such an array. It limits the sides of an empty one too."""
+    return len(sizes) <= 32 and math.prod(size or 1 for size in sizes) < 2**48
 
 
 def _shards(folder: Path, usual_name: str, *patterns: str) -> list[Path]:
@@ -57,9 +76,12 @@ def _shards(folder: Path, usual_name: str, *patterns: str) -> list[Path]:
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict):
         raise StartError(f"{index} has no weight_map.")
-    paths = [folder / name for name in sorted(set(map(str, files.values())))]
+    for name in files.values():
+        if not (isinstance(name, str) and name.isprintable()):
+            raise StartError(f"{index} lists {quoted(name)}, which is not a file's name.")
+    paths = [folder / name for name in sorted(set(files.values()))]
     for path in paths:
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113 (Path's method raises for a long name)
             raise StartError(f"The shard {path} is missing; {index.name} lists it.")
     return paths
 
@@ -70,23 +92,26 @@ def _list_safetensors(path: Path) -> dict[str, Stored]:
         with safe_open(path, "numpy"), path.open("rb") as file:
             start = 8 + int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(start - 8))
-    except (SafetensorError, OSError) as error:
-        raise StartError(f"{path} is cut off or damaged ({error}); download it again.") from None
-    header.pop("__metadata__", None)
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except (SafetensorError, OSError, ValueError, RecursionError) as error:
+        raise damaged(path, error) from None
     return {
         name: Stored(
-            tuple(entry["shape"]),
-            SAFETENSORS_TYPES.get(entry["dtype"], entry["dtype"]),
+            entry.shape,
+            SAFETENSORS_TYPES.get(entry.dtype, entry.dtype),
             partial(_map, path, start, entry),
         )
-        for name, entry in header.items()
+        for name, entry in entries.items()
     }
 
 
-def _map(path: Path, start: int, entry: dict[str, Any]) -> Array:
-    begin, end = entry["data_offsets"]
-    dtype = TYPES[SAFETENSORS_TYPES[entry["dtype"]]]
-    return map_bytes(path, start + begin, end - begin).view(dtype).reshape(entry["shape"])
+def _map(path: Path, start: int, entry: _Entry) -> Array:
+    if entry.dtype not in SAFETENSORS_TYPES:
+        raise StartError(f"{path} holds a tensor of {entry.dtype}, which Ferrule does not read.")
+    begin, end = entry.data_offsets
+    dtype = TYPES[SAFETENSORS_TYPES[entry.dtype]]
+    return map_bytes(path, start + begin, end - begin).view(dtype).reshape(entry.shape)
 
 
 def _list_pytorch(path: Path) -> dict[str, Stored]:

@@ -16,7 +16,7 @@ import numpy as np
 from ferrule.core.errors import StartError
 from ferrule.core.files import read_text
 from ferrule.core.flags import quoted
-from ferrule.weights.hub import HUB_NAME
+from ferrule.weights.hub import HUB_NAME, reason_of
 from ferrule.weights.pickles import DAMAGE, load_pickle
 
 FORMAT_VERSION = 1
@@ -101,10 +101,9 @@ def _find(name: str) -> Path:
     try:
         return Path(hf_hub_download(repository, parts[2]))
     except Exception as error:  # The client's errors share no base.
-        reason = (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
         raise StartError(
             f"{name} is not a file here, and the hub did not give {parts[2]} of {repository} "
-            f"({reason})."
+            f"({reason_of(error)})."
         ) from None
 
 
