@@ -164,7 +164,7 @@ def test_field_chooses_what_is_read(tmp_path):
 
 
 def test_a_chat_gives_all_its_turns_and_as_a_prompt_the_users_first(tmp_path):
-    roles = {"system": "Be brief.", "human": "Why?", "gpt": "Because."}
+    roles = {"system": "Be brief.", " Human ": "Why?", "gpt": "Because."}
     chat = {"conversations": [{"from": role, "value": text} for role, text in roles.items()]}
     (path := tmp_path / "a.jsonl").write_text(json.dumps(chat))
 

@@ -1,1 +1,1 @@
-"""Tools that measure an engine."""
+"""What surrounds serving: benchmarks, profiles, token counts and the training of drafts."""

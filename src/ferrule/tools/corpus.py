@@ -6,7 +6,7 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ TURN_FIELDS = ("content", "value", "text")
 WORDLESS_FIELDS = ("type", "tool_calls", "function_call")  # of an image, or of a call alone
 LONGEST_LINE_CHARS = 2**26
 LARGEST_ARRAY_CHARS = 2**30  # Unlike JSON Lines, an array is parsed whole.
+DEEPEST_LIST = 16
 _HEAD_BYTES = 2**16
 _DATA_FILE = re.compile(r".*\.(txt|jsonl|ndjson|json|parquet)(\.gz|\.zstd?)?", re.IGNORECASE)
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
@@ -36,14 +37,13 @@ def read_texts(path: Path, field: str | None = None, *, prompts: bool = False) -
     turns, or with `prompts` only the user's first.
     """
     for file in data_files(path):
-        for place, record in read_records(file, field):
+        for place, record in read_records(file, [field] if field else FIELDS):
             try:
                 text = text_of(pick_field(record, field), prompts)
             except ValueError as error:
                 raise StartError(f"{file}, {place}: {error}.") from None
             if text and not text.isspace():
-                # JSON can spell half of a surrogate pair, and a tokenizer cannot take it.
-                yield text if text.isascii() else text.encode(errors="replace").decode()
+                yield text
 
 
 def data_files(path: Path) -> list[Path]:
@@ -67,13 +67,14 @@ def data_files(path: Path) -> list[Path]:
     return files
 
 
-def read_records(path: Path, field: str | None) -> Records:
+def read_records(path: Path, fields: Collection[str]) -> Records:
+    """Of a Parquet file, only the columns that `fields` names are read, in any letter case."""
     try:
         with path.open("rb", buffering=_HEAD_BYTES) as file:
             assert isinstance(file, io.BufferedReader)
             mark = file.peek()[:4]
             if mark == b"PAR1":
-                yield from _parquet_rows(path, field)
+                yield from _parquet_rows(path, fields)
                 return
             stream: io.BufferedReader[Any] = file
             if mark.startswith(b"\x1f\x8b"):
@@ -184,11 +185,11 @@ def _pyarrow(path: Path) -> Any:
     return pyarrow
 
 
-def _parquet_rows(path: Path, field: str | None) -> Records:
-    pyarrow = _pyarrow(path)
+def _parquet_rows(path: Path, fields: Collection[str]) -> Records:
+    pyarrow, wanted = _pyarrow(path), {field.lower() for field in fields}
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            columns = [name for name in file.schema_arrow.names if _wanted(name, field)]
+            columns = [name for name in file.schema_arrow.names if name.lower() in wanted]
             batches = file.iter_batches(256, columns=columns or None)
             rows = chain.from_iterable(batch.to_pylist() for batch in batches)
             yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
@@ -196,30 +197,34 @@ def _parquet_rows(path: Path, field: str | None) -> Records:
         raise StartError(f"{path} is cut off or damaged ({quoted(str(error))}).") from None
 
 
-def _wanted(name: str, field: str | None) -> bool:
-    return name == field if field else name.lower() in FIELDS
-
-
 def pick_field(record: object, field: str | None) -> object:
     if not isinstance(record, dict):
         return record
-    values = {name.lower(): value for name, value in record.items() if _wanted(name, field)}
-    names = (field.lower(),) if field else FIELDS
-    if not values:
+    values, names = (record, (field,)) if field else (lower_keys(record), FIELDS)
+    if values.keys().isdisjoint(names):
         wanted = quoted(field) if field else either(FIELDS)
         raise ValueError(f"the record has no field {wanted}; it has {quoted(list(record))}")
     return next((values[name] for name in names if values.get(name) not in (None, "")), None)
 
 
+def lower_keys(record: dict[str, object]) -> dict[str, object]:
+    return {name.lower(): value for name, value in record.items()}
+
+
 def role_of(turn: object) -> str:
-    return str(turn.get("role") or turn.get("from") or "").lower() if isinstance(turn, dict) else ""
+    if not isinstance(turn, dict):
+        return ""
+    return str(turn.get("role") or turn.get("from") or "").strip().lower()
 
 
-def text_of(value: object, prompts: bool) -> str:
+def text_of(value: object, prompts: bool, depth: int = 0) -> str:
     """A string, a chat (a list of turns), or a turn's content (a list of parts)."""
-    if value is None or isinstance(value, str):
-        return value or ""
-    if not isinstance(value, list):
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        # JSON can spell half of a surrogate pair, and a tokenizer cannot take it.
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    if not isinstance(value, list) or depth > DEEPEST_LIST:
         raise ValueError(f"{quoted(value)} is neither text nor a list of turns")
     texts = []
     for turn in value:
@@ -229,7 +234,7 @@ def text_of(value: object, prompts: bool) -> str:
                 raise ValueError(f"a turn has no {either(TURN_FIELDS)}, only {quoted(list(turn))}")
             turn = next(filter(None, map(turn.get, TURN_FIELDS)), None)
         if not prompts:
-            texts.append(text_of(turn, False))
+            texts.append(text_of(turn, False, depth + 1))
         elif role in ("user", "human"):
-            return text_of(turn, False)
+            return text_of(turn, False, depth + 1)
     return "\n".join(filter(None, texts))

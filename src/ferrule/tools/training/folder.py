@@ -18,7 +18,10 @@ WORK = "training"
 
 @contextmanager
 def claim(output: Path, model: str, prompts: str | None) -> Iterator[Path]:
-    """Holds `output` for one run, and gives its folder of work. The others are fingerprints."""
+    """Holds `output` for one run, and gives its folder of work.
+
+    `model` and `prompts` are fingerprints, which must be those of any earlier run there.
+    """
     work = output / WORK
     label = {"ferrule_format_version": FORMAT_VERSION, "model": model, "prompts": prompts}
     path = work / "run.json"

@@ -24,18 +24,15 @@ class Target:
     def __init__(self, settings: Settings) -> None:
         where = (settings.revision, settings.download_dir)
         self.folder = find_model(settings.model_path, *where)
-        self.config = read_config(self.folder, settings.json_model_override_args)
-        self.program = build_program(
-            self.config, None if settings.dtype == "auto" else settings.dtype
-        )
-        self.hidden = self.program.embedding.columns
+        config = read_config(self.folder, settings.json_model_override_args)
+        self.program = build_program(config, None if settings.dtype == "auto" else settings.dtype)
         words = find_tokenizer(settings, self.folder)
         if not (words / "tokenizer.json").exists():
             raise StartError(f"{words} has no tokenizer.json; name one with --tokenizer-path.")
         self.tokenizer = Tokenizer(words)
-        self.end_tokens = end_token_ids(self.folder, self.config, self.tokenizer)
+        self.end_tokens = end_token_ids(self.folder, config, self.tokenizer)
         self._load_format = settings.load_format
-        scheme = read_scheme(self.folder, self.config, "auto")
+        scheme = read_scheme(self.folder, config)
         self._checkpoint = Checkpoint(self.folder, self.program, scheme, settings.load_format)
 
     def fingerprint(self) -> str:
