@@ -12,7 +12,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.server import READY, Server, wait_until
+from tests.support.server import READY, Server, is_gone, wait_until
 
 TEXT = "/v1/completions"
 HI = {"prompt": "Hi", "max_tokens": 1}
@@ -20,13 +20,6 @@ HI = {"prompt": "Hi", "max_tokens": 1}
 
 def bearer(key):
     return {"Authorization": f"Bearer {key}"}
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.fixture(scope="module")

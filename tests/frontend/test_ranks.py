@@ -13,6 +13,7 @@ from ferrule.core.request import Request
 from ferrule.frontend.router import SLACK, Router
 from tests.simulation.rig import make_plan
 from tests.support.checkpoints import write_llama
+from tests.support.server import is_gone
 from tests.support.service import children, generate, job, output_of, running, until
 
 PLAN = make_plan(pages=64, page_size=16)
@@ -78,7 +79,7 @@ async def test_killing_or_stopping_any_rank_loses_no_token(tiny_llama):
             await until(lambda: service.stats.restarts > count)  # noqa: B023
 
         assert [output_of(delta) for delta in await answers] == expected
-    await until(lambda: not any(p.is_running() and p.status() != "zombie" for p in ended))
+    await until(lambda: all(map(is_gone, ended)))
     assert children() == before
 
 

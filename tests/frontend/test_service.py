@@ -154,7 +154,7 @@ async def test_a_grammar_binds_its_own_sequence_and_fails_alone(service):
     (plain,) = await generate(service, job(6))
     ends = service.checkpoint.end_tokens
     digits = job(7, grammar=from_regex(r"\d{5}-[a-c]{3}", "regex"), stop_token_ids=ends)
-    broken = job(8, grammar=Grammar("start: nothing", "ebnf"))
+    broken = job(8, grammar=Grammar("start: nothing"))
 
     first, second, third = await generate(service, digits, broken, job(6))
 
@@ -166,7 +166,7 @@ async def test_a_grammar_binds_its_own_sequence_and_fails_alone(service):
 
 
 async def test_a_grammar_that_runs_into_a_dead_end_gives_no_unconstrained_token(service):
-    dead_end = Grammar('start: "ab" never\nnever: "c" never2\nnever2: /[x&&y]/', "ebnf")
+    dead_end = Grammar('start: "ab" never\nnever: "c" never2\nnever2: /[x&&y]/')
     failed, other = await generate(service, job(9, grammar=dead_end), job(6))
     assert failed.finish.kind == "error"
     assert "cannot go on" in failed.finish.message

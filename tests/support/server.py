@@ -30,6 +30,13 @@ def wait_until(condition, timeout_s=120):
     return value
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def events(lines):
     """The objects in a stream of server-sent events, which must end as the API says."""
     *data, last = [line.removeprefix("data: ") for line in lines if line.startswith("data: ")]

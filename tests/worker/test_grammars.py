@@ -67,7 +67,7 @@ def test_a_grammar_is_freed_with_its_last_sequence(worker):
 
 
 def test_a_grammar_that_does_not_compile_ends_each_of_its_sequences(worker):
-    broken = Grammar("start: missing", "ebnf")
+    broken = Grammar("start: missing")
     assert worker.settle([submit(0, broken), submit(1, broken)]) == []
     endings = worker.grammars.take_endings()
     assert [(end.sequence_id, end.finish.kind) for end in endings] == [(0, "error"), (1, "error")]

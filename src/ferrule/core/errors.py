@@ -17,6 +17,10 @@ class BadRequest(FerruleError, ValueError):
         self.field = field
 
 
+class GrammarError(FerruleError):
+    """A grammar cannot go on. That ends its request, and nothing else."""
+
+
 class NoSuchModel(FerruleError):
     """A request names a model that the server does not have."""
 

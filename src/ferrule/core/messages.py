@@ -68,6 +68,7 @@ class Finish(Struct, frozen=True, array_like=True):
     kind: Literal["stop", "length", "abort", "error"]
     matched: int | str | None = None  # the stop token, or the stop string
     message: str | None = None
+    bad_request: bool = False  # the error is the client's to fix, as a grammar's dead end is
 
 
 class Update(Struct, array_like=True):

@@ -1,7 +1,5 @@
 """A parsed request: every value in it is in range, so nothing further in checks again."""
 
-from typing import Literal
-
 from msgspec import Struct
 
 MAX_TOP_LOGPROBS = 128
@@ -32,14 +30,10 @@ class Logprobs(Struct, frozen=True, omit_defaults=True):
     prompt_start: int | None = None  # the first prompt position to score, 1 or more
 
 
-GrammarKind = Literal["json_schema", "regex", "ebnf", "structural_tag", "tools"]
-
-
 class Grammar(Struct, frozen=True):
     """A constraint on the output, as llguidance's grammar text."""
 
     source: str
-    kind: GrammarKind
     owner: int = 0  # the client's call, whose sequences may share one compilation
 
 

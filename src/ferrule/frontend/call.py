@@ -116,6 +116,5 @@ class Call(ABC):
 
     def _raise_failure(self, delta: Delta) -> None:
         if delta.finish and delta.finish.kind == "error":
-            message = delta.finish.message or ""
-            # A grammar can lead to a dead end, which is the client's to fix. Other faults are ours.
-            raise (BadRequest if message.startswith("The grammar") else FerruleError)(message)
+            error = BadRequest if delta.finish.bad_request else FerruleError
+            raise error(delta.finish.message or "")

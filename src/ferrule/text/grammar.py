@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ferrule.core.errors import BadRequest
-from ferrule.core.request import Grammar, GrammarKind
+from ferrule.core.request import Grammar
 from ferrule.text.tokenizer import Tokenizer, check_unicode
 
 MAX_GRAMMAR_CHARS = 256 * 1024
@@ -37,7 +37,7 @@ _GBNF_ESCAPE = re.compile(r"\\(?:x([0-9A-Fa-f]{2})|u([0-9A-Fa-f]{4})|U([0-9A-Fa-
 def from_json_schema(schema: str | Mapping[str, Any] | bool, field: str) -> Grammar:
     """JSON that fits a schema, given parsed or as text. JSON mode is {"type": "object"}."""
     parsed = _parse_json(schema, field)
-    return from_lark(f"start: {json_rule(parsed, field)}", "json_schema", field)
+    return from_lark(f"start: {json_rule(parsed, field)}", field)
 
 
 def from_regex(pattern: str, field: str) -> Grammar:
@@ -45,7 +45,7 @@ def from_regex(pattern: str, field: str) -> Grammar:
     from llguidance import regex_to_lark
 
     _check_text(pattern, MAX_PATTERN_CHARS, field)
-    return from_lark(f"start: /{regex_to_lark(pattern or '(?:)', 'dws')}/", "regex", field)
+    return from_lark(f"start: /{regex_to_lark(pattern or '(?:)', 'dws')}/", field)
 
 
 def from_ebnf(text: str, field: str) -> Grammar:
@@ -55,7 +55,7 @@ def from_ebnf(text: str, field: str) -> Grammar:
     _check_text(text, MAX_PATTERN_CHARS, field)
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     if re.search(r"(?m)^[ \t]*+(%llguidance\b|\??start[ \t]*+:(?!:=))", text):
-        return from_lark(text, "ebnf", field)
+        return from_lark(text, field)
     if not re.search(r"(?m)^[ \t]*+root[ \t]*+::=", text):
         raise BadRequest("the grammar needs a `root ::=` rule (GBNF) or `start:` (Lark).", field)
     _check_count(text.count("::="), "rules", field)  # converting is quadratic in them
@@ -65,7 +65,7 @@ def from_ebnf(text: str, field: str) -> Grammar:
         lark = gbnf_to_lark(f"{_GBNF_PIECE.sub(_respell_gbnf, text)}\nroot ::= root-")
     except Exception as error:  # the converter has no narrower type
         raise BadRequest(f"not a valid GBNF grammar: {error!s:.300}", field) from None
-    return from_lark(lark, "ebnf", field)
+    return from_lark(lark, field)
 
 
 def _respell_gbnf(piece: re.Match[str]) -> str:
@@ -116,19 +116,19 @@ def from_structural_tag(spec: str | Mapping[str, Any], tokenizer: Tokenizer, fie
         rules.append(text_until(f"lead_{index}", trigger, tokenizer))
         rules.append(f"tag_{index}: lead_{index} {rest} {json_rule(schema, field)} {close}")
     tags = " | ".join(f"tag_{index}" for index in range(len(structures)))
-    return from_lark("\n".join([f"start: ({tags})* {ANY_TEXT}", *rules]), "structural_tag", field)
+    return from_lark("\n".join([f"start: ({tags})* {ANY_TEXT}", *rules]), field)
 
 
-def from_lark(lark: str, kind: GrammarKind, field: str) -> Grammar:
+def from_lark(lark: str, field: str) -> Grammar:
     _check_text(lark, MAX_GRAMMAR_CHARS, field)
-    return _from_parts([{"name": "body", "lark_grammar": lark + _LARK_OPTIONS}], kind)
+    return _from_parts([{"name": "body", "lark_grammar": lark + _LARK_OPTIONS}])
 
 
 def with_preamble(grammar: Grammar, lark: str) -> Grammar:
     """The grammar inside another, written in Lark, which calls it `@body`."""
     parts = json.loads(grammar.source)["grammars"]
     whole = {"name": "whole", "lark_grammar": lark + _LARK_OPTIONS}
-    return _from_parts([whole, *parts], grammar.kind)
+    return _from_parts([whole, *parts])
 
 
 def json_rule(schema: Any, field: str) -> str:
@@ -176,8 +176,8 @@ def _split_special(text: str, tokenizer: Tokenizer) -> list[str]:
     return [piece for piece in re.split(f"({'|'.join(map(re.escape, present))})", text) if piece]
 
 
-def _from_parts(parts: Sequence[Mapping[str, str]], kind: GrammarKind) -> Grammar:
-    return Grammar(json.dumps({"grammars": parts}, ensure_ascii=False), kind)
+def _from_parts(parts: Sequence[Mapping[str, str]]) -> Grammar:
+    return Grammar(json.dumps({"grammars": parts}, ensure_ascii=False))
 
 
 def _check_count(count: int, things: str, field: str) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.core.errors import BadRequest, FerruleError
+from ferrule.core.errors import BadRequest, GrammarError
 from ferrule.core.request import Grammar
 from ferrule.text import trial
 from ferrule.text.tokenizer import Tokenizer
@@ -24,10 +24,6 @@ if TYPE_CHECKING:
 REMEMBERED_TRIALS = 512  # more than one batch may hold, or it would try each again and again
 _TRIALS = ThreadPoolExecutor(2, "trial")  # at once: they share the cores with the model
 _NOISE = re.compile(r"(?m)^ *\d* \|.*|\^+$|<non-verbose/>|\bEnable '\w+' option.*")
-
-
-class GrammarError(FerruleError):
-    """A grammar cannot go on. That ends its request, and nothing else."""
 
 
 class Matcher:

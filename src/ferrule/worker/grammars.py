@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from ferrule.core.errors import FerruleError
+from ferrule.core.errors import FerruleError, GrammarError
 from ferrule.core.executor import Constraint, Constraints, Masks
 from ferrule.core.messages import Abort, Event, Finish, Start, Submit, Update
 from ferrule.core.plan import Plan
@@ -118,10 +118,11 @@ class Grammars:
 
     def _fail(self, sequence_id: int, error: FerruleError) -> None:
         self._forget(sequence_id)
-        self._endings.append(Update(sequence_id, finish=Finish("error", message=str(error))))
+        finish = Finish("error", message=str(error), bad_request=isinstance(error, GrammarError))
+        self._endings.append(Update(sequence_id, finish=finish))
 
     def _compile(self, grammar: Grammar) -> "Matcher":
-        from ferrule.text.matcher import GrammarCompiler, GrammarError
+        from ferrule.text.matcher import GrammarCompiler
         from ferrule.text.tokenizer import Tokenizer
 
         start = self._start

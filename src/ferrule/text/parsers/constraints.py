@@ -47,7 +47,7 @@ def forced_calls(form: ToolFormat, tools: Tools, parallel: bool, tokenizer: Toke
         more = f"({markup(layout.separator)} call_{number})*" if parallel else ""
         groups.append(f"{markup(layout.lead)} call_{number} {more} {markup(layout.close)}")
     start = f"start: ({markup(form.trigger)}){'?' * form.bare} ({' | '.join(groups)})"
-    return from_lark("\n".join([start, *rules]), "tools", "tools")
+    return from_lark("\n".join([start, *rules]), "tools")
 
 
 def _arguments_schema(name: str, schema: Mapping[str, Any] | None) -> dict[str, Any]:
