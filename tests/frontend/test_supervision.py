@@ -19,6 +19,7 @@ from ferrule.frontend import service as service_module
 from ferrule.frontend.service import Service
 from ferrule.text.grammar import from_regex
 from tests.support import faulty_worker
+from tests.support.server import is_gone
 from tests.support.service import children, generate, job, output_of, running, until
 
 
@@ -216,11 +217,4 @@ async def test_killing_the_front_end_leaves_no_process(tiny_llama, pytestconfig,
         parent.kill()
     # The worker shares the pipe, so its end means that both are gone.
     assert await asyncio.wait_for(parent.communicate(), 30) == (b"", None)
-    await until(lambda: is_dead(worker))
-
-
-def is_dead(worker):
-    try:
-        return worker.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+    await until(lambda: is_gone(worker))

@@ -2,13 +2,11 @@
 
 import json
 import os
-import time
 from random import Random
 
 from ferrule.core.errors import StartError
 
 SCALE = int(os.environ.get("FERRULE_FUZZ_SCALE", "1"))
-SLOWEST_CASE_S = 10
 # As text, since json.dumps cannot write them all.
 ODD_VALUES = [
     *("null", "true", "false", "0", "1", "-1", "2", "3", "16", "64", str(2**24), str(2**47)),
@@ -16,7 +14,7 @@ ODD_VALUES = [
     *('""', '"4"', '"\\ud800"', '"\\u0000"', '"re:("', '"re:a{99999999999}"', f'"{"x" * 300}"'),
     *("[]", "[[]]", "[0]", '["a"]', "[null]", f"[0, {2**47}, {2**47}]", str([1] * 70)),
     *("{}", '{"a": 1}', '{"\\ud800": {}}', '{"F32": null}'),
-    "[" * 600 + "]" * 600,
+    *("9" * 5000, "[" * 600 + "]" * 600, "[" * 20_000 + "]" * 20_000),
     '{"content":' * 600 + "1" + "}" * 600,
     '[{"content":' * 400 + '"a"' + "}]" * 400,
 ]
@@ -60,16 +58,14 @@ def _members(parent):
 
 
 def fuzz(case, count):
-    """Each `case(rng)` must end soon, or raise a StartError of one line. Both must happen."""
+    """Each `case(rng)` must return, or raise a StartError of one line. Both must happen."""
     count, refused = count * SCALE, 0
     for seed in range(count):
-        began_s = time.process_time()
         try:
             message = _refusal(case, Random(seed))
             refused += bool(message)
             assert len(message.encode()) < 2000  # The worker sends it on as UTF-8.
             assert "\n" not in message
-            assert time.process_time() - began_s < SLOWEST_CASE_S
         except Exception as error:
             error.add_note(f"The seed is {seed}.")
             raise

@@ -1,6 +1,7 @@
 """FR-Spec token maps: files that list the tokens which a draft's head may propose."""
 
 import hashlib
+import io
 import json
 import os
 import pickle
@@ -14,7 +15,7 @@ import msgspec
 import numpy as np
 
 from ferrule.core.errors import StartError
-from ferrule.core.files import read_text
+from ferrule.core.files import read_text, write_whole
 from ferrule.core.flags import quoted
 from ferrule.weights.hub import HUB_NAME, reason_of
 from ferrule.weights.pickles import DAMAGE, load_pickle
@@ -62,18 +63,10 @@ def write_token_map(path: Path, ids: Sequence[int], tokenizer_folder: Path) -> N
         "version": b"3\n",
         _LABEL: msgspec.json.encode(label),
     }
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with zipfile.ZipFile(partial, "w") as archive:
-                for name, data in records.items():
-                    archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise StartError(f"Cannot write {path}: {error.strerror}.") from None
+    with zipfile.ZipFile(whole := io.BytesIO(), "w") as archive:
+        for name, data in records.items():
+            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
+    write_whole(path, whole.getbuffer())
 
 
 def read_token_map(name: str, vocab_size: int, tokenizer_folder: Path | None) -> tuple[int, ...]:

@@ -2,13 +2,12 @@
 
 import fcntl
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ferrule.core.errors import StartError
-from ferrule.core.files import read_json
+from ferrule.core.files import read_json, write_whole
 
 FORMAT_VERSION = 1
 """Of the files that only training reads."""
@@ -59,21 +58,6 @@ def check_version(path: Path, version: object) -> None:
             f"{path} has format version {version!s:.20}, and this Ferrule reads "
             f"{FORMAT_VERSION}; resume with the Ferrule that wrote it, or use a new --output."
         )
-
-
-def write_whole(path: Path, data: bytes | memoryview) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        try:
-            with partial.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise StartError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _is_content(path: Path) -> bool:

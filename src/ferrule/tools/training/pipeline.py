@@ -10,6 +10,7 @@ from safetensors.torch import save
 
 from ferrule.backends.devices import open_device
 from ferrule.backends.load import load_runner
+from ferrule.core.files import write_whole
 from ferrule.core.settings import Settings
 from ferrule.core.system import thread_cpus
 from ferrule.models.drafts import FORMAT_VERSION
@@ -17,7 +18,7 @@ from ferrule.tools.token_counts import rank_tokens
 from ferrule.tools.training.acceptance import HeldOut
 from ferrule.tools.training.batches import groups, make_batch
 from ferrule.tools.training.budget import Budget
-from ferrule.tools.training.folder import claim, write_whole
+from ferrule.tools.training.folder import claim
 from ferrule.tools.training.generation import Generator
 from ferrule.tools.training.network import Network
 from ferrule.tools.training.prompts import Prompts

@@ -10,7 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from ferrule.core.errors import StartError
-from ferrule.tools.training.folder import FORMAT_VERSION, check_version, write_whole
+from ferrule.core.files import write_whole
+from ferrule.tools.training.folder import FORMAT_VERSION, check_version
 
 SHARD_BYTES = 2**28
 

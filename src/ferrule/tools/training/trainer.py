@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ferrule.core.errors import StartError
+from ferrule.core.files import write_whole
 from ferrule.tools.training.acceptance import HeldOut
 from ferrule.tools.training.batches import Batch, groups, make_batch
 from ferrule.tools.training.budget import SAVES, Budget
-from ferrule.tools.training.folder import FORMAT_VERSION, check_version, write_whole
+from ferrule.tools.training.folder import FORMAT_VERSION, check_version
 from ferrule.tools.training.network import Network
 from ferrule.tools.training.shards import Example
 from ferrule.tools.training.soap import Soap
