@@ -12,6 +12,7 @@ from ferrule.core.step import Resize
 from ferrule.core.system import discard_memory, free_memory_bytes, keep_out_of_dumps, reserve_memory
 
 MARGIN_BYTES = 64 * 2**20  # of the system's memory, which the pool leaves alone
+CREDIT_BYTES = MARGIN_BYTES // 2  # go out between two readings of it, which take 2 ms each
 
 
 class Space(Protocol):
@@ -30,6 +31,7 @@ class HostSpace:
         """It starts on a chunk, and nothing else lives in the rest of its last one."""
         assert memory.ctypes.data % CHUNK_BYTES == 0 or not memory.size
         self.memory = memory
+        self._credit_bytes = 0
         keep_out_of_dumps(memory.ctypes.data, -(-memory.size // CHUNK_BYTES) * CHUNK_BYTES)
 
     @classmethod
@@ -38,7 +40,10 @@ class HostSpace:
         return cls(memory[-memory.ctypes.data % CHUNK_BYTES :][:size])
 
     def commit(self, chunks: list[int]) -> bool:
-        return free_memory_bytes() >= len(chunks) * CHUNK_BYTES + MARGIN_BYTES
+        self._credit_bytes -= (size := len(chunks) * CHUNK_BYTES)
+        if self._credit_bytes < 0:
+            self._credit_bytes = min(free_memory_bytes() - MARGIN_BYTES - size, CREDIT_BYTES)
+        return self._credit_bytes >= 0
 
     def release(self, chunks: list[int]) -> None:
         for chunk in chunks:
