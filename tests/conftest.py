@@ -1,5 +1,6 @@
 """Model folders and executors that tests share."""
 
+import logging
 import os
 import shutil
 import uuid
@@ -18,6 +19,14 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if has_gpu() else "1")
 @pytest.fixture(autouse=True)
 def _own_memory_pools(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FERRULE_POOL_DIR", str(tmp_path_factory.getbasetemp() / uuid.uuid4().hex))
+
+
+@pytest.fixture(autouse=True)
+def _unconfigured_log():
+    """An engine or a command line sets up the log for its whole process, and so for later tests."""
+    logger = logging.getLogger("ferrule")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session", params=["native", "torch"])

@@ -1,6 +1,5 @@
 """Runs command lines in this process, with the server replaced by a list of its settings."""
 
-import logging
 import os
 import shlex
 import sys
@@ -14,10 +13,6 @@ from ferrule.core.sglang_flags import IGNORED_VARIABLES, VARIABLE_PREFIXES
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    logger = logging.getLogger("ferrule")
-    level = logger.level
-    monkeypatch.setattr(logger, "handlers", [])
-    monkeypatch.setattr(logger, "propagate", True)
     for name in os.environ:
         if name.startswith(VARIABLE_PREFIXES) or name in IGNORED_VARIABLES:
             monkeypatch.delenv(name)
@@ -32,8 +27,7 @@ def run(monkeypatch, capsys):
             status=status, lines=lines, settings=next(iter(served), None), models=served
         )
 
-    yield run
-    logger.setLevel(level)
+    return run
 
 
 @pytest.fixture

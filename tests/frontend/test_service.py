@@ -1,7 +1,6 @@
 """The Service with a real worker that nothing disturbs."""
 
 import asyncio
-import logging
 import random
 import re
 import shutil
@@ -245,8 +244,6 @@ async def test_a_crowd_on_a_small_pool_is_served_and_frees_every_page(tiny_llama
 async def test_a_drain_finishes_what_runs_and_a_shutdown_leaves_no_process(tiny_llama, caplog):
     before = children()
     options = {"log_requests": True, "decode_log_interval": 10}
-    logger = logging.getLogger("ferrule")
-    logger.addHandler(caplog.handler)
     caplog.set_level("INFO", "ferrule")
     async with running(tiny_llama, **options) as service:
         forger = job(0, 40, request_id="a\n[forged]")
@@ -262,7 +259,6 @@ async def test_a_drain_finishes_what_runs_and_a_shutdown_leaves_no_process(tiny_
         service.shutdown()
         await draining
         (aborted,) = await endless.collect()
-    logger.removeHandler(caplog.handler)
 
     assert (finished.finish.kind, aborted.finish.kind) == ("length", "abort")
     assert children() == before

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import logging
 import re
 import shlex
 import shutil
@@ -76,7 +75,6 @@ def train(model, output, *flags, steps=STEPS, stop_at=None):
 
     line = ["train-draft", model, "--output", output, "--minutes", steps / 30, "--device", "cpu"]
     line += ["--cpu-threads", 1, "--log-level", "warning", *flags]
-    logger = logging.getLogger("ferrule")
     with (
         pytest.MonkeyPatch.context() as patch,
         contextlib.redirect_stdout(printed),
@@ -84,8 +82,6 @@ def train(model, output, *flags, steps=STEPS, stop_at=None):
     ):
         patch.setattr(budget, "monotonic", clock)
         patch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # so that it is taken back afterwards
-        for name in ("handlers", "propagate", "level"):
-            patch.setattr(logger, name, getattr(logger, name))
         return main(list(map(str, line))), printed.getvalue()
 
 
