@@ -19,20 +19,10 @@ import torch
 
 from ferrule.core.request import Request, Sampling
 from tests.support.driver import Driver
+from tests.support.published import LLAMA_8B
 
 ROOT = Path(__file__).parents[1]
 TEST_SECONDS = 330
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "torch_dtype": "bfloat16",
-}
 TINY = LLAMA_8B | {
     "vocab_size": 256,
     "hidden_size": 64,

@@ -7,18 +7,9 @@ import pytest
 from ferrule.core.options import settings_from
 from ferrule.models import build_program
 from ferrule.planning.planner import Hardware, make_plan
+from tests.support.published import LLAMA_8B
 
 GIB = 2**30
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-}
 
 
 def plan(memory_gib, dtype=None, **options):

@@ -8,25 +8,15 @@ from ferrule.core.errors import StartError
 from ferrule.core.options import settings_from
 from ferrule.models import build_program
 from ferrule.planning.planner import Hardware, make_plan
+from tests.support.published import LLAMA_8B
 
 GIB = 2**30
-LLAMA_8B = build_program(
-    {
-        "architectures": ["LlamaForCausalLM"],
-        "vocab_size": 128256,
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-    }
-)
+PROGRAM = build_program(LLAMA_8B)
 
 
 def plan(memory_gib, tokenizer_size=None, **options):
     settings = settings_from({"model_path": "m", **options})
-    return make_plan(LLAMA_8B, settings, Hardware(int(memory_gib * GIB)), tokenizer_size)
+    return make_plan(PROGRAM, settings, Hardware(int(memory_gib * GIB)), tokenizer_size)
 
 
 def test_sizes_are_those_of_the_published_model():
@@ -38,7 +28,7 @@ def test_sizes_are_those_of_the_published_model():
 
 
 def test_buffers_are_shared_between_layers():
-    assert len(LLAMA_8B.buffers) < 12
+    assert len(PROGRAM.buffers) < 12
 
 
 def test_a_small_machine_gets_a_shorter_context_and_is_told_why():

@@ -1,4 +1,4 @@
-"""The values in two publishers' config.json files."""
+"""The values in some publishers' config.json files."""
 
 DEEPSEEK_V3 = {
     "architectures": ["DeepseekV3ForCausalLM"],
@@ -61,4 +61,16 @@ GEMMA_3_4B = {
         "sliding_window": 1024,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
+}
+
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "torch_dtype": "bfloat16",
 }
