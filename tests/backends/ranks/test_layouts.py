@@ -40,12 +40,12 @@ CASES = [
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     @cache
-    def write(model, form):
+    def write(model, form, **changes):
         root, (family, sizes) = tmp_path_factory.mktemp(model), MODELS[model]
         if form == "bf16":
-            return write_family(root, family, **sizes)
+            return write_family(root, family, **sizes | changes)
         model_type, config = FAMILIES[family]
-        return write_quantized(root, "fp8-block", model_type, **config | sizes)[0]
+        return write_quantized(root, "fp8-block", model_type, **config | sizes | changes)[0]
 
     return write
 
@@ -102,14 +102,15 @@ def test_every_family_splits_over_four_ranks(tmp_path, family):
 @pytest.mark.parametrize("layout", ["tp3", "dp2 of 2, ep4", "auto, groups of 2, overlap"])
 @pytest.mark.parametrize(("dtype", "backend"), [("bfloat16", "auto"), ("float16", "triton")])
 def test_the_torch_executor_splits_in_16_bits(written, layout, dtype, backend):
-    folder = written("moe", "bf16")
+    # Each token takes every expert: one choice that rounding flips would move all later tokens.
+    folder = written("moe", "bf16", num_local_experts=4, num_experts_per_tok=4)
     options = {"executor": "torch", "dtype": dtype, "attention_backend": backend}
     exact = one_rank(folder, executor="torch", dtype="float32")
 
     with Driver(folder, **options, **LAYOUTS[layout], cuda_graph_max_bs=2) as driver:
         errors = np.abs(driver.score(TOKENS)[0] - exact)
 
-    assert np.median(errors) < 2 * np.median(np.abs(one_rank(folder, **options) - exact))
+    assert errors.mean() < 2 * np.abs(one_rank(folder, **options) - exact).mean()
 
 
 def test_both_dispatch_modes_and_overlap_give_the_same_bits(written):
