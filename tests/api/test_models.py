@@ -115,8 +115,10 @@ def test_memory_goes_back_to_the_system_when_idle_and_all_of_it_in_sleep(wide, c
         process, first = psutil.Process(server.process.pid), server.worker
         idle_bytes = resident_bytes(process)
         bodies = [seeded([n] * 400, n, 30) for n in range(20)]
-        expected = outputs(crowd(server.port, bodies))
-        assert resident_bytes(process) > idle_bytes + 70 * MB
+        with ThreadPoolExecutor() as pool:
+            replies = pool.submit(crowd, server.port, bodies)
+            wait_until(lambda: resident_bytes(process) > idle_bytes + 70 * MB)
+        expected = outputs(replies.result())
 
         wait_until(lambda: resident_bytes(process) < idle_bytes + 15 * MB)
         assert first.is_running()
@@ -126,6 +128,15 @@ def test_memory_goes_back_to_the_system_when_idle_and_all_of_it_in_sleep(wide, c
         assert [(m["committed"], m["floor"] > 0) for m in members(capsys).values()] == [(0, True)]
         assert outputs(crowd(server.port, bodies[:2])) == expected[:2]
         assert server.metric("num_worker_restarts_total") == 0
+
+
+def test_the_budget_counts_the_pages_that_the_torch_executor_keeps_for_padding(wide, capsys):
+    flags = ("--executor", "torch", "--disable-radix-cache", "--served-model-name", "a")
+    with Server(*wide, *flags, "--memory-pool", "own") as server:
+        wait_until(lambda: members(capsys)["a"]["committed"] < 5 * MB)
+
+        resident = kv_bytes(psutil.Process(server.process.pid))
+        assert 0 < resident == members(capsys)["a"]["committed"]
 
 
 def test_a_lost_pool_folder_and_a_failed_wake_pass(wide, tmp_path):

@@ -10,7 +10,7 @@ from ferrule.core.ledger import Ledger
 from ferrule.core.plan import Elastic
 from ferrule.core.request import Request
 from ferrule.worker.budget import Member
-from ferrule.worker.keeper import TRIM_S, Keeper, floor_bytes
+from ferrule.worker.keeper import TRIM_S, Keeper, empty_footprint, floor_bytes
 from tests.simulation.executor import POISON
 from tests.simulation.rig import Rig, make_plan
 from tests.simulation.traffic import random_rig, simulate
@@ -22,7 +22,7 @@ class Neighbours:
     def __init__(self, rng, rig):
         self.rng, self.rig, self.now_s = rng, rig, 0.0
         self.share = self.floor = floor_bytes(rig.plan) * rig.plan.mesh.groups
-        self.held = 0
+        self.held = self.least = empty_footprint(rig.plan).bytes * rig.plan.mesh.groups
         self.keeper = Keeper(rig.plan, rig.scheduler, self.resize, self, lambda: self.now_s)
 
     def tend(self):
@@ -91,7 +91,7 @@ def test_a_pool_that_shrinks_and_grows_changes_no_answer_and_empties_at_rest():
 
     def elastic_rig(rng):
         strides = [rng.randint(CHUNK_BYTES // 3, CHUNK_BYTES), rng.choice([4096, CHUNK_BYTES // 5])]
-        elastic = Elastic(rng.randint(1, 3), strides, 0)
+        elastic = Elastic(rng.randint(1, 3), strides, 0, pads=rng.random() < 0.5)
         rig = random_rig(rng, lambda plan: replace(plan, pages=3 * plan.pages, elastic=elastic))
         made.append(Neighbours(rng, rig))
         rig.tend, rig.executor.committed = made[-1].tend, set()
@@ -102,7 +102,7 @@ def test_a_pool_that_shrinks_and_grows_changes_no_answer_and_empties_at_rest():
         for _ in range(2):
             each.now_s += TRIM_S
             timeout_s = each.keeper.tend()
-        assert (timeout_s, each.held, each.rig.executor.committed) == (None, 0, set())
+        assert (timeout_s, each.held, each.rig.executor.committed) == (None, each.least, set())
 
     cases = ("shrunk under load", "failed commit", "a neighbour was quicker", "pre-emption")
     assert min(seen[case] for case in cases) > 20

@@ -59,11 +59,11 @@ class PoolMemory:
         self._regions: list[tuple[Space, Footprint]] = []
         self._extents: set[int] = set()
 
-    def add(self, space: Space, stride: int, always: tuple[range, ...] = ()) -> None:
-        """A region with so many bytes for each page. Those `always` are committed for good."""
+    def add(self, space: Space, stride: int) -> None:
+        """A region with so many bytes for each page."""
         footprint = Footprint([stride])
         self._regions.append((space, footprint))
-        if not all(space.commit(*footprint.add(pages)) for pages in always):
+        if not all(space.commit(*footprint.add(pages)) for pages in self._plan.padding_pages):
             raise MemoryError
 
     def resize(self, change: Resize) -> bool:

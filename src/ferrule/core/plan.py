@@ -78,6 +78,7 @@ class Elastic(Struct, frozen=True):
     extent_pages: int
     strides: list[int]  # of each region that has a part for each page: KV, a draft's, kept states
     usual_budget: int  # in bytes, for a memory pool that names no size
+    pads: bool = False  # a step has padding rows, which read the first page and write past the last
 
 
 class Plan(Struct, frozen=True):
@@ -108,6 +109,12 @@ class Plan(Struct, frozen=True):
         assert self.elastic
         size = self.elastic.extent_pages
         return range(number * size, min((number + 1) * size, self.pages))
+
+    @property
+    def padding_pages(self) -> list[range]:
+        """These are committed for good, in every region."""
+        pads = self.elastic and self.elastic.pads
+        return [range(1), range(self.pages, self.pages + 1)] if pads else []
 
     def rows(self, kind: Rows) -> int:
         sizes = {"step": self.step_rows, "logit": self.logit_rows, "gathered": self.gathered_rows}

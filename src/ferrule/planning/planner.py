@@ -185,18 +185,18 @@ def _transfers(plan: Plan, whole: Program) -> Transfers:
 
 def _elastic(plan: Plan, models: list[_Model], hardware: Hardware) -> Elastic:
     """A budget counts one GPU, or all of a CPU's ranks."""
-    size, strides = plan.mesh.group_size, []
+    size, strides, native = plan.mesh.group_size, [], hardware.executor == "native"
     for rank in range(1 if hardware.on_gpu else size):
         for model in models:
             first = model.whole.attentions[0]
             _, heads = share_heads(first.q.heads, first.k.heads, size, rank)
             kv = replace(model.kv, heads=len(heads))
-            strides.append(kv.native_stride if hardware.executor == "native" else kv.page_bytes)
+            strides.append(kv.native_stride if native else kv.page_bytes)
         strides += [plan.page_state_bytes] if plan.state_width else []
     spare = hardware.memory_bytes - sum(plan.memory_bytes.values()) + plan.memory_bytes["kv"]
     ranks = plan.mesh.ranks * plan.mesh.replicas
     budget = plan.memory_bytes["kv"] if hardware.on_gpu else spare * ranks // 2
-    return Elastic(max(1, CHUNK_BYTES // strides[0]), strides, budget)
+    return Elastic(max(1, CHUNK_BYTES // strides[0]), strides, budget, pads=not native)
 
 
 def _vocab(program: Program, tokenizer_size: int | None) -> Vocab:

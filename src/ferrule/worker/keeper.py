@@ -26,7 +26,7 @@ class _Holding:
         self._plan, self._strides = plan, plan.elastic.strides
         self._extent_pages = plan.elastic.extent_pages
         self.extents: set[int] = set()
-        self.footprint = Footprint(self._strides)
+        self.footprint = empty_footprint(plan)
         self.need = 0
 
     @property
@@ -75,10 +75,19 @@ class _Holding:
         self.extents.remove(extent)
 
 
+def empty_footprint(plan: Plan) -> Footprint:
+    """What one group takes with no extent."""
+    assert plan.elastic
+    footprint = Footprint(plan.elastic.strides)
+    for pages in plan.padding_pages:
+        footprint.add(pages)
+    return footprint
+
+
 def floor_bytes(plan: Plan) -> int:
     """What one group needs for one request of the full context."""
     assert plan.elastic
-    footprint, last = Footprint(plan.elastic.strides), plan.pages_per_seat - 1
+    footprint, last = empty_footprint(plan), plan.pages_per_seat - 1
     footprint.add(range(plan.extent(last // plan.elastic.extent_pages).stop))
     return footprint.bytes
 

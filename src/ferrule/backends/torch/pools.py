@@ -24,9 +24,7 @@ class Pools:
         space = (
             CudaSpace(size, self._place) if self._place.type == "cuda" else HostSpace.reserve(size)
         )
-        # Padding rows read the first page, and write past the last.
-        scratch = range(self._plan.pages, self._plan.pages + 1)
-        self.memory.add(space, page_bytes, (range(1), scratch))
+        self.memory.add(space, page_bytes)
         data = space if isinstance(space, CudaSpace) else space.memory
         return torch.as_tensor(data, device=self._place).view(dtype).view(shape)
 
