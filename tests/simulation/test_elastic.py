@@ -103,6 +103,11 @@ def test_a_pool_that_shrinks_and_grows_changes_no_answer_and_empties_at_rest():
             each.now_s += TRIM_S
             timeout_s = each.keeper.tend()
         assert (timeout_s, each.held, each.rig.executor.committed) == (None, each.least, set())
+        plan = each.rig.plan
+        regions = len(plan.elastic.strides) * plan.mesh.groups
+        # A region's first page takes one chunk, and its scratch page up to two more.
+        fewest, most = (regions, 3 * regions) if plan.elastic.pads else (0, 0)
+        assert fewest <= each.held / CHUNK_BYTES <= most
 
     cases = ("shrunk under load", "failed commit", "a neighbour was quicker", "pre-emption")
     assert min(seen[case] for case in cases) > 20
