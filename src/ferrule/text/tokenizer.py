@@ -10,7 +10,8 @@ from typing import Any
 import tokenizers
 
 from ferrule.core.errors import BadRequest, StartError
-from ferrule.core.files import read_json, read_text
+from ferrule.core.files import read_json
+from ferrule.text.tokenizer_files import load_backend
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -44,7 +45,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = read_optional(folder / "tokenizer_config.json")
-        self.backend = _load_backend(folder / "tokenizer.json")
+        self.backend = load_backend(folder, self.config)
         self.named_tokens = _named_tokens(folder, self.config)
         """Such as {"bos_token": "<s>"}: the variables that a chat template sees."""
         self._add_configured_tokens()
@@ -169,23 +170,6 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         """The token as logprobs show it: with its leading space, and U+FFFD for a partial one."""
         return self.token_bytes(token_id).decode(errors="replace")
-
-
-def _load_backend(path: Path) -> Any:
-    if not path.exists():
-        raise StartError(
-            f"{path.parent} has no tokenizer.json. Name a folder or model that has one with "
-            "--tokenizer-path, or send token ids and pass --skip-tokenizer-init."
-        )
-    text = read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library has no narrower type
-        raise StartError(f"{path} is not a valid tokenizer: {error}.") from None
-    # Training scripts leave these in the file, and they would cut or pad prompts in silence.
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
 
 
 def _named_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
