@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from ferrule.core.files import write_whole
+
 DOCS = Path(__file__).parent.parent / "docs"
 FORMATS = ("bf16", "int8 and Q8_0", "int4 and Q4_0")
 ENGINES = {"Ferrule": "#1f6feb", "llama.cpp": "#a8b1ba"}
@@ -50,7 +52,7 @@ def draw(rows):
 
 def main():
     rows = list(read_rows((DOCS / "performance.md").read_text()))
-    (DOCS / "race.svg").write_text(draw(rows))
+    write_whole(DOCS / "race.svg", draw(rows).encode())
 
 
 if __name__ == "__main__":

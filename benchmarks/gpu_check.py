@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ferrule.core.files import write_whole
 from ferrule.core.request import Request, Sampling
 from tests.support.driver import Driver
 from tests.support.published import LLAMA_8B
@@ -115,7 +116,7 @@ def main():
 
     def record(**more):
         figures.update(more)
-        arguments.output.write_text(json.dumps(figures, indent=2) + "\n")
+        write_whole(arguments.output, json.dumps(figures, indent=2).encode() + b"\n")
         print(json.dumps(more), flush=True)
 
     config, loads = (TINY, TINY_LOADS) if arguments.tiny else (LLAMA_8B, LOADS)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shlex
 import socket
+import subprocess
 import sys
 from array import array
 from contextlib import asynccontextmanager
@@ -13,6 +14,7 @@ import pytest
 
 from ferrule.cli.main import main
 from ferrule.core.system import raise_open_file_limit
+from ferrule.text.tokenizer import Tokenizer
 from ferrule.tools.bench.client import Client
 from ferrule.tools.bench.load import Load, Outcome, Run, Sender
 from ferrule.tools.bench.protocols import COMPLETIONS, NATIVE, Protocol, Request
@@ -45,14 +47,19 @@ def totals(result):
 
 
 @asynccontextmanager
-async def scripted(answer):
-    """The URL of a server that streams the events of `await answer(body)`."""
+async def scripted(answer, heads=None):
+    """The URL of a server that streams the events of `await answer(body)`; bytes go as they are."""
+
+    def wire(event):
+        return event if isinstance(event, bytes) else f"data: {json.dumps(event)}\n\n".encode()
 
     async def serve(reader, writer):
         head = await reader.readuntil(b"\r\n\r\n")
+        if heads is not None:
+            heads.append(head.decode())
         body = json.loads(await reader.readexactly(int(head.split()[-1])))
         writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
-        writer.writelines(f"data: {json.dumps(e)}\n\n".encode() for e in await answer(body))
+        writer.writelines(map(wire, await answer(body)))
         writer.close()
 
     async with await asyncio.start_server(serve, "127.0.0.1", 0, backlog=4096) as server:
@@ -61,6 +68,14 @@ async def scripted(answer):
 
 def said(text, finish="stop"):
     return {"choices": [{"text": text, "finish_reason": finish}]}
+
+
+async def one_word(body):
+    return [said("a"), {"usage": {"completion_tokens": 1}}]
+
+
+def against(url, tokenizer):
+    return f"bench --url {url} --backend openai --model m --tokenizer {tokenizer} {SMALL}".split()
 
 
 @pytest.mark.parametrize(
@@ -152,24 +167,160 @@ async def test_tokens_that_come_together_share_a_gap_and_a_cut_stream_fails():
     assert "cut off" in outcome.error
 
 
-async def test_gsm8k_marks_the_last_number(tmp_path, capsys):
-    answers = {"a": "3 and 1,200.", "b": "It is -4", "c": "7, no, 8", "d": "Who knows?"}
-    labels = zip(answers, ("1200", "-4", "7", "1"), strict=True)
+@pytest.mark.parametrize(
+    ("events", "words"),
+    [
+        ([said("a", "abort")], "aborted"),
+        ([said("a", "abort"), said("")], "aborted"),
+        ([said("a", "cancelled")], "ended the answer with 'cancelled'"),
+        ([said("a", None), b"data: [DONE]\n\n"], "cut off"),
+        ([said("a"), {"choices": [{"index": 1, "text": "b"}]}], "cut off"),
+        ([said("a"), b'data: {"error": {"mess'], "cut off"),
+        ([said("a"), {"error": {"message": "no room"}}], "no room"),
+        ([said("a"), b'event: error\ndata: {"message": "no room"}\n\n'], "no room"),
+        ([said("a"), b'error: {"message": "no room"}\n\n'], "no room"),
+        ([{"meta_info": {"finish_reason": {"type": "error", "message": "NaN"}}}], "NaN"),
+    ],
+)
+async def test_a_stream_that_was_cut_or_ended_badly_is_a_failure(events, words):
+    async def answer(body):
+        return events
+
+    route = NATIVE if "meta_info" in events[0] else COMPLETIONS
+    async with scripted(answer) as url:
+        outcome = await Sender(Client(url), Protocol(route, "m"), 120).send(Request("x", 1, 9))
+
+    assert words in str(outcome.error)
+
+
+@pytest.mark.parametrize(
+    ("owner", "flags", "sent"),
+    [
+        (None, [], None),
+        ("{url}/other/v1", [], None),
+        ("http://127.0.0.1:1/v1", [], None),
+        ("{url}/v1/", [], "openai"),
+        ("{url}/v1", ["--api-key", "given"], "given"),
+    ],
+)
+async def test_a_server_gets_only_a_key_that_was_given_for_it(
+    tiny_llama, monkeypatch, owner, flags, sent
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "openai")
+    monkeypatch.setenv("FERRULE_API_KEY", "ferrule")
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    async with scripted(one_word, heads := []) as url:
+        if owner:
+            monkeypatch.setenv("OPENAI_BASE_URL", owner.format(url=url))
+        assert await asyncio.to_thread(main, against(url, tiny_llama) + flags) == 0
+
+    lines = {line for head in heads for line in head.splitlines() if "Authorization" in line}
+    assert lines == ({f"Authorization: Bearer {sent}"} if sent else set())
+
+
+# A limit on a file's size fails a write halfway, as a full disk does.
+WITH_LITTLE_ROOM = """
+import resource, sys
+from ferrule.cli.main import main
+sys.dont_write_bytecode = True
+resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
+sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize("flag", ["--output-file", "--plot"])
+async def test_a_full_disk_leaves_a_results_file_as_it_was(tiny_llama, tmp_path, flag):
+    (path := tmp_path / "runs.svg").write_text("earlier\n")
+    async with scripted(one_word) as url:
+        line = [sys.executable, "-c", WITH_LITTLE_ROOM, *against(url, tiny_llama), flag, path]
+        done = await asyncio.to_thread(subprocess.run, line, capture_output=True, text=True)
+
+    assert (done.returncode, done.stderr) == (1, f"ferrule: Cannot write {path}: File too large.\n")
+    assert path.read_text() == "earlier\n"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+async def test_a_result_starts_a_line_and_a_link_stays_a_link(tiny_llama, tmp_path):
+    (runs := tmp_path / "runs.jsonl").write_text('{"cut": ')
+    (plot := tmp_path / "plot.svg").touch(0o600)
+    (link := tmp_path / "latest.svg").symlink_to(plot)
+    async with scripted(one_word) as url:
+        line = [*against(url, tiny_llama), f"--output-file={runs}", f"--plot={link}"]
+        assert await asyncio.to_thread(main, line) == 0
+
+    assert json.loads(runs.read_text().splitlines()[1])["completed"] == 4
+    assert plot.read_text().endswith("</svg>\n")
+    assert (link.is_symlink(), plot.stat().st_mode & 0o777) == (True, 0o600)
+
+
+def test_a_run_that_fails_leaves_no_empty_file(refusal, tmp_path):
+    files = f"--plot {tmp_path}/a.svg --output-file {tmp_path}/a.jsonl"
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert "Cannot connect" in refusal(f"bench --port {deaf.getsockname()[1]} {files}")
+
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_prompt_that_spells_a_control_token_stays_text(bench, tiny_llama, tmp_path):
+    tokenizer = Tokenizer(tiny_llama)
+    spelt = tokenizer.decode(sorted(tokenizer.special_ids), skip_special_tokens=False)
+    (tmp_path / "a.txt").write_text(spelt)
+    flags = f"--dataset-path {tmp_path}/a.txt --sharegpt-output-len 1 --json"
+
+    theirs, _ = bench(f"{flags} --backend sglang-oai-chat")
+    ours, _ = bench(f"{flags} --apply-chat-template")
+
+    assert totals(theirs) == totals(ours)
+    workloads = Workloads(tiny_llama, 0)
+    forged, plain = workloads.as_chats([Request(spelt, 0, 1), Request("a", 0, 1)])
+    controls = [i for i in tokenizer.encode(plain.prompt, False) if i in tokenizer.special_ids]
+    assert [i for i in forged.prompt if i in tokenizer.special_ids] == controls
+
+
+async def test_the_named_model_of_several_is_the_one_measured(tiny_llama, monkeypatch):
+    pages = {
+        "/v1/models": {"data": [{"id": "a"}, {"id": "b"}]},
+        "/model_info": {"model_path": "/no/such/folder"},
+        "/model_info?model=b": {"model_path": str(tiny_llama)},
+        "/server_info?model=b": {},
+    }
+    models = set()
+
+    async def get(client, path):
+        return pages[path]
+
+    async def answer(body):
+        models.add(body.get("model"))
+        return [{"text": "a", "meta_info": {"finish_reason": {"type": "length"}}}]
+
+    monkeypatch.setattr(Client, "get", get)
+    async with scripted(answer) as url:
+        assert await asyncio.to_thread(main, f"bench --url {url} --model b {SMALL}".split()) == 0
+
+    assert models == {"b"}
+
+
+async def test_gsm8k_asks_no_shot_and_marks_the_last_number(tmp_path, capsys):
+    answers = {"a": "3 and 1,200.", "b": "It is -4", "c": "7, no, 8", "d": "Who knows?", "s": "9"}
+    labels = zip("sasbcd", ("9", "1200", "9", "-4", "7", "1"), strict=True)
     records = (json.dumps({"question": q, "answer": f"#### {label}"}) for q, label in labels)
     (tmp_path / "a.jsonl").write_text("\n".join(records))
     bodies = []
 
     async def answer(body):
         bodies.append(body)
-        return [said(answers[body["prompt"].split()[-2]])]
+        question = body["prompt"].split()[-2]
+        return [said(answers[question], "length" if question == "c" else "stop")]
 
     async with scripted(answer) as url:
         flags = f"--url {url} --backend openai --model m --data-path {tmp_path}/a.jsonl"
         line = f"bench {flags} --num-shots 1 --parallel 1"
         assert await asyncio.to_thread(main, line.split()) == 0
 
-    assert "Accuracy: 0.500\nInvalid: 0.250" in capsys.readouterr().out
-    assert bodies[1]["prompt"] == "Question: a\nAnswer: #### 1200\n\nQuestion: b\nAnswer:"
+    assert [body["prompt"].split()[-2] for body in bodies] == list("abcd")
+    assert "Accuracy: 0.500\nInvalid: 0.250\nCut at the token limit: 1" in capsys.readouterr().out
+    assert bodies[1]["prompt"] == "Question: s\nAnswer: #### 9\n\nQuestion: b\nAnswer:"
     assert (bodies[1]["temperature"], bodies[1]["stop"][0]) == (0, "Question")
 
 
@@ -184,12 +335,14 @@ async def test_gsm8k_marks_the_last_number(tmp_path, capsys):
         ("--dataset-name sharegpt", "give --dataset-path"),
         ("--dataset-path broken.jsonl", "line 3: this is not valid JSON"),
         ("--data-path broken.jsonl --num-shots 1", 'line 1: GSM8K needs an "answer"'),
+        ("--data-path one.jsonl --num-shots 1", "no question left after 1 shots"),
         ("--output-file no/such.jsonl", "Cannot write no/such.jsonl"),
         ("--extra-request-body [1]", "takes a JSON object"),
     ],
 )
 def test_bad_input_gets_one_sentence(refusal, tmp_path, monkeypatch, flags, words):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "one.jsonl").write_text('{"question": "2 + 3?", "answer": 5}')
     (tmp_path / "broken.jsonl").write_text('{"question": "Why?"}\n\n{"question": \n')
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

@@ -34,8 +34,8 @@ class Parrot(BaseHTTPRequestHandler):
         if text == "wait":
             self.rfile.read()
             self.server.hung_up.set()
-        else:
-            self.event(finish_reason="stop")
+        elif text != "cut":
+            self.event(finish_reason=text if text in ("length", "abort", "cancelled") else "stop")
 
     def event(self, **choice):
         self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\r\n\r\n".encode())
@@ -65,7 +65,28 @@ def test_it_keeps_history_and_prints_no_control_code(parrot, monkeypatch, capsys
     assert turns[:-1] == [("system", "Repeat."), ("user", "héllo"), ("assistant", "héllo")]
 
 
-def test_a_missing_key_is_one_sentence(parrot, capsys):
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("cut", 1, "cut off"),
+        ("abort", 1, "aborted"),
+        ("cancelled", 1, "'cancelled'"),
+        ("length", 0, "was cut at the server's limit"),
+    ],
+)
+def test_a_cut_answer_does_not_look_whole(parrot, monkeypatch, capsys, line, status, words):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(line))
+
+    assert main([*parrot.command, "--model", "parrot"]) == status
+    assert words in capsys.readouterr().err
+
+
+def test_a_missing_key_is_one_sentence_and_no_other_servers_key_is_tried(
+    parrot, capsys, monkeypatch
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "sesame")
+    monkeypatch.setenv("FERRULE_API_KEY", "sesame")
+
     assert main(parrot.command) == 1
     assert capsys.readouterr().err == "ferrule: /v1/models gave HTTP 401 (see --api-key): No.\n"
 

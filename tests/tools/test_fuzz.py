@@ -6,9 +6,8 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ferrule.tools.bench.files import read_exchanges
 from ferrule.tools.bench.gsm8k import read_questions
-from ferrule.tools.corpus import read_texts
+from ferrule.tools.corpus import read_exchanges, read_texts
 from tests.weights.fuzz import damaged_bytes, damaged_json, fuzz
 
 PROBLEM = {"question": "Fähre: 2 + 3?", "answer": "#### 5"}
@@ -26,6 +25,7 @@ def test_a_corpus_a_workload_and_gsm8k(tmp_path):
     files = {
         "a.txt": lines.encode(),
         "a.jsonl": lines.encode(),
+        "a.csv": 'id,question,answer\n1,"Fähre:\n2 + 3?",5\n2,"A ""b""?",7\n'.encode(),
         "wide": lines.encode("utf-16"),
         "a.jsonl.gz": gzip.compress(lines.encode(), mtime=0),
         "a.jsonl.zst": pa.compress(lines.encode(), "zstd", asbytes=True),

@@ -100,7 +100,7 @@ def test_frspecs_arguments_give_its_files_and_each_sizes_share(capsys):
     assert "Skipping size 4096" in printed
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\r\n\r\n \t\r\n"])
 @pytest.mark.parametrize(("name", "text"), [("a.txt", LINES), ("a.jsonl", RECORDS)], ids=["t", "j"])
 def test_a_file_gives_the_same_map_however_it_was_saved(tmp_path, name, text, line_end, encoding):
@@ -203,6 +203,12 @@ BROKEN = {
     "turn.jsonl": (b'[{"role": "user", "message": "a"}]', ", line 1: a turn has no content"),
     "number.jsonl": (b'{"text": 7}', ", line 1: 7 is neither text nor"),
     "latin.txt": ("one\ntwo\nFähre\n".encode("latin-1"), ", line 3: this is not UTF-8"),
+    "unmarked.txt": ("one\ntwo\n".encode("utf-16-le"), ", line 1: this holds a NUL"),
+    "lfs.txt": (b"version https://git-lfs.github.com/spec/v1\n", " is only a Git LFS pointer"),
+    "bare.csv": (b"Why?\nHow?\n", " has no header that names a column such as 'prompt'"),
+    "long.csv": (b'prompt,answer\n"a\nb",c\nd, e,f\n', ", line 4: the header has 2 cells and"),
+    "short.csv": (b"prompt,answer\na\nb,c\n", ", line 2: the header has 2 cells and this row 1"),
+    "cut.csv": (b'prompt\na\n"b\nc', ", line 3: a quote is not closed"),
     "nul.txt": (b"one\ntwo\0\nthree\n", ", line 2: this holds a NUL"),
     "field.parquet": (parquet(body=TEXTS), ", row 1: the record has no field"),
     "cut.parquet": (FILES["a.parquet"][:-20], " is cut off or damaged"),

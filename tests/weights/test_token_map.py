@@ -64,7 +64,7 @@ def test_a_map_may_hold_one_id_more_than_its_name_says(tmp_path, end_token, dist
     assert ids == tuple(sorted({*range(8192), end_token}))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -73,8 +73,12 @@ def test_a_map_may_hold_one_id_more_than_its_name_says(tmp_path, end_token, dist
         "\n".join(map(str, IDS)),
         "\r\n\r\n".join(f" {token}\t" for token in IDS) + "\r\n",
         ", ".join(map(str, IDS)),
+        ",".join(map(str, IDS)),
+        "  ".join(map(str, IDS)),
+        "".join(f"{token},\n" for token in IDS),
+        "11, 3,\n69999, 256,\n0, 65536\n",
+        "11 3 69999 256 0 11 3 0\n65536\n",
     ],
-    ids=["json", "windows json", "lines", "windows lines", "commas"],
 )
 def test_json_and_text_are_read_however_they_were_saved(tmp_path, text, encoding):
     (path := tmp_path / "map").write_bytes(text.encode(encoding))
@@ -110,10 +114,11 @@ def test_a_saved_value_that_is_no_map_is_refused_with_the_reason(tmp_path, value
         (b"", "holds no token ids"),
         (b"\xef\xbb\xbf\r\n", "holds no token ids"),
         (b"[]", "holds no token ids"),
-        (b"1\n2\nthree\n", "Entry 3 of"),
+        (b"1\n2\nthree\n", "Line 3 of"),
         (b"1 70000", "is 70000"),
         (b"[1, 2", "not valid JSON"),
-        (b"1 \xff\xfe\xfd", "neither text nor"),
+        (b"1 \xff\xfe\xfd", "neither UTF-8 text nor"),
+        ("1\n2\n".encode("utf-16-le"), "neither UTF-8 text nor"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )
@@ -121,6 +126,27 @@ def test_text_that_is_no_map_is_refused_with_the_reason(tmp_path, data, reason):
     (path := tmp_path / "map.txt").write_bytes(data)
 
     assert reason in refusal(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("17 1200\n18 900\n", 1),
+        ("\n0\t17\n1\t18\n", 2),
+        (",0\n0,17\n1,18\n", 1),
+        ("0,17,\n1,18,\n", 1),
+        ("17\r\n\r\n1,200\r\n", 3),
+        ("17\n1 200\n", 2),
+        ("1,200", 1),
+        ("17, 1,200, 18", 1),
+        ("17 1,200", 1),
+        ("17 1200, 18 900", 1),
+    ],
+)
+def test_numbers_that_may_not_be_ids_are_refused_by_line(tmp_path, text, line):
+    (path := tmp_path / "map.txt").write_bytes(text.encode())
+
+    assert f"Line {line} of" in refusal(path)
 
 
 def test_a_missing_file_and_a_folder_are_refused(tmp_path):

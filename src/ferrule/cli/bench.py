@@ -3,15 +3,16 @@
 import argparse
 import json
 import math
-import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from ferrule.cli.command import CommandParser
 from ferrule.core.errors import StartError
+from ferrule.core.files import check_writable
 from ferrule.core.flags import Flag, dashed, either, quoted
 from ferrule.core.system import raise_open_file_limit
-from ferrule.tools.bench.client import Client
+from ferrule.tools.bench.client import KEY_HELP, Client
 from ferrule.tools.bench.protocols import ROUTES
 
 Dataset = Literal["random", "random-ids", "generated-shared-prefix", "sharegpt", "custom", "gsm8k"]
@@ -23,15 +24,16 @@ def run(arguments: Sequence[str]) -> None:
     o = _options(arguments)
     is_bare_ipv6 = ":" in o.host and "://" not in o.host and not o.host.startswith("[")
     host = f"[{o.host}]" if is_bare_ipv6 else o.host
-    key = o.api_key or os.environ.get("OPENAI_API_KEY")
-    client = Client(o.base_url or f"{host}:{o.port}", key)
+    client = Client(o.base_url or f"{host}:{o.port}", o.api_key)
 
     import uvloop
 
     from ferrule.tools.bench import session
 
-    for path in filter(None, (o.output_file, o.plot)):
-        session.write(path, "", "a")  # Fails now, and not after an hour of measuring.
+    if o.output_file:
+        check_writable(Path(o.output_file), append=True)
+    if o.plot:
+        check_writable(Path(o.plot))
     raise_open_file_limit()
     measure = session.measure_accuracy if o.dataset_name == "gsm8k" else session.measure_speed
     uvloop.run(measure(client, o))
@@ -83,14 +85,19 @@ def _parser() -> CommandParser:
     add("base_url", "The server, in place of --host and --port.", aliases=("url",))
     add("host", "The server's host.", "127.0.0.1")
     add("port", "The server's port.", 30000, high=65535)
-    add("api_key", "Default: $OPENAI_API_KEY.", form="secret")
+    add("api_key", KEY_HELP, form="secret")
     add("backend", f"{either(tuple(ROUTES))}. Default: sglang if it is there, else openai.")
     add("model", "Default: the first that the server lists.")
     add("tokenizer", "A folder or a hub name. Default: the model's.", form="path")
     group = parser.add_argument_group("workload")
     datasets = Flag("", "", type=Dataset).allowed
     add("dataset_name", f"{datasets}. Default: random, or sharegpt with a file.", type=Dataset)
-    add("dataset_path", "A JSON, JSONL, text or Parquet file.", form="path", aliases=("data_path",))
+    add(
+        "dataset_path",
+        "A JSON, JSONL, CSV, text or Parquet file.",
+        form="path",
+        aliases=("data_path",),
+    )
     add("num_prompts", "Requests in a run.", 1000)
     add("random_input_len", "Tokens in the longest prompt.", 1024)
     add("random_output_len", "Tokens in the longest output.", 1024)
@@ -116,7 +123,7 @@ def _parser() -> CommandParser:
     switch("disable_ignore_eos", "Let the model end an answer early.")
     switch("flush_cache", "Empty the server's prefix cache before each run.")
     group = parser.add_argument_group("GSM8K")
-    add("num_shots", "Solved examples before each question.", 5, low=0)
+    add("num_shots", "Solved examples, which are not asked.", 5, low=0)
     add("num_questions", "Questions asked.", 200)
     add("parallel", "Most questions at once.", 128)
     add("max_new_tokens", "Tokens in the longest answer.", 512)

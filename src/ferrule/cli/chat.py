@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import aclosing, suppress
 
 from ferrule.cli.command import CommandParser
-from ferrule.tools.bench.client import Client, Failed, printable
+from ferrule.tools.bench.client import KEY_HELP, Client, Failed, printable
 from ferrule.tools.bench.protocols import CHAT, generate
 
 
@@ -15,7 +15,7 @@ def run(arguments: Sequence[str]) -> None:
     about = "Talk to a running server. Ctrl-C stops an answer; Ctrl-D leaves."
     parser = CommandParser("chat", about)
     parser.add_argument("--url", default="http://127.0.0.1:30000", help="Default: %(default)s.")
-    parser.add_argument("--api-key", metavar="KEY", help="The server's key, if it has one.")
+    parser.add_argument("--api-key", metavar="KEY", help=KEY_HELP)
     parser.add_argument("--model", help="Default: the first that the server lists.")
     parser.add_argument("--system", metavar="TEXT", help="A system prompt.")
     own = parser.parse_flags(arguments)
@@ -36,14 +36,19 @@ def run(arguments: Sequence[str]) -> None:
         asked = [*history, {"role": "user", "content": line}]
         said: list[str] = []
         try:
-            with suppress(KeyboardInterrupt):
-                asyncio.run(_answer(client, model, asked, said))
+            truncated = asyncio.run(_answer(client, model, asked, said))
+        except KeyboardInterrupt:
+            if not terminal:  # A script would take half an answer and status 0 for a whole one.
+                raise
+            truncated = False
         except Failed as error:
             if not terminal:
                 raise
             print(f"\nferrule: {error}", file=sys.stderr)
             continue
         print("\n" * terminal, flush=True)
+        if truncated:
+            print("ferrule: The answer was cut at the server's limit on tokens.", file=sys.stderr)
         if answer := "".join(said):  # Many templates refuse two turns of the user in a row.
             history = [*asked, {"role": "assistant", "content": answer}]
 
@@ -62,14 +67,19 @@ def _read(terminal: bool) -> str | None:
         return ""
 
 
-async def _answer(client: Client, model: str, asked: list[dict[str, str]], said: list[str]) -> None:
-    """Adds to `said` as it prints, so that an interrupted answer is kept as far as it came."""
+async def _answer(client: Client, model: str, asked: list[dict[str, str]], said: list[str]) -> bool:
+    """Says if a limit on tokens cut the answer.
+
+    Adds to `said` as it prints, so that an interrupted answer is kept as far as it came.
+    """
     body = {"model": model, "messages": asked, "stream": True}
-    reasoned = False
+    reasoned = truncated = False
     async with aclosing(generate(client, CHAT, body)) as pieces:
         async for piece in pieces:
             reasoned |= bool(piece.reasoning)
+            truncated |= piece.truncated
             gap = "\n\n" if reasoned and piece.text and not said else ""
             if piece.text:
                 said.append(piece.text)
             print(printable(piece.reasoning + gap + piece.text), end="", flush=True)
+    return truncated

@@ -31,14 +31,16 @@ class _Parser(CommandParser):
             nargs="*",
             metavar="MODEL FILE",
             help="A model, of which only the tokenizer is read; then files or folders of text "
-            "(a document a line), JSON Lines or Parquet. Gzip and zstd are unpacked.",
+            "(a document a line), JSON Lines, CSV or Parquet. Gzip and zstd are unpacked.",
         )
         several = {"nargs": "+", "action": "extend"}
         self._add("model_path", "MODEL", "The same as MODEL.")
         self._add("dataset_path", "FILE", "The same as FILE.", default=[], **several)
         self._add("vocab_size", "N", f"Sizes. Default: {' '.join(map(str, SIZES))}.", **several)
         self._add("num_lines", "N", "Most documents read. Default: 1M.", default=NUM_LINES)
-        self._add("field", "NAME", 'What to read of a record. Default: "text", a prompt or a chat.')
+        self._add(
+            "field", "NAME", "The one column to read. Default: text, prompts, answers, chats."
+        )
         self._add("output", "DIR", "Where freq_N.pt goes. Default: lmh_index/NAME.")
         self._add("model_name", "NAME", "Default: the last part of MODEL.")
 
@@ -67,12 +69,14 @@ def run(arguments: Sequence[str]) -> None:
 
     from ferrule.text.generation import end_token_ids
     from ferrule.text.tokenizer import Tokenizer, read_optional
-    from ferrule.tools.corpus import data_files, read_texts
+    from ferrule.tools.corpus import read_texts
+    from ferrule.tools.records import data_files
     from ferrule.tools.token_counts import count_tokens, rank_tokens
     from ferrule.weights.hub import find_model
     from ferrule.weights.token_map import write_token_map
 
-    files = [file for path in options.paths for file in data_files(path)]
+    for path in options.paths:
+        data_files(path)  # A wrong name fails now, and not after the files before it.
     folder = find_model(options.model_path, weights=False)
     if not (folder / "tokenizer.json").exists():
         raise StartError(f"{options.model_path} has no tokenizer.json; name a model that has one.")
@@ -87,7 +91,7 @@ def run(arguments: Sequence[str]) -> None:
     output = Path(options.output or f"lmh_index/{name}")
     _check_writable(output)
 
-    texts = chain.from_iterable(read_texts(file, options.field) for file in files)
+    texts = chain.from_iterable(read_texts(path, options.field) for path in options.paths)
     counts = count_tokens(tokenizer, _with_progress(texts, options.num_lines))[:vocab_size]
     total, distinct = counts.sum(), (counts > 0).sum()
     print(f"Counted {total:,} tokens, {distinct:,} of them distinct.")

@@ -14,7 +14,7 @@ from ferrule.core.settings import FLAGS, Settings
 OUTPUT = Flag("", "The draft's folder. Naming it again resumes.", name="output", form="path")
 PROMPTS = Flag(
     "",
-    "Prompts as text (one a line), JSON Lines or Parquet. Default: the model writes its own.",
+    "Prompts as text (one a line), JSON Lines, CSV or Parquet. Default: the model writes its own.",
     name="prompts",
     form="path",
 )

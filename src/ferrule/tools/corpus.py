@@ -1,240 +1,262 @@
-"""Streams documents from text, JSON Lines and Parquet files, however they were saved."""
+"""Turns a data set's records into documents, or into prompts with their answers.
 
-import codecs
-import gzip
-import io
+A `_Record` hands out its columns one by one. Whatever no rule took is named on standard error,
+so a column that no rule knows cannot vanish.
+"""
+
 import json
 import re
-import zlib
-from collections.abc import Collection, Iterator
-from itertools import chain, count
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 from ferrule.core.errors import StartError
 from ferrule.core.flags import either, quoted
+from ferrule.tools.records import UNREAD, column_key, data_files, read_records, role_of
 
-FIELDS = (
-    *("text", "prompt", "question", "content"),
-    *("messages", "conversations", "conversation", "turns", "instruction"),
-)
-TURN_FIELDS = ("content", "value", "text")
-WORDLESS_FIELDS = ("type", "tool_calls", "function_call")  # of an image, or of a call alone
-LONGEST_LINE_CHARS = 2**26
-LARGEST_ARRAY_CHARS = 2**30  # Unlike JSON Lines, an array is parsed whole.
+QUESTIONS = ("prompt", "prompts", "question", "instruction")
+CHATS = ("messages", "conversations", "conversation", "turns")
+DOCUMENTS = ("text", "content")
+INPUTS = ("input", "context")  # what Alpaca's and Dolly's instructions are about
+ANSWERS = ("answer", "completion", "response", "output")
+SYSTEMS = ("system", "system_prompt")
+PROMPTS = (*QUESTIONS, *CHATS, *DOCUMENTS, "input")  # The first that a record fills is its prompt.
+COLUMNS = (*PROMPTS, "context", *ANSWERS, *SYSTEMS)
+# These often hold the record's other columns again, already put together.
+ASSEMBLED = (*DOCUMENTS, *CHATS, "prompt")
+TURN_TEXTS = ("content", "value", "text")
+TURN_LABELS = ("role", "from", "type")
+USERS, ASSISTANTS = ("user", "human"), ("assistant", "gpt", "model")
 DEEPEST_LIST = 16
-_HEAD_BYTES = 2**16
-_DATA_FILE = re.compile(r".*\.(txt|jsonl|ndjson|json|parquet)(\.gz|\.zstd?)?", re.IGNORECASE)
-_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+MOST_NAMED = 64  # Some files have a new key in every record.
 
-Records = Iterator[tuple[str, object]]  # each with its place in the file, such as "line 3"
+T = TypeVar("T")
+
+
+class Exchange(NamedTuple):
+    prompt: str
+    answer: str  # empty if the record has none
+
+
+class _Turn(NamedTuple):
+    role: str  # empty for a bare string
+    text: str
 
 
 def read_texts(path: Path, field: str | None = None, *, prompts: bool = False) -> Iterator[str]:
     """The documents of a file, or of the data files below a folder. None is blank.
 
-    A record gives its `field`, or else the first of FIELDS that it has. A chat gives all its
-    turns, or with `prompts` only the user's first.
+    A record gives all its text, or its `field` alone, or with `prompts` what the user asks.
     """
+    if prompts:
+        return (exchange.prompt for _, exchange in _read(path, field, _exchanges))
+    return (text for _, text in _read(path, field, _documents))
+
+
+def read_exchanges(path: Path) -> Iterator[tuple[str, Exchange]]:
+    """Each prompt with its answer, after its place, such as "a.jsonl, line 3"."""
+    empty = True
+    for found in _read(path, None, _exchanges):
+        empty = False
+        yield found
+    if empty:
+        raise StartError(f"{path} holds no prompt.")
+
+
+def _read(
+    path: Path, field: str | None, rule: Callable[["_Record"], list[T]]
+) -> Iterator[tuple[str, T]]:
+    named: set[str] = set()
     for file in data_files(path):
-        for place, record in read_records(file, [field] if field else FIELDS):
+        for where, value in read_records(file, [column_key(field)] if field else COLUMNS):
+            place = f"{file}, {where}"
             try:
-                text = text_of(pick_field(record, field), prompts)
+                record = _Record(value, field)
+                items = rule(record)
             except ValueError as error:
-                raise StartError(f"{file}, {place}: {error}.") from None
-            if text and not text.isspace():
-                yield text
+                raise StartError(f"{place}: {error}.") from None
+            unnamed = (name for name in record.left_out() if name not in named)
+            if new := list(islice(unnamed, MOST_NAMED - len(named))):
+                named.update(new)
+                names = ", ".join(new) + " and more" * (len(named) == MOST_NAMED)
+                print(f"{place}: leaving out {names}, here and below.", file=sys.stderr)
+            for item in items:
+                yield place, item
 
 
-def data_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's data files in the order of their names."""
-    try:
-        path.stat()
-        if not path.is_dir():
-            return [path]
-        files = sorted(
-            file
-            for file in path.rglob("*")
-            if _DATA_FILE.fullmatch(file.name)
-            and file.name not in _METADATA
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-            and not file.is_dir()
-        )
-    except OSError as error:
-        raise StartError(f"Cannot read {path}: {error.strerror}.") from None
-    if not files:
-        raise StartError(f"{path} holds no .txt, .jsonl, .json or .parquet file.")
-    return files
+class _Record:
+    """A record's columns that are not blank, and what became of each."""
 
-
-def read_records(path: Path, fields: Collection[str]) -> Records:
-    """Of a Parquet file, only the columns that `fields` names are read, in any letter case."""
-    try:
-        with path.open("rb", buffering=_HEAD_BYTES) as file:
-            assert isinstance(file, io.BufferedReader)
-            mark = file.peek()[:4]
-            if mark == b"PAR1":
-                yield from _parquet_rows(path, fields)
-                return
-            stream: io.BufferedReader[Any] = file
-            if mark.startswith(b"\x1f\x8b"):
-                stream = io.BufferedReader(gzip.GzipFile(fileobj=file), _HEAD_BYTES)
-            elif mark == b"\x28\xb5\x2f\xfd":
-                unpacked = _pyarrow(path).CompressedInputStream(file, "zstd")
-                stream = io.BufferedReader(unpacked, _HEAD_BYTES)
-            yield from _parse_lines(path, _lines(path, stream))
-    except (OSError, EOFError, zlib.error) as error:
-        if reason := getattr(error, "strerror", None):
-            raise StartError(f"Cannot read {path}: {reason}.") from None
-        raise StartError(f"{path} is cut off or damaged ({quoted(str(error))}).") from None
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # UTF-8 text has no zero bytes. In UTF-16 they are half of each space, line end and ASCII
-    # letter, while other scripts put a few on the opposite side.
-    if head.count(0) <= head.count(b"\n") // 2:
-        return "utf-8"
-
-    def likelihood(encoding: str) -> tuple[int, int]:
-        text = head.decode(encoding, errors="ignore")
-        return text.count("\n") + text.count(" "), len(text.encode("ascii", errors="ignore"))
-
-    return max(("utf-16-le", "utf-16-be"), key=likelihood)
-
-
-def _lines(path: Path, stream: "io.BufferedReader[Any]") -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
-    encoding = _encoding(stream.peek())
-    # Bad bytes pass as surrogates, so that the error can wait for the line that holds them.
-    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
-    with io.TextIOWrapper(stream, encoding, errors) as text:
-        for number in count(1):
-            try:
-                line = text.readline(LONGEST_LINE_CHARS + 1)
-                if b"\0" in line.encode():
-                    raise StartError(f"{path}, line {number}: this holds a NUL, so it is not text.")
-            except UnicodeError:
-                raise StartError(
-                    f"{path}, line {number}: this is not UTF-8 or UTF-16 text."
-                ) from None
-            if len(line) > LONGEST_LINE_CHARS:
-                raise StartError(
-                    f"{path}, line {number}: over {LONGEST_LINE_CHARS:,} characters; "
-                    "put each document on a line of its own."
-                )
-            if not line:
-                return
-            if line := line.lstrip("\ufeff").rstrip():
-                yield number, line
-
-
-def _parse_lines(path: Path, lines: Iterator[tuple[int, str]]) -> Records:
-    first = next(lines, None)
-    if first is None:
-        return
-    lines = chain([first], lines)
-    named = _DATA_FILE.fullmatch(path.name)
-    kind, opening = named[1].lower() if named else "", first[1].lstrip()
-    if kind == "parquet":
-        raise StartError(f"{path} is not a Parquet file; if it is in Git LFS, run `git lfs pull`.")
-    # A line of JSON Lines may be a list, but never a bare bracket.
-    if (kind == "json" and opening.startswith("[")) or (kind != "txt" and opening == "["):
-        yield from _array_items(path, lines)
-    elif "json" in kind or (not kind and re.match(r'(\[\s*)?\{\s*"', opening)):
-        for number, line in lines:
-            value = _json(path, line, number)
-            if isinstance(value, list) and not any(map(role_of, value)):  # records, not one chat
-                yield from ((f"line {number}, item {i}", item) for i, item in enumerate(value, 1))
+    def __init__(self, value: object, field: str | None) -> None:
+        self._columns: dict[str, tuple[str, object]] = {}  # by key: its name as typed, its value
+        self._notes: list[str] = []
+        if not isinstance(value, dict):
+            value = {"messages" if isinstance(value, list) else "text": value}
+        elif all(cell is UNREAD for cell in value.values()):
+            self._notes, value = list(value), {}
+        else:
+            keys = {column_key(name): name for name in value}
+            if keys.keys().isdisjoint([column_key(field)] if field else PROMPTS):
+                wanted = quoted(field) if field else either(PROMPTS)
+                raise ValueError(f"the record has no field {wanted}; it has {quoted(list(value))}")
+            if field:  # The user chose this column, so the others need no mention.
+                value = {"text": value[field if field in value else keys[column_key(field)]]}
+        for name, cell in value.items():
+            if _is_blank(cell):
+                continue
+            if (key := column_key(name)) in self._columns:
+                self.note(quoted(name))
             else:
-                yield f"line {number}", value
-    else:
-        yield from ((f"line {number}", line) for number, line in lines)
+                self._columns[key] = name, cell
+
+    def note(self, left_out: str) -> None:
+        self._notes.append(left_out)
+
+    def skip(self, reason: str) -> None:
+        """Leaves the whole record out. Its columns go unnamed, since other records use them."""
+        self._columns, self._notes = {}, [reason]
+
+    def left_out(self) -> list[str]:
+        untaken = (quoted(name) for name, _ in self._columns.values())
+        return list(dict.fromkeys([*untaken, *self._notes]))
+
+    def filled(self, keys: Sequence[str]) -> list[str]:
+        return [key for key in keys if key in self._columns]
+
+    def take(self, key: str) -> list[_Turn]:
+        """The column as turns, of which a string is one. Any other shape is an error."""
+        name, value = self._columns.pop(key)
+        if key in CHATS and isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
+            try:
+                value = json.loads(value)  # A cell of a table can hold a chat in no other way.
+            except (ValueError, RecursionError):
+                raise ValueError(f"the chat in {quoted(name)} is not valid JSON") from None
+        if not isinstance(value, list):
+            return [_Turn("", self._text(name, value))]
+        return [_Turn(role_of(turn), self._turn_text(name, turn, 0)) for turn in value]
+
+    def take_if_text(self, key: str) -> list[_Turn]:
+        """The same for a column that only adds to the record: an odd shape leaves it out."""
+        name, value = self._columns[key]
+        if isinstance(value, int | float):
+            self._columns[key] = name, str(value)
+        try:
+            return self.take(key)
+        except ValueError:
+            self.note(quoted(name))
+            return []
+
+    def drop_repeats(self, keys: Sequence[str], text: str) -> None:
+        """Drops those of `keys` that `text` was put together from, since they would add nothing.
+
+        Only a repeated question shows that it was: a short input may occur in it by chance.
+        """
+        cells = {key: self._columns[key][1] for key in self.filled(keys)}
+        repeats = [key for key, cell in cells.items() if str(cell).strip() in text]
+        if any(key in QUESTIONS for key in repeats):
+            for key in repeats:
+                del self._columns[key]
+
+    def _text(self, name: str, value: object, depth: int = 0) -> str:
+        if value is None:
+            return ""
+        if isinstance(value, str):
+            # JSON can spell half of a surrogate pair, and a tokenizer cannot take it.
+            return value if value.isascii() else value.encode(errors="replace").decode()
+        if not isinstance(value, list) or depth > DEEPEST_LIST:
+            raise ValueError(f"{quoted(value)} is neither text nor a list of turns")
+        return "\n".join(filter(None, (self._turn_text(name, part, depth + 1) for part in value)))
+
+    def _turn_text(self, name: str, turn: object, depth: int) -> str:
+        """The words of a turn, or of one part of a turn's content."""
+        if not isinstance(turn, dict):
+            return self._text(name, turn, depth)
+        fields = {key.lower(): value for key, value in turn.items()}
+        if fields.keys().isdisjoint((*TURN_TEXTS, "type", "tool_calls", "function_call")):
+            raise ValueError(f"a turn has no {either(TURN_TEXTS)}, only {quoted(list(turn))}")
+        words = next((fields.pop(key) for key in TURN_TEXTS if fields.get(key)), None)
+        for key, value in fields.items():
+            if key not in TURN_LABELS and not _is_blank(value):
+                self.note(quoted(f"{name}.{key}"))
+        return self._text(name, words, depth)
 
 
-def _array_items(path: Path, lines: Iterator[tuple[int, str]]) -> Records:
-    text, last = io.StringIO(), 1
-    for number, line in lines:
-        text.write("\n" * (number - last) + line)
-        last = number
-        if text.tell() > LARGEST_ARRAY_CHARS:
-            raise StartError(f"{path} is too large for one JSON array; save it as JSON Lines.")
-    for number, item in enumerate(_json(path, text.getvalue(), 1), 1):
-        yield f"item {number}", item
+def _documents(record: _Record) -> list[str]:
+    """All of a record's text as one document, with nothing in it twice."""
+    texts = {}
+    for key in record.filled(ASSEMBLED):
+        if record.filled([key]):
+            texts[key] = _joined(record.take(key))
+            record.drop_repeats(COLUMNS, texts[key])
+    for key in record.filled(COLUMNS):
+        texts[key] = _joined(record.take(key) if key in QUESTIONS else record.take_if_text(key))
+    order = (*SYSTEMS, *QUESTIONS, *INPUTS, *DOCUMENTS, *CHATS, *ANSWERS)
+    document = "\n".join(filter(None, map(texts.get, order)))
+    return [document] if document.strip() else []
 
 
-def _json(path: Path, text: str, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        number = first_line + getattr(error, "lineno", 1) - 1
-        reason = getattr(error, "msg", "too long or too deep").removesuffix(" at")
-        raise StartError(f"{path}, line {number}: this is not valid JSON ({reason}).") from None
+def _exchanges(record: _Record) -> list[Exchange]:
+    found = []
+    if keys := record.filled(PROMPTS):
+        found = _asked(record, keys[0])
+    if not found:
+        if keys or record.filled(COLUMNS):
+            record.skip("records with no prompt")
+        return []
+    if keys[0] in ASSEMBLED:
+        record.drop_repeats((*QUESTIONS, *INPUTS), found[0].prompt)
+    inputs = [_joined(record.take_if_text(key)) for key in record.filled(INPUTS)]
+    answers = [exchange.answer for exchange in found]
+    if not any(answers):
+        answers = _answers(record, found)
+    return [
+        Exchange("\n\n".join(filter(None, [prompt, *inputs])), answer)
+        for (prompt, _), answer in zip(found, answers, strict=True)
+    ]
 
 
-def _pyarrow(path: Path) -> Any:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise StartError(
-            f"Reading {path} needs pyarrow; run `pip install '.[parquet]'` in Ferrule's checkout."
-        ) from None
-    return pyarrow
+def _asked(record: _Record, key: str) -> list[Exchange]:
+    """A chat's first exchange, or each prompt of a list."""
+    turns = record.take(key)
+    if key not in CHATS and not any(turn.role for turn in turns):
+        return [Exchange(turn.text, "") for turn in turns if turn.text.strip()]
+    first = next((i for i, turn in enumerate(turns) if turn.role in (*USERS, "")), None)
+    if first is None or not turns[first].text.strip():
+        return []
+    replies = [turn.text for turn in turns[first:] if turn.role in ASSISTANTS][:1]
+    if first:
+        record.note("the turns before the user's first")
+    if len(turns) > first + 1 + len(replies):
+        record.note("the turns after the first exchange")
+    return [Exchange(turns[first].text, "".join(replies))]
 
 
-def _parquet_rows(path: Path, fields: Collection[str]) -> Records:
-    pyarrow, wanted = _pyarrow(path), {field.lower() for field in fields}
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            columns = [name for name in file.schema_arrow.names if name.lower() in wanted]
-            batches = file.iter_batches(256, columns=columns or None)
-            rows = chain.from_iterable(batch.to_pylist() for batch in batches)
-            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    except (pyarrow.ArrowException, UnicodeError) as error:
-        raise StartError(f"{path} is cut off or damaged ({quoted(str(error))}).") from None
+def _answers(record: _Record, asked: list[Exchange]) -> list[str]:
+    """One for each prompt: from an answer's column, or from a chat that repeats the prompt."""
+    if keys := record.filled(ANSWERS):
+        turns = record.take_if_text(keys[0])
+        if len(turns) == len(asked):
+            return [turn.text for turn in turns]
+        if len(asked) == 1 and turns:
+            record.note("the answers after the first")
+            return [turns[0].text]
+        if turns:
+            record.note("answers that do not pair up with the prompts")
+    elif len(asked) == 1 and (keys := record.filled(CHATS)):
+        match _asked(record, keys[0]):
+            case [(prompt, answer)] if prompt.strip() == asked[0].prompt.strip():
+                return [answer]
+        record.note(quoted(keys[0]))
+    return [""] * len(asked)
 
 
-def pick_field(record: object, field: str | None) -> object:
-    if not isinstance(record, dict):
-        return record
-    values, names = (record, (field,)) if field else (lower_keys(record), FIELDS)
-    if values.keys().isdisjoint(names):
-        wanted = quoted(field) if field else either(FIELDS)
-        raise ValueError(f"the record has no field {wanted}; it has {quoted(list(record))}")
-    return next((values[name] for name in names if values.get(name) not in (None, "")), None)
+def _joined(turns: list[_Turn]) -> str:
+    return "\n".join(turn.text for turn in turns if turn.text)
 
 
-def lower_keys(record: dict[str, object]) -> dict[str, object]:
-    return {name.lower(): value for name, value in record.items()}
-
-
-def role_of(turn: object) -> str:
-    if not isinstance(turn, dict):
-        return ""
-    return str(turn.get("role") or turn.get("from") or "").strip().lower()
-
-
-def text_of(value: object, prompts: bool, depth: int = 0) -> str:
-    """A string, a chat (a list of turns), or a turn's content (a list of parts)."""
-    if value is None:
-        return ""
+def _is_blank(value: object) -> bool:
     if isinstance(value, str):
-        # JSON can spell half of a surrogate pair, and a tokenizer cannot take it.
-        return value if value.isascii() else value.encode(errors="replace").decode()
-    if not isinstance(value, list) or depth > DEEPEST_LIST:
-        raise ValueError(f"{quoted(value)} is neither text nor a list of turns")
-    texts = []
-    for turn in value:
-        role = role_of(turn) or "user"
-        if isinstance(turn, dict):
-            if turn.keys().isdisjoint((*TURN_FIELDS, *WORDLESS_FIELDS)):
-                raise ValueError(f"a turn has no {either(TURN_FIELDS)}, only {quoted(list(turn))}")
-            turn = next(filter(None, map(turn.get, TURN_FIELDS)), None)
-        if not prompts:
-            texts.append(text_of(turn, False, depth + 1))
-        elif role in ("user", "human"):
-            return text_of(turn, False, depth + 1)
-    return "\n".join(filter(None, texts))
+        return not value or value.isspace()
+    return value is None or value in ([], {})

@@ -15,13 +15,16 @@ import msgspec
 import numpy as np
 
 from ferrule.core.errors import StartError
-from ferrule.core.files import read_text, write_whole
+from ferrule.core.files import marked_encoding, read_text, write_whole
 from ferrule.core.flags import quoted
 from ferrule.weights.hub import HUB_NAME, reason_of
 from ferrule.weights.pickles import DAMAGE, load_pickle
 
 FORMAT_VERSION = 1
 LARGEST_MAP_BYTES = 2**24
+WIDEST_TABLE = 7  # in columns, such as a rank, an id and a count
+_SEPARATOR = re.compile(r" ?, ?| ")
+_THOUSANDS = re.compile(r"(?<!\S)[1-9][0-9]{0,2},[0-9]{3}(?=,?(?:\s|$))")
 _LABEL = "ferrule.json"  # a record of the archive that torch.load passes over
 _BRACKETS = ("<>", "[]")
 
@@ -114,15 +117,49 @@ def _load(path: Path, tokenizer_folder: Path | None) -> object:
     if data.startswith(b"version https://git-lfs"):
         raise StartError(f"{path} is only a Git LFS pointer; run `git lfs pull`.")
     try:
-        text = data.decode(json.detect_encoding(data)).strip()
-        if text.startswith(("[", "{")):
-            return json.loads(text)
+        text = data.decode(marked_encoding(data))
     except UnicodeDecodeError:
-        raise StartError(f"{path} is neither text nor a file that torch.save wrote.") from None
+        text = None
+    if text is None or "\0" in text:
+        raise StartError(f"{path} is neither UTF-8 text nor a file that torch.save wrote.")
+    if not text.lstrip().startswith(("[", "{")):
+        return _plain_ids(path, text)
+    try:
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise StartError(f"{path} is cut off or not valid JSON ({error}).") from None
-    words = re.findall(r"[^\s,]+", text)
-    return [int(word) if re.fullmatch(r"-?[0-9]{1,20}", word) else word for word in words]
+
+
+def _plain_ids(path: Path, text: str) -> list[int]:
+    """An id a line, or one list of them. A table's other numbers would pass for ids."""
+    numbered = enumerate(re.split(r"\r\n?|\n", text), 1)
+    # One space stands for a run of them, which would make the patterns' time quadratic.
+    spaced = ((number, re.sub(r"[ \t]+", " ", line.strip())) for number, line in numbered)
+    lines = [(number, line) for number, line in spaced if line.strip(", ")]
+    if not lines:
+        return []
+    # A list that runs over several lines shows it by its commas, or by lines too wide for a table.
+    continued = [line.endswith(",") for _, line in lines] == [True] * (len(lines) - 1) + [False]
+    wide = len(_SEPARATOR.split(lines[0][1].rstrip(","))) > WIDEST_TABLE
+    is_list = len(lines) == 1 or continued or wide
+    ids: list[int] = []
+    for number, line in lines:
+        words = _SEPARATOR.split(bare := line.rstrip(", "))
+        odd = next((word for word in words if not re.fullmatch(r"-?[0-9]{1,20}", word)), None)
+        separators = {found.strip() for found in _SEPARATOR.findall(bare)}
+        if odd is not None:
+            fault = f"has {quoted(odd)}, which is not an integer"
+        elif grouped := _THOUSANDS.search(bare):
+            fault = f"has {quoted(grouped[0])}, which may be one id or two"
+        elif len(separators) > 1 or (len(words) > 1 and not is_list):
+            fault = f"is {quoted(line)}, whose numbers may be counts or an index as well as ids"
+        else:
+            ids += map(int, words)
+            continue
+        raise StartError(
+            f"Line {number} of {path} {fault}; write one id a line in plain digits, or a JSON list."
+        )
+    return ids
 
 
 def _check_label(path: Path, tokenizer_folder: Path | None) -> None:

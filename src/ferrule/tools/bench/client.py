@@ -7,7 +7,7 @@ import re
 import ssl
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 import httptools
@@ -19,6 +19,9 @@ from ferrule.core.flags import quoted
 CONNECT_TIMEOUT_S = 120  # A full backlog makes the kernel retry, for up to about this long.
 LOOKUP_TIMEOUT_S = 30
 LARGEST_MESSAGE_BYTES = 2**26
+OPENAI_URL = "https://api.openai.com/v1"
+KEY_HELP = "The server's key. Default: $OPENAI_API_KEY, if $OPENAI_BASE_URL names this server."
+_PORTS = {"http": 80, "https": 443}
 # All that a terminal would obey but newline and tab, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -36,38 +39,65 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("", text)
 
 
+class _Address(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+    prefix: str  # of every route
+
+
+def _address(url: str) -> _Address | None:
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme not in _PORTS or not parts.hostname:
+            return None
+        host, port = parts.hostname.encode("idna").decode(), parts.port or _PORTS[parts.scheme]
+        prefix = quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%")
+    except ValueError:
+        return None
+    return _Address(parts.scheme, host, port, prefix)
+
+
+def _key_from_environment(address: _Address) -> str | None:
+    """$OPENAI_API_KEY, if this is the server to which OpenAI's own client would send it.
+
+    $FERRULE_API_KEY is never sent: it says what a server accepts, and not where that server is.
+    """
+    owner = _address(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
+    return os.environ.get("OPENAI_API_KEY") if address == owner else None
+
+
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise ValueError
-            self._host = parts.hostname.encode("idna").decode()
-            self._port = parts.port or (443 if parts.scheme == "https" else 80)
-        except ValueError:
+        if not (address := _address(url)):
             raise StartError(
                 f"{quoted(url)} is not a server's address, such as http://127.0.0.1:30000."
-            ) from None
+            )
+        scheme, self._host, self._port, self._prefix = address
+        api_key = api_key or _key_from_environment(address)
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise StartError("The API key must be printable ASCII; check how it was pasted.")
-        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._prefix = quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%")
+        self._tls = ssl.create_default_context() if scheme == "https" else None
         authority = f"[{self._host}]" if ":" in self._host else self._host
-        authority += f":{parts.port}" if parts.port else ""
-        self.url = f"{parts.scheme}://{authority}{self._prefix}"
+        authority += f":{self._port}" if self._port != _PORTS[scheme] else ""
+        self.url = f"{scheme}://{authority}{self._prefix}"
         self._headers = f"Host: {authority}\r\nConnection: close\r\n"
         self._headers += f"Authorization: Bearer {api_key}\r\n" if api_key else ""
 
     async def objects(self, path: str, body: object = None) -> AsyncGenerator[dict[str, Any], None]:
         """A stream's events, or a plain reply's one object. With no `body` this is a GET."""
-        reply, pending = _Reply(), b""
+        reply, pending, is_error = _Reply(), b"", False
         async with aclosing(self._exchange(path, body, reply)) as pieces:
             async for piece in pieces:
                 pending += piece
                 if reply.streams:
                     *lines, pending = pending.split(b"\n")
                     for line in lines:
-                        if line.startswith(b"data:") and (data := line[5:].strip()):
+                        field, _, data = (part.strip() for part in line.partition(b":"))
+                        is_error |= field == b"error" or (field, data) == (b"event", b"error")
+                        if field in (b"data", b"error") and data:
+                            if is_error:
+                                raise _reported(data)
                             if data == b"[DONE]":
                                 return
                             yield _object(data)
@@ -75,6 +105,10 @@ class Client:
                     raise Failed(f"The reply is over {LARGEST_MESSAGE_BYTES:,} bytes")
         if not reply.streams:
             yield _object(pending)
+        elif is_error:
+            raise _reported(pending)
+        elif pending.removeprefix(b"data:").strip() not in (b"", b"[DONE]"):
+            raise Failed("The stream was cut off in the middle of an event")
 
     async def post(self, path: str) -> None:
         """Calls a route whose reply says nothing but its status."""
@@ -89,10 +123,14 @@ class Client:
             raise Failed(f"{self.url}{path} gave no answer in {LOOKUP_TIMEOUT_S} s") from None
         return found[0] if found else {}
 
+    async def models(self) -> list[str]:
+        listed = (await self.get("/v1/models")).get("data")
+        cards = listed if isinstance(listed, list) else []
+        return [str(card["id"]) for card in cards if isinstance(card, dict) and "id" in card]
+
     async def first_model(self) -> str:
-        match await self.get("/v1/models"):
-            case {"data": [{"id": str(name)}, *_]}:
-                return name
+        if names := await self.models():
+            return names[0]
         raise Failed(f"{self.url}/v1/models lists no model; name one with --model")
 
     async def _exchange(
@@ -161,8 +199,12 @@ def _object(data: bytes) -> dict[str, Any]:
     except (ValueError, msgspec.DecodeError, RecursionError):
         raise Failed(f"The server sent {quoted(data)}, not a JSON object") from None
     if value.get("error") or value.get("object") == "error":
-        raise Failed(f"The server reported an error: {_complaint(data)}")
+        raise _reported(data)
     return value
+
+
+def _reported(data: bytes) -> Failed:
+    return Failed(f"The server reported an error: {_complaint(data)}")
 
 
 def _complaint(data: bytes) -> str:

@@ -1,15 +1,16 @@
 """GSM8K with a few shots: the prompts, and the marking of the answers."""
 
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ferrule.core.errors import StartError
-from ferrule.tools.bench.files import read_exchanges
 from ferrule.tools.bench.load import Run
 from ferrule.tools.bench.protocols import Request
+from ferrule.tools.corpus import Exchange, read_exchanges
 
 STOP = ("Question", "Assistant:", "<|separator|>")
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?[0-9]+(?:\.[0-9]+)?")  # the dash of "9-2" is no sign
@@ -23,18 +24,25 @@ def last_number(text: str) -> Decimal | None:
 def read_questions(
     path: Path, shots: int, count: int, output_tokens: int
 ) -> tuple[list[Request], list[Decimal]]:
-    """As in SGLang, shots and questions both start at the file's first line."""
-    problems, labels = [], []
-    for place, problem in islice(read_exchanges(path), max(shots, count)):
+    """The first problems are the shots. No question is a shot, even if the file repeats it."""
+    problems = _problems(path)
+    solved = [problem for problem, _ in islice(problems, shots)]
+    shown = {tuple(problem.prompt.split()) for problem in solved}
+    unseen = (pair for pair in problems if tuple(pair[0].prompt.split()) not in shown)
+    asked = list(islice(unseen, count))
+    if not asked:
+        raise StartError(f"{path} has no question left after {shots} shots; lower --num-shots.")
+    examples = "".join(f"Question: {q}\nAnswer: {a}\n\n" for q, a in solved)
+    prompts = (f"{examples}Question: {problem.prompt}\nAnswer:" for problem, _ in asked)
+    requests = [Request(prompt, 0, output_tokens, STOP) for prompt in prompts]
+    return requests, [label for _, label in asked]
+
+
+def _problems(path: Path) -> Iterator[tuple[Exchange, Decimal]]:
+    for place, problem in read_exchanges(path):
         if (label := last_number(problem.answer)) is None:
             raise StartError(f'{place}: GSM8K needs an "answer" that ends with a number.')
-        problems.append(problem)
-        labels.append(label)
-    if len(problems) < shots:
-        raise StartError(f"--num-shots {shots} is more than the {len(problems)} in {path}.")
-    examples = "".join(f"Question: {q}\nAnswer: {a}\n\n" for q, a in problems[:shots])
-    prompts = (f"{examples}Question: {question}\nAnswer:" for question, _ in problems[:count])
-    return [Request(prompt, 0, output_tokens, STOP) for prompt in prompts], labels[:count]
+        yield problem, label
 
 
 def mark(run: Run, labels: list[Decimal]) -> dict[str, Any]:
@@ -44,6 +52,7 @@ def mark(run: Run, labels: list[Decimal]) -> dict[str, Any]:
     return {
         "accuracy": sum(a == label for a, label in zip(answers, labels, strict=True)) / len(labels),
         "invalid": answers.count(None) / len(labels),
+        "truncated": sum(outcome.truncated for outcome in run.successes),
         "latency": run.duration_s,
         "output_throughput": tokens / run.duration_s,
         "num_questions": len(labels),
@@ -56,6 +65,6 @@ def mark(run: Run, labels: list[Decimal]) -> dict[str, Any]:
 def table(result: dict[str, Any]) -> str:
     return (
         "Questions: {num_questions}\nFailed requests: {failed}\nAccuracy: {accuracy:.3f}\n"
-        "Invalid: {invalid:.3f}\nLatency: {latency:.3f} s\n"
+        "Invalid: {invalid:.3f}\nCut at the token limit: {truncated}\nLatency: {latency:.3f} s\n"
         "Output throughput: {output_throughput:.3f} token/s"
     ).format_map(result)

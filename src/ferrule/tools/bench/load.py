@@ -27,6 +27,7 @@ class Outcome:
     latency_s: float = 0.0
     gaps_s: "array[float]" = field(default_factory=lambda: array("d"))
     error: str | None = None
+    truncated: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,14 @@ class Sender:
 
     async def run(self, requests: Sequence[Request], load: Load, seed: int = 0) -> Run:
         """Arrivals are a Poisson process, kept to its schedule however slow the server is."""
-        seats = asyncio.Semaphore(load.concurrency or len(requests))
+        slots = asyncio.Semaphore(load.concurrency or len(requests))
         terminal, rng = sys.stderr.isatty(), random.Random(seed)
         errors: list[str] = []
         done = running = peak = 0
 
-        async def seated(request: Request) -> Outcome:
+        async def when_free(request: Request) -> Outcome:
             nonlocal done, running, peak
-            async with seats:
+            async with slots:
                 running += 1
                 peak = max(peak, running)
                 outcome = await self.send(request)
@@ -87,7 +88,7 @@ class Sender:
                     # Even a sleep of 0 waits a turn of a busy loop, and would thin out a burst.
                     if (wait_s := due_s - perf_counter()) > 0:
                         await asyncio.sleep(wait_s)
-                    tasks.append(group.create_task(seated(request)))
+                    tasks.append(group.create_task(when_free(request)))
                     due_s += rng.expovariate(load.rate)
         finally:
             progress.cancel()
@@ -114,6 +115,7 @@ class Sender:
                             outcome.gaps_s.extend([(now_s - last_s) / new] * new)
                         last_s = now_s
                     texts.append(text)
+                    outcome.truncated |= piece.truncated
                     outcome.output_tokens = before if total is None else total
                     outcome.prompt_tokens = piece.counts.prompt_tokens or outcome.prompt_tokens
         except Failed as error:

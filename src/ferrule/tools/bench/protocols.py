@@ -7,12 +7,16 @@ from typing import Any
 
 import msgspec
 
+from ferrule.core.flags import quoted
 from ferrule.tools.bench.client import Client, Failed
 
 NATIVE, COMPLETIONS, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
 ROUTES = {"sglang": NATIVE, "sglang-native": NATIVE}
 ROUTES |= dict.fromkeys(("sglang-oai", "vllm", "openai"), COMPLETIONS)
 ROUTES |= dict.fromkeys(("sglang-oai-chat", "vllm-chat", "openai-chat"), CHAT)
+# The finish reasons of an answer that the server saw through, as servers variously spell them.
+STOPPED = ("stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn")
+TRUNCATED = ("length", "model_length", "max_tokens")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class _Message(msgspec.Struct):
 
 
 class _Choice(msgspec.Struct):
+    index: int | None = None
     text: str | None = None
     delta: _Message | None = None
     message: _Message | None = None
@@ -58,6 +63,7 @@ class Piece:
     text: str
     reasoning: str
     counts: Counts
+    truncated: bool  # The answer ends here, at a limit on its tokens.
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ class Protocol:
     ignore_eos: bool = False
     temperature: float = 0.0
     extra: dict[str, Any] = field(default_factory=dict)
+    one_of_several: bool = False  # Only then does /generate need the model's name.
 
     def body(self, request: Request) -> dict[str, Any]:
         sampling: dict[str, Any] = {"temperature": self.temperature}
@@ -76,6 +83,7 @@ class Protocol:
         body: dict[str, Any] = {"stream": self.stream}
         if self.route == NATIVE:
             body["text" if isinstance(request.prompt, str) else "input_ids"] = request.prompt
+            body |= {"model": self.model} if self.one_of_several else {}
             sampling["max_new_tokens"] = request.output_tokens
             # The user's sampling_params add to ours: replacing them would drop the lengths.
             sampling |= self.extra.get("sampling_params", {})
@@ -91,7 +99,8 @@ class Protocol:
 
 async def generate(client: Client, route: str, body: dict[str, Any]) -> AsyncGenerator[Piece, None]:
     """Raises Failed unless the answer comes to a proper end."""
-    seen, finish = "", None
+    seen = ""
+    finishes: dict[int, str | None] = {}  # by choice
     async with aclosing(client.objects(route, body)) as objects:
         async for item in objects:
             try:
@@ -102,18 +111,27 @@ async def generate(client: Client, route: str, body: dict[str, Any]) -> AsyncGen
             if route == NATIVE:  # Unless the server streams increments, each text is the whole.
                 text = chunk.text.removeprefix(seen)
                 seen += text
-                finish = counts.finish_reason or finish
+                reasons: dict[int, object] = {0: counts.finish_reason}
             else:
                 choice = chunk.choices[0] if chunk.choices else _Choice()
                 message = choice.delta or choice.message or _Message()
                 text = choice.text or message.content or ""
                 reasoning = message.reasoning_content or message.reasoning or ""
-                finish = choice.finish_reason or finish
-            yield Piece(text, reasoning, counts)
-    match finish:
-        case None:
-            raise Failed("The answer ended with no finish reason, so it was cut off")
-        case {"type": "abort", "message": str(why)}:
-            raise Failed(f"The server aborted the request: {why}")
-        case "abort" | "error" | {"type": "abort"}:
-            raise Failed("The server aborted the request")
+                reasons = {each.index or 0: each.finish_reason for each in chunk.choices or ()}
+            ends = {index: _finish(reason) for index, reason in reasons.items()}
+            finishes |= {index: end or finishes.get(index) for index, end in ends.items()}
+            yield Piece(text, reasoning, counts, any(end in TRUNCATED for end in ends.values()))
+    if not finishes or not all(finishes.values()):
+        raise Failed("The answer ended with no finish reason, so it was cut off")
+
+
+def _finish(reason: object) -> str | None:
+    """The name of a proper end, or None before the end. Any other reason is a failure."""
+    details = reason if isinstance(reason, dict) else {"type": reason}
+    name, why = details.get("type"), details.get("message")
+    if not reason:
+        return None
+    if name in STOPPED or name in TRUNCATED:
+        return str(name)
+    what = "aborted the request" if name == "abort" else f"ended the answer with {quoted(name)}"
+    raise Failed(f"The server {what}: {why}" if why else f"The server {what}")

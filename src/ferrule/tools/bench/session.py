@@ -10,15 +10,17 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 from ferrule.core.errors import StartError
+from ferrule.core.files import append_line, write_whole
 from ferrule.tools.bench import gsm8k, report
 from ferrule.tools.bench.client import Client, Failed, printable
-from ferrule.tools.bench.files import Exchange, read_exchanges
 from ferrule.tools.bench.load import Load, Sender
 from ferrule.tools.bench.plot import plot
 from ferrule.tools.bench.protocols import CHAT, ROUTES, Protocol, Request
 from ferrule.tools.bench.workloads import Workloads
+from ferrule.tools.corpus import Exchange, read_exchanges
 from ferrule.weights.hub import find_model
 
 WARMUP_OUTPUT_TOKENS = 32
@@ -28,8 +30,8 @@ async def measure_accuracy(client: Client, o: Namespace) -> None:
     requests, labels = gsm8k.read_questions(
         Path(o.dataset_path), o.num_shots, o.num_questions, o.max_new_tokens
     )
-    backend, model, _ = await _identify(client, o)
-    protocol = Protocol(ROUTES[backend], model, False, False, o.temperature, o.extra_request_body)
+    backend, protocol, _ = await _identify(client, o)
+    model, protocol = protocol.model, replace(protocol, stream=False)
     run = await Sender(client, protocol, o.timeout).run(requests, Load(concurrency=o.parallel))
     result = {"backend": backend, "model": model, "dataset_name": "gsm8k", "num_shots": o.num_shots}
     result |= gsm8k.mark(run, labels)
@@ -38,14 +40,13 @@ async def measure_accuracy(client: Client, o: Namespace) -> None:
 
 async def measure_speed(client: Client, o: Namespace) -> None:
     source = [pair for _, pair in read_exchanges(Path(o.dataset_path))] if o.dataset_path else []
-    backend, model, tokenizer = await _identify(client, o)
-    route, stream, ignore_eos = ROUTES[backend], not o.disable_stream, not o.disable_ignore_eos
-    protocol = Protocol(route, model, stream, ignore_eos, o.temperature, o.extra_request_body)
+    backend, protocol, tokenizer = await _identify(client, o)
+    protocol = replace(protocol, stream=not o.disable_stream, ignore_eos=not o.disable_ignore_eos)
     sender, workloads = Sender(client, protocol, o.timeout), _workloads(tokenizer, o.seed)
     results: list[dict[str, Any]] = []
     for rate, concurrency in product(o.request_rate, o.max_concurrency):
         # Each run draws new prompts, so that it does not find the last one's in the prefix cache.
-        requests = _requests(workloads, o, source, route)
+        requests = _requests(workloads, o, source, protocol.route)
         if not results and o.warmup_requests:
             await _warm_up(sender, requests[0], o.warmup_requests)
         if o.flush_cache:
@@ -56,49 +57,59 @@ async def measure_speed(client: Client, o: Namespace) -> None:
                 outcome.output_tokens = workloads.count(outcome.text)
         result = {
             "backend": backend,
-            "model": model,
+            "model": protocol.model,
             "dataset_name": o.dataset_name,
             "request_rate": rate if math.isfinite(rate) else None,
             "max_concurrency": concurrency,
             **{key: value for key, value in vars(o).items() if key.startswith("random_")},
             **report.summarize(run),
-            "accept_length": await _accept_length(client) if "sglang" in backend else None,
+            "accept_length": await _accept_length(client, protocol)
+            if "sglang" in backend
+            else None,
         }
         _publish(result, report.table(result), o)
         results.append(result)
         if o.plot:
-            write(o.plot, plot(results), "w")
+            write_whole(Path(o.plot), plot(results).encode())
 
 
-def write(path: str, text: str, mode: str) -> None:
-    try:
-        with Path(path).open(mode, encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise StartError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-async def _identify(client: Client, o: Namespace) -> tuple[str, str, str]:
-    """The back end, the model and its tokenizer: as the flags say, or else as the server does."""
-    info = await _sglang_info(client, "model_info") if "sglang" in (o.backend or "sglang") else {}
+async def _identify(client: Client, o: Namespace) -> tuple[str, Protocol, str]:
+    """The back end, its protocol and the tokenizer: as the flags say, or as the server does."""
+    is_sglang = "sglang" in (o.backend or "sglang")
+    info = await _sglang_info(client, "model_info") if is_sglang else {}
     backend = o.backend or ("sglang" if "model_path" in info else "openai")
-    served = await client.first_model() if not o.model else None
-    model = o.model or served
+    model = o.model or await client.first_model()
+    one_of_several = False
+    if o.model and is_sglang:
+        with suppress(Failed):
+            one_of_several = len(await client.models()) > 1
+    protocol = Protocol(
+        ROUTES[backend],
+        model,
+        temperature=o.temperature,
+        extra=o.extra_request_body,
+        one_of_several=one_of_several,
+    )
+    if one_of_several:
+        info = await _sglang_info(client, "model_info", model)
     known = info.get("tokenizer_path") or info.get("model_path")
     # The server's folder is of no use on another machine, where --model may name a copy.
-    usable = isinstance(known, str) and (served or os.path.isdir(known))  # noqa: ASYNC240, PTH112
-    return backend, str(model), str(o.tokenizer or (known if usable else model))
+    is_copy = o.model and not one_of_several and not os.path.isdir(str(known))  # noqa: ASYNC240, PTH112
+    usable = isinstance(known, str) and not is_copy
+    return backend, protocol, str(o.tokenizer or (known if usable else model))
 
 
-async def _sglang_info(client: Client, name: str) -> dict[str, Any]:
+async def _sglang_info(client: Client, name: str, model: str | None = None) -> dict[str, Any]:
+    query = f"?{urlencode({'model': model})}" if model else ""
     for path in (f"/{name}", f"/get_{name}"):
         with suppress(Failed):
-            return await client.get(path)
+            return await client.get(path + query)
     return {}
 
 
-async def _accept_length(client: Client) -> float | None:
-    states = (await _sglang_info(client, "server_info")).get("internal_states")
+async def _accept_length(client: Client, protocol: Protocol) -> float | None:
+    model = protocol.model if protocol.one_of_several else None
+    states = (await _sglang_info(client, "server_info", model)).get("internal_states")
     lengths = []
     for state in states if isinstance(states, list) else ():
         match state:
@@ -143,7 +154,7 @@ async def _warm_up(sender: Sender, request: Request, count: int) -> None:
 def _publish(result: dict[str, Any], table: str, o: Namespace) -> None:
     print(json.dumps(result) if o.json else table, flush=True)
     if o.output_file:
-        write(o.output_file, json.dumps(result) + "\n", "a")
+        append_line(Path(o.output_file), json.dumps(result))
     if not result["completed"]:
         raise StartError(f"Every request failed; the first cause: {result['first_error']}")
     if result["failed"]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from ferrule.core.errors import StartError
 from ferrule.text.template import ChatTemplate
 from ferrule.text.tokenizer import Tokenizer
-from ferrule.tools.bench.files import Exchange
 from ferrule.tools.bench.protocols import Request
+from ferrule.tools.corpus import Exchange
 
 UNANSWERED_OUTPUT_TOKENS = 256
 _WORD = re.compile(r" [A-Za-z]+")
@@ -77,9 +77,12 @@ class Workloads:
         start = self._tokenizer.named_tokens.get("bos_token") or ""
         adds_start = bool(self._tokenizer.encode(""))
         for request in requests:
-            text = template.render([{"role": "user", "content": request.prompt}])
+            messages = [{"role": "user", "content": request.prompt}]
+            text, ids = "".join(template.render(messages)), template.encode(messages)
             prompt = text.removeprefix(start) if adds_start else text  # The server adds it again.
-            chats.append(replace(request, prompt=prompt, prompt_tokens=self.count(text)))
+            # As text, a control token that the user's words spell would become a real one.
+            safe = prompt if self._encode(text) == ids else ids
+            chats.append(replace(request, prompt=safe, prompt_tokens=len(ids)))
         return chats
 
     def _encode(self, text: str) -> list[int]:

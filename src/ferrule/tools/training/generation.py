@@ -93,6 +93,11 @@ class Generator:
         rng = Random(f"{self._seed} {index}")
         prompt = self._prompts.get(index, rng)
         tokens = prompt.opening[: self._context // 2]
+        if (highest := max(tokens, default=0)) >= self._target.program.embedding.rows:
+            raise StartError(
+                f"A prompt holds {self._target.tokenizer.token_text(highest)!r}, a token for "
+                "which the model has no embedding; remove it from --prompts."
+            )
         dialogue = _Dialogue(index, rng, tokens, len(tokens), prompt.closing)
         if written := min(prompt.written, self._context // 2 - len(tokens)):
             self._submit(dialogue, written, temperature=1.0, least=written // 4)

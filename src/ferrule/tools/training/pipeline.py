@@ -106,8 +106,9 @@ def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
 def _rank(target: Target, examples: list[Example]) -> list[int]:
     """The most frequent quarter of the vocabulary."""
     tokens = np.concatenate([example.tokens[example.first :] for example in examples])
-    counts = np.bincount(tokens, minlength=target.tokenizer.size)
-    return rank_tokens(counts, target.end_tokens)[: target.program.embedding.rows // 4]
+    rows = target.program.embedding.rows
+    counts = np.bincount(tokens, minlength=min(target.tokenizer.size, rows))
+    return rank_tokens(counts, target.end_tokens)[: rows // 4]
 
 
 def publish(output: Path, network: Network, target: Target) -> None:

@@ -34,21 +34,35 @@ class Prompts:
         self.given = _read(file) if file else []
         self.fingerprint = _digest(self.given) if file else None
         Random(0).shuffle(self.given)  # Files are often sorted by kind, and time may end early.
-        template = ChatTemplate(tokenizer, settings.chat_template)
-        self._plain = not template.source
+        self._template = ChatTemplate(tokenizer, settings.chat_template)
+        self._variables = json.loads(settings.default_chat_template_kwargs)
+        self._plain = not self._template.source
         self._before, self._after = "", "\n\n"
         if not self._plain:
-            variables = json.loads(settings.default_chat_template_kwargs)
-            text = template.render([{"role": "user", "content": _MARK}], kwargs=variables)
+            text = "".join(self._template.render(_chat(_MARK), kwargs=self._variables))
             self._before, mark, self._after = text.partition(_MARK)
             if not mark:
                 raise StartError("The chat template drops the user's text; see --chat-template.")
 
     def get(self, index: int, rng: Random) -> Prompt:
-        task = Task(self.given[index]) if index < len(self.given) else draw_task(rng)
+        is_given = index < len(self.given)
+        if is_given and not self._plain:
+            return self._as_served(self.given[index])
+        task = Task(self.given[index]) if is_given else draw_task(rng)
         opening = self._tokenizer.encode(self._before + task.opening, self._plain)
         closing = self._tokenizer.encode(task.closing + self._after, False)
         return Prompt(opening, task.written, closing)
+
+    def _as_served(self, text: str) -> Prompt:
+        """The ids that the server gives this chat, where a user's text is no control token."""
+        ids = self._template.encode(_chat(text), kwargs=self._variables)
+        # A long prompt is cut in its opening, so the assistant's cue must be in the closing.
+        cut = max(1, len(ids) - len(self._tokenizer.encode(self._after, False)))
+        return Prompt(ids[:cut], 0, ids[cut:])
+
+
+def _chat(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
 
 
 def _read(file: Path) -> list[str]:
