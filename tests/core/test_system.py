@@ -10,6 +10,15 @@ MEMINFO = {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable:    8000 kB\n"}
 V2 = {"proc/self/cgroup": "0::/pod/app\n"}
 V1 = {"proc/self/cgroup": "5:memory:/docker/x\n3:cpu,cpuacct:/docker/x\n"}
 GROUP = "sys/fs/cgroup"
+# A group within a container, whose own group is the root of each mount.
+MOUNTS = {
+    "proc/self/cgroup": "5:memory:/docker/x/job\n3:cpuacct,cpu:/docker/x/job\n0::/\n",
+    "proc/self/mountinfo": (
+        "20 1 0:5 / / rw shared:1 - overlay overlay rw\n"
+        f"31 20 0:27 /docker/x /{GROUP}/memory ro master:9 - cgroup cgroup rw,memory\n"
+        f"32 20 0:28 /docker/x /{GROUP}/cpu,cpuacct ro - cgroup cgroup rw,cpuacct,cpu\n"
+    ),
+}
 
 
 def root(tmp_path, files):
@@ -44,6 +53,34 @@ def root(tmp_path, files):
             },
             6000,
         ),
+        (
+            V2
+            | {
+                f"{GROUP}/pod/app/memory.max": "9000",
+                f"{GROUP}/pod/app/memory.current": "1000",
+                f"{GROUP}/pod/memory.max": "max",
+                f"{GROUP}/pod/memory.high": "4000",
+                f"{GROUP}/pod/memory.current": "1500",
+            },
+            2500,
+        ),
+        (
+            V1
+            | {
+                f"{GROUP}/memory/memory.limit_in_bytes": "9223372036854771712",
+                f"{GROUP}/memory/memory.usage_in_bytes": "1000",
+                f"{GROUP}/memory/memory.stat": "cache 0\nhierarchical_memory_limit 4000\n",
+            },
+            3000,
+        ),
+        (
+            MOUNTS
+            | {
+                f"{GROUP}/memory/job/memory.limit_in_bytes": "3000",
+                f"{GROUP}/memory/job/memory.usage_in_bytes": "1000",
+            },
+            2000,
+        ),
     ],
 )
 def test_free_memory_is_the_tightest_limit_on_the_way_up(tmp_path, files, free):
@@ -64,6 +101,16 @@ def test_free_memory_is_the_tightest_limit_on_the_way_up(tmp_path, files, free):
                 f"{GROUP}/cpu,cpuacct/cpu.cfs_period_us": "100000",
             },
             [0, 1, 4],
+        ),
+        (
+            MOUNTS
+            | {
+                f"{GROUP}/cpu,cpuacct/job/cpu.cfs_quota_us": "-1",
+                f"{GROUP}/cpu,cpuacct/job/cpu.cfs_period_us": "100000",
+                f"{GROUP}/cpu,cpuacct/cpu.cfs_quota_us": "200000",
+                f"{GROUP}/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            [0, 1],
         ),
         (
             {

@@ -16,6 +16,8 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path("/")
+# Past memory.high a process is not killed, but throttled until it all but stops.
+MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 def usable_cpus(root: Path = ROOT) -> list[int]:
@@ -64,7 +66,11 @@ def running_on(cpus: Collection[int]) -> Iterator[None]:
 
 
 def interface_of(address: str) -> str | None:
-    """The name of the network interface that has this IPv4 address, on Linux."""
+    """The name of the network interface that has this address, on Linux."""
+    if ":" in address:
+        digits = socket.inet_pton(socket.AF_INET6, address.partition("%")[0]).hex()
+        rows = map(str.split, _read(ROOT / "proc/net/if_inet6").splitlines())
+        return next((row[-1] for row in rows if row[0] == digits), None)
     siocgifaddr = 0x8915
     with socket.socket() as probe:
         for _, name in socket.if_nameindex() if sys.platform == "linux" else ():
@@ -82,13 +88,17 @@ def free_memory_bytes(root: Path = ROOT) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
     free = available_kb * 1024
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
-        if limit.isdigit() and used.isdigit():
-            stat = _fields(group / "memory.stat")
+        stat = _fields(group / "memory.stat")
+        texts = (_read(group / name) for name in MEMORY_LIMITS)
+        limits = [int(text) for text in texts if text.isdigit()]
+        # In v1 this is how a container learns the limits of the groups above it.
+        if "hierarchical_memory_limit" in stat:
+            limits.append(stat["hierarchical_memory_limit"])
+        if limits:
+            used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
             kinds = ("active_file", "inactive_file")
             files = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in kinds)
-            free = min(free, int(limit) - int(used) + files)
+            free = min(free, min(limits) - max(int(used or 0) - files, 0))
     return max(free, 0)
 
 
@@ -196,9 +206,23 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
+            top, mount = _cgroup_mount(root, controllers, Path(path))
+            group = Path(path).relative_to(top)
             for folder in (group, *group.parents):
-                yield root / "sys/fs/cgroup" / controllers / folder
+                yield root / mount.relative_to("/") / folder
+
+
+def _cgroup_mount(root: Path, controllers: str, group: Path) -> tuple[Path, Path]:
+    """The highest group above this one that is mounted, and where. v2 names no controllers."""
+    mounts = []
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        place, _, system = line.partition(" - ")
+        top, mount = map(Path, place.split(" ")[3:5])
+        kind, *_, options = system.split(" ")
+        is_v1 = kind == "cgroup" and set(controllers.split(",")) <= set(options.split(","))
+        if (is_v1 if controllers else kind == "cgroup2") and group.is_relative_to(top):
+            mounts.append((top, mount))
+    return min(mounts, default=(Path("/"), Path("/sys/fs/cgroup", controllers)))
 
 
 def _fields(path: Path) -> dict[str, int]:
@@ -207,6 +231,6 @@ def _fields(path: Path) -> dict[str, int]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""
