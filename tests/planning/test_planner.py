@@ -47,12 +47,30 @@ def test_a_small_machine_gets_a_shorter_context_and_is_told_why():
         (20, {"mem_fraction_static": 0.5}, "raise --mem-fraction-static"),
         (20, {"max_total_tokens": 15}, "at least one page"),
         (999, {"context_length": 200_000}, "past the model's 131072"),
-        (20, {"tokenizer_size": 128257}, "tokenizer has 128,257 tokens"),
+        (64, {"memory_pool_size": "600M"}, "has 600 MB, .* 131,072 tokens. Raise --memory-pool"),
     ],
 )
 def test_a_refusal_names_the_change_that_would_fit(memory_gib, options, advice):
     with pytest.raises(StartError, match=advice):
         plan(memory_gib, **options)
+
+
+def test_a_memory_pool_bounds_the_figures_and_leaves_room_to_grow():
+    made = plan(64, memory_pool_size="600M", context_length=2048)
+
+    assert 590e6 < made.memory_bytes["kv"] <= 600e6
+    assert made.usable_pages * made.kv.page_bytes == made.memory_bytes["kv"]
+    assert made.set_by["pages"] == "--memory-pool-size"
+    assert made.pages_within(6 * 10**9) > 9 * made.usable_pages
+
+
+def test_copies_and_groups_divide_a_memory_pool():
+    one, four = (
+        plan(64, memory_pool_size="2G", context_length=2048, **options)
+        for options in ({}, {"dp_size": 2, "tp_size": 2, "attn_dp_size": 2})
+    )
+
+    assert four.usable_pages == one.usable_pages // 4
 
 
 def test_any_plan_fits_its_memory_and_one_whole_sequence():

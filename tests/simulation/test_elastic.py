@@ -10,7 +10,7 @@ from ferrule.core.ledger import Ledger
 from ferrule.core.plan import Elastic
 from ferrule.core.request import Request
 from ferrule.worker.budget import Member
-from ferrule.worker.keeper import TRIM_S, Keeper, empty_footprint, floor_bytes
+from ferrule.worker.keeper import TRIM_S, Keeper
 from tests.simulation.executor import POISON
 from tests.simulation.rig import Rig, make_plan
 from tests.simulation.traffic import random_rig, simulate
@@ -21,8 +21,9 @@ class Neighbours:
 
     def __init__(self, rng, rig):
         self.rng, self.rig, self.now_s = rng, rig, 0.0
-        self.share = self.floor = floor_bytes(rig.plan) * rig.plan.mesh.groups
-        self.held = self.least = empty_footprint(rig.plan).bytes * rig.plan.mesh.groups
+        self.share = self.floor = rig.plan.floor_bytes * rig.plan.mesh.groups
+        self.held = self.least = rig.plan.empty_footprint().bytes * rig.plan.mesh.groups
+        self.size = self.limit = 5 * self.floor
         self.keeper = Keeper(rig.plan, rig.scheduler, self.resize, self, lambda: self.now_s)
 
     def tend(self):
@@ -67,7 +68,7 @@ def test_two_busy_members_come_to_equal_shares_within_a_request_s_life():
 
     def member():
         rig = Rig(plan)
-        joined = Member(ledger, ledger.enter()[0], "", floor_bytes(plan), 20 * CHUNK_BYTES)
+        joined = Member(ledger, ledger.enter()[0], "", plan.floor_bytes, 20 * CHUNK_BYTES)
         keeper = Keeper(plan, rig.scheduler, lambda change: True, joined, lambda: clock[0])
         rig.tend, rig._check_pages = keeper.tend, lambda: None
         return rig

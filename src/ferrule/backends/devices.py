@@ -1,11 +1,13 @@
 """Chooses the executor and its device, from the flags and the machine."""
 
 import logging
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from ferrule.core.errors import StartError
 from ferrule.core.flags import dashed
+from ferrule.core.ledger import pool_size
 from ferrule.core.settings import FLAGS, Settings, asks_for_deepgemm
 from ferrule.core.sglang_flags import DEEPGEMM_VARIABLE
 from ferrule.core.system import free_memory_bytes, has_gpu
@@ -28,7 +30,8 @@ def open_device(settings: Settings, local_rank: int = 0) -> tuple["Cpu | None", 
         from ferrule.backends.torch.device import Cpu, Gpu
 
         device = Gpu(settings, local_rank) if on_gpu else Cpu(settings)
-    return device, device.hardware if device else Hardware(free_memory_bytes())
+    hardware = device.hardware if device else Hardware(free_memory_bytes())
+    return device, replace(hardware, pool_bytes=pool_size(settings.memory_pool))
 
 
 def _takes_gpu(settings: Settings) -> bool:

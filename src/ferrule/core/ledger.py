@@ -21,6 +21,10 @@ from ferrule.core.flags import quoted
 
 FOLDER_VARIABLE = "FERRULE_POOL_DIR"
 WHOLE = ""  # among the limits, the key of the pool's own size
+ENLARGE_POOL = (
+    "Raise --memory-pool-size (on a pool that has members, `ferrule pool --size`), "
+    "or lower --context-length."
+)
 
 
 class Claim(Struct):
@@ -56,6 +60,13 @@ def pools_folder() -> Path:
     if (status := folder.lstat()).st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
         raise StartError(f"{folder} is another user's; name a folder in {FOLDER_VARIABLE}.")
     return folder
+
+
+def pool_size(name: str | None) -> int | None:
+    """In bytes, if there is such a pool and it has members."""
+    if name and (records := (ledger := Ledger(name)).records()):
+        return ledger.size(records, ledger.limits())
+    return None
 
 
 class Ledger:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ferrule.core.footprint import Footprint
 from ferrule.core.mesh import Mesh
 from ferrule.core.program import Rows
 
@@ -79,6 +80,7 @@ class Elastic(Struct, frozen=True):
     strides: list[int]  # of each region that has a part for each page: KV, a draft's, kept states
     usual_budget: int  # in bytes, for a memory pool that names no size
     pads: bool = False  # a step has padding rows, which read the first page and write past the last
+    budget: int | None = None  # in bytes, of its memory pool at the start
 
 
 class Plan(Struct, frozen=True):
@@ -86,7 +88,7 @@ class Plan(Struct, frozen=True):
 
     kv: KvLayout
     vocab: Vocab
-    pages: int  # in the pool; always enough for one sequence of the full context length
+    pages: int  # that the pool can address; always enough for one sequence of the full context
     context_length: int  # the most tokens in a sequence, prompt and output together
     seats: int  # the most sequences that run at once
     step_rows: int  # the most tokens that one step computes; at least `seats`
@@ -115,6 +117,35 @@ class Plan(Struct, frozen=True):
         """These are committed for good, in every region."""
         pads = self.elastic and self.elastic.pads
         return [range(1), range(self.pages, self.pages + 1)] if pads else []
+
+    def empty_footprint(self) -> Footprint:
+        """What one group takes with no extent."""
+        assert self.elastic
+        footprint = Footprint(self.elastic.strides)
+        for pages in self.padding_pages:
+            footprint.add(pages)
+        return footprint
+
+    @property
+    def floor_bytes(self) -> int:
+        """What one group needs for one request of the full context."""
+        assert self.elastic
+        footprint, last = self.empty_footprint(), self.pages_per_seat - 1
+        footprint.add(range(self.extent(last // self.elastic.extent_pages).stop))
+        return footprint.bytes
+
+    def pages_within(self, budget_bytes: int) -> int:
+        """The pages of one group that fit, if all groups of all replicas share these bytes."""
+        assert self.elastic
+        share = budget_bytes // (self.mesh.groups * self.mesh.replicas)
+        pages = (share - self.empty_footprint().bytes) // sum(self.elastic.strides)
+        return min(max(pages, self.pages_per_seat), self.pages)
+
+    @property
+    def usable_pages(self) -> int:
+        """The figure to report. `pages` leaves room for a memory pool that is enlarged later."""
+        budget = self.elastic and self.elastic.budget
+        return self.pages_within(budget) if budget else self.pages
 
     def rows(self, kind: Rows) -> int:
         sizes = {"step": self.step_rows, "logit": self.logit_rows, "gathered": self.gathered_rows}

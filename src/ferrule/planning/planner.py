@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ferrule.core.errors import StartError
 from ferrule.core.footprint import CHUNK_BYTES
+from ferrule.core.ledger import ENLARGE_POOL
 from ferrule.core.mesh import mesh_of
 from ferrule.core.plan import KV_ELEMENT_BYTES, Elastic, KvLayout, KvType, Plan, Transfers, Vocab
 from ferrule.core.program import Program
@@ -30,11 +31,12 @@ class Hardware:
     memory_bytes: int  # free for each rank, before anything is loaded
     executor: Literal["native", "torch"] = "native"
     on_gpu: bool = False  # the memory is a GPU's, and no other program is expected to want it
+    pool_bytes: int | None = None  # the size of --memory-pool, if that has members already
 
     def shared_by(self, ranks: int) -> "Hardware":
         """What each of a host's ranks can count on."""
         memory_bytes = self.memory_bytes // (1 if self.on_gpu else ranks)
-        return Hardware(memory_bytes, self.executor, self.on_gpu)
+        return Hardware(memory_bytes, self.executor, self.on_gpu, self.pool_bytes)
 
 
 class DoesNotFit(StartError):
@@ -173,7 +175,28 @@ def _with_pool(plan: Plan, models: list[_Model], settings: Settings, hardware: H
         plan = replace(plan, elastic=_elastic(plan, models, hardware))
     if tokens < least:
         raise DoesNotFit(_shortfall(plan, hardware, bound, tokens), plan)
-    return plan
+    return _within_budget(plan, page_bytes, settings, hardware) if settings.memory_pool else plan
+
+
+def _within_budget(plan: Plan, page_bytes: int, settings: Settings, hardware: Hardware) -> Plan:
+    """Counts only the KV that the memory pool has room for."""
+    assert plan.elastic
+    budget = hardware.pool_bytes or settings.memory_pool_size or plan.elastic.usual_budget
+    if (floors := plan.floor_bytes * plan.mesh.groups * plan.mesh.replicas) > budget:
+        raise StartError(
+            f"The memory pool has {budget / 1e6:,.0f} MB, and one request of each of its members "
+            f"needs at least {floors / 1e6:,.0f} MB, for this model's {plan.context_length:,} "
+            f"tokens. {ENLARGE_POOL}"
+        )
+    plan = replace(plan, elastic=replace(plan.elastic, budget=budget))
+    if plan.usable_pages == plan.pages:
+        return plan
+    asked = budget == settings.memory_pool_size
+    return replace(
+        plan,
+        memory_bytes=plan.memory_bytes | {"kv": plan.usable_pages * page_bytes},
+        set_by=plan.set_by | {"pages": "--memory-pool-size" if asked else "the memory pool"},
+    )
 
 
 def _transfers(plan: Plan, whole: Program) -> Transfers:
@@ -201,11 +224,9 @@ def _elastic(plan: Plan, models: list[_Model], hardware: Hardware) -> Elastic:
 
 def _vocab(program: Program, tokenizer_size: int | None) -> Vocab:
     size = program.logits.width
-    if tokenizer_size and tokenizer_size > size:
-        raise StartError(
-            f"The tokenizer has {tokenizer_size:,} tokens, and the embedding only {size:,} rows."
-        )
-    return Vocab(size, tokenizer_size or size)
+    # Added tokens may lack an embedding row, as Gemma 3 1B's image token does. They are never
+    # sampled, and the front end refuses a prompt that holds one.
+    return Vocab(size, min(tokenizer_size or size, size))
 
 
 def _kv_layout(program: Program, settings: Settings, hardware: Hardware) -> KvLayout:

@@ -19,6 +19,7 @@ class Scheduler:
         """If `empty`, each group has only the pages that it is granted."""
         self._dock = Dock(plan)
         self.groups = [Group(plan, settings, n, self._dock, empty) for n in range(plan.mesh.groups)]
+        self.usable_pages = 0  # for the load; set by whoever knows a memory pool's size
         self._homes: dict[int, Group] = {}  # of each sequence that has not stopped
         # Each step, and which groups have how many of its runs.
         self._flights: deque[tuple[Step, list[tuple[Group, int]]]] = deque()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ferrule.core.errors import StartError
-from ferrule.core.ledger import Claim, Ledger, Record
+from ferrule.core.ledger import ENLARGE_POOL, Claim, Ledger, Record
 
 FLOOR_PATIENCE_S = 60.0
 
@@ -40,12 +40,12 @@ class Member:
             self._record.joined, self._record.size = earlier.joined, earlier.size
         records = self._publish()
         self.size = self._record.size = ledger.size(records, ledger.limits())
+        self.limit = self.size  # of this member, which `ferrule pool --limit` lowers
         if (floors := sum(record.claim.floor for record in records.values())) > self.size:
             each = ", ".join(f"{_mb(r.claim.floor)} for {r.name!r}" for r in records.values())
             raise StartError(
                 f"The memory pool {ledger.name} has {_mb(self.size)}, and one request of each of "
-                f"its members needs {_mb(floors)}: {each}. Raise --memory-pool-size, or lower "
-                "--context-length."
+                f"its members needs {_mb(floors)}: {each}. {ENLARGE_POOL}"
             )
         self._await_floor()
 
@@ -54,6 +54,7 @@ class Member:
         self._record.claim, self._record.used, self._record.cached = claim, used, cached
         records, limits = self._publish(), self._ledger.limits()
         self.size = self._ledger.size(records, limits)
+        self.limit = limits.get(self._id, self.size)
         claims = []
         for member, record in records.items():
             c, limit = record.claim, limits.get(member, self.size)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from time import monotonic
 
-from ferrule.core.footprint import CHUNK_BYTES, Footprint
+from ferrule.core.footprint import CHUNK_BYTES
 from ferrule.core.ledger import Claim
 from ferrule.core.plan import Plan
 from ferrule.core.step import Resize
@@ -26,7 +26,7 @@ class _Holding:
         self._plan, self._strides = plan, plan.elastic.strides
         self._extent_pages = plan.elastic.extent_pages
         self.extents: set[int] = set()
-        self.footprint = empty_footprint(plan)
+        self.footprint = plan.empty_footprint()
         self.need = 0
 
     @property
@@ -75,21 +75,8 @@ class _Holding:
         self.extents.remove(extent)
 
 
-def empty_footprint(plan: Plan) -> Footprint:
-    """What one group takes with no extent."""
-    assert plan.elastic
-    footprint = Footprint(plan.elastic.strides)
-    for pages in plan.padding_pages:
-        footprint.add(pages)
-    return footprint
-
-
 def floor_bytes(plan: Plan) -> int:
-    """What one group needs for one request of the full context."""
-    assert plan.elastic
-    footprint, last = empty_footprint(plan), plan.pages_per_seat - 1
-    footprint.add(range(plan.extent(last // plan.elastic.extent_pages).stop))
-    return footprint.bytes
+    return plan.floor_bytes
 
 
 class Keeper:
@@ -102,7 +89,7 @@ class Keeper:
         clock: Callable[[], float] = monotonic,
     ) -> None:
         self._plan, self._scheduler, self._resize = plan, scheduler, resize
-        self._member, self._clock, self._floor = member, clock, floor_bytes(plan)
+        self._member, self._clock, self._floor = member, clock, plan.floor_bytes
         self._holdings = [_Holding(plan, *numbered) for numbered in enumerate(scheduler.groups)]
         self._rung = self._was_busy = False
         self._retry_s = self._report_s = 0.0
@@ -160,6 +147,8 @@ class Keeper:
         share, room = self._member.negotiate(
             whole, load.used_pages * page_bytes, load.cached_pages * page_bytes
         )
+        budget = min(self._member.size, self._member.limit * self._plan.mesh.replicas)
+        self._scheduler.usable_pages = self._plan.pages_within(budget)
         shares = list(zip(self._holdings, divide(share, claims), strict=True))
         for holding, own in shares:
             self._shrink(holding, own, evict=True)
