@@ -94,8 +94,13 @@ class Channel:
 
 def disagreement(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     """The facts on which two peers differ, by name. Empty if there is none."""
-    names = [name for name in ours if ours[name] != theirs.get(name)]
-    return "; ".join(f"{n} is {theirs.get(n)!r:.80} there and {ours[n]!r:.80} here" for n in names)
+    names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+    facts = [
+        f"{n!s:.80} is {theirs.get(n)!r:.80} there and {ours.get(n)!r:.80} here" for n in names
+    ]
+    if ours.keys() != theirs.keys():  # Every release compares a fixed set of facts.
+        facts.insert(0, "the two run different releases of Ferrule, and need the same one")
+    return "; ".join(facts)
 
 
 def _keep_alive(connection: socket.socket) -> None:

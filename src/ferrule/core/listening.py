@@ -1,11 +1,21 @@
 """Opens a port, or says why not."""
 
+import ipaddress
 import os
 import socket
 
 from ferrule.core.errors import StartError
 
 BACKLOG = 65535  # connections not yet accepted; the system lowers this to its own limit
+
+
+def is_loopback(host: str) -> bool:
+    """No name is looked up to decide."""
+    host = host.strip("[]").lower()
+    try:
+        return "%" not in host and ipaddress.ip_address(host).is_loopback  # A zone may be any text.
+    except ValueError:
+        return host == "localhost"
 
 
 def listen(host: str, port: int, host_flag: str, port_flag: str) -> socket.socket:

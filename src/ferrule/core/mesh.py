@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ferrule.core.errors import StartError
 from ferrule.core.flags import quoted
+from ferrule.core.peer_keys import check_rank_port, check_transfer_port
 from ferrule.core.settings import Settings
 
 
@@ -92,7 +93,8 @@ def _check_hosts(s: Settings, replicas: int) -> None:
     if s.node_rank >= s.nnodes:
         raise StartError(f"--node-rank {s.node_rank} must be below --nnodes {s.nnodes}.")
     if s.nnodes > 1 and not s.use_ray:
-        meeting_address(s)
+        check_rank_port(s, meeting_address(s)[0])
+    check_transfer_port(s)
     if replicas > 1 and (s.nnodes > 1 or s.use_ray):
         raise StartError(
             f"--dp-size {replicas} makes copies on one host, so it does not combine with "

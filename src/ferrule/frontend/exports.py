@@ -11,14 +11,14 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from ferrule.core.channel import disagreement
-from ferrule.core.errors import FerruleError, StartError
+from ferrule.core.errors import FerruleError
 from ferrule.core.listening import listen
 from ferrule.core.messages import Submit, Update
+from ferrule.core.peer_keys import transfer_key
 from ferrule.core.request import Logprobs, Request
 from ferrule.frontend.jobs import Job
 from ferrule.frontend.rooms import Rooms
 from ferrule.transfer.carriers import CARRIERS
-from ferrule.transfer.hosts import is_loopback
 from ferrule.transfer.staging import Staging
 from ferrule.transfer.wire import (
     BATCH_PAGES,
@@ -78,12 +78,7 @@ class Exporter:
         """Takes the port at once. Raises StartError."""
         self._service, self._stats = service, service.stats.transfers
         self._settings = settings = service.settings
-        self._carrier = CARRIERS[settings.disaggregation_transfer_backend]()
-        if not (settings.disaggregation_key or is_loopback(settings.host)):
-            raise StartError(
-                f"With --host {settings.host}, other machines could reach the transfer port; "
-                "give both sides a --disaggregation-key."
-            )
+        self._carrier = CARRIERS[settings.disaggregation_transfer_backend](settings)
         port = settings.disaggregation_bootstrap_port
         self._listener = listen(settings.host, port, "--host", "--disaggregation-bootstrap-port")
         self._tasks: dict[asyncio.Task[None], str] = {}  # with the caller, once that is known
@@ -130,7 +125,7 @@ class Exporter:
             try:
                 wire = Wire(connection)
                 async with asyncio.timeout(SILENCE_S):
-                    await wire.authenticate(self._settings.disaggregation_key, listening=True)
+                    await wire.authenticate(transfer_key(self._settings), listening=True)
                 async with asyncio.timeout(self._settings.disaggregation_timeout):
                     # msgpack takes up to five bytes for a token id.
                     most_bytes = MOST_BYTES + 5 * self._service.plan.context_length
@@ -155,7 +150,7 @@ class Exporter:
         flag = "--disaggregation-transfer-backend"  # The words are for the peer's log.
         theirs = pull.identity | {flag: pull.carrier}
         ours = plan.transfers.identity | {flag: carrier}
-        if differences := disagreement(theirs | dict.fromkeys(ours.keys() - theirs, ""), ours):
+        if differences := disagreement(theirs, ours):
             return differences
         if len(pull.prompt) > plan.context_length:
             return f"its --context-length is {plan.context_length}"
@@ -187,8 +182,8 @@ class Exporter:
                 staging.sent(berths)
         assert delta.finish
         if delta.finish.kind != "length":
-            aborted = delta.finish.kind == "abort" and self._service.healthy
-            return Declined(delta.finish.message or "", aborted)
+            # A shutdown is an error, after which the decode server computes the prompt itself.
+            return Declined(delta.finish.message or "", aborted=delta.finish.kind == "abort")
         for first in range(0, len(delta.prompt_scores), BATCH_SCORES):
             await wire.send(Scores(delta.prompt_scores[first : first + BATCH_SCORES]))
         self._stats.done(monotonic() - began_s)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from ferrule.core.channel import Refused
 from ferrule.core.messages import Arrived, Finish, Submit, Update
+from ferrule.core.peer_keys import transfer_key
 from ferrule.core.plan import Plan
 from ferrule.core.request import Logprobs, Request
 from ferrule.core.settings import Settings
@@ -45,13 +46,13 @@ ABORTED = Finish("abort", message="The request was aborted on the prefill server
 class Importer:
     def __init__(self, settings: Settings, stats: TransferStats) -> None:
         self.settings, self.stats = settings, stats
-        self.carrier = CARRIERS[settings.disaggregation_transfer_backend]()
+        self.carrier = CARRIERS[settings.disaggregation_transfer_backend](settings)
         self.name = secrets.token_hex(8)
         self._complaint = ""
 
     def complain(self, source: Bootstrap, reason: str) -> None:
         self.stats.fallbacks += 1
-        complaint = f"No KV from {source.host!r:.80}, port {source.port}: {reason!a:.600}."
+        complaint = f"No KV from {source.host!r:.80}, port {source.port}: {reason!a:.1500}."
         if complaint != self._complaint:
             log.warning("%s Computing the prompt here.", complaint)
         self._complaint = complaint
@@ -121,7 +122,11 @@ class Import:
         plan, staging = dispatcher.plan, dispatcher.staging
         assert staging
         pull = self._pull(sequence.job.request, update.wants or 0, plan)
-        await wire.authenticate(self._importer.settings.disaggregation_key, listening=False)
+        try:
+            await wire.authenticate(transfer_key(self._importer.settings), listening=False)
+        except Refused as error:
+            advice = "give both sides the same --disaggregation-key, or else the same --api-key"
+            raise Refused(f"{error}; {advice}") from None
         await wire.send(pull)
         length = len(pull.prompt)
         page, pages = pull.first_page, plan.kv.pages_for(length)

@@ -3,17 +3,15 @@
 import ipaddress
 from contextlib import suppress
 
+from ferrule.core.listening import is_loopback
+
 NO_TRANSFER = "2.2.2.2"  # SGLang's health checks name this host, which is never called
-
-
-def is_loopback(host: str) -> bool:
-    return is_allowed(host, ())
 
 
 def is_allowed(host: str, allowed: tuple[str, ...]) -> bool:
     """Loopback, or a listed name, address or network. No name is looked up to decide."""
     host = host.strip("[]").lower()
-    if host in ("localhost", *(entry.strip("[]").lower() for entry in allowed)):
+    if is_loopback(host) or host in (entry.strip("[]").lower() for entry in allowed):
         return True
     if "%" in host:  # A zone may be any text.
         return False
@@ -25,4 +23,4 @@ def is_allowed(host: str, allowed: tuple[str, ...]) -> bool:
         with suppress(ValueError):
             if address in ipaddress.ip_network(entry, strict=False):
                 return True
-    return address.is_loopback
+    return False

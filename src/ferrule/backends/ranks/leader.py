@@ -40,10 +40,13 @@ def lead(
             followers.send(followers.channels, Go(plan, None))
             followers.watch(stir, on_loss or (lambda *_: exchanger.transport.close()))
         else:
-            from ferrule.backends.torch.distributed import open_store
+            from ferrule.backends.torch.distributed import open_store, reach_store
 
-            store = open_store(host)
-            followers.send(followers.channels, Go(plan, (host, store.port)))
+            # The store takes no key. Gloo needs it only to connect, so on CPUs the ranks hold
+            # clients alone, and its port closes when this function returns. NCCL goes on using it.
+            server = open_store(host)
+            store = server if model.hardware.on_gpu else reach_store(host, server.port)
+            followers.send(followers.channels, Go(plan, (host, server.port)))
             followers.watch(stir, on_loss or (lambda *_: None))
             exchanger = by_network(model, plan, 0, store, host)
         member = Member(model, plan, exchanger, heartbeat)
@@ -81,14 +84,12 @@ def _gather(
         if settings.use_ray:
             from ferrule.backends.ranks.ray import start_ranks
 
-            listener = start_ranks(model, far)
+            listener, stir = start_ranks(model, far, stir)
         else:
             listener = listen(*meeting_address(settings), "--dist-init-addr", "--dist-init-addr")
             logger.info(
                 "Awaiting %d ranks of other hosts on %s.", len(far), settings.dist_init_addr
             )
-            if not settings.dist_key:
-                logger.warning("Any host with this model and these flags can join; set --dist-key.")
         with listener:
             joined = meeting.admit(listener, model, far, stir)
         for rank, (channel, hello) in joined.items():

@@ -13,6 +13,7 @@ from ferrule.core.channel import Channel, Refused, disagreement
 from ferrule.core.errors import StartError
 from ferrule.core.flags import dashed
 from ferrule.core.messages import Failed
+from ferrule.core.peer_keys import rank_key
 from ferrule.core.settings import FLAGS, Settings
 
 logger = logging.getLogger("ferrule")
@@ -42,7 +43,10 @@ def identity(model: Model) -> dict[str, str]:
 def admit(
     listener: socket.socket, model: Model, ranks: range, stir: Callable[[], None]
 ) -> dict[int, tuple[Channel, Hello]]:
-    """Waits for these ranks. Whoever else calls is turned away, and the wait goes on."""
+    """Waits for these ranks. Whoever else calls is turned away, and the wait goes on.
+
+    `stir` is called several times a second, and may end the wait with a StartError.
+    """
     ours, settings, refusal = identity(model), model.settings, ""
     deadline_s = time.monotonic() + settings.dist_timeout
     joined: dict[int, tuple[Channel, Hello]] = {}
@@ -75,9 +79,12 @@ def call_leader(address: tuple[str, int], settings: Settings) -> Channel:
             channel = Channel(socket.create_connection(address, GREETING_S), ToFollower)
             channel.socket.settimeout(None)
             try:
-                channel.authenticate(settings.dist_key, PURPOSE, listening=False)
+                channel.authenticate(rank_key(settings), PURPOSE, listening=False)
             except Refused:
-                raise StartError("Host 0 has another --dist-key.") from None
+                raise StartError(
+                    "Host 0 has another --dist-key; give every host the same one, "
+                    "or else the same --api-key."
+                ) from None
             return channel
         time.sleep(0.2)
     raise StartError(
@@ -91,7 +98,7 @@ def _greet(
 ) -> tuple[Channel, Hello]:
     connection.settimeout(GREETING_S)
     greeting = Channel(connection, Hello, most_bytes=2**16)
-    greeting.authenticate(settings.dist_key, PURPOSE, listening=True)
+    greeting.authenticate(rank_key(settings), PURPOSE, listening=True)
     hello = greeting.receive()
     fault = disagreement(ours, hello.identity)
     if fault or hello.rank not in ranks:
