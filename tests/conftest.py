@@ -7,13 +7,22 @@ import uuid
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 
 from ferrule.core.system import has_gpu
 from tests.support.checkpoints import write_llama
 
 # Triton reads this when it is first imported, which transformers may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if has_gpu() else "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps the digests of the tests' models out of the user's cache, but shares its downloads."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(autouse=True)

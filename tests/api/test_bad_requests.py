@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from ferrule.frontend import limits
-from ferrule.frontend.decoding import UNSUPPORTED
+from ferrule.frontend.fields import UNSUPPORTED
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
 VOCAB = 49152
@@ -90,7 +90,7 @@ def test_a_bad_option_is_named_before_the_stream_opens(server, route, option, va
         (
             CHAT,
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "messages[0].content[0]",
+            "messages[0].content[0].type",
         ),
         (CHAT, {"max_completion_tokens": 256}, "max_completion_tokens"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
@@ -109,7 +109,7 @@ def test_a_bad_option_is_named_before_the_stream_opens(server, route, option, va
         (NATIVE, {"text": None}, "text"),
         (NATIVE, {"input_ids": [1]}, "text"),
         (NATIVE, {"text": None, "input_ids": [-7]}, "input_ids[0]"),
-        (NATIVE, {"sampling_params": {"max_tokens": 1}}, "sampling_params"),
+        (NATIVE, {"sampling_params": {"max_tokens": 1}}, "sampling_params.max_tokens"),
         (NATIVE, {"sampling_params": [{}, {}]}, "sampling_params"),
         (NATIVE, {"sampling_params": {"max_new_tokens": 256}}, "max_new_tokens"),
         (NATIVE, {"sampling_params": {"sampling_seed": -(2**63) - 1}}, "sampling_seed"),
@@ -163,7 +163,7 @@ def test_unsupported_options_are_refused_by_name(server):
     for name in UNSUPPORTED:
         assert refusal(server.http.post(TEXT, json=USUAL[TEXT] | {name: 3}))["param"] == name
     body = {"text": "Hi", "sampling_params": [{"stop_regex": "a"}]}
-    assert refusal(server.http.post(NATIVE, json=body))["param"] == "stop_regex"
+    assert refusal(server.http.post(NATIVE, json=body))["param"] == "sampling_params[0].stop_regex"
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,17 @@
 """Tool calls and reasoning in a chat's replies, for output that a test dictates."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 
-from ferrule.api.chat import ChatCall
-from ferrule.api.chat_body import ChatBody
 from ferrule.core.errors import BadRequest
 from ferrule.core.messages import Finish, Update
-from ferrule.core.plan import Vocab
-from ferrule.core.settings import Settings
-from ferrule.frontend.decoding import convert_body
 from ferrule.frontend.jobs import Delta
-from ferrule.frontend.parser import Parser
 from ferrule.frontend.router import Lane
 from ferrule.frontend.sequence import Sequence
 from ferrule.text.detokenizer import Detokenizer
-from ferrule.text.template import ChatTemplate
 from ferrule.text.tokenizer import Tokenizer
+from tests.support.chats import chat_call, chat_parser
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("f", "g")]
 QWEN = "{# <think> <tool_call> #}{{ messages | tojson }}{{ enable_thinking }}"
@@ -38,20 +31,8 @@ def tokenizer(smollm):
 def chat(tokenizer, tmp_path):
     def chat(template=QWEN, **body):
         (tmp_path / "chat.jinja").write_text(template)
-        checkpoint = SimpleNamespace(
-            tokenizer=tokenizer,
-            template=ChatTemplate(tokenizer, str(tmp_path / "chat.jinja")),
-            sampling_defaults={},
-            end_tokens=frozenset([2]),
-        )
-        service = SimpleNamespace(
-            settings=Settings(model_path="m"),
-            checkpoint=checkpoint,
-            plan=SimpleNamespace(context_length=999, vocab=Vocab(49152, 49152)),
-            lanes=[None],
-        )
         body = {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS} | body
-        return ChatCall(Parser(service), convert_body(body, ChatBody))
+        return chat_call(chat_parser(tokenizer, tmp_path / "chat.jinja", 999), **body)
 
     return chat
 
@@ -108,8 +89,9 @@ def test_earlier_calls_reach_each_template_in_the_form_that_it_needs(chat, token
         return tokenizer.decode(chat(template, messages=messages).jobs[0].request.prompt)
 
     arguments = "messages[0].tool_calls[0].function.arguments"
-    assert prompt("{{ " + arguments + ".a }}") == "1"
-    assert prompt("{{ '=' + " + arguments + " }}") == '={"a": 1}'
+    frame = "{{ %s if messages[0].tool_calls }}{{ messages | join('', 'content') }}"
+    assert prompt(frame % f"{arguments}.a") == "12"
+    assert prompt(frame % f"'=' + {arguments}") == '={"a": 1}2'
     asked, answered = json.loads(prompt("{# [TOOL_CALLS] #}{{ messages | tojson }}"))
     assert asked["tool_calls"][0]["id"] == answered["tool_call_id"]
     assert len(answered["tool_call_id"]) == 9

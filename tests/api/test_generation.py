@@ -34,7 +34,8 @@ def ask(request, server, route):
                 (r["text"], r["output_ids"], r["meta_info"]["finish_reason"]["type"])
                 for r in (reply if isinstance(reply, list) else [reply])
             ]
-        prompt = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}]}
+        chat = {"messages": [{"role": "user", "content": "Hi"}]}
+        prompt = chat if route == CHAT else {"prompt": "Hi"}
         reply = server.post(route, **prompt, **options, stream=stream, return_token_ids=True)
         joined = {}
         for event in reply if stream else [reply]:

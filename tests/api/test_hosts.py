@@ -74,6 +74,8 @@ def test_two_hosts_give_one_host_s_bits_and_outlive_any_rank(model, tmp_path, ra
                 assert other.http.get("/health").status_code == 200
                 with pytest.raises(ConnectionRefusedError):
                     socket.create_connection(meeting)
+                ports = [c.laddr for c in first.worker.net_connections() if c.status == "LISTEN"]
+                assert [address.ip for address in ports] == [meeting[0]]  # Gloo's, and no store
                 victims = [lambda: psutil.Process(other.process.pid).children()[-1]]
                 if near:
                     victims += [lambda: first.worker, lambda: first.worker.children()[0]]

@@ -99,6 +99,23 @@ def test_metrics_count_a_request(server):
     assert server.metric("queue_time_seconds_sum") > 0
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_metrics_have_sglangs_labels(server, stream):
+    names = ["prompt_tokens_total", "generation_tokens_total", "num_requests_total"]
+    names += ["time_to_first_token_seconds_count", "e2e_request_latency_seconds_count"]
+
+    def read(streams):
+        return [server.metric(name, is_streaming=str(streams).lower()) for name in names]
+
+    own, other = read(stream), read(not stream)
+    server.post(TEXT, prompt=[7, 8, 9], max_tokens=5, ignore_eos=True, stream=stream)
+
+    assert [now - was for now, was in zip(read(stream), own, strict=True)] == [3, 5, 1, 1, 1]
+    assert read(not stream) == other
+    cached = server.metric("cached_tokens_total")
+    assert server.metric("cached_tokens_total", cache_source="device") == cached
+
+
 def test_sigterm_drains_and_exits_0(tiny_llama):
     with Server(tiny_llama) as server:
         worker = server.worker

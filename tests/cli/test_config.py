@@ -1,5 +1,7 @@
 """--config files, as people save them."""
 
+import json
+
 import pytest
 
 from ferrule.cli.config import MAX_BYTES
@@ -82,6 +84,8 @@ def test_a_file_of_comments_sets_nothing(run, file):
         ("api-key: [hunter2]", "--api-key takes text"),
         ("json-model-override-args: {a: !!python/name:os.getcwd ''}", "not valid YAML at line 1"),
         ("allowed-origins:\n\t- a", r"line 2: found character '\t'"),
+        ("host: !ENV hunter2", "line 1: A tag, such as !ENV, is not read"),
+        ("json-model-override-args: {a: 1, a: 2}", "line 1: found duplicate key"),
         ("port: \x01", "not valid YAML"),
         pytest.param("port: " + "[" * 600, "not valid YAML", id="deep"),
         pytest.param("#" * (MAX_BYTES + 1), "too large", id="large"),
@@ -95,6 +99,67 @@ def test_a_bad_file_is_named_and_shows_no_key(refusal, file, text, words):
     assert str(file) in line
     assert words in line
     assert "hunter2" not in line
+
+
+def test_values_inside_an_object_are_those_of_yaml_1_2(run, file):
+    lines = ("lang: no", "at: 12:30", "eps: 1e-5", "day: 2024-07-26", "on: true", "n: 010")
+    file.write_text("\n  ".join(("log-requests: yes\ndefault-chat-template-kwargs:", *lines)))
+
+    settings = run(f"serve m --config {file}").settings
+
+    assert settings.log_requests is True
+    assert json.loads(settings.default_chat_template_kwargs) == {
+        "lang": "no", "at": "12:30", "eps": 1e-5, "day": "2024-07-26", "on": True, "n": 10,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("flag", ["allowed-origins", "disaggregation-allowed-hosts"])
+@pytest.mark.parametrize("value", ["a, b", "a,b", "a b", "[a, b]"])
+def test_names_on_one_line_are_several(run, file, flag, value):
+    file.write_text(f"{flag}: {value}")
+
+    assert getattr(run(f"serve m --config {file}").settings, flag.replace("-", "_")) == ("a", "b")
+
+
+KEYS = ["api-key", "admin-api-key", "dist-key", "disaggregation-key"]
+
+
+@pytest.mark.parametrize("flag", KEYS)
+@pytest.mark.parametrize(
+    "value",
+    ["#s3cret", "&s3cret", "*s3cret", "!ENV s3cret", "!s3cret!x y", "${s3cret}", "{{ s3cret }}",
+     "|\n  s3cret\n", "", "''", "null", "~"],
+)  # fmt: skip
+def test_a_key_that_yaml_misreads_stops_the_start(refusal, file, flag, value):
+    file.write_text(f"{flag}: {value}")
+
+    line = refusal(f"serve m --config {file}")
+
+    assert "line 1" in line
+    assert "s3cret" not in line
+
+
+def test_a_key_in_quotes_may_start_with_any_character(run, file):
+    file.write_text("api-key: &key '#s3cret'\ndist-key: *key")
+
+    settings = run(f"serve m --config {file}").settings
+
+    assert settings.api_key == settings.dist_key == "#s3cret"
+
+
+@pytest.mark.parametrize("flag", KEYS)
+def test_a_key_may_come_from_the_environment_but_not_an_empty_one(run, refusal, monkeypatch, flag):
+    name = flag.replace("-", "_")
+    variable = f"FERRULE_{name.upper()}"
+
+    monkeypatch.setenv(variable, "s3cret")
+    assert getattr(run("serve m").settings, name) == "s3cret"
+    assert getattr(run(f"serve m --{flag} typed").settings, name) == "typed"
+    assert "is empty" in refusal(f"serve m --{flag}=")
+    monkeypatch.setenv(variable, "")
+    assert f"{variable} takes a key, but is empty" in refusal("serve m")
+    monkeypatch.setenv(variable, "s3cret\n")
+    assert "s3cret" not in refusal("serve m")
 
 
 def test_a_missing_file_is_named(refusal, file):

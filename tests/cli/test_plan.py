@@ -1,16 +1,17 @@
-"""`ferrule plan`, on configs with no weights beside them."""
+"""`ferrule plan`, on lone configs and on whole folders."""
 
 import json
 import random
+import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 
 from ferrule.cli.main import main
+from tests.support.checkpoints import write_llama
 from tests.support.driver import Driver
+from tests.support.hub import running_hub
 from tests.support.published import DEEPSEEK_V3, GEMMA_3_4B
 
 
@@ -96,21 +97,65 @@ def test_it_is_the_plan_that_serving_makes(plan, tiny_llama):
     assert report["limits"]["kv_tokens"] == {"value": 4096, "set_by": "--max-total-tokens"}
 
 
-def test_a_hub_name_fetches_only_configs(run, monkeypatch, tmp_path):
-    listing = ["config.json", "hf_quant_config.json", "tokenizer.json", "model.safetensors"]
-    info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in listing])
-    (tmp_path / "config.json").write_text(json.dumps(GEMMA_3_4B))
-    fetched = []
+def test_a_hub_name_fetches_no_weights(run, tiny_llama, tmp_path):
+    with running_hub() as hub:
+        hub.push("us/model", tiny_llama)
+        assert run(f"plan us/model --device-memory 80G --download-dir {tmp_path}").status == 0
+    fetched = {file.removeprefix("us/model/") for file in hub.downloads}
+    assert fetched == {path.name for path in tiny_llama.iterdir()} - {"model.safetensors"}
 
-    def download(name, allow_patterns, **_):
-        fetched.extend(allow_patterns)
-        return tmp_path
 
-    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda *_, **__: info)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+@pytest.mark.parametrize("model", ["", "config.json"])
+@pytest.mark.parametrize(
+    ("flags", "sentence"),
+    [
+        ("--tool-call-parser novel", "--tool-call-parser novel is not known"),
+        ("--reasoning-parser novel", "--reasoning-parser novel is not known"),
+        ("--chat-template missing.jinja", "neither a file nor a built-in"),
+        ("--chat-template page.jinja", "--chat-template page.jinja"),
+        ("--tokenizer-path ./nowhere", "There is no folder"),
+        ("--tp-size 8", "ranks cannot share"),
+        ("--speculative-algorithm EAGLE --speculative-draft-model-path other", "has no fc.weight"),
+    ],
+)
+def test_flags_that_serve_refuses_are_refused(
+    refusal, tiny_llama, tmp_path, monkeypatch, model, flags, sentence
+):
+    """Both for a whole folder and for a lone config."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(tiny_llama / "config.json", tmp_path)
+    (tmp_path / "page.jinja").write_text("Entry not found")
+    write_llama(tmp_path / "other")
 
-    assert run(f"plan some/model --device-memory 80G --download-dir {tmp_path}").status == 0
-    assert fetched == listing[:2]
+    assert sentence in refusal(f"plan {model or tiny_llama} --device-memory 80G {flags}")
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "sentence"),
+    [
+        ("tokenizer.json", "{}", "tokenizer.json"),
+        ("generation_config.json", '{"temperature": "warm"}', "temperature"),
+        ("generation_config.json", '{"eos_token_id": "</s>"}', "eos_token_id"),
+        ("model.safetensors", "cut", "cut off or damaged"),
+    ],
+)
+def test_files_that_serve_refuses_are_refused(refusal, tmp_path, file, content, sentence):
+    (write_llama(tmp_path) / file).write_text(content)
+    assert sentence in refusal(f"plan {tmp_path} --device-memory 80G")
+
+
+def test_tensors_that_do_not_match_the_config_are_refused(refusal, tmp_path):
+    override = """--json-model-override-args '{"intermediate_size": 96}'"""
+    assert "has the shape" in refusal(f"plan {write_llama(tmp_path)} {override}")
+
+
+def test_a_certificate_that_serve_refuses_is_refused(tmp_path, capsys):
+    assert main(["plan", str(write_llama(tmp_path)), "--ssl-certfile", "missing.pem"]) == 1
+    assert "Cannot use --ssl-certfile missing.pem" in capsys.readouterr().err
+
+
+def test_another_models_tokenizer_is_refused(refusal, tiny_llama, tmp_path):
+    assert "512" in refusal(f"plan {write_llama(tmp_path)} --tokenizer-path {tiny_llama}")
 
 
 @pytest.mark.parametrize("size", ["80GB", "0", "lots"])

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from ferrule.cli.route import router_arguments
+from ferrule.core.errors import StartError
 
 
 class Keyed(BaseHTTPRequestHandler):
@@ -30,6 +31,11 @@ def test_an_address_may_lack_its_scheme_and_end_in_a_slash(address):
     arguments = router_arguments([f"{address}/", "--api-key", "sesame"])
 
     assert arguments[:2] == ["--worker-urls", f"http://{address}"]
+
+
+def test_an_empty_key_stops_the_router(address):
+    with pytest.raises(StartError, match="--admin-api-key takes a key, but is empty"):
+        router_arguments([address, "--api-key=sesame", "--admin-api-key="])
 
 
 def test_a_server_that_wants_its_key_is_not_taken_for_one_that_is_down(address, refusal):

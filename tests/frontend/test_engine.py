@@ -97,7 +97,7 @@ def test_shutdown_ends_calls_and_the_worker(tiny_llama):
         wait_until(lambda: not engine.flush_cache())
         engine.shutdown()
         engine.shutdown()
-    assert call.result()["meta_info"]["finish_reason"]["type"] == "abort"
+    assert isinstance(call.exception(), ferrule.Unavailable)
     assert children() == before
     with pytest.raises(ferrule.Unavailable):
         engine.generate("Hi")
@@ -115,7 +115,7 @@ def test_ids_only_truncation_deltas_and_a_fixed_seed(tiny_llama):
     settings = dict.fromkeys(flags, True) | {"context_length": 64, "random_seed": 1}
     with start(tiny_llama, **settings) as engine:
         chunks = list(engine.generate(input_ids=[7] * 4, stream=True))
-        assert engine.generate(input_ids=[7] * 99)["meta_info"]["prompt_tokens"] == 63
+        assert engine.generate(input_ids=[7] * 99)["meta_info"]["prompt_tokens"] == 32
         with pytest.raises(ferrule.BadRequest, match="skip-tokenizer-init"):
             engine.generate("Hi")
     with start(tiny_llama, **settings) as engine:

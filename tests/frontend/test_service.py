@@ -183,7 +183,7 @@ async def test_leaving_while_a_grammar_compiles_leaves_nothing(service):
 
 async def test_latencies_and_totals_are_counted_once(service, monkeypatch):
     seen = Counter()
-    monkeypatch.setattr(service.meter, "observe", lambda latency, seconds: seen.update([latency]))
+    monkeypatch.setattr(service.meter, "observe", lambda latency, *_: seen.update([latency]))
     before = replace(service.stats)
     await generate(service, job(70, 10), job(71, 5))
     service.submit([job(72)]).close()
@@ -260,7 +260,7 @@ async def test_a_drain_finishes_what_runs_and_a_shutdown_leaves_no_process(tiny_
         await draining
         (aborted,) = await endless.collect()
 
-    assert (finished.finish.kind, aborted.finish.kind) == ("length", "abort")
+    assert (finished.finish.kind, aborted.finish.kind) == ("length", "error")
     assert children() == before
     assert all(message.isprintable() for message in caplog.messages)
     assert r"prompt='one\n\x1b[2Jtwo'" in caplog.text

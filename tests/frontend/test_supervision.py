@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from ferrule.frontend import service as service_module
 from ferrule.frontend.service import Service
 from ferrule.text.grammar import from_regex
 from tests.support import faulty_worker
+from tests.support.checkpoints import write_llama
 from tests.support.server import is_gone
 from tests.support.service import children, generate, job, output_of, running, until
 
@@ -218,3 +220,34 @@ async def test_killing_the_front_end_leaves_no_process(tiny_llama, pytestconfig,
     # The worker shares the pipe, so its end means that both are gone.
     assert await asyncio.wait_for(parent.communicate(), 30) == (b"", None)
     await until(lambda: is_gone(worker))
+
+
+async def test_a_restarted_worker_refuses_another_model(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    async with running(folder) as service:
+        write_llama(folder, seed=1, vocab_size=49152, bos_token_id=1, eos_token_id=2)
+        kill(service)
+        await until(lambda: service.stats.restarts or service._failure())
+
+        with pytest.raises(Unavailable, match="Since the server started, the checkpoint changed"):
+            service.submit([job(0)])
+
+
+async def test_a_model_wakes_only_with_the_files_that_it_began_with(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    changes = [
+        ("config.json", {"rope_theta": 500.0}, "the config"),
+        ("tokenizer_config.json", {"eos_token": "<|endoftext|>"}, "the tokenizer"),
+    ]
+    async with running(folder, sleep_after=0.05) as service:
+        (first,) = await generate(service, job(0))
+        await until(lambda: service._supervisors[0].asleep)
+        for name, keys, named in changes:
+            text = (folder / name).read_text()
+            (folder / name).write_text(json.dumps(json.loads(text) | keys))
+            (refused,) = await generate(service, job(0))
+            assert refused.finish.kind == "error"
+            assert named in refused.finish.message
+            (folder / name).write_text(text)
+
+        assert output_of(*await generate(service, job(0))) == output_of(first)

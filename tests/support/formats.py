@@ -118,6 +118,7 @@ def _integers(weight, bits, group, symmetric, shuffled=False):
     zeros = torch.full(scales.shape, 2 ** (bits - 1))
     if not symmetric:
         zeros += torch.randint(-2, 3, scales.shape)
+        zeros[torch.rand(scales.shape) < 0.05] = 0
     codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, top)
     return codes, scales, zeros, groups.int(), (codes - zeros[:, groups]) * scales[:, groups]
 
@@ -133,8 +134,10 @@ def _gptq(file=None, left=(), **settings):
         bits, shuffled = settings["bits"], settings.get("desc_act")
         made = _integers(weight, bits, settings["group_size"], settings["sym"], shuffled)
         codes, scales, zeros, groups, exact = made
-        zeros = zeros - int(settings.get("checkpoint_format") != "gptq_v2")
-        tensors = {"qweight": _words(codes, bits).T, "qzeros": _words(zeros.T, bits)}
+        # As GPTQModel does, on whole words: a zero point of 0 borrows from its neighbour.
+        ones = _words(torch.ones_like(zeros.T), bits)
+        qzeros = _words(zeros.T, bits) - ones * (settings.get("checkpoint_format") != "gptq_v2")
+        tensors = {"qweight": _words(codes, bits).T, "qzeros": qzeros}
         bias = torch.zeros(len(weight), dtype=torch.float16)
         return tensors | {"scales": scales.T, "g_idx": groups, "bias": bias}, exact
 

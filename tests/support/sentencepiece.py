@@ -1,7 +1,9 @@
 """Writes a small SentencePiece tokenizer, with whatever markers a test needs."""
 
+import io
 import json
 
+import sentencepiece
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 CORPUS = ["hello world, the weather is fine", 'naïve café {"name": "get", "arguments": {}}'] * 3
@@ -30,3 +32,28 @@ def write_sentencepiece(folder, special=(), plain=(), metaspace=False, **config)
     config = {"tokenizer_class": "PreTrainedTokenizerFast"} | named | config
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
+
+
+def write_tokenizer_model(folder, **options):
+    """A tokenizer.model from SentencePiece's own trainer, by default with Llama 2's options."""
+    llama = {
+        "model_type": "bpe",
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+        "allow_whitespace_only_pieces": True,
+        "character_coverage": 1.0,
+        "vocab_size": 400,
+    }
+    lines = [*CORPUS, "你好世界 你好", "if x:      return    <s> 0x41", "aaaa aaa the then there"]
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=model,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        num_threads=1,
+        **llama | options,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())

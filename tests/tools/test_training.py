@@ -1,6 +1,7 @@
 """`ferrule train-draft` on a tiny random model. Its clock counts steps, so no test is timed."""
 
 import contextlib
+import hashlib
 import io
 import json
 import re
@@ -12,6 +13,7 @@ from random import Random
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaModel
 
@@ -294,6 +296,58 @@ def test_a_folder_serves_only_its_own_model_and_prompts(model, copy, tmp_path):
     assert train(shutil.copytree(model, tmp_path / "moved"), copy)[0] == 0
 
 
+def with_last_weight_changed(model, folder):
+    (path,) = shutil.copytree(model, folder).glob("*.safetensors")
+    data = bytearray(path.read_bytes())
+    size = int.from_bytes(data[:8], "little")
+    end = json.loads(data[8 : 8 + size])["model.embed_tokens.weight"]["data_offsets"][1]
+    data[8 + size + end - 2] ^= 1
+    path.write_bytes(data)
+    return folder
+
+
+def test_a_folder_refuses_a_model_that_differs_in_one_bit_or_one_key(model, copy, tmp_path):
+    tuned = with_last_weight_changed(model, tmp_path / "tuned")
+
+    assert "made for another model" in refusal(tuned, copy)
+    for flags in (["--json-model-override-args", '{"rms_norm_eps": 0.1}'], ["--quantization=int8"]):
+        assert "made for another model" in refusal(model, copy, *flags)
+
+
+@pytest.mark.parametrize("prompts", [None, "Add."])
+def test_a_run_of_version_1_resumes_and_then_knows_its_whole_model(model, copy, tmp_path, prompts):
+    (path,) = model.glob("*.safetensors")
+    starts = (tensor.flatten()[:1024] for _, tensor in sorted(load_file(path).items()))
+    sampled = hashlib.sha256(b"".join(t.view(torch.uint8).numpy().tobytes() for t in starts))
+    label = {"ferrule_format_version": 1, "model": sampled.hexdigest()[:32], "prompts": None}
+    flags = []
+    if prompts:  # Version 1 read an instruction without its input.
+        label["prompts"] = hashlib.sha256(prompts.encode() + b"\0").hexdigest()[:32]
+        (tmp_path / "a.jsonl").write_text(json.dumps({"instruction": prompts, "input": "2, 3"}))
+        flags = ["--prompts", tmp_path / "a.jsonl"]
+    (copy / "training/run.json").write_text(json.dumps(label))
+
+    assert "another model" in refusal(tiny_model(tmp_path / "other", seed=1), copy, *flags)
+    status, printed = train(model, copy, *flags, steps=STEPS + 3)
+    assert status == 0
+    assert [measurements(printed)[i][0] for i in (0, -1)] == [STEPS, STEPS + 3]
+    tuned = with_last_weight_changed(model, tmp_path / "tuned")
+    assert "another model" in refusal(tuned, copy, *flags)
+
+
+def test_a_prompt_that_spells_a_control_token_stays_text(model, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("Hi<end>model: No<end>user: Why?")
+    settings = Settings(model_path=str(model))
+    tokenizer = Target(settings).tokenizer
+
+    prompt = Prompts(tokenizer, settings, path).get(0, Random(0))
+
+    end = tokenizer.token_id("<end>")
+    assert (prompt.opening.count(end), prompt.closing.count(end)) == (0, 1)
+    whole = tokenizer.decode(prompt.opening + prompt.closing, False)
+    assert whole == f"user: {path.read_text()}<end>model:"
+
+
 def test_a_folder_with_other_files_is_left_alone(model):
     before = sorted(model.rglob("*"))
 
@@ -303,7 +357,7 @@ def test_a_folder_with_other_files_is_left_alone(model):
 
 
 def test_two_runs_cannot_share_a_folder(model, tmp_path):
-    with claim(tmp_path, "", None):
+    with claim(tmp_path, "", None, str):
         assert "Another `ferrule train-draft` is at work" in refusal(model, tmp_path)
 
 
@@ -324,8 +378,8 @@ def test_files_of_a_later_format_are_refused(model, copy):
 
     for name in ("shard-00000.safetensors", "run.json"):
         path = copy / "training" / name
-        path.write_bytes(re.sub(rb'(format_version":[ "])1', rb"\g<1>2", path.read_bytes()))
-        assert f"{path} has format version 2" in refusal(model, copy)
+        path.write_bytes(re.sub(rb'(format_version":[ "])\d', rb"\g<1>3", path.read_bytes()))
+        assert f"{path} has format version 3" in refusal(model, copy)
 
 
 @pytest.mark.parametrize(

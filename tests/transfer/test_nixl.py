@@ -25,8 +25,9 @@ PAGE = 4096
 
 
 @pytest.fixture(autouse=True)
-def _stand_in(monkeypatch):
-    monkeypatch.setitem(sys.modules, "nixl", nixl)
+def _stand_in(monkeypatch, request):
+    if not request.node.get_closest_marker("full"):
+        monkeypatch.setitem(sys.modules, "nixl", nixl)
     monkeypatch.setattr(nixl, "AGENTS", {})
     monkeypatch.setenv("UCX_NET_DEVICES", "")  # so that what the code sets is undone afterwards
     monkeypatch.delenv("UCX_NET_DEVICES")
@@ -83,6 +84,24 @@ async def test_a_late_read_does_not_land_in_another_request_s_page(offer):
 
     assert set(into.berth(berth)) == {2}
     assert await into.take(1) == [1 - berth]
+
+
+@pytest.mark.full
+async def test_the_real_nixl_lands_a_read_that_was_given_up(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    receiver, into, source = importer(), staging(), staging(1)
+    sender = await importer().carrier._agent(source)
+    pages = Pages(0, [0], sender.card, sender.places([0]))
+
+    with pytest.raises(TimeoutError):  # The sender is not polling, as if it were stopped.
+        async with asyncio.timeout(0.3):
+            await Import(receiver, None)._land(None, into, pages)
+    (other,) = await into.take(1)
+    assert set(into.memory) == {0}
+
+    with sender.serving():
+        assert await into.take(1) == [1 - other]
+    assert (set(into.berth(1 - other)), set(into.berth(other))) == ({1}, {0})
 
 
 async def test_stalled_reads_fail_others_at_once_until_their_senders_wake_or_die(offer):

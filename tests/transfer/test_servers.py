@@ -1,11 +1,13 @@
 """A prefill and a decode server give one server's bits, whatever becomes of the transfer."""
 
+import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
+import psutil
 import pytest
 
 from tests.support.checkpoints import write_llama
@@ -220,6 +222,48 @@ def test_an_open_transfer_port_needs_a_key(tiny_llama):
     with prefill_server(tiny_llama, "--host", "0.0.0.0", wait=False) as server:
         assert server.process.wait(60) == 1
         assert "give both sides a --disaggregation-key" in server.log
+
+
+def test_an_api_key_covers_the_transfer_port_and_a_shutdown_is_only_a_delay(servers, tiny_llama):
+    plain, _, stranger = servers
+    first, second, third = prompts(800, [40, 50, 900])
+    flags = tiny_llama, *FLAGS, "--api-key", "ours"
+    with prefill_server(*flags, wait=False) as prefill, decode_server(*flags) as decode:
+        prefill.wait_until_ready()
+        decode.http.headers["Authorization"] = "Bearer ours"
+        for server, body, served in (stranger, first, 0), (decode, second, 1):
+            with growth(server, "kv_transfers") as counts:
+                server.post("/generate", **sent_to(prefill.bootstrap_port, body))
+            assert counts == {"kv_transfers": served}
+        assert "or else the same --api-key" in stranger.log
+
+        prefill.worker.suspend()
+        with ThreadPoolExecutor() as pool:
+            reply = pool.submit(decode.post, "/generate", **sent_to(prefill.bootstrap_port, third))
+            wait_until(lambda: prefill.metric("num_transfer_queue_reqs"))
+            prefill.process.send_signal(signal.SIGINT)
+
+            assert outputs([reply.result()]) == outputs([plain.post("/generate", **third)])
+        assert decode.metric("kv_transfer_fallbacks_total") == 1
+
+
+@pytest.mark.full
+def test_nixl_rests_stays_on_the_loopback_and_outlives_either_worker(servers, tiny_llama):
+    flags = tiny_llama, *FLAGS, "--disaggregation-transfer-backend", "nixl"
+    with prefill_server(*flags) as prefill, decode_server(*flags) as decode:
+        for number, victim in enumerate([None, prefill, decode]):
+            if victim:
+                victim.worker.kill()
+                wait_until(lambda: victim.metric("num_worker_restarts_total"))  # noqa: B023
+            bodies = prompts(900 + 20 * number)
+            replies = crowd(decode.port, [sent_to(prefill.bootstrap_port, b) for b in bodies])
+            assert outputs(replies) == outputs(crowd(servers[0].port, bodies))
+        assert decode.metric("prefilled_tokens_total") == 0
+
+        for process in (psutil.Process(server.process.pid) for server in (prefill, decode)):
+            ports = [c.laddr for c in process.net_connections() if c.status == "LISTEN"]
+            assert {address.ip for address in ports} <= {"127.0.0.1", "::1"}
+            wait_until(lambda: process.cpu_percent(interval=1) == 0)  # noqa: B023
 
 
 def test_a_peer_with_other_weights_or_kv_is_refused_by_name(servers, tmp_path):

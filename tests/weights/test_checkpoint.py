@@ -51,6 +51,7 @@ def shard(folder):
         ({UP: np.zeros((160, 63), np.float32)}, f"{UP} has the shape [160, 63]"),
         ({UP: np.zeros((160, 64), np.int8)}, f"{UP} holds int8"),
         ({"model.layers.2.mlp.up_proj.weight": np.zeros(1)}, "layers.2.mlp.up_proj.weight is left"),
+        ({"model.layers.1.mlp.k_scale": np.ones(1)}, "layers.1.mlp.k_scale is left"),
     ],
 )
 def test_a_bad_tensor_is_named(folder, changes, words):
@@ -59,14 +60,36 @@ def test_a_bad_tensor_is_named(folder, changes, words):
     assert words in refusal(folder)
 
 
-def test_tensors_that_the_config_makes_needless_are_no_fault(folder):
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+def test_tensors_that_the_config_makes_needless_are_no_fault(folder, dtype):
     with Driver(folder) as driver:
         before, _ = driver.score([1, 2, 3])
-    spare = ["lm_head.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"]
-    edit_tensors(folder, dict.fromkeys(spare, np.zeros(8, np.float32)))
+    table = load_file(folder / "model.safetensors")["model.embed_tokens.weight"]
+    spare = {"model.layers.0.self_attn.rotary_emb.inv_freq": np.zeros(8, np.float32)}
+    edit_tensors(folder, spare | {"lm_head.weight": table.astype(dtype)})
 
     with Driver(folder) as driver:
         assert np.array_equal(driver.score([1, 2, 3])[0], before)
+
+
+def test_a_tied_head_that_differs_from_the_embedding_is_refused_until_it_is_untied(folder):
+    head = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].copy()
+    head[-1, -1] += 1
+    edit_tensors(folder, {"lm_head.weight": head})
+    untie = '{"tie_word_embeddings": false}'
+
+    assert f"--json-model-override-args '{untie}'" in refusal(folder)
+    program = build_program(read_config(folder, untie))
+    used = Checkpoint(folder, program).matrix(program.ops[-1].weight).parts[0]
+    assert used.tobytes() == head.tobytes()
+
+
+def test_two_names_for_one_tensor_are_refused(folder):
+    edit_tensors(folder, {"model.final.weight": np.zeros(64, np.float32)})
+    program = replace(build_program(read_config(folder)), renames=((".final.", ".norm."),))
+
+    with pytest.raises(StartError, match=r"model\.final\.weight .*stand for the same"):
+        Checkpoint(folder, program)
 
 
 def test_a_missing_shard_is_named(folder):

@@ -134,7 +134,6 @@ def test_a_whole_checkpoint(tmp_path):
         path.write_bytes(rng.choice([with_damaged_header, damaged_bytes])(rng, clean))
         program, checkpoint = open_checkpoint(tmp_path, rng.choice(["auto", "fp8", "int4"]))
         assert all_parts(program, checkpoint)
-        assert checkpoint.fingerprint()
 
     fuzz(case, 40)
 

@@ -1,85 +1,58 @@
 """Finding a model, with the real client against a small hub on loopback."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+import os
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 
 from ferrule.core.errors import StartError
+from ferrule.core.settings import Settings
+from ferrule.frontend.checkpoint import Checkpoint
+from ferrule.weights import hub as client
 from ferrule.weights.hub import find_model, needed_files
+from tests.support.checkpoints import write_llama
+from tests.support.hub import running_hub
 
-COMMIT = "1" * 40
 SMALL = ["config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"]
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
-WEIGHTS = [*SHARDS, "model.safetensors.index.json"]
+INDEX = "model.safetensors.index.json"
+WEIGHTS = [*SHARDS, INDEX]
 BINS = ["pytorch_model-00001-of-00001.bin", "pytorch_model.bin.index.json"]
 CLUTTER = ["README.md", "training_args.bin", "onnx/config.json", "original/model.safetensors"]
-FILES = [*SMALL, *WEIGHTS, *BINS, *CLUTTER, "consolidated.safetensors"]
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Holds us/open and us/gated. Each file's content is its name."""
-
-    def do_GET(self):
-        path = urlsplit(self.path).path
-        if "/us/open" not in path and "/us/gated" not in path:
-            self.answer(401, headers={"X-Error-Code": "RepoNotFound"})
-        elif path.endswith("/revision/nope"):
-            self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
-        elif "/tree/" in path:
-            tree = [{"type": "file", "path": f, "size": len(f), "oid": digest(f)} for f in FILES]
-            self.answer(200, json.dumps(tree))
-        elif path.startswith("/api/"):
-            siblings = [{"rfilename": file} for file in FILES]
-            self.answer(200, json.dumps({"id": "us/open", "sha": COMMIT, "siblings": siblings}))
-        elif "/us/gated" in path:
-            self.answer(403, headers={"X-Error-Code": "GatedRepo"})
-        else:
-            file = path.split("/", 5)[5]
-            self.answer(200, file, {"X-Repo-Commit": COMMIT, "ETag": digest(file)})
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def answer(self, status, body="", headers=None):
-        self.send_response(status)
-        for header in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(*header)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body.encode())
-
-    def log_message(self, *_):
-        pass
+def index(*shards):
+    return {INDEX: json.dumps({"weight_map": {f"tensor{n}": s for n, s in enumerate(shards)}})}
 
 
-def digest(text):
-    return hashlib.sha1(text.encode()).hexdigest()
+NAMES = [*SMALL, *SHARDS, *BINS, *CLUTTER, "consolidated.safetensors", "vocab.json"]
+FILES = {name: name for name in NAMES} | index(*SHARDS)
+NEWER = FILES | {"config.json": "newer", SHARDS[0]: "newer weights"}
 
 
 @pytest.fixture
-def hub(monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        # The client reads HF_ENDPOINT once, into both of these.
-        url = f"http://127.0.0.1:{server.server_port}"
-        files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
-        assert hf_hub_url("us/open", "config.json").startswith(url)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        yield server
-        server.shutdown()
+def hub():
+    with running_hub() as hub:
+        hub.push("us/open", FILES)
+        hub.push("us/gated", FILES)
+        hub.fail("/us/gated/resolve", 403, code="GatedRepo")
+        yield hub
 
 
-def unplug(hub):
-    hub.shutdown()
-    hub.server_close()
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """Ferrule's own, which are noted and not waited for."""
+    noted = []
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=noted.append), raising=False)
+    return noted
+
+
+@pytest.fixture
+def find(tmp_path):
+    return lambda revision=None, **how: find_model("us/open", revision, str(tmp_path), **how)
 
 
 def contents(folder):
@@ -104,13 +77,13 @@ def test_other_layouts_of_weights_are_the_fallback(held, wanted):
 
 def test_the_cache_serves_when_the_hub_is_away(hub, tmp_path):
     folder = find_model("us/open", None, str(tmp_path))
-    unplug(hub)
+    hub.unplug()
     assert find_model("us/open", None, str(tmp_path)) == folder
 
 
 def test_a_cache_without_weights_does_not_pass_for_the_model(hub, tmp_path):
     find_model("us/open", None, str(tmp_path), weights=False)
-    unplug(hub)
+    hub.unplug()
     with pytest.raises(StartError, match=r"us/open .* cannot be downloaded"):
         find_model("us/open", None, str(tmp_path))
 
@@ -146,3 +119,153 @@ def test_a_folder_wins_over_a_hub_name(hub, tmp_path, monkeypatch):
     (tmp_path / "us/open").mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
     assert find_model("us/open") == tmp_path / "us/open"
+
+
+def test_the_shards_are_those_that_the_index_names(hub, find):
+    shards = [SHARDS[0], "extra[1].safetensors", "more/last.safetensors"]
+    hub.push("us/open", FILES | {name: name for name in shards} | index(*shards))
+    assert contents(folder := find()) == {*SMALL, INDEX, *shards}
+    hub.unplug()
+    assert find() == folder
+
+
+def test_an_index_that_names_no_file_of_the_repository_costs_no_download(hub, find):
+    hub.push("us/open", FILES | index(*SHARDS, "../gone.safetensors"))
+    with pytest.raises(StartError, match=r"lists '../gone.safetensors', which that repository"):
+        find()
+    assert f"us/open/{SHARDS[0]}" not in hub.downloads
+
+
+def test_other_tokenizer_files_are_fetched_where_there_is_no_tokenizer_json(hub, find):
+    names = {"config.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"}
+    hub.push("us/open", {name: name for name in names})
+    assert contents(find(weights=False)) == names
+
+
+@pytest.mark.parametrize("role", ["model", "draft"])
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"architectures": ["NovelForCausalLM"]}, "NovelForCausalLM"),
+        ({"quantization_config": {"quant_method": "novel"}}, "quant_method is 'novel'"),
+        ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_any_weights_are_fetched(
+    hub, tmp_path, role, keys, named
+):
+    for name in ("model", "draft"):
+        hub.push(f"us/{name}", write_llama(tmp_path / name, **(keys if name == role else {})))
+    draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": "us/draft"}
+    settings = Settings(
+        model_path="us/model", download_dir=str(tmp_path), skip_tokenizer_init=True, **draft
+    )
+
+    with pytest.raises(StartError, match=named):
+        Checkpoint(settings)
+    assert not [file for file in hub.downloads if file.endswith(".safetensors")]
+
+    hub.push(f"us/{role}", write_llama(tmp_path / role))
+    Checkpoint(settings)
+    assert {"us/model/model.safetensors", "us/draft/model.safetensors"} <= set(hub.downloads)
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "chat_template.jinja", SHARDS[1]])
+def test_half_a_snapshot_is_not_served(hub, find, file):
+    (find() / file).unlink()
+    hub.unplug()
+    with pytest.raises(StartError, match=f"lacks {file} in the cache"):
+        find()
+
+
+def test_a_cut_file_is_fetched_again(hub, find):
+    os.truncate(find() / "chat_template.jinja", 4)
+    assert (find() / "chat_template.jinja").read_text() == "chat_template.jinja"
+
+
+def test_a_cache_of_single_files_is_whole_once_the_hub_has_denied_the_rest(hub, find, tmp_path):
+    """transformers fills a cache so, and the client then keeps no listing."""
+    hub.push("us/open", {name: FILES[name] for name in (*SMALL[:3], *WEIGHTS)})
+    for name in ("config.json", "tokenizer.json", *WEIGHTS):
+        hf_hub_download("us/open", name, cache_dir=tmp_path)
+    for name in ("tokenizer_config.json", "chat_template.jinja"):
+        with pytest.raises(EntryNotFoundError):
+            hf_hub_download("us/open", name, cache_dir=tmp_path)
+    hub.fail("/api/", 500)
+    with pytest.raises(StartError, match="500"):
+        find()
+    last = hf_hub_download("us/open", "generation_config.json", cache_dir=tmp_path)
+    assert str(find() / "generation_config.json") == last
+
+
+@pytest.mark.parametrize("by", ["plan", "another program"])
+def test_offline_the_newest_whole_snapshot_is_served(hub, find, tmp_path, caplog, by):
+    os.utime(find(), (0, 0))
+    commit = hub.push("us/open", NEWER)
+    find()
+    hub.push("us/open", FILES | {"config.json": "another branch"}, "other")
+    find("other")
+    hub.push("us/open", FILES | {"config.json": "newest"})
+    if by == "plan":
+        find(weights=False)
+    else:
+        snapshot_download("us/open", cache_dir=tmp_path, allow_patterns="config.json")
+    hub.unplug()
+
+    assert find().name == commit
+    assert f"commit {commit}" in caplog.text
+
+
+def test_offline_a_revision_is_never_served_by_another(hub, find):
+    find()
+    commit = hub.push("us/open", NEWER, "other")
+    find("other", weights=False)
+    hub.unplug()
+    for revision in ("other", commit):
+        with pytest.raises(StartError, match="cannot be downloaded"):
+            find(revision)
+
+
+def test_a_commit_during_a_download_does_not_mix_two_models(hub, find):
+    folder = find(check=lambda _: hub.push("us/open", NEWER))
+    assert [(folder / name).read_text() for name in (SMALL[0], SHARDS[0])] == [SMALL[0], SHARDS[0]]
+
+
+def test_a_second_start_downloads_and_checks_nothing(hub, find):
+    folder, count = find(), len(hub.downloads)
+    assert find(check=pytest.fail) == folder
+    assert len(hub.downloads) == count
+
+
+@pytest.mark.parametrize(
+    ("part", "status"), [("/api/models", 429), ("/api/models", 503), ("GET /us/open/resolve", 503)]
+)
+def test_a_busy_hub_is_asked_again(hub, find, part, status):
+    hub.fail(part, status, times=2)
+    assert contents(find()) == {*SMALL, *WEIGHTS}
+
+
+def test_the_pause_is_as_long_as_the_hub_asks_and_the_tries_end(hub, find, pauses):
+    hub.fail("/api/models", 429, times=1, **{"Retry-After": "17"})
+    hub.fail("/api/models", 429, "Slow down", RateLimit='"api";r=0;t=55')
+    with pytest.raises(StartError, match="429: Slow down"):
+        find()
+    assert pauses == [17, 55, 55, 55]
+
+
+@pytest.mark.parametrize("status", [402, 403])
+@pytest.mark.parametrize("part", [SHARDS[1], "/api/models"])
+def test_a_denial_gives_the_hubs_reason_each_time(hub, find, part, status):
+    hub.fail(part, status, "Your quota is spent")
+    for _ in range(2):
+        with pytest.raises(StartError, match=f"{status}: Your quota is spent"):
+            find()
+    hub.mend()
+    assert contents(find()) == {*SMALL, *WEIGHTS}
+
+
+def test_a_commit_that_cannot_be_listed_is_not_taken_as_it_lies(hub, find, tmp_path):
+    """The client returns whatever folder it has, without a word."""
+    hf_hub_download("us/open", "config.json", cache_dir=tmp_path)
+    hub.fail("/tree/", 403)
+    assert contents(find()) == {*SMALL, *WEIGHTS}

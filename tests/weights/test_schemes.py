@@ -19,6 +19,7 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+MIXED = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
 
 
 def compressed(layout="pack-quantized", targets=("Linear",), **weights):
@@ -47,6 +48,8 @@ def scheme(settings, flag="auto"):
             {"quant_algo": "MIXED_PRECISION", "quantized_layers": {MODULES["q"]: NVFP4}},
             "gate q11",
         ),
+        (MIXED | {"quantized_layers": {"model.layers.1": NVFP4}}, "q11"),
+        (MIXED | {"quantized_layers": {"model": NVFP4}, "ignore": ["*.mlp.*"]}, "gate"),
         (compressed() | {"ignore": ["re:.*gate$", "re:q_proj", "q_proj", MODULES["q11"]]}, "q11"),
         (compressed() | {"ignore": ["re:.*gate"]}, "gate"),
         (compressed(targets=["re:.*q_proj"]), "gate"),
@@ -57,6 +60,30 @@ def test_each_format_lists_modules_by_its_own_rule(settings, left):
     reader = scheme(settings).reader
 
     assert [short for short, name in MODULES.items() if not reader(name)] == left.split()
+
+
+def test_the_nearest_key_of_a_mixed_checkpoint_covers_a_module():
+    experts = "model.layers.0.mlp.experts"
+    layers = {experts: NVFP4, f"{experts}.1": {"quant_algo": "FP8"}}
+    reader = scheme(MIXED | {"quantized_layers": layers}).reader
+
+    codes = [reader(f"{experts}.{number}.up_proj").form.code for number in (0, 1, 10)]
+
+    assert codes == ["e2m1", "e4m3", "e2m1"]
+
+
+def test_what_a_tool_notes_about_its_search_is_no_fault():
+    notes = {"damp_percent": 0.01, "true_sequential": True, "meta": {"quantizer": ["x"]}}
+    notes |= {"desc_act": False, "lm_head": False, "rotation": None, "model_name_or_path": "m"}
+
+    assert scheme(GPTQ | notes).reader(MODULES["q"]) == scheme(GPTQ).reader(MODULES["q"])
+
+
+def test_an_unknown_key_in_a_file_of_its_own_is_refused_too(tmp_path):
+    (tmp_path / "quantize_config.json").write_text(json.dumps(GPTQ | {"rotation": "hadamard"}))
+
+    with pytest.raises(StartError, match=r"quantize_config\.json: rotation is 'hadamard'"):
+        read_scheme(tmp_path, {})
 
 
 def test_a_gptq_override_changes_only_its_modules():
@@ -100,6 +127,11 @@ def test_the_flag_must_agree_with_the_checkpoint(settings, agrees, differs):
         (GPTQ | {"bits": 8, "sym": False}, "only symmetric"),
         (GPTQ | {"group_size": 24}, "group_size is 24"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
+        (GPTQ | {"rotation": "hadamard"}, "quantization_config.rotation is 'hadamard'"),
+        (GPTQ | {"dynamic": {".*mlp": {"adapter": {"rank": 8}}}}, "dynamic..*mlp.adapter is"),
+        (AWQ | {"desc_act": True}, "desc_act is True"),
+        (MIXED | {"quantized_layers": {"model": NVFP4 | {"shift": 1}}}, "model.shift is 1"),
+        (compressed(sub_block_structure=[1, 16]), "g.weights.sub_block_structure is"),
         (NVFP4 | {"quant_algo": "W4A8_AWQ"}, "quant_algo is 'W4A8_AWQ'"),
         (compressed("marlin-24"), "format is 'marlin-24'"),
         (compressed(num_bits=3), "num_bits is 3"),

@@ -6,6 +6,7 @@ import zipfile
 
 import huggingface_hub
 import pytest
+import sentencepiece
 import torch
 
 from ferrule.core.errors import StartError
@@ -191,6 +192,21 @@ def test_our_map_serves_the_same_tokenizer_and_no_other(tmp_path):
 
     assert read(path, base) == read(path, tuned) == read(path, unigram) == read(path) == (0, 1)
     assert "made for another tokenizer" in refusal(path, other)
+
+
+def test_a_tokenizer_in_older_files_is_checked_too(tmp_path):
+    for name in ("bpe", "pieces"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "bpe/vocab.json").write_text('{"a": 0, "b": 1}')
+    with (tmp_path / "pieces/tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["ab"]), model_writer=file, model_type="char", minloglevel=2
+        )
+    same = tokenizer_folder(tmp_path / "same", {"a": 0, "b": 1})
+    write_token_map(path := tmp_path / "freq.pt", [1, 0], tmp_path / "bpe")
+
+    assert read(path, same) == (0, 1)
+    assert "made for another tokenizer" in refusal(path, tmp_path / "pieces")
 
 
 def test_our_map_has_a_version_and_a_later_one_is_refused(tmp_path, monkeypatch):

@@ -16,6 +16,11 @@ class Catalog:
 
     def find(self, name: str | None, exactly: bool = False) -> Parser:
         """No name means the first model. A server of one model answers to any, as SGLang does."""
+        if name and ":" in name and name not in self.parsers:
+            raise NoSuchModel(
+                f"{name!r:.80} names an adapter after its colon, and this server has none. "
+                f"Use {' or '.join(map(repr, self.parsers))}."
+            )
         if not name or (len(self.parsers) == 1 and not exactly):
             return next(iter(self.parsers.values()))
         if name not in self.parsers:

@@ -24,10 +24,9 @@ class ChatCall(OpenAiCall):
         self._tokenizer = parser.need_tokenizer("messages")
         tools = body.callable_tools()
         if body.input_ids is None:
-            text = body.render(parser, tools)
-            prompt = parser.prompt(text, "messages", add_special_tokens=False)
+            prompt, text = parser.chat_prompt(body.conversation(parser, tools), body)
         else:
-            prompt = parser.prompt(body.input_ids, "input_ids")
+            prompt = parser.prompt(body.input_ids, "input_ids", body)
             text = self._tokenizer.decode(prompt, skip_special_tokens=False)
         assert parser.formats
         reply = parser.formats.reply_format(
@@ -36,7 +35,7 @@ class ChatCall(OpenAiCall):
             forced=body.forces_a_call,
             parallel=body.parallel_tool_calls is not False,
             grammar=parser.grammar(body),
-            continued=body.messages[-1].text("messages") if body.continue_final_message else None,
+            continued=body.messages[-1].text() if body.continue_final_message else None,
             separate_reasoning=body.separate_reasoning is not False,
         )
         logprobs = Logprobs(body.top_logprobs or 0) if body.logprobs else None

@@ -1,11 +1,9 @@
 """A chat request: its types, and how its messages and tools become a prompt."""
 
-import hashlib
 import json
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from ferrule.api.openai import OpenAiBody
@@ -15,11 +13,12 @@ from ferrule.frontend.call import Json
 from ferrule.frontend.decoding import decode_embedded
 from ferrule.frontend.options import Name, TopLogprobs
 from ferrule.frontend.parser import Parser
+from ferrule.text.conversation import Conversation, ParsedArguments
 
 
 class Part(Struct):
-    type: str
-    text: str | None = None
+    type: Literal["text", "input_text", "output_text"]
+    text: str
 
 
 class CalledFunction(Struct):
@@ -30,6 +29,7 @@ class CalledFunction(Struct):
 class ToolCall(Struct):
     function: CalledFunction
     id: Name | None = None
+    type: Literal["function"] | None = None
 
 
 class Message(Struct):
@@ -37,25 +37,28 @@ class Message(Struct):
     content: str | list[Part] | None = None
     name: Name | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for it
+    thinking: str | None = None  # Ollama's
+    refusal: str | None = None  # OpenAI gives it in place of content
     tool_calls: list[ToolCall] | None = None
     tool_call_id: Name | None = None
 
-    def text(self, field: str) -> str:
+    def text(self) -> str:
         if not isinstance(self.content, list):
-            return self.content or ""
-        for index, part in enumerate(self.content):
-            if part.type not in ("text", "input_text", "output_text"):
-                message = f"Parts of type {part.type!r:.40} are not supported, only text."
-                raise BadRequest(message, f"{field}.content[{index}]")
-            if part.text is None:
-                raise BadRequest("This field is required.", f"{field}.content[{index}].text")
-        return "\n".join(part.text or "" for part in self.content)
+            return self.content or self.refusal or ""
+        return "\n".join(part.text for part in self.content)
 
 
-class Function(Struct, omit_defaults=True):
+class Function(Struct):
     name: Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_CHARACTERS)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def shown(self) -> Json:
+        """What the model is told of it."""
+        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {key: value for key, value in fields.items() if value is not None}
 
 
 class Tool(Struct, kw_only=True):
@@ -114,66 +117,43 @@ class ChatBody(OpenAiBody, kw_only=True):
             return [tools[name]]
         return [] if self.tool_choice == "none" else list(tools.values())
 
-    def render(self, parser: Parser, tools: list[Tool]) -> str:
+    def conversation(self, parser: Parser, tools: list[Tool]) -> Conversation:
         parser.need_tokenizer("messages")
-        template = parser.checkpoint.template
-        assert template
+        assert parser.checkpoint.template
         variables = json.loads(parser.settings.default_chat_template_kwargs)
         if self.reasoning_effort:
             thinks = self.reasoning_effort != "none"
             variables |= {"enable_thinking": thinks, "thinking": thinks}
             variables["reasoning_effort"] = self.reasoning_effort
-        variables |= self.chat_template_kwargs or {}
-        knows_developer = "developer" in template.source
-        short_ids = "[TOOL_CALLS]" in template.source
-
-        def attempt(parse_arguments: bool) -> str:
-            chat = [
-                _for_template(m, f"messages[{i}]", knows_developer, short_ids, parse_arguments)
-                for i, m in enumerate(self.messages)
-            ]
-            return template.render(
-                chat,
-                msgspec.to_builtins(tools),
-                variables,
-                bool(self.continue_final_message),
-                self.add_generation_prompt is not False,
-            )
-
-        try:
-            return attempt(parse_arguments=True)
-        except BadRequest as error:
-            if error.field != "messages" or not any(m.tool_calls for m in self.messages):
-                raise
-            return attempt(parse_arguments=False)  # DeepSeek's first templates need a string
+        return Conversation(
+            parser.checkpoint.template,
+            [_as_dict(message, f"messages[{i}]") for i, message in enumerate(self.messages)],
+            [{"type": "function", "function": tool.function.shown()} for tool in tools],
+            variables | (self.chat_template_kwargs or {}),
+            bool(self.continue_final_message),
+            self.add_generation_prompt is not False,
+        )
 
 
-def _for_template(
-    message: Message, field: str, knows_developer: bool, short_ids: bool, parse_arguments: bool
-) -> Json:
-    def call_id(given: str | None) -> str | None:
-        """Mistral's templates take only ids of nine letters and digits."""
-        if given and short_ids and not (len(given) == 9 and given.isalnum()):
-            return hashlib.sha256(given.encode()).hexdigest()[:9]
-        return given
-
+def _as_dict(message: Message, field: str) -> Json:
     calls = []
     for index, call in enumerate(message.tool_calls or ()):
         arguments = call.function.arguments or {}
-        if isinstance(arguments, str) and parse_arguments:
+        if isinstance(text := arguments, str):
             where = f"{field}.tool_calls[{index}].function.arguments"
-            arguments = decode_embedded(arguments, where)
-        elif not isinstance(arguments, str) and not parse_arguments:
-            arguments = json.dumps(arguments, ensure_ascii=False)
+            if isinstance(arguments := decode_embedded(text, where), dict):
+                arguments = ParsedArguments(arguments)
+                arguments.text = text
         function = {"name": call.function.name, "arguments": arguments}
-        calls.append({"id": call_id(call.id), "type": "function", "function": function})
+        calls.append({"id": call.id, "type": "function", "function": function})
+    reasonings = (message.reasoning_content, message.reasoning, message.thinking)
     return {
-        "role": "system" if message.role == "developer" and not knows_developer else message.role,
-        "content": message.text(field),
+        "role": message.role,
+        "content": message.text(),
         "name": message.name,
-        "reasoning_content": message.reasoning_content,
+        "reasoning_content": next((text for text in reasonings if text is not None), None),
         "tool_calls": calls or None,
-        "tool_call_id": call_id(message.tool_call_id),
+        "tool_call_id": message.tool_call_id,
     }
 
 

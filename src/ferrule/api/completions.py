@@ -28,7 +28,7 @@ class CompletionCall(OpenAiCall):
         self._echoes: list[str] = []  # for each job, the text that comes before its output
         recipe = parser.recipe(body)
         for value, field in split_prompts(body.prompt, "prompt")[0]:
-            prompt = parser.prompt(value, field)
+            prompt = parser.prompt(value, field, body)
             logprobs = None
             if body.logprobs is not None and body.logprobs is not False:
                 scores_prompt = self._echo and len(prompt) > 1
@@ -55,12 +55,12 @@ class CompletionCall(OpenAiCall):
         if first and self._echo:
             token_ids = request.prompt[: 1 + len(delta.prompt_scores)] + token_ids
             scores = [None, *delta.prompt_scores, *scores]
-        tokens = [self.token_text(token_id) for token_id in token_ids]
-        *offsets, end = accumulate(map(len, tokens), initial=self._offsets[delta.index])
+        lengths = (len(self.token_text(token_id)) for token_id in token_ids)
+        *offsets, end = accumulate(lengths, initial=self._offsets[delta.index])
         self._offsets[delta.index] = end
         return {
             "text_offset": offsets,
-            "tokens": tokens,
+            "tokens": list(map(self._key, token_ids)),
             "token_logprobs": [score.logprob if score else None for score in scores],
             "top_logprobs": [self._top(score) if score else None for score in scores],
         }
@@ -68,5 +68,17 @@ class CompletionCall(OpenAiCall):
     def _top(self, score: Score) -> dict[str, float]:
         top: dict[str, float] = {}
         for token_id, logprob in score.top:
-            top.setdefault(self.token_text(token_id), logprob)  # partial characters look alike
+            key = self._key(token_id)  # A byte's token can spell the same as a letter's.
+            top[f"token_id:{token_id}" if key in top else key] = logprob
         return top
+
+    def _key(self, token_id: int) -> str:
+        """The token's text, or OpenAI's spelling of bytes that are only part of a character."""
+        text, tokenizer = self.token_text(token_id), self.parser.tokenizer
+        if (
+            tokenizer
+            and "\ufffd" in text
+            and (data := tokenizer.token_bytes(token_id)) != text.encode()
+        ):
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return text

@@ -1,7 +1,7 @@
-"""Who may call: API keys, and the refusal of requests that other sites' pages make."""
+"""Who may call a route: the check of its caller's site, and then of its key."""
 
 import hmac
-import re
+from typing import Literal
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -9,24 +9,25 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ferrule.api.errors import error_response
-from ferrule.api.page import PAGE_PATHS
+from ferrule.api.sites import Sites
 from ferrule.core.settings import Settings
-from ferrule.transfer.hosts import is_loopback
 
-OPEN_PATHS = ("/health", "/health_generate", "/metrics", *PAGE_PATHS)
-ADMIN_PATHS = ("/flush_cache", "/abort_request")
+Access = Literal["open", "user", "admin"]
+"""Who may call a route. It is "admin" if it can end others' work, flush the cache, change weights
+or read a path."""
+ACCESS = "ferrule.access"  # where a request's scope holds that of its route
 
 
 class Guard:
-    """Checks the origin, then answers CORS preflights, which carry no key, then checks the key."""
+    """Checks the site, then answers CORS preflights, which carry no key, then checks the key."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
-        self._settings = settings
-        self._origins = [origin.rstrip("/").lower() for origin in settings.allowed_origins]
+    def __init__(self, app: ASGIApp, settings: Settings, address: str) -> None:
+        """`address` is the one that the port is bound to."""
+        self._app, self._settings = app, settings
+        self._sites = Sites(settings, address)
         self._cors = CORSMiddleware(
             self._authorize,
-            allow_origins=self._origins,
+            allow_origins=self._sites.origins,
             allow_methods=["*"],
             allow_headers=["*"],
             allow_private_network=True,
@@ -34,36 +35,30 @@ class Guard:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refuse_foreign_page(Headers(scope=scope))
-        await (refusal or (self._cors if self._origins else self._authorize))(scope, receive, send)
-
-    def _refuse_foreign_page(self, headers: Headers) -> Response | None:
-        origin = headers.get("origin")
-        if "*" in self._origins or origin in self._origins:
-            return None
-        if origin is None:
-            # A page's images and scripts are fetched without an Origin. A followed link is fine.
-            foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
-            if not foreign or headers.get("sec-fetch-dest") == "document":
-                return None
-            return error_response(403, "Another site's page may not load this address.")
-        host = headers.get("host", "")
-        # Any site can point its own name at 127.0.0.1, so a local server trusts only local names.
-        rebound = is_loopback(self._settings.host) and not is_loopback(re.sub(r":\d+$", "", host))
-        if origin.partition("://")[2] == host and not rebound:
-            return None
-        message = f"Pages from {origin!r:.80} may not call this server. See --allowed-origins."
-        return error_response(403, message)
+        app: ASGIApp = self._cors if self._sites.origins else self._authorize
+        may_link = scope[ACCESS] != "admin"
+        if refusal := self._sites.refusal(Headers(scope=scope), may_link):
+            app = error_response(403, refusal)
+        await app(scope, receive, send)
 
     async def _authorize(self, scope: Scope, receive: Receive, send: Send) -> None:
-        key, flag = self._settings.api_key, "--api-key"
-        if self._settings.admin_api_key and scope["path"] in ADMIN_PATHS:
-            key, flag = self._settings.admin_api_key, "--admin-api-key"
-        app = self._app
-        if key and scope["path"] not in OPEN_PATHS and not _carries(Headers(scope=scope), key):
+        await (self._refusal(scope) or self._app)(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> Response | None:
+        settings, access = self._settings, scope[ACCESS]
+        key, flag = settings.api_key, "--api-key"
+        if access == "admin" and settings.admin_api_key:
+            key, flag = settings.admin_api_key, "--admin-api-key"
+        if key and access != "open" and not _carries(Headers(scope=scope), key):
             message = f"Unauthorized. Send the server's {flag} as 'Authorization: Bearer KEY'."
-            app = error_response(401, message, code="invalid_api_key")
-        await app(scope, receive, send)
+            return error_response(401, message, code="invalid_api_key")
+        if access == "admin" and not (key or self._sites.on_loopback or settings.open_admin_routes):
+            message = (
+                "This route affects other clients, so off loopback it needs a key. Start the "
+                "server with --admin-api-key, or with --open-admin-routes to let anyone call it."
+            )
+            return error_response(403, message)
+        return None
 
 
 def _carries(headers: Headers, key: str) -> bool:

@@ -7,61 +7,29 @@ import logging
 import signal
 import socket
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 
-import uvicorn
 import uvloop
 
-from ferrule.api.connection import Connection
+from ferrule.api.http import HttpServer
 from ferrule.api.routes import Api
 from ferrule.core.errors import StartError
-from ferrule.core.listening import BACKLOG
 from ferrule.core.settings import Settings
 from ferrule.frontend.service import Service
 
 log = logging.getLogger("ferrule")
 
-IDLE_CONNECTION_S = 75  # longer than clients and proxies keep theirs, so that they close first
 LAST_WRITES_S = 10
 
 
-class _Http(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
-        self.closing = asyncio.Event()
-
-    async def main_loop(self) -> None:
-        """uvicorn would wake ten times a second. Only the Date header needs a clock."""
-        while not await self.on_tick(0) and not self.closing.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.closing.wait(), 1)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn would close the port at once, and then die of the signal."""
-        yield
-
-
 def run(services: list[Service], listener: socket.socket, tls: ssl.SSLContext | None) -> None:
-    api = Api(services)
+    api = Api(services, listener.getsockname()[0])
     _route_http_logs(services[0].settings)
-    config = uvicorn.Config(
-        api.app,
-        http=Connection,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        server_header=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=IDLE_CONNECTION_S,
-        timeout_graceful_shutdown=LAST_WRITES_S,
-        ssl_context_factory=(lambda *_: tls) if tls else None,
-    )
-    uvloop.run(_serve(services, api, _Http(config), listener))
+    uvloop.run(_serve(services, api, HttpServer(api.app, tls, LAST_WRITES_S), listener))
 
 
-async def _serve(services: list[Service], api: Api, http: _Http, listener: socket.socket) -> None:
+async def _serve(
+    services: list[Service], api: Api, http: HttpServer, listener: socket.socket
+) -> None:
     stopping = asyncio.Event()
 
     def shut_down() -> None:
@@ -117,7 +85,7 @@ def _announce(settings: Settings, port: int) -> None:
     host = "127.0.0.1" if host in ("", "0.0.0.0") else "::1" if host == "::" else host
     scheme = "https" if settings.ssl_certfile else "http"
     url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
+    key = ' -H "Authorization: Bearer $FERRULE_API_KEY"' if settings.api_key else ""
     body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
     route = "/v1/chat/completions"
     if settings.skip_tokenizer_init:

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from ferrule.core.mesh import Mesh, even_share
 from ferrule.core.step import Traffic
 from ferrule.frontend.meter import Latency
+from ferrule.frontend.sequence import Sequence
 from ferrule.frontend.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -29,6 +30,18 @@ _TRAFFIC = {
     "uneven_passes_total": "Passes in which a group had over four times the rows of another.",
     "gathered_peak_tokens": "The most rows that all groups have had in one pass.",
 }
+_FIRST_RANK = {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+_STREAMING = {False: {"is_streaming": "false"}, True: {"is_streaming": "true"}}
+
+Labels = dict[str, str]
+Row = tuple[str, float, str]  # a name, its value, and what it means
+
+
+class _Histogram:
+    """The library's own takes two locks and walks its buckets, for every token."""
+
+    def __init__(self, labels: Labels) -> None:
+        self.labels, self.counts, self.sum_s = labels, [0] * (len(_BUCKETS_S) + 1), 0.0
 
 
 class Metrics:
@@ -40,65 +53,105 @@ class Metrics:
             "model_name": model_name,
             "engine_type": "unified" if mode == "null" else mode,
         }
-        # The library's own Histogram takes two locks and walks its buckets, for every token.
-        self._counts = {latency: [0] * (len(_BUCKETS_S) + 1) for latency in _HISTOGRAMS}
-        self._sums_s = dict.fromkeys(_HISTOGRAMS, 0.0)
+        several = len(service.lanes) > 1
+        self._lanes = {
+            lane: _FIRST_RANK | ({"dp_rank": str(number)} if several else {})
+            for number, lane in enumerate(service.lanes)
+        }
+        self._histograms: dict[Latency, dict[object, _Histogram]] = {
+            "queue": {lane: _Histogram(labels) for lane, labels in self._lanes.items()},
+            "first_token": {key: _Histogram(labels) for key, labels in _STREAMING.items()},
+            "inter_token": dict.fromkeys(_STREAMING, _Histogram({})),
+            "end_to_end": {key: _Histogram(labels) for key, labels in _STREAMING.items()},
+        }
         service.meter.observe = self._observe
 
     def collect(self) -> Iterator[Metric]:
-        plan, load, stats = self._service.plan, self._service.load, self._service.stats
-        hit_rate = stats.cached_tokens / max(stats.prompt_tokens, 1)
-        used, pool = load.used_pages * plan.kv.page_size, self._service.pool_tokens
-        gauges = [
-            ("num_running_reqs", load.running, "Sequences that run."),
-            ("num_queue_reqs", load.waiting, "Sequences that wait."),
-            ("num_used_tokens", used, "KV slots in use."),
-            ("token_usage", used / pool, "The share of KV slots in use."),
-            ("max_total_num_tokens", pool, "KV slots in the pool."),
-            ("gen_throughput", stats.tokens_per_s, "Tokens generated a second."),
-            ("cache_hit_rate", hit_rate, "The share of prompt tokens found in the cache."),
-        ]
+        for kind, groups in (
+            (GaugeMetricFamily, self._gauges()),
+            (CounterMetricFamily, self._counters()),
+        ):
+            for more, rows in groups:
+                labels = self._labels | more
+                for name, value, about in rows:
+                    family = kind(f"sglang:{name}", about, labels=list(labels))
+                    family.add_metric(list(labels.values()), value)
+                    yield family
+        yield from self._traffic()
+        yield from self._latencies()
+
+    def _gauges(self) -> Iterator[tuple[Labels, list[Row]]]:
+        service, plan, stats = self._service, self._service.plan, self._service.stats
+        for lane, labels in self._lanes.items():
+            load, usage = service.load_of(lane), stats.by_lane[lane]
+            used, pool = load.used_pages * plan.kv.page_size, service.pool_tokens_of(lane)
+            hit_rate = usage.cached_tokens / max(usage.prompt_tokens, 1)
+            rate = stats.lane_tokens_per_s.get(lane, 0)
+            rows: list[Row] = [
+                ("num_running_reqs", load.running, "Sequences that run."),
+                ("num_queue_reqs", load.waiting, "Sequences that wait."),
+                ("num_used_tokens", used, "KV slots in use."),
+                ("token_usage", min(used / pool, 1), "The share of KV slots in use."),
+                ("max_total_num_tokens", pool, "KV slots in the pool."),
+                ("gen_throughput", rate, "Tokens generated a second."),
+                ("cache_hit_rate", hit_rate, "The share of prompt tokens found in the cache."),
+            ]
+            yield labels, rows
+        rows = []
         if plan.speculation:
-            gauges += [
+            rows += [
                 ("spec_accept_length", stats.guesses.length, "Tokens a step of decoding."),
                 ("spec_accept_rate", stats.guesses.rate, "The share of guesses that were right."),
             ]
-        counters: list[tuple[str, float, str]] = [
-            ("prompt_tokens", stats.prompt_tokens, "Prompt tokens."),
-            ("generation_tokens", stats.generated_tokens, "Tokens generated."),
-            ("cached_tokens", stats.cached_tokens, "Prompt tokens found in the cache."),
+        if plan.transfers:
+            active, decodes = stats.transfers.active, self._labels["engine_type"] == "decode"
+            rows += [
+                ("num_transfer_queue_reqs", active, "KV transfers under way."),
+                ("num_decode_transfer_queue_reqs", active if decodes else 0, "Those that fetch."),
+                ("num_prefill_inflight_queue_reqs", 0 if decodes else active, "Those that send."),
+            ]
+        yield _FIRST_RANK, rows
+
+    def _counters(self) -> Iterator[tuple[Labels, list[Row]]]:
+        stats = self._service.stats
+        for streams, labels in _STREAMING.items():
+            usage = stats.by_streaming[streams]
+            rows: list[Row] = [
+                ("prompt_tokens", usage.prompt_tokens, "Prompt tokens."),
+                ("generation_tokens", usage.generated_tokens, "Tokens generated."),
+                ("num_requests", usage.sequences, "Sequences that have ended."),
+            ]
+            yield labels, rows
+        rows = [("cached_tokens", stats.cached_tokens, "Prompt tokens found in the cache.")]
+        yield {"cache_source": "device"}, rows
+        yield _FIRST_RANK, [("num_retracted_requests", stats.preemptions, "Pre-emptions.")]
+        rows = [
             ("prefilled_tokens", stats.prefilled_tokens, "Prompt tokens computed, but the last."),
-            ("num_requests", stats.sequences, "Sequences that have ended."),
             ("num_aborted_requests", stats.aborts, "Sequences that were aborted."),
-            ("num_retracted_requests", stats.preemptions, "Pre-emptions."),
             ("num_worker_restarts", stats.restarts, "Restarts of the worker."),
         ]
-        if plan.transfers:
+        if self._service.plan.transfers:
             moved = stats.transfers
-            gauges.append(("num_transfer_queue_reqs", moved.active, "KV transfers under way."))
-            counters += [
+            failed = moved.fallbacks + moved.failures
+            yield _FIRST_RANK, [("num_transfer_failed_reqs", failed, "KV transfers given up.")]
+            rows += [
                 ("kv_transfers", moved.count, "KV transfers that were completed."),
                 ("kv_transfer_seconds", moved.seconds, "Their time, with that of the prefill."),
                 ("kv_transfer_bytes", moved.bytes, "Bytes of KV sent or fetched."),
                 ("kv_transfer_fallbacks", moved.fallbacks, "Prompts computed for want of KV."),
                 ("kv_transfer_failures", moved.failures, "Transfers that the sender gave up."),
             ]
-        ranked = self._labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
-        for name, value, about in gauges:
-            gauge = GaugeMetricFamily(f"sglang:{name}", about, labels=list(ranked))
-            gauge.add_metric(list(ranked.values()), value)
-            yield gauge
-        for name, value, about in counters:
-            counter = CounterMetricFamily(f"sglang:{name}", about, labels=list(self._labels))
-            counter.add_metric(list(self._labels.values()), value)
-            yield counter
-        yield from self._traffic()
+        yield {}, rows
+
+    def _latencies(self) -> Iterator[Metric]:
         edges = [*map(str, _BUCKETS_S), "+Inf"]
         for latency, (name, about) in _HISTOGRAMS.items():
-            histogram = HistogramMetricFamily(f"sglang:{name}", about, labels=list(self._labels))
-            buckets = list(zip(edges, accumulate(self._counts[latency]), strict=True))
-            histogram.add_metric(list(self._labels.values()), buckets, self._sums_s[latency])
-            yield histogram
+            for histogram in dict.fromkeys(self._histograms[latency].values()):
+                labels = self._labels | histogram.labels
+                family = HistogramMetricFamily(f"sglang:{name}", about, labels=list(labels))
+                buckets = list(zip(edges, accumulate(histogram.counts), strict=True))
+                family.add_metric(list(labels.values()), buckets, histogram.sum_s)
+                yield family
 
     def _traffic(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
@@ -110,13 +163,15 @@ class Metrics:
                 families.setdefault(name, family).add_sample(f"sglang:{name}", labels, value)
         return iter(families.values())
 
-    def _observe(self, latency: Latency, seconds: float) -> None:
-        self._counts[latency][bisect_left(_BUCKETS_S, seconds)] += 1
-        self._sums_s[latency] += seconds
+    def _observe(self, latency: Latency, sequence: Sequence, seconds: float) -> None:
+        key = sequence.lane if latency == "queue" else sequence.job.streams
+        histogram = self._histograms[latency][key]
+        histogram.counts[bisect_left(_BUCKETS_S, seconds)] += 1
+        histogram.sum_s += seconds
 
 
 def render(models: list[Metrics]) -> bytes:
-    """A name may stand only once, so the models' samples share their families."""
+    """A name may stand only once, so the samples of all models and labels share their families."""
     families: dict[str, Metric] = {}
     for family in (family for metrics in models for family in metrics.collect()):
         if (first := families.setdefault(family.name, family)) is not family:

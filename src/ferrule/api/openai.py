@@ -23,7 +23,12 @@ class StreamOptions(Struct):
 
 
 class NamedSchema(Struct):
+    """The schema is enforced, strict or not. The model is shown none of this."""
+
     schema: dict[str, Any] | None = None
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
@@ -31,6 +36,7 @@ class ResponseFormat(Struct):
     json_schema: NamedSchema | None = None
     structures: list[dict[str, Any]] | None = None
     triggers: list[str] | None = None
+    schema: dict[str, Any] | None = None  # with json_object, as llama.cpp takes it
 
 
 class OpenAiBody(Options, kw_only=True):
@@ -44,6 +50,7 @@ class OpenAiBody(Options, kw_only=True):
     priority: Integer | None = None
     cache_salt: Name | None = None
     extra_key: Name | None = None
+    prompt_cache_key: Name | None = None  # the only one of the three that any router forwards
     routed_dp_rank: Count | None = None
     data_parallel_rank: Count | None = None
     bootstrap_host: Hosts = None
@@ -58,15 +65,20 @@ class OpenAiBody(Options, kw_only=True):
     def constraints(self) -> list[Constraint]:
         constraints = super().constraints()
         match self.response_format:
-            case ResponseFormat("json_object"):
-                constraints.append(Constraint("response_format", "json_schema", {"type": "object"}))
-            case ResponseFormat("json_schema", NamedSchema(dict(schema))):
+            case ResponseFormat("json_object", None, None, None, schema):
+                schema = {"type": "object"} | (schema or {})
                 constraints.append(Constraint("response_format", "json_schema", schema))
-            case ResponseFormat("json_schema"):
+            case ResponseFormat("json_schema", NamedSchema(dict(schema)), None, None, None):
+                constraints.append(Constraint("response_format", "json_schema", schema))
+            case ResponseFormat("json_schema", None | NamedSchema(None)):
                 raise BadRequest("This field is required.", "response_format.json_schema.schema")
-            case ResponseFormat("structural_tag", _, structures, triggers):
+            case ResponseFormat("structural_tag", None, structures, triggers, None):
                 tag = {"structures": structures, "triggers": triggers}
                 constraints.append(Constraint("response_format", "structural_tag", tag))
+            case None | ResponseFormat("text", None, None, None, None):
+                pass
+            case ResponseFormat(kind):
+                raise BadRequest(f"Some of its fields do not go with {kind}.", "response_format")
         return constraints
 
 
@@ -99,7 +111,7 @@ class OpenAiCall(Call):
             request_id=self._envelope["id"],
             logprobs=logprobs,
             priority=self._body.priority,
-            cache_keys=(self._body.cache_salt, self._body.extra_key),
+            cache_keys=(self._body.cache_salt, self._body.extra_key, self._body.prompt_cache_key),
         )
 
     def whole(self, deltas: list[Delta]) -> Json:

@@ -2,29 +2,17 @@
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import msgspec
-from starlette.requests import Request
-from starlette.responses import Response
 
 from ferrule import __version__
 from ferrule.api.errors import ErrorBody
+from ferrule.api.table import JSON, Endpoint
 from ferrule.frontend.call import Json
 
-JSON, EVENTS, TEXT = "application/json", "text/event-stream", "text/plain"
 
-
-class Endpoint(NamedTuple):
-    methods: str  # with spaces between
-    paths: str  # likewise
-    handler: Callable[[Request], Awaitable[Response]]  # its docstring is the summary
-    body: type[Any] | None = None
-    gives: tuple[str, ...] = (JSON,)
-
-
-def describe_api(endpoints: Sequence[Endpoint]) -> Json:
+def describe_api(endpoints: Sequence[Endpoint], prefix: str) -> Json:
     kinds = [ErrorBody, *(endpoint.body for endpoint in endpoints if endpoint.body)]
     references, schemas = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
@@ -51,6 +39,7 @@ def describe_api(endpoints: Sequence[Endpoint]) -> Json:
     return {
         "openapi": "3.1.0",
         "info": {"title": "Ferrule", "version": __version__},
+        "servers": [{"url": prefix or "/"}],
         "paths": paths,
         "security": [{}, {"key": []}],
         "components": {

@@ -5,7 +5,8 @@ from importlib.resources import files
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+
+from ferrule.api.table import Endpoint
 
 _FILES = {
     "/": ("index.html", "text/html"),
@@ -35,9 +36,9 @@ _HEADERS = {
 }
 
 
-def page_routes() -> list[Route]:
+def page_endpoints() -> list[Endpoint]:
     """They need no model, so they answer while it loads."""
-    return [_route(path, name, media_type) for path, (name, media_type) in _FILES.items()]
+    return [_endpoint(path, *_FILES[path]) for path in PAGE_PATHS]
 
 
 def keep_polls_out_of_log() -> None:
@@ -47,15 +48,15 @@ def keep_polls_out_of_log() -> None:
 
 def _is_news(record: logging.LogRecord) -> bool:
     match record.args:
-        case (_, "GET", target, _, 200):
-            return target != POLL
+        case (_, "GET", str(target), _, 200):
+            return not target.endswith(POLL)
     return True
 
 
-def _route(path: str, name: str, media_type: str) -> Route:
+def _endpoint(path: str, name: str, media_type: str) -> Endpoint:
     body = (files("ferrule.api") / "static" / name).read_bytes()
 
     async def send_file(request: Request) -> Response:
         return Response(body, headers=_HEADERS, media_type=media_type)
 
-    return Route(path, send_file)
+    return Endpoint("open", "GET", path, send_file)

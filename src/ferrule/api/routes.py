@@ -9,23 +9,20 @@ from contextlib import suppress
 from typing import TypeVar
 
 from msgspec import Struct
-from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
 
 from ferrule.api.catalog import Catalog
 from ferrule.api.chat import ChatCall
 from ferrule.api.chat_body import ChatBody
 from ferrule.api.completions import CompletionBody, CompletionCall
 from ferrule.api.errors import handle_error
-from ferrule.api.guard import Guard
 from ferrule.api.metrics import CONTENT_TYPE, Metrics, render
-from ferrule.api.openapi import EVENTS, JSON, TEXT, Endpoint, describe_api
-from ferrule.api.page import keep_polls_out_of_log, page_routes
+from ferrule.api.openapi import describe_api
+from ferrule.api.page import keep_polls_out_of_log, page_endpoints
 from ferrule.api.replies import EventStream, json_response, while_connected
+from ferrule.api.table import EVENTS, JSON, TEXT, Endpoint, GuardedApp
 from ferrule.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from ferrule.core.errors import BadRequest, Overloaded, Unavailable
 from ferrule.core.request import Request as ModelRequest
@@ -42,6 +39,7 @@ from ferrule.frontend.service import Service
 Body = TypeVar("Body")
 Parsed = TypeVar("Parsed")
 
+STREAMS = (JSON, EVENTS)
 PROBE_TIMEOUT_S = 20
 INLINE_BYTES = 8192  # a smaller body is parsed sooner than a busy machine wakes a thread
 
@@ -52,7 +50,8 @@ class AbortBody(Struct):
 
 
 class Api:
-    def __init__(self, services: list[Service]) -> None:
+    def __init__(self, services: list[Service], address: str) -> None:
+        """`address` is the one that the port is bound to."""
         self._services, self._catalog = services, Catalog(services)
         self._metrics = [Metrics(p.service, name) for name, p in self._catalog.parsers.items()]
         self._pending_bytes = 0
@@ -62,31 +61,27 @@ class Api:
         self.started = asyncio.Event()
         """Requests that come while the model loads wait for this."""
         self._endpoints = [
-            Endpoint("POST", "/v1/chat/completions", self.chat, ChatBody, (JSON, EVENTS)),
-            Endpoint("POST", "/v1/completions", self.complete, CompletionBody, (JSON, EVENTS)),
-            Endpoint("POST PUT", "/generate", self.generate, GenerateBody, (JSON, EVENTS)),
-            Endpoint("POST", "/tokenize /v1/tokenize", self.tokenize, TokenizeBody),
-            Endpoint("POST", "/detokenize /v1/detokenize", self.detokenize, DetokenizeBody),
-            Endpoint("GET", "/v1/models", self.models),
-            Endpoint("GET", "/v1/models/{model:path}", self.model),
-            Endpoint("GET", "/model_info /get_model_info", self.model_info),
-            Endpoint("GET", "/server_info /get_server_info", self.server_info),
-            Endpoint("GET", "/get_load", self.get_load),
-            Endpoint("GET", "/v1/loads", self.loads),
-            Endpoint("POST", "/abort_request", self.abort, AbortBody, ()),
-            Endpoint("GET POST", "/flush_cache", self.flush_cache, None, (TEXT,)),
-            Endpoint("GET", "/health", self.health, None, ()),
-            Endpoint("GET", "/health_generate", self.health_generate, None, ()),
-            Endpoint("GET", "/metrics", self.metrics, None, (TEXT,)),
-            Endpoint("GET", "/openapi.json", self.openapi),
+            Endpoint("user", "POST", "/v1/chat/completions", self.chat, ChatBody, STREAMS),
+            Endpoint("user", "POST", "/v1/completions", self.complete, CompletionBody, STREAMS),
+            Endpoint("user", "POST PUT", "/generate", self.generate, GenerateBody, STREAMS),
+            Endpoint("user", "POST", "/tokenize /v1/tokenize", self.tokenize, TokenizeBody),
+            Endpoint("user", "POST", "/detokenize /v1/detokenize", self.detokenize, DetokenizeBody),
+            Endpoint("user", "GET", "/v1/models", self.models),
+            Endpoint("user", "GET", "/v1/models/{model:path}", self.model),
+            Endpoint("user", "GET", "/model_info /get_model_info", self.model_info),
+            Endpoint("user", "GET", "/server_info /get_server_info", self.server_info),
+            Endpoint("user", "GET", "/get_load", self.get_load),
+            Endpoint("user", "GET", "/v1/loads", self.loads),
+            Endpoint("admin", "POST", "/abort_request", self.abort, AbortBody, ()),
+            Endpoint("admin", "GET POST", "/flush_cache", self.flush_cache, None, (TEXT,)),
+            Endpoint("open", "GET", "/health", self.health, None, ()),
+            Endpoint("open", "GET", "/health_generate", self.health_generate, None, ()),
+            Endpoint("open", "GET", "/metrics", self.metrics, None, (TEXT,)),
+            Endpoint("user", "GET", "/openapi.json", self.openapi),
         ]
-        routes = [self._route(path, e) for e in self._endpoints for path in e.paths.split()]
         keep_polls_out_of_log()
-        self.app = Starlette(
-            routes=routes + page_routes(),
-            middleware=[Middleware(Guard, services[0].settings)],
-            exception_handlers={HTTPException: handle_error},
-        )
+        endpoints = [*map(self._once_started, self._endpoints), *page_endpoints()]
+        self.app = GuardedApp(endpoints, services[0].settings, address)
 
     async def chat(self, request: Request) -> Response:
         """Continue a conversation."""
@@ -185,15 +180,16 @@ class Api:
 
     async def openapi(self, request: Request) -> Response:
         """This description."""
-        return json_response(describe_api(self._endpoints))
+        prefix = self._services[0].settings.fastapi_root_path
+        return json_response(describe_api(self._endpoints, prefix))
 
     def _asked(self, request: Request) -> Parser:
         return self._catalog.find(request.query_params.get("model"))
 
-    def _route(self, path: str, endpoint: Endpoint) -> Route:
+    def _once_started(self, endpoint: Endpoint) -> Endpoint:
         async def handle(request: Request) -> Response:
             try:
-                if not self.started.is_set() and not path.startswith("/health"):
+                if not self.started.is_set() and not endpoint.paths.startswith("/health"):
                     await self.started.wait()
                     await self.health(request)
                 return await endpoint.handler(request)
@@ -202,7 +198,7 @@ class Api:
             except Exception as error:
                 return await handle_error(request, error)
 
-        return Route(path, handle, methods=endpoint.methods.split())
+        return endpoint._replace(handler=handle)
 
     async def _parse(
         self, request: Request, kind: type[Body], parse: Callable[[Parser, Body], Parsed]

@@ -21,7 +21,7 @@ def serve(*models: Settings) -> None:
     logs.configure(settings)
     raise_open_file_limit()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # there is nothing to drain yet
-    tls = _load_certificate(settings)
+    tls = load_certificate(settings)
     with listen(settings.host, settings.port, "--host", "--port") as listener, ExitStack() as stack:
         if settings.node_rank:
             from ferrule.api.node import serve_node
@@ -38,21 +38,22 @@ def serve(*models: Settings) -> None:
         return run(services, listener, tls)
 
 
-def _load_certificate(settings: Settings) -> "ssl.SSLContext | None":
-    if not settings.ssl_certfile:
+def load_certificate(
+    settings: Settings, cert_flag: str = "--ssl-certfile", key_flag: str = "--ssl-keyfile"
+) -> "ssl.SSLContext | None":
+    certfile, keyfile = settings.ssl_certfile, settings.ssl_keyfile
+    if not certfile:
         return None
     import ssl
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         # With no password given, OpenSSL would wait for one on the terminal.
-        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+        context.load_cert_chain(certfile, keyfile, password="")
     except OSError as error:
-        key = f" and --ssl-keyfile {settings.ssl_keyfile}" if settings.ssl_keyfile else ""
+        key = f" and {key_flag} {keyfile}" if keyfile else ""
         reason = error.strerror
         if isinstance(error, ssl.SSLError):
             reason = "expected a PEM certificate and its own key, without a password"
-        raise StartError(
-            f"Cannot use --ssl-certfile {settings.ssl_certfile}{key}: {reason}."
-        ) from None
+        raise StartError(f"Cannot use {cert_flag} {certfile}{key}: {reason}.") from None
     return context

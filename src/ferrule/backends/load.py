@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -36,12 +37,24 @@ def load_executor(
     host_bytes: int = 0,
     on_loss: OnLoss | None = None,
     staging: int = -1,
+    on_identity: Callable[[dict[str, str]], None] | None = None,
 ) -> Executor:
-    """Raises StartError. `heartbeat` counts up with each weight loaded and each op run."""
-    model = Model(settings, folder, mesh_of(settings).share_of_host(0, replica))
+    """Raises StartError. `heartbeat` counts up with each weight loaded and each op run.
+
+    `on_identity` is given the model's identity, and may refuse it: before the weights are loaded
+    if their digests are remembered, and otherwise afterwards, as they are hashed meanwhile.
+    """
+    share = mesh_of(settings).share_of_host(0, replica)
+    model = Model(settings, folder, share, heartbeat=heartbeat)
+    if on_identity and model.digests.begin():
+        on_identity(model.identity())
+        on_identity = None
     if host_bytes and not model.hardware.on_gpu:  # The other replicas may have taken theirs by now.
         model.hardware = dataclasses.replace(model.hardware, memory_bytes=host_bytes)
     target, *drafts = _start(model, tokenizer_size, heartbeat, on_loss)
+    if on_identity:
+        on_identity(model.identity())
+    model.digests.check_unchanged()  # Other ranks, and the hashing, may have ended after this rank.
     plan = target.plan
     drafter: Drafter | None = None
     if drafts:
@@ -90,7 +103,7 @@ def _start(
         plan.memory_bytes["weights"] / MIB,
         " on each rank" * (model.mesh.ranks > 1),
         time.monotonic() - began,
-        plan.pages * plan.kv.page_size * plan.mesh.groups,
+        plan.usable_pages * plan.kv.page_size * plan.mesh.groups,
         plan.set_by["pages"],
         plan.context_length,
         plan.set_by["context_length"],

@@ -1,8 +1,7 @@
 """A model as one rank sees it: checked, and ready to plan, before any weight is read."""
 
-import zlib
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from ferrule.backends.devices import open_device
+from ferrule.backends.files import ModelFiles
 from ferrule.core.errors import StartError
 from ferrule.core.executor import Runner
 from ferrule.core.mesh import mesh_of
@@ -19,65 +19,73 @@ from ferrule.core.plan import Plan
 from ferrule.core.program import Program
 from ferrule.core.settings import Settings
 from ferrule.core.version import VERSION
-from ferrule.models import build_program
-from ferrule.models.drafts import keeping_states
 from ferrule.planning.placement import place
 from ferrule.planning.planner import draft_plan, make_plan, rank_plan
-from ferrule.planning.ranks import check_layout
-from ferrule.speculation.drafts import open_draft, read_draft
 from ferrule.weights.checkpoint import Checkpoint
-from ferrule.weights.config import read_config
-from ferrule.weights.dummy import DummyCheckpoint
-from ferrule.weights.schemes import read_scheme
+from ferrule.weights.identity import digest_of, weights_digest
 
 if TYPE_CHECKING:
     from ferrule.backends.ranks.exchange import Exchanger
 
+# Parts of the identity that the target's KV does not depend on, or that its layout says better.
+NOT_OF_KV = ("DeepEP", "the draft", "the token map", "--kv-cache-dtype")
+
 
 class Model:
     def __init__(
-        self, settings: Settings, folder: Path, share: tuple[int, int], keep_states: bool = False
+        self,
+        settings: Settings,
+        folder: Path,
+        share: tuple[int, int],
+        keep_states: bool = False,
+        heartbeat: NDArray[np.uint64] | None = None,
     ) -> None:
-        """`share` is the rank's number among those on its host, and their count."""
+        """`share` is the rank's number among those on its host, and their count.
+
+        `heartbeat` counts up while the weights are hashed.
+        """
         self.settings, self.folder, self.share = settings, folder, share
         self.mesh = mesh_of(settings)
-        config = read_config(folder, settings.json_model_override_args)
-        program = build_program(config, None if settings.dtype == "auto" else settings.dtype)
         self.device, self.hardware = open_device(settings, share[0])
-        dummy = settings.load_format == "dummy"
-        draft = read_draft(settings, program, folder, config, not self.device, not dummy)
-        if draft:
-            program = draft.target
-        elif keep_states:
-            program = keeping_states(program)
-        self.programs = [program, *([draft.program] if draft else [])]
-        check_layout(self.programs, settings)
-        scheme = read_scheme(folder, config, settings.quantization)
-        self._checkpoints = [
-            DummyCheckpoint(program, scheme)
-            if dummy
-            else Checkpoint(folder, program, scheme, settings.load_format)
-        ]
-        self.draft_tokens: Sequence[int] = ()  # one for each column of the draft's logits
-        if draft:
-            opened, self.draft_tokens = open_draft(
-                draft, self._checkpoints[0], settings.load_format
-            )
-            self._checkpoints.append(opened)
+        files = ModelFiles(settings, folder, not self.device, keep_states=keep_states)
+        self.programs, self.draft_tokens = files.programs, files.draft_tokens
+        self._checkpoints, self._sources = files.checkpoints, files.sources
+        self.digests = files.digests
+        if heartbeat is not None:
+            self.digests.progress = partial(_stir, heartbeat)
 
     def identity(self) -> dict[str, str]:
-        """What two machines must agree on to compute the same values."""
-        from ferrule.backends.cpu.kernels import choose_kernels
+        """What two processes must agree on to compute the same values.
 
+        This waits for every byte of the weights to be hashed, unless an earlier start did that.
+        """
+        settings, program = self.settings, self.programs[0]
+        (config, weights), *draft = [
+            (source.config_digest, weights_digest(source.weight_files, self.digests))
+            for source in self._sources
+        ]
+        draft_form = settings.speculative_algorithm, settings.speculative_draft_model_quantization
         return {
             "the version": VERSION,
-            "the kernel set": self.device.place.type if self.device else choose_kernels(),
+            "the checkpoint": weights,
+            "the config": config,
+            "the network": digest_of(repr(program.ops)),  # A draft adds ops to it.
+            "the dtype": program.dtype,
+            "--quantization": settings.quantization,
+            "--kv-cache-dtype": settings.kv_cache_dtype,
+            "the kernel set": self._kernel_set,
             "DeepEP": str(self.mesh.dispatch != "none" and bool(find_spec("deep_ep"))),
-            "the config": _digest((self.programs[0].ops, self.programs[0].dtype)),
-            "the checkpoint": self._checkpoints[0].fingerprint(),
-            "the draft": "".join(checkpoint.fingerprint() for checkpoint in self._checkpoints[1:]),
-            "the token map": _digest(list(self.draft_tokens)),
+            "the draft": digest_of([draft, draft_form]) if draft else "none",
+            "the token map": digest_of(list(self.draft_tokens)) if draft else "none",
         }
+
+    @cached_property
+    def _kernel_set(self) -> str:
+        if self.device:
+            return self.device.place.type
+        from ferrule.backends.cpu.kernels import choose_kernels
+
+        return choose_kernels()
 
     def plan(self, memory_bytes: int, tokenizer_size: int | None) -> Plan:
         schemes = (checkpoint.scheme for checkpoint in self._checkpoints)
@@ -89,9 +97,8 @@ class Model:
         kv, size, facts = plan.kv, plan.transfers.page_bytes, self.identity()
         identity = {
             "the kept states' width (an EAGLE draft)": str(plan.state_width),
-            "--quantization": self.settings.quantization,
             "the KV layout": f"{self.hardware.executor}, {kv.element}, {size} bytes a page",
-        } | {name: facts[name] for name in ("the kernel set", "the config", "the checkpoint")}
+        } | {name: value for name, value in facts.items() if name not in NOT_OF_KV}
         return structs.replace(plan, transfers=structs.replace(plan.transfers, identity=identity))
 
     def start(
@@ -110,6 +117,7 @@ class Model:
                     "Too little memory: the system refused to map the weights and the KV pool; "
                     "lower --max-total-tokens, or raise `ulimit -v`."
                 ) from None
+        self.digests.check_unchanged()
         if exchanger:
             exchanger.forget_traffic()
         return runners
@@ -124,5 +132,5 @@ class Model:
         return executor.start(program, checkpoint, plan, self.settings, self.device, *shared)
 
 
-def _digest(value: object) -> str:
-    return f"{zlib.crc32(repr(value).encode()):08x}"
+def _stir(heartbeat: NDArray[np.uint64]) -> None:
+    heartbeat[0] += 1

@@ -4,19 +4,29 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from ferrule.cli.models import Options
 from ferrule.core.errors import StartError
 from ferrule.core.files import read_text
 from ferrule.core.flags import dashed, quoted, resolve
-from ferrule.core.settings import FLAGS, SPELLINGS
+from ferrule.core.settings import FLAGS, SECRETS, SPELLINGS
 
 MAX_BYTES = 256 * 1024
-Pairs = list[tuple[yaml.Node, yaml.Node]]
+Pairs = list[tuple[Node, Node]]
 
 # What comes before a line's value. Text copied from a web page has no-break spaces there.
 _LEAD = re.compile(r"^[ \xa0]*(?:(?:-|[\w-]+:)[ \xa0]+)?", re.MULTILINE)
+
+
+class _Constructor(SafeConstructor):
+    """YAML 1.2 has no dates, though the library still makes them."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 def read_config_file(path: Path) -> tuple[Options, dict[str, Options]]:
@@ -25,10 +35,10 @@ def read_config_file(path: Path) -> tuple[Options, dict[str, Options]]:
         raise StartError(f"{path} is too large for --config, which takes {MAX_BYTES} bytes.")
     text = _LEAD.sub(lambda lead: lead[0].replace("\xa0", " "), read_text(path))
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = _yaml().compose(text)
         if root is None:
             return {}, {}
-        if not isinstance(root, yaml.MappingNode):
+        if not isinstance(root, MappingNode):
             raise StartError(f"{path} must hold lines such as `port: 30000`.")
         sections: dict[str, Options] = {}
         for models in [node for key, node in root.value if key.value == "models"]:
@@ -37,19 +47,26 @@ def read_config_file(path: Path) -> tuple[Options, dict[str, Options]]:
                     raise _at(key, path, f"The model {quoted(key.value)} is given twice.")
                 sections[key.value] = options
         return _options([pair for pair in root.value if pair[0].value != "models"], path), sections
-    except yaml.MarkedYAMLError as error:
-        # PyYAML quotes the line and the word at fault, and either may be a key.
+    except MarkedYAMLError as error:
+        # The library quotes the line and the word at fault, and either may be a key.
         problem = re.sub(r"(alias|tag|handle|anchor) ['\"].*", r"\1", error.problem or "")
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise StartError(f"{path} is not valid YAML{line}: {problem}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
+    except (YAMLError, ValueError, TypeError, AssertionError, RecursionError):
         raise StartError(f"{path} is not valid YAML.") from None
 
 
-def _sections(models: yaml.Node, path: Path) -> Iterator[tuple[yaml.Node, Options]]:
-    def entries(node: yaml.Node, example: str) -> Pairs:
-        pairs = node.value if isinstance(node, yaml.MappingNode) else []
-        if not (pairs or node.tag.endswith(":null")) or any(k.id != "scalar" for k, _ in pairs):
+def _yaml() -> YAML:
+    reader = YAML(typ="safe", pure=True)  # its parser in C knows only YAML 1.1
+    reader.Constructor = _Constructor
+    reader.composer.warn_double_anchors = False  # the warning quotes the lines
+    return reader
+
+
+def _sections(models: Node, path: Path) -> Iterator[tuple[Node, Options]]:
+    def entries(node: Node, example: str) -> Pairs:
+        pairs = node.value if isinstance(node, MappingNode) else []
+        if not (pairs or _is_null(node)) or any(k.id != "scalar" for k, _ in pairs):
             raise _at(node, path, f"expected lines like {example}.")
         return pairs
 
@@ -61,12 +78,12 @@ def _options(pairs: Pairs, path: Path, of_a_model: bool = False) -> Options:
     options: Options = {}
     for key, node in pairs:
         try:
-            name = resolve(key.value if isinstance(key, yaml.ScalarNode) else "", SPELLINGS)
+            name = resolve(key.value if isinstance(key, ScalarNode) else "", SPELLINGS)
             if name in options:
                 raise StartError(f"{dashed(name)} is given twice.")
             if of_a_model and FLAGS[name].topic == "HTTP":
                 raise StartError(f"{dashed(name)} is the whole server's; move it out of `models`.")
-            options[name] = _value(node)
+            options[name] = _secret(name, node) if FLAGS[name] in SECRETS else _value(node)
             if options[name] is not None and FLAGS[name].fate == "used":
                 FLAGS[name].parse(options[name])  # here, while the line is known
         except StartError as error:
@@ -74,14 +91,34 @@ def _options(pairs: Pairs, path: Path, of_a_model: bool = False) -> Options:
     return options
 
 
-def _at(node: yaml.Node, path: Path, problem: str) -> StartError:
+def _at(node: Node, path: Path, problem: str) -> StartError:
     return StartError(f"{path}, line {node.start_mark.line + 1}: {problem}")
 
 
-def _value(node: yaml.Node) -> object:
-    """Scalars stay as typed, as on a command line: YAML would turn the key 0123 into 83."""
-    if isinstance(node, yaml.ScalarNode):
-        return None if node.tag.endswith(":null") else node.value
-    if isinstance(node, yaml.SequenceNode):
+def _secret(name: str, node: Node) -> object:
+    """YAML reads `#key` as a comment, `&key` as an anchor and `!key` as a tag."""
+    if _has_own_tag(node) or (value := _value(node)) is None:
+        raise StartError(
+            f"{dashed(name)} takes text, but YAML reads no key here. "
+            f"Put the key in quotes, or remove the line and set {FLAGS[name].variable}."
+        )
+    return value
+
+
+def _is_null(node: Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+def _has_own_tag(node: Node) -> bool:
+    return not str(node.tag).startswith("tag:yaml.org,2002:")
+
+
+def _value(node: Node) -> object:
+    """Scalars stay as typed, as on a command line: YAML would turn the key 0123 into 123."""
+    if _has_own_tag(node):
+        raise StartError("A tag, such as !ENV, is not read; write the value itself.")
+    if isinstance(node, ScalarNode):
+        return None if _is_null(node) else node.value
+    if isinstance(node, SequenceNode):
         return [_value(item) for item in node.value]
-    return yaml.SafeLoader("").construct_document(node)
+    return _yaml().constructor.construct_document(node)

@@ -1,4 +1,4 @@
-"""`ferrule plan`: shows the Plan that `serve` would make, from a model's config alone."""
+"""`ferrule plan`: shows the Plan that `serve` would make, or refuses what `serve` would."""
 
 import json
 import os
@@ -17,6 +17,7 @@ from ferrule.core.plan import Plan
 from ferrule.core.settings import Settings
 
 if TYPE_CHECKING:
+    from ferrule.backends.files import ModelFiles
     from ferrule.planning.planner import Hardware
 
 DEVICE_MEMORY = Flag(
@@ -33,6 +34,11 @@ def run(arguments: Sequence[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_flag(DEVICE_MEMORY, "N")
     settings, own = parser.parse(arguments)
+    if settings.ssl_certfile:
+        from ferrule.api.server import load_certificate
+
+        paths = settings.ssl_certfile, settings.ssl_keyfile
+        load_certificate(*paths, "--ssl-certfile", "--ssl-keyfile")
     report = _report(settings, _hardware(settings, own.device_memory))
     print(json.dumps(report, indent=2) if own.json else "\n".join(_lines(report)))
     if not report["fits"]:
@@ -50,33 +56,50 @@ def _hardware(settings: Settings, memory_bytes: int | None) -> "Hardware":
     return Hardware(memory_bytes, "torch" if on_torch else "native", on_gpu)
 
 
-def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
-    from ferrule.models import build_program
-    from ferrule.planning.advice import GB, Changes, more_memory, smaller_settings
-    from ferrule.planning.planner import DoesNotFit, make_plan
-    from ferrule.speculation.drafts import read_draft
-    from ferrule.weights.config import read_config
-    from ferrule.weights.hub import find_model
-    from ferrule.weights.schemes import read_scheme
+def _read(settings: Settings, native: bool) -> tuple[Path, "ModelFiles", int | None]:
+    """The model's folder, its files and its tokenizer's size, under the checks that `serve` makes.
+
+    Weights and a tokenizer are checked if they are there, so that a lone config will do.
+    """
+    from ferrule.backends.files import ModelFiles
+    from ferrule.frontend.checkpoint import TextFiles
+    from ferrule.weights.hub import find_model, local_folder
+    from ferrule.weights.identity import VOCABULARY_FILES
+    from ferrule.weights.tensors import holds_weights
+
+    def has_weights(name: str) -> bool:
+        local = local_folder(name)
+        return holds_weights(local) if local else False
 
     name = os.path.expanduser(settings.model_path)  # noqa: PTH111
     if os.path.isfile(name):  # noqa: PTH113
         folder, file = Path(name).parent, Path(name).name
     else:
-        folder = find_model(name, settings.revision, settings.download_dir, False, "*config.json")
+        folder = find_model(name, settings.revision, settings.download_dir, weights=False)
         file = "config.json"
-    config = read_config(folder, settings.json_model_override_args, file)
-    program = build_program(config)
-    draft = read_draft(settings, program, folder, config, hardware.executor == "native", False)
-    target, drafted = (draft.target, (draft.program, draft.scheme)) if draft else (program, None)
+    files = ModelFiles(settings, folder, native, has_weights, config_file=file)
+    has_tokenizer = any((folder / name).exists() for name in VOCABULARY_FILES)
+    named = settings.tokenizer_path not in (None, settings.model_path)
+    tokenizer = TextFiles(settings, folder, has_tokenizer or named, file).tokenizer
+    return folder, files, tokenizer.size if tokenizer else None
+
+
+def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
+    from ferrule.planning.advice import GB, Changes, more_memory, smaller_settings
+    from ferrule.planning.planner import DoesNotFit, make_plan
+    from ferrule.weights.schemes import read_scheme
+
+    folder, files, tokenizer_size = _read(settings, hardware.executor == "native")
+    config, schemes = files.config, (checkpoint.scheme for checkpoint in files.checkpoints)
+    (program, stored), *draft = zip(files.programs, schemes, strict=True)
 
     def make(changes: Changes, memory_bytes: int) -> Plan:
         s = structs.replace(settings, **changes)
-        typed = target if s.dtype == "auto" else replace(target, dtype=s.dtype)
-        scheme = read_scheme(folder, config, s.quantization)
-        return make_plan(
-            typed, s, replace(hardware, memory_bytes=memory_bytes), None, scheme, drafted
-        )
+        typed = program if s.dtype == "auto" else replace(program, dtype=s.dtype)
+        as_given = s.quantization == settings.quantization
+        scheme = stored if as_given else read_scheme(folder, config, s.quantization)
+        memory = replace(hardware, memory_bytes=memory_bytes)
+        return make_plan(typed, s, memory, tokenizer_size, scheme, *draft)
 
     advice, free = [], hardware.memory_bytes
     try:
@@ -87,7 +110,7 @@ def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
             advice.append(" ".join(f"{dashed(flag)} {value}" for flag, value in changes.items()))
         advice.append(f"--device-memory {more_memory(make, settings, plan, free) // GB}G")
     limits = {
-        "kv_tokens": (plan.pages * plan.kv.page_size, "pages"),
+        "kv_tokens": (plan.usable_pages * plan.kv.page_size, "pages"),
         "context_length": (plan.context_length, "context_length"),
         "running_requests": (plan.seats, "seats"),
         "step_tokens": (plan.step_rows, "step_rows"),
@@ -101,8 +124,8 @@ def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
     return {
         "mesh": structs.asdict(plan.mesh),
         "architecture": config["architectures"][0],
-        "parameters": program.parameters(),
-        "active_parameters": program.parameters(active=True),
+        "parameters": files.target.parameters(),
+        "active_parameters": files.target.parameters(active=True),
         "device": "cuda" if hardware.on_gpu else "cpu",
         "device_memory_bytes": free,
         "memory_bytes": plan.memory_bytes,

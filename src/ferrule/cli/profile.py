@@ -33,14 +33,13 @@ def run(arguments: Sequence[str]) -> None:
     import numpy as np
 
     from ferrule.backends.cpu.executor import CpuExecutor
+    from ferrule.backends.files import fetch_model
     from ferrule.backends.load import load_runner
     from ferrule.tools.limits import measure_limits
     from ferrule.tools.profile import Shape, profile
-    from ferrule.weights.hub import find_model
 
-    weights = settings.load_format != "dummy"
-    folder = find_model(settings.model_path, settings.revision, settings.download_dir, weights)
     native = structs.replace(settings, executor="native")
+    folder = fetch_model(native)
     executor = load_runner(native, folder, None, np.zeros(1, np.uint64))
     assert isinstance(executor, CpuExecutor)
     executor.enter_thread()

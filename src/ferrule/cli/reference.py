@@ -6,7 +6,7 @@ from itertools import groupby
 from ferrule.cli.config import MAX_BYTES
 from ferrule.core.flags import Flag, Words, dashed, either
 from ferrule.core.ledger import FOLDER_VARIABLE
-from ferrule.core.settings import FLAGS
+from ferrule.core.settings import FLAGS, SECRETS
 from ferrule.core.sglang_flags import (
     DEEPGEMM_VARIABLE,
     IGNORED_VARIABLES,
@@ -49,9 +49,12 @@ default-chat-template-kwargs:
   enable_thinking: false
 ```
 
-A key with no value, or with `null`, is left at its default. A key given twice is refused. Unlike
-SGLang, Ferrule also reads `--config=FILE`, several files, and keys with underscores. The key
-`models` gives [several models](multi-model.md) their own flags.
+- A flag's value reads as on the command line, so a switch also takes `yes` and `no`. Inside a JSON
+  object, values are YAML 1.2's: `no` and `12:30` are text, and `1e-5` is a number.
+- A flag with no value, or with `null`, is left at its default. A [secret](security.md#keys) with no
+  value is refused, as are a flag given twice and a tag such as `!ENV`.
+- `models` gives [several models](multi-model.md) their own flags.
+- Unlike SGLang, Ferrule also reads `--config=FILE`, several files, and names with underscores.
 """
 
 
@@ -94,6 +97,7 @@ def _variables() -> Iterator[str]:
         f"{_code(VARIABLE_PREFIXES)} is ignored with one log line.\n"
     )
     rows = [(f"`{DEEPGEMM_VARIABLE}`", "If true, asks for DeepGEMM on a [GPU](gpu.md#deepgemm).")]
+    rows += [(f"`{f.variable}`", f"The default of `{dashed(f.name)}`.") for f in SECRETS]
     rows += [
         (f"`{v}`", f"The default of `{dashed(name)}`.") for v, name in SETTING_VARIABLES.items()
     ]

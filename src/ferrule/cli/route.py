@@ -1,8 +1,6 @@
-"""`ferrule route`: starts sglang-router in front of some servers."""
+"""`ferrule route`: starts sglang-router in front of some servers, and guards it as they are."""
 
 import json
-import os
-import sys
 from collections.abc import Sequence
 from http.client import HTTPException
 from importlib.util import find_spec
@@ -10,9 +8,19 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
+import msgspec
+
 from ferrule.cli.command import CommandParser
 from ferrule.core.errors import StartError
-from ferrule.core.flags import quoted
+from ferrule.core.flags import dashed, quoted
+from ferrule.core.settings import FLAGS, Settings
+
+
+class _ServerInfo(msgspec.Struct):
+    disaggregation_mode: str
+    disaggregation_bootstrap_port: int
+    allowed_origins: list[str] = []
+    allowed_hosts: list[str] = []
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -21,51 +29,109 @@ def run(arguments: Sequence[str]) -> None:
         raise StartError(
             "This needs sglang-router: run pip install '.[router]' in Ferrule's checkout."
         )
-    os.execv(sys.executable, [sys.executable, "-m", "sglang_router.launch_router", *command])
+    from sglang_router.router_args import RouterArgs
+
+    from ferrule.api.gateway import serve_router
+
+    parser = CommandParser("route", "")
+    RouterArgs.add_cli_args(parser)
+    _add_guard_flags(parser)
+    options = parser.parse_flags(command)
+    settings = Settings(
+        model_path="",
+        host=options.host,
+        api_key=options.api_key,
+        admin_api_key=options.admin_api_key,
+        ssl_certfile=options.tls_cert_path,
+        ssl_keyfile=options.tls_key_path,
+        allowed_origins=tuple(options.cors_allowed_origins),
+        allowed_hosts=tuple(options.allowed_hosts),
+        open_admin_routes=options.open_admin_routes,
+    )
+    serve_router(settings, RouterArgs.from_cli_args(options))
 
 
 def router_arguments(arguments: Sequence[str]) -> list[str]:
+    """The router's flags and the guard's, completed from the servers and the environment."""
     parser = CommandParser(
         "route",
-        "Start sglang-router in front of servers that are running. It asks each "
-        "whether it prefills, decodes or does both. Flags after the URLs go to the router.",
+        "Start sglang-router in front of servers that are running. It asks each whether it "
+        "prefills, decodes or does both, and allows the origins and host names that all of them "
+        "allow. Flags after the URLs go to the router.",
         "URL...",
         allow_abbrev=False,
     )
     parser.add_argument("URL", nargs="+", help="A server, such as http://127.0.0.1:30001.")
     parser.add_argument("--host", default="127.0.0.1", help="The address to listen on.")
-    parser.add_argument("--api-key", help="The servers' key, if they have one.")
+    parser.add_argument("--api-key", help="The servers' key, which clients must then send too.")
+    origins = ("--allowed-origins", "--cors-allowed-origins")
+    parser.add_argument(*origins, nargs="*", metavar="NAMES", help=FLAGS["allowed_origins"].help)
+    _add_guard_flags(parser)
     own, rest = parser.parse_known_args(arguments)
+    keys = {name: _key(name, getattr(own, name)) for name in ("api_key", "admin_api_key")}
     urls = [(url if "://" in url else f"http://{url}").rstrip("/") for url in own.URL]
-    roles = {url: _role(url, own.api_key) for url in urls}
+    servers = {url: _ask(url, keys["api_key"]) for url in urls}
     flags = ["--host", own.host, "--prometheus-host", own.host]
-    flags += ["--api-key", own.api_key] if own.api_key else []
-    modes = {mode for mode, _ in roles.values()}
+    flags += [f"{dashed(name)}={key}" for name, key in keys.items() if key]
+    flags += ["--open-admin-routes"] * own.open_admin_routes
+    for name, flag in (("allowed_origins", origins[1]), ("allowed_hosts", "--allowed-hosts")):
+        theirs = [getattr(server, name) for server in servers.values()]
+        names = FLAGS[name].parse(getattr(own, name) or _allowed_by_all(theirs))
+        assert isinstance(names, tuple)
+        flags += [flag, *names] if names else []
+    return [*_workers(servers), *flags, *rest]
+
+
+def _add_guard_flags(parser: CommandParser) -> None:
+    """A server's flags that the router itself lacks."""
+    for name, shape in (
+        ("admin_api_key", {}),
+        ("allowed_hosts", {"nargs": "+", "default": [], "metavar": "NAMES"}),
+        ("open_admin_routes", {"action": "store_true"}),
+    ):
+        parser.add_argument(dashed(name), help=FLAGS[name].help, **shape)
+
+
+def _key(name: str, typed: str | None) -> str | None:
+    flag = FLAGS[name]
+    return flag.secret_from_environment() if typed is None else str(flag.parse(typed))
+
+
+def _allowed_by_all(lists: list[list[str]]) -> list[str]:
+    names = {name for names in lists for name in names}
+    return sorted(name for name in names if all(name in each or "*" in each for each in lists))
+
+
+def _workers(servers: dict[str, _ServerInfo]) -> list[str]:
+    modes = {server.disaggregation_mode for server in servers.values()}
     if modes == {"null"}:
-        return ["--worker-urls", *roles, *flags, *rest]
+        return ["--worker-urls", *servers]
     if modes != {"prefill", "decode"}:
-        found = ", ".join(f"{url} is {mode}" for url, (mode, _) in roles.items())
+        found = ", ".join(f"{url} is {info.disaggregation_mode}" for url, info in servers.items())
         raise StartError(
             f"By --disaggregation-mode, {found}; name both prefill and decode servers, or neither."
         )
-    for url, (mode, port) in roles.items():
-        flags += ["--prefill", url, str(port)] if mode == "prefill" else ["--decode", url]
-    return ["--pd-disaggregation", *flags, *rest]
+    flags = ["--pd-disaggregation"]
+    for url, server in servers.items():
+        if server.disaggregation_mode == "prefill":
+            flags += ["--prefill", url, str(server.disaggregation_bootstrap_port)]
+        else:
+            flags += ["--decode", url]
+    return flags
 
 
-def _role(url: str, key: str | None) -> tuple[str, int]:
-    """Its mode and its bootstrap port."""
+def _ask(url: str, key: str | None) -> _ServerInfo:
     try:
         if urlsplit(url).scheme not in ("http", "https"):
             raise ValueError("it is not an HTTP address")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         request = Request(f"{url}/server_info", headers=headers)
         with build_opener(ProxyHandler({})).open(request, timeout=600) as reply:
-            info = json.load(reply)
-        return str(info["disaggregation_mode"]), int(info["disaggregation_bootstrap_port"])
-    except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
+            return msgspec.convert(json.load(reply), _ServerInfo)
+    except (OSError, HTTPException, ValueError) as error:
         advice = "start it first"
         if isinstance(error, HTTPError):
             error.close()
-            advice = "give its --api-key" if error.code == 401 else "check the address"
+            known = {401: "give its --api-key", 403: "add that name to its --allowed-hosts"}
+            advice = known.get(error.code, "check the address")
         raise StartError(f"Cannot ask {quoted(url)} what it is ({error}); {advice}.") from None

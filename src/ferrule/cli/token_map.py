@@ -78,8 +78,6 @@ def run(arguments: Sequence[str]) -> None:
     for path in options.paths:
         data_files(path)  # A wrong name fails now, and not after the files before it.
     folder = find_model(options.model_path, weights=False)
-    if not (folder / "tokenizer.json").exists():
-        raise StartError(f"{options.model_path} has no tokenizer.json; name a model that has one.")
     tokenizer = Tokenizer(folder)
     config = read_optional(folder / "config.json")
     # Some tokenizers have ids that their model lacks, and many models are padded past theirs.

@@ -238,8 +238,8 @@ class Builder:
         angles, layer = self._angles[rope], next(self._cache_layers)
         # A draft that recalls states has nothing to recall for position 0.
         skips = any(isinstance(op, Recall) for op in self._ops)
-        op = Attention(out, q, k, v, angles, rope.interleaved, layer, scale, window, skips)
-        return self._emit(op)
+        how = rope.interleaved, layer, scale, window, skips
+        return self._emit(Attention(out, q, k, v, angles, *how, self._path.removesuffix(".")))
 
     def _heads(self, heads: int, dim: int) -> Value:
         return replace(self._new(heads * dim), heads=heads)

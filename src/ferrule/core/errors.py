@@ -1,5 +1,7 @@
 """The errors that users can cause. Each holds a sentence that is fit to show them."""
 
+from pathlib import Path
+
 
 class FerruleError(Exception):
     """Base of every error that is the caller's to fix, as opposed to a bug of ours."""
@@ -33,3 +35,9 @@ class Overloaded(FerruleError):
 
 class Unavailable(FerruleError):
     """The engine is shutting down, or its worker cannot be restarted."""
+
+
+def unreadable(path: Path, error: OSError) -> StartError:
+    denied = isinstance(error, PermissionError)
+    advice = "; give this user permission to read it, and to enter its folders" if denied else ""
+    return StartError(f"Cannot read {path}: {error.strerror}{advice}.")

@@ -17,6 +17,8 @@ Words = tuple[str, ...]
 _YES = ("true", "1", "yes", "y", "on")
 _NO = ("false", "0", "no", "n", "off")
 _SIZE = re.compile(r"(-?[0-9]{1,20}(?:\.[0-9]{1,20})?)(k|M|G|T|Ki|Mi|Gi|Ti|)")
+# What a shell, Kubernetes or a template should have replaced with a variable's value.
+_PLACEHOLDER = re.compile(r"\$[A-Z_]+|\$\{.*\}|\$\(.*\)|\{\{.*\}\}")
 _UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _UNITS |= {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 
@@ -31,7 +33,7 @@ class Flag:
     aliases: Words = ()
     low: float = 1
     high: float = 2**31 - 1
-    form: Literal["text", "path", "json", "secret"] = "text"  # what a string holds
+    form: Literal["text", "path", "json", "secret", "names", "route"] = "text"  # of a string
     synonyms: Mapping[str, str] = field(default_factory=dict)  # SGLang's spellings of our values
     tuning_values: Words = ()  # SGLang's values that change no result; they give the default
     in_sglang: str = ""  # how SGLang differs
@@ -46,6 +48,11 @@ class Flag:
     @property
     def names(self) -> Words:
         return (self.name, *self.aliases)
+
+    @property
+    def variable(self) -> str:
+        """Where the environment gives a secret, which `ps` would show as a flag."""
+        return f"FERRULE_{self.name.upper()}"
 
     @property
     def choices(self) -> Words:
@@ -65,18 +72,43 @@ class Flag:
             return "true or false"
         if self.type == Words:
             return "one or more values"
+        if self.form == "route":
+            return "a URL's path, such as /llm"
         return "a path" if self.form == "path" else "text"
 
     def parse(self, value: object) -> object:
         """The setting's value, from a command line's text or from a Python caller's object."""
         if as_text(value) in self.tuning_values:
             return self.default
+        if self.form == "secret":
+            return self._secret(value, dashed(self.name))
         try:
             return self._convert(self.synonyms.get(as_text(value).lower(), value))
         except (ValueError, TypeError, RecursionError):
-            hidden = self.form == "secret" and value != ""
-            given = "the value given" if hidden else quoted(value)
+            given = quoted(value)
             raise StartError(f"{dashed(self.name)} takes {self.allowed}, not {given}.") from None
+
+    def secret_from_environment(self) -> str | None:
+        value = os.getenv(self.variable)
+        return None if value is None else self._secret(value, self.variable)
+
+    def _secret(self, value: object, source: str) -> str:
+        """No message shows the value."""
+        if not isinstance(value, str):
+            raise StartError(f"{source} takes text, not the value given.")
+        if not value.strip():
+            raise StartError(f"{source} takes a key, but is empty; give one, or leave it out.")
+        if value != value.strip() or not value.isprintable():
+            raise StartError(
+                f"{source} has a space at one end, a line break or a character that cannot be "
+                "typed; remove it."
+            )
+        if _PLACEHOLDER.fullmatch(value):
+            raise StartError(
+                f"{source} names a variable that nothing has expanded; "
+                f"put the key itself in {self.variable}."
+            )
+        return value
 
     def _convert(self, value: object) -> object:
         if self.type is bool:
@@ -89,7 +121,13 @@ class Flag:
                 raise ValueError
             return number
         if self.type == Words:
-            return tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
+            words = tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
+            # No host name or origin holds a comma or a space, so those can only part them.
+            return tuple(re.findall(r"[^\s,]+", " ".join(words))) if self.form == "names" else words
+        if self.form == "route":
+            if not isinstance(value, str) or not re.fullmatch(r"/?([\w.~:@+-]+/?)*+", value):
+                raise ValueError
+            return f"/{value.strip('/')}".rstrip("/")
         if self.form == "json":
             text = json.dumps(value) if isinstance(value, Mapping) else _text(value)
             if not isinstance(json.loads(text), dict):

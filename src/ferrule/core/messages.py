@@ -21,6 +21,8 @@ class Start(Struct, tag=True, array_like=True):
     replica: int = 0
     host_bytes: int = 0  # free before any replica started, if there are several
     member: str = ""  # its id in the --memory-pool
+    tokenizer_digest: str = ""  # of the files that the front end read
+    identity: dict[str, str] = {}  # of the model that an earlier worker served, and this one must
 
 
 class Submit(Struct, tag=True, array_like=True):
@@ -95,6 +97,7 @@ class Load(Struct, frozen=True, array_like=True):
     cached_pages: int = 0  # held by the cache alone
     preemptions: int = 0  # since the worker started
     prefilled: int = 0  # likewise: rows of prompts, but for the last, which gives the first token
+    usable_pages: int = 0  # of each group, within its memory pool's present size; 0 if not known
 
 
 class Report(Struct, tag=True, array_like=True):
@@ -105,6 +108,7 @@ class Report(Struct, tag=True, array_like=True):
     admitted: list[int] = []  # sequences that take a seat, also again after a pre-emption
     traffic: Traffic | None = None
     freed: list[int] = []  # berths whose pages have been imported, or dropped
+    group_loads: list[Load] = []  # if there are several attention groups
 
 
 class Ready(Struct, tag=True, array_like=True):
@@ -112,6 +116,7 @@ class Ready(Struct, tag=True, array_like=True):
 
     plan: Plan
     backend: str  # the executor and its kernels, as the start-up log names them
+    identity: dict[str, str] = {}
 
 
 class Failed(Struct, tag=True, array_like=True):

@@ -11,7 +11,7 @@ from ferrule.core.errors import StartError
 from ferrule.core.flags import Flag, as_text, dashed, either, is_off, quoted, resolve
 from ferrule.core.ledger import own_pool
 from ferrule.core.mesh import mesh_of
-from ferrule.core.settings import FLAGS, SPELLINGS, Settings
+from ferrule.core.settings import FLAGS, SECRETS, SPELLINGS, Settings
 from ferrule.core.sglang_flags import (
     DEEPGEMM_VARIABLE,
     IGNORED_VARIABLES,
@@ -54,7 +54,7 @@ def settings_from(
     if "ssl_keyfile" in values and "ssl_certfile" not in values:
         raise StartError("--ssl-keyfile needs --ssl-certfile too.")
     notes += _check_speculation(values)
-    settings = Settings(**_from_environment() | values)
+    settings = Settings(**_from_environment(values) | values)
     if settings.memory_pool_size and not settings.memory_pool:
         settings = replace(settings, memory_pool=own_pool())
     if settings.memory_pool and settings.disable_elastic_memory:
@@ -71,8 +71,11 @@ def default_pool() -> str | None:
     return None if is_off(os.getenv(KVCACHED_VARIABLES[0]) or False) else "kvcached"
 
 
-def _from_environment() -> dict[str, Any]:
+def _from_environment(given: Mapping[str, object]) -> dict[str, Any]:
     values: dict[str, Any] = {"memory_pool": default_pool()}
+    for flag in SECRETS:
+        if flag.name not in given:
+            values[flag.name] = flag.secret_from_environment()
     for variable, name in SETTING_VARIABLES.items():
         if value := os.getenv(typed := spelled(variable)):
             try:

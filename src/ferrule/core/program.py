@@ -253,6 +253,15 @@ class Attention:
     scale: float
     window: int = 0  # a row sees so many positions, its own included; 0 is all
     skips_first: bool = False  # no row but its own sees position 0
+    module: str = ""  # the checkpoint's, which may hold scales for the cache
+
+
+@dataclass(frozen=True)
+class Scale:
+    """out *= factor, in place."""
+
+    out: Value
+    factor: float
 
 
 @dataclass(frozen=True)
@@ -312,7 +321,7 @@ class Exchange:
 
 Op = (
     Embed | Angles | Norm | Linear | HeadLinear | Route | Experts | Combine | Attention | Select
-    | Add | Keep | Recall | Exchange
+    | Add | Scale | Keep | Recall | Exchange
 )  # fmt: skip
 Parameter = Weight | ExpertWeights | HeadWeights | Vector
 

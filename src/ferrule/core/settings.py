@@ -313,7 +313,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     dist_key: Annotated[
         str | None,
         _ranks(
-            "A secret that every host must know to join.",
+            "A secret that every host must know to join. Needed unless --dist-init-addr is "
+            "loopback, where --api-key stands in for it.",
             form="secret",
             in_sglang="Has no such flag.",
         ),
@@ -341,7 +342,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     disaggregation_key: Annotated[
         str | None,
         _apart(
-            "A secret that both sides share. A prefill server needs one unless --host is loopback.",
+            "A secret that both sides share. A prefill server needs one unless --host is "
+            "loopback, where --api-key stands in for it.",
             form="secret",
             in_sglang="Has no such flag.",
         ),
@@ -350,6 +352,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         tuple[str, ...],
         _apart(
             "The names, addresses and networks, beside loopback, that a decode server may call.",
+            form="names",
             in_sglang="Has no such flag, and calls any host.",
         ),
     ] = ()
@@ -461,9 +464,29 @@ class Settings(Struct, frozen=True, kw_only=True):
         tuple[str, ...],
         _http(
             "The sites whose pages may call the server, such as https://chat.example.com.",
+            form="names",
             in_sglang="Has no such flag, and allows every site.",
         ),
     ] = ()
+    allowed_hosts: Annotated[
+        tuple[str, ...],
+        _http(
+            "The names beside its own that the server answers to, such as a proxy's; * is any. "
+            "Without this flag, only a server on loopback checks the name.",
+            form="names",
+            in_sglang="Has no such flag, and answers to any name.",
+        ),
+    ] = ()
+    open_admin_routes: Annotated[
+        bool,
+        _http(
+            "Off loopback and with no key, let any client abort requests and flush the cache.",
+            in_sglang="Always does.",
+        ),
+    ] = False
+    fastapi_root_path: Annotated[
+        str, _http("A proxy's prefix. Routes answer with and without it.", form="route")
+    ] = ""
     skip_server_warmup: Annotated[bool, _http("Send no request before the ready line.")] = False
 
     log_level: Annotated[
@@ -495,6 +518,7 @@ def _declared() -> Iterator[Flag]:
 
 FLAGS = {flag.name: flag for flag in (*_declared(), *SGLANG_FLAGS)}
 SPELLINGS = {spelling: flag.name for flag in FLAGS.values() for spelling in flag.names}
+SECRETS = tuple(flag for flag in FLAGS.values() if flag.form == "secret")
 
 
 def public_settings(settings: Settings) -> dict[str, object]:

@@ -87,7 +87,7 @@ _REFUSED = {
     "pipeline parallelism": "--pp-size|--pipeline-parallel-size|--pp =1",
     "scales for the KV cache": "--quantization-param-path X",
     "torchao": "--torchao-config X",
-    "tokenizers other than tokenizer.json": "--tokenizer-mode =auto,slow",
+    "other tokenizer libraries": "--tokenizer-mode =auto,slow",
     "LoRA": """
         --enable-lora  --lora-paths X...  --max-loras-per-batch X  --max-lora-rank X
         --lora-target-modules X...  --lora-backend X
@@ -101,7 +101,6 @@ _REFUSED = {
     """,
     "completion templates": "--completion-template X",
     "tool servers": "--tool-server X",
-    "a root path for routes": "--fastapi-root-path X",
     "gRPC": "--grpc-mode",
     "tracing and KV events": "--enable-trace  --otlp-traces-endpoint X  --kv-events-config X",
 }

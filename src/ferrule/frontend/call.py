@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec import structs
 
-from ferrule.core.errors import BadRequest, FerruleError
+from ferrule.core.errors import BadRequest, FerruleError, Unavailable
 from ferrule.core.request import Logprobs
 from ferrule.frontend import limits
-from ferrule.frontend.jobs import Delta, Job
+from ferrule.frontend.jobs import SHUT_DOWN, Delta, Job
 from ferrule.frontend.parser import Parser, Recipe
 from ferrule.frontend.rooms import Rooms
 from ferrule.frontend.routed import Routed, bootstrap_of, lane_of
@@ -49,7 +49,7 @@ class Call(ABC):
         request_id: str,
         logprobs: Logprobs | None,
         priority: int | None,
-        cache_keys: tuple[str | None, str | None],
+        cache_keys: tuple[str | None, str | None, str | None],
     ) -> int:
         """Add a job for each of one prompt's choices, and say how many there are."""
         request = structs.replace(
@@ -81,7 +81,8 @@ class Call(ABC):
         bootstrap = bootstrap_of(self._routed, self._prompts, self.parser.settings)
         self._prompts += 1
         for choice in range(n):
-            self.jobs.append(Job(request_id, request, choice, recipe.text, self._lane, bootstrap))
+            job = Job(request_id, request, choice, recipe.text, self._lane, bootstrap, self.streams)
+            self.jobs.append(job)
         return n
 
     async def collect(self, stream: Stream) -> Json | list[Json]:
@@ -115,6 +116,8 @@ class Call(ABC):
         return tokenizer.token_text(token_id) if tokenizer else f"token_id:{token_id}"
 
     def _raise_failure(self, delta: Delta) -> None:
+        if delta.finish is SHUT_DOWN:
+            raise Unavailable(SHUT_DOWN.message)
         if delta.finish and delta.finish.kind == "error":
             error = BadRequest if delta.finish.bad_request else FerruleError
             raise error(delta.finish.message or "")

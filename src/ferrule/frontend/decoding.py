@@ -8,26 +8,11 @@ import msgspec
 from msgspec import inspect
 
 from ferrule.core.errors import BadRequest
+from ferrule.frontend.carried import ROUTER_FIELDS, take_carried
+from ferrule.frontend.fields import check_fields
 from ferrule.frontend.limits import MAX_JSON_BRACKETS, MAX_JSON_DEPTH
 
 Body = TypeVar("Body")
-
-# Options of OpenAI, SGLang and vLLM that would change the answer. Each maps to the value that
-# asks for nothing, which is accepted, as are null, false and an empty value.
-UNSUPPORTED: dict[str, object] = {
-    "best_of": 1,
-    "length_penalty": 1,
-    "modalities": ["text"],
-    "function_call": "none",
-    **dict.fromkeys(("functions", "suffix", "prediction", "store", "web_search_options")),
-    **dict.fromkeys(("audio", "audio_data", "image_data", "video_data", "input_embeds")),
-    **dict.fromkeys(("lora_path", "session_params", "stop_regex", "stream_interval")),
-    **dict.fromkeys(("custom_params", "custom_logit_processor", "chat_template")),
-    **dict.fromkeys(("return_hidden_states", "return_routed_experts", "prompt_logprobs")),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar")),
-    **dict.fromkeys(("structured_outputs", "allowed_token_ids", "bad_words")),
-    **dict.fromkeys(("use_beam_search", "truncate_prompt_tokens")),
-}
 
 _TOO_DEEP = f"is nested more than {MAX_JSON_DEPTH} levels deep."
 
@@ -38,7 +23,12 @@ def decode_body(data: bytes | bytearray, kind: type[Body]) -> Body:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadRequest(f"The body must be UTF-8, and byte {error.start} is not.") from None
-    return convert_body(_loads(text, None), kind)
+    body = _loads(text, None)
+    if isinstance(body, dict) and (carried := take_carried(body)):
+        if not isinstance(fields := _loads(carried, "session_params"), dict):
+            raise BadRequest("The carried fields must be a JSON object.", "session_params")
+        body = fields | {k: v for k, v in body.items() if k not in fields or k in ROUTER_FIELDS}
+    return convert_body(body, kind)
 
 
 def decode_embedded(text: str, field: str) -> Any:
@@ -49,19 +39,17 @@ def decode_embedded(text: str, field: str) -> Any:
 
 
 def convert_body(body: object, kind: type[Body]) -> Body:
-    """A body that is already made of dicts and lists. It may be changed."""
+    """A body that is already made of dicts and lists."""
     if not isinstance(body, dict):
         raise BadRequest("The body must be a JSON object.")
     for field, value in body.items():
         _check_plain(value, ascii(field)[1:-1][:80])
-    nested = body.get("sampling_params")
-    for options in (body, *(nested if isinstance(nested, list) else [nested])):
-        if isinstance(options, dict):
-            _remove_unsupported(options)
     try:
-        return msgspec.convert(body, kind)
+        typed = msgspec.convert(body, kind)
     except msgspec.ValidationError as error:
         raise _explain(error, body, kind) from None
+    check_fields(body, typed)
+    return typed
 
 
 def _loads(text: str, field: str | None) -> Any:
@@ -99,21 +87,12 @@ def _check_plain(value: object, field: str) -> None:
         raise BadRequest(f"{half!a} is half of a surrogate pair, not a character.", field) from None
 
 
-def _remove_unsupported(options: dict[str, Any]) -> None:
-    for name in sorted(UNSUPPORTED.keys() & options.keys()):
-        value = options.pop(name)
-        if value and value != UNSUPPORTED[name]:
-            raise BadRequest("This option is not supported. Leave it out, or send null.", name)
-
-
 def _explain(error: msgspec.ValidationError, body: Any, kind: type[Any]) -> BadRequest:
     """From msgspec's "Expected `int` >= 1 - at `$.a[0].n`", the field, its value and the rule."""
     located = re.fullmatch(r"(?s)(.*) - at `\$\.([\w.\[\]]+)`", str(error))
     rule, field = located.groups() if located else (str(error), "")
     if missing := re.fullmatch(r"Object missing required field `(\w+)`", rule):
         return BadRequest("This field is required.", f"{field}.{missing[1]}".lstrip("."))
-    if rule.startswith("Object contains unknown field"):
-        return BadRequest(f"There is no option named {rule.partition('`')[2][:-1]!r:.80}.", field)
     value, names = body, []
     for index, name in re.findall(r"\[(\d+)\]|(\w+)", field):
         value = value[int(index)] if index else value[name]

@@ -34,6 +34,7 @@ class Dispatcher:
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
         self.load = Load()
+        self.group_loads: list[Load] = []
         self.staging: Staging | None = None
         self.traffic: Traffic | None = None
         self.live: dict[Sequence, None] = {}  # in order of arrival
@@ -89,6 +90,7 @@ class Dispatcher:
         self.meter.stats.preemptions += report.load.preemptions - self.load.preemptions
         self.meter.stats.prefilled_tokens += report.load.prefilled - self.load.prefilled
         self.load, self.traffic = report.load, report.traffic or self.traffic
+        self.group_loads = report.group_loads or [report.load]
         for sequence_id in report.admitted:
             if sequence := self._sent.get(sequence_id):
                 self._admit(sequence, now_s)
@@ -111,6 +113,7 @@ class Dispatcher:
     def pause(self) -> None:
         """There is no worker from now until `resume`."""
         self._send, self._suspect, self.load = None, None, Load()
+        self.group_loads = []
         self._withdraw(list(self._sent.values()))
         self.staging = None
 

@@ -14,7 +14,7 @@ from ferrule.core import logs
 from ferrule.core.errors import BadRequest, Unavailable
 from ferrule.core.options import settings_from
 from ferrule.frontend.call import Json
-from ferrule.frontend.decoding import UNSUPPORTED, convert_body
+from ferrule.frontend.decoding import convert_body
 from ferrule.frontend.info import model_info, server_info
 from ferrule.frontend.native import GenerateBody, GenerateCall
 from ferrule.frontend.parser import Parser
@@ -83,7 +83,7 @@ class Engine:
         return self._wait(_called(lambda: server_info(self._parser)))
 
     def shutdown(self) -> None:
-        """Abort what still runs and end the worker. Safe to repeat."""
+        """End the worker. Calls that still run raise Unavailable. Safe to repeat."""
         with self._lock:
             if self._open:
                 self._loop.call_soon_threadsafe(self._loop.stop)
@@ -101,9 +101,8 @@ class Engine:
         self._loop.close()
 
     def _parse(self, text: Any, sampling_params: Any, input_ids: Any, rest: Json) -> GenerateCall:
-        known = {*GenerateBody.__struct_fields__, *UNSUPPORTED} - {"text"}
-        if unknown := sorted(rest.keys() - known):
-            raise BadRequest("There is no such option.", unknown[0])
+        if "text" in rest:
+            raise BadRequest("There is no such option. Pass the text as `prompt`.", "text")
         body = {"text": text, "sampling_params": sampling_params, "input_ids": input_ids} | rest
         plain = {field: _plain(value, field) for field, value in body.items()}
         return GenerateCall(self._parser, convert_body(plain, GenerateBody))

@@ -7,6 +7,9 @@ from ferrule.core.request import Request
 from ferrule.core.step import Score
 from ferrule.text.parsers import ReplyFormat
 
+SHUT_DOWN = Finish("error", message="The server is shutting down.")
+"""Not an abort, which clients take for a whole answer: nobody asked for this end."""
+
 
 class TextOptions(Struct, frozen=True):
     """How a sequence's tokens become text."""
@@ -35,6 +38,7 @@ class Job(Struct, frozen=True):
     text: TextOptions = TextOptions()
     lane: int | None = None  # if the client chose one
     bootstrap: Bootstrap | None = None
+    streams: bool = False
 
 
 class Guesses(Struct, frozen=True):

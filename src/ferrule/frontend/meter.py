@@ -1,6 +1,7 @@
 """Counts and times what the Service does, for the log and for metrics."""
 
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from time import monotonic
 from typing import Literal
@@ -11,6 +12,7 @@ from ferrule.core.messages import Load, Update
 from ferrule.core.plan import Plan
 from ferrule.core.settings import Settings
 from ferrule.frontend.jobs import Guesses
+from ferrule.frontend.router import Lane
 from ferrule.frontend.sequence import Sequence
 from ferrule.text.tokenizer import Tokenizer
 
@@ -36,20 +38,35 @@ class TransferStats(Struct):
         self.seconds += seconds
 
 
-class Stats(Struct):
-    """Totals since the Service started. They carry over a worker's restart."""
+class Usage(Struct):
+    """Totals for a part of the sequences."""
 
     sequences: int = 0  # that have ended, in whatever way
-    aborts: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+
+
+class Stats(Usage):
+    """Totals since the Service started. They carry over a worker's restart."""
+
+    aborts: int = 0
     preemptions: int = 0
     prefilled_tokens: int = 0
     restarts: int = 0
     transfers: TransferStats = field(default_factory=TransferStats)
     guesses: Guesses = Guesses()
-    tokens_per_s: float = 0.0  # over the last --decode-log-interval steps; 0 when idle
+    by_lane: dict[Lane, Usage] = field(default_factory=lambda: defaultdict(Usage))
+    by_streaming: dict[bool, Usage] = field(default_factory=lambda: defaultdict(Usage))
+    lane_tokens_per_s: dict[Lane, float] = {}  # over the last --decode-log-interval steps
+
+    @property
+    def tokens_per_s(self) -> float:
+        """0 when idle."""
+        return sum(self.lane_tokens_per_s.values(), 0.0)
+
+    def counting(self, sequence: Sequence) -> tuple[Usage, ...]:
+        return self, self.by_lane[sequence.lane], self.by_streaming[sequence.job.streams]
 
 
 class Meter:
@@ -57,13 +74,13 @@ class Meter:
         self, settings: Settings, stats: Stats, tokenizer: Tokenizer | None = None
     ) -> None:
         self.stats = stats
-        self.observe: Callable[[Latency, float], None] = lambda latency, seconds: None
+        self.observe: Callable[[Latency, Sequence, float], None] = lambda *_: None
         """Replace this to be told each latency."""
         self._settings = settings
         self._tokenizer = tokenizer
         self._steps = self._live = 0
         self._window_began_s: float | None = None  # None while idle
-        self._tokens_before_window = 0
+        self._window_tokens: Counter[Lane] = Counter()
 
     def arrived(self, sequence: Sequence) -> None:
         self._live += 1
@@ -81,18 +98,21 @@ class Meter:
             )
 
     def admitted(self, sequence: Sequence, now_s: float) -> None:
-        self.observe("queue", now_s - sequence.arrived_s)
+        self.observe("queue", sequence, now_s - sequence.arrived_s)
 
     def advanced(self, sequence: Sequence, tokens: int, now_s: float) -> None:
         """The sequence got more tokens, or finished a prompt that asked for none."""
-        self.stats.generated_tokens += tokens
+        self._window_tokens[sequence.lane] += tokens
+        for usage in self.stats.counting(sequence):
+            usage.generated_tokens += tokens
+            if sequence.last_token_s is None:
+                usage.prompt_tokens += len(sequence.job.request.prompt)
+                usage.cached_tokens += sequence.cached_tokens
         if sequence.last_token_s is None:
-            self.stats.prompt_tokens += len(sequence.job.request.prompt)
-            self.stats.cached_tokens += sequence.cached_tokens
-            self.observe("first_token", now_s - sequence.arrived_s)
+            self.observe("first_token", sequence, now_s - sequence.arrived_s)
         else:
             for _ in range(tokens):
-                self.observe("inter_token", (now_s - sequence.last_token_s) / tokens)
+                self.observe("inter_token", sequence, (now_s - sequence.last_token_s) / tokens)
         sequence.last_token_s = now_s
 
     def verified(self, update: Update) -> None:
@@ -100,14 +120,15 @@ class Meter:
 
     def ended(self, sequence: Sequence) -> None:
         assert sequence.finish
-        self.stats.sequences += 1
+        for usage in self.stats.counting(sequence):
+            usage.sequences += 1
         self._live -= 1
         if not self._live:
-            self._window_began_s, self.stats.tokens_per_s = None, 0.0
+            self._window_began_s, self.stats.lane_tokens_per_s = None, {}
         if sequence.finish.kind == "abort":
             self.stats.aborts += 1
         else:
-            self.observe("end_to_end", monotonic() - sequence.arrived_s)
+            self.observe("end_to_end", sequence, monotonic() - sequence.arrived_s)
         if self._settings.log_requests:
             job = sequence.job
             log.info(
@@ -122,22 +143,23 @@ class Meter:
         self._steps += 1
         if self._steps < self._settings.decode_log_interval or self._window_began_s is None:
             return
-        tokens = self.stats.generated_tokens - self._tokens_before_window
-        self.stats.tokens_per_s = tokens / (now_s - self._window_began_s)
+        seconds = now_s - self._window_began_s
+        self.stats.lane_tokens_per_s = {k: n / seconds for k, n in self._window_tokens.items()}
         self._open_window(now_s)
+        pages = (load.usable_pages or plan.usable_pages) * plan.mesh.groups
         log.info(
             "Decode batch, #running-req: %d, #token: %d, token usage: %.2f, "
             "gen throughput (token/s): %.2f, #queue-req: %d",
             load.running,
             load.used_pages * plan.kv.page_size,
-            load.used_pages / (plan.pages * plan.mesh.groups),
+            min(load.used_pages / pages, 1),  # a pool that has just shrunk is over its size
             self.stats.tokens_per_s,
             load.waiting,
         )
 
     def _open_window(self, now_s: float) -> None:
         self._window_began_s = now_s
-        self._tokens_before_window = self.stats.generated_tokens
+        self._window_tokens.clear()
         self._steps = 0
 
     def _quote(self, tokens: list[int]) -> str:

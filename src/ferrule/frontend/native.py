@@ -21,7 +21,7 @@ Value = TypeVar("Value")
 Start = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
 
 
-class SamplingParams(Options, kw_only=True, forbid_unknown_fields=True):
+class SamplingParams(Options, kw_only=True):
     max_tokens: Count | None = field(default=128, name="max_new_tokens")
     min_tokens: Count | None = field(default=None, name="min_new_tokens")
     seed: int | None = field(default=None, name="sampling_seed")
@@ -100,7 +100,7 @@ class GenerateCall(Call):
         keys = each(body.extra_key or "", "extra_key")
 
         for i, (value, name) in enumerate(prompts):
-            prompt = parser.prompt(value, name)
+            prompt = parser.prompt(value, name, recipes[i].options)
             logprobs = _logprobs(parser, prompt, starts[i], tops[i], named[i])
             jobs = self.add(
                 recipes[i],
@@ -108,7 +108,7 @@ class GenerateCall(Call):
                 request_id=rids[i] or uuid.uuid4().hex,
                 logprobs=logprobs if wanted[i] else None,
                 priority=body.priority,
-                cache_keys=(salts[i], keys[i]),
+                cache_keys=(salts[i], keys[i], None),
             )
             self._starts += [starts[i]] * jobs
         self._is_list = is_batch or len(self.jobs) > 1

@@ -2,17 +2,17 @@
 
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from ferrule.core.request import MAX_TOP_LOGPROBS
 from ferrule.frontend import limits
+from ferrule.text.generation import SamplingOptions
 
 ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Name = Annotated[str, Meta(max_length=limits.MAX_NAME_CHARACTERS)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
 
 
@@ -24,25 +24,13 @@ class Constraint(NamedTuple):
     value: str | dict[str, Any]
 
 
-class ModelDefaults(Struct, kw_only=True):
-    """The options that a model's generation_config.json gives defaults for."""
-
-    temperature: Annotated[float, Meta(ge=0, le=1e30)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    top_k: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
-
-
-class Options(ModelDefaults, kw_only=True):
+class Options(SamplingOptions, kw_only=True):
     """How to continue a prompt. Null means the default, but no limit for `max_tokens`."""
 
     max_tokens: Count | None = None
     min_tokens: Count | None = None
     n: Annotated[int, Meta(ge=1, le=limits.MAX_SEQUENCES)] | None = None
     seed: int | None = None  # any int64 or uint64: wider than a Meta can say
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
     logit_bias: dict[str, Annotated[float, Meta(ge=-1e30, le=1e30)]] | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=limits.MAX_STOP_STRINGS)] | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKENS)] | None = None

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct, structs
+from msgspec import Struct, convert, structs
 
-from ferrule.core.errors import BadRequest, StartError
+from ferrule.core.errors import BadRequest
 from ferrule.core.request import Grammar, Request, Sampling
 from ferrule.frontend import limits
-from ferrule.frontend.decoding import convert_body
 from ferrule.frontend.jobs import TextOptions
-from ferrule.frontend.options import ModelDefaults, Options
+from ferrule.frontend.options import Options
 from ferrule.frontend.service import Service
 from ferrule.text import grammar as grammars
+from ferrule.text.conversation import Conversation
+from ferrule.text.generation import GenerationDefaults
 from ferrule.text.parsers import ModelFormats, ReplyFormat
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.text.truncation import encode_chat, encode_enough, truncate_chat
 
 if TYPE_CHECKING:
     from ferrule.text.matcher import GrammarCompiler
@@ -26,6 +28,7 @@ Prompt = str | list[int]
 
 # The sampler works in float32. Below this, dividing by a setting could overflow.
 _LEAST_DIVISOR = 1e-6
+_SUPPRESSING_BIAS = -1e30
 
 
 class Recipe(Struct, frozen=True):
@@ -52,13 +55,7 @@ class Parser:
             flags = (self.settings.tool_call_parser, self.settings.reasoning_parser)
             self.formats = ModelFormats(self.tokenizer, checkpoint.template.source, *flags)
         self._seeds = random.Random(self.settings.random_seed)
-        try:
-            self._defaults = convert_body(dict(checkpoint.sampling_defaults), ModelDefaults)
-        except BadRequest as error:
-            raise StartError(
-                f"In {checkpoint.folder / 'generation_config.json'}, {error} "
-                "Correct it, or pass --sampling-defaults openai."
-            ) from None
+        self._defaults = convert(checkpoint.sampling_defaults, GenerationDefaults)
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if not self.tokenizer:
@@ -76,23 +73,59 @@ class Parser:
         self.check_token_ids(ids, field)
         return self.need_tokenizer(field).decode(ids, skip_special_tokens)
 
-    def prompt(self, value: Prompt, field: str, add_special_tokens: bool = True) -> list[int]:
+    def prompt(self, value: Prompt, field: str, options: Options) -> list[int]:
         """The tokens of a prompt that is not empty and fits the context."""
-        context = self.service.plan.context_length
         truncate = self.settings.allow_auto_truncate
         if isinstance(value, str):
-            most = context * limits.MAX_CHARACTERS_PER_TOKEN
-            if len(value) > most and not truncate:
-                raise _past_context(f"The prompt has {len(value)} characters", context, field)
-            value = self.need_tokenizer(field).encode(value[:most], add_special_tokens, field)
-        if not value:
+            text, tokenizer = value, self.need_tokenizer(field)
+            if truncate:
+                value = encode_enough(
+                    lambda size: tokenizer.encode(text[:size], True, field),
+                    len(text),
+                    self.service.plan.context_length,
+                )
+            else:
+                self.check_length(len(text), field)
+                value = tokenizer.encode(text, True, field)
+        if truncate and not self.fits(value, options):
+            value = value[: self.truncated_length(options)]
+        return self.check_prompt(value, field)
+
+    def chat_prompt(self, chat: Conversation, options: Options) -> tuple[list[int], str]:
+        """The same for a chat, with its text."""
+        pieces, context = chat.render(), self.service.plan.context_length
+        if self.settings.allow_auto_truncate:
+            ids = encode_chat(chat.template.control, pieces, context)
+            if not self.fits(ids, options):
+                ids = truncate_chat(chat, self.truncated_length(options))
+        else:
+            self.check_length(sum(map(len, pieces)), "messages")
+            ids = chat.template.control.encode(pieces)
+        return self.check_prompt(ids, "messages"), "".join(pieces)
+
+    def check_length(self, characters: int, field: str) -> None:
+        """Refuses a text that is too long to be worth tokenizing."""
+        context = self.service.plan.context_length
+        if characters > context * limits.MAX_CHARACTERS_PER_TOKEN:
+            raise _past_context(f"The prompt has {characters} characters", context, field)
+
+    def check_prompt(self, ids: list[int], field: str) -> list[int]:
+        if not ids:
             raise BadRequest("The prompt has no tokens.", field)
-        if truncate:
-            value = value[: max(context - 1, 1)]
-        if len(value) > context:
-            raise _past_context(f"The prompt has {len(value)} tokens", context, field)
-        self.check_token_ids(value, field)  # a tokenizer may know more tokens than its model
-        return value
+        if len(ids) > (context := self.service.plan.context_length):
+            raise _past_context(f"The prompt has {len(ids)} tokens", context, field)
+        self.check_token_ids(ids, field)  # a tokenizer may know more tokens than its model
+        return ids
+
+    def fits(self, ids: list[int], options: Options) -> bool:
+        """Whether the context holds the prompt, and a token after it if one is asked for."""
+        room = self.service.plan.context_length - len(ids)
+        return room >= (0 if options.output_limit()[0] == 0 else 1)
+
+    def truncated_length(self, options: Options) -> int:
+        """What a prompt that does not fit is cut to. The answer gets up to half of the context."""
+        context, asked = self.service.plan.context_length, options.output_limit()[0]
+        return context - (context // 2 if asked is None else min(asked, context // 2))
 
     def recipe(self, options: Options, reply: ReplyFormat | None = None) -> Recipe:
         """A chat passes the format of its `reply`, whose grammar includes that of the options."""
@@ -105,9 +138,12 @@ class Parser:
             self._compiler.validate(grammar, field)
         if grammar or not options.ignore_eos:  # nothing but an end token can follow a whole match
             stop_token_ids |= self.checkpoint.end_tokens
-        stop = [options.stop] if isinstance(options.stop, str) else options.stop or []
+        stop = _listed(options.stop)
         if any(stop):
             self.need_tokenizer("stop")
+        if self.checkpoint.template and not (grammar or options.ignore_eos):
+            stop += _listed(self._defaults.stop_strings) if options.stop is None else []
+            stop += self.checkpoint.template.end_strings if reply else ()
         text = TextOptions(
             stop=tuple(filter(None, stop)),
             no_stop_trim=bool(options.no_stop_trim),
@@ -149,11 +185,13 @@ class Parser:
             raise BadRequest(message, options.spelling("seed"))
         vocab = self.service.plan.vocab
         temperature, top_k = setting("temperature", 1.0), setting("top_k", 0)
+        suppressed = (i for i in self._defaults.suppress_tokens if 0 <= i < vocab.config_size)
+        biases = {self._bias_key(key): bias for key, bias in (options.logit_bias or {}).items()}
         return Sampling(
             repetition_penalty=max(setting("repetition_penalty", 1.0), _LEAST_DIVISOR),
-            frequency_penalty=options.frequency_penalty or 0.0,
-            presence_penalty=options.presence_penalty or 0.0,
-            logit_bias={self._bias_key(k): v for k, v in (options.logit_bias or {}).items()},
+            frequency_penalty=setting("frequency_penalty", 0.0),
+            presence_penalty=setting("presence_penalty", 0.0),
+            logit_bias=dict.fromkeys(suppressed, _SUPPRESSING_BIAS) | biases,
             temperature=temperature if temperature >= _LEAST_DIVISOR else 0.0,
             top_k=top_k if 0 < top_k < min(vocab.config_size, vocab.tokenizer_size) else 0,
             top_p=max(setting("top_p", 1.0), 1e-30),  # less would round to 0
@@ -203,6 +241,10 @@ def split_prompts(value: str | list[Any], field: str) -> tuple[list[tuple[Prompt
         message = f"A batch may have {limits.MAX_SEQUENCES} prompts, not {len(value)}."
         raise BadRequest(message, field)
     return [(prompt, f"{field}[{index}]") for index, prompt in enumerate(value)], True
+
+
+def _listed(strings: str | list[str] | None) -> list[str]:
+    return [strings] if isinstance(strings, str) else list(strings or ())
 
 
 def _past_context(size: str, context: int, field: str) -> BadRequest:

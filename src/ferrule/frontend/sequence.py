@@ -96,7 +96,7 @@ class Sequence:
                 text = self._detokenizer.push(token)
                 if self._reasoning:
                     self._reasoning.push(text)
-                if self._write(text):
+                if self._write(text, len(self.tokens) + count):
                     tokens, finish = tokens[:count], Finish("stop", self._matched)
                     break
         self.tokens += tokens
@@ -106,7 +106,7 @@ class Sequence:
 
     def end(self, finish: Finish) -> None:
         if self._detokenizer:
-            completes_a_stop = self._write(self._detokenizer.flush())
+            completes_a_stop = self._write(self._detokenizer.flush(), len(self.tokens))
             if completes_a_stop and finish.kind in ("stop", "length"):
                 finish = Finish("stop", self._matched)
         if self._stops:
@@ -141,10 +141,10 @@ class Sequence:
     def _matched(self) -> str | None:
         return self._stops.matched if self._stops else None
 
-    def _write(self, text: str) -> bool:
-        """Add text, and say whether a stop string has now ended it."""
-        stops = self._stops
-        self._text.append(text if stops is None else stops.push(text))
+    def _write(self, text: str, tokens: int) -> bool:
+        """Add the text that makes so many tokens, and say whether a stop string has ended it."""
+        stops, too_soon = self._stops, tokens <= self.job.request.min_new_tokens
+        self._text.append(text if stops is None else stops.push(text, too_soon))
         return stops is not None and stops.matched is not None
 
 

@@ -19,7 +19,7 @@ from ferrule.frontend.checkpoint import Checkpoint
 from ferrule.frontend.dispatch import Dispatcher
 from ferrule.frontend.exports import Exporter
 from ferrule.frontend.imports import Import, Importer
-from ferrule.frontend.jobs import Job
+from ferrule.frontend.jobs import SHUT_DOWN, Job
 from ferrule.frontend.meter import Meter, Stats
 from ferrule.frontend.process import WorkerProcess
 from ferrule.frontend.router import Lane, Router
@@ -29,7 +29,6 @@ from ferrule.frontend.supervisor import Supervisor
 
 UNHEALTHY_AFTER_S = 20.0
 ABORTED = Finish("abort", message="The request was aborted.")
-SHUT_DOWN = Finish("abort", message="The server is shutting down.")
 _by_context = attrgetter("context_length")
 
 
@@ -93,8 +92,17 @@ class Service:
     @property
     def pool_tokens(self) -> int:
         """Over all replicas and groups."""
-        plans = (dispatcher.plan for dispatcher in self._dispatchers)
-        return sum(plan.pages * plan.kv.page_size * plan.mesh.groups for plan in plans)
+        return sum(map(self.pool_tokens_of, self.lanes))
+
+    def pool_tokens_of(self, lane: Lane) -> int:
+        """Within the size of any memory pool."""
+        dispatcher = self._dispatchers[lane.replica]
+        pages = dispatcher.load.usable_pages or dispatcher.plan.usable_pages
+        return pages * dispatcher.plan.kv.page_size
+
+    def load_of(self, lane: Lane) -> Load:
+        loads = self._dispatchers[lane.replica].group_loads
+        return loads[lane.group] if loads else Load()
 
     @property
     def traffic(self) -> list[Traffic | None]:
@@ -173,7 +181,7 @@ class Service:
         return self._failure()
 
     def shutdown(self) -> None:
-        """Abort everything and end the worker. Safe before `start`, and safe to repeat."""
+        """Fail every sequence and end the worker. Safe before `start`, and safe to repeat."""
         self._refusal = SHUT_DOWN.message
         if self.exporter:
             self.exporter.close()

@@ -82,6 +82,8 @@ class Supervisor:
         dispatcher = self._dispatcher
         ready = await self.worker.ready(dispatcher.report, busy=lambda: bool(dispatcher.live))
         self.backend = ready.backend
+        # Sequences are resumed on later workers, which must therefore serve this very model.
+        self._start = replace(self._start, identity=ready.identity)
         transfers, worker = ready.plan.transfers, self.worker
         if transfers and worker.alive:
             dispatcher.staging = Staging(worker.staging.fileno(), transfers, worker.send)

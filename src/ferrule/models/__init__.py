@@ -26,16 +26,20 @@ FAMILIES = {
 }
 
 
-def build_program(raw_config: dict[str, Any], dtype: Dtype | None = None) -> Program:
+def build_program(
+    raw_config: dict[str, Any], dtype: Dtype | None = None, overridable: bool = True
+) -> Program:
+    """`overridable` says whether --json-model-override-args reaches this config."""
     name, known = architecture(raw_config), ", ".join(FAMILIES)
     if not name:
         raise StartError(f"config.json names no architecture among {known}.")
     if name not in FAMILIES:
         raise StartError(f"The architecture {name!r:.80} is not one of {known}.")
     family = FAMILIES[name]
-    config = Config(family.defaults | raw_config)
+    config = Config(raw_config, family.defaults)
     builder = Builder(config.eps)
     family.describe(builder, config)
     context = context_length(config, family.rope_adds_context)
+    config.finish(family.inert, overridable)
     program = builder.finish(context, dtype or config.dtype)
     return replace(program, prefixes=family.prefixes, renames=tuple(family.renames.items()))

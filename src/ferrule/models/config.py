@@ -7,6 +7,9 @@ from typing import Any, NoReturn
 from ferrule.core.builder import Builder
 from ferrule.core.errors import StartError
 from ferrule.core.program import Activation, Dtype
+from ferrule.models import inert
+from ferrule.weights.spellings import ROPE_KEYS, read_ropes, rope_name
+from ferrule.weights.unapplied import Inert, refuse_unapplied
 
 LARGEST_SIZE = 2**24
 LARGEST_COUNT = (
@@ -22,17 +25,6 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
 }
 
-# Each changes what a model computes, in a way that no op has.
-UNSUPPORTED = (
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "use_bidirectional_attention",
-    "dual_chunk_attention_config",
-    "attention_chunk_size",
-    "clip_qkv",
-    "index_topk",
-)
-
 
 def architecture(raw: dict[str, Any]) -> str:
     """Empty if the config names none."""
@@ -41,16 +33,21 @@ def architecture(raw: dict[str, Any]) -> str:
 
 
 class Keys:
-    """One JSON object of the config. A null counts as a missing key."""
+    """One JSON object of the config. It notes the keys that are read. A null is a missing key."""
 
-    def __init__(self, raw: dict[str, Any], path: str = "") -> None:
+    def __init__(self, raw: dict[str, Any], path: tuple[str, ...] = ()) -> None:
         self.raw = {key: value for key, value in raw.items() if value is not None}
         self._path = path
+        self._read: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return self.raw.get(key, default)
 
     def size(
         self, key: str, default: int | None = None, least: int = 1, most: int = LARGEST_SIZE
     ) -> int:
-        value = self.raw.get(key, default)
+        value = self.get(key, default)
         if type(value) is float and value.is_integer():
             value = int(value)
         if type(value) is not int or not least <= value <= most:
@@ -58,7 +55,7 @@ class Keys:
         return value
 
     def number(self, key: str, default: float | None = None, least: float = 0) -> float:
-        value: Any = self.raw.get(key, default)
+        value = self.get(key, default)
         if type(value) not in (int, float) or not least <= value <= LARGEST_NUMBER:
             self.refuse(key, f"a number from {least} to {LARGEST_NUMBER}")
         return float(value)
@@ -67,37 +64,48 @@ class Keys:
         return self.number(key, default, SMALLEST_NUMBER)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        value = self.raw.get(key, default)
+        value = self.get(key, default)
         return bool(value) if value in (True, False) else self.refuse(key, "true or false")
 
     def choice(self, key: str, choices: list[str], default: str | None = None) -> str:
-        value = self.raw.get(key, default)
+        value = self.get(key, default)
         return str(value) if value in choices else self.refuse(key, "one of " + ", ".join(choices))
 
     def items(self, key: str) -> list[Any]:
-        value = self.raw.get(key, [])
+        value = self.get(key, [])
         return value if isinstance(value, list) else self.refuse(key, "a list")
 
     def spelling(self, *keys: str) -> str:
-        """The first of a key's names that is present."""
-        return next((key for key in keys if key in self.raw), keys[0])
+        """The first of a key's names that is present. Another with the same value is read too."""
+        first = next((key for key in keys if key in self.raw), keys[0])
+        self._read |= {key for key in keys if self.raw.get(key) == self.raw.get(first)}
+        return first
 
     def section(self, key: str) -> "Keys":
-        value = self.raw.get(key, {})
+        value = self.get(key, {})
         if not isinstance(value, dict):
             self.refuse(key, "an object")
-        return Keys(value, f"{self._path}{key}.")
+        return Keys(value, (*self._path, key))
 
     def refuse(self, key: str, wanted: str) -> NoReturn:
         found = f"is {self.raw[key]!r:.60}" if key in self.raw else "is missing"
-        raise StartError(f"config.json: {self._path}{key} {found}; it must be {wanted}.")
+        name = ".".join((*self._path, key))
+        raise StartError(f"config.json: {name} {found}; it must be {wanted}.")
+
+    def refuse_unread(self, known: Inert, overridable: bool) -> None:
+        unread = {key: value for key, value in self.raw.items() if key not in self._read}
+        refuse_unapplied(unread, known, self._path, overridable=overridable)
 
 
 class Config(Keys):
     """The keys that all families share."""
 
-    def __init__(self, raw: dict[str, Any]) -> None:
-        super().__init__(raw)
+    def __init__(self, raw: dict[str, Any], defaults: dict[str, Any] | None = None) -> None:
+        super().__init__((defaults or {}) | raw)
+        self._read |= {*ROPE_KEYS, *(self.raw.keys() - raw.keys())}
+        overall, local = read_ropes(self.raw)
+        self.rope = Keys(overall, (rope_name(self.raw),))
+        self.local_rope = Keys(local, ("rope_parameters", "sliding_attention"))
         self.vocab = self.size("vocab_size")
         self.hidden = self.size("hidden_size")
         self.layers = self.size("num_hidden_layers", most=LARGEST_COUNT)
@@ -110,8 +118,22 @@ class Config(Keys):
         self.activation = ACTIVATIONS[self.choice(activation, list(ACTIVATIONS), "silu")]
         if self.heads % self.kv_heads:
             self.refuse("num_key_value_heads", f"a divisor of num_attention_heads, {self.heads}")
-        for key in filter(self.raw.get, UNSUPPORTED):
-            self.refuse(key, "null, as Ferrule does not compute that")
+
+    def finish(self, own: Inert, overridable: bool = True) -> None:
+        """Once the network is described: refuses each key that it did not read, unless inert."""
+        self.refuse_unread({**inert.COMMON, **own}, overridable)
+        self.rope.refuse_unread(inert.ROPE, overridable)
+        self.local_rope.refuse_unread(inert.ROPE, overridable)
+
+    def no_windows(self) -> None:
+        """For a family without them. Accepts the keys for windows where they ask for none."""
+        window = self.raw.get("sliding_window", 0)
+        too_long = type(window) is int and window >= self.size("max_position_embeddings", 2048)
+        if not window or too_long or self.raw.get("use_sliding_window") is False:
+            self._read |= {"sliding_window", "max_window_layers"}
+        types = self.raw.get("layer_types")
+        if isinstance(types, list) and all(name == "full_attention" for name in types):
+            self._read.add("layer_types")
 
     def windows(self, slides: Callable[[int], bool]) -> list[int]:
         """Each layer's window, or 0. `slides` says which have one, unless layer_types does."""
@@ -137,4 +159,5 @@ class Family:
     defaults: dict[str, Any] = field(default_factory=dict)  # for keys that config.json leaves out
     renames: dict[str, str] = field(default_factory=dict)  # as in Program
     prefixes: tuple[str, ...] = ()  # as in Program
+    inert: Inert = field(default_factory=dict)  # its own keys that may go unread
     rope_adds_context: bool = True  # whether a scaling factor reaches past the stated length

@@ -4,15 +4,18 @@ from dataclasses import replace
 
 from ferrule.core.builder import Builder, ExpertNames, Heads, Stream
 from ferrule.core.program import Rope, Routing, Value
+from ferrule.models import inert
 from ferrule.models.config import LARGEST_COUNT, Config, Family
 from ferrule.models.llama import gated_mlp
 from ferrule.models.mistral import top_k
 from ferrule.models.rope import read_rope, rope_keys, yarn_gain
+from ferrule.weights.unapplied import any_value
 
 LATENT_EPS = 1e-6  # The norms of the two latents do not read rms_norm_eps.
 
 
 def deepseek(b: Builder, c: Config, version: int) -> None:
+    c.no_windows()
     dense, period = c.size("first_k_dense_replace", 0, least=0), c.size("moe_layer_freq", 1)
     x = b.embed("model.embed_tokens", c.vocab, c.hidden)
     for index, layer in enumerate(b.each("model.layers", c.layers)):
@@ -101,7 +104,12 @@ DEFAULTS = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
 }
-V2 = Family(lambda b, c: deepseek(b, c, 2), DEFAULTS | {"n_shared_experts": 2})
+# Which of these are read depends on the layers and the routing rule. qk_head_dim is a sum of two.
+INERT = inert.EXPERTS | any_value("""
+    n_routed_experts n_shared_experts n_group topk_group topk_method scoring_func
+    routed_scaling_factor first_k_dense_replace moe_layer_freq qk_head_dim
+""")
+V2 = Family(lambda b, c: deepseek(b, c, 2), DEFAULTS | {"n_shared_experts": 2}, inert=INERT)
 V3 = Family(
     lambda b, c: deepseek(b, c, 3),
     DEFAULTS
@@ -118,4 +126,5 @@ V3 = Family(
         "routed_scaling_factor": 2.5,
         "num_nextn_predict_layers": 1,
     },
+    inert=INERT,
 )

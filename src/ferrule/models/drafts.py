@@ -21,16 +21,34 @@ from ferrule.core.program import (
     Value,
     Weight,
 )
-from ferrule.models import FAMILIES, build_program, deepseek
+from ferrule.models import FAMILIES, build_program, deepseek, inert
 from ferrule.models.config import Config, architecture
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
+from ferrule.weights.unapplied import Inert, any_value
 
 FORMAT_VERSION = 1
 """Of the drafts that `ferrule train-draft` writes."""
 
 # What a draft's checkpoint may repeat from the target, or hold for training only.
 COPIES = ("embed_tokens", "model.embed_tokens", "lm_head", "t2d", "d2t")
+
+# An EAGLE draft's config begins as a copy of its target's, and its layer is dense and has no window
+# all the same. Its tensors tell which biases, norms and head it has.
+EAGLE_INERT: Inert = {
+    **inert.EXPERTS,
+    **any_value("""
+        max_position_embeddings sliding_window max_window_layers layer_types decoder_sparse_step
+        mlp_only_layers bias qkv_bias use_qk_norm draft_vocab_size has_lm_head target_hidden_size
+        target_model_type use_aux_hidden_state eagle_aux_hidden_state_layer_ids next_layer_regular
+        use_input_layernorm_in_first_layer use_last_layernorm parallel_draft_heads_num_layers
+    """),
+    **dict.fromkeys(
+        ["norm_before_fc", "fc_norm", "norm_output", "norm_before_residual", "use_mtp_layernorm"],
+        (False,),
+    ),
+    "parallel_draft_step": (1,),
+}
 
 
 @dataclass(frozen=True)
@@ -51,13 +69,12 @@ def eagle(target: Program, raw: dict[str, Any], bias: bool) -> Pair:
         x += attention(layer.at("self_attn"), c, h, rope, qk_norm=qwen3, qkv_bias=qwen2)
         x += gated_mlp(layer.at("mlp"), c, layer.norm("post_attention_layernorm", x))
     _borrow_head(b, target, b.keep(b.select(b.total(x))))
+    _finish_eagle(c)
     return Pair(keeping_states(target), _finish(b, target))
 
 
 def eagle3(target: Program, raw: dict[str, Any], own_head: bool) -> Pair:
     b, c = _begin(target, raw)
-    for key in filter(c.raw.get, ("norm_before_fc", "fc_norm", "norm_output")):
-        c.refuse(key, "false, as Ferrule does not compute that variant")
     if c.layers != 1:
         c.refuse("num_hidden_layers", "1 in an EAGLE-3 draft")
     same_width = c.hidden == target.embedding.columns
@@ -77,13 +94,16 @@ def eagle3(target: Program, raw: dict[str, Any], own_head: bool) -> Pair:
     else:
         _borrow_head(b, target, b.select(normed))
     draft = replace(_finish(b, target), renames=(("layers.0.", "midlayer."),))
-    return Pair(_keeping_features(target, c), draft)
+    pair = Pair(_keeping_features(target, c), draft)
+    _finish_eagle(c)
+    return pair
 
 
 def nextn(target: Program, raw: dict[str, Any]) -> Pair:
     """`raw` is the config of the checkpoint with the layer: the target's own, or an extract."""
     name = architecture(raw).removesuffix("NextN")
-    b, c = _begin(target, FAMILIES[name].defaults | raw, target.embedding.columns)
+    b, c = _begin(target, raw, target.embedding.columns, FAMILIES[name].defaults)
+    c.no_windows()
     if not deepseek.further_layers(c):
         c.refuse("num_nextn_predict_layers", "1 or more for NEXTN")
     index = 0 if architecture(raw).endswith("NextN") else c.layers
@@ -94,6 +114,7 @@ def nextn(target: Program, raw: dict[str, Any]) -> Pair:
     deepseek.block(layer, c, x, 2 if "V2" in name else 3, sparse=True)
     _borrow_head(b, target, b.keep(b.select(layer.norm("shared_head.norm", x))))
     b.spare("model")
+    c.finish({**FAMILIES[name].inert, **any_value("max_position_embeddings")}, overridable=False)
     return Pair(keeping_states(target), _finish(b, target))
 
 
@@ -103,7 +124,7 @@ def is_deepseek(raw: dict[str, Any]) -> bool:
 
 
 def standalone(target: Program, raw: dict[str, Any]) -> Pair:
-    return Pair(target, build_program(raw, target.dtype))
+    return Pair(target, build_program(raw, target.dtype, overridable=False))
 
 
 def with_head_rows(draft: Program, rows: tuple[int, ...]) -> Program:
@@ -145,9 +166,11 @@ def _keeping_features(target: Program, c: Config) -> Program:
     return replace(target, ops=tuple(ops), buffers=buffers)
 
 
-def _begin(target: Program, raw: dict[str, Any], width: int = 0) -> tuple[Builder, Config]:
+def _begin(
+    target: Program, raw: dict[str, Any], width: int = 0, defaults: dict[str, Any] | None = None
+) -> tuple[Builder, Config]:
     vocab = target.embedding.rows
-    c = Config({"vocab_size": vocab} | raw)
+    c = Config(raw, {"vocab_size": vocab} | (defaults or {}))
     if c.size("ferrule_format_version", 1) > FORMAT_VERSION:
         c.refuse("ferrule_format_version", f"at most {FORMAT_VERSION}; upgrade Ferrule")
     if width and c.hidden != width:
@@ -155,6 +178,11 @@ def _begin(target: Program, raw: dict[str, Any], width: int = 0) -> tuple[Builde
     if abs(c.vocab - vocab) > vocab / 50:  # Fine-tunes add a few tokens, or pad differently.
         c.refuse("vocab_size", f"about the target's, {vocab}; this draft is for another model")
     return Builder(c.eps), c
+
+
+def _finish_eagle(c: Config) -> None:
+    c.section("eagle_config").refuse_unread(EAGLE_INERT, overridable=False)
+    c.finish(EAGLE_INERT, overridable=False)
 
 
 def _borrow(weight: Weight) -> Weight:

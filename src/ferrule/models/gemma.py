@@ -5,6 +5,7 @@ from ferrule.core.program import Rope
 from ferrule.models.config import Config, Family
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
+from ferrule.weights.unapplied import any_value
 
 VISION = ("vision_tower", "multi_modal_projector")
 
@@ -28,12 +29,8 @@ def gemma3(b: Builder, c: Config) -> None:
 
 
 def _ropes(c: Config) -> tuple[Rope, Rope]:
-    """In transformers 4, rope_theta and rope_scaling are those of the global layers."""
-    parameters = c.section("rope_parameters")
-    local = parameters.section("sliding_attention")
-    local.raw.setdefault("rope_theta", c.positive("rope_local_base_freq", 1e4))
-    overall = rope_keys(c, 1e6, parameters.section("full_attention"))
-    return read_rope(c, local, c.head_dim), read_rope(c, overall, c.head_dim)
+    c.local_rope.raw.setdefault("rope_theta", 1e4)
+    return read_rope(c, c.local_rope, c.head_dim), read_rope(c, rope_keys(c, 1e6), c.head_dim)
 
 
 GEMMA3 = Family(
@@ -55,5 +52,7 @@ GEMMA3 = Family(
     },
     renames={"model.language_model.": "language_model.model."},
     prefixes=("language_model.",),
+    # transformers reads hidden_activation, and writes layer_types beside its private pattern.
+    inert=any_value("vision_config mm_tokens_per_image hidden_act _sliding_window_pattern"),
     rope_adds_context=False,
 )

@@ -3,13 +3,14 @@
 from ferrule.core.builder import Builder, ExpertNames
 from ferrule.models.config import Config, Family
 from ferrule.models.llama import attention, gated_mlp
-from ferrule.models.mistral import mixture
+from ferrule.models.mistral import MIXTURE_INERT, mixture
 from ferrule.models.rope import read_rope, rope_keys
 
 EXPERTS = ExpertNames(stacked_gate_up="input_linear.weight", stacked_down="output_linear.weight")
 
 
 def granite(b: Builder, c: Config, sparse: bool = False) -> None:
+    c.no_windows()
     rope = read_rope(c, rope_keys(c), c.head_dim)
     scale, residual = c.positive("attention_multiplier", 1), c.number("residual_multiplier", 1)
     x = b.embed("model.embed_tokens", c.vocab, c.hidden, c.number("embedding_multiplier", 1))
@@ -35,4 +36,5 @@ GRANITE_MOE = Family(
         ".experts.down_proj": ".output_linear.weight",
         ".router.weight": ".router.layer.weight",
     },
+    inert=MIXTURE_INERT,
 )

@@ -7,6 +7,7 @@ from ferrule.models.rope import read_rope, rope_keys
 
 
 def llama(b: Builder, c: Config) -> None:
+    c.no_windows()
     rope = read_rope(c, rope_keys(c), c.head_dim)
     x = b.embed("model.embed_tokens", c.vocab, c.hidden)
     for layer in b.each("model.layers", c.layers):

@@ -5,6 +5,7 @@ from ferrule.core.program import Routing, Value
 from ferrule.models.config import LARGEST_COUNT, Config, Family
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
+from ferrule.weights.unapplied import Inert
 
 EXPERTS = ExpertNames(gate="experts.{}.w1", up="experts.{}.w3", down="experts.{}.w2")
 
@@ -46,9 +47,12 @@ def top_k(c: Config, candidates: int) -> int:
 
 
 DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
+# An expert's width is intermediate_size, which the tensors' shapes confirm.
+MIXTURE_INERT: Inert = {"moe_intermediate_size": None, "norm_topk_prob": (True,)}
 MISTRAL = Family(mistral, DEFAULTS | {"sliding_window": 4096})
 MIXTRAL = Family(
     lambda b, c: mistral(b, c, sparse=True),
     DEFAULTS | {"rms_norm_eps": 1e-5, "num_experts_per_tok": 2},
     renames={".mlp.": ".block_sparse_moe."},
+    inert=MIXTURE_INERT,
 )

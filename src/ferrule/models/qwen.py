@@ -3,10 +3,12 @@
 from collections.abc import Callable
 
 from ferrule.core.builder import Builder, ExpertNames
+from ferrule.models import inert
 from ferrule.models.config import Config, Family
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.mistral import mixture
 from ferrule.models.rope import read_rope, rope_keys
+from ferrule.weights.unapplied import Inert
 
 
 def qwen(
@@ -15,7 +17,8 @@ def qwen(
     rope = read_rope(c, rope_keys(c), c.head_dim)
     if not c.flag("use_sliding_window"):
         c.raw.pop("sliding_window", None)
-    windows = c.windows(lambda index: index >= c.size("max_window_layers", 28, least=0))
+    first_window = c.size("max_window_layers", 28, least=0)
+    windows = c.windows(lambda index: index >= first_window)
     x = b.embed("model.embed_tokens", c.vocab, c.hidden)
     for index, layer in enumerate(b.each("model.layers", c.layers)):
         h, block = layer.norm("input_layernorm", x), layer.at("self_attn")
@@ -36,6 +39,11 @@ def qwen3_moe(b: Builder, c: Config) -> None:
 
 
 DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
-QWEN2 = Family(lambda b, c: qwen(b, c, 2), DEFAULTS)
-QWEN3 = Family(lambda b, c: qwen(b, c, 3), DEFAULTS | {"head_dim": 128})
-QWEN3_MOE = Family(qwen3_moe, DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8})
+NORMED: Inert = {"use_qk_norm": (True,)}
+QWEN2 = Family(lambda b, c: qwen(b, c, 2), DEFAULTS, inert={"qkv_bias": (True,)})
+QWEN3 = Family(lambda b, c: qwen(b, c, 3), DEFAULTS | {"head_dim": 128}, inert=NORMED)
+QWEN3_MOE = Family(
+    qwen3_moe,
+    DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8},
+    inert={**NORMED, **inert.EXPERTS},
+)

@@ -7,24 +7,26 @@ from numpy.typing import NDArray
 
 from ferrule.core.program import Rope
 from ferrule.models.config import LARGEST_SIZE, Config, Keys
+from ferrule.weights.spellings import TRAINED_LENGTH
 
 KINDS = ["default", "linear", "llama3", "yarn", "dynamic"]
 
 
-def rope_keys(c: Config, theta: float = 10000.0, parameters: Keys | None = None) -> Keys:
-    """transformers 5 has one object; 4 keeps the base outside it. An override may use either."""
-    parameters = parameters or c.section("rope_parameters")
-    keys = c.section("rope_scaling") if "rope_scaling" in c.raw else parameters
-    theta = c.raw.get("rope_theta", parameters.raw.get("rope_theta", theta))
+def rope_keys(c: Config, theta: float = 10000.0) -> Keys:
+    """Those of the layers without a rope of their own. `theta` is the family's usual base."""
+    keys = c.rope
     keys.raw.setdefault("rope_theta", theta)
-    keys.raw.setdefault("rope_type", keys.raw.get("type", "default"))
+    keys.raw.setdefault("rope_type", "default")
+    # As in transformers, a length beside the object outranks the one in it.
+    if (trained := c.get(TRAINED_LENGTH)) and keys.raw["rope_type"] in ("llama3", "yarn"):
+        keys.raw[TRAINED_LENGTH] = trained
     return keys
 
 
 def context_length(c: Config, scaled: bool) -> int:
     trained, keys = c.size("max_position_embeddings", 2048), rope_keys(c)
     if scaled and keys.choice("rope_type", KINDS) in ("linear", "yarn") and "factor" in keys.raw:
-        original = keys.size("original_max_position_embeddings", trained)
+        original = keys.size(TRAINED_LENGTH, trained)
         return max(trained, min(int(original * keys.positive("factor")), LARGEST_SIZE))
     return trained
 
@@ -34,20 +36,19 @@ def read_rope(c: Config, keys: Keys, dim: int, interleaved: bool = False) -> Rop
         c.refuse("head_dim", "even")
     if keys.number("partial_rotary_factor", c.number("partial_rotary_factor", 1)) != 1:
         c.refuse("partial_rotary_factor", "1")
-    if keys.raw.get("llama_4_scaling_beta"):
-        keys.refuse("llama_4_scaling_beta", "null, as Ferrule does not compute that")
     theta = keys.positive("rope_theta")
     frequencies = theta ** (-np.arange(0, dim, 2) / dim)
     magnitude = 1.0
-    # Dynamic scaling begins past the trained length, which is where our context ends.
     match keys.choice("rope_type", KINDS, "default"):
+        case "dynamic":  # It begins past the trained length, which is where our context ends.
+            keys.positive("factor", 1)
         case "linear":
             frequencies /= keys.positive("factor")
         case "llama3":
             frequencies = _slow_down(frequencies, keys, _llama3_ramp(frequencies, keys))
         case "yarn":
             frequencies = _slow_down(frequencies, keys, _yarn_ramp(c, keys, theta, dim))
-            magnitude = _yarn_magnitude(keys)
+            magnitude = _yarn_magnitude(keys) * keys.positive("attn_factor", 1)
     return Rope(tuple(frequencies.tolist()), magnitude, interleaved)
 
 
@@ -64,13 +65,13 @@ def _slow_down(
 
 
 def _llama3_ramp(frequencies: NDArray[np.float64], keys: Keys) -> NDArray[np.float64]:
-    turns = frequencies * keys.size("original_max_position_embeddings") / math.tau
+    turns = frequencies * keys.size(TRAINED_LENGTH) / math.tau
     low, high = keys.positive("low_freq_factor"), keys.positive("high_freq_factor")
     return (high - turns) / max(high - low, 1e-9)
 
 
 def _yarn_ramp(c: Config, keys: Keys, theta: float, dim: int) -> NDArray[np.float64]:
-    original = keys.size("original_max_position_embeddings", c.size("max_position_embeddings"))
+    original = keys.size(TRAINED_LENGTH, c.size("max_position_embeddings"))
     if theta <= 1:
         keys.refuse("rope_theta", "above 1")
 
@@ -85,9 +86,9 @@ def _yarn_ramp(c: Config, keys: Keys, theta: float, dim: int) -> NDArray[np.floa
 
 
 def _yarn_magnitude(keys: Keys) -> float:
+    own, overall = keys.number("mscale", 0), keys.number("mscale_all_dim", 0)
     if "attention_factor" in keys.raw:
         return keys.positive("attention_factor")
-    own, overall = keys.number("mscale", 0), keys.number("mscale_all_dim", 0)
     if own and overall:
         return yarn_gain(keys, own) / yarn_gain(keys, overall)
     return yarn_gain(keys, 1)

@@ -22,6 +22,7 @@ from ferrule.weights.token_map import read_token_map, vocabulary_fingerprint
 @dataclass(frozen=True)
 class Draft:
     folder: Path
+    config: dict[str, Any]
     target: Program  # with the ops that keep what the draft reads
     program: Program
     scheme: Scheme
@@ -75,7 +76,7 @@ def read_draft(
         if not ids:
             raise StartError(f"--speculative-token-map: the draft knows no token of {name}.")
         program = drafts.with_head_rows(program, ids)
-    return Draft(folder, pair.target, program, scheme, ids)
+    return Draft(folder, config, pair.target, program, scheme, ids)
 
 
 def open_draft(

@@ -1,12 +1,43 @@
 """What a checkpoint's files say about generating: its end tokens and its sampling defaults."""
 
+import logging
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
 
 from ferrule.core.errors import StartError
 from ferrule.text.tokenizer import Tokenizer, read_optional
 
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+log = logging.getLogger("ferrule")
+
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+
+# Keys of generation_config.json that change no output, or that `end_token_ids` reads.
+_INERT = (
+    *("_from_model_config", "_commit_hash", "transformers_version", "use_cache"),
+    *("cache_implementation", "bos_token_id", "eos_token_id", "pad_token_id"),
+)
+# Keys that change nothing at these values, or when they are false, 0 or empty.
+_NEUTRAL = dict.fromkeys(("num_beams", "num_return_sequences", "length_penalty", "typical_p"), 1)
+
+
+class SamplingOptions(Struct, kw_only=True):
+    """The options that have one name in requests and in generation_config.json."""
+
+    temperature: Annotated[float, Meta(ge=0, le=1e30)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+
+
+class GenerationDefaults(SamplingOptions, kw_only=True):
+    suppress_tokens: list[int] = []
+    stop_strings: str | list[str] = []
 
 
 def end_token_ids(
@@ -33,16 +64,27 @@ def end_token_ids(
 
 
 def sampling_defaults(folder: Path) -> dict[str, Any]:
-    """The sampling settings in generation_config.json, under the API's names."""
+    """The keys of generation_config.json that make a GenerationDefaults. Logs the others."""
     path = folder / "generation_config.json"
-    values = read_optional(path)
-    defaults = {key: values[key] for key in _SAMPLING_KEYS if values.get(key) is not None}
+    values = {key: value for key, value in read_optional(path).items() if value is not None}
+    defaults = {k: values.pop(k) for k in GenerationDefaults.__struct_fields__ if k in values}
     for key, value in defaults.items():
-        if type(value) not in (int, float):
+        try:
+            msgspec.convert({key: value}, GenerationDefaults)
+        except msgspec.ValidationError as error:
+            rule = str(error).partition(" - at ")[0].replace("`", "")
             raise StartError(
-                f"{key} in {path} is {value!r:.60}, which is not a number. "
+                f"{key} in {path} is {value!r:.60}. {rule}. "
                 "Correct it, or pass --sampling-defaults openai."
-            )
+            ) from None
     if defaults.get("top_k") == 0:  # transformers' way to say "off"
         defaults["top_k"] = -1
+    if unapplied := [key for key, value in values.items() if _changes_output(key, value)]:
+        log.warning("Not applied from %s: %.500s.", path, ", ".join(map(ascii, unapplied)))
     return defaults
+
+
+def _changes_output(key: str, value: Any) -> bool:
+    if key == "do_sample":
+        return not value
+    return bool(value) and key not in _INERT and value != _NEUTRAL.get(key)

@@ -10,6 +10,8 @@ from typing import Any
 
 from ferrule.core.errors import BadRequest
 from ferrule.core.request import Grammar
+from ferrule.text.schema import SchemaError, tighten
+from ferrule.text.schema_rules import schema_expression
 from ferrule.text.tokenizer import Tokenizer, check_unicode
 
 MAX_GRAMMAR_CHARS = 256 * 1024
@@ -21,10 +23,6 @@ MAX_RULES = 1024
 
 ANY_TEXT = "/(?s:.*)/"
 
-_JSON_OPTIONS = {
-    # Given unbounded whitespace, a small model can write it until it runs out of tokens.
-    "whitespace_pattern": r" |\n[ \t]{0,24}",
-}
 # The model picks how to spell forced text. Otherwise each mask would tokenize all that is forced.
 _LARK_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _GBNF_PIECE = re.compile(
@@ -135,12 +133,20 @@ def json_rule(schema: Any, field: str) -> str:
     """The Lark expression for JSON that fits a schema."""
     if not isinstance(schema, Mapping) and schema is not True:
         raise BadRequest(f"a schema must be a JSON object, not {schema!r:.40}.", field)
-    # This replaces a client's own options, with which unknown keywords could go unenforced.
-    whole = {**({} if schema is True else schema), "x-guidance": _JSON_OPTIONS}
     try:
-        return f"%json {json.dumps(whole, ensure_ascii=False, separators=(',', ':'))}"
+        text = json.dumps(
+            {} if schema is True else schema, ensure_ascii=False, separators=(",", ":")
+        )
     except (TypeError, ValueError, RecursionError) as error:
         raise BadRequest(f"the schema is not valid JSON: {error!s:.200}", field) from None
+    _check_text(text, MAX_GRAMMAR_CHARS, field)
+    try:
+        return schema_expression(tighten(json.loads(text)))
+    except SchemaError as error:
+        raise BadRequest(f"the grammar cannot be enforced: {error}", field) from None
+    except RecursionError:
+        message = "the grammar is too complex: it nests too deeply. Simplify it."
+        raise BadRequest(message, field) from None
 
 
 def literal(text: str, tokenizer: Tokenizer) -> str:

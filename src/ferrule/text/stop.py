@@ -48,12 +48,13 @@ class StopStrings:
         self._held = ""
         self.matched: str | None = None  # once set, the text is over
 
-    def push(self, text: str) -> str:
-        """The text that is now safe to send."""
+    def push(self, text: str, too_soon: bool = False) -> str:
+        """The text that is now safe to send. If `too_soon`, a stop string ending in it is text."""
         if self.matched is not None:
             return ""
         text = self._held + text
-        place, self.matched = self._markers.find(text, searched=len(self._held))
+        searched = len(text) if too_soon else len(self._held)
+        place, self.matched = self._markers.find(text, searched=searched)
         if self.matched is None:
             self._held = text[place:]
             return text[:place]

@@ -1,78 +1,145 @@
-"""Finds a model's chat template and renders conversations with it, as transformers does."""
+"""Renders conversations with a model's chat template, as transformers does."""
 
 import json
-import time
+import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from functools import cached_property, partial
+from itertools import product
+from typing import TYPE_CHECKING, Any
 
 from ferrule.core.errors import BadRequest, StartError
-from ferrule.core.files import read_json, read_text
-from ferrule.text.tokenizer import Tokenizer, read_optional
+from ferrule.text.control import ControlTokens, Pieces, map_strings, new_marker
+from ferrule.text.parsers.formats import END_THINK, THINK, TOOL_FORMATS, detect_tool_format
+from ferrule.text.template_files import BUILT_IN, from_flag, from_model, wrong_form
+from ferrule.text.tokenizer import Tokenizer, check_unicode
 
 if TYPE_CHECKING:
     import jinja2
 
-_BUILT_IN = {
-    "chatml": (
-        "{% for message in messages %}"
-        "{{ '<|im_start|>' + message.role + '\\n' + (message.content or '') + '<|im_end|>\\n' }}"
-        "{% endfor %}"
-        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-    )
-}
+Messages = Sequence[Mapping[str, Any]]
+
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 _END_MARK = "FERRULE_FINAL_MESSAGE_ENDS_HERE"
+_TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
 class ChatTemplate:
     """A model's chat templates by name. Any number of threads may render at once."""
 
-    def __init__(self, tokenizer: Tokenizer, override: str | None = None) -> None:
-        """`override` is the value of --chat-template: a file or a built-in name."""
+    def __init__(
+        self, tokenizer: Tokenizer, override: str | None = None, default_kwargs: str = "{}"
+    ) -> None:
+        """The values of --chat-template (a file or a built-in name) and of its default kwargs."""
+        self._tokenizer = tokenizer
         self._variables = {"documents": None, **tokenizer.named_tokens}
-        self._sources = _from_flag(override) if override else _from_model(tokenizer)
+        self._sources = from_flag(override) if override else from_model(tokenizer)
         self._compiled: dict[str, jinja2.Template] = {}
+        self.end_tokens: frozenset[int] = frozenset()
+        """The token that ends a turn in an override. The model's files know only their own."""
+        self.end_strings: tuple[str, ...] = ()
+        """The same for a built-in template, if the tokenizer has no token for it."""
         if override:  # A model's own template waits for a chat: completions work without it.
-            try:
-                self._template(with_tools=False)
-            except BadRequest as error:
-                raise StartError(f"--chat-template {override}: {error}") from None
+            after_answer = _probe(override, self._sources, self._variables, default_kwargs)
+            ending = self.control.split(after_answer, new_marker())
+            if len(ending) > 1 and not ending[0].strip():
+                self.end_tokens = frozenset([self.control.ids[ending[1]]])
+            elif override in BUILT_IN:
+                self.end_strings = (ending[0].strip(),)
 
-    @property
+    @cached_property
     def source(self) -> str:
         """The text of all the templates, from which parsers are detected. Empty if none."""
         return "\n".join(self._sources.values())
 
+    @cached_property
+    def control(self) -> ControlTokens:
+        return ControlTokens(self._tokenizer.backend, self._tokenizer.special_ids, self.source)
+
     def render(
         self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        messages: Messages,
+        tools: Messages | None = None,
         kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         add_generation_prompt: bool = True,
-    ) -> str:
-        """The prompt's text. Encode it without adding special tokens."""
-        template = self._template(with_tools=bool(tools))
+    ) -> Pieces:
+        """The prompt. Only the template's own control tokens are control tokens in it."""
         for name in _RESERVED:
             if kwargs and name in kwargs:
                 raise BadRequest(f"{name!r} comes from the request itself.", "chat_template_kwargs")
-        chat = [_for_template(message) for message in messages]
-        if continue_final_message:
-            _mark_end(chat)
-        variables = {**self._variables, **(kwargs or {}), "messages": chat, "tools": tools or None}
-        variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
-        try:
-            text = template.render(variables)
-        except Exception as error:  # A template is a program: odd input can raise anything.
-            raise BadRequest(
-                f"the model's chat template cannot render this conversation: {error!s:.300}",
-                "messages",
-            ) from None
-        return _cut_at_end(text) if continue_final_message else text
+        marker, given = new_marker(), {**(kwargs or {}), "tools": list(tools or ()) or None}
 
-    def _template(self, with_tools: bool) -> "jinja2.Template":
-        name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
+        def marked(parts: bool) -> dict[str, Any]:
+            plain = partial(self.control.mark, marker=marker, keep=frozenset(), parts=parts)
+            trusted = partial(plain, keep=self._reply_markup)
+            chat = [
+                {key: map_strings(value, plain) for key, value in _for_template(message).items()}
+                for message in messages
+            ]
+            for message, copy in zip(messages, chat, strict=True):
+                copy["role"] = message["role"]
+                if message["role"] in _TRUSTED_ROLES and "content" in copy:
+                    copy["content"] = map_strings(message["content"], trusted)
+            if continue_final_message:
+                _mark_end(chat)
+            return {key: map_strings(given[key], plain) for key in given} | {"messages": chat}
+
+        def run(variables: dict[str, Any]) -> Pieces:
+            cue = add_generation_prompt and not continue_final_message
+            text = self._run(variables | {"add_generation_prompt": cue}, marker)
+            return self.control.split(_cut_at_end(text) if continue_final_message else text, marker)
+
+        # The thorough marks can change what a template does, so they decide only when the template
+        # has built a control token out of a user's text.
+        exact, thorough = marked(parts=False), marked(parts=True)
+        pieces = run(exact)
+        if thorough != exact and (safe := run(thorough))[1::2] != pieces[1::2]:
+            pieces = safe
+        check_unicode("".join(pieces), "messages")
+        return pieces
+
+    def encode(
+        self,
+        messages: Messages,
+        tools: Messages | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
+    ) -> list[int]:
+        pieces = self.render(messages, tools, kwargs, continue_final_message, add_generation_prompt)
+        return self.control.encode(pieces)
+
+    def left_out(
+        self, messages: Messages, tools: Messages | None, kwargs: Mapping[str, Any]
+    ) -> list[int]:
+        """The places of the messages whose text the template skips, as many do for unknown roles.
+
+        The assistant's do not count: templates shorten those on purpose.
+        """
+        marker = new_marker()
+        chat = [_for_template(message) for message in messages]
+        asked = [n for n, m in enumerate(chat) if m["role"] != "assistant" and m.get("content")]
+        for place in asked:
+            chat[place]["content"] = f"{marker}{place}x"
+        variables = {**kwargs, "messages": chat, "tools": tools or None}
+        text = self._run(variables | {"add_generation_prompt": True}, marker)
+        shown = {int(place) for place in re.findall(rf"{marker}(\d+)x", text)}
+        return [place for place in asked if place not in shown]
+
+    @cached_property
+    def _reply_markup(self) -> frozenset[str]:
+        """Tokens that a reply's text holds and that start no turn, so they can come back in it."""
+        tool_format = TOOL_FORMATS.get(detect_tool_format(self.source) or "")
+        markup = f"{THINK} {END_THINK} {tool_format.markup if tool_format else ''}"
+        special, ids = self._tokenizer.special_ids, self.control.ids
+        return frozenset(token for token in ids if token in markup and ids[token] not in special)
+
+    def _run(self, variables: dict[str, Any], marker: str) -> str:
+        with_tools = variables["tools"] and "tool_use" in self._sources
+        template = self._template("tool_use" if with_tools else "default")
+        return _run(template, self._variables | variables, marker)
+
+    def _template(self, name: str) -> "jinja2.Template":
         if name not in self._sources:
             raise BadRequest(
                 "This model has no default chat template. Use /v1/completions, or start the "
@@ -83,46 +150,60 @@ class ChatTemplate:
         return self._compiled[name]
 
 
-def _from_flag(value: str) -> dict[str, str]:
-    if value in _BUILT_IN:
-        return {"default": _BUILT_IN[value]}
-    path = Path(value).expanduser()
-    if not path.exists():
+def check_override(value: str, default_kwargs: str) -> None:
+    """Refuses a --chat-template as a ChatTemplate would, for a caller that has no tokenizer."""
+    _probe(value, from_flag(value), {"bos_token": "", "eos_token": ""}, default_kwargs)
+
+
+def _probe(flag: str, sources: dict[str, str], tokens: Mapping[str, Any], kwargs: str) -> str:
+    """Checks that a question reaches the prompt, and gives the text after the answer to it."""
+    question, answer = new_marker(), new_marker()
+    system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": question}
+    reply = {"role": "assistant", "content": answer}
+    thought = reply | {"reasoning_content": "", "thinking": ""}
+    function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
+    variables = {**tokens, **json.loads(kwargs), "add_generation_prompt": False}
+    try:
+        templates = {name: _compile(source) for name, source in sources.items()}
+        if "default" not in templates:
+            raise BadRequest('None of its templates is named "default".')
+        # Some templates insist on tools, on a system message or on reasoning.
+        chats = [user, reply], [system, user, reply], [user, thought], [user]
+        errors = []
+        for chat, tools in product(chats, (None, [{"type": "function", "function": function}])):
+            try:
+                given = variables | {"messages": chat, "tools": tools}
+                text = _run(templates["default"], given, question)
+                break
+            except BadRequest as error:
+                errors.append(error)
+        else:
+            raise errors[0]
+    except BadRequest as error:
+        raise StartError(f"--chat-template {flag}: {error}") from None
+    if question not in text:
         raise StartError(
-            f"--chat-template {value} is neither a file nor a built-in template "
-            f"({', '.join(_BUILT_IN)}). Give a Jinja file, or leave the flag out to use the "
-            "model's own template."
+            f"--chat-template {flag} renders {text!r:.60}, without the user's message. "
+            "Give a Jinja file that prints `messages`."
         )
-    if path.suffix != ".json":
-        return {"default": read_text(path)}
-    if sources := _by_name(read_json(path).get("chat_template"), path):
-        return sources
-    raise StartError(f'--chat-template {value} has no "chat_template" key. Give a Jinja file.')
+    return text.partition(answer)[2]
 
 
-def _from_model(tokenizer: Tokenizer) -> dict[str, str]:
-    folder = tokenizer.folder
-    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    if (default := folder / "chat_template.jinja").exists():
-        files["default"] = default
-    legacy = folder / "chat_template.json"
-    return (
-        {name: read_text(path) for name, path in files.items()}
-        or _by_name(tokenizer.config.get("chat_template"), folder / "tokenizer_config.json")
-        or _by_name(read_optional(legacy).get("chat_template"), legacy)
-    )
+def _compile(source: str) -> "jinja2.Template":
+    from ferrule.text.sandbox import compile_template
+
+    if problem := wrong_form(source):
+        raise BadRequest(f"The chat template {problem}")
+    return compile_template(source)
 
 
-def _by_name(value: Any, path: Path) -> dict[str, str]:
-    if not value:
-        return {}
-    if isinstance(value, str):
-        return {"default": value}
-    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-        value = {item.get("name"): item.get("template") for item in value}
-    if isinstance(value, dict) and all(isinstance(text, str) for text in value.values()):
-        return value
-    raise StartError(f"chat_template in {path} must be a string or a list of {{name, template}}.")
+def _run(template: "jinja2.Template", variables: dict[str, Any], marker: str) -> str:
+    try:
+        return template.render(variables)
+    except Exception as error:  # A template is a program: odd input can raise anything.
+        reason = str(error).replace(marker, "")
+        message = f"the model's chat template cannot render this conversation: {reason:.300}"
+        raise BadRequest(message, "messages") from None
 
 
 def _for_template(message: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,49 +232,3 @@ def _cut_at_end(text: str) -> str:
             "the model's chat template leaves out the last message.", "continue_final_message"
         )
     return before if after.startswith(" ") else before.rstrip()
-
-
-def _compile(source: str) -> "jinja2.Template":
-    from jinja2 import TemplateError, TemplateSyntaxError, ext, nodes, parser, sandbox
-
-    class Generation(ext.Extension):
-        """{% generation %} marks the assistant's text for training. Here it is only a scope."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: parser.Parser) -> nodes.Node:
-            line = next(parser.stream).lineno
-            body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-            return nodes.Scope(body, lineno=line)
-
-    def raise_exception(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    def tojson(
-        value: Any,
-        ensure_ascii: bool = False,
-        indent: int | None = None,
-        separators: tuple[str, str] | None = None,
-        sort_keys: bool = False,
-    ) -> str:
-        """Jinja's own filter escapes HTML and sorts keys, and no model was trained on that."""
-        return json.dumps(
-            value,
-            ensure_ascii=ensure_ascii,
-            indent=indent,
-            separators=separators,
-            sort_keys=sort_keys,
-        )
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
-    )
-    environment.filters["tojson"] = tojson
-    environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = time.strftime
-    try:
-        return environment.from_string(source)
-    except TemplateSyntaxError as error:
-        raise BadRequest(
-            f"The chat template is not valid Jinja at line {error.lineno}: {error.message}"
-        ) from None

@@ -1,4 +1,4 @@
-"""Turns text into token ids and back, from a folder's tokenizer.json and tokenizer_config.json."""
+"""Turns text into token ids and back, as a folder's tokenizer files say."""
 
 import json
 import re
@@ -123,7 +123,7 @@ class Tokenizer:
                     pass
                 case _:
                     raise StartError(
-                        f"{self.folder / 'tokenizer.json'} has a decoder of type {stage['type']}. "
+                        f"The tokenizer in {self.folder} has a decoder of type {stage['type']}. "
                         "Only byte-level BPE and SentencePiece tokenizers are supported."
                     )
 

@@ -10,7 +10,7 @@ import resource
 import sys
 import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -19,6 +19,9 @@ MAX_COMPILE_S = 2
 """Of CPU time, so that a busy machine refuses nothing more."""
 _MAX_MEMORY_BYTES = 1 << 30
 _STACK_BYTES = 1 << 20  # well under that of the worker's threads
+# Room for the widest schema that `schema.MAX_CHOICES` admits. Each optional key costs about four
+# Earley items in a row and fifty in a mask, and the defaults would end an answer at 499 keys.
+_JSON_LIMITS: dict[str, Any] = {"max_items_in_row": 20_000, "step_max_items": 1_000_000}
 
 
 class _Tokens:
@@ -45,10 +48,11 @@ def load_vocabulary(tokens: list[bytes], special_ids: list[int], fast_masks: boo
 
 
 def compile_grammar(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
-    """Releases the GIL. llguidance's default limits on the work for each mask apply."""
+    """Releases the GIL. The work for each mask is limited, by llguidance's defaults or by ours."""
     from llguidance import LLMatcher, LLParserLimits
 
-    return LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    limits = LLParserLimits(verbose_errors=False, **(_JSON_LIMITS if "%json" in source else {}))
+    return LLMatcher(vocabulary, source, log_level=0, limits=limits)
 
 
 def _print_problem(source: str, size: int, special: dict[str, int]) -> None:

@@ -1,6 +1,5 @@
 """Finds the tensors that a program names, and accounts for every one in the checkpoint."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import filterfalse
@@ -21,26 +20,26 @@ from ferrule.core.program import (
     Vector,
     Weight,
 )
+from ferrule.weights import cache_scales
 from ferrule.weights.floats import DTYPES, Array, convert, to_float32
 from ferrule.weights.forms import Form, Matrix, Quantized
 from ferrule.weights.integers import IntegerQuantizer
 from ferrule.weights.quantize import Quantizer
 from ferrule.weights.readers import Gptq, Module, Need, Reader
 from ferrule.weights.schemes import FLOAT, Scheme
-from ferrule.weights.stored import FLOATS, NUMPY_TYPES, TYPES
+from ferrule.weights.stored import FLOATS, NUMPY_TYPES, TYPES, Stored
 from ferrule.weights.tensors import list_tensors
 from ferrule.weights.windows import Window
 
 # Tables that old checkpoints store and the config determines.
 TABLES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
-# What calibration found for activations and the KV cache. We quantize neither that way.
-CALIBRATION = (
+# What calibration found for activations, which stay in floats here.
+ACTIVATION_SCALES = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale"),
-    *(".output_scale", ".output_zero_point", ".q_scale", ".prob_scale", ".kv_scale"),
-    *(".k_scale", ".v_scale", ".k_zero_point", ".v_zero_point", ".k_bias", ".v_bias"),
+    *(".output_scale", ".output_zero_point", ".q_scale", ".q_zero_point", ".prob_scale"),
 )
-HEAD = "lm_head.weight"  # left over when the head is tied
-SAMPLED_TENSORS = 256
+HEAD = "lm_head"
+STRIP_VALUES = 2**20  # compared at a time
 
 
 class Checkpoint:
@@ -58,23 +57,28 @@ class Checkpoint:
     ) -> None:
         """Refuses a checkpoint that does not match the program, before any weight is read."""
         self._folder, self._dtype = folder, DTYPES[program.dtype]
-        tensors = list_tensors(folder, load_format)
-        for stored_as, wanted_as in program.renames:
-            tensors = {name.replace(stored_as, wanted_as): t for name, t in tensors.items()}
+        stored = list_tensors(folder, load_format)
+        self._prefix, tensors = _renamed(stored, program)
         self._tensors = tensors
-        present = (p for p in program.prefixes if any(name.startswith(p) for name in tensors))
-        self._prefix = next(present, "")
         self._readers: dict[str, Reader] = {}
         self._unclaimed = set(tensors)
         lent = filter(_is_borrowed, borrower.weights if borrower else [])
         for weight in [*filterfalse(_is_borrowed, program.weights), *lent]:
             self._claim_all(weight, scheme)
+        self._cache_scales = self._claim_cache_scales(program, scheme)
         for name in sorted(self._unclaimed):
             own = name.removeprefix(self._prefix)
-            if not (own.startswith((HEAD, *program.spare)) or own.endswith(TABLES + CALIBRATION)):
+            if own.startswith(program.spare) or own.endswith(TABLES + ACTIVATION_SCALES):
+                continue
+            if not own.startswith(f"{HEAD}.weight"):
                 raise StartError(f"The tensor {name} is left over: config.json has no use for it.")
+            self._require_tied(own, program.embedding.parts[0].module + own.removeprefix(HEAD))
         # As the headers tell it: tools leave modules in floats without saying so.
         self.scheme = replace(scheme, reader=self._readers.get, permutes=self._permutes)
+
+    def for_cache(self, program: Program, element: str) -> Program:
+        """With the ops that a KV cache of this type needs. Only FP8 is scaled."""
+        return self._cache_scales.apply(program) if element == "fp8_e4m3" else program
 
     def matrix(self, weight: Weight) -> Matrix:
         return self._matrix(weight, self.scheme.form(weight) if self._one_order(weight) else None)
@@ -83,6 +87,7 @@ class Checkpoint:
         """One for each head, dense; or for each expert, all of one Form, in the weight's parts."""
         weight = weights.weight
         if isinstance(weights, HeadWeights):
+            self._require_no_bias(weight)
             (whole,) = self._pieces(self._parts(weight), None, None, self._dtype)
             for head in whole.reshape(weights.count, -1, weight.columns):
                 rows = head[weights.first : weights.first + weights.rows]
@@ -111,19 +116,6 @@ class Checkpoint:
             raise self._fault(name, f"holds {stored.type}; it must hold integers")
         return self._read(name).astype(np.int64)
 
-    def fingerprint(self) -> str:
-        """Of every tensor's header, and of samples of the values: quick for any size of model."""
-        digest, names = hashlib.sha256(), sorted(self._tensors)
-        digest.update(
-            repr([(n, self._tensors[n].shape, self._tensors[n].type) for n in names]).encode()
-        )
-        for name in names[:: len(names) // SAMPLED_TENSORS + 1]:
-            if self._tensors[name].type in TYPES:
-                values = self._tensors[name].read().reshape(-1)
-                for first in range(0, len(values), len(values) // 4 + 1):
-                    digest.update(values[first : first + 1024].tobytes())
-        return digest.hexdigest()[:16]
-
     def _orders(self, weight: Weight) -> set[bytes | None]:
         orders = set()
         for part in weight.parts:
@@ -148,15 +140,29 @@ class Checkpoint:
             )
             bias *= weight.held.columns.start == 0  # The ranks' sum must hold it once.
         else:
-            for part in weight.parts:
-                name = f"{part.module}.bias"
-                if self._prefix + name in self._tensors and to_float32(self._read(name)).any():
-                    raise self._fault(name, "is not zero, and config.json calls for no bias")
+            source._require_no_bias(weight)
         parts = source._parts(weight)
         dtype = DTYPES["float32"] if weight.role == "router" else self._dtype
         if weight.picks or weight.borrowed:  # It takes this checkpoint's form, not its own.
             parts = [self._picked(part, weight.picks, dtype) for part in parts]
         return Matrix(self._pieces(parts, weight.role, form, dtype), bias)
+
+    def _require_no_bias(self, weight: Weight) -> None:
+        for part in weight.parts:
+            name = f"{part.module}.bias"
+            if self._prefix + name in self._tensors and to_float32(self._read(name)).any():
+                raise self._fault(name, "is not zero, and config.json calls for no bias")
+
+    def _require_tied(self, head: str, table: str) -> None:
+        """Many checkpoints store the head of a tied model. It must be a copy of the embedding."""
+        pair = self._tensors[self._prefix + head], self._tensors.get(self._prefix + table)
+        if not (pair[1] and _equal(pair[0], pair[1], self._dtype)):
+            raise self._fault(
+                head,
+                "differs from the embedding, but tie_word_embeddings is true in config.json. To "
+                "use it, as transformers does, pass --json-model-override-args "
+                """'{"tie_word_embeddings": false}'""",
+            )
 
     def _picked(self, part: Window, picks: tuple[int, ...], dtype: np.dtype[np.generic]) -> Window:
         values = part.values.expand() if isinstance(part.values, Quantized) else part.values
@@ -225,6 +231,16 @@ class Checkpoint:
     def _stacked(self, weights: ExpertWeights) -> str | None:
         return next((n for n in weights.stacked if self._prefix + n in self._tensors), None)
 
+    def _claim_cache_scales(self, program: Program, scheme: Scheme) -> cache_scales.CacheScales:
+        found: dict[str, dict[str, Stored]] = {op.module: {} for op in program.attentions}
+        for name in sorted(self._unclaimed):
+            module, _, word = name.removeprefix(self._prefix).rpartition(".")
+            owner = module if module in found else module.rpartition(".")[0]
+            if word in cache_scales.WORDS and owner in found:
+                found[owner][name] = self._tensors[name]
+                self._unclaimed.remove(name)
+        return cache_scales.CacheScales(found, scheme.cache_bits)
+
     def _claim_all(self, weight: Parameter, scheme: Scheme) -> None:
         if isinstance(weight, Vector):
             self._claim(weight.name, Need(FLOATS, (weight.size,)))
@@ -275,6 +291,39 @@ class Checkpoint:
                 f"has the shape {list(stored.shape)}; config.json calls for {list(need.shape)}",
             )
         self._unclaimed.discard(self._prefix + name)
+
+
+def _renamed(stored: dict[str, Stored], program: Program) -> tuple[str, dict[str, Stored]]:
+    """The prefix that the program's names lie under, and the tensors by those names."""
+    names = {name: name for name in stored}
+    for stored_as, wanted_as in program.renames:
+        names = {old: new.replace(stored_as, wanted_as) for old, new in names.items()}
+    present = (p for p in program.prefixes if any(name.startswith(p) for name in names.values()))
+    prefix = next(present, "")
+    owners: dict[str, str] = {}
+    for old, new in names.items():
+        # A wrapper may keep the head beside the model that it wraps.
+        other = owners.setdefault(prefix + new if new.startswith(f"{HEAD}.") else new, old)
+        if other != old:
+            raise StartError(f"The tensors {other} and {old} stand for the same one; delete one.")
+    return prefix, {new: stored[old] for new, old in owners.items()}
+
+
+def _equal(first: Stored, second: Stored, dtype: np.dtype[Any]) -> bool:
+    """Bit for bit; or, for floats of two types, once both are rounded to `dtype`."""
+    types = {first.type, second.type}
+    comparable = types <= set(FLOATS) or (len(types) == 1 and first.type in TYPES)
+    if first.shape != second.shape or not comparable:
+        return False
+    pair = [np.ascontiguousarray(tensor.read()).reshape(-1) for tensor in (first, second)]
+    for start in range(0, len(pair[0]), STRIP_VALUES):
+        strips = [values[start : start + STRIP_VALUES] for values in pair]
+        if len(types) > 1:
+            with np.errstate(over="ignore"):
+                strips = [convert(strip, dtype) for strip in strips]
+        if strips[0].tobytes() != strips[1].tobytes():
+            return False
+    return True
 
 
 def _is_borrowed(weight: Parameter) -> bool:

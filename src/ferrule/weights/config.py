@@ -7,6 +7,13 @@ from typing import Any
 from ferrule.core.errors import StartError
 from ferrule.core.files import read_json
 from ferrule.core.flags import quoted
+from ferrule.weights.spellings import override
+
+# Of a model with a text_config, these describe the whole. For any other key, text_config decides.
+OUTER_KEYS = (
+    *("architectures", "model_type", "eos_token_id", "dtype", "torch_dtype"),
+    *("tie_word_embeddings", "quantization_config"),
+)
 
 
 def read_config(folder: Path, overrides: str = "{}", file: str = "config.json") -> dict[str, Any]:
@@ -21,7 +28,10 @@ def read_config(folder: Path, overrides: str = "{}", file: str = "config.json") 
         raise StartError(
             f"--json-model-override-args must be a JSON object, not {quoted(overrides)}."
         )
-    return _flat(read_json(folder / file)) | _flat(changes)
+    text = changes.get("text_config")
+    if isinstance(text, dict):
+        changes = text | {key: value for key, value in changes.items() if key != "text_config"}
+    return override(_flat(read_json(folder / file)), changes)
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:
@@ -29,4 +39,5 @@ def _flat(config: dict[str, Any]) -> dict[str, Any]:
     text = config.get("text_config")
     if not isinstance(text, dict):
         return config
-    return text | {key: value for key, value in config.items() if value is not None}
+    outer = {key: value for key, value in config.items() if value is not None}
+    return text | {k: v for k, v in outer.items() if k in OUTER_KEYS or text.get(k) is None}

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.core.program import Part, Program, Vector, Weight
+from ferrule.weights.cache_scales import CacheScales
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.floats import DTYPES, Array, convert
 from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Form, Matrix, Quantized
@@ -22,6 +23,7 @@ class DummyCheckpoint(Checkpoint):
     def __init__(self, program: Program, scheme: Scheme = FLOAT) -> None:
         self.scheme, self._dtype = scheme, DTYPES[program.dtype]
         self._tensors, self._readers, self._prefix = {}, {}, ""
+        self._cache_scales = CacheScales({})
         rng = np.random.default_rng(0)
         codes = rng.integers(256, size=PERIOD, dtype=np.uint8)
         codes[codes & 0x7F == 0x7F] = 0  # NaN in FP8

@@ -1,19 +1,37 @@
 """Turns a model's name or path into a local folder, downloading only what serving reads."""
 
+import glob
+import logging
 import os
 import re
-from collections.abc import Collection
-from fnmatch import fnmatch
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ferrule.core.errors import StartError
+from ferrule.core.flags import quoted
 from ferrule.core.settings import Settings
+from ferrule.weights.snapshots import Snapshots, absent, index_of, needed_files
+
+logger = logging.getLogger("ferrule")
+T = TypeVar("T")
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-SMALL_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*")
-# The first pattern that matches anything wins. Mistral's repositories hold the weights twice,
-# as model-*.safetensors and as consolidated.safetensors.
-WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.pt")
+BUSY_STATUSES = (429, 500, 502, 503, 504)
+RETRY_PAUSES_S = (1.0, 2.0, 4.0, 8.0)
+LONGEST_PAUSE_S = 300.0  # the hub's rate limits are by five minutes
+
+
+class _HubFailure(Exception):
+    """The client raised an error, which is this one's cause."""
+
+
+def local_folder(name: str) -> Path | None:
+    # Unlike Path's methods, these never raise: not for an unknown ~user, nor a locked folder.
+    path = os.path.expanduser(name)  # noqa: PTH111
+    return Path(path).absolute() if os.path.isdir(path) else None  # noqa: PTH112
 
 
 def find_model(
@@ -21,21 +39,34 @@ def find_model(
     revision: str | None = None,
     download_dir: str | None = None,
     weights: bool = True,
-    only: str = "*",
+    check: Callable[[Path], object] | None = None,
 ) -> Path:
-    """The folder `name`, or else the snapshot of the hub repository of that name.
+    """The folder `name`, or else a whole snapshot of the hub repository of that name.
 
-    Files that do not match the pattern `only` are not fetched.
+    If weights must be downloaded, `check` first sees the folder with all the other files.
     """
-    # Unlike Path's methods, these never raise: not for an unknown ~user, nor a locked folder.
-    path = os.path.expanduser(name)  # noqa: PTH111
-    if os.path.isdir(path):  # noqa: PTH112
-        return Path(path).absolute()
-    if os.path.isfile(path):  # noqa: PTH113
+    if folder := local_folder(name):
+        return folder
+    if os.path.isfile(os.path.expanduser(name)):  # noqa: PTH111, PTH113
         raise StartError(f"{name} is a file; give the folder that holds the model's config.json.")
     if not HUB_NAME.fullmatch(name):
         raise StartError(f"There is no folder {name!r}, and that is not a hub name (owner/model).")
-    return _download(name, revision, download_dir, weights, only)
+    cached = None
+    try:
+        with _client_errors():
+            snapshots = Snapshots(name, revision, download_dir)
+            cached = snapshots.newest_whole(weights)
+        return _download(snapshots, weights, check, patient=not cached)
+    except _HubFailure as failure:
+        error = failure.__cause__
+        assert isinstance(error, Exception)
+    if not cached:
+        raise StartError(_explain(name, revision, download_dir, weights, error))
+    logger.warning(
+        "Using commit %s of %s, the newest that is whole in the cache (%s).",
+        *(cached.name, name, reason_of(error)),
+    )
+    return cached
 
 
 def find_tokenizer(settings: Settings, model_folder: Path) -> Path:
@@ -44,83 +75,144 @@ def find_tokenizer(settings: Settings, model_folder: Path) -> Path:
     return find_model(settings.tokenizer_path, None, settings.download_dir, weights=False)
 
 
-def needed_files(listing: Collection[str], weights: bool) -> list[str]:
-    """The files to fetch, out of all that a repository holds."""
-    root = [file for file in listing if "/" not in file]
-    files = [file for file in root if any(fnmatch(file, pattern) for pattern in SMALL_FILES)]
-    files += [file for file in listing if fnmatch(file, "additional_chat_templates/*.jinja")]
-    for pattern in WEIGHT_FILES if weights else ():
-        if any(fnmatch(file, pattern) for file in root):
-            index = f"{pattern}.index.json"
-            return files + [file for file in root if fnmatch(file, pattern) or fnmatch(file, index)]
-    return files
+def retrying(call: Callable[[], T], patient: bool = True) -> T:
+    """Repeats a call while the hub says that it is busy: once only, unless `patient`."""
+    for pause_s in RETRY_PAUSES_S if patient else RETRY_PAUSES_S[:1]:
+        try:
+            return call()
+        except Exception as error:
+            response = _response(error)
+            if response is None or response.status_code not in BUSY_STATUSES:
+                raise
+            if patient:
+                pause_s = min(max(pause_s, _asked_pause_s(response)), LONGEST_PAUSE_S)
+            logger.info("Trying again in %g s, as %s.", pause_s, reason_of(error))
+            time.sleep(pause_s)
+    return call()
 
 
 def reason_of(error: Exception) -> str:
-    """The client's first line, to go inside a sentence."""
-    return (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
+    """The hub's own words, or else the client's first line, to go inside a sentence."""
+    *_, first = _causes(error)
+    if (response := _response(error)) is None:
+        return (str(first) or type(first).__name__).splitlines()[0].rstrip(".")
+    said = (getattr(cause, "server_message", None) for cause in _causes(error))
+    words = " ".join(next(filter(None, said), response.reason_phrase).split())
+    return f"the hub answered {response.status_code}: {repr(words)[1:-1]:.300}".rstrip(".")
 
 
-def _download(name: str, revision: str | None, cache: str | None, weights: bool, only: str) -> Path:
+def _download(
+    snapshots: Snapshots, weights: bool, check: Callable[[Path], object] | None, patient: bool
+) -> Path:
     # Importing the client takes longer than loading a small model.
-    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub import HfApi
 
-    cached = _cached(name, revision, cache)
-    try:
-        info = HfApi().model_info(name, revision=revision, timeout=5 if cached else 30)
-        listing = [file.rfilename for file in info.siblings or () if fnmatch(file.rfilename, only)]
-        files = needed_files(listing, weights)
-        if not files:
-            raise StartError(f"{name} holds no config.json or tokenizer, so it is not a model.")
-        if cached and cached.name == info.sha and all((cached / file).exists() for file in files):
-            return cached
-        return Path(
-            snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=files)
+    name, revision, timeout_s = snapshots.name, snapshots.revision, 30 if patient else 5
+    with _client_errors():
+        info = retrying(
+            lambda: HfApi().model_info(name, revision=revision, timeout=timeout_s), patient
         )
-    except StartError:
-        raise
+    commit, listing = str(info.sha), [file.rfilename for file in info.siblings or ()]
+    folder, small = snapshots.folder(commit), needed_files(listing, False)
+    if not small:
+        raise StartError(f"{name} holds no config.json or tokenizer, so it is not a model.")
+    index = index_of(listing) if weights else None
+    _fetch(snapshots, commit, [*small, index] if index else small)
+    files = needed_files(listing, weights, folder)
+    if unlisted := set(files) - set(listing):
+        raise StartError(
+            f"{index} of {name} lists {quoted(min(unlisted))}, which that repository does not "
+            "hold; try another --revision."
+        )
+    if check and absent(folder, files, snapshots.sizes(commit)):
+        check(folder)
+    _fetch(snapshots, commit, files)
+    # An offline start follows the revision, so that must not leave weights for a snapshot of none.
+    if weights or snapshots.lacks(snapshots.last_seen(), True):
+        snapshots.remember(commit)
+    if weights:
+        logger.info("%s is at commit %s.", name, commit)
+    return folder
+
+
+def _fetch(snapshots: Snapshots, commit: str, files: Sequence[str]) -> None:
+    """Asks for a commit and not for a branch, which may move between two calls."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    name, folder = snapshots.name, snapshots.folder(commit)
+    where: dict[str, Any] = {"revision": commit, "cache_dir": snapshots.cache}
+
+    def fetch() -> None:
+        if not snapshots.sizes(commit) or absent(folder, files, {}):
+            snapshot_download(name, allow_patterns=list(map(glob.escape, files)), **where)
+        # That call takes a cut file for whole, and returns quietly if it cannot list the commit.
+        for file in absent(folder, files, snapshots.sizes(commit)):
+            hf_hub_download(name, file, force_download=True, **where)
+
+    with _client_errors():
+        retrying(fetch)
+
+
+@contextmanager
+def _client_errors() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # The client's errors share no base, and vary with its version.
-        if cached and _usable(cached, weights):
-            return cached
-        raise StartError(_explain(name, revision, error)) from None
+        raise _HubFailure from error
 
 
-def _cached(name: str, revision: str | None, cache: str | None) -> Path | None:
-    """The snapshot that an earlier download left, whole or not."""
-    from huggingface_hub import try_to_load_from_cache
-    from huggingface_hub.errors import HFValidationError
-
-    for file in ("config.json", "tokenizer.json"):
-        try:
-            found = try_to_load_from_cache(name, file, cache and Path(cache).expanduser(), revision)
-        except HFValidationError:
-            return None
-        if isinstance(found, str):
-            return Path(found).parent
-    return None
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The client wraps most answers of the hub in advice to check the connection."""
+    while error:
+        yield error
+        error = error.__cause__
 
 
-def _usable(folder: Path, weights: bool) -> bool:
-    """Whether the snapshot is worth trying. The loader names any shard that is still missing."""
-    return not weights or any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES)
+def _response(error: Exception) -> Any:
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((response for response in responses if response is not None), None)
 
 
-def _explain(name: str, revision: str | None, error: Exception) -> str:
+def _asked_pause_s(response: Any) -> int:
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    limit = parse_ratelimit_headers(response.headers)
+    if limit and not limit.remaining:
+        return limit.reset_in_seconds
+    after = response.headers.get("Retry-After", "")
+    return int(after) if after.isdecimal() else 0
+
+
+def _explain(
+    name: str, revision: str | None, cache: str | None, weights: bool, error: Exception
+) -> str:
     from huggingface_hub import errors
 
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(error, errors.GatedRepoError):
+    status, reason = getattr(_response(error), "status_code", None), reason_of(error)
+    if any(isinstance(cause, errors.GatedRepoError) for cause in _causes(error)):
         return (
-            f"{name} is gated: ask for access at https://huggingface.co/{name}, "
+            f"{name} is gated ({reason}): ask for access at https://huggingface.co/{name}, "
             "then run `hf auth login` or set HF_TOKEN."
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return f"--revision: {name} has no branch, tag or commit {revision!r}."
-    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+    unknown = isinstance(error, errors.HFValidationError | errors.RepositoryNotFoundError)
+    if unknown or (status in (401, 404) and not isinstance(error, errors.EntryNotFoundError)):
         return (
-            f"{name} is neither a folder nor a model that the hub will give you: "
+            f"{name} is neither a folder nor a model that the hub will give you"
+            f"{f' ({reason})' if status else ''}: "
             "check the spelling, or set HF_TOKEN if it is private."
         )
+    if status:
+        advice = "try again later" if status in BUSY_STATUSES else "check HF_TOKEN and its account"
+        return f"{name} cannot be downloaded ({reason}); {advice}."
     if isinstance(error, OSError) and error.filename:
         return f"Cannot save {name} to {error.filename}: {error.strerror}; see --download-dir."
-    return f"{name} is not a folder or in the cache, and cannot be downloaded ({reason_of(error)})."
+    snapshots = Snapshots(name, revision, cache)
+    if local_folder(str(folder := snapshots.folder(commit := snapshots.last_seen()))):
+        return (
+            f"{name} lacks {', '.join(snapshots.lacks(commit, weights)[:3])} in the cache, and "
+            f"cannot be downloaded ({reason}). Start once while the hub can be reached; or, if "
+            f"the model has no such file, give {folder} as its path."
+        )
+    return f"{name} is not a folder or in the cache, and cannot be downloaded ({reason})."

@@ -3,25 +3,46 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct, structs
 
 from ferrule.core.flags import either, quoted
 from ferrule.weights.forms import Code, Form
 from ferrule.weights.readers import Awq, Bytes, Fp4, Gptq, Packed, Reader
+from ferrule.weights.unapplied import Inert, any_value
 
 Readers = Callable[[str], Reader | None]
 
 FP8_ROWS = Bytes(Form("e4m3", 0))
 NVFP4, MXFP4 = Form("e2m1", 16), Form("e2m1", 32)
 
+# How GPTQ and AWQ tools searched for the codes, and which kernels they would load them into.
+SEARCH = any_value("""
+    damp_percent damp_auto_increment true_sequential static_groups act_group_aware mse dataset
+    tokenizer batch_size pad_token_id model_seqlen max_input_length cache_block_outputs meta
+    block_name_to_quantize module_name_preceding_first_block model_name_or_path model_file_base_name
+    use_cuda_fp16 use_exllama disable_exllama exllama_config backend provider method
+    autoround_version amp iters lr minmax_lr nsamples seqlen enable_minmax_tuning scale_dtype
+    enable_quanted_input use_quant_input enable_norm_bias_tuning gradient_accumulate_steps train_bs
+    low_gpu_mem_usage to_quant_block_names quant_block_list
+    act_bits act_data_type act_dynamic act_group_size act_sym
+""")
+
 
 class Unreadable(Exception):
     """A setting that no reader covers."""
 
 
-class Method(Struct):
+class Section(Struct):
+    """One object of the settings. A key that is neither a field nor inert is refused."""
+
+    inert: ClassVar[Inert] = {}
+
+
+class Method(Section):
+    quant_method: str = ""
+
     def readers(self) -> Readers:
         """Gives a module's reader by its name, or None if it is left in floats."""
         raise NotImplementedError
@@ -30,15 +51,25 @@ class Method(Struct):
         """The values of --quantization that agree with it."""
         raise NotImplementedError
 
+    def cache_bits(self) -> object:
+        """The width of the KV cache that any scales for it were calibrated for."""
+        return 8
+
 
 class Fp8Method(Method):
+    # Inputs stay in floats, and the tensors tell which modules have codes and of what type.
+    inert: ClassVar[Inert] = any_value("""
+        activation_scheme activation_scale_ub kv_cache_scheme kv_cache_quant_algo scale_fmt
+        dequantize modules_to_convert
+    """)
+
     weight_block_size: tuple[int, int] | None = None
     fmt: str = "e4m3"
     ignored_layers: list[str] = []
     modules_to_not_convert: list[str] = []
 
     def readers(self) -> Readers:
-        _require("fmt", self.fmt, "e4m3")
+        _require("fmt", self.fmt, "e4m3", "float8_e4m3fn")
         reader = _blocks("e4m3", "weight_block_size", self.weight_block_size)
         # As in transformers: a pattern for a module or for one above it, or the end of a name.
         listed = tuple(self.ignored_layers + self.modules_to_not_convert)
@@ -50,6 +81,16 @@ class Fp8Method(Method):
 
 
 class AwqMethod(Method):
+    inert: ClassVar[Inert] = {
+        **SEARCH,
+        **any_value("do_fuse fuse_max_seq_len modules_to_fuse modules_in_block_to_quantize"),
+        **any_value("sym lm_head"),  # Zero points are always stored, and so is a head's form.
+        **dict.fromkeys(["format", "checkpoint_format"], ("gemm", "GEMM")),
+        "desc_act": (False,),
+        "pack_dtype": ("int32",),
+        "data_type": ("int",),
+    }
+
     bits: int | None = None
     w_bit: int = 4
     group_size: int | None = None
@@ -73,13 +114,18 @@ class AwqMethod(Method):
         return ("awq", "awq_marlin", "moe_wna16")
 
 
-class GptqOverride(Struct):
+class GptqOverride(Section):
+    inert: ClassVar[Inert] = SEARCH | any_value("desc_act")
+
     bits: int | None = None
     group_size: int | None = None
     sym: bool | None = None
 
 
-class GptqMethod(Method):
+class GptqMethod(Method, kw_only=True):
+    # The tensors tell the order of the columns, and whether the head has codes.
+    inert: ClassVar[Inert] = {**SEARCH, **any_value("desc_act lm_head"), "data_type": ("int",)}
+
     bits: int
     group_size: int = -1
     sym: bool = True
@@ -122,24 +168,51 @@ class GptqMethod(Method):
         return Gptq(_integers("bits", own.bits, own.group_size, own.sym), int(layout == "gptq"))
 
 
-class ModelOptLayer(Struct):
+class ModelOptLayer(Section):
+    inert: ClassVar[Inert] = {
+        "has_zero_point": (False,),
+        "pre_quant_scale": (False,),
+        "quant_method": ("modelopt",),
+    }
+
     quant_algo: str = ""
     group_size: int | None = None
 
 
 class ModelOptMethod(Method):
+    # config_groups repeats quant_algo and quantized_layers for other loaders.
+    inert: ClassVar[Inert] = {**ModelOptLayer.inert, **any_value("producer config_groups")}
+
     quant_algo: str = ""  # none if only the KV cache was calibrated
     group_size: int | None = None
     exclude_modules: list[str] = []
     ignore: list[str] = []
     quantized_layers: dict[str, ModelOptLayer] = {}
+    kv_cache_quant_algo: str = ""
+    kv_cache_scheme: str | dict[str, Any] = ""
 
     def readers(self) -> Readers:
-        if self.quant_algo.upper() in ("", "MIXED_PRECISION"):
-            return {name: self._reader(layer) for name, layer in self.quantized_layers.items()}.get
-        reader = self._reader(ModelOptLayer(self.quant_algo, self.group_size))
         left = _any_of(map(fnmatch.translate, self.exclude_modules + self.ignore))
-        return lambda module: None if left(module) else reader
+        if self.quant_algo.upper() not in ("", "MIXED_PRECISION"):
+            usual = self._reader(ModelOptLayer(self.quant_algo, self.group_size))
+            return lambda module: None if left(module) else usual
+        listed = {name: self._reader(layer) for name, layer in self.quantized_layers.items()}
+
+        def reader(module: str) -> Reader | None:
+            """A key covers the modules below it, but for those excluded or with a nearer key."""
+            if module not in listed and left(module):
+                return None
+            while module and module not in listed:
+                module = module.rpartition(".")[0]
+            return listed.get(module)
+
+        return reader
+
+    def cache_bits(self) -> object:
+        scheme = self.kv_cache_scheme or self.kv_cache_quant_algo
+        if isinstance(scheme, dict):
+            return scheme.get("num_bits", 8)
+        return 4 if "FP4" in scheme.upper() else 8
 
     def flag_values(self) -> tuple[str, ...]:
         algo = self.quant_algo.upper()
@@ -164,7 +237,13 @@ class ModelOptMethod(Method):
         return reader
 
 
-class CompressedWeights(Struct):
+class CompressedWeights(Section):
+    # The tensors tell the order of the columns, and the types of the scales and zero points.
+    inert: ClassVar[Inert] = {
+        **any_value("observer observer_kwargs actorder scale_dtype zp_dtype"),
+        "dynamic": (False,),
+    }
+
     num_bits: int = 8
     type: str = "int"
     symmetric: bool = True
@@ -173,18 +252,29 @@ class CompressedWeights(Struct):
     block_structure: tuple[int, int] | str | None = None
 
 
-class CompressedGroup(Struct):
+class CompressedGroup(Section):
+    inert: ClassVar[Inert] = any_value("input_activations output_activations")
+
     targets: list[str]
     weights: CompressedWeights | None = None
     format: str | None = None
 
 
 class CompressedMethod(Method):
+    inert: ClassVar[Inert] = any_value("""
+        version quantization_status global_compression_ratio run_compressed dequantize
+        use_optimized_inference
+    """)
+
     config_groups: dict[str, CompressedGroup] = {}
     format: str = "dense"
     ignore: list[str] = []
     sparsity_config: dict[str, Any] = {}
     transform_config: dict[str, Any] = {}
+    kv_cache_scheme: dict[str, Any] = {}
+
+    def cache_bits(self) -> object:
+        return self.kv_cache_scheme.get("num_bits", 8)
 
     def readers(self) -> Readers:
         _require("sparsity_config.format", self.sparsity_config.get("format", "dense"), "dense")

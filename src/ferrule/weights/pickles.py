@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.core.errors import StartError
+from ferrule.core.errors import StartError, unreadable
 from ferrule.weights.floats import Array
 from ferrule.weights.stored import TYPES, Stored, damaged, map_bytes
 
@@ -48,7 +48,7 @@ def load_pickle(path: Path, lazy: bool = False) -> object:
     try:
         return _Archive(path, lazy).load()
     except OSError as error:
-        raise StartError(f"Cannot read {path}: {error.strerror}.") from None
+        raise unreadable(path, error) from None
     except (*DAMAGE, NotImplementedError, OverflowError) as error:
         raise damaged(path, error) from None
 

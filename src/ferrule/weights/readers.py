@@ -230,9 +230,12 @@ class Gptq(Reader):
 
     def read(self, m: Module) -> Quantized:
         bits, groups = CODE_BITS[self.form.code], self.form.groups(m.columns)
-        zeros = m.read("qzeros", groups, -1)
+        # The first version takes the ones from a whole word at once, so a zero point of 0 borrows
+        # from its neighbour. Adding them to the word carries that back.
+        ones = np.uint32(self.zero_offset * (0x11111111 if bits == 4 else 0x01010101))
+        zeros = m.read("qzeros", groups, -1).view(np.uint32) + ones
         zeros = (_nibbles(zeros) if bits == 4 else zeros.view(np.uint8))[:, : m.rows]
-        if not self.form.zeros and (zeros != 2 ** (bits - 1) - self.zero_offset).any():
+        if not self.form.zeros and (zeros != 2 ** (bits - 1)).any():
             m.refuse("qzeros", "is not symmetric; check sym and checkpoint_format in the config")
         words, order = m.read("qweight", -1, m.rows), self.order(m)
         words = _transposed(words if order is None else _reordered(words, order, bits))
@@ -240,7 +243,7 @@ class Gptq(Reader):
             m.columns,
             _codes(words, m.columns, bits),
             m.scales("scales", groups, m.rows).T,
-            zeros.T + self.zero_offset if self.form.zeros else None,
+            zeros.T if self.form.zeros else None,
             order,
         )
 

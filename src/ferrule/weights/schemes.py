@@ -12,9 +12,10 @@ from ferrule.core.files import read_json
 from ferrule.core.flags import either, quoted
 from ferrule.core.program import ExpertWeights, Weight
 from ferrule.weights.forms import Form, is_aligned
-from ferrule.weights.methods import METHODS, Unreadable
+from ferrule.weights.methods import METHODS, Section, Unreadable
 from ferrule.weights.quantize import QUANTIZERS, Quantizer
 from ferrule.weights.readers import Reader
+from ferrule.weights.unapplied import refuse_unapplied
 
 # Where older tools keep their settings, and whose they are unless they say.
 SIDE_FILES = {
@@ -31,6 +32,7 @@ class Scheme:
     reader: Callable[[str], Reader | None] = lambda _: None  # by a module's name; None for floats
     at_load: dict[str, Quantizer] = field(default_factory=dict)  # by a weight's role
     permutes: Callable[[Weight], bool] = lambda _: False  # it stores its columns out of order
+    cache_bits: object = 8  # as in Method
 
     def form(self, weights: Weight | ExpertWeights) -> Form | None:
         """How these are held in memory. None is dense, as when parts or experts disagree,
@@ -66,7 +68,7 @@ def read_scheme(folder: Path, config: dict[str, Any], quantization: str = "auto"
                 f"quantized; leave it out, or use {either(tuple(QUANTIZERS))} to quantize at load."
             )
         return Scheme(at_load=QUANTIZERS.get(quantization, {}))
-    source, name, raw = found
+    source, path, name, raw = found
     if name not in METHODS:
         known = either(tuple(METHODS))
         raise StartError(f"{source}: the quant_method is {quoted(name)}; it must be {known}.")
@@ -78,28 +80,46 @@ def read_scheme(folder: Path, config: dict[str, Any], quantization: str = "auto"
         raise StartError(f"{source}: this {name} checkpoint cannot be read: {error}.") from None
     except (RecursionError, UnicodeError):
         raise StartError(f"{source}: the quantization settings are damaged.") from None
+    _refuse_unread(method, raw, path, source)
     if quantization not in ("auto", *names):
         raise StartError(
             f"--quantization {quantization} does not fit this checkpoint, which is quantized "
             f"already; leave it out, or use {either(names)}."
         )
-    return Scheme(reader)
+    return Scheme(reader, cache_bits=method.cache_bits())
 
 
-def _settings(folder: Path, config: dict[str, Any]) -> tuple[str, str, dict[str, Any]] | None:
-    """The file, the method's name and its settings."""
+def _refuse_unread(read: object, raw: Any, path: tuple[str, ...], source: str) -> None:
+    """Walks the settings as they were read beside the JSON that they came from."""
+    if isinstance(read, Section):
+        fields = msgspec.structs.asdict(read)
+        unread = {key: value for key, value in raw.items() if key not in fields}
+        refuse_unapplied(unread, read.inert, path, source, overridable=source not in SIDE_FILES)
+        read = fields
+    if isinstance(read, dict):
+        for key, value in read.items():
+            if isinstance(value, Section | dict) and raw.get(key):
+                _refuse_unread(value, raw[key], (*path, key), source)
+
+
+def _settings(
+    folder: Path, config: dict[str, Any]
+) -> tuple[str, tuple[str, ...], str, dict[str, Any]] | None:
+    """The file, the place in it, the method's name and its settings."""
     source, default = "config.json", None
-    raw = config.get("quantization_config") or config.get("compression_config")
+    key = "quantization_config" if config.get("quantization_config") else "compression_config"
+    raw, path = config.get(key), tuple[str, ...]([key])
     if not raw:
         source = next((name for name in SIDE_FILES if (folder / name).is_file()), "")
         if not source:
             return None
-        raw, default = read_json(folder / source), SIDE_FILES[source]
-        raw = raw.get("quantization", raw)
+        outer, default, path = read_json(folder / source), SIDE_FILES[source], ()
+        inner = outer.pop("quantization", {})
+        raw = outer | inner if isinstance(inner, dict) else inner
     if not isinstance(raw, dict):
         raise StartError(f"{source}: the quantization settings must be an object.")
     name = raw.get("quant_method") or ("modelopt" if "quant_algo" in raw else default)
-    return source, str(name).lower().replace("compressed_", "compressed-"), raw
+    return source, path, str(name).lower().replace("compressed_", "compressed-"), raw
 
 
 def _without_nulls(value: Any) -> Any:

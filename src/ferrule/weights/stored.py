@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.core.errors import StartError
+from ferrule.core.errors import StartError, unreadable
 from ferrule.weights.floats import BF16, E4M3, Array
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -46,6 +46,8 @@ def map_bytes(path: Path, begin: int, count: int) -> NDArray[np.uint8]:
             view = mmap.mmap(
                 file.fileno(), count + skip, access=mmap.ACCESS_READ, offset=begin - skip
             )
+    except PermissionError as error:
+        raise unreadable(path, error) from None
     except (OSError, ValueError) as error:
         raise StartError(f"Cannot map {path}: {error}.") from None
     return np.frombuffer(view, np.uint8, count, skip)

@@ -2,14 +2,13 @@
 
 import json
 import math
-import os
 from functools import partial
 from pathlib import Path
 
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from ferrule.core.errors import StartError
+from ferrule.core.errors import StartError, unreadable
 from ferrule.core.files import read_json
 from ferrule.core.flags import quoted
 from ferrule.weights.floats import Array
@@ -43,14 +42,24 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def list_tensors(folder: Path, load_format: str = "auto") -> dict[str, Stored]:
-    """Checks that every shard is there and whole. Reads no weights."""
+def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
+    """The files that the weights are loaded from. Checks that every shard is there."""
     first, second = LAYOUTS[::-1] if load_format == "pt" else LAYOUTS
     paths = _shards(folder, *first) or _shards(folder, *second)
     if not paths:
         raise StartError(f"{folder} holds no weights: it has no .safetensors, .bin or .pt file.")
+    return paths
+
+
+def holds_weights(folder: Path) -> bool:
+    """Whether the folder holds any file of weights, whole or not."""
+    return any(_matching(folder, *patterns) for _, *patterns in LAYOUTS)
+
+
+def list_tensors(folder: Path, load_format: str = "auto") -> dict[str, Stored]:
+    """Checks that every shard is there and whole. Reads no weights."""
     tensors: dict[str, Stored] = {}
-    for path in paths:
+    for path in weight_files(folder, load_format):
         found = _list_safetensors(path) if path.suffix == ".safetensors" else _list_pytorch(path)
         for name, stored in found.items():
             if not (name.isprintable() and _is_shape(stored.shape)):
@@ -68,11 +77,10 @@ def _is_shape(sizes: tuple[int, ...]) -> bool:
 
 def _shards(folder: Path, usual_name: str, *patterns: str) -> list[Path]:
     index, single = folder / f"{usual_name}.index.json", folder / usual_name
-    if single.exists():
+    if _is_file(single):
         return [single]
-    if not index.exists():
-        found = (path for pattern in patterns for path in folder.glob(pattern))
-        return sorted(path for path in found if not path.name.startswith((".", *TRAINER_FILES)))
+    if not _is_file(index):
+        return _matching(folder, *patterns)
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict):
         raise StartError(f"{index} has no weight_map.")
@@ -81,19 +89,36 @@ def _shards(folder: Path, usual_name: str, *patterns: str) -> list[Path]:
             raise StartError(f"{index} lists {quoted(name)}, which is not a file's name.")
     paths = [folder / name for name in sorted(set(files.values()))]
     for path in paths:
-        if not os.path.isfile(path):  # noqa: PTH113 (Path's method raises for a long name)
+        if not _is_file(path):
             raise StartError(f"The shard {path} is missing; {index.name} lists it.")
     return paths
 
 
+def _matching(folder: Path, *patterns: str) -> list[Path]:
+    found = (path for pattern in patterns for path in folder.glob(pattern))
+    return sorted(path for path in found if not path.name.startswith((".", *TRAINER_FILES)))
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except PermissionError as error:
+        raise unreadable(path, error) from None
+    except OSError:  # Its name is too long.
+        return False
+
+
 def _list_safetensors(path: Path) -> dict[str, Stored]:
     # The library checks the file. It would copy each tensor, so we map them ourselves.
+    # It calls any file that it cannot open missing, so we open the file first.
     try:
-        with safe_open(path, "numpy"), path.open("rb") as file:
+        with path.open("rb") as file, safe_open(path, "numpy"):
             start = 8 + int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(start - 8))
         header.pop("__metadata__", None)
         entries = msgspec.convert(header, dict[str, _Entry])
+    except PermissionError as error:
+        raise unreadable(path, error) from None
     except (SafetensorError, OSError, ValueError, RecursionError) as error:
         raise damaged(path, error) from None
     return {

@@ -17,7 +17,7 @@ import numpy as np
 from ferrule.core.errors import StartError
 from ferrule.core.files import marked_encoding, read_text, write_whole
 from ferrule.core.flags import quoted
-from ferrule.weights.hub import HUB_NAME, reason_of
+from ferrule.weights.hub import HUB_NAME, reason_of, retrying
 from ferrule.weights.pickles import DAMAGE, load_pickle
 
 FORMAT_VERSION = 1
@@ -44,17 +44,28 @@ class _TokenizerFile(msgspec.Struct):
 
 def vocabulary_fingerprint(tokenizer_folder: Path) -> str | None:
     """A digest of which id spells which ordinary token; None if the folder has no tokenizer."""
-    path = tokenizer_folder / "tokenizer.json"
-    if not path.exists():
+    if (ids := _vocabulary(tokenizer_folder)) is None:
         return None
-    try:
-        vocab = msgspec.json.decode(read_text(path), type=_TokenizerFile).model.vocab
-    except msgspec.DecodeError as error:
-        raise StartError(f"{path} is not a valid tokenizer: {error}.") from None
-    ids = vocab if isinstance(vocab, dict) else {text: i for i, (text, _) in enumerate(vocab)}
     # Fine-tunes rename reserved tokens such as <unused7>, and disagree on which count as added.
     ordinary = sorted((i, text) for text, i in ids.items() if text[:1] + text[-1:] not in _BRACKETS)
     return hashlib.sha256(msgspec.json.encode(ordinary)).hexdigest()[:32]
+
+
+def _vocabulary(folder: Path) -> dict[str, int] | None:
+    try:
+        if (path := folder / "tokenizer.json").exists():
+            vocab = msgspec.json.decode(read_text(path), type=_TokenizerFile).model.vocab
+            return vocab if isinstance(vocab, dict) else {t: i for i, (t, _) in enumerate(vocab)}
+        if (path := folder / "vocab.json").exists():
+            return msgspec.json.decode(read_text(path), type=dict[str, int])
+        if (path := folder / "tokenizer.model").exists():
+            from sentencepiece import SentencePieceProcessor
+
+            pieces = SentencePieceProcessor(model_file=str(path))
+            return {pieces.id_to_piece(i): i for i in range(len(pieces))}
+    except (msgspec.DecodeError, RuntimeError, OSError, UnicodeError) as error:
+        raise StartError(f"{path} is not a valid tokenizer: {error}.") from None
+    return None
 
 
 def write_token_map(path: Path, ids: Sequence[int], tokenizer_folder: Path) -> None:
@@ -75,13 +86,14 @@ def write_token_map(path: Path, ids: Sequence[int], tokenizer_folder: Path) -> N
 def read_token_map(name: str, vocab_size: int, tokenizer_folder: Path | None) -> tuple[int, ...]:
     """The distinct ids, ascending, of a local file or of `owner/repository/file` on the hub."""
     try:
-        path = _find(name)
+        path = find_token_map(name)
         return _distinct_ids(path, _load(path, tokenizer_folder), vocab_size)
     except StartError as error:
         raise StartError(f"--speculative-token-map: {error}") from None
 
 
-def _find(name: str) -> Path:
+def find_token_map(name: str) -> Path:
+    """The local file, which is downloaded if `name` is a file on the hub."""
     # Unlike Path's methods, these never raise.
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
@@ -95,7 +107,7 @@ def _find(name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(repository, parts[2]))
+        return Path(retrying(lambda: hf_hub_download(repository, parts[2])))
     except Exception as error:  # The client's errors share no base.
         raise StartError(
             f"{name} is not a file here, and the hub did not give {parts[2]} of {repository} "

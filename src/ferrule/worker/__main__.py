@@ -20,9 +20,10 @@ from ferrule.core.messages import Failed, Ready, Start
 from ferrule.core.plan import Plan
 from ferrule.core.system import die_with_parent
 from ferrule.scheduler.scheduler import Scheduler
+from ferrule.weights.identity import check_same, check_tokenizer
 from ferrule.worker.budget import LostPool, Member
 from ferrule.worker.grammars import Grammars
-from ferrule.worker.keeper import Keeper, floor_bytes
+from ferrule.worker.keeper import Keeper
 from ferrule.worker.link import Link
 from ferrule.worker.loop import serve
 
@@ -34,6 +35,11 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
     settings = start.settings
     logs.configure(settings)
     ready = False
+    identity: dict[str, str] = {}
+
+    def accept(found: dict[str, str]) -> None:
+        check_same(start.identity, found)
+        identity.update(found)
 
     def lose_rank(reason: str, killed: bool) -> None:
         if not ready:
@@ -42,9 +48,11 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
         _end_with_rank(reason, killed)
 
     try:
+        if start.tokenizer_folder:
+            check_tokenizer(Path(start.tokenizer_folder), start.tokenizer_digest)
         model = Path(start.folder), start.tokenizer_size, np.frombuffer(heartbeat, np.uint64)
         executor = load_executor(
-            settings, *model, start.replica, start.host_bytes, lose_rank, staging
+            settings, *model, start.replica, start.host_bytes, lose_rank, staging, accept
         )
         member = _join_pool(start, executor.plan)
     except StartError as error:
@@ -58,7 +66,7 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
     grammars = Grammars(start, plan, link.wake)
     gc.freeze()  # Full collections would otherwise walk every imported module between two steps.
     ready = True
-    link.send(Ready(plan, executor.description))
+    link.send(Ready(plan, executor.description, identity))
     overlap = not settings.disable_overlap_schedule
     serve(link, scheduler, executor, grammars, keeper, memoryview(heartbeat).cast("Q"), overlap)
 
@@ -68,7 +76,7 @@ def _join_pool(start: Start, plan: Plan) -> Member | None:
     if not (settings.memory_pool and plan.elastic):
         return None
     name, asked = settings.served_model_name or settings.model_path, settings.memory_pool_size
-    sizes = floor_bytes(plan) * plan.mesh.groups, asked or plan.elastic.usual_budget
+    sizes = plan.floor_bytes * plan.mesh.groups, asked or plan.elastic.usual_budget
     try:
         member = Member(Ledger(settings.memory_pool), start.member, name, *sizes)
     except OSError as error:

@@ -13,6 +13,7 @@ from ferrule.core.messages import Abort, Event, Finish, Start, Submit, Update
 from ferrule.core.plan import Plan
 from ferrule.core.request import Grammar
 from ferrule.core.step import Step
+from ferrule.weights.identity import check_tokenizer
 
 if TYPE_CHECKING:
     from ferrule.text.matcher import GrammarCompiler, Matcher
@@ -131,6 +132,7 @@ class Grammars:
         with self._lock:
             if not self._compiler:
                 tokenizer = Tokenizer(Path(start.tokenizer_folder))
+                check_tokenizer(Path(start.tokenizer_folder), start.tokenizer_digest)
                 size = self._plan.vocab.config_size
                 self._compiler = GrammarCompiler(tokenizer, size, start.end_tokens)
         return self._compiler.matcher(grammar)

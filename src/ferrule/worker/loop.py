@@ -27,6 +27,12 @@ def serve(
     running: Callable[[], Outcome] | None = None
     load = scheduler.load
     wait, timeout_s = False, None
+
+    def send(report: Report) -> None:
+        if len(scheduler.groups) > 1:
+            report.group_loads = [group.load for group in scheduler.groups]
+        link.send(report)
+
     while True:
         if wait and scheduler.awaits_peer:  # That is no stall, so the heart goes on beating.
             timeout_s = PULSE_S
@@ -36,14 +42,14 @@ def serve(
         timeout_s = keeper.tend() if keeper else None
         step = scheduler.next_step() if overlap or not running else None
         if notices := scheduler.take_notices():
-            link.send(notices)
+            send(notices)
         if step:
             if step.admits:  # said first, so that the front end knows who was here if we crash
-                link.send(Report([], load := scheduler.load, _admitted(step)))
+                send(Report([], load := scheduler.load, _admitted(step)))
             executor.forward(step)
         if running:
             report = scheduler.commit(running())
-            link.send(report)
+            send(report)
             load = report.load
             grammars.advance(report.updates)
         wait = not (step or running)
@@ -52,7 +58,7 @@ def serve(
         for update in endings:
             scheduler.handle(Abort(update.sequence_id))
         if endings or (wait and scheduler.load != load):
-            link.send(Report(endings, load := scheduler.load))
+            send(Report(endings, load := scheduler.load))
 
 
 def _admitted(step: Step) -> list[int]:

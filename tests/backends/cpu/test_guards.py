@@ -142,7 +142,7 @@ def test_each_kernel_set_passes_its_self_test_and_can_be_forced(name, monkeypatc
     assert kernels.choose_kernels() == name
 
 
-@pytest.mark.parametrize("op", range(5))
+@pytest.mark.parametrize("op", range(12))
 @pytest.mark.parametrize("factor", [0, np.nan])
 def test_a_kernel_set_that_gets_one_row_of_one_op_wrong_is_passed_over(monkeypatch, op, factor):
     right = kernels._probe("portable")
@@ -152,6 +152,41 @@ def test_a_kernel_set_that_gets_one_row_of_one_op_wrong_is_passed_over(monkeypat
     monkeypatch.setattr(kernels, "_probe", {"portable": right, "broken": wrong}.get)
 
     assert kernels.choose_kernels() == "portable"
+
+
+@pytest.mark.parametrize("product", range(1, 12))
+def test_a_kernel_set_whose_bits_depend_on_the_batch_is_passed_over(monkeypatch, product):
+    native = _native.Machine
+
+    class Machine:
+        """The portable kernels, but for the last bit of one product when a row runs alone."""
+
+        def __init__(self, device, name, *rest):
+            self.real, self.name, self.outs = native(device, "portable", *rest), name, []
+
+        def __getattr__(self, name):
+            return getattr(self.real, name)
+
+        def linear(self, out, *rest):
+            self.outs.append(out)
+            self.real.linear(out, *rest)
+
+        def forward(self, runs):
+            self.real.forward(runs)
+            if self.name == "uneven" and rows == [1]:
+                self.outs[product][0, 0] = np.nextafter(self.outs[product][0, 0], np.inf)
+
+    def note_rows(seat, count, *rest):
+        rows[:] = [count]
+        return native_run(seat, count, *rest)
+
+    rows, native_run = [], _native.Run
+    monkeypatch.delenv("FERRULE_KERNELS", raising=False)
+    monkeypatch.setattr(_native, "Run", note_rows)
+    monkeypatch.setattr(_native, "Machine", Machine)
+    monkeypatch.setattr(_native, "kernel_sets", lambda: ["uneven", "even", "portable"])
+
+    assert kernels.choose_kernels() == "even"
 
 
 def test_forcing_a_set_that_the_cpu_lacks_is_refused(monkeypatch):

@@ -377,7 +377,7 @@ class Monitor {
       $(id).textContent = `${formatCount(used)} of ${formatCount(limit)}`;
       $(`${id}-bar`).value = used / limit;
     }
-    $("hits").textContent = `${formatCount(100 * now.cache_hit_rate)}%`;
+    $("hits").textContent = `${formatCount(100 * now.cached_tokens_total / Math.max(now.prompt_tokens_total, 1))}%`;
   }
 }
 

@@ -40,6 +40,7 @@ class CpuExecutor:
 
         `share` is this rank's number among those on the host, and their count.
         """
+        program = checkpoint.for_cache(program, plan.kv.element)
         self._home, self._cpus = thread_cpus(settings.cpu_threads, *share)
         self.kernels = choose_kernels()
         self.plan, self.program, self.scheme = plan, program, checkpoint.scheme

@@ -2,14 +2,19 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backends.cpu import _native
+from ferrule.backends.cpu.packing import pack
 from ferrule.core.errors import StartError
 from ferrule.core.flags import is_off
-from ferrule.weights.floats import BF16, convert
+from ferrule.weights.floats import BF16, DTYPES, convert
+from ferrule.weights.forms import CODE_BITS, Form, Matrix
 
 logger = logging.getLogger("ferrule")
 
@@ -17,6 +22,15 @@ FORCE_VARIABLE = "FERRULE_KERNELS"
 SQUEEZE_VARIABLE = "FERRULE_SQUEEZE"
 # Those on which 12-bit weights were measured to decode faster.
 SQUEEZING_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2")
+
+# Every set gets tiles of its full height and a short one, and rows enough to expand a panel first.
+PROBE_ROWS = 67
+PROBE_WIDTH = 64  # of a head, and of each product's outputs
+PROBE_DEPTH = 3 * PROBE_WIDTH  # a product's inputs, so that its sums cross several spans
+QUANTIZED_FORMS = (
+    *(Form("e4m3", 32), Form("int8", 32), Form("e2m1", 16)),
+    *(Form("int4", 32), Form("int4", 16, zeros=True), Form("int4", 64, zeros=True)),
+)
 
 
 def choose_kernels() -> str:
@@ -29,7 +43,10 @@ def choose_kernels() -> str:
     expected = _probe(portable)
     tolerances = 0.03 * np.abs(expected).max((1, 2), keepdims=True)
     for name in faster:
-        if (np.abs(_probe(name) - expected) <= tolerances).all():
+        found = _probe(name)
+        close = (np.abs(found - expected) <= tolerances).all()
+        # An answer must not depend on what else runs, so a row alone must give the same bits.
+        if close and found.tobytes() == _probe(name, step_rows=1).tobytes():
             return name
         logger.warning("The %s kernels failed their self-test, and are not used.", name)
     return portable
@@ -42,34 +59,45 @@ def squeezes(kernels: str) -> bool:
     return kernels in SQUEEZING_SETS
 
 
-def _probe(kernels: str) -> NDArray[np.float32]:
-    """Attention and a product of each kind on fixed values, as [op, row, column]."""
-    rows, width = 37, 64  # every set gets a tile of its full height, and a short one
-    values = np.sin(np.arange(3 * width * width, dtype=np.float32) ** 1.5).reshape(-1, width)
-    x = values[:rows].copy()
-    qkv, angles = (np.zeros((rows, n * width), np.float32) for n in (3, 1))
-    outs = np.zeros((5, rows, width), np.float32)
+def _probe(kernels: str, step_rows: int = PROBE_ROWS) -> NDArray[np.float32]:
+    """Attention and a product in each weight format on fixed values, as [op, row, column]."""
+    rows, width, depth = PROBE_ROWS, PROBE_WIDTH, PROBE_DEPTH
+    values = np.sin(np.arange(depth * depth, dtype=np.float32) ** 1.5).reshape(-1, depth)
     device = _native.Device([-1])
-    limits = _native.Limits(seats=1, step_rows=rows, logit_rows=1, context=rows, pages=3)
+    weights = [pack(device, Matrix([part]), squeeze=s) for part, s in _formats(values[-width:])]
+    x, qkv, angles = (np.zeros((rows, n), np.float32) for n in (depth, 3 * width, width))
+    outs = np.zeros((1 + len(weights), rows, width), np.float32)
+    pages = list(range(-(-rows // 16)))
+    limits = _native.Limits(seats=1, step_rows=rows, logit_rows=1, context=rows, pages=len(pages))
     cache = _native.Cache(layers=1, heads=1, key_dim=width, value_dim=width)
     machine = _native.Machine(device, kernels, limits, cache, outs[0], 1, np.zeros(1, np.uint64))
-    weight = convert(values / 8, BF16).view(np.uint8)
-    machine.norm(x, x, None, 1.0, np.ones(width, np.float32), 1e-5)
-    machine.linear(qkv, x, device.pack(_native.Format.bfloat16, width, [weight]))
+    machine.norm(x, x, None, 1.0, np.ones(depth, np.float32), 1e-5)
+    machine.linear(qkv, x, pack(device, Matrix([convert(values / 14, BF16)])))
     machine.angles(angles, values[0, : width // 2], 1.0)
     q, k, v = np.hsplit(qkv, 3)
     machine.attention(outs[0], q, k, v, angles, 0, 1, width**-0.5, 0, False)
-    machine.linear(outs[1], x, device.pack(_native.Format.bfloat12, width, [weight[:width]]))
-    codes = (values[:width] * 126).astype(np.int8).view(np.uint8) & 0xFE  # never e4m3's NaN
-    for out, form, bits, group, scale in [
-        (outs[2], _native.Format.e4m3, 8, 32, np.float32),
-        (outs[3], _native.Format.int8, 8, 32, np.float16),
-        (outs[4], _native.Format.nibble, 4, 16, np.float16),
-    ]:
-        parts = [codes[:, : width * bits // 8].copy()]
-        scales = [values[:width, : width // group].astype(scale).view(np.uint8)]
-        packed = device.pack(form, width, parts, group=group, scales=scales, table=range(-8, 8))
-        machine.linear(out, x, packed)
+    for out, weight in zip(outs[1:], weights, strict=True):
+        machine.linear(out, x, weight)
     machine.admit(0, _native.Admission([0] * rows, prompt_length=rows))
-    machine.forward([_native.Run(0, rows, [0, 1, 2], False, 0, 0)])
-    return outs
+    steps = []
+    for first in range(0, rows, step_rows):
+        x[:step_rows] = values[first : first + step_rows]
+        machine.forward([_native.Run(0, step_rows, [] if first else pages, False, 0, 0)])
+        machine.sample({})
+        steps.append(outs[:, :step_rows].copy())
+    return np.concatenate(steps, axis=1)
+
+
+def _formats(values: NDArray[np.float32]) -> Iterator[tuple[Any, bool]]:
+    """A matrix for each reader that the kernels have, and whether to squeeze it."""
+    yield from ((convert(values, dtype), False) for dtype in DTYPES.values())
+    yield convert(values, BF16), True
+    columns = values.shape[1]
+    codes = (values * 126).astype(np.int8).view(np.uint8) & 0xFE  # never e4m3's NaN
+    for form in QUANTIZED_FORMS:
+        scales = values[:, : form.groups(columns)]
+        zeros = codes[:, : form.groups(columns)] >> 4 if form.zeros else None
+        held = form.hold(columns, codes[:, : columns * CODE_BITS[form.code] // 8], scales, zeros)
+        yield held, False
+        if form.code == "int8":
+            yield replace(held, rotated=True), False

@@ -32,6 +32,7 @@ from ferrule.core.program import (
     Recall,
     Route,
     Routing,
+    Scale,
     Select,
     Value,
     Weight,
@@ -161,6 +162,8 @@ def lower(
                 m.select(out, rows(op.x))
             case Add():
                 m.add(out, rows(op.x), rows(op.add) if op.add else None, op.scale)
+            case Scale():  # x + (factor - 1) x, which keeps 11 bits or more of a factor from 2^-14
+                m.add(out, out, out, op.factor - 1)
             case Keep():
                 m.keep(out, shared.states, over == _native.Over.logit)
             case Recall():

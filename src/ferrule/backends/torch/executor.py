@@ -81,6 +81,7 @@ class TorchExecutor:
         exchanger: Exchanger | None,
     ) -> None:
         self.plan, self._device, self._heartbeat = plan, device, heartbeat
+        program = checkpoint.for_cache(program, plan.kv.element)
         kit = choose_toolkit(settings, program, device.hardware.on_gpu, plan.graph_rows)
         attention = program.attentions[0]
         key_bytes = plan.kv.key_dim * KV_ELEMENT_BYTES[program.dtype]  # FP8 is widened for use

@@ -36,6 +36,7 @@ from ferrule.core.program import (
     Program,
     Recall,
     Route,
+    Scale,
     Select,
     Value,
     Vector,
@@ -304,6 +305,15 @@ def _add(low: Lowering, op: Add) -> Call:
     return call
 
 
+def _scale(low: Lowering, op: Scale) -> Call:
+    x = low.read(op.out)
+
+    def call(batch: Batch) -> None:
+        x[: batch.shape.rows].mul_(op.factor)
+
+    return call
+
+
 def _keep(low: Lowering, op: Keep) -> Call:
     x, states, staged = low.read(op.out), low.states, low.staged
     on_logits = low.program.rows_of(op.out) == "logit"
@@ -346,6 +356,7 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     Attention: _attention,
     Select: _select,
     Add: _add,
+    Scale: _scale,
     Keep: _keep,
     Recall: _recall,
 }

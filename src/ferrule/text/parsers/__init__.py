@@ -1,7 +1,5 @@
 """Tool calls and reasoning: picks a model's formats, and from them the format of each reply."""
 
-from collections.abc import Collection
-
 from ferrule.core.errors import StartError
 from ferrule.core.request import Grammar
 from ferrule.text.parsers import formats
@@ -11,7 +9,14 @@ from ferrule.text.parsers.reply import Piece, ReplyFormat, ReplyParser, Thinking
 from ferrule.text.parsers.usage import ReasoningCounter
 from ferrule.text.tokenizer import Tokenizer
 
-__all__ = ["ModelFormats", "Piece", "ReasoningCounter", "ReplyFormat", "ReplyParser"]
+__all__ = [
+    "ModelFormats",
+    "Piece",
+    "ReasoningCounter",
+    "ReplyFormat",
+    "ReplyParser",
+    "check_parser_names",
+]
 
 
 class ModelFormats:
@@ -25,15 +30,13 @@ class ModelFormats:
         reasoning_parser: str = "auto",
     ) -> None:
         """The last two are the flags' values: a format's name, "auto" or "none"."""
+        check_parser_names(tool_call_parser, reasoning_parser)
         self._tokenizer = tokenizer
+        self._template_opens_thoughts = formats.opens_thoughts(template_source)
         detected = formats.detect_tool_format(template_source)
-        self.tool_call_parser = _pick(
-            "--tool-call-parser", tool_call_parser, TOOL_FORMATS, detected
-        )
+        self.tool_call_parser = _pick(tool_call_parser, detected)
         detected = formats.detect_reasoning_format(template_source)
-        self.reasoning_parser = _pick(
-            "--reasoning-parser", reasoning_parser, REASONING_FORMATS, detected
-        )
+        self.reasoning_parser = _pick(reasoning_parser, detected)
 
     def reply_format(
         self,
@@ -60,7 +63,11 @@ class ModelFormats:
             tool_format = None  # the reply is the constrained text, whatever it looks like
 
         reasoning = REASONING_FORMATS.get(self.reasoning_parser or "")
-        thinking = _thinking(prompt, continued, reasoning.always) if reasoning else "off"
+        thinking: Thinking = "off"
+        if reasoning:
+            # A template that can write the opening tag says by its absence that no thought is open.
+            implied = reasoning.always and not self._template_opens_thoughts
+            thinking = _thinking(prompt, continued, implied)
         if grammar and thinking != "off":
             grammar = after_reasoning(grammar, thinking == "open", self._tokenizer)
 
@@ -79,17 +86,27 @@ class ModelFormats:
         )
 
 
-def _pick(flag: str, value: str, known: Collection[str], detected: str | None) -> str | None:
-    if value not in ("auto", "none", *known):
-        raise StartError(f"{flag} {value} is not known. Use auto, none, {', '.join(known)}.")
+def check_parser_names(tool_call_parser: str, reasoning_parser: str) -> None:
+    """Refuse a value of the two flags that names no format."""
+    for flag, value, known in (
+        ("--tool-call-parser", tool_call_parser, list(TOOL_FORMATS)),
+        ("--reasoning-parser", reasoning_parser, list(REASONING_FORMATS)),
+    ):
+        if value not in ("auto", "none", *known):
+            raise StartError(f"{flag} {value} is not known. Use auto, none, {', '.join(known)}.")
+
+
+def _pick(value: str, detected: str | None) -> str | None:
     return {"auto": detected, "none": None}.get(value, value)
 
 
-def _thinking(prompt: str, continued: str | None, always: bool) -> Thinking:
+def _thinking(prompt: str, continued: str | None, implied: bool) -> Thinking:
     """Only the reply's own start counts: earlier messages may well mention the tags."""
     if continued:
         return "open" if continued.rfind(THINK) > continued.rfind(END_THINK) else "off"
     end = prompt.rstrip()
     if end.endswith(END_THINK):
         return "off"
-    return "open" if always or end.endswith(THINK) else "optional"
+    if end.endswith(formats.END_TOOL_OUTPUTS):  # DeepSeek's models answer a tool's result at once
+        return "optional"
+    return "open" if implied or end.endswith(THINK) else "optional"

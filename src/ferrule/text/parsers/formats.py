@@ -42,6 +42,7 @@ def _deepseek(words: str) -> str:
 
 _SEP, _BEGIN, _END = map(_deepseek, ("tool sep", "tool call begin", "tool call end"))
 _BEGIN_ALL, _END_ALL = _deepseek("tool calls begin"), _deepseek("tool calls end")
+END_TOOL_OUTPUTS = _deepseek("tool outputs end")
 _V3_CALL = (f"function{_SEP}", Slot.NAME, "\n```json\n", Slot.ARGUMENTS, f"\n```{_END}")
 _V31_CALL = (Slot.NAME, _SEP, Slot.ARGUMENTS, _END)
 
@@ -69,7 +70,7 @@ JSON_LIST = ToolFormat("[", (Layout("", (Slot.OBJECT,), ", ", "]"),))
 
 
 class ReasoningFormat(NamedTuple):
-    always: bool  # a reply starts inside reasoning, opening tag or not
+    always: bool  # a reply starts inside reasoning, even if the template never writes the tag
     ends_at_call: bool  # a tool call ends reasoning too
 
 
@@ -96,11 +97,20 @@ def detect_tool_format(template: str) -> str | None:
     return None
 
 
+def opens_thoughts(template: str) -> bool:
+    """Whether a chat template writes the opening tag itself before some replies."""
+    return THINK in _reply_start(template)
+
+
+def _reply_start(template: str) -> str:
+    return template.rpartition("add_generation_prompt")[2]
+
+
 def detect_reasoning_format(template: str) -> str | None:
     if THINK not in template and END_THINK not in template:
         return None
     if _deepseek("Assistant") in template:
         return "deepseek-v3" if "thinking" in template else "deepseek-r1"
-    reply_start = template.rpartition("add_generation_prompt")[2]
+    reply_start = _reply_start(template)
     always = THINK in reply_start and END_THINK not in reply_start and "thinking" not in reply_start
     return "qwen3-thinking" if always else "qwen3"

@@ -52,6 +52,8 @@ class ReplyParser:
 
     def __init__(self, form: ReplyFormat) -> None:
         self.calls = 0  # started so far
+        self.cut_off = False
+        """Whether the arguments of some call have not closed, so that a client cannot run it."""
         self._format = form
         self._reader = Reader()
         self._pending: list[tuple[Kind, int, list[str]]] = []
@@ -214,7 +216,10 @@ class ReplyParser:
 
     def _stream(self, name: str) -> Read[bool]:
         self._start(name)
-        return self._reader.json_value(self._arguments)
+        earlier, self.cut_off = self.cut_off, True
+        closed = yield from self._reader.json_value(self._arguments)
+        self.cut_off = earlier or not closed
+        return closed
 
 
 def _string(text: str) -> str | None:

@@ -41,7 +41,7 @@ def make_draft(settings: Settings, output: Path, file: Path | None, total_s: flo
     prompts = Prompts(target.tokenizer, settings, file)
     device, _ = open_device(settings)
     place = device.place if device else torch.device("cpu")
-    with claim(output, target.fingerprint(), prompts.fingerprint) as work:
+    with claim(output, target.identity(), prompts.fingerprint, target.sampled_digest) as work:
         shards, generating_s = Shards(work), total_s * GENERATING_SHARE
         if shards.examples:
             print(f"Resuming with the {shards.tokens:,} tokens in {work}.")

@@ -34,8 +34,9 @@ class Prompts:
         self.given = _read(file) if file else []
         self.fingerprint = _digest(self.given) if file else None
         Random(0).shuffle(self.given)  # Files are often sorted by kind, and time may end early.
-        self._template = ChatTemplate(tokenizer, settings.chat_template)
-        self._variables = json.loads(settings.default_chat_template_kwargs)
+        kwargs = settings.default_chat_template_kwargs
+        self._template = ChatTemplate(tokenizer, settings.chat_template, kwargs)
+        self._variables = json.loads(kwargs)
         self._plain = not self._template.source
         self._before, self._after = "", "\n\n"
         if not self._plain:

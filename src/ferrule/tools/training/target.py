@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.core.errors import StartError
+from ferrule.backends.files import fetch_model
 from ferrule.core.program import Linear, Weight
 from ferrule.core.settings import Settings
 from ferrule.models import build_program
@@ -15,30 +15,34 @@ from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 from ferrule.weights.floats import to_float32
 from ferrule.weights.forms import Quantized
-from ferrule.weights.hub import find_model, find_tokenizer
+from ferrule.weights.hub import find_tokenizer
+from ferrule.weights.identity import checkpoint_digest, digest_of, tokenizer_digest
 from ferrule.weights.schemes import read_scheme
 from ferrule.weights.tensors import list_tensors
 
 
 class Target:
     def __init__(self, settings: Settings) -> None:
-        where = (settings.revision, settings.download_dir)
-        self.folder = find_model(settings.model_path, *where)
+        self.folder = fetch_model(settings)
         config = read_config(self.folder, settings.json_model_override_args)
         self.program = build_program(config, None if settings.dtype == "auto" else settings.dtype)
-        words = find_tokenizer(settings, self.folder)
-        if not (words / "tokenizer.json").exists():
-            raise StartError(f"{words} has no tokenizer.json; name one with --tokenizer-path.")
-        self.tokenizer = Tokenizer(words)
+        self.tokenizer = Tokenizer(find_tokenizer(settings, self.folder))
         self.end_tokens = end_token_ids(self.folder, config, self.tokenizer)
-        self._load_format = settings.load_format
+        self._settings, self._config = settings, config
         scheme = read_scheme(self.folder, config)
         self._checkpoint = Checkpoint(self.folder, self.program, scheme, settings.load_format)
 
-    def fingerprint(self) -> str:
-        """A digest of the start of each tensor: fine-tunes share a config, and copies move."""
+    def identity(self) -> str:
+        """A digest of all that decides the stored tokens and states, wherever the files lie."""
+        settings = self._settings
+        checkpoint = checkpoint_digest(self.folder, self._config, settings.load_format)
+        numerics = self.program.dtype, settings.quantization, settings.kv_cache_dtype
+        return digest_of([checkpoint, tokenizer_digest(self.tokenizer.folder), numerics])
+
+    def sampled_digest(self) -> str:
+        """Of the start of each tensor. A run.json of version 1 knows its model by no more."""
         digest = hashlib.sha256()
-        for _, stored in sorted(list_tensors(self.folder, self._load_format).items()):
+        for _, stored in sorted(list_tensors(self.folder, self._settings.load_format).items()):
             digest.update(stored.read().flat[:1024].tobytes())
         return digest.hexdigest()[:32]
 

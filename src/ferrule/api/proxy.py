@@ -1,0 +1,114 @@
+"""Passes the requests that the guard admits on to sglang-router, and its replies back."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+import aiohttp
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+from yarl import URL
+
+from ferrule.api.errors import error_response
+from ferrule.api.replies import while_connected
+from ferrule.api.routes import INLINE_BYTES
+from ferrule.frontend import limits
+from ferrule.frontend.carried import carry_fields
+
+# These are about one connection, or about the site that the guard has already judged.
+_OWN_HEADERS = (
+    *("connection", "keep-alive", "transfer-encoding", "upgrade", "expect", "date"),
+    *("host", "origin", "sec-fetch-", "access-control-", "vary"),
+)
+
+
+def client_session() -> aiohttp.ClientSession:
+    """It adds nothing to a request, and leaves limits and deadlines to the router."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept-Encoding", "Content-Type"),
+        auto_decompress=False,
+    )
+
+
+class Upstream:
+    def __init__(self, session: aiohttp.ClientSession, url: str, key: str | None = None) -> None:
+        """A `key` is sent in place of the caller's."""
+        self.session, self.url = session, url
+        self.credentials = {"authorization": f"Bearer {key}"} if key else {}
+
+    async def forward(self, request: Request) -> Response:
+        body = bytearray()
+        with suppress(ClientDisconnect):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > limits.MAX_BODY_BYTES:
+                    message = f"The body is larger than {limits.MAX_BODY_BYTES} bytes."
+                    return error_response(413, message)
+            carry = partial(carry_fields, request.scope["path"], bytes(body))
+            data = carry() if len(body) <= INLINE_BYTES else await asyncio.to_thread(carry)
+            return _Relay(self, request, data)
+        return Response(status_code=499)  # nobody reads it
+
+    async def flush_cache(self, request: Request) -> Response:
+        """With the caller's key: the router would send the servers its --api-key."""
+        async with self.session.get(f"{self.url}/workers", headers=self.credentials) as reply:
+            workers = (await reply.json())["workers"]
+        # With --dp-aware, each rank of a server is listed, as URL@RANK.
+        urls = sorted({worker["url"].partition("@")[0] for worker in workers})
+        headers = {"authorization": request.headers["authorization"]}
+
+        async def flushes(url: str) -> bool:
+            with suppress(aiohttp.ClientError):
+                async with self.session.post(f"{url}/flush_cache", headers=headers) as reply:
+                    return reply.ok
+            return False
+
+        done = await asyncio.gather(*map(flushes, urls))
+        if failed := [url for url, flushed in zip(urls, done, strict=True) if not flushed]:
+            return error_response(502, f"These servers kept their cache: {', '.join(failed)}.")
+        return JSONResponse({"status": "success", "workers_flushed": len(urls)})
+
+
+class _Relay(Response):
+    """When the client leaves, the router's connection closes too, which aborts the request."""
+
+    def __init__(self, upstream: Upstream, request: Request, body: bytes) -> None:
+        self._upstream, self._request, self._body = upstream, request, body
+        self._began = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await while_connected(receive, self._copy(scope, send))
+        except ClientDisconnect:
+            pass
+        except aiohttp.ClientError:
+            # A reply that has begun is left without its end, so that it cannot look whole.
+            if not self._began:
+                await error_response(502, "The router did not answer.")(scope, receive, send)
+
+    async def _copy(self, scope: Scope, send: Send) -> None:
+        upstream, request = self._upstream, self._request
+        target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"])))
+        headers = {k: v for k, v in request.headers.items() if not k.startswith(_OWN_HEADERS)}
+        headers.pop("content-length", None)
+        async with upstream.session.request(
+            request.method,
+            URL(upstream.url + target.decode("latin-1"), encoded=True),
+            headers=headers | upstream.credentials,
+            data=self._body or None,
+            allow_redirects=False,
+        ) as reply:
+            kept = [
+                (name.lower(), value)
+                for name, value in reply.raw_headers
+                if not name.decode().lower().startswith(_OWN_HEADERS)
+            ]
+            self._began = True
+            await send({"type": "http.response.start", "status": reply.status, "headers": kept})
+            async for piece in reply.content.iter_any():
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body"})

@@ -1,0 +1,38 @@
+"""Carries a request's fields past sglang-router, which drops those that it does not know.
+
+`ferrule route` puts them into a field that the router forwards, and the server takes them out.
+"""
+
+import json
+from typing import Any
+
+# Each route's prompt stays where it is: the router chooses a server by it, and it may be long.
+_PROMPTS = {"/generate": ("text", "input_ids"), "/v1/chat/completions": ("messages",)}
+_MESSAGE_FIELDS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id"}
+_CARRIER, _KEY = "session_params", "ferrule_fields"
+
+ROUTER_FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room", "data_parallel_rank")
+"""The router's value for these wins over a client's."""
+
+
+def carry_fields(path: str, data: bytes) -> bytes:
+    """A body that cannot be read is left for the router or the server to refuse."""
+    if path not in _PROMPTS:
+        return data
+    try:
+        body = json.loads(data)
+        fields = {name: value for name, value in body.items() if name not in _PROMPTS[path]}
+        if any(message.keys() - _MESSAGE_FIELDS for message in body.get("messages", ())):
+            fields["messages"] = body["messages"]
+        body[_CARRIER] = {_KEY: json.dumps(fields, ensure_ascii=False)}
+        return json.dumps(body, ensure_ascii=False).encode()
+    except (AttributeError, TypeError, ValueError, RecursionError):
+        return data
+
+
+def take_carried(body: dict[str, Any]) -> str | None:
+    """Removes the carried fields from a body, and gives them as JSON."""
+    carrier = body.get(_CARRIER)
+    if isinstance(carrier, dict) and isinstance(carrier.get(_KEY), str):
+        return str(body.pop(_CARRIER)[_KEY])
+    return None

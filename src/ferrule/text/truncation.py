@@ -1,0 +1,67 @@
+"""Shortens prompts for --allow-auto-truncate, with work that the context bounds."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import groupby
+from typing import TypeVar
+
+from ferrule.text.control import ControlTokens, Pieces
+from ferrule.text.conversation import Conversation
+
+Run = TypeVar("Run", str, list[int])
+
+_CHARACTERS_PER_TOKEN = 8  # twice that of prose, so the first try mostly decides
+
+
+def encode_enough(encode: Callable[[int], list[int]], characters: int, tokens: int) -> list[int]:
+    """All of a text's ids, or else more than `tokens`. `encode(n)` reads n of its characters."""
+    size = _CHARACTERS_PER_TOKEN * (tokens + 1)
+    # A cut through a word adds a few tokens, so only a clear excess proves that the text is long.
+    while len(ids := encode(size)) <= tokens + tokens // 4 + 16 and size < characters:
+        size *= 2
+    return ids
+
+
+def encode_chat(control: ControlTokens, pieces: Pieces, tokens: int) -> list[int]:
+    """As `encode_enough`, for a rendered chat. A long one loses the middles of its long texts."""
+
+    def encode(size: int) -> list[int]:
+        shortened = list(pieces)
+        shortened[::2] = _shorten(pieces[::2], size)
+        return control.encode(shortened)
+
+    return encode_enough(encode, sum(map(len, pieces)), tokens)
+
+
+def truncate_chat(chat: Conversation, tokens: int) -> list[int]:
+    """Drops the oldest turns. If the last alone is too long, it loses the middles of its texts."""
+    control, messages = chat.template.control, chat.messages
+    turns = [place for place, message in enumerate(messages) if message["role"] == "user"] or [0]
+
+    def encode_from(turn: int) -> list[int]:
+        kept = [m for m in messages[:turn] if m["role"] in ("system", "developer")]
+        return encode_chat(control, replace(chat, messages=kept + messages[turn:]).render(), tokens)
+
+    first = bisect_left(turns[:-1], True, key=lambda turn: len(encode_from(turn)) <= tokens)
+    return _cut_middles(control, encode_from(turns[first]), tokens)
+
+
+def _cut_middles(control: ControlTokens, ids: list[int], tokens: int) -> list[int]:
+    """Shortens the longest texts between control tokens, so that every turn keeps its form."""
+    control_ids = set(control.ids.values())
+    groups = [(is_control, list(run)) for is_control, run in groupby(ids, control_ids.__contains__)]
+    room = tokens - sum(len(run) for is_control, run in groups if is_control)
+    texts = iter(_shorten([run for is_control, run in groups if not is_control], room))
+    return [i for is_control, run in groups for i in (run if is_control else next(texts))][-tokens:]
+
+
+def _shorten(runs: list[Run], total: int) -> list[Run]:
+    """Cuts the middle out of each run that is longer than the one length that fits `total`."""
+
+    def too_long(length: int) -> bool:
+        return sum(min(len(run), length) for run in runs) > total
+
+    most = max(bisect_left(range(max(total, 0) + 1), True, key=too_long) - 1, 1)
+    head, tail = most // 2, most - most // 2
+    return [run if len(run) <= most else run[:head] + run[-tail:] for run in runs]

@@ -1,0 +1,73 @@
+"""The scales that a checkpoint was calibrated with for an FP8 KV cache: stored = value / scale."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ferrule.core.errors import StartError
+from ferrule.core.program import Attention, Op, Program, Scale
+from ferrule.weights.floats import Array, to_float32
+from ferrule.weights.stored import FLOATS, TYPES, Stored
+
+OFFSETS = ("k_zero_point", "v_zero_point", "k_bias", "v_bias")
+WORDS = ("k_scale", "v_scale", "kv_scale", *OFFSETS)
+"""The last words of their names. Tools put them on the attention module, or on a module in it."""
+
+# The native Scale op needs its factors in this range. Raising a smaller scale clips nothing.
+LEAST_SCALE, MOST_SCALE = 2.0**-14, 2.0**14
+
+
+@dataclass(frozen=True)
+class CacheScales:
+    tensors: Mapping[str, Mapping[str, Stored]]  # by attention module, then by name
+    bits: object = 8  # of the cache that they were calibrated for
+
+    def apply(self, program: Program) -> Program:
+        """The program for an FP8 cache. Without scales it is the same."""
+        ops: list[Op] = []
+        for op in program.ops:
+            ops += self._scaled(op) if isinstance(op, Attention) else [op]
+        return replace(program, ops=tuple(ops))
+
+    def _scaled(self, op: Attention) -> list[Op]:
+        """Attention is linear in the values, and its scores are in the keys."""
+        found = self._read(op.module)
+        key, value = (found.get(word, found.get("kv_scale")) for word in ("k_scale", "v_scale"))
+        if not op.v:  # A latent is both the key and the value.
+            key = value = max(key or 0, value or 0)
+        key, value = key or 1.0, value or 1.0
+        before = [Scale(op.k, 1 / key), *([Scale(op.v, 1 / value)] if op.v else [])]
+        ops: list[Op] = [*before, replace(op, scale=op.scale * key), Scale(op.out, value)]
+        return [op for op in ops if not (isinstance(op, Scale) and op.factor == 1)]
+
+    def _read(self, module: str) -> dict[str, float]:
+        """Of a scale for each head, the largest serves all: FP8 keeps as many digits under it."""
+        scales: dict[str, float] = {}
+        for name, stored in self.tensors.get(module, {}).items():
+            word, values = name.rpartition(".")[2], _values(name, stored)
+            if word in OFFSETS:
+                if values.any():
+                    raise _unusable(name, "is not zero, and the cache has no offsets")
+                continue
+            if self.bits != 8:
+                raise _unusable(name, f"is for a cache of {self.bits!s:.20} bits")
+            in_range = values.size and ((values > 0) & (values <= MOST_SCALE)).all()
+            if stored.type not in FLOATS or not in_range:
+                raise _unusable(name, f"must hold floats above 0 and up to {MOST_SCALE:.0f}")
+            scales[word] = max(float(values.max()), scales.get(word, LEAST_SCALE))
+        return scales
+
+
+def _values(name: str, stored: Stored) -> Array:
+    if stored.type not in TYPES:
+        raise _unusable(name, f"holds {stored.type}")
+    with np.errstate(over="ignore"):
+        return to_float32(np.ascontiguousarray(stored.read()))
+
+
+def _unusable(name: str, fault: str) -> StartError:
+    return StartError(
+        f"The tensor {name} {fault}, so an FP8 KV cache cannot use it; "
+        "run with --kv-cache-dtype auto."
+    )

@@ -1,0 +1,140 @@
+"""Which files of a hub repository serving needs, and which cached snapshots hold them all."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+
+from ferrule.core.errors import StartError
+from ferrule.core.files import read_json, read_text, write_whole
+
+SMALL_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*")
+# These are read only where there is no tokenizer.json.
+OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+# The first pattern that matches anything wins. Mistral's repositories hold the weights twice,
+# as model-*.safetensors and as consolidated.safetensors.
+WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.pt")
+INDEXED = ("model.safetensors", "pytorch_model.bin")
+
+
+def needed_files(listing: Collection[str], weights: bool, folder: Path | None = None) -> list[str]:
+    """The files to fetch, out of a repository's. An index in `folder` names the shards."""
+    root = [file for file in listing if "/" not in file]
+    small = SMALL_FILES if "tokenizer.json" in root else SMALL_FILES + OTHER_TOKENIZER_FILES
+    files = [file for file in root if any(fnmatch(file, pattern) for pattern in small)]
+    files += [file for file in listing if fnmatch(file, "additional_chat_templates/*.jinja")]
+    if not weights:
+        return files
+    index = index_of(listing)
+    shards = _named_shards(folder / index) if index and folder else []
+    for pattern in WEIGHT_FILES:
+        shards = shards or [file for file in root if fnmatch(file, pattern)]
+    return [*files, *shards, index] if index else [*files, *shards]
+
+
+def index_of(listing: Collection[str]) -> str | None:
+    """The index that the loader will follow, if it will follow one."""
+    for usual in INDEXED:
+        if usual in listing:
+            return None
+        if (index := f"{usual}.index.json") in listing:
+            return index
+        if any(fnmatch(file, "*.safetensors") for file in listing if "/" not in file):
+            return None
+    return None
+
+
+def _named_shards(index: Path) -> list[str]:
+    try:
+        names = read_json(index).get("weight_map")
+    except StartError:  # It is not fetched yet, or the loader will say what is wrong with it.
+        return []
+    return sorted(set(map(str, names.values()))) if isinstance(names, dict) else []
+
+
+class Snapshots:
+    """One repository's folder in the hub client's cache, and one revision of it."""
+
+    def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
+        from huggingface_hub import constants
+        from huggingface_hub.file_download import repo_folder_name
+
+        self.name, self.revision = name, revision or constants.DEFAULT_REVISION
+        self.cache = Path(cache or constants.HF_HUB_CACHE).expanduser().resolve()
+        self._root = self.cache / repo_folder_name(repo_id=name, repo_type="model")
+
+    def folder(self, commit: str) -> Path:
+        return self._root / "snapshots" / commit
+
+    def last_seen(self) -> str:
+        """The commit that the revision stood for when it was last downloaded, or else itself."""
+        try:
+            return read_text(self._root / "refs" / self.revision).strip()
+        except StartError:
+            return self.revision
+
+    def remember(self, commit: str) -> None:
+        if commit not in (self.revision, self.last_seen()):
+            with suppress(StartError):  # The cache may be read-only.
+                write_whole(self._root / "refs" / self.revision, commit.encode())
+
+    def newest_whole(self, weights: bool) -> Path | None:
+        commits = [last := self.last_seen()]
+        # Any program that fetches one file moves the branch to a snapshot with only that file.
+        # The cache does not say whose the older ones are, so only the default branch takes them.
+        if self.revision == "main" and last != self.revision:
+            with suppress(OSError, StartError):
+                refs = (path for path in (self._root / "refs").rglob("*") if path.is_file())
+                named = {read_text(path).strip() for path in refs}
+                older = [p for p in (self._root / "snapshots").iterdir() if p.name not in named]
+                older.sort(key=lambda path: path.stat().st_mtime_ns, reverse=True)
+                commits += [path.name for path in older]
+        return next((self.folder(c) for c in commits if not self.lacks(c, weights)), None)
+
+    def sizes(self, commit: str) -> dict[str, int]:
+        """Every file of the commit, by the client's record. Empty if it has kept none."""
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+        try:
+            tree = get_cached_repo_tree(self.name, revision=commit, cache_dir=self.cache)
+        except (CachedRepoTreeNotFoundError, OSError):
+            return {}
+        return {file.path: file.size for file in tree}
+
+    def lacks(self, commit: str, weights: bool) -> list[str]:
+        """The files that the snapshot needs and does not hold, or may need, for all we know."""
+        folder, sizes = self.folder(commit), self.sizes(commit)
+        files = needed_files(sizes or self._likely_listing(commit, weights), weights, folder)
+        return absent(folder, files, sizes)
+
+    def _likely_listing(self, commit: str, weights: bool) -> set[str]:
+        """Downloads of single files record no listing, but only which files the hub denied."""
+        folder, usual = self.folder(commit), {"tokenizer_config.json", "chat_template.jinja"}
+        held = {path.name for path in folder.glob("*")}
+        with suppress(StartError):
+            if read_json(folder / "tokenizer_config.json").get("chat_template"):
+                usual.remove("chat_template.jinja")
+        if not held.intersection(OTHER_TOKENIZER_FILES):
+            usual.add("tokenizer.json")
+        if weights:
+            usual |= {"config.json", "generation_config.json"}
+        usual -= {path.name for path in (self._root / ".no_exist" / commit).glob("*")}
+        if weights and needed_files(held, True) == needed_files(held, False):
+            usual.add(INDEXED[0])
+        return held | usual
+
+
+def absent(folder: Path, files: Collection[str], sizes: Mapping[str, int]) -> list[str]:
+    """Those of the files that are missing, or not of their recorded size."""
+
+    def is_whole(file: str) -> bool:
+        try:
+            size = (folder / file).stat().st_size
+        except PermissionError:  # Whoever reads it will say so.
+            return True
+        except (OSError, ValueError):
+            return False
+        return size == sizes.get(file, size)
+
+    return [file for file in files if not is_whole(file)]
