@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from ferrule.cli.main import main
 from ferrule.core.errors import StartError
 from tests.support.checkpoints import write_llama
 from tests.support.driver import Driver
@@ -98,6 +99,15 @@ def test_what_an_fp8_cache_cannot_apply_is_refused_by_name(tmp_path, name, value
 
     with pytest.raises(StartError, match=f"{name} .* --kv-cache-dtype auto"):
         scores(tmp_path)
+
+
+def test_plan_refuses_the_scales_that_serve_would(tmp_path, capsys):
+    add_tensors(write_llama(tmp_path), {"model.layers.1.self_attn.v_zero_point": np.int8(3)})
+    line = ["plan", str(tmp_path), "--device-memory", "80G"]
+
+    assert main(line) == 0
+    assert main([*line, "--kv-cache-dtype", "fp8_e4m3"]) == 1
+    assert "v_zero_point is not zero" in capsys.readouterr().err
 
 
 def test_scales_for_a_narrower_cache_are_refused(tmp_path):

@@ -41,8 +41,10 @@ def flip(path, place):
 
 def test_two_qwens_that_differ_in_q_and_v_exchange_no_kv(tmp_path):
     qwen = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "num_hidden_layers": 28}
+    qwen["tie_word_embeddings"] = False  # The tensors then have the names of Qwen2.5-7B's.
     base, merged = (write_llama(tmp_path / name, **qwen) for name in ("base", "merged"))
     tensors = load_file(base / "model.safetensors")
+    tensors["lm_head.weight"] = -tensors["model.embed_tokens.weight"]
     for name, values in list(tensors.items()):
         if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
             tensors[name.replace("weight", "bias")] = np.zeros(len(values), values.dtype)

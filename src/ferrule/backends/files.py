@@ -67,6 +67,8 @@ class ModelFiles:
             self._add_source(draft.folder, draft.config, load_format)
             opened, self.draft_tokens = open_draft(draft, self.checkpoints[0], load_format)
             self.checkpoints.append(opened)
+        for checkpoint, own in zip(self.checkpoints, self.programs, strict=True):
+            checkpoint.for_cache(own, settings.kv_cache_dtype)  # refuses scales that it cannot use
 
     def _add_source(self, folder: Path, config: dict[str, Any], load_format: str) -> None:
         """Comes before the headers are read, so that any later change of a file is noticed."""
