@@ -59,6 +59,16 @@ def test_a_whole_reply_is_sorted_into_its_fields(chat):
     assert whole(chat(), "length")["finish_reason"] == "length"
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("end", "reason"), [('{"a": ', "stop"), ("1}", "tool_calls"), ('"arguments": {', "stop")]
+)
+def test_a_call_whose_arguments_were_cut_is_not_offered_to_run(chat, stream, end, reason):
+    delta = Delta(0, OUTPUT[: OUTPUT.rindex(end)] + end, finish=Finish("stop"))
+    reply = [*chat(stream=True).chunks(delta)][-1] if stream else chat().whole([delta])
+    assert reply["choices"][0]["finish_reason"] == reason
+
+
 def test_arguments_stream_after_one_delta_with_the_name(chat):
     calls = [call for delta in deltas(chat(stream=True)) for call in delta.get("tool_calls", ())]
     first, *rest = [call for call in calls if call["index"] == 0]

@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 
 import ferrule
+from ferrule.text.tokenizer import Tokenizer
+from tests.support.checkpoints import write_llama
+from tests.support.sentencepiece import write_sentencepiece
 from tests.support.server import wait_until
 from tests.support.service import children
 
@@ -34,6 +37,16 @@ def test_one_prompt_a_batch_and_a_stream_agree(engine):
     *_, last = engine.generate("Hi", GREEDY, stream=True)
     assert len(one["output_ids"]) == 8
     assert batch[0]["text"] != batch[1]["text"] == one["text"] == last["text"]
+
+
+def test_an_added_token_with_no_embedding_row_fails_only_its_own_prompts(tmp_path):
+    row = Tokenizer(write_sentencepiece(tmp_path, ["<image>"])).token_id("<image>")
+    with start(write_llama(tmp_path, vocab_size=row, eos_token_id=2)) as engine:
+        assert engine.generate("Hi", GREEDY | {"regex": "yes|no"})["text"] in ("yes", "no")
+        with pytest.raises(ferrule.BadRequest, match=f"{row} is not a token id"):
+            engine.generate("Hi <image>", GREEDY)
+    with pytest.raises(ferrule.StartError, match="--tokenizer-path"):
+        start(write_llama(tmp_path, vocab_size=row - 50))
 
 
 def test_any_event_loop_may_call(engine):

@@ -187,6 +187,16 @@ def test_reasoning_is_told_from_content(read, name, options, text, expected):
     assert read(text, reasoning=name, **options)[:2] == expected
 
 
+@pytest.mark.parametrize("opening", ["", "<think>"])
+def test_deepseek_r1_answers_a_tools_result_without_a_thought(sentencepiece, opening):
+    template = f"{{# </think> #}}{{% if add_generation_prompt %}}<｜Assistant｜>{opening}"
+    formats = ModelFormats(sentencepiece, template + "{% endif %}")
+    after_result = formats.reply_format("42<｜tool▁outputs▁end｜>")
+    assert parse(after_result, "It is 42.")[:2] == ("", "It is 42.")
+    assert parse(after_result, "<think>a</think>b")[:2] == ("a", "b")
+    assert parse(formats.reply_format(f"<｜Assistant｜>{opening}"), "a</think>b")[:2] == ("a", "b")
+
+
 def test_a_call_ends_reasoning_for_qwen3_only(read):
     call = write(STYLES[0], [("get", "{}")])
     assert read(f"<think>a{call}", "qwen", "qwen3") == ("a", "", [("get", "{}")])

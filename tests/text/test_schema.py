@@ -1,4 +1,4 @@
-import datetime
+import datetime as dt
 import ipaddress
 import json
 import random
@@ -89,7 +89,7 @@ ORDER = {
         "kind": {"oneOf": [{"const": BIG, "title": "a"}, {"const": 12, "title": "b"}]},
     },
     "required": ["id"],
-    "$defs": {"id": {"enum": [BIG, BIG + 1]}, "count": INT64},
+    "$defs": {"id": {"format": "int64", "enum": [BIG, BIG + 1]}, "count": INT64},
 }
 
 
@@ -154,9 +154,12 @@ def test_any_number_between_random_bounds_is_valid(compiler):
         start = rng.randrange(len(points) - 1)
         low, high = points[start], rng.choice(points[start + 1 : start + 4])
         schema = {"type": rng.choice(["number", "integer"])}
-        schema[rng.choice(["minimum", "exclusiveMinimum", "title"])] = low
-        schema[rng.choice(["maximum", "exclusiveMaximum", "default"])] = high
-        schema.pop("title", None)
+        bounds = [
+            {rng.choice(["minimum", "exclusiveMinimum"]): low},
+            {rng.choice(["maximum", "exclusiveMaximum"]): high},
+        ]
+        for bound in rng.sample(bounds, rng.choice([1, 2, 2])):
+            schema |= bound
         if rng.random() < 0.2:
             schema["multipleOf"] = rng.choice([3, 7, 10])
         try:
@@ -190,9 +193,9 @@ def check_email(text):
 
 
 CHECKS = {
-    "date": datetime.date.fromisoformat,
-    "time": lambda text: datetime.time.fromisoformat(text.upper()),
-    "date-time": lambda text: datetime.datetime.fromisoformat(text.upper()),
+    "date": dt.date.fromisoformat,
+    "time": lambda text: dt.time.fromisoformat(text.upper()),
+    "date-time": lambda text: dt.datetime.fromisoformat(text.upper()),
     "hostname": check_host,
     "email": check_email,
     "ipv4": ipaddress.IPv4Address,
@@ -222,6 +225,14 @@ def test_a_format_admits_only_what_validates(fits, name, good, bad):
     assert [text for text in f"{good} {bad}".split() if fits(schema, f'"{text}"')] == good.split()
 
 
+@pytest.mark.parametrize("more", [{}, {"minLength": 5}])
+def test_a_format_goes_with_the_schemas_own_pattern(byte_level, more):
+    compiler = GrammarCompiler(byte_level, byte_level.size, frozenset({2}))
+    grammar = from_json_schema({"format": "email", "pattern": r"@x\.com$", **more}, "s")
+    texts = ['"ab@x.com"', '"ab@y.com"', '"a..b@x.com"']
+    assert [t for t in texts if accepts(compiler, grammar, byte_level.encode(t))] == texts[:1]
+
+
 def optional_keys(count, **more):
     keys = {f"key{index}": {"type": "string"} for index in range(count)}
     return {"type": "object", "properties": keys, **more}
@@ -230,16 +241,21 @@ def optional_keys(count, **more):
 @pytest.mark.parametrize(
     "schema",
     [
-        optional_keys(499, additionalProperties=False),
-        optional_keys(1200),
+        optional_keys(499),
+        optional_keys(2040, additionalProperties=False),
         optional_keys(60, additionalProperties=False, minProperties=1),
     ],
-    ids=["499", "1200", "at least one"],
+    ids=["499", "2040", "at least one"],
 )
 def test_a_wide_object_is_written_to_its_end(byte_level, schema):
     compiler = GrammarCompiler(byte_level, byte_level.size, frozenset({2}))
     text = json.dumps({"key0": "a b", "key1": "", "key59": "c"}, indent=1)
     assert accepts(compiler, from_json_schema(schema, "s"), byte_level.encode(text))
+
+
+def test_a_wide_object_of_long_constants_is_written_to_its_end(fits):
+    schema = {"type": "object", "properties": {f"k{n}": {"const": BIG} for n in range(1200)}}
+    assert fits(schema, json.dumps({"k0": BIG, "k1199": BIG}))
 
 
 def test_an_escaped_key_cannot_replace_a_listed_one(fits):
@@ -263,6 +279,14 @@ def test_an_escaped_key_cannot_replace_a_listed_one(fits):
         ({"items": {"const": BIG}, "minItems": "a"}, "minItems"),
         ({"type": "string", "const": BIG}, "does not fit"),
         ({"const": float("inf")}, "no number inf"),
+        ({"prefixItems": [{"minimum": BIG, "maximum": BIG + 4000}] * 3000}, "narrow ranges"),
+        (
+            {
+                "prefixItems": [{"const": BIG}, *[{"$ref": "#/$defs/long"}] * 99],
+                "$defs": {"long": {"const": "a" * 100000}},
+            },
+            "over 15 digits.*so large",
+        ),
     ],
     ids=lambda value: f"{value!s:.24}",
 )

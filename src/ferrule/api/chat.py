@@ -48,8 +48,8 @@ class ChatCall(OpenAiCall):
         logprobs = None
         if self.jobs[delta.index].request.logprobs:
             logprobs = {"content": self._logprobs_of(delta)}
-        called = delta.finish and delta.finish.kind == "stop" and reader.calls
-        reason = "tool_calls" if called else None
+        stopped = delta.finish and delta.finish.kind == "stop"
+        reason = "tool_calls" if stopped and reader.calls and not reader.cut_off else None
         if not self.streams:
             content = None if reader.calls else ""
             message = {"content": content, "reasoning_content": None, "tool_calls": None} | said
@@ -81,7 +81,7 @@ class _Reader:
         self._parser = ReplyParser(reply) if has_markup else None
         self._stream_reasoning = stream_reasoning
         self._reasoning: list[str] = []
-        self.calls = 0
+        self.calls, self.cut_off = 0, False
 
     def read(self, text: str, last: bool) -> Json:
         """The fields that this text adds to."""
@@ -109,7 +109,7 @@ class _Reader:
         if self._reasoning and (self._stream_reasoning or said or last):
             said["reasoning_content"] = "".join(self._reasoning)
             self._reasoning.clear()
-        self.calls = self._parser.calls
+        self.calls, self.cut_off = self._parser.calls, self._parser.cut_off
         return said
 
 

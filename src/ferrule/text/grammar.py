@@ -10,12 +10,10 @@ from typing import Any
 
 from ferrule.core.errors import BadRequest
 from ferrule.core.request import Grammar
-from ferrule.text.schema import SchemaError, tighten
+from ferrule.text.schema import MAX_GRAMMAR_CHARS, SchemaError, tighten
 from ferrule.text.schema_rules import schema_expression
 from ferrule.text.tokenizer import Tokenizer, check_unicode
 
-MAX_GRAMMAR_CHARS = 256 * 1024
-"""The longest schema or set of tools."""
 MAX_PATTERN_CHARS = 64 * 1024
 """The longest regex or EBNF grammar."""
 MAX_RULES = 1024

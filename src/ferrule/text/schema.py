@@ -12,6 +12,8 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
+MAX_GRAMMAR_CHARS = 256 * 1024
+"""The longest schema or set of tools."""
 MAX_CHOICES = 2048
 """The most optional keys and alternative objects or arrays that may be open at one place."""
 MAX_EXACT_INTEGER = 2**53
@@ -84,8 +86,11 @@ def tighten(root: Schema) -> Schema:
                 f"and the limit is {MAX_CHOICES:,}. Require more keys, or nest them in groups."
             )
         _check_key_count(node)
+    constants = 0
     for node in nodes:
         _tighten_bounds(node)
+        if (constants := constants + len(_listed(node, "enum"))) > MAX_GRAMMAR_CHARS:
+            raise SchemaError("it has too many narrow ranges past 2^53. Share one with a $ref.")
         _tighten_format(node)
         if is_number(most := node.get("maxLength")) and most >= _ENDLESS:
             del node["maxLength"]
@@ -137,7 +142,9 @@ def _tighten_format(node: Schema) -> None:
     name = node.get("format")
     if isinstance(name, str) and name in _FORMATS:
         del node["format"]
-        node["allOf"] = [*_listed(node, "allOf"), *map(dict, _FORMATS[name])]
+        # An email's lengths and a third pattern are more than llguidance can intersect.
+        rules = _FORMATS[name][:1] if "pattern" in node else _FORMATS[name]
+        node["allOf"] = [*_listed(node, "allOf"), *map(dict, rules)]
 
 
 def _tighten_bounds(node: Schema) -> None:

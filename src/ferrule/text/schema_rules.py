@@ -13,6 +13,7 @@ from typing import Any
 from ferrule.text.schema import (
     ASSERTIONS,
     BOUNDS,
+    MAX_GRAMMAR_CHARS,
     Schema,
     SchemaError,
     children,
@@ -27,7 +28,7 @@ _WHITESPACE = r" |\n[ \t]{0,24}"
 _CONTROL_CHARACTER = re.compile(r"\\u00|\\\\x|\x7f")
 _SCALARS = ("null", "boolean", "integer", "number", "string")
 _TYPES = frozenset((*_SCALARS, "array", "object"))
-_CONSTANT_KEYS = {"const", "enum", "multipleOf", *BOUNDS}
+_CONSTANT_KEYS = {"const", "enum", "multipleOf", "format", *BOUNDS}
 _OBJECT_KEYS = {"properties", "required", "additionalProperties"}
 _ARRAY_KEYS = {"items", "prefixItems", "minItems", "maxItems"}
 
@@ -98,7 +99,7 @@ def _check_schema(root: Schema) -> None:
 
 def _unsupported(what: str) -> SchemaError:
     return SchemaError(
-        f"a constant with over 15 digits cannot be combined with {what}. Remove that, or write "
+        f"a constant with over 15 digits cannot be combined with {what}. Change that, or write "
         "the constant as a string."
     )
 
@@ -108,6 +109,7 @@ class _Rules:
 
     def __init__(self, root: Schema, inexact: set[int]) -> None:
         self.lines: list[str] = []
+        self._size = 0
         self._root = root
         self._inexact = inexact
         self._names: dict[tuple[int, frozenset[str]], str] = {}
@@ -118,6 +120,9 @@ class _Rules:
             name = self._names[key] = f"value_{len(self._names)}"
             write = self._expression if id(node) in self._inexact else self._delegate
             self.lines.append(f"{name}: {write(node, types)}")
+            self._size += len(self.lines[-1])
+            if self._size > MAX_GRAMMAR_CHARS:  # Each part repeats all that it refers to.
+                raise _unsupported("so large a schema")
         return self._names[key]
 
     def _rule(self, expression: str) -> str:

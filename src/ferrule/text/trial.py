@@ -51,7 +51,8 @@ def compile_grammar(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
     """Releases the GIL. The work for each mask is limited, by llguidance's defaults or by ours."""
     from llguidance import LLMatcher, LLParserLimits
 
-    limits = LLParserLimits(verbose_errors=False, **(_JSON_LIMITS if "%json" in source else {}))
+    has_schema = "%json" in source or "%lark" in source  # the two forms of `schema_expression`
+    limits = LLParserLimits(verbose_errors=False, **(_JSON_LIMITS if has_schema else {}))
     return LLMatcher(vocabulary, source, log_level=0, limits=limits)
 
 
