@@ -27,15 +27,17 @@ FEATURES = {
     "step overlap": {"on": "", "off": "--disable-overlap-schedule"},
     "disaggregation": {"off": "", "on": ""},
     "shared pool": {"off": "", "on": "--memory-pool matrix"},
+    "worker": {"lives": "", "killed": ""},
 }
-# A choice that means something only with others: it needs any one of them.
+EXPERTS = [("family", "MoE"), ("family", "MLA")]
+# A choice that means something only with others: it needs one from each list.
 NEEDS = {
-    ("drafter", "NEXTN"): [("family", "MLA")],
-    ("token map", "on"): [("drafter", name) for name in ("EAGLE", "NEXTN", "STANDALONE")],
-    ("DP attention", "on"): [("TP", "2")],
-    ("EP", "on"): [("TP", "2")],
-    ("EP", "DeepEP"): [("TP", "2")],
-    ("two-batch overlap", "on"): [("DP attention", "on"), ("EP", "DeepEP")],
+    ("drafter", "NEXTN"): [[("family", "MLA")]],
+    ("token map", "on"): [[("drafter", name) for name in ("EAGLE", "NEXTN", "STANDALONE")]],
+    ("DP attention", "on"): [[("TP", "2")]],
+    ("EP", "on"): [[("TP", "2")], EXPERTS],
+    ("EP", "DeepEP"): [[("TP", "2")], EXPERTS],
+    ("two-batch overlap", "on"): [[("DP attention", "on"), ("EP", "DeepEP")]],
 }
 
 
@@ -45,22 +47,31 @@ def pairs(run):
 
 def is_whole(run):
     chosen = set(run.items())
-    return all(chosen.intersection(NEEDS[choice]) for choice in chosen & NEEDS.keys())
+    return all(chosen.intersection(need) for choice in chosen for need in NEEDS.get(choice, ()))
 
 
 def covering_runs():
     """Greedily, from a seeded sample. Also gives the pairs that no run can hold."""
     rng = random.Random(0)
-    draws = ({name: rng.choice(list(c)) for name, c in FEATURES.items()} for _ in range(12000))
+    draws = ({name: rng.choice(list(c)) for name, c in FEATURES.items()} for _ in range(16000))
     sample = [(run, pairs(run)) for run in draws if is_whole(run)]
     every = [(name, choice) for name, choices in FEATURES.items() for choice in choices]
     left, runs = {(a, b) for a, b in combinations(every, 2) if a[0] != b[0]}, []
     while True:
         run, covered = max(sample, key=lambda entry: len(entry[1] & left))
         if not covered & left:
-            return runs, left
+            return with_fewest_kills(runs), left
         runs.append(run)
         left -= covered
+
+
+def with_fewest_kills(runs):
+    """A kill costs a second start, so keep only those that hold a pair of their own."""
+    for n, run in enumerate(runs):
+        spared = run | {"worker": "lives"}
+        if pairs(run) <= pairs(spared).union(*map(pairs, runs[:n] + runs[n + 1 :])):
+            runs[n] = spared
+    return runs
 
 
 def page():
@@ -70,15 +81,18 @@ def page():
         "<!-- `make docs` writes this page from tests/matrix/features.py. -->\n",
         f"Any two of these choices work together. The tests start {len(runs)} deployments of small",
         "random models, which between them hold every pair. Each must give the logprobs of a plain",
-        "run of the same weights, and on the native executor the same bits alone as in a crowd.\n",
+        "run of the same weights: to the bit on one rank of the native executor, and within a",
+        "bound on every token elsewhere. On the native executor, a request must also get the same",
+        "bits alone as in a crowd, even if the worker is killed in the middle of its answer.\n",
         "| Feature | Choices |\n|---|---|",
         *(f"| {name} | {', '.join(choices)} |" for name, choices in FEATURES.items()),
         "\nA few choices build on others. Without those, the start names the flag, and refuses or",
         "ignores it.\n",
         "| Choice | Needs |\n|---|---|",
     ]
-    for choice, options in NEEDS.items():
-        lines.append(f"| {': '.join(choice)} | {' or '.join(map(': '.join, options))} |")
+    for choice, needs in NEEDS.items():
+        wanted = "; and ".join(" or ".join(map(": ".join, need)) for need in needs)
+        lines.append(f"| {': '.join(choice)} | {wanted} |")
     return "\n".join(lines) + "\n"
 
 

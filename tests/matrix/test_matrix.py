@@ -2,21 +2,21 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 
 import numpy as np
 import pytest
 
-from ferrule.cli.parser import SettingsParser
+from ferrule import Engine
 from tests.matrix.features import DRAFTS, FEATURES, NEEDS, covering_runs, page
 from tests.support.checkpoints import with_tokenizer
 from tests.support.crowd import crowd, seeded
-from tests.support.driver import Driver
 from tests.support.families import write_family
 from tests.support.fleet import decode_server, prefill_server, sent_to
 from tests.support.random_drafts import write_draft
-from tests.support.server import Server
+from tests.support.server import Server, events
 
 RUNS, UNCOVERED = covering_runs()
 FAMILIES = {"dense": "qwen3", "MoE": "mixtral", "MLA": "deepseek_v3"}
@@ -38,12 +38,41 @@ def flags_of(run, *features):
     return [word for name in features or run for word in FEATURES[name][run[name]].split()]
 
 
-def plain_logprobs(folder, run, sequences):
+def plain_replies(folder, run, bodies):
+    """With no feature but the formats and the executor."""
     flags = flags_of(run, "weights", "KV", "executor")
-    settings, _ = SettingsParser("serve", "").parse([str(folder), *flags])
-    names = ("quantization", "kv_cache_dtype", "executor", "dtype")
-    with Driver(folder, **{name: getattr(settings, name) for name in names}) as driver:
-        return [driver.score(tokens)[0] for tokens in sequences]
+    options = {f[2:].replace("-", "_"): v for f, v in zip(flags[::2], flags[1::2], strict=True)}
+    with Engine(folder, device="cpu", cpu_threads=1, **options) as engine:
+        return [engine.generate(**body) for body in bodies]
+
+
+def assert_close(reply, expected, bound):
+    """Rounding may tip a draw. Tokens after that have other contexts, and are not compared."""
+    pairs = list(zip(reply["output_ids"], expected["output_ids"], strict=False))
+    same = next((n for n, (a, b) in enumerate(pairs) if a != b), len(pairs))
+    if "output_token_logprobs" in reply["meta_info"]:
+        got, wanted = (
+            [e[0] for e in meta["input_token_logprobs"][1:] + meta["output_token_logprobs"][:same]]
+            for meta in (reply["meta_info"], expected["meta_info"])
+        )
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=bound)
+    return same == len(pairs)
+
+
+def answer(reply):
+    logprobs = {key: value for key, value in reply["meta_info"].items() if "logprobs" in key}
+    return json.loads(json.dumps([reply["output_ids"], reply["text"], logprobs]))
+
+
+def through_a_kill(server, body):
+    """The body's streamed reply, with the worker killed after the first chunk."""
+    worker, lines = server.worker, []
+    with server.http.stream("POST", "/generate", json=body | {"stream": True}) as reply:
+        for line in reply.iter_lines():
+            if not lines:
+                worker.kill()
+            lines.append(line)
+    return events(lines)[-1]
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: " ".join(run.values()))
@@ -55,13 +84,18 @@ def test_a_covering_run(run, models, tmp_path):
     if run["token map"] == "on":
         (tmp_path / "map.json").write_text(json.dumps(list(range(0, 49152, 3))))
         flags += ["--speculative-token-map", tmp_path / "map.json"]
-    bodies = [seeded(prompt, 1 + 2 * n, 10) for n, prompt in enumerate(PROMPTS)]
+    scored, killed = run["logprobs"] == "on", run["worker"] == "killed"
+    plain = [seeded(p, 1 + 2 * n, 10, return_logprob=scored) for n, p in enumerate(PROMPTS)]
+    if killed:  # long enough that the kill comes before the end
+        plain[1]["sampling_params"]["max_new_tokens"] = 40
     if run["grammar"] == "on":
-        bodies[1]["sampling_params"]["regex"] = PATTERN
-    if run["logprobs"] == "on":
-        bodies[0] |= {"logprob_start_len": 3, "top_logprobs_num": 2}
+        plain[1]["sampling_params"]["regex"] = PATTERN
+    if scored:
+        plain[0] |= {"logprob_start_len": 3, "top_logprobs_num": 2}
 
     with ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor())
+        reference, bodies = pool.submit(plain_replies, folder, run, plain), plain
         if apart := run["disaggregation"] == "on":
             prefill = stack.enter_context(prefill_server(folder, *flags, wait=False))
             bodies = [sent_to(prefill.bootstrap_port, body) for body in bodies]
@@ -69,34 +103,42 @@ def test_a_covering_run(run, models, tmp_path):
         if apart:
             prefill.wait_until_ready()
         replies = crowd(server.port, bodies)
-        alone = [server.post("/generate", **body) for body in bodies]
-        server.wait_until_idle()
-        assert server.metric("num_worker_restarts_total") == 0
         assert (server.metric("prefilled_tokens_total") == 0) == apart
+        alone = [
+            through_a_kill(server, body) if killed and n == 1 else server.post("/generate", **body)
+            for n, body in enumerate(bodies)
+        ]
+        server.wait_until_idle()
+        assert server.metric("num_worker_restarts_total") == killed
 
-    sequences = [prompt + r["output_ids"] for prompt, r in zip(PROMPTS, replies, strict=True)]
-    errors = []
-    for n, expected in enumerate(plain_logprobs(folder, run, sequences)):
-        meta, again = replies[n]["meta_info"], alone[n]["meta_info"]
-        keys = ("input_token_logprobs", "output_token_logprobs")
-        if run["executor"] == "native":
-            assert [meta[key] for key in keys] == [again[key] for key in keys]
-        assert ("spec_verify_ct" in meta) == (drafter != "none")
-        if "regex" in bodies[n]["sampling_params"]:
-            assert re.fullmatch(f"{PATTERN} ?", replies[n]["text"])
-        else:
-            got = [entry[0] for key in keys for entry in meta[key] if entry[0] is not None]
-            assert len(got) == 10 + 32 * ("top_logprobs_num" in bodies[n])
-            errors += list(np.abs(got - expected[-len(got) :]))
-    assert np.median(errors) < (0.02 if run["TP"] == "2" else 1e-4)
+    expected = reference.result()
+    if native := run["executor"] == "native":
+        assert list(map(answer, alone)) == list(map(answer, replies))
+    if native and run["TP"] == "1":
+        assert list(map(answer, replies)) == list(map(answer, expected))
+    else:
+        # Ranks add their parts in another order, and torch's kernels depend on the batch. A value
+        # that then rounds the other way, in bf16 or in an FP8 cache, moves a logprob further.
+        bound = 0.1 if native or run["KV"] == "FP8" else 1e-3
+        for found in (replies, alone):
+            whole = [assert_close(*pair, bound) for pair in zip(found, expected, strict=True)]
+            assert whole.count(False) <= 1
+    for reply in replies:
+        assert ("spec_verify_ct" in reply["meta_info"]) == (drafter != "none")
+        assert ("output_token_logprobs" in reply["meta_info"]) == scored
+    if scored:
+        assert len(replies[0]["meta_info"]["input_token_logprobs"]) == len(PROMPTS[0]) - 3
+    if run["grammar"] == "on":
+        assert re.fullmatch(f"{PATTERN} ?", replies[1]["text"])
 
 
 def test_only_pairs_that_lack_what_they_build_on_are_left_out():
     def conflict(choice, other):
         """All that `choice` could build on is another choice of `other`'s feature, or needs one."""
-        options = NEEDS.get(choice, ())
-        barred = ((o[0] == other[0] and o != other) or conflict(o, other) for o in options)
-        return bool(options) and all(barred)
+        return any(
+            all((o[0] == other[0] and o != other) or conflict(o, other) for o in need)
+            for need in NEEDS.get(choice, ())
+        )
 
     assert [(a, b) for a, b in UNCOVERED if not (conflict(a, b) or conflict(b, a))] == []
 

@@ -5,10 +5,11 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 
 from ferrule.core.request import Logprobs, Request, Sampling
 from tests.support.driver import Driver
-from tests.support.families import FAMILIES, write_family
+from tests.support.families import FAMILIES, family_model, write_family
 from tests.support.formats import write_quantized
 from tests.support.layouts import LAYOUTS, MODELS
 from tests.support.oracle import random_tokens
@@ -48,6 +49,28 @@ def written(tmp_path_factory):
         return write_quantized(root, "fp8-block", model_type, **config | sizes | changes)[0]
 
     return write
+
+
+@pytest.fixture(scope="module")
+def clearly_routed(tmp_path_factory):
+    """Two experts of four, by margins that rounding cannot cross: a flip would move later tokens.
+
+    The routers read four channels that only the embedding writes, two high and two low.
+    """
+    family, sizes = MODELS["moe"]
+    model = family_model(family, **sizes, num_local_experts=4, num_experts_per_tok=2)
+    with torch.no_grad():
+        embedding = model.model.embed_tokens.weight
+        order = torch.rand(len(embedding), 4).argsort()
+        embedding[:, :4] = torch.tensor([1.0, 0.6, -0.6, -1.0])[order]
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight[:4] = 0
+            layer.mlp.experts.down_proj[:, :4] = 0
+            layer.post_attention_layernorm.weight[:4] = 1
+            layer.mlp.gate.weight.copy_(torch.eye(4, embedding.shape[1]))
+    folder = tmp_path_factory.mktemp("routed")
+    model.to(torch.bfloat16).save_pretrained(folder)
+    return folder
 
 
 @cache
@@ -101,9 +124,8 @@ def test_every_family_splits_over_four_ranks(tmp_path, family):
 @pytest.mark.full
 @pytest.mark.parametrize("layout", ["tp3", "dp2 of 2, ep4", "auto, groups of 2, overlap"])
 @pytest.mark.parametrize(("dtype", "backend"), [("bfloat16", "auto"), ("float16", "triton")])
-def test_the_torch_executor_splits_in_16_bits(written, layout, dtype, backend):
-    # Each token takes every expert: one choice that rounding flips would move all later tokens.
-    folder = written("moe", "bf16", num_local_experts=4, num_experts_per_tok=4)
+def test_the_torch_executor_splits_in_16_bits(clearly_routed, layout, dtype, backend):
+    folder = clearly_routed
     options = {"executor": "torch", "dtype": dtype, "attention_backend": backend}
     exact = one_rank(folder, executor="torch", dtype="float32")
 
