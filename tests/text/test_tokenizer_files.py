@@ -70,7 +70,7 @@ def test_vocabulary_and_merges_give_the_ids_of_transformers(tmp_path, config, la
     size = write_merges(tmp_path, **config)
     if layout == "added_tokens.json":
         write_json(tmp_path / layout, {"<tool>": size + 1, "<|im_end|>": size})
-        special = {"additional_special_tokens": ["<|im_end|>"]}
+        special = {"extra_special_tokens": ["<|im_end|>"]}
         write_json(tmp_path / "special_tokens_map.json", special)
     else:
         listed = {size: {"content": "<|im_end|>", "special": True}}
@@ -79,9 +79,17 @@ def test_vocabulary_and_merges_give_the_ids_of_transformers(tmp_path, config, la
     ours = Tokenizer(tmp_path)
     theirs = getattr(transformers, config["tokenizer_class"]).from_pretrained(tmp_path)
     for text in awkward_texts("<|im_end|>", "<tool>", "<|endoftext|>", "<|padding|>"):
-        assert ours.encode(text) == (ids := theirs.encode(text)), text
+        ids = theirs.encode(text)
+        assert ours.encode(text) == ids, text
         assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
     assert ours.named_tokens["eos_token"] == theirs.eos_token
+
+
+def test_the_older_list_of_special_tokens_is_read_too(tmp_path):
+    size = write_merges(tmp_path, tokenizer_class="GPT2Tokenizer")
+    write_json(tmp_path / "added_tokens.json", {"<a>": size, "<b>": size + 1})
+    write_json(tmp_path / "special_tokens_map.json", {"additional_special_tokens": ["<a>"]})
+    assert Tokenizer(tmp_path).decode([size, size + 1]) == "<b>"
 
 
 def test_the_model_type_names_the_class_and_merges_may_come_from_windows(tmp_path):
@@ -128,19 +136,20 @@ def test_a_tokenizer_model_gives_the_ids_of_sentencepiece(tmp_path, options):
     ours = Tokenizer(tmp_path)
     # Alone, a user-defined piece gets no space before it, as in transformers.
     for text in sorted(set(awkward_texts("<tool>")) - {"<tool>", "\n"}):
-        assert ours.encode(text) == (ids := theirs.encode(text)), text
+        ids = theirs.encode(text)
+        assert ours.encode(text) == ids, text
         if theirs.unk_id() not in ids:
             assert ours.decode(ids) == theirs.decode(ids)
 
 
 def test_a_unigram_model_gives_the_ids_of_transformers(tmp_path):
     # SentencePiece breaks exact ties, as in runs of spaces, by its own rounding.
-    write_tokenizer_model(tmp_path, model_type="unigram")
+    owner = write_tokenizer_model(tmp_path, model_type="unigram")
     ours, theirs = Tokenizer(tmp_path), transformers.TokenizersBackend.from_pretrained(tmp_path)
     for text in awkward_texts("</s>"):
         if "<0x41>" not in text:  # which transformers reads as "A"
             assert ours.encode(text) == theirs.encode(text, add_special_tokens=False), text
-    assert ours.decode(ours.encode("<0x41>")) == "<0x41>"
+    assert ours.encode("a <0x41>") == owner.encode("a <0x41>")
 
 
 def test_runs_of_spaces_with_equal_scores_merge_from_the_left(tmp_path):

@@ -73,7 +73,7 @@ def convert(proto: Any, listed: Mapping[int, str], config: Mapping[str, Any]) ->
             byte_fallback=trainer.byte_fallback,
         )
     else:
-        # The library matches every entry against the text, a byte's "<0x41>" too, unless it loses.
+        # The library matches every entry against the text, a control piece too, unless it loses.
         least = min(scores.values(), default=0.0)
         entries = [(text, scores.get(text, least * len(text))) for text in texts]
         model = models.Unigram(entries, unknown, trainer.byte_fallback)
@@ -81,15 +81,21 @@ def convert(proto: Any, listed: Mapping[int, str], config: Mapping[str, Any]) ->
 
     prefix = spec.add_dummy_prefix and config.get("add_prefix_space") is not False
     stages: list[Any] = []
+    splits: list[Any] = []
     if spec.precompiled_charsmap:
         stages.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
         stages.append(normalizers.Replace(Regex(f"\\A +|[ {_SPACE}]+\\z|(?<= ) +"), ""))
     if prefix and config.get("legacy") is False:
         # Such models were trained with no space after a special token, and with one at the start.
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        splits.append(pre_tokenizers.Metaspace(prepend_scheme="first", split=False))
     elif prefix:
         stages.append(_space_before_text(proto))
+    if trainer.model_type == trainer.UNIGRAM and trainer.byte_fallback:
+        # Otherwise the text "<0x41>" could match the piece of the byte "A".
+        splits.append(pre_tokenizers.Split(Regex("<(?=0x[0-9A-F]{2}>)"), "merged_with_previous"))
+    if splits:
+        backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
     backend.normalizer = normalizers.Sequence([*stages, normalizers.Replace(" ", _SPACE)])
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(decoding + [decoders.Strip(" ", left=1)] * prefix)
