@@ -41,7 +41,12 @@ def flags_of(run, *features):
 def plain_replies(folder, run, bodies):
     """With no feature but the formats and the executor."""
     flags = flags_of(run, "weights", "KV", "executor")
-    options = {f[2:].replace("-", "_"): v for f, v in zip(flags[::2], flags[1::2], strict=True)}
+    if [run[name] for name in ("executor", "KV", "DP attention")] == ["native", "FP8", "off"]:
+        # An FP8 cache magnifies the rounding of split attention tenfold, which would hide a fault.
+        # So split it here too; test_layouts.py compares that with one rank.
+        flags += flags_of(run, "TP")
+    pairs = zip(flags[::2], flags[1::2], strict=True)
+    options = {f[2:].replace("-", "_"): int(v) if v.isdigit() else v for f, v in pairs}
     with Engine(folder, device="cpu", cpu_threads=1, **options) as engine:
         return [engine.generate(**body) for body in bodies]
 

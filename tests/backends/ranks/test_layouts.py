@@ -135,6 +135,16 @@ def test_the_torch_executor_splits_in_16_bits(clearly_routed, layout, dtype, bac
     assert errors.mean() < 2 * np.abs(one_rank(folder, **options) - exact).mean()
 
 
+@pytest.mark.parametrize("model", ["dense", "mla"])
+def test_splitting_an_fp8_cache_changes_less_than_its_format_does(written, model):
+    folder, fp8 = written(model, "bf16"), {"kv_cache_dtype": "fp8_e4m3"}
+
+    with Driver(folder, tp_size=2, **fp8) as driver:
+        errors = np.abs(driver.score(TOKENS)[0] - one_rank(folder, **fp8))
+
+    assert errors.mean() < np.abs(one_rank(folder, **fp8) - one_rank(folder)).mean()
+
+
 def test_both_dispatch_modes_and_overlap_give_the_same_bits(written):
     def answers(**options):
         with Driver(written("mla", "bf16"), **LAYOUTS["normal"] | options) as driver:
