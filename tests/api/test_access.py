@@ -1,5 +1,6 @@
 """Who may call a server, and the router in front of it."""
 
+import json
 import os
 import socket
 import sys
@@ -46,8 +47,10 @@ def routed(server, *flags, env=None):
             http.process, http.metrics_url = process, f"http://127.0.0.1:{metrics_port}/metrics"
             yield http
     finally:
-        children = process.children() if process.poll() is None else []
-        process.kill()
+        children = []
+        with suppress(psutil.NoSuchProcess):  # a test may have ended it
+            children = process.children()
+            process.kill()
         process.wait()
         wait_until(lambda: all(map(is_gone, children)))
 
@@ -95,8 +98,8 @@ def test_a_later_hosts_port_refuses_a_foreign_host_name(monkeypatch):
 
     def ask(settings):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/health"
-        for headers in ({}, FOREIGN, {"Origin": "https://other.example"}):
-            statuses.append(httpx.get(url, headers=headers, trust_env=False).status_code)
+        callers = ({}, FOREIGN, {"Origin": "https://other.example"})
+        statuses.extend(httpx.get(url, headers=h, trust_env=False).status_code for h in callers)
 
     def serve_three(self, _):
         for _ in range(3):
@@ -206,6 +209,14 @@ def test_cache_salts_keep_prefixes_apart_through_the_router(router, path):
         return (reply.get("meta_info") or reply["usage"]["prompt_tokens_details"])["cached_tokens"]
 
     assert cached("a") == cached("b") == 0 < cached("a")
+
+
+@pytest.mark.parametrize("odd", [{"messages": 1}, {"cache_salt": "\ud800"}])
+def test_a_bad_field_is_refused_through_the_router_and_not_dropped_with_the_salt(router, odd):
+    body = {"text": "Hi", "sampling_params": {"max_new_tokens": 1}, "cache_salt": "a"} | odd
+    headers = {"Content-Type": "application/json"}
+
+    assert router.post("/generate", content=json.dumps(body), headers=headers).status_code == 400
 
 
 def test_a_client_that_leaves_the_router_ends_its_request(router, slow_server):

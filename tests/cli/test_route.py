@@ -11,6 +11,11 @@ from ferrule.core.errors import StartError
 
 class Keyed(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.path.startswith("/moved/"):
+            self.send_response(302)
+            self.send_header("Location", self.path.removeprefix("/moved"))
+            self.end_headers()
+            return
         self.send_response(200 if self.headers["Authorization"] == "Bearer sesame" else 401)
         self.end_headers()
         self.wfile.write(b'{"disaggregation_mode": "null", "disaggregation_bootstrap_port": 1}')
@@ -31,6 +36,11 @@ def test_an_address_may_lack_its_scheme_and_end_in_a_slash(address):
     arguments = router_arguments([f"{address}/", "--api-key", "sesame"])
 
     assert arguments[:2] == ["--worker-urls", f"http://{address}"]
+
+
+def test_the_key_does_not_follow_a_redirect(address):
+    with pytest.raises(StartError, match="401"):
+        router_arguments([f"{address}/moved", "--api-key", "sesame"])
 
 
 def test_an_empty_key_stops_the_router(address):

@@ -124,8 +124,9 @@ def _ask(url: str, key: str | None) -> _ServerInfo:
     try:
         if urlsplit(url).scheme not in ("http", "https"):
             raise ValueError("it is not an HTTP address")
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        request = Request(f"{url}/server_info", headers=headers)
+        request = Request(f"{url}/server_info")
+        if key:  # urllib would send an ordinary header on to wherever a redirect points.
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
         with build_opener(ProxyHandler({})).open(request, timeout=600) as reply:
             return msgspec.convert(json.load(reply), _ServerInfo)
     except (OSError, HTTPException, ValueError) as error:

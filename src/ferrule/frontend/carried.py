@@ -22,10 +22,12 @@ def carry_fields(path: str, data: bytes) -> bytes:
     try:
         body = json.loads(data)
         fields = {name: value for name, value in body.items() if name not in _PROMPTS[path]}
-        if any(message.keys() - _MESSAGE_FIELDS for message in body.get("messages", ())):
-            fields["messages"] = body["messages"]
+        messages = body.get("messages", ()) if "messages" in _PROMPTS[path] else ()
+        if any(message.keys() - _MESSAGE_FIELDS for message in messages):
+            fields["messages"] = messages
         body[_CARRIER] = {_KEY: json.dumps(fields, ensure_ascii=False)}
-        return json.dumps(body, ensure_ascii=False).encode()
+        # Half of a surrogate pair goes as JSON's escape for it, which the router refuses.
+        return json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
     except (AttributeError, TypeError, ValueError, RecursionError):
         return data
 

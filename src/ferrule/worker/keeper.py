@@ -75,10 +75,6 @@ class _Holding:
         self.extents.remove(extent)
 
 
-def floor_bytes(plan: Plan) -> int:
-    return plan.floor_bytes
-
-
 class Keeper:
     def __init__(
         self,
