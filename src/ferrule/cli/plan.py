@@ -37,8 +37,7 @@ def run(arguments: Sequence[str]) -> None:
     if settings.ssl_certfile:
         from ferrule.api.server import load_certificate
 
-        paths = settings.ssl_certfile, settings.ssl_keyfile
-        load_certificate(*paths, "--ssl-certfile", "--ssl-keyfile")
+        load_certificate(settings)
     report = _report(settings, _hardware(settings, own.device_memory))
     print(json.dumps(report, indent=2) if own.json else "\n".join(_lines(report)))
     if not report["fits"]:

@@ -24,8 +24,7 @@ TRAINING = any_value("""
     initializer_range dropout *_dropout *_dropout_prob *_pdrop dropout_rate pretraining_tp ep_size
     gradient_checkpointing router_aux_loss_coef router_jitter_noise aux_loss_alpha seq_aux loss_type
 """)
-# Old files have these beside the network's keys. transformers 5 drops them from a config too, and
-# takes generation_config.json's.
+# Old files have these beside the network's keys. They concern sampling, and change no logit.
 GENERATION = any_value("""
     max_length min_length max_new_tokens do_sample early_stopping num_beams num_beam_groups
     diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty
