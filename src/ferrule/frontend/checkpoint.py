@@ -9,6 +9,7 @@ from ferrule.core.settings import Settings
 from ferrule.frontend.jobs import Job
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.generation import end_token_ids, sampling_defaults
+from ferrule.text.parsers import check_parser_names
 from ferrule.text.template import ChatTemplate, check_override
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.text.tokenizer_files import check_embedding_rows
@@ -24,6 +25,7 @@ class TextFiles:
         self, settings: Settings, folder: Path, tokenizes: bool, config_file: str = "config.json"
     ) -> None:
         """Raises StartError. `ferrule plan` comes through here too, perhaps with no tokenizer."""
+        check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
         self.folder = folder
         self.config = read_config(folder, settings.json_model_override_args, config_file)
         from_model = settings.sampling_defaults == "model"
@@ -66,10 +68,10 @@ class Checkpoint(TextFiles):
         # The worker is given folders, since its watchdog allows no download, and since a name on
         # the hub may stand for other files by the time that a worker is restarted.
         paths = {"tokenizer_path": self.tokenizer.folder} if self.tokenizer else {}
-        if name := settings.speculative_draft_model_path:
+        if draft := settings.speculative_draft_model_path:
             revision = settings.speculative_draft_model_revision
             paths["speculative_draft_model_path"] = find_model(
-                name, revision, cache, weights, lambda _: _check_configs(settings, folder)
+                draft, revision, cache, weights, lambda _: _check_configs(settings, folder)
             )
         self._worker_settings = replace(settings, **{k: str(path) for k, path in paths.items()})
 

@@ -174,7 +174,7 @@ def _response(error: Exception) -> Any:
 
 
 def _asked_pause_s(response: Any) -> int:
-    from huggingface_hub.utils import parse_ratelimit_headers
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     limit = parse_ratelimit_headers(response.headers)
     if limit and not limit.remaining:
