@@ -44,8 +44,9 @@ def spy_on(drafter):
 
 
 @pytest.mark.parametrize("kind", KINDS[:-1])
-def test_logits_follow_the_equations(pairs, kind, executor):
+def test_logits_follow_the_equations(pairs, kind, executor, monkeypatch):
     """Also after accepted branches, and on cached pages that another continuation filled."""
+    monkeypatch.setenv("FERRULE_KERNELS", "portable")  # The bf16 sets round every product's input.
     pair = pairs(kind)
     options = TREE | {"speculative_draft_model_quantization": "unquant", "executor": executor}
     options |= {"dtype": "float32"}

@@ -114,6 +114,8 @@ def test_every_listed_end_token_counts(tmp_path):
 
 def test_sampling_defaults_come_from_generation_config(tmp_path):
     assert sampling_defaults(tmp_path) == {}
+    (tmp_path / "config.json").write_text('{"top_p": 0.5, "vocab_size": 9}')
+    assert sampling_defaults(tmp_path) == {"top_p": 0.5}
     path = tmp_path / "generation_config.json"
     path.write_text(json.dumps({"temperature": 0.6, "top_k": 0, "top_p": None, "num_beams": 1}))
     assert sampling_defaults(tmp_path) == {"temperature": 0.6, "top_k": -1}

@@ -15,6 +15,7 @@ from ferrule.core.flags import Flag, dashed
 from ferrule.core.mesh import mesh_of
 from ferrule.core.plan import Plan
 from ferrule.core.settings import Settings
+from ferrule.planning.report import describe
 
 if TYPE_CHECKING:
     from ferrule.backends.files import ModelFiles
@@ -108,29 +109,12 @@ def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
         if changes := smaller_settings(make, settings, plan, free):
             advice.append(" ".join(f"{dashed(flag)} {value}" for flag, value in changes.items()))
         advice.append(f"--device-memory {more_memory(make, settings, plan, free) // GB}G")
-    limits = {
-        "kv_tokens": (plan.usable_pages * plan.kv.page_size, "pages"),
-        "context_length": (plan.context_length, "context_length"),
-        "running_requests": (plan.seats, "seats"),
-        "step_tokens": (plan.step_rows, "step_rows"),
-        "prefill_tokens": (plan.prefill_rows, "prefill_rows"),
-        "logit_rows": (plan.logit_rows, "logit_rows"),
-    }
-    if plan.graph_rows:
-        limits["graph_rows"] = (plan.graph_rows[-1], "graph_rows")
-    if plan.gathered_rows:
-        limits["gathered_tokens"] = (plan.gathered_rows, "step_rows")
-    return {
-        "mesh": structs.asdict(plan.mesh),
+    return describe(plan) | {
         "architecture": config["architectures"][0],
         "parameters": files.target.parameters(),
         "active_parameters": files.target.parameters(active=True),
         "device": "cuda" if hardware.on_gpu else "cpu",
         "device_memory_bytes": free,
-        "memory_bytes": plan.memory_bytes,
-        "kv_dtype": plan.kv.element,
-        "kv_token_bytes": plan.kv.token_bytes,
-        "limits": {k: {"value": n, "set_by": plan.set_by[key]} for k, (n, key) in limits.items()},
         "fits": not advice,
         "advice": advice,
     }
@@ -140,9 +124,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     total, active = (_count(report[key]) for key in ("parameters", "active_parameters"))
     yield f"{report['architecture']}: {total} parameters, {active} active for a token\n"
     mesh = report["mesh"]
-    if mesh["ranks"] * mesh["replicas"] > 1:
-        counts = ("replicas", "ranks", "groups", "expert_sets")
-        yield ", ".join(f"{name.replace('_', ' ')}: {mesh[name]}" for name in counts)
+    if mesh["tp_size"] * mesh["replicas"] > 1:
+        yield ", ".join(f"{name}: {count}" for name, count in mesh.items())
         yield "Memory is for the rank that needs the most, and limits are for each group.\n"
     yield f"Memory on {report['device']}"
     parts = report["memory_bytes"]

@@ -87,9 +87,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8_e4m3"],
         _model(
-            "fp8_e4m3 halves the KV cache; values past 448 saturate. auto is 16 bits.",
+            "fp8_e4m3 halves the KV cache, and uses a checkpoint's KV scales. auto is 16 bits.",
             synonyms={"bf16": "auto", "bfloat16": "auto", "fp8": "fp8_e4m3"},
-            in_sglang="Also has fp8_e5m2, and applies a checkpoint's KV scales.",
+            in_sglang="Also has fp8_e5m2.",
         ),
     ] = "auto"
     context_length: Annotated[

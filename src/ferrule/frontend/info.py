@@ -1,12 +1,11 @@
 """What SGLang's info routes, and the Engine's methods of the same names, report."""
 
-import msgspec
-
-from ferrule import __version__
 from ferrule.core.settings import public_settings
+from ferrule.core.version import VERSION
 from ferrule.frontend.call import Json
 from ferrule.frontend.parser import Parser
 from ferrule.frontend.service import Service
+from ferrule.planning.report import describe
 
 
 def model_info(parser: Parser) -> Json:
@@ -41,16 +40,22 @@ def loads(service: Service) -> Json:
 
 
 def server_info(parser: Parser) -> Json:
-    service, plan = parser.service, parser.service.plan
+    service, plan, load = parser.service, parser.service.plan, parser.service.load
     state = {
         "last_gen_throughput": service.stats.tokens_per_s,
         "memory_usage": {part: size / 2**30 for part, size in plan.memory_bytes.items()},
-        "load": msgspec.structs.asdict(service.load),
+        "load": {
+            "running": load.running,
+            "waiting": load.waiting,
+            "used_pages": load.used_pages,
+            "cached_pages": load.cached_pages,
+            "preemptions": load.preemptions,
+        },
     }
     if plan.speculation:
         state["avg_spec_accept_length"] = service.stats.guesses.length
     return public_settings(parser.settings) | {
-        "version": __version__,
+        "version": VERSION,
         "served_model_name": parser.model_name,
         "context_length": plan.context_length,
         "dp_size": len(service.lanes),
@@ -58,6 +63,6 @@ def server_info(parser: Parser) -> Json:
         "max_total_num_tokens": service.pool_tokens,
         "max_req_input_len": plan.context_length - 1,
         "backend": service.backend,
-        "plan": msgspec.to_builtins(plan),
+        "plan": describe(plan),
         "internal_states": [state],
     }

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from ferrule.core.messages import Abort, Arrived, Event, Flush, Load, Report, Sent, Submit
 from ferrule.core.plan import Plan
@@ -39,7 +39,8 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
-        return Load(*map(sum, zip(*(astuple(group.load) for group in self.groups), strict=True)))
+        loads = (astuple(group.load) for group in self.groups)
+        return replace(Load(*map(sum, zip(*loads, strict=True))), usable_pages=self.usable_pages)
 
     def handle(self, event: Event) -> None:
         match event:

@@ -67,6 +67,9 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
     """The keys of generation_config.json that make a GenerationDefaults. Logs the others."""
     path = folder / "generation_config.json"
     values = {key: value for key, value in read_optional(path).items() if value is not None}
+    if not path.exists():  # Then transformers takes them from config.json.
+        path, known = folder / "config.json", GenerationDefaults.__struct_fields__
+        values = {k: v for k, v in read_optional(path).items() if k in known and v is not None}
     defaults = {k: values.pop(k) for k in GenerationDefaults.__struct_fields__ if k in values}
     for key, value in defaults.items():
         try:

@@ -5,6 +5,7 @@ import time
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, ext, nodes, parser, sandbox, utils
+from jinja2.exceptions import SecurityError
 
 from ferrule.core.errors import BadRequest
 
@@ -23,7 +24,7 @@ class _Generation(ext.Extension):
 class _Dict:
     """Stands in for the class, whose unbound methods would change a dict past the sandbox."""
 
-    __call__ = staticmethod(dict)
+    __call__: Any = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
 
 
@@ -37,7 +38,7 @@ class _Namespace(utils.Namespace):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
-            raise sandbox.SecurityError(f"the name {name!r} is unsafe in a namespace")
+            raise SecurityError(f"the name {name!r} is unsafe in a namespace")
         utils.Namespace.__setitem__(self, name, value)
 
 

@@ -186,7 +186,7 @@ def _enforceable(value: float, exclusive: bool, key: str) -> tuple[float, bool]:
     if abs(value) >= MAX_EXACT_INTEGER:
         least = math.ceil(max(value, -(2**63))) + exclusive
         double = float(max(least, -_LARGEST_BOUND))
-        while min(double, Decimal(repr(double))) < least:  # llguidance uses both readings
+        while min(Decimal(double), Decimal(repr(double))) < least:  # llguidance uses both readings
             double = math.nextafter(double, math.inf)
         return int(double), False
     if exclusive and value >= 0:

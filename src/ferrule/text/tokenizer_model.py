@@ -119,7 +119,7 @@ def marker_tokens(proto: Any, backend: Tokenizer) -> dict[int, AddedToken]:
 def named_tokens(proto: Any, backend: Tokenizer) -> dict[str, str]:
     """Such as {"bos_token": "<s>"}, for those that the model has."""
     ids = {role: getattr(proto.trainer_spec, f"{role}_id") for role in ("bos", "eos", "unk")}
-    return {f"{role}_token": backend.id_to_token(i) for role, i in ids.items() if i >= 0}
+    return {f"{role}_token": str(backend.id_to_token(i)) for role, i in ids.items() if i >= 0}
 
 
 def _space_before_text(proto: Any) -> Any:

@@ -49,7 +49,8 @@ def start_ranks(
     model.settings = replace(model.settings, dist_key=secrets.token_hex(), cpu_threads=threads)
     # Ray shows a task only its own GPU. It also keeps a task's arguments, so no other key goes.
     own: dict[str, Any] = {"base_gpu_id": 0, "dist_key": model.settings.dist_key}
-    settings = Settings(**public_settings(model.settings) | own)
+    public: dict[str, Any] = public_settings(model.settings)
+    settings = Settings(**public | own)
     task: Any = ray.remote(num_cpus=need["CPU"], num_gpus=need["GPU"], max_retries=0, max_calls=1)
     tasks = {}
     for rank in ranks:

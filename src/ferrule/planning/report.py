@@ -1,0 +1,35 @@
+"""A Plan as `ferrule plan --json` and /server_info show it. Users' programs read these keys."""
+
+from typing import Any
+
+from ferrule.core.plan import Plan
+
+
+def describe(plan: Plan) -> dict[str, Any]:
+    limits = {
+        "kv_tokens": (plan.usable_pages * plan.kv.page_size, "pages"),
+        "context_length": (plan.context_length, "context_length"),
+        "running_requests": (plan.seats, "seats"),
+        "step_tokens": (plan.step_rows, "step_rows"),
+        "prefill_tokens": (plan.prefill_rows, "prefill_rows"),
+        "logit_rows": (plan.logit_rows, "logit_rows"),
+    }
+    if plan.graph_rows:
+        limits["graph_rows"] = (plan.graph_rows[-1], "graph_rows")
+    if plan.gathered_rows:
+        limits["gathered_tokens"] = (plan.gathered_rows, "step_rows")
+    mesh = plan.mesh
+    return {
+        "mesh": {
+            "replicas": mesh.replicas,
+            "tp_size": mesh.ranks,
+            "attn_dp_size": mesh.groups,
+            "ep_size": mesh.expert_sets,
+            "nnodes": mesh.hosts,
+        },
+        "memory_bytes": plan.memory_bytes,
+        "kv_dtype": plan.kv.element,
+        "kv_token_bytes": plan.kv.token_bytes,
+        "page_size": plan.kv.page_size,
+        "limits": {k: {"value": n, "set_by": plan.set_by[key]} for k, (n, key) in limits.items()},
+    }
