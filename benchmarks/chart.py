@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ferrule.core.files import write_whole
+from ferrule.utils.files import write_whole
 
 DOCS = Path(__file__).parent.parent / "docs"
 FORMATS = ("bf16", "int8 and Q8_0", "int4 and Q4_0")

@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ferrule.core.files import write_whole
-from ferrule.core.request import Request, Sampling
+from ferrule.protocol.request import Request, Sampling
+from ferrule.utils.files import write_whole
 from tests.support.driver import Driver
 from tests.support.published import LLAMA_8B
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from ferrule.backends.load import load_runner
-from ferrule.core.files import read_text
-from ferrule.core.options import settings_from
-from ferrule.core.request import Logprobs, Request
-from ferrule.core.step import Admit, Run, Step
+from ferrule.config.options import settings_from
+from ferrule.protocol.request import Logprobs, Request
+from ferrule.protocol.step import Admit, Run, Step
+from ferrule.utils.files import read_text
 from ferrule.weights.hub import find_model
 from ferrule.weights.sizes import weight_bytes
+from ferrule.worker.load import load_runner
 
 CHUNK = 512
 FIRST, SCORED = CHUNK // 2, CHUNK // 2 - 1

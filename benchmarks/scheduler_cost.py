@@ -7,16 +7,16 @@ from time import thread_time
 
 from msgspec.structs import replace
 
-from ferrule.backends.ranks.messages import Forward
-from ferrule.backends.ranks.team import split_step
-from ferrule.core.channel import frame
-from ferrule.core.mesh import Mesh
-from ferrule.core.messages import Abort, Submit
-from ferrule.core.plan import KvLayout, Plan, Vocab
-from ferrule.core.request import Request
-from ferrule.core.settings import Settings
-from ferrule.core.step import Outcome, Result, Step
+from ferrule.config.mesh import Mesh
+from ferrule.config.settings import Settings
+from ferrule.distributed.executor import split_step
+from ferrule.distributed.messages import Forward
+from ferrule.protocol.messages import Abort, Submit
+from ferrule.protocol.plan import KvLayout, Plan, Vocab
+from ferrule.protocol.request import Request
+from ferrule.protocol.step import Outcome, Result, Step
 from ferrule.scheduler.scheduler import Scheduler
+from ferrule.utils.channel import frame
 
 SAMPLED, SILENT = Result([7]), Result()
 

@@ -14,8 +14,8 @@
 #include <memory>
 #include <mutex>
 
+#include "cpu_model.h"
 #include "isa.h"
-#include "machine.h"
 #include "numbers.h"
 #include "pack.h"
 #include "require.h"

@@ -17,7 +17,7 @@ constexpr int kSpan = 32;   // inputs are padded to a multiple of this
 // A quantized panel is a run of groups: each row's scale for the group, then the group's codes.
 enum class Format {
   kBf16,    // [input pair][row][2]
-  kBf12,    // the same, but in most blocks three words hold four pairs; see squeeze.h
+  kBf12,    // the same, but in most blocks three words hold four pairs; see bf12.h
   kFp16,    // [input][row]
   kFp32,    // [input][row]
   kE4m3,    // fp32 scales; [4 inputs][row][inputs 2, 0, 3, 1]

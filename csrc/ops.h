@@ -46,7 +46,7 @@ struct Sequence {
   }
 };
 
-// Which rows an op works on. As ferrule.core.program.Rows.
+// Which rows an op works on. As ferrule.program.ops.Rows.
 enum class Over { kStep, kLogit, kGathered };
 
 struct Batch {
@@ -163,7 +163,7 @@ struct HeadLinear {
   int kept;
 };
 
-// As ferrule.core.program.Routing.
+// As ferrule.program.ops.Routing.
 struct Routing {
   int top_k;
   bool sigmoid, normalize;

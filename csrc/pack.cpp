@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "bf12.h"
 #include "numbers.h"
 #include "require.h"
-#include "squeeze.h"
 
 namespace ferrule {
 namespace {

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, snapshot_download
 
-from ferrule.core.system import has_gpu
+from ferrule.utils.system import has_gpu
 from tests.support.checkpoints import write_llama
 
 # Triton reads this when it is first imported, which transformers may do.

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from ferrule.core.settings import Settings
+from ferrule.config.settings import Settings
 from tests.support.server import Server, events, free_port, is_gone, wait_until
 
 USER, ADMIN = {"Authorization": "Bearer s3cret"}, {"Authorization": "Bearer s3cret-admin"}

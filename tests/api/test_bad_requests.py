@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from ferrule.frontend import limits
-from ferrule.frontend.fields import UNSUPPORTED
+from ferrule.engine import limits
+from ferrule.engine.input.fields import UNSUPPORTED
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
 VOCAB = 49152

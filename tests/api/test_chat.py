@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from ferrule.core.errors import BadRequest
-from ferrule.core.messages import Finish, Update
-from ferrule.frontend.jobs import Delta
-from ferrule.frontend.router import Lane
-from ferrule.frontend.sequence import Sequence
+from ferrule.engine.input.jobs import Delta
+from ferrule.engine.output.state import Sequence
+from ferrule.engine.router import Lane
+from ferrule.protocol.messages import Finish, Update
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.utils.errors import BadRequest
 from tests.support.chats import chat_call, chat_parser
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("f", "g")]

@@ -10,8 +10,8 @@ import uvicorn
 
 from ferrule.api import replies
 from ferrule.api.connection import Connection
-from ferrule.core.errors import FerruleError
-from ferrule.frontend import limits
+from ferrule.engine import limits
+from ferrule.utils.errors import FerruleError
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from ferrule.core.system import raise_open_file_limit
+from ferrule.utils.system import raise_open_file_limit
 from tests.support.server import Server, events, wait_until
 
 TEXT = "/v1/completions"

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from ferrule.cli.main import main
-from ferrule.core.ledger import Ledger, pools_folder
+from ferrule.memory.registry import Ledger, pools_folder
 from tests.support.checkpoints import write_llama
 from tests.support.crowd import crowd, outputs, seeded
 from tests.support.memory import kv_bytes, resident_bytes

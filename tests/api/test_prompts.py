@@ -7,9 +7,9 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from ferrule.core.errors import BadRequest
 from ferrule.text.template import ChatTemplate
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.utils.errors import BadRequest
 from tests.support.chats import chat_call, chat_parser, chat_prompt
 from tests.support.sentencepiece import write_sentencepiece
 

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from ferrule.cli.main import main
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 from tests.support.checkpoints import write_llama
 from tests.support.driver import Driver
 from tests.support.families import write_family

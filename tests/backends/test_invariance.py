@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ferrule.core.request import Logprobs, Request, Sampling
+from ferrule.protocol.request import Logprobs, Request, Sampling
 from tests.support.driver import Driver
 from tests.support.families import write_family
 

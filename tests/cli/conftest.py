@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from ferrule.cli.main import main
-from ferrule.core.sglang_flags import IGNORED_VARIABLES, VARIABLE_PREFIXES
+from ferrule.config.sglang_flags import IGNORED_VARIABLES, VARIABLE_PREFIXES
 
 
 @pytest.fixture

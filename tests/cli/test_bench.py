@@ -13,13 +13,13 @@ from xml.etree.ElementTree import parse
 import pytest
 
 from ferrule.cli.main import main
-from ferrule.core.system import raise_open_file_limit
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.tools.bench.client import Client
 from ferrule.tools.bench.load import Load, Outcome, Run, Sender
 from ferrule.tools.bench.protocols import COMPLETIONS, NATIVE, Protocol, Request
 from ferrule.tools.bench.report import summarize
 from ferrule.tools.bench.workloads import Workloads
+from ferrule.utils.system import raise_open_file_limit
 from tests.support.server import Server
 
 SMALL = "--num-prompts 4 --random-input-len 12 --random-output-len 5 --random-range-ratio 1"

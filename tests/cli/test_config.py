@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ferrule.cli.config import MAX_BYTES
-from ferrule.core.settings import Settings
+from ferrule.config.settings import Settings
 
 TEXT = """\
 # A comment

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 
 
 def python(*arguments):

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from ferrule.core.flags import dashed
-from ferrule.core.settings import FLAGS, Settings
+from ferrule.config.flags import dashed
+from ferrule.config.settings import FLAGS, Settings
 
 
 @pytest.mark.parametrize(

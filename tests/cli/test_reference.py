@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from ferrule.cli.reference import page
-from ferrule.core.flags import dashed
-from ferrule.core.settings import SPELLINGS
+from ferrule.config.flags import dashed
+from ferrule.config.settings import SPELLINGS
 
 
 def test_the_page_is_current():

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from ferrule.cli.route import router_arguments
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 
 
 class Keyed(BaseHTTPRequestHandler):

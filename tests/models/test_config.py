@@ -5,9 +5,9 @@ import json
 import pytest
 from transformers import AutoConfig
 
-from ferrule.core.errors import StartError
 from ferrule.models import build_program
 from ferrule.text.generation import end_token_ids
+from ferrule.utils.errors import StartError
 from ferrule.weights.config import read_config
 from tests.support.published import DEEPSEEK_V3, GEMMA_3_4B
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 from tests.support.driver import Driver
 from tests.support.families import FAMILIES, ROPE, YARN, family_model, write_family
 from tests.support.oracle import model_scores, random_tokens

@@ -7,8 +7,8 @@ import string
 
 import pytest
 
-from ferrule.core.errors import StartError
 from ferrule.models import build_program, drafts
+from ferrule.utils.errors import StartError
 from ferrule.weights.config import read_config
 from ferrule.weights.schemes import read_scheme
 from tests.support.published import DEEPSEEK_V3, GEMMA_3_4B, LLAMA_8B

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from ferrule.core.options import settings_from
+from ferrule.config.options import settings_from
 from ferrule.models import build_program
 from ferrule.planning.planner import Hardware, make_plan
 from tests.support.published import LLAMA_8B

@@ -2,13 +2,13 @@
 
 import pytest
 
-from ferrule.core.errors import StartError
-from ferrule.core.mesh import mesh_of
-from ferrule.core.options import settings_from
-from ferrule.core.program import Exchange, Experts
+from ferrule.config.mesh import mesh_of
+from ferrule.config.options import settings_from
 from ferrule.models import build_program
 from ferrule.planning.placement import place, share_heads, share_width
 from ferrule.planning.planner import Hardware, make_plan
+from ferrule.program.ops import Exchange, Experts
+from ferrule.utils.errors import StartError
 from ferrule.weights.schemes import FLOAT
 from ferrule.weights.sizes import weight_bytes
 

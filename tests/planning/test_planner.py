@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from ferrule.core.errors import StartError
-from ferrule.core.options import settings_from
+from ferrule.config.options import settings_from
 from ferrule.models import build_program
 from ferrule.planning.planner import Hardware, make_plan
+from ferrule.utils.errors import StartError
 from tests.support.published import LLAMA_8B
 
 GIB = 2**30

@@ -2,7 +2,7 @@
 
 import os
 
-from ferrule.core.ledger import Ledger
+from ferrule.memory.registry import Ledger
 from tests.support.checkpoints import with_tokenizer
 from tests.support.formats import write_quantized
 from tests.support.server import Server

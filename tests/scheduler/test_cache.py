@@ -2,7 +2,7 @@
 
 import pytest
 
-from ferrule.core.request import Logprobs, Request
+from ferrule.protocol.request import Logprobs, Request
 from tests.simulation.rig import Rig, make_plan
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ferrule.core.request import Request
+from ferrule.protocol.request import Request
 from ferrule.scheduler.queue import PATIENCE
 from tests.simulation.rig import Rig, make_plan
 

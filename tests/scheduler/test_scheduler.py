@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from ferrule.core.messages import Finish, Load
-from ferrule.core.request import Logprobs, Request
+from ferrule.protocol.messages import Finish, Load
+from ferrule.protocol.request import Logprobs, Request
 from tests.simulation.executor import answer
 from tests.simulation.rig import Rig, make_plan
 

@@ -5,9 +5,9 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ferrule.core.messages import Finish
-from ferrule.core.request import Request
-from ferrule.core.step import Outcome, Result, Score
+from ferrule.protocol.messages import Finish
+from ferrule.protocol.request import Request
+from ferrule.protocol.step import Outcome, Result, Score
 
 VOCAB = 12
 POISON = -1  # stands for NaN: it spreads to every later slot

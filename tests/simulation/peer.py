@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from ferrule.core.messages import Arrived, Sent
+from ferrule.protocol.messages import Arrived, Sent
 from tests.simulation.executor import POISON, next_kv, root
 
 

@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ferrule.core.messages import Abort, Finish, Flush, Submit
-from ferrule.core.plan import KvLayout, Plan, Vocab
-from ferrule.core.request import Request
-from ferrule.core.settings import Settings
+from ferrule.config.settings import Settings
+from ferrule.protocol.messages import Abort, Finish, Flush, Submit
+from ferrule.protocol.plan import KvLayout, Plan, Vocab
+from ferrule.protocol.request import Request
 from ferrule.scheduler.scheduler import Scheduler
-from ferrule.worker.keeper import RETRY_S
+from ferrule.worker.pool_resizer import RETRY_S
 from tests.simulation.executor import VOCAB, FakeExecutor, answer
 from tests.simulation.peer import Peer
 

@@ -5,12 +5,12 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from ferrule.core.footprint import CHUNK_BYTES
-from ferrule.core.ledger import Ledger
-from ferrule.core.plan import Elastic
-from ferrule.core.request import Request
-from ferrule.worker.budget import Member
-from ferrule.worker.keeper import TRIM_S, Keeper
+from ferrule.memory.budget import Member
+from ferrule.memory.registry import Ledger
+from ferrule.protocol.footprint import CHUNK_BYTES
+from ferrule.protocol.plan import Elastic
+from ferrule.protocol.request import Request
+from ferrule.worker.pool_resizer import TRIM_S, Keeper
 from tests.simulation.executor import POISON
 from tests.simulation.rig import Rig, make_plan
 from tests.simulation.traffic import random_rig, simulate

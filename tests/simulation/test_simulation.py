@@ -5,12 +5,12 @@ from statistics import median
 
 import pytest
 
-from ferrule.core.mesh import mesh_of
-from ferrule.core.settings import Settings
+from ferrule.config.mesh import mesh_of
+from ferrule.config.settings import Settings
 from ferrule.planning.steps import step_limits
-from ferrule.scheduler.group import Group
-from ferrule.scheduler.pacing import Pacer
+from ferrule.scheduler.dp_scheduler import Group
 from ferrule.scheduler.pages import PagePool
+from ferrule.scheduler.prefill_budget import Pacer
 from ferrule.scheduler.radix import RadixTree
 from ferrule.scheduler.sequence import Sequence
 from tests.simulation.rig import Rig, make_plan

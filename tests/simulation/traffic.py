@@ -4,9 +4,9 @@ import random
 
 from msgspec.structs import replace
 
-from ferrule.core.mesh import Mesh
-from ferrule.core.plan import Speculation, Transfers
-from ferrule.core.request import Logprobs, Request, Sampling
+from ferrule.config.mesh import Mesh
+from ferrule.protocol.plan import Speculation, Transfers
+from ferrule.protocol.request import Logprobs, Request, Sampling
 from tests.simulation.executor import VOCAB, answer
 from tests.simulation.rig import Rig, make_plan
 

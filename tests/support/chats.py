@@ -2,12 +2,12 @@
 
 from types import SimpleNamespace
 
-from ferrule.api.chat import ChatCall
-from ferrule.api.chat_body import ChatBody
-from ferrule.core.plan import Vocab
-from ferrule.core.settings import Settings
-from ferrule.frontend.decoding import convert_body
-from ferrule.frontend.parser import Parser
+from ferrule.api.openai.chat import ChatCall
+from ferrule.api.openai.chat_body import ChatBody
+from ferrule.config.settings import Settings
+from ferrule.engine.input.decoding import convert_body
+from ferrule.engine.input.parser import Parser
+from ferrule.protocol.plan import Vocab
 from ferrule.text.template import ChatTemplate
 
 

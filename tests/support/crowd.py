@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ferrule.core.system import raise_open_file_limit
+from ferrule.utils.system import raise_open_file_limit
 from tests.support.server import wait_until
 
 

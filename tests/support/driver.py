@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ferrule.backends.load import load_executor
-from ferrule.core.messages import Submit
-from ferrule.core.options import settings_from
-from ferrule.core.request import Logprobs, Request
+from ferrule.config.options import settings_from
+from ferrule.protocol.messages import Submit
+from ferrule.protocol.request import Logprobs, Request
 from ferrule.scheduler.scheduler import Scheduler
+from ferrule.worker.load import load_executor
 
 
 @dataclass

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 from ferrule.worker import __main__ as worker
 
 load_executor = worker.load_executor

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from ferrule.core.program import ExpertWeights, HeadWeights, Vector
 from ferrule.models import build_program, drafts
+from ferrule.program.ops import ExpertWeights, HeadWeights, Vector
 from ferrule.weights.config import read_config
 
 

@@ -5,10 +5,10 @@ from contextlib import asynccontextmanager
 
 import psutil
 
-from ferrule.core.request import Request, Sampling
-from ferrule.core.settings import Settings
-from ferrule.frontend.jobs import Job, TextOptions
-from ferrule.frontend.service import Service
+from ferrule.config.settings import Settings
+from ferrule.engine.input.jobs import Job, TextOptions
+from ferrule.engine.service import Service
+from ferrule.protocol.request import Request, Sampling
 
 
 @asynccontextmanager

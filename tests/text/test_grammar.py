@@ -5,10 +5,10 @@ import jsonschema
 import numpy as np
 import pytest
 
-from ferrule.core.errors import BadRequest, GrammarError
-from ferrule.frontend.limits import MAX_GRAMMARS
+from ferrule.engine.limits import MAX_GRAMMARS
 from ferrule.text.grammar import from_ebnf, from_json_schema, from_regex, from_structural_tag
 from ferrule.text.matcher import GrammarCompiler
+from ferrule.utils.errors import BadRequest, GrammarError
 from tests.support.grammars import accepts, allowed, wander
 
 SCHEMA = {

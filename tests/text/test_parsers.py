@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ferrule.core.errors import BadRequest, StartError
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.grammar import from_regex
 from ferrule.text.matcher import GrammarCompiler
 from ferrule.text.parsers import ModelFormats, Piece, ReplyParser
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.utils.errors import BadRequest, StartError
 from tests.support.grammars import accepts, wander
 from tests.support.sentencepiece import write_sentencepiece
 

@@ -9,10 +9,10 @@ from decimal import Decimal, localcontext
 import jsonschema
 import pytest
 
-from ferrule.core.errors import BadRequest, GrammarError
 from ferrule.text.grammar import from_json_schema
 from ferrule.text.matcher import GrammarCompiler
 from ferrule.text.parsers import ModelFormats
+from ferrule.utils.errors import BadRequest, GrammarError
 from tests.support.grammars import accepts, allowed
 
 BIG = 1234567890123456789

@@ -3,9 +3,9 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from ferrule.core.errors import BadRequest, StartError
 from ferrule.text.template import ChatTemplate
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.utils.errors import BadRequest, StartError
 from tests.support.sentencepiece import write_sentencepiece
 
 RICH = """{{ bos_token }}{{ strftime_now("%Y") | length }}{{ tools is none }}{{ documents }}

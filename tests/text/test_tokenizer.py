@@ -4,9 +4,9 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from ferrule.core.errors import BadRequest, StartError
 from ferrule.text.generation import end_token_ids, sampling_defaults
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.utils.errors import BadRequest, StartError
 from tests.support.sentencepiece import write_sentencepiece
 
 TEXTS = ["", " ", "hello world", "  naïve 你好 🦙\r\n\t\x00", "<s>a</s> <|im_end|> <think>x <new>"]

@@ -7,8 +7,8 @@ import tokenizers
 import transformers
 from sentencepiece import sentencepiece_model_pb2
 
-from ferrule.core.errors import StartError
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.utils.errors import StartError
 from tests.support.sentencepiece import CORPUS, write_sentencepiece, write_tokenizer_model
 
 PARTS = [*" ".join(CORPUS).split(), *" \n\t\r\0", "  ", "     ", "\n\n", "你好", "界", "🙂", "👩‍💻"]

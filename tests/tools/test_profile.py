@@ -3,9 +3,9 @@
 import pytest
 
 from ferrule.cli.main import main
-from ferrule.core.errors import StartError
 from ferrule.tools import limits
 from ferrule.tools.profile import Shape, profile
+from ferrule.utils.errors import StartError
 from tests.support.checkpoints import write_llama
 from tests.support.driver import Driver
 

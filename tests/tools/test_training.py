@@ -20,9 +20,9 @@ from transformers import LlamaModel
 from ferrule.cli import train_draft
 from ferrule.cli.main import main
 from ferrule.cli.parser import SettingsParser
-from ferrule.core.settings import Settings
-from ferrule.core.step import Run, Step
+from ferrule.config.settings import Settings
 from ferrule.models.drafts import eagle
+from ferrule.protocol.step import Run, Step
 from ferrule.tools.training import budget, seeds
 from ferrule.tools.training.acceptance import HeldOut
 from ferrule.tools.training.batches import make_batch

@@ -4,7 +4,7 @@ import json
 import os
 from random import Random
 
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 
 SCALE = int(os.environ.get("FERRULE_FUZZ_SCALE", "1"))
 # As text, since json.dumps cannot write them all.

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from ferrule.core.errors import StartError
 from ferrule.models import build_program
+from ferrule.utils.errors import StartError
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 from tests.support.checkpoints import write_llama

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 from ferrule.weights import digests
 from ferrule.weights.digests import FileDigests
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ferrule.core.errors import StartError
-from ferrule.core.program import ExpertWeights, HeadWeights, Vector
+from ferrule.program.ops import ExpertWeights, HeadWeights, Vector
+from ferrule.utils.errors import StartError
 from ferrule.weights.config import read_config
 from ferrule.weights.dummy import DummyCheckpoint
 from ferrule.weights.forms import Quantized

@@ -8,9 +8,9 @@ import pytest
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from ferrule.core.errors import StartError
-from ferrule.core.settings import Settings
-from ferrule.frontend.checkpoint import Checkpoint
+from ferrule.config.settings import Settings
+from ferrule.engine.model_files import Checkpoint
+from ferrule.utils.errors import StartError
 from ferrule.weights import hub as client
 from ferrule.weights.hub import find_model, needed_files
 from tests.support.checkpoints import write_llama

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 from ferrule.weights.floats import to_float32
 from ferrule.weights.pickles import load_pickle
 from ferrule.weights.tensors import list_tensors

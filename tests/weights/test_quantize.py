@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ferrule.core.settings import FLAGS
+from ferrule.config.settings import FLAGS
 from ferrule.weights.floats import BF16, convert, to_float32
 from ferrule.weights.quantize import QUANTIZERS
 from tests.support.driver import Driver

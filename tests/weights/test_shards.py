@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ferrule.core.mesh import Mesh
-from ferrule.core.program import Weight
+from ferrule.config.mesh import Mesh
 from ferrule.planning.placement import place
+from ferrule.program.ops import Weight
 from ferrule.weights.forms import Quantized
 from ferrule.weights.quantize import QUANTIZERS
 from tests.support.checkpoints import write_llama

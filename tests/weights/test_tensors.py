@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 from ferrule.weights.tensors import list_tensors
 from tests.support.checkpoints import write_llama
 

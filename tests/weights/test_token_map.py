@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 import torch
 
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 from ferrule.weights import token_map
 from ferrule.weights.token_map import read_token_map, write_token_map
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from ferrule.core.messages import Abort, Finish, Start, Submit, Update
-from ferrule.core.plan import Vocab
-from ferrule.core.request import Grammar, Request
-from ferrule.core.step import Run, Step
+from ferrule.protocol.messages import Abort, Finish, Start, Submit, Update
+from ferrule.protocol.plan import Vocab
+from ferrule.protocol.request import Grammar, Request
+from ferrule.protocol.step import Run, Step
 from ferrule.text import trial
 from ferrule.text.grammar import from_regex
 from ferrule.text.tokenizer import Tokenizer

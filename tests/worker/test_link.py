@@ -9,9 +9,9 @@ from itertools import pairwise
 
 import pytest
 
-from ferrule.core.channel import frame
-from ferrule.core.messages import Abort, Event, Flush, Submit
-from ferrule.core.request import Logprobs, Request, Sampling
+from ferrule.protocol.messages import Abort, Event, Flush, Submit
+from ferrule.protocol.request import Logprobs, Request, Sampling
+from ferrule.utils.channel import frame
 from ferrule.worker.link import FrameReader, Link, frame_events
 
 SAMPLING = Sampling(logit_bias={7: -100.0}, temperature=0.1, seed=2**64 - 1)

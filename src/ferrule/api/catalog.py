@@ -2,10 +2,10 @@
 
 import time
 
-from ferrule.core.errors import NoSuchModel
-from ferrule.frontend.call import Json
-from ferrule.frontend.parser import Parser
-from ferrule.frontend.service import Service
+from ferrule.engine.input.call import Json
+from ferrule.engine.input.parser import Parser
+from ferrule.engine.service import Service
+from ferrule.utils.errors import NoSuchModel
 
 
 class Catalog:

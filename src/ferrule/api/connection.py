@@ -7,7 +7,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from ferrule.api.errors import error_body
-from ferrule.frontend import limits
+from ferrule.engine import limits
 
 
 class Connection(HttpToolsProtocol):

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ferrule.core.errors import BadRequest, FerruleError, NoSuchModel, Overloaded, Unavailable
+from ferrule.utils.errors import BadRequest, FerruleError, NoSuchModel, Overloaded, Unavailable
 
 log = logging.getLogger("ferrule")
 

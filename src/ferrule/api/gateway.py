@@ -23,11 +23,11 @@ from ferrule.api.http import HttpServer
 from ferrule.api.proxy import Upstream, client_session
 from ferrule.api.server import load_certificate
 from ferrule.api.table import Endpoint, GuardedApp
-from ferrule.core import logs
-from ferrule.core.errors import StartError
-from ferrule.core.listening import listen
-from ferrule.core.settings import Settings
-from ferrule.core.system import raise_open_file_limit
+from ferrule.config import logs
+from ferrule.config.settings import Settings
+from ferrule.utils.errors import StartError
+from ferrule.utils.listening import listen
+from ferrule.utils.system import raise_open_file_limit
 
 _HEALTH = "/health /health_generate /liveness /readiness /engine_metrics"
 _GENERATION = "/generate /v1/completions /v1/chat/completions /v1/tokenize /v1/detokenize"

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ferrule.api.errors import error_response
 from ferrule.api.sites import Sites
-from ferrule.core.settings import Settings
+from ferrule.config.settings import Settings
 
 Access = Literal["open", "user", "admin"]
 """Who may call a route. It is "admin" if it can end others' work, flush the cache, change weights

@@ -9,7 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from ferrule.api.connection import Connection
-from ferrule.core.listening import BACKLOG
+from ferrule.utils.listening import BACKLOG
 
 IDLE_CONNECTION_S = 75  # longer than clients and proxies keep theirs, so that they close first
 

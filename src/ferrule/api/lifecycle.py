@@ -12,9 +12,9 @@ import uvloop
 
 from ferrule.api.http import HttpServer
 from ferrule.api.routes import Api
-from ferrule.core.errors import StartError
-from ferrule.core.settings import Settings
-from ferrule.frontend.service import Service
+from ferrule.config.settings import Settings
+from ferrule.engine.service import Service
+from ferrule.utils.errors import StartError
 
 log = logging.getLogger("ferrule")
 

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from ferrule.core.mesh import Mesh, even_share
-from ferrule.core.step import Traffic
-from ferrule.frontend.meter import Latency
-from ferrule.frontend.sequence import Sequence
-from ferrule.frontend.service import Service
+from ferrule.config.mesh import Mesh, even_share
+from ferrule.engine.output.state import Sequence
+from ferrule.engine.service import Service
+from ferrule.engine.stats import Latency
+from ferrule.protocol.step import Traffic
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

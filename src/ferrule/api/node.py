@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from ferrule.api.sites import Sites
-from ferrule.core.settings import Settings
-from ferrule.frontend.node import keep_ranks
+from ferrule.config.settings import Settings
+from ferrule.engine.node import keep_ranks
 
 
 class _Health(BaseHTTPRequestHandler):

@@ -9,7 +9,7 @@ import msgspec
 from ferrule import __version__
 from ferrule.api.errors import ErrorBody
 from ferrule.api.table import JSON, Endpoint
-from ferrule.frontend.call import Json
+from ferrule.engine.input.call import Json
 
 
 def describe_api(endpoints: Sequence[Endpoint], prefix: str) -> Json:

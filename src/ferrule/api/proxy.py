@@ -13,8 +13,8 @@ from yarl import URL
 from ferrule.api.errors import error_response
 from ferrule.api.replies import while_connected
 from ferrule.api.routes import INLINE_BYTES
-from ferrule.frontend import limits
-from ferrule.frontend.carried import carry_fields
+from ferrule.engine import limits
+from ferrule.engine.input.carried import carry_fields
 
 # These are about one connection, or about the site that the guard has already judged.
 _OWN_HEADERS = (

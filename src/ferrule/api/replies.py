@@ -11,9 +11,9 @@ from starlette.types import Receive, Scope, Send
 
 from ferrule.api.connection import Connection
 from ferrule.api.errors import describe, error_body
-from ferrule.frontend.call import Call, Json
-from ferrule.frontend.jobs import Delta
-from ferrule.frontend.stream import Stream
+from ferrule.engine.input.call import Call, Json
+from ferrule.engine.input.jobs import Delta
+from ferrule.engine.output.stream import Stream
 
 KEEP_ALIVE_S = 5.0
 

@@ -3,7 +3,7 @@
 import pickle
 import sys
 
-from ferrule.core.system import die_with_parent
+from ferrule.utils.system import die_with_parent
 
 if __name__ == "__main__":
     arguments = pickle.load(sys.stdin.buffer)

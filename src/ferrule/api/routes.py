@@ -14,27 +14,27 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 
 from ferrule.api.catalog import Catalog
-from ferrule.api.chat import ChatCall
-from ferrule.api.chat_body import ChatBody
-from ferrule.api.completions import CompletionBody, CompletionCall
 from ferrule.api.errors import handle_error
 from ferrule.api.metrics import CONTENT_TYPE, Metrics, render
+from ferrule.api.openai.chat import ChatCall
+from ferrule.api.openai.chat_body import ChatBody
+from ferrule.api.openai.completions import CompletionBody, CompletionCall
 from ferrule.api.openapi import describe_api
 from ferrule.api.page import keep_polls_out_of_log, page_endpoints
 from ferrule.api.replies import EventStream, json_response, while_connected
+from ferrule.api.sglang.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from ferrule.api.table import EVENTS, JSON, TEXT, Endpoint, GuardedApp
-from ferrule.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
-from ferrule.core.errors import BadRequest, Overloaded, Unavailable
-from ferrule.core.request import Request as ModelRequest
-from ferrule.frontend import limits
-from ferrule.frontend.call import Call
-from ferrule.frontend.decoding import decode_body
-from ferrule.frontend.info import loads, model_info, server_info
-from ferrule.frontend.jobs import Job
-from ferrule.frontend.native import GenerateBody, GenerateCall
-from ferrule.frontend.options import Name, Options
-from ferrule.frontend.parser import Parser
-from ferrule.frontend.service import Service
+from ferrule.engine import limits
+from ferrule.engine.info import loads, model_info, server_info
+from ferrule.engine.input.call import Call
+from ferrule.engine.input.decoding import decode_body
+from ferrule.engine.input.jobs import Job
+from ferrule.engine.input.native import GenerateBody, GenerateCall
+from ferrule.engine.input.options import Name, Options
+from ferrule.engine.input.parser import Parser
+from ferrule.engine.service import Service
+from ferrule.protocol.request import Request as ModelRequest
+from ferrule.utils.errors import BadRequest, Overloaded, Unavailable
 
 Body = TypeVar("Body")
 Parsed = TypeVar("Parsed")

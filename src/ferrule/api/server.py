@@ -5,11 +5,11 @@ import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from ferrule.core import logs
-from ferrule.core.errors import StartError
-from ferrule.core.listening import listen
-from ferrule.core.settings import Settings
-from ferrule.core.system import raise_open_file_limit
+from ferrule.config import logs
+from ferrule.config.settings import Settings
+from ferrule.utils.errors import StartError
+from ferrule.utils.listening import listen
+from ferrule.utils.system import raise_open_file_limit
 
 if TYPE_CHECKING:
     import ssl
@@ -27,7 +27,7 @@ def serve(*models: Settings) -> None:
             from ferrule.api.node import serve_node
 
             return serve_node(settings, listener)
-        from ferrule.frontend.service import Service
+        from ferrule.engine.service import Service
 
         services = []
         for model in models:

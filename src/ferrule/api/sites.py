@@ -4,7 +4,7 @@ import ipaddress
 import re
 from collections.abc import Mapping
 
-from ferrule.core.settings import Settings
+from ferrule.config.settings import Settings
 
 _HOST = re.compile(r"(?:[a-z][\w+.-]*://)?(?:\[(.*)\]|([^:/]*))(?::\d*)?/?")
 # Clients that take a server's --host for its address call a local one by these too.

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from ferrule.api.errors import handle_error
 from ferrule.api.guard import ACCESS, Access, Guard
-from ferrule.core.settings import Settings
+from ferrule.config.settings import Settings
 
 JSON, EVENTS, TEXT = "application/json", "text/event-stream", "text/plain"
 Handler = Callable[[Request], Awaitable[Response]]

@@ -5,13 +5,13 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from ferrule.core.errors import StartError
-from ferrule.core.flags import dashed
-from ferrule.core.ledger import pool_size
-from ferrule.core.settings import FLAGS, Settings, asks_for_deepgemm
-from ferrule.core.sglang_flags import DEEPGEMM_VARIABLE
-from ferrule.core.system import free_memory_bytes, has_gpu
+from ferrule.config.flags import dashed
+from ferrule.config.settings import FLAGS, Settings, asks_for_deepgemm
+from ferrule.config.sglang_flags import DEEPGEMM_VARIABLE
+from ferrule.memory.registry import pool_size
 from ferrule.planning.planner import Hardware
+from ferrule.utils.errors import StartError
+from ferrule.utils.system import free_memory_bytes, has_gpu
 
 if TYPE_CHECKING:
     from ferrule.backends.torch.device import Cpu

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ferrule.cli.command import CommandParser
-from ferrule.core.errors import StartError
-from ferrule.core.files import check_writable
-from ferrule.core.flags import Flag, dashed, either, quoted
-from ferrule.core.system import raise_open_file_limit
+from ferrule.config.flags import Flag, dashed, either, quoted
 from ferrule.tools.bench.client import KEY_HELP, Client
 from ferrule.tools.bench.protocols import ROUTES
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import check_writable
+from ferrule.utils.system import raise_open_file_limit
 
 Dataset = Literal["random", "random-ids", "generated-shared-prefix", "sharegpt", "custom", "gsm8k"]
 GSM8K_FLAGS = ("--num-shots", "--num-questions", "--parallel")

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ferrule import __version__
 from ferrule.cli.command import CommandParser
-from ferrule.core.errors import StartError
-from ferrule.core.system import ROOT, free_memory_bytes, usable_cpus
+from ferrule.utils.errors import StartError
+from ferrule.utils.system import ROOT, free_memory_bytes, usable_cpus
 
 Facts = Iterator[tuple[str, object]]
 

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from ferrule.core.errors import StartError
-from ferrule.core.flags import Flag, closest, dashed, quoted
+from ferrule.config.flags import Flag, closest, dashed, quoted
+from ferrule.utils.errors import StartError
 
 
 class CommandParser(argparse.ArgumentParser):

@@ -10,10 +10,10 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from ferrule.cli.models import Options
-from ferrule.core.errors import StartError
-from ferrule.core.files import read_text
-from ferrule.core.flags import dashed, quoted, resolve
-from ferrule.core.settings import FLAGS, SECRETS, SPELLINGS
+from ferrule.config.flags import dashed, quoted, resolve
+from ferrule.config.settings import FLAGS, SECRETS, SPELLINGS
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import read_text
 
 MAX_BYTES = 256 * 1024
 Pairs = list[tuple[Node, Node]]

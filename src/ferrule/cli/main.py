@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from ferrule import __version__
-from ferrule.core.errors import FerruleError, StartError
+from ferrule.utils.errors import FerruleError, StartError
 
 # Each is a module of this package with a `run(arguments)`, imported only when it is chosen.
 COMMANDS = {
@@ -50,7 +50,7 @@ def _dispatch(command: str = "--help", *arguments: str) -> None:
     elif command == "--version":
         print("ferrule", __version__)
     else:
-        from ferrule.core.flags import closest, quoted
+        from ferrule.config.flags import closest, quoted
 
         typed = command.partition("=")[0]
         close = closest(typed, [*COMMANDS, "--help", "--version"])

@@ -1,9 +1,8 @@
 """Which models a command line and its config files name, and the options of each."""
 
-from ferrule.core.errors import StartError
-from ferrule.core.flags import quoted
-from ferrule.core.ledger import own_pool
-from ferrule.core.options import default_pool
+from ferrule.config.flags import quoted
+from ferrule.config.options import default_pool, own_pool
+from ferrule.utils.errors import StartError
 
 Options = dict[str, object]
 

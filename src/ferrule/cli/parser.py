@@ -7,11 +7,11 @@ from typing import Any
 
 from ferrule.cli.command import CommandParser
 from ferrule.cli.models import Options, options_by_model
-from ferrule.core import logs
-from ferrule.core.errors import StartError
-from ferrule.core.flags import Flag, Words, dashed, quoted, resolve
-from ferrule.core.options import settings_from
-from ferrule.core.settings import FLAGS, SPELLINGS, Settings
+from ferrule.config import logs
+from ferrule.config.flags import Flag, Words, dashed, quoted, resolve
+from ferrule.config.options import settings_from
+from ferrule.config.settings import FLAGS, SPELLINGS, Settings
+from ferrule.utils.errors import StartError
 
 
 class SettingsParser(CommandParser):

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from ferrule.cli.parser import SettingsParser
-from ferrule.core.errors import StartError
-from ferrule.core.flags import Flag, dashed
-from ferrule.core.mesh import mesh_of
-from ferrule.core.plan import Plan
-from ferrule.core.settings import Settings
+from ferrule.config.flags import Flag, dashed
+from ferrule.config.mesh import mesh_of
+from ferrule.config.settings import Settings
 from ferrule.planning.report import describe
+from ferrule.protocol.plan import Plan
+from ferrule.utils.errors import StartError
 
 if TYPE_CHECKING:
-    from ferrule.backends.files import ModelFiles
     from ferrule.planning.planner import Hardware
+    from ferrule.runner.files import ModelFiles
 
 DEVICE_MEMORY = Flag(
     "",
@@ -61,8 +61,8 @@ def _read(settings: Settings, native: bool) -> tuple[Path, "ModelFiles", int | N
 
     Weights and a tokenizer are checked if they are there, so that a lone config will do.
     """
-    from ferrule.backends.files import ModelFiles
-    from ferrule.frontend.checkpoint import TextFiles
+    from ferrule.engine.model_files import TextFiles
+    from ferrule.runner.files import ModelFiles
     from ferrule.weights.hub import find_model, local_folder
     from ferrule.weights.identity import VOCABULARY_FILES
     from ferrule.weights.tensors import holds_weights

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ferrule.cli.command import CommandParser
-from ferrule.core.errors import StartError
-from ferrule.core.flags import Flag, quoted
-from ferrule.core.ledger import WHOLE, Ledger, Record, pools_folder
+from ferrule.config.flags import Flag, quoted
+from ferrule.memory.registry import WHOLE, Ledger, Record, pools_folder
+from ferrule.utils.errors import StartError
 
 COLUMNS = ("committed", "used", "cached", "floor", "limit")
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from ferrule.cli.parser import SettingsParser
-from ferrule.core.errors import StartError
-from ferrule.core.flags import Flag
+from ferrule.config.flags import Flag
+from ferrule.utils.errors import StartError
 
 if TYPE_CHECKING:
     from ferrule.tools.profile import Line
@@ -33,10 +33,10 @@ def run(arguments: Sequence[str]) -> None:
     import numpy as np
 
     from ferrule.backends.cpu.executor import CpuExecutor
-    from ferrule.backends.files import fetch_model
-    from ferrule.backends.load import load_runner
+    from ferrule.runner.files import fetch_model
     from ferrule.tools.limits import measure_limits
     from ferrule.tools.profile import Shape, profile
+    from ferrule.worker.load import load_runner
 
     native = structs.replace(settings, executor="native")
     folder = fetch_model(native)

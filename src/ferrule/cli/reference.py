@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from ferrule.cli.config import MAX_BYTES
-from ferrule.core.flags import Flag, Words, dashed, either
-from ferrule.core.ledger import FOLDER_VARIABLE
-from ferrule.core.settings import FLAGS, SECRETS
-from ferrule.core.sglang_flags import (
+from ferrule.config.flags import Flag, Words, dashed, either
+from ferrule.config.settings import FLAGS, SECRETS
+from ferrule.config.sglang_flags import (
     DEEPGEMM_VARIABLE,
     IGNORED_VARIABLES,
     KVCACHED_VARIABLES,
@@ -15,11 +14,12 @@ from ferrule.core.sglang_flags import (
     SETTING_VARIABLES,
     VARIABLE_PREFIXES,
 )
+from ferrule.memory.registry import FOLDER_VARIABLE
 
 _OPENING = f"""\
 # Flags
 
-<!-- `make docs` writes this page from src/ferrule/core/settings.py and sglang_flags.py. -->
+<!-- `make docs` writes this page from src/ferrule/config/settings.py and sglang_flags.py. -->
 
 ```sh
 ferrule serve MODEL [flags]

@@ -11,9 +11,9 @@ from urllib.request import ProxyHandler, Request, build_opener
 import msgspec
 
 from ferrule.cli.command import CommandParser
-from ferrule.core.errors import StartError
-from ferrule.core.flags import dashed, quoted
-from ferrule.core.settings import FLAGS, Settings
+from ferrule.config.flags import dashed, quoted
+from ferrule.config.settings import FLAGS, Settings
+from ferrule.utils.errors import StartError
 
 
 class _ServerInfo(msgspec.Struct):

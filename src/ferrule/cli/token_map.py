@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ferrule.cli.command import CommandParser
-from ferrule.core.errors import StartError
-from ferrule.core.flags import Flag
+from ferrule.config.flags import Flag
+from ferrule.utils.errors import StartError
 
 SIZES = (8192, 16384, 32768, 65536)
 NUM_LINES = 1_000_000

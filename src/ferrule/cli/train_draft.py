@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ferrule.cli.parser import SettingsParser
-from ferrule.core.errors import StartError
-from ferrule.core.flags import Flag, dashed
-from ferrule.core.settings import FLAGS, Settings
+from ferrule.config.flags import Flag, dashed
+from ferrule.config.settings import FLAGS, Settings
+from ferrule.utils.errors import StartError
 
 OUTPUT = Flag("", "The draft's folder. Naming it again resumes.", name="output", form="path")
 PROMPTS = Flag(

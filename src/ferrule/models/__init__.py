@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from ferrule.core.builder import Builder
-from ferrule.core.errors import StartError
-from ferrule.core.program import Dtype, Program
 from ferrule.models import deepseek, gemma, granite, llama, mistral, qwen
 from ferrule.models.config import Config, architecture
 from ferrule.models.rope import context_length
+from ferrule.program.builder import Builder
+from ferrule.program.ops import Dtype, Program
+from ferrule.utils.errors import StartError
 
 FAMILIES = {
     "LlamaForCausalLM": llama.LLAMA,

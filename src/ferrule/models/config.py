@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from ferrule.core.builder import Builder
-from ferrule.core.errors import StartError
-from ferrule.core.program import Activation, Dtype
 from ferrule.models import inert
+from ferrule.program.builder import Builder
+from ferrule.program.ops import Activation, Dtype
+from ferrule.utils.errors import StartError
 from ferrule.weights.spellings import ROPE_KEYS, read_ropes, rope_name
 from ferrule.weights.unapplied import Inert, refuse_unapplied
 

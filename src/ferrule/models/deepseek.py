@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from ferrule.core.builder import Builder, ExpertNames, Heads, Stream
-from ferrule.core.program import Rope, Routing, Value
 from ferrule.models import inert
 from ferrule.models.config import LARGEST_COUNT, Config, Family
 from ferrule.models.llama import gated_mlp
 from ferrule.models.mistral import top_k
 from ferrule.models.rope import read_rope, rope_keys, yarn_gain
+from ferrule.program.builder import Builder, ExpertNames, Heads, Stream
+from ferrule.program.ops import Rope, Routing, Value
 from ferrule.weights.unapplied import any_value
 
 LATENT_EPS = 1e-6  # The norms of the two latents do not read rms_norm_eps.

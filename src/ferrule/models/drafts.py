@@ -7,8 +7,12 @@ stand at that next position, one further than in the papers, which a rotary code
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ferrule.core.builder import Builder, Stream
-from ferrule.core.program import (
+from ferrule.models import FAMILIES, build_program, deepseek, inert
+from ferrule.models.config import Config, architecture
+from ferrule.models.llama import attention, gated_mlp
+from ferrule.models.rope import read_rope, rope_keys
+from ferrule.program.builder import Builder, Stream
+from ferrule.program.ops import (
     Add,
     Buffer,
     Keep,
@@ -21,10 +25,6 @@ from ferrule.core.program import (
     Value,
     Weight,
 )
-from ferrule.models import FAMILIES, build_program, deepseek, inert
-from ferrule.models.config import Config, architecture
-from ferrule.models.llama import attention, gated_mlp
-from ferrule.models.rope import read_rope, rope_keys
 from ferrule.weights.unapplied import Inert, any_value
 
 FORMAT_VERSION = 1

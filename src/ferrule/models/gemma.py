@@ -1,10 +1,10 @@
 """Gemma 3's text model: a norm on each side of each block, and local layers between global ones."""
 
-from ferrule.core.builder import Builder
-from ferrule.core.program import Rope
 from ferrule.models.config import Config, Family
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
+from ferrule.program.builder import Builder
+from ferrule.program.ops import Rope
 from ferrule.weights.unapplied import any_value
 
 VISION = ("vision_tower", "multi_modal_projector")

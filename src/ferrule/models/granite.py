@@ -1,10 +1,10 @@
 """Granite, which is Llama with four multipliers; and GraniteMoE, which adds Mixtral's experts."""
 
-from ferrule.core.builder import Builder, ExpertNames
 from ferrule.models.config import Config, Family
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.mistral import MIXTURE_INERT, mixture
 from ferrule.models.rope import read_rope, rope_keys
+from ferrule.program.builder import Builder, ExpertNames
 
 EXPERTS = ExpertNames(stacked_gate_up="input_linear.weight", stacked_down="output_linear.weight")
 

@@ -1,9 +1,9 @@
 """Llama, and the blocks that other families borrow from it."""
 
-from ferrule.core.builder import Builder, Heads
-from ferrule.core.program import Rope, Value
 from ferrule.models.config import Config, Family
 from ferrule.models.rope import read_rope, rope_keys
+from ferrule.program.builder import Builder, Heads
+from ferrule.program.ops import Rope, Value
 
 
 def llama(b: Builder, c: Config) -> None:

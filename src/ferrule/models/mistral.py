@@ -1,10 +1,10 @@
 """Mistral, which is Llama with a sliding window; and Mixtral, which adds experts."""
 
-from ferrule.core.builder import Builder, ExpertNames
-from ferrule.core.program import Routing, Value
 from ferrule.models.config import LARGEST_COUNT, Config, Family
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
+from ferrule.program.builder import Builder, ExpertNames
+from ferrule.program.ops import Routing, Value
 from ferrule.weights.unapplied import Inert
 
 EXPERTS = ExpertNames(gate="experts.{}.w1", up="experts.{}.w3", down="experts.{}.w2")

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from ferrule.core.builder import Builder, ExpertNames
 from ferrule.models import inert
 from ferrule.models.config import Config, Family
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.mistral import mixture
 from ferrule.models.rope import read_rope, rope_keys
+from ferrule.program.builder import Builder, ExpertNames
 from ferrule.weights.unapplied import Inert
 
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.core.program import Rope
 from ferrule.models.config import LARGEST_SIZE, Config, Keys
+from ferrule.program.ops import Rope
 from ferrule.weights.spellings import TRAINED_LENGTH
 
 KINDS = ["default", "linear", "llama3", "yarn", "dynamic"]

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from ferrule.core.errors import StartError
-from ferrule.core.plan import Plan
-from ferrule.core.settings import Settings
+from ferrule.config.settings import Settings
 from ferrule.planning.planner import DoesNotFit
+from ferrule.protocol.plan import Plan
+from ferrule.utils.errors import StartError
 
 Changes = dict[str, object]
 Planner = Callable[[Changes, int], Plan]  # takes changed settings, and the memory in bytes

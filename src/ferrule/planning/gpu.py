@@ -1,9 +1,9 @@
 """The plan's terms for the torch executor, and its defaults on a GPU."""
 
-from ferrule.core.mesh import Mesh
-from ferrule.core.plan import KvLayout, Plan
-from ferrule.core.program import Linear, Program, Route
-from ferrule.core.settings import Settings, asks_for_deepgemm
+from ferrule.config.mesh import Mesh
+from ferrule.config.settings import Settings, asks_for_deepgemm
+from ferrule.program.ops import Linear, Program, Route
+from ferrule.protocol.plan import KvLayout, Plan
 
 MIB, GIB = 2**20, 2**30
 # Loaded kernels, and cuBLAS's workspaces. The context is there before free memory is measured.

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ferrule.core.mesh import Mesh, even_share
-from ferrule.core.program import (
+from ferrule.config.mesh import Mesh, even_share
+from ferrule.program.ops import (
     Attention,
     Buffer,
     Combine,

@@ -5,17 +5,25 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from ferrule.core.errors import StartError
-from ferrule.core.footprint import CHUNK_BYTES
-from ferrule.core.ledger import ENLARGE_POOL
-from ferrule.core.mesh import mesh_of
-from ferrule.core.plan import KV_ELEMENT_BYTES, Elastic, KvLayout, KvType, Plan, Transfers, Vocab
-from ferrule.core.program import Program
-from ferrule.core.settings import Settings
+from ferrule.config.mesh import mesh_of
+from ferrule.config.settings import Settings
+from ferrule.memory.registry import ENLARGE_POOL
 from ferrule.planning import gpu
 from ferrule.planning.placement import place, share_heads
 from ferrule.planning.ranks import BOXES, box_bytes, check_layout, rank_rows, sums_in_rings
 from ferrule.planning.steps import step_limits
+from ferrule.program.ops import Program
+from ferrule.protocol.footprint import CHUNK_BYTES
+from ferrule.protocol.plan import (
+    KV_ELEMENT_BYTES,
+    Elastic,
+    KvLayout,
+    KvType,
+    Plan,
+    Transfers,
+    Vocab,
+)
+from ferrule.utils.errors import StartError
 from ferrule.weights.schemes import FLOAT, Scheme
 from ferrule.weights.sizes import weight_bytes
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ferrule.core.errors import StartError
-from ferrule.core.mesh import Mesh, mesh_of
-from ferrule.core.plan import Plan
-from ferrule.core.program import Exchange, Experts, Linear, Program
-from ferrule.core.settings import Settings
+from ferrule.config.mesh import Mesh, mesh_of
+from ferrule.config.settings import Settings
+from ferrule.program.ops import Exchange, Experts, Linear, Program
+from ferrule.protocol.plan import Plan
+from ferrule.utils.errors import StartError
 
 BOXES = 3
 """Exchanges in flight at once: the choices of experts, and the two halves of the rows."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ferrule.core.plan import Plan
+from ferrule.protocol.plan import Plan
 
 
 def describe(plan: Plan) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from ferrule.core.mesh import Mesh
-from ferrule.core.plan import KvLayout, Speculation
-from ferrule.core.settings import Settings
+from ferrule.config.mesh import Mesh
+from ferrule.config.settings import Settings
 from ferrule.planning import gpu
 from ferrule.planning.trees import plan_trees
+from ferrule.protocol.plan import KvLayout, Speculation
 
 SEATS = 256
 # A larger chunk is no faster on a CPU, and its activations fall out of the cache.

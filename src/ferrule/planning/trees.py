@@ -1,7 +1,7 @@
 """The largest tree that a sequence may draft, from the flags and the device."""
 
-from ferrule.core.plan import KvLayout, Speculation
-from ferrule.core.settings import Settings
+from ferrule.config.settings import Settings
+from ferrule.protocol.plan import KvLayout, Speculation
 
 BREADTH = 4
 MODEL_DEPTH = 8

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from heapq import heappop, heappush
 
-from ferrule.core.plan import Plan
+from ferrule.protocol.plan import Plan
 from ferrule.scheduler.radix import EVICTED, Key, RadixTree
 from ferrule.scheduler.sequence import Sequence
 

@@ -4,12 +4,12 @@ from collections import deque
 
 from msgspec.structs import astuple, replace
 
-from ferrule.core.messages import Abort, Arrived, Event, Flush, Load, Report, Sent, Submit
-from ferrule.core.plan import Plan
-from ferrule.core.settings import Settings
-from ferrule.core.step import Outcome, Step
-from ferrule.scheduler.dock import Dock
-from ferrule.scheduler.group import Group
+from ferrule.config.settings import Settings
+from ferrule.protocol.messages import Abort, Arrived, Event, Flush, Load, Report, Sent, Submit
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.step import Outcome, Step
+from ferrule.scheduler.dp_scheduler import Group
+from ferrule.scheduler.transfers import Dock
 
 
 class Scheduler:

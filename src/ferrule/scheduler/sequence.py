@@ -2,8 +2,8 @@
 
 from array import array
 
-from ferrule.core.messages import Finish, Submit, Update
-from ferrule.core.step import Result, Run
+from ferrule.protocol.messages import Finish, Submit, Update
+from ferrule.protocol.step import Result, Run
 from ferrule.scheduler.radix import Node
 
 NO_SEAT = -1

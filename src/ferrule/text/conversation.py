@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.core.errors import BadRequest
 from ferrule.text.control import Pieces
 from ferrule.text.template import ChatTemplate
+from ferrule.utils.errors import BadRequest
 
 Message = dict[str, Any]
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from ferrule.core.errors import StartError
 from ferrule.text.tokenizer import Tokenizer, read_optional
+from ferrule.utils.errors import StartError
 
 log = logging.getLogger("ferrule")
 

@@ -8,11 +8,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ferrule.core.errors import BadRequest
-from ferrule.core.request import Grammar
+from ferrule.protocol.request import Grammar
 from ferrule.text.schema import MAX_GRAMMAR_CHARS, SchemaError, tighten
 from ferrule.text.schema_rules import schema_expression
 from ferrule.text.tokenizer import Tokenizer, check_unicode
+from ferrule.utils.errors import BadRequest
 
 MAX_PATTERN_CHARS = 64 * 1024
 """The longest regex or EBNF grammar."""

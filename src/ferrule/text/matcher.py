@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.core.errors import BadRequest, GrammarError
-from ferrule.core.request import Grammar
+from ferrule.protocol.request import Grammar
 from ferrule.text import trial
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.utils.errors import BadRequest, GrammarError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError, TemplateSyntaxError, ext, nodes, parser, sandbox, utils
 from jinja2.exceptions import SecurityError
 
-from ferrule.core.errors import BadRequest
+from ferrule.utils.errors import BadRequest
 
 
 class _Generation(ext.Extension):

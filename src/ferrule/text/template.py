@@ -7,11 +7,11 @@ from functools import cached_property, partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from ferrule.core.errors import BadRequest, StartError
 from ferrule.text.control import ControlTokens, Pieces, map_strings, new_marker
 from ferrule.text.parsers.formats import END_THINK, THINK, TOOL_FORMATS, detect_tool_format
 from ferrule.text.template_files import BUILT_IN, from_flag, from_model, wrong_form
 from ferrule.text.tokenizer import Tokenizer, check_unicode
+from ferrule.utils.errors import BadRequest, StartError
 
 if TYPE_CHECKING:
     import jinja2

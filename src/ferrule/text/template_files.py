@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ferrule.core.errors import StartError
-from ferrule.core.files import read_json, read_text
 from ferrule.text.tokenizer import Tokenizer, read_optional
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import read_json, read_text
 
 BUILT_IN = {
     "chatml": (

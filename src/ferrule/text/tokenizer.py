@@ -9,9 +9,9 @@ from typing import Any
 
 import tokenizers
 
-from ferrule.core.errors import BadRequest, StartError
-from ferrule.core.files import read_json
 from ferrule.text.tokenizer_files import load_backend
+from ferrule.utils.errors import BadRequest, StartError
+from ferrule.utils.files import read_json
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

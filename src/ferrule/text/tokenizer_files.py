@@ -16,10 +16,10 @@ from tokenizers import (
     processors,
 )
 
-from ferrule.core.errors import StartError
-from ferrule.core.files import read_json, read_text
 from ferrule.text import tokenizer_model
 from ferrule.text.tokenizer_model import CONVERT
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import read_json, read_text
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _QWEN_WORDS = (

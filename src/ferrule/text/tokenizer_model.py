@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 
 CONVERT = (
     "Write a tokenizer.json with transformers (AutoTokenizer.from_pretrained, then "

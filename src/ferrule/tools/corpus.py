@@ -12,9 +12,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ferrule.core.errors import StartError
-from ferrule.core.flags import either, quoted
+from ferrule.config.flags import either, quoted
 from ferrule.tools.records import UNREAD, column_key, data_files, read_records, role_of
+from ferrule.utils.errors import StartError
 
 QUESTIONS = ("prompt", "prompts", "question", "instruction")
 CHATS = ("messages", "conversations", "conversation", "turns")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ferrule.backends.cpu.executor import CpuExecutor
-from ferrule.core.errors import StartError
-from ferrule.core.program import Attention, Experts, HeadLinear, Linear, Op
-from ferrule.core.request import Request
-from ferrule.core.step import Admit, Run, Step
+from ferrule.program.ops import Attention, Experts, HeadLinear, Linear, Op
+from ferrule.protocol.request import Request
+from ferrule.protocol.step import Admit, Run, Step
 from ferrule.tools.limits import Limits
+from ferrule.utils.errors import StartError
 from ferrule.weights.schemes import Scheme
 
 

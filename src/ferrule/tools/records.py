@@ -12,9 +12,9 @@ from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
-from ferrule.core.errors import StartError
-from ferrule.core.files import marked_encoding
-from ferrule.core.flags import quoted
+from ferrule.config.flags import quoted
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import marked_encoding
 
 LONGEST_LINE_CHARS = 2**26
 LARGEST_JSON_CHARS = 2**30  # Unlike JSON Lines, a JSON file is parsed whole.

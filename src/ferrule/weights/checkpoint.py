@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.core.errors import StartError
-from ferrule.core.flags import either
-from ferrule.core.program import (
+from ferrule.config.flags import either
+from ferrule.program.ops import (
     ExpertWeights,
     HeadWeights,
     Parameter,
@@ -20,6 +19,7 @@ from ferrule.core.program import (
     Vector,
     Weight,
 )
+from ferrule.utils.errors import StartError
 from ferrule.weights import cache_scales
 from ferrule.weights.floats import DTYPES, Array, convert, to_float32
 from ferrule.weights.forms import Form, Matrix, Quantized

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ferrule.core.errors import StartError
-from ferrule.core.files import read_json
-from ferrule.core.flags import quoted
+from ferrule.config.flags import quoted
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import read_json
 from ferrule.weights.spellings import override
 
 # Of a model with a text_config, these describe the whole. For any other key, text_config decides.

@@ -15,8 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ferrule.core.errors import StartError, unreadable
-from ferrule.core.files import write_whole
+from ferrule.utils.errors import StartError, unreadable
+from ferrule.utils.files import write_whole
 
 FORMAT_VERSION = 1  # of the memo, and of how a digest is taken
 PIECE_BYTES = 2**26  # Pieces are hashed apart, so that one large file can use many cores.

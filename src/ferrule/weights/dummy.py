@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.core.program import Part, Program, Vector, Weight
+from ferrule.program.ops import Part, Program, Vector, Weight
 from ferrule.weights.cache_scales import CacheScales
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.floats import DTYPES, Array, convert

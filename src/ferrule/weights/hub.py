@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ferrule.core.errors import StartError
-from ferrule.core.flags import quoted
-from ferrule.core.settings import Settings
+from ferrule.config.flags import quoted
+from ferrule.config.settings import Settings
+from ferrule.utils.errors import StartError
 from ferrule.weights.snapshots import Snapshots, absent, index_of, needed_files
 
 logger = logging.getLogger("ferrule")

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ferrule.core.errors import StartError, unreadable
-from ferrule.core.files import read_json
+from ferrule.utils.errors import StartError, unreadable
+from ferrule.utils.files import read_json
 from ferrule.weights.digests import FileDigests
 from ferrule.weights.snapshots import OTHER_TOKENIZER_FILES
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct, structs
 
-from ferrule.core.flags import either, quoted
+from ferrule.config.flags import either, quoted
 from ferrule.weights.forms import Code, Form
 from ferrule.weights.readers import Awq, Bytes, Fp4, Gptq, Packed, Reader
 from ferrule.weights.unapplied import Inert, any_value

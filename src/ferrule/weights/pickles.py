@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.core.errors import StartError, unreadable
+from ferrule.utils.errors import StartError, unreadable
 from ferrule.weights.floats import Array
 from ferrule.weights.stored import TYPES, Stored, damaged, map_bytes
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 from ferrule.weights.floats import Array, to_float32
 from ferrule.weights.forms import CODE_BITS, Form, Quantized
 from ferrule.weights.stored import FLOATS, Stored

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from ferrule.core.errors import StartError
-from ferrule.core.files import read_json
-from ferrule.core.flags import either, quoted
-from ferrule.core.program import ExpertWeights, Weight
+from ferrule.config.flags import either, quoted
+from ferrule.program.ops import ExpertWeights, Weight
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import read_json
 from ferrule.weights.forms import Form, is_aligned
 from ferrule.weights.methods import METHODS, Section, Unreadable
 from ferrule.weights.quantize import QUANTIZERS, Quantizer

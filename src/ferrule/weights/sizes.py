@@ -1,6 +1,6 @@
 """How much memory a program's weights take, known without reading any."""
 
-from ferrule.core.program import (
+from ferrule.program.ops import (
     Dtype,
     ExpertWeights,
     HeadWeights,

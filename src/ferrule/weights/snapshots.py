@@ -5,8 +5,8 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from ferrule.core.errors import StartError
-from ferrule.core.files import read_json, read_text, write_whole
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import read_json, read_text, write_whole
 
 SMALL_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*")
 # These are read only where there is no tokenizer.json.

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 
 Json = dict[str, Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.core.errors import StartError, unreadable
+from ferrule.utils.errors import StartError, unreadable
 from ferrule.weights.floats import BF16, E4M3, Array
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")

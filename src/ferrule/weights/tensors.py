@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from ferrule.core.errors import StartError, unreadable
-from ferrule.core.files import read_json
-from ferrule.core.flags import quoted
+from ferrule.config.flags import quoted
+from ferrule.utils.errors import StartError, unreadable
+from ferrule.utils.files import read_json
 from ferrule.weights.floats import Array
 from ferrule.weights.stored import TYPES, Stored, damaged, map_bytes
 

@@ -14,9 +14,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ferrule.core.errors import StartError
-from ferrule.core.files import marked_encoding, read_text, write_whole
-from ferrule.core.flags import quoted
+from ferrule.config.flags import quoted
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import marked_encoding, read_text, write_whole
 from ferrule.weights.hub import HUB_NAME, reason_of, retrying
 from ferrule.weights.pickles import DAMAGE, load_pickle
 

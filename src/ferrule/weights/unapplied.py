@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ferrule.core.errors import StartError
-from ferrule.core.flags import quoted
+from ferrule.config.flags import quoted
+from ferrule.utils.errors import StartError
 
 Inert = Mapping[str, tuple[object, ...] | None]
 """By a key or a shell pattern: the values at which it changes nothing, or None for all values."""

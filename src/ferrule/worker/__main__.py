@@ -12,20 +12,20 @@ from pathlib import Path
 
 import numpy as np
 
-from ferrule.backends.load import load_executor
-from ferrule.core import logs
-from ferrule.core.errors import StartError
-from ferrule.core.ledger import Ledger
-from ferrule.core.messages import Failed, Ready, Start
-from ferrule.core.plan import Plan
-from ferrule.core.system import die_with_parent
+from ferrule.config import logs
+from ferrule.memory.budget import LostPool, Member
+from ferrule.memory.registry import Ledger
+from ferrule.protocol.messages import Failed, Ready, Start
+from ferrule.protocol.plan import Plan
 from ferrule.scheduler.scheduler import Scheduler
+from ferrule.utils.errors import StartError
+from ferrule.utils.system import die_with_parent
 from ferrule.weights.identity import check_same, check_tokenizer
-from ferrule.worker.budget import LostPool, Member
 from ferrule.worker.grammars import Grammars
-from ferrule.worker.keeper import Keeper
 from ferrule.worker.link import Link
+from ferrule.worker.load import load_executor
 from ferrule.worker.loop import serve
+from ferrule.worker.pool_resizer import Keeper
 
 logger = logging.getLogger("ferrule")
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from ferrule.core.errors import FerruleError, GrammarError
-from ferrule.core.executor import Constraint, Constraints, Masks
-from ferrule.core.messages import Abort, Event, Finish, Start, Submit, Update
-from ferrule.core.plan import Plan
-from ferrule.core.request import Grammar
-from ferrule.core.step import Step
+from ferrule.protocol.executor import Constraint, Constraints, Masks
+from ferrule.protocol.messages import Abort, Event, Finish, Start, Submit, Update
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.request import Grammar
+from ferrule.protocol.step import Step
+from ferrule.utils.errors import FerruleError, GrammarError
 from ferrule.weights.identity import check_tokenizer
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from typing import Any
 from msgspec import Struct, msgpack
 from msgspec.structs import astuple
 
-from ferrule.core.channel import HEADER_BYTES, frame
-from ferrule.core.messages import Event, Start, Submit
-from ferrule.core.request import Request
+from ferrule.protocol.messages import Event, Start, Submit
+from ferrule.protocol.request import Request
+from ferrule.utils.channel import HEADER_BYTES, frame
 
 
 class _Sibling(Struct, tag=True, array_like=True):

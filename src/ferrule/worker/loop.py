@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NoReturn
 
-from ferrule.core.executor import Executor
-from ferrule.core.messages import Abort, Report
-from ferrule.core.step import Outcome, Step
+from ferrule.protocol.executor import Executor
+from ferrule.protocol.messages import Abort, Report
+from ferrule.protocol.step import Outcome, Step
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.worker.grammars import Grammars
-from ferrule.worker.keeper import Keeper
 from ferrule.worker.link import Link
+from ferrule.worker.pool_resizer import Keeper
 
 PULSE_S = 0.05
 

@@ -6,7 +6,7 @@ import pytest
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.lowering import native_routing
 from ferrule.backends.cpu.packing import pack
-from ferrule.core.program import Routing
+from ferrule.program.ops import Routing
 from ferrule.weights.forms import Matrix
 from tests.backends.cpu.rig import Rig, every_kernel_set
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ferrule.backends.cpu import _native, kernels
-from ferrule.core.errors import StartError
+from ferrule.utils.errors import StartError
 from tests.backends.cpu.rig import Rig, run
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ferrule.backends.cpu import _native
-from ferrule.core.noise import noise_key
-from ferrule.core.step import FLOOR_LOGPROB
+from ferrule.protocol.noise import noise_key
+from ferrule.protocol.step import FLOOR_LOGPROB
 from tests.backends.cpu.rig import Rig, every_kernel_set, run
 
 NEUTRAL = {

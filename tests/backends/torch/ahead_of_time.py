@@ -15,9 +15,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ferrule.backends import model
 from ferrule.backends.torch.kernels import product, rowwise
 from ferrule.backends.torch.weights import upload
+from ferrule.runner import model
 from tests.backends.torch.rig import normal, random_matrix
 from tests.backends.torch.traffic import request
 from tests.support.driver import Driver

@@ -8,7 +8,7 @@ import torch
 
 from ferrule.backends.torch.batch import Batch, Shape, Span, State, Tiling, batch_words, carve
 from ferrule.backends.torch.cache import Cache
-from ferrule.core.plan import KvLayout, Plan, Vocab
+from ferrule.protocol.plan import KvLayout, Plan, Vocab
 from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Form, Matrix
 
 pytest.importorskip("triton", reason="Triton has no build for this system")

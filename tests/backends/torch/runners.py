@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from ferrule.backends.devices import open_device
 from ferrule.backends.torch.executor import start
-from ferrule.core.options import settings_from
-from ferrule.core.request import Request
-from ferrule.core.step import Admit, Run, Step
+from ferrule.config.options import settings_from
 from ferrule.models import build_program
 from ferrule.planning.planner import make_plan
+from ferrule.protocol.request import Request
+from ferrule.protocol.step import Admit, Run, Step
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 

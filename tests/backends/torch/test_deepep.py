@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ferrule.core.request import Request
+from ferrule.protocol.request import Request
 from tests.support.driver import Driver
 from tests.support.families import write_family
 from tests.support.oracle import random_tokens

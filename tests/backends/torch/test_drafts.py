@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, LlamaModel
 
 from ferrule.backends.torch.device import Cpu
-from ferrule.core.step import Run, Step
 from ferrule.models import drafts
+from ferrule.protocol.step import Run, Step
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.dummy import DummyCheckpoint
 from tests.backends.torch.rig import ON_GPU, held_bytes

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from ferrule.backends.torch import executor as torch_executor
 from ferrule.backends.torch import lowering
-from ferrule.core.errors import StartError
-from ferrule.core.executor import NOT_FINITE
-from ferrule.core.program import Op
-from ferrule.core.request import Logprobs, Request, Sampling
-from ferrule.core.step import Admit, Run, Step
+from ferrule.program.ops import Op
+from ferrule.protocol.executor import NOT_FINITE
+from ferrule.protocol.request import Logprobs, Request, Sampling
+from ferrule.protocol.step import Admit, Run, Step
+from ferrule.utils.errors import StartError
 from tests.backends.torch.rig import ON_GPU, TRITON, held_bytes
 from tests.backends.torch.runners import step_once
 from tests.backends.torch.traffic import assert_alike, request

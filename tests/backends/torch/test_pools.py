@@ -5,10 +5,10 @@ import torch
 from cuda.bindings import driver
 
 from ferrule.backends.torch.pools import CudaSpace
-from ferrule.core.footprint import CHUNK_BYTES
-from ferrule.core.messages import Flush
-from ferrule.core.request import Request
-from ferrule.core.step import Resize
+from ferrule.protocol.footprint import CHUNK_BYTES
+from ferrule.protocol.messages import Flush
+from ferrule.protocol.request import Request
+from ferrule.protocol.step import Resize
 from tests.support.checkpoints import write_llama
 from tests.support.driver import Driver
 

@@ -11,10 +11,10 @@ from tests.backends.torch.rig import PLACE, integers, make_plan, normal
 # isort: split
 from ferrule.backends.torch import reference
 from ferrule.backends.torch.batch import FAULT, SAMPLE, SCORE_WIDTH, Rule, State, Tiling
+from ferrule.backends.torch.batch_builder import Seats
 from ferrule.backends.torch.kernels import sample
-from ferrule.backends.torch.seats import Seats
-from ferrule.core.request import Logprobs, Request, Sampling
-from ferrule.core.step import Admit, Run, Step
+from ferrule.protocol.request import Logprobs, Request, Sampling
+from ferrule.protocol.step import Admit, Run, Step
 
 
 def draw(kernel, requests, logits, allowed=None, outputs=None, targets=None, unsampled=0):

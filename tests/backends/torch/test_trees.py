@@ -8,9 +8,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from ferrule.core.executor import NOT_FINITE
-from ferrule.core.request import Logprobs, Request, Sampling
-from ferrule.core.step import FLOOR_LOGPROB, Admit, Run, Step
+from ferrule.protocol.executor import NOT_FINITE
+from ferrule.protocol.request import Logprobs, Request, Sampling
+from ferrule.protocol.step import FLOOR_LOGPROB, Admit, Run, Step
 from ferrule.weights.checkpoint import Checkpoint
 from tests.backends.torch.rig import TRITON
 from tests.backends.torch.runners import (

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ferrule.core.request import Logprobs, Request, Sampling
+from ferrule.protocol.request import Logprobs, Request, Sampling
 
 
 def request(seed, prompt_length, new_tokens):

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ferrule.backends.collectives import Exchanger
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import choose_kernels
 from ferrule.backends.cpu.lowering import Shared, lower
-from ferrule.backends.memory import HostSpace, PoolMemory
-from ferrule.backends.ranks.exchange import Exchanger
-from ferrule.core.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Image, Masks
-from ferrule.core.noise import noise_key
-from ferrule.core.plan import Plan
-from ferrule.core.program import Program
-from ferrule.core.settings import Settings
-from ferrule.core.step import Admit, Outcome, Resize, Result, Score, Step
-from ferrule.core.system import discard_memory, run_on, running_on, thread_cpus, trim_heap
+from ferrule.config.settings import Settings
+from ferrule.memory.pool_memory import HostSpace, PoolMemory
+from ferrule.program.ops import Program
+from ferrule.protocol.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Image, Masks
+from ferrule.protocol.noise import noise_key
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.step import Admit, Outcome, Resize, Result, Score, Step
+from ferrule.utils.system import discard_memory, run_on, running_on, thread_cpus, trim_heap
 from ferrule.weights.checkpoint import Checkpoint
 
 

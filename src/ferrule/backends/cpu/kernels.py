@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.packing import pack
-from ferrule.core.errors import StartError
-from ferrule.core.flags import is_off
+from ferrule.config.flags import is_off
+from ferrule.utils.errors import StartError
 from ferrule.weights.floats import BF16, DTYPES, convert
 from ferrule.weights.forms import CODE_BITS, Form, Matrix
 

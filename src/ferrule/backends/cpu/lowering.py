@@ -6,15 +6,14 @@ from typing import NamedTuple, assert_never
 import numpy as np
 from numpy.typing import NDArray
 
+from ferrule.backends.collectives import BY_PICK, Exchanger
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import squeezes
 from ferrule.backends.cpu.mailboxes import SharedMemory
 from ferrule.backends.cpu.packing import NativeSearch, pack
-from ferrule.backends.memory import HostSpace
 from ferrule.backends.progress import loading
-from ferrule.backends.ranks.exchange import BY_PICK, Exchanger
-from ferrule.core.plan import Plan
-from ferrule.core.program import (
+from ferrule.memory.pool_memory import HostSpace
+from ferrule.program.ops import (
     Add,
     Angles,
     Attention,
@@ -37,6 +36,7 @@ from ferrule.core.program import (
     Value,
     Weight,
 )
+from ferrule.protocol.plan import Plan
 from ferrule.weights.checkpoint import Checkpoint
 
 LINE_FLOATS = 16

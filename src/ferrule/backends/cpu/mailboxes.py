@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ferrule.backends.cpu import _native
-from ferrule.backends.ranks.transport import Rows
-from ferrule.core.plan import Plan
+from ferrule.backends.transport import Rows
+from ferrule.protocol.plan import Plan
 
 
 class SharedMemory:

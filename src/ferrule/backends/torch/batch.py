@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.core.plan import Plan
-from ferrule.core.request import MAX_TOP_LOGPROBS
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.request import MAX_TOP_LOGPROBS
 
 Words = NDArray[np.int32]
 Memory = TypeVar("Memory", Tensor, Words)

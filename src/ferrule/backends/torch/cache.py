@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ferrule.backends.torch.batch import Tiling
 from ferrule.backends.torch.pools import Pools
-from ferrule.core.plan import Plan
+from ferrule.protocol.plan import Plan
 
 ELEMENTS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 FP8 = ELEMENTS["fp8_e4m3"] = torch.uint8  # e4m3fn's bits, which not every GPU has a type for

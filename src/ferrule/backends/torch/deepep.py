@@ -14,10 +14,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, distributed
 
-from ferrule.backends.ranks.exchange import Exchanger
+from ferrule.backends.collectives import Exchanger
 from ferrule.backends.torch.batch import Batch, Picks
-from ferrule.core.mesh import Mesh
-from ferrule.core.program import Combine, Exchange, Experts, Op
+from ferrule.config.mesh import Mesh
+from ferrule.program.ops import Combine, Exchange, Experts, Op
 
 if TYPE_CHECKING:
     from ferrule.backends.torch.lowering import Call, Lowering

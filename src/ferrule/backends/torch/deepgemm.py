@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ferrule.backends.torch.cache import FP8
-from ferrule.backends.torch.toolkit import Kernel, Toolkit
+from ferrule.backends.torch.kernel_set import Kernel, Toolkit
 from ferrule.backends.torch.weights import Stack
-from ferrule.core.program import Linear, Program
+from ferrule.program.ops import Linear, Program
 
 logger = logging.getLogger("ferrule")
 

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.core.errors import StartError
-from ferrule.core.settings import Settings
-from ferrule.core.system import free_memory_bytes
+from ferrule.config.settings import Settings
 from ferrule.planning.planner import Hardware
+from ferrule.utils.errors import StartError
+from ferrule.utils.system import free_memory_bytes
 
 
 class Cpu:

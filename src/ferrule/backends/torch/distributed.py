@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import Store, TCPStore
 
-from ferrule.backends.ranks.exchange import Exchanger
-from ferrule.backends.ranks.transport import Arrays, Index, Rows
-from ferrule.core.mesh import Mesh
-from ferrule.core.plan import Plan
-from ferrule.core.program import Exchange
-from ferrule.core.system import interface_of
+from ferrule.backends.collectives import Exchanger
+from ferrule.backends.transport import Arrays, Index, Rows
+from ferrule.config.mesh import Mesh
 from ferrule.planning.ranks import BOXES
+from ferrule.program.ops import Exchange
+from ferrule.protocol.plan import Plan
+from ferrule.utils.system import interface_of
 
 PATIENCE = timedelta(days=1)  # The watchdog decides when a wait is too long.
 

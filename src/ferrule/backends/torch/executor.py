@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.backends.ranks.exchange import Exchanger
+from ferrule.backends.collectives import Exchanger
 from ferrule.backends.torch.batch import (
     DRAW_WORDS,
     FAULT,
@@ -25,21 +25,21 @@ from ferrule.backends.torch.batch import (
     Tiling,
     batch_words,
 )
+from ferrule.backends.torch.batch_builder import Layout, Seats, step_rows
 from ferrule.backends.torch.cache import Cache, allocate_states
 from ferrule.backends.torch.device import Device
 from ferrule.backends.torch.flashinfer import use_flashinfer
+from ferrule.backends.torch.kernel_set import choose_toolkit
 from ferrule.backends.torch.lowering import Lowering, Stacks
 from ferrule.backends.torch.pools import Pools
-from ferrule.backends.torch.seats import Layout, Seats, step_rows
-from ferrule.backends.torch.toolkit import choose_toolkit
-from ferrule.core.errors import StartError
-from ferrule.core.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Image, Masks
-from ferrule.core.plan import KV_ELEMENT_BYTES, Plan
-from ferrule.core.program import Program
-from ferrule.core.request import Logprobs
-from ferrule.core.settings import Settings
-from ferrule.core.step import FLOOR_LOGPROB, Outcome, Resize, Result, Score, Step
+from ferrule.config.settings import Settings
 from ferrule.planning.gpu import PATCHES
+from ferrule.program.ops import Program
+from ferrule.protocol.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Image, Masks
+from ferrule.protocol.plan import KV_ELEMENT_BYTES, Plan
+from ferrule.protocol.request import Logprobs
+from ferrule.protocol.step import FLOOR_LOGPROB, Outcome, Resize, Result, Score, Step
+from ferrule.utils.errors import StartError
 from ferrule.weights.checkpoint import Checkpoint
 
 ONE_ROW = Shape(rows=1, short_rows=1, narrow_tiles=1, wide_tiles=1, logit_rows=1, nodes=0)

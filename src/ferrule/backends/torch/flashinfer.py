@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ferrule.backends.torch.batch import Batch, Span, Words
 from ferrule.backends.torch.cache import Layer
-from ferrule.backends.torch.toolkit import Kernel, Toolkit
-from ferrule.core.plan import KvLayout
-from ferrule.core.program import Program
+from ferrule.backends.torch.kernel_set import Kernel, Toolkit
 from ferrule.planning.gpu import FLASHINFER_BYTES
+from ferrule.program.ops import Program
+from ferrule.protocol.plan import KvLayout
 
 logger = logging.getLogger("ferrule")
 

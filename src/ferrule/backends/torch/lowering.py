@@ -9,16 +9,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ferrule.backends.collectives import BY_PICK, Exchanger
 from ferrule.backends.progress import loading
-from ferrule.backends.ranks.exchange import BY_PICK, Exchanger
 from ferrule.backends.torch.batch import Batch, Picks, State
 from ferrule.backends.torch.cache import ELEMENTS, Cache
 from ferrule.backends.torch.deepep import find_deepep
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
-from ferrule.backends.torch.toolkit import Toolkit
+from ferrule.backends.torch.kernel_set import Toolkit
 from ferrule.backends.torch.weights import Stack, upload
-from ferrule.core.plan import Plan
-from ferrule.core.program import (
+from ferrule.config.settings import asks_for_deepgemm
+from ferrule.planning.gpu import widest_input
+from ferrule.program.ops import (
     Add,
     Angles,
     Attention,
@@ -42,8 +43,7 @@ from ferrule.core.program import (
     Vector,
     Weight,
 )
-from ferrule.core.settings import asks_for_deepgemm
-from ferrule.planning.gpu import widest_input
+from ferrule.protocol.plan import Plan
 from ferrule.weights.checkpoint import Checkpoint
 
 Call = Callable[[Batch], None]

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.backends.memory import HostSpace, PoolMemory
-from ferrule.core.errors import StartError
-from ferrule.core.footprint import CHUNK_BYTES
-from ferrule.core.plan import Plan
+from ferrule.memory.pool_memory import HostSpace, PoolMemory
+from ferrule.protocol.footprint import CHUNK_BYTES
+from ferrule.protocol.plan import Plan
+from ferrule.utils.errors import StartError
 
 
 class Pools:

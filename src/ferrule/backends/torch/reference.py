@@ -28,8 +28,8 @@ from ferrule.backends.torch.batch import (
 )
 from ferrule.backends.torch.cache import FP8, Layer
 from ferrule.backends.torch.weights import Stack
-from ferrule.core.program import Activation, Routing
-from ferrule.core.step import FLOOR_LOGPROB
+from ferrule.program.ops import Activation, Routing
+from ferrule.protocol.step import FLOOR_LOGPROB
 
 MOST_SCORES = 2**24  # of attention, at a time
 LARGEST_LOGIT = 1e37

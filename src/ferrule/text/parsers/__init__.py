@@ -1,13 +1,13 @@
 """Tool calls and reasoning: picks a model's formats, and from them the format of each reply."""
 
-from ferrule.core.errors import StartError
-from ferrule.core.request import Grammar
+from ferrule.protocol.request import Grammar
 from ferrule.text.parsers import formats
 from ferrule.text.parsers.constraints import Tools, after_reasoning, forced_calls
 from ferrule.text.parsers.formats import END_THINK, REASONING_FORMATS, THINK, TOOL_FORMATS
 from ferrule.text.parsers.reply import Piece, ReplyFormat, ReplyParser, Thinking
 from ferrule.text.parsers.usage import ReasoningCounter
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.utils.errors import StartError
 
 __all__ = [
     "ModelFormats",

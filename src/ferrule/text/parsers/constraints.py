@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ferrule.core.errors import BadRequest
-from ferrule.core.request import Grammar
+from ferrule.protocol.request import Grammar
 from ferrule.text.grammar import from_lark, json_rule, literal, text_until, with_preamble
 from ferrule.text.parsers.formats import END_THINK, THINK, Slot, ToolFormat
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.utils.errors import BadRequest
 
 Tools = Mapping[str, Mapping[str, Any] | None]
 """Each tool's name, and the schema of its parameters if it has any."""

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Literal, NamedTuple
 
-from ferrule.core.request import Grammar
+from ferrule.protocol.request import Grammar
 from ferrule.text.parsers.formats import END_THINK, THINK, Layout, Slot, ToolFormat
 from ferrule.text.parsers.reader import Read, Reader, Sink
 from ferrule.text.stop import Markers

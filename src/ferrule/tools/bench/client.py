@@ -13,8 +13,8 @@ from urllib.parse import quote, urlsplit
 import httptools
 import msgspec
 
-from ferrule.core.errors import StartError
-from ferrule.core.flags import quoted
+from ferrule.config.flags import quoted
+from ferrule.utils.errors import StartError
 
 CONNECT_TIMEOUT_S = 120  # A full backlog makes the kernel retry, for up to about this long.
 LOOKUP_TIMEOUT_S = 30

@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ferrule.core.errors import StartError
 from ferrule.tools.bench.load import Run
 from ferrule.tools.bench.protocols import Request
 from ferrule.tools.corpus import Exchange, read_exchanges
+from ferrule.utils.errors import StartError
 
 STOP = ("Question", "Assistant:", "<|separator|>")
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?[0-9]+(?:\.[0-9]+)?")  # the dash of "9-2" is no sign

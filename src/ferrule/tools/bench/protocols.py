@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from ferrule.core.flags import quoted
+from ferrule.config.flags import quoted
 from ferrule.tools.bench.client import Client, Failed
 
 NATIVE, COMPLETIONS, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"

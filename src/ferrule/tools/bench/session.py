@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from ferrule.core.errors import StartError
-from ferrule.core.files import append_line, write_whole
 from ferrule.tools.bench import gsm8k, report
 from ferrule.tools.bench.client import Client, Failed, printable
 from ferrule.tools.bench.load import Load, Sender
@@ -21,6 +19,8 @@ from ferrule.tools.bench.plot import plot
 from ferrule.tools.bench.protocols import CHAT, ROUTES, Protocol, Request
 from ferrule.tools.bench.workloads import Workloads
 from ferrule.tools.corpus import Exchange, read_exchanges
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import append_line, write_whole
 from ferrule.weights.hub import find_model
 
 WARMUP_OUTPUT_TOKENS = 32

@@ -7,11 +7,11 @@ from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
 
-from ferrule.core.errors import StartError
 from ferrule.text.template import ChatTemplate
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.tools.bench.protocols import Request
 from ferrule.tools.corpus import Exchange
+from ferrule.utils.errors import StartError
 
 UNANSWERED_OUTPUT_TOKENS = 256
 _WORD = re.compile(r" [A-Za-z]+")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ferrule.core.errors import StartError
-from ferrule.core.files import read_json, write_whole
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import read_json, write_whole
 
 FORMAT_VERSION = 1
 """Of the shards and the checkpoint, which only training reads."""

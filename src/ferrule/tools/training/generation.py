@@ -6,16 +6,16 @@ from random import Random
 
 import numpy as np
 
-from ferrule.core.errors import StartError
-from ferrule.core.executor import Runner
-from ferrule.core.messages import Submit, Update
-from ferrule.core.request import Request, Sampling
-from ferrule.core.settings import Settings
+from ferrule.config.settings import Settings
+from ferrule.protocol.executor import Runner
+from ferrule.protocol.messages import Submit, Update
+from ferrule.protocol.request import Request, Sampling
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.tools.training.budget import SAVES, Budget
 from ferrule.tools.training.prompts import Prompts
 from ferrule.tools.training.shards import Example, Shards
 from ferrule.tools.training.target import Target
+from ferrule.utils.errors import StartError
 
 SHORTEST_CONTEXT = 128
 LONGEST_CONTEXT = 2048

@@ -9,10 +9,7 @@ from msgspec import structs
 from safetensors.torch import save
 
 from ferrule.backends.devices import open_device
-from ferrule.backends.load import load_runner
-from ferrule.core.files import write_whole
-from ferrule.core.settings import Settings
-from ferrule.core.system import thread_cpus
+from ferrule.config.settings import Settings
 from ferrule.models.drafts import FORMAT_VERSION
 from ferrule.tools.token_counts import rank_tokens
 from ferrule.tools.training.acceptance import HeldOut
@@ -25,7 +22,10 @@ from ferrule.tools.training.prompts import Prompts
 from ferrule.tools.training.shards import Example, Shards
 from ferrule.tools.training.target import Target
 from ferrule.tools.training.trainer import Trainer
+from ferrule.utils.files import write_whole
+from ferrule.utils.system import thread_cpus
 from ferrule.weights.token_map import write_token_map
+from ferrule.worker.load import load_runner
 
 # A token costs several times as much to generate as to train on, so this makes several passes.
 GENERATING_SHARE = 0.5

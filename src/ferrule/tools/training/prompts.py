@@ -7,12 +7,12 @@ from itertools import islice
 from pathlib import Path
 from random import Random
 
-from ferrule.core.errors import StartError
-from ferrule.core.settings import Settings
+from ferrule.config.settings import Settings
 from ferrule.text.template import ChatTemplate
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.tools.corpus import read_texts
 from ferrule.tools.training.seeds import Task, draw_task
+from ferrule.utils.errors import StartError
 
 MOST_PROMPTS = 1_000_000
 LONGEST_PROMPT_CHARS = 8192

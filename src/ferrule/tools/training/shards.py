@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from ferrule.core.errors import StartError
-from ferrule.core.files import write_whole
 from ferrule.tools.training.folder import FORMAT_VERSION, check_version
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import write_whole
 
 SHARD_BYTES = 2**28
 

@@ -5,10 +5,10 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.backends.files import fetch_model
-from ferrule.core.program import Linear, Weight
-from ferrule.core.settings import Settings
+from ferrule.config.settings import Settings
 from ferrule.models import build_program
+from ferrule.program.ops import Linear, Weight
+from ferrule.runner.files import fetch_model
 from ferrule.text.generation import end_token_ids
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.weights.checkpoint import Checkpoint

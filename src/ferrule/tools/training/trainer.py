@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ferrule.core.errors import StartError
-from ferrule.core.files import write_whole
 from ferrule.tools.training.acceptance import HeldOut
 from ferrule.tools.training.batches import Batch, groups, make_batch
 from ferrule.tools.training.budget import SAVES, Budget
@@ -23,6 +21,8 @@ from ferrule.tools.training.network import Network
 from ferrule.tools.training.shards import Example
 from ferrule.tools.training.soap import Soap
 from ferrule.tools.training.start import Moments, initialize, step_sizes
+from ferrule.utils.errors import StartError
+from ferrule.utils.files import write_whole
 
 RATE = 0.05  # over the root of the hidden size
 WARM_UP_STEPS = 16

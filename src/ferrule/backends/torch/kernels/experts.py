@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule.backends.torch.batch import LARGEST_RANK, Picks
-from ferrule.core.program import Routing
+from ferrule.program.ops import Routing
 
 BLOCK = 1024
 OUT = tl.constexpr(-math.inf)  # the rank of an expert that is taken, or does not compete

@@ -11,7 +11,7 @@ from ferrule.backends.torch.kernels.codes import expand
 from ferrule.backends.torch.kernels.rowwise import activate
 from ferrule.backends.torch.kernels.tuning import stages
 from ferrule.backends.torch.weights import Stack
-from ferrule.core.program import Activation
+from ferrule.program.ops import Activation
 
 FEW_ROWS, MANY_ROWS = 16, 64
 

@@ -8,7 +8,7 @@ from ferrule.backends.torch.batch import Batch, Rule, State
 from ferrule.backends.torch.cache import Layer
 from ferrule.backends.torch.kernels.codes import expand, to_e4m3
 from ferrule.backends.torch.weights import Stack
-from ferrule.core.program import Activation
+from ferrule.program.ops import Activation
 
 BLOCK = 1024
 NEWEST = tl.constexpr(Rule.NEWEST.value)

@@ -14,8 +14,8 @@ from torch import Tensor
 from ferrule.backends.torch import batch
 from ferrule.backends.torch.batch import Rule, State
 from ferrule.backends.torch.reference import LARGEST_LOGIT
-from ferrule.core.request import MAX_TOP_LOGPROBS
-from ferrule.core.step import FLOOR_LOGPROB
+from ferrule.protocol.request import MAX_TOP_LOGPROBS
+from ferrule.protocol.step import FLOOR_LOGPROB
 
 # A kernel may read only globals that are constexpr.
 (NEWEST, RANDOM, COLDNESS, TOP_K, TOP_P, FLOOR, KEY_LOW, KEY_HIGH, ADJUSTED, REPETITION, FREQUENCY,

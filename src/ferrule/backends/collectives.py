@@ -1,0 +1,219 @@
+"""The moves of a program's Exchange ops, for every executor and transport.
+
+A group's rows are whole on each of its ranks. Each rank *owns* a stretch of them: it sends those
+to the MLP or the experts, gets their results, and `rejoin` hands them round. Sums are taken in rank
+order and experts' results return one by one, so no batch or mode changes a row's bits.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, pairwise
+
+import numpy as np
+from msgspec.structs import replace
+
+from ferrule.backends.transport import Arrays, Index, Rows, Transport
+from ferrule.config.mesh import Mesh, even_share
+from ferrule.program.ops import Exchange
+from ferrule.protocol.step import Traffic
+
+BY_PICK = ("give_back", "collect")
+"""These moves see their values with a row for each head: one for each row's pick of an expert."""
+
+
+class Exchanger:
+    """One for each rank, which a model and its draft share."""
+
+    def __init__(
+        self, mesh: Mesh, rank: int, transport: Transport, arrays: Arrays, experts: int
+    ) -> None:
+        self.mesh, self.rank, self.transport, self.arrays = mesh, rank, transport, arrays
+        self.group, self._all = mesh.group(rank), range(mesh.ranks)
+        self.gathered = 0  # rows, for the ops that follow a `gather` or a `receive`
+        self.low_latency = False
+        self.expert_rows = arrays.counters(experts if mesh.expert_sets > 1 else 0)
+        self._traffic = Traffic()
+        self._owned: list[range] = []  # by rank, among its group's rows
+        self._halves: list[list[range]] = []  # by half and rank, among the rows that it owns
+        # For each rank's rows: the experts that they chose, and the ranks that hold those.
+        self._choices: list[Index] = []
+        self._holders: list[Index] = []
+        self._expert_count = 0
+
+    def begin(self, rows: list[int]) -> None:
+        """Before each forward pass, with every group's rows in it."""
+        mesh = self.mesh
+        if mesh.groups == 1 and mesh.dispatch == "none":
+            return
+        size, traffic = mesh.group_size, self._traffic
+        traffic.uneven_passes += max(rows) > 4 * min(rows)
+        traffic.gathered_rows = max(traffic.gathered_rows, sum(rows))
+        self._owned = [even_share(count, size, member) for count in rows for member in range(size)]
+        self._halves = [
+            [even_share(len(own), mesh.halves, half) for own in self._owned]
+            for half in range(mesh.halves)
+        ]
+        if mesh.dispatch != "none" and len(self.expert_rows):
+            most = max(map(len, self._owned))
+            self.low_latency = mesh.dispatch != "normal" and most <= mesh.dispatch_rows
+            if mesh.dispatch == "low_latency" and not self.low_latency:
+                raise ValueError("a rank has more rows than the dispatch limit")
+            traffic.low_latency_passes += self.low_latency
+            traffic.normal_passes += not self.low_latency
+            traffic.peak_rows = max(traffic.peak_rows, most * self.low_latency)
+
+    def traffic(self) -> Traffic:
+        return replace(self._traffic, expert_rows=self.expert_rows.tolist())
+
+    def forget_traffic(self) -> None:
+        self.expert_rows[:] = 0
+        self._traffic = Traffic()
+
+    def bind(self, op: Exchange, out: Rows, x: Rows) -> Callable[[int], None]:
+        """Call the result with the number of rows that x's buffer has in this pass."""
+        return partial(getattr(self, op.move), op, out, x)
+
+    def own(self, x: Rows, half: int | None = None, each: int = 1) -> Rows:
+        """This rank's rows of a value that has `each` for a token."""
+        rows = self._owned[self.rank]
+        if half is not None:
+            part = self._halves[half][self.rank]
+            rows = rows[part.start : part.stop]
+        return x[rows.start * each : rows.stop * each]
+
+    # Within a group.
+
+    def reduce(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        self._broadcast(x[:rows], self.group, [rows] * len(self.group))
+        _add_up(out[:rows], self.transport.take())
+
+    def assemble(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        """out = the ranks' columns, side by side."""
+        size, widest = len(self.group), -(-op.out.width // len(self.group))
+        self.transport.outbox(rows, out[:, :widest])[:, : op.x.width] = x[:rows]
+        self.transport.post(self.group, [range(rows)] * size, [rows] * size)
+        for member, part in enumerate(self.transport.take()):
+            columns = even_share(op.out.width, size, member)
+            out[:rows, columns.start : columns.stop] = part[:, : len(columns)]
+
+    def rejoin(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        owned = self._owned[self.group.start : self.group.stop]
+        self._broadcast(self.own(x), self.group, list(map(len, owned)))
+        _stack(out, self.transport.take())
+
+    # Every rank computes a part of the MLP for the rows of all.
+
+    def spread(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        self._broadcast(self.own(x, op.half), self._all, list(map(len, self._halves[op.half])))
+
+    def gather(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        self.gathered = _stack(out, self.transport.take())
+
+    def scatter(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        counts = list(map(len, self._halves[op.half]))
+        self.transport.outbox(self.gathered, x)[:] = x[: self.gathered]
+        self.transport.post(self._all, _spans(counts), [counts[self.rank]] * len(counts))
+
+    def sum(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        _add_up(self.own(out, op.half), self.transport.take())
+
+    def tally(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        self.arrays.tally(self.expert_rows, x[:rows, : op.x.width // 2])
+
+    # A row goes to the ranks that hold its experts. In normal mode the choices go ahead, and then
+    # only the rows that a rank needs. Low-latency mode saves that round: all of a rank's few rows
+    # go out behind their choices at once, and each receiver picks its own.
+
+    def announce(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        self._broadcast(self.own(x), self._all, list(map(len, self._owned)))
+        self._choices, self._expert_count = [], op.experts
+
+    def dispatch(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        if self.low_latency:
+            self.spread(op, out, x, rows)
+            return
+        sent = [self._rows_for(self.rank, rank, op.half) for rank in self._all]
+        counts = [len(self._rows_for(rank, self.rank, op.half)) for rank in self._all]
+        self._send_picked(self.own(x, op.half), sent, counts)
+
+    def receive(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        if not self.low_latency:
+            self.gather(op, out, x, rows)
+            return
+        # This takes the choices, which are ahead of the rows.
+        wanted = [self._rows_for(rank, self.rank, op.half) for rank in self._all]
+        spans = _spans(list(map(len, wanted)))
+        for part, index, span in zip(self.transport.take(), wanted, spans, strict=True):
+            if span:
+                self.arrays.pick(out[span.start : span.stop], part, index)
+        self.gathered = spans[-1].stop
+
+    def label(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        """out = the choices of the rows just received."""
+        numbers = np.concatenate(self._received(self._choices, op.half))
+        self.arrays.write_numbers(out[: len(numbers), : numbers.shape[1]], numbers)
+
+    def give_back(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        holders = self._received(self._holders, op.half)
+        firsts = _spans([held.size for held in holders])
+        sent = [
+            s.start + np.flatnonzero(h == self.rank) for h, s in zip(holders, firsts, strict=True)
+        ]
+        own = self._half(self._holders, self.rank, op.half)
+        self._send_picked(x, sent, np.bincount(own.ravel(), minlength=len(self._all)).tolist())
+
+    def collect(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+        holders = self._half(self._holders, self.rank, op.half)
+        results = self.own(out, op.half, op.out.heads)
+        for rank, part in enumerate(self.transport.take()):
+            if len(part):
+                results[np.flatnonzero(holders == rank)] = part
+
+    def _rows_for(self, source: int, holder: int, half: int) -> Index:
+        """Which rows of one rank's half chose any expert of another."""
+        if not self._choices:
+            self._hear_choices()
+        return np.flatnonzero((self._half(self._holders, source, half) == holder).any(1))
+
+    def _hear_choices(self) -> None:
+        parts = [part[:, : part.shape[1] // 2] for part in self.transport.take()]
+        for part in parts if self.rank == 0 else ():
+            self.arrays.tally(self.expert_rows, part)
+        ends = [even_share(self._expert_count, len(self._all), rank).stop for rank in self._all]
+        self._choices = list(map(self.arrays.numbers, parts))
+        self._holders = [np.searchsorted(ends, numbers, "right") for numbers in self._choices]
+
+    def _half(self, table: list[Index], rank: int, half: int) -> Index:
+        rows = self._halves[half][rank]
+        return table[rank][rows.start : rows.stop]
+
+    def _received(self, table: list[Index], half: int) -> list[Index]:
+        return [self._half(table, r, half)[self._rows_for(r, self.rank, half)] for r in self._all]
+
+    def _broadcast(self, x: Rows, team: range, counts: list[int]) -> None:
+        self.transport.outbox(len(x), x)[:] = x
+        self.transport.post(team, [range(len(x))] * len(team), counts)
+
+    def _send_picked(self, x: Rows, rows: list[Index], counts: list[int]) -> None:
+        index = np.concatenate(rows)
+        outbox = self.transport.outbox(len(index), x)
+        if len(index):
+            self.arrays.pick(outbox, x, index)
+        self.transport.post(self._all, _spans(list(map(len, rows))), counts)
+
+
+def _spans(counts: list[int]) -> list[range]:
+    return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+
+
+def _stack(out: Rows, parts: list[Rows]) -> int:
+    spans = _spans(list(map(len, parts)))
+    for part, span in zip(parts, spans, strict=True):
+        out[span.start : span.stop] = part
+    return spans[-1].stop
+
+
+def _add_up(out: Rows, parts: list[Rows]) -> None:
+    out[:] = parts[0]
+    for part in parts[1:]:
+        out += part

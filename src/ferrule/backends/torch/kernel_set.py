@@ -1,0 +1,118 @@
+"""Chooses the kernels, from the settings and the device."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ferrule.backends.torch import reference
+from ferrule.backends.torch.weights import Stack
+from ferrule.config.settings import Settings
+from ferrule.program.ops import Activation, Program
+from ferrule.utils.errors import StartError
+
+logger = logging.getLogger("ferrule")
+
+Kernel = Callable[..., None]
+
+
+@dataclass
+class Toolkit:
+    """Each kernel has the signature of its namesake in `reference`."""
+
+    attention_backend: str = "torch_native"
+    invariant: bool = False
+    own_products: bool = False  # `product` serves every linear, not only those that torch cannot
+    embed: Kernel = reference.embed
+    norm: Kernel = reference.norm
+    product: Kernel = reference.product
+    route: Kernel = reference.route
+    combine: Kernel = reference.combine
+    to_fp8: Kernel = reference.to_fp8
+    gate: Kernel = reference.gate
+    rotate_and_store: Kernel = reference.rotate_and_store
+    attend: Kernel = reference.attend
+    sample: Kernel = reference.sample
+    compiled: Kernel | None = None  # reference.linear, by torch.compile
+    compiled_rows: frozenset[int] = frozenset()  # the batch sizes that it serves
+
+    def linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Stack,
+        scale: float,
+        gate: Activation | None,
+        wide: Tensor,
+    ) -> None:
+        """The Linear op. With a gate, `wide` has room for the product before it."""
+        values, bias = weight.values[0], None if weight.bias is None else weight.bias[0]
+        # Torch's products need one type throughout, and pick their order of sums by the batch.
+        uniform = out.dtype == x.dtype == values.dtype
+        if uniform and self.compiled and len(x) in self.compiled_rows:
+            self.compiled(out, x, values, bias, scale, gate)
+        elif self.own_products or not uniform:
+            self.product(out, x, weight, scale, gate)
+        else:
+            product = wide if gate else out
+            if bias is None:
+                product.addmm_(x, values.T, beta=0, alpha=scale)
+            else:
+                torch.addmm(bias, x, values.T, beta=scale, alpha=scale, out=product)
+            if gate:
+                self.gate(out, product, gate)
+
+
+def choose_toolkit(
+    settings: Settings, program: Program, on_gpu: bool, buckets: list[int]
+) -> Toolkit:
+    kit = Toolkit(settings.attention_backend, settings.enable_deterministic_inference)
+    if kit.attention_backend == "auto":
+        kit.attention_backend = "triton" if on_gpu or kit.invariant else "torch_native"
+    if kit.invariant and (kit.attention_backend != "triton" or settings.enable_torch_compile):
+        compiles = settings.enable_torch_compile
+        other = "enable-torch-compile" if compiles else f"attention-backend {kit.attention_backend}"
+        raise StartError(
+            f"--enable-deterministic-inference and --{other} do not combine; remove one."
+        )
+    # Torch's 16-bit products are very slow on most CPUs.
+    kit.own_products = kit.invariant or not (on_gpu or program.dtype == "float32")
+    if on_gpu or kit.attention_backend != "torch_native":
+        if not on_gpu and (os.getenv("TRITON_INTERPRET") != "1" or program.dtype == "bfloat16"):
+            raise StartError(
+                "Triton's kernels run on the CPU device only in its interpreter: "
+                "set TRITON_INTERPRET=1, and use --dtype float16 or float32."
+            )
+        _use_triton(kit)
+    if settings.enable_torch_compile:
+        # Each shape is compiled while its graph is captured, and never while serving.
+        kit.compiled_rows = frozenset(b for b in buckets if b <= settings.torch_compile_max_bs)
+        if kit.compiled_rows:
+            kit.compiled = _compile_linear()
+        else:
+            logger.warning("Ignoring --enable-torch-compile: it serves graphs, which are off.")
+    return kit
+
+
+def _use_triton(kit: Toolkit) -> None:
+    from ferrule.backends.torch.kernels import attention, experts, product, rowwise, sample
+
+    kit.embed, kit.norm, kit.gate = rowwise.embed, rowwise.norm, rowwise.gate
+    kit.product = partial(product.product, invariant=kit.invariant)
+    kit.route, kit.combine, kit.sample = experts.route, experts.combine, sample.sample
+    kit.rotate_and_store, kit.to_fp8 = rowwise.rotate_and_store, rowwise.to_fp8
+    if kit.attention_backend != "torch_native":
+        kit.attend = attention.attend
+
+
+def _compile_linear() -> Kernel:
+    """Inductor times cuBLAS against its own kernels for each shape, and fuses the gate in."""
+    import torch._dynamo.config as limits
+
+    limits.recompile_limit = limits.accumulated_recompile_limit = 4096
+    tuning = {"max_autotune": True, "coordinate_descent_tuning": True}
+    return torch.compile(reference.linear, dynamic=False, fullgraph=True, options=dict(tuning))

@@ -1,0 +1,96 @@
+"""What rank 0 and the other ranks say to each other."""
+
+from msgspec import Struct
+
+from ferrule.config.settings import Settings
+from ferrule.protocol.messages import Failed
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.step import Resize, Result, Step
+
+
+class Join(Struct, tag=True, array_like=True):
+    """A rank's first message, from the process that started it."""
+
+    settings: Settings
+    folder: str | None  # if not to be found by the model's name
+    rank: int
+    share: tuple[int, int]  # its number among the ranks on its host, and their count
+    address: tuple[str, int] | None = None  # of rank 0, if that is not the process that started it
+    boxes: int = -1  # an inherited descriptor, of the memory that ranks on one host share
+
+
+class Hello(Struct, tag=True, array_like=True):
+    rank: int
+    host: str
+    memory_bytes: int
+    identity: dict[str, str]  # empty within a host
+
+
+class Go(Struct, tag=True, array_like=True):
+    """All the ranks are here, so they can load."""
+
+    plan: Plan
+    store: tuple[str, int] | None  # where torch.distributed meets, if it is used
+
+
+class Loading(Struct, tag=True, array_like=True):
+    """A sign of life; or, once `done`, the last message before the steps."""
+
+    done: bool = False
+
+
+class Forward(Struct, tag=True, array_like=True):
+    model: int  # 0 is the target, and 1 its draft
+    step: Step  # the group's part, with its own numbers for seats
+    rows: list[int]  # of every group
+
+
+class Sample(Struct, tag=True, array_like=True):
+    model: int
+    masks: dict[int, bytes]
+
+
+class Follow(Struct, tag=True, array_like=True):
+    model: int
+    masks: dict[int, bytes]
+    nodes: dict[int, int]
+
+
+class Guess(Struct, tag=True, array_like=True):
+    model: int
+    top: int
+
+
+class Read(Struct, tag=True, array_like=True):
+    """Every rank of the group answers this, with its own KV heads."""
+
+    model: int
+    pages: list[int]
+
+
+class Write(Struct, tag=True, array_like=True):
+    model: int
+    images: list[tuple[int, bytearray, bytearray]]  # a page, the rank's KV heads, the kept states
+
+
+class Refit(Struct, tag=True, array_like=True):
+    """Every rank of the group answers this too."""
+
+    model: int
+    change: Resize
+
+
+class Answer(Struct, tag=True, array_like=True):
+    """A group's ranks all draw the same tokens. The first of them says which."""
+
+    results: list[Result] = []
+    seconds: float = 0.0
+    columns: list[list[int]] = []
+    logprobs: list[list[float]] = []
+    images: list[tuple[bytes, bytes]] = []
+    enough: bool = True  # memory, for a Refit
+
+
+Order = Forward | Sample | Follow | Guess | Read | Write | Refit
+ToFollower = Join | Go | Failed | Order
+ToLeader = Hello | Loading | Failed | Answer

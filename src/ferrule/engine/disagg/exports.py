@@ -1,0 +1,208 @@
+"""A prefill server's side of a transfer: it computes the prompt that a decode server asks for.
+
+That call brings the prompt, so this side never holds pages for a peer that has no room yet.
+"""
+
+import asyncio
+import logging
+import socket
+from collections import deque
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from ferrule.config.peer_keys import transfer_key
+from ferrule.engine.disagg.backends import CARRIERS
+from ferrule.engine.disagg.rooms import Rooms
+from ferrule.engine.disagg.staging import Staging
+from ferrule.engine.disagg.wire import (
+    BATCH_PAGES,
+    BATCH_SCORES,
+    MOST_BYTES,
+    SILENCE_S,
+    Declined,
+    End,
+    Pull,
+    Scores,
+    Waiting,
+    Wire,
+    explain,
+)
+from ferrule.engine.input.jobs import Job
+from ferrule.protocol.messages import Submit, Update
+from ferrule.protocol.request import Logprobs, Request
+from ferrule.utils.channel import disagreement
+from ferrule.utils.errors import FerruleError
+from ferrule.utils.listening import listen
+
+if TYPE_CHECKING:
+    from ferrule.engine.dispatch import Dispatcher
+    from ferrule.engine.output.state import Sequence
+    from ferrule.engine.service import Service
+
+log = logging.getLogger("ferrule")
+
+KEEP_ALIVE_S = 0.5
+
+
+def _this_task() -> "asyncio.Task[None]":
+    task = asyncio.current_task()
+    assert task
+    return task
+
+
+class Export:
+    """The pages of one sequence, from the worker's berths to whoever sends them."""
+
+    def __init__(self, first_page: int) -> None:
+        self.next_page = first_page
+        self.ready: deque[tuple[Staging, list[int], int]] = deque()  # with the first page's number
+        self.changed = asyncio.Event()
+
+    def amend(self, submit: Submit) -> None:
+        submit.exports_from = self.next_page
+
+    def hear(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None:
+        for start in range(0, len(update.berths), BATCH_PAGES):
+            assert dispatcher.staging
+            berths = update.berths[start : start + BATCH_PAGES]
+            self.ready.append((dispatcher.staging, berths, self.next_page))
+            self.next_page += len(berths)
+            self.changed.set()
+
+    def stop(self) -> None:
+        self.changed.set()
+
+
+class Exporter:
+    def __init__(self, service: "Service") -> None:
+        """Takes the port at once. Raises StartError."""
+        self._service, self._stats = service, service.stats.transfers
+        self._settings = settings = service.settings
+        self._carrier = CARRIERS[settings.disaggregation_transfer_backend](settings)
+        port = settings.disaggregation_bootstrap_port
+        self._listener = listen(settings.host, port, "--host", "--disaggregation-bootstrap-port")
+        self._tasks: dict[asyncio.Task[None], str] = {}  # with the caller, once that is known
+        self.rooms = Rooms()
+
+    def start(self) -> None:
+        self._spawn(asyncio.create_task(self._accept()))
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if not self._tasks:
+            self._listener.close()
+
+    async def drain(self) -> None:
+        """Waits for the transfers under way: a sequence ends before its last pages have left."""
+        if calls := [task for task, caller in self._tasks.items() if caller]:
+            await asyncio.wait(calls)
+
+    def _drop(self, caller: str) -> None:
+        """Ends a decode server's other calls."""
+        for task in [task for task, name in self._tasks.items() if name == caller]:
+            if caller and task is not _this_task():
+                self._stats.failures += 1
+                task.cancel()
+
+    def _spawn(self, task: asyncio.Task[None]) -> None:
+        self._tasks[task] = ""
+        task.add_done_callback(self._tasks.pop)
+
+    async def _accept(self) -> None:
+        self._listener.setblocking(False)
+        with self._listener:
+            while True:
+                try:
+                    connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                except OSError:  # such as for want of descriptors
+                    await asyncio.sleep(KEEP_ALIVE_S)
+                else:
+                    self._spawn(asyncio.create_task(self._serve(connection)))
+
+    async def _serve(self, connection: socket.socket) -> None:
+        with connection:
+            try:
+                wire = Wire(connection)
+                async with asyncio.timeout(SILENCE_S):
+                    await wire.authenticate(transfer_key(self._settings), listening=True)
+                async with asyncio.timeout(self._settings.disaggregation_timeout):
+                    # msgpack takes up to five bytes for a token id.
+                    most_bytes = MOST_BYTES + 5 * self._service.plan.context_length
+                    pull = await wire.receive(Pull, most_bytes)
+                    self._tasks[_this_task()] = pull.caller
+                    await self._transfer(wire, pull)
+            except OSError as error:
+                self._stats.failures += 1
+                log.debug("A decode server is gone: %a.", explain(error))
+
+    async def _transfer(self, wire: Wire, pull: Pull) -> None:
+        self._stats.active += 1
+        try:
+            with self.rooms.transfer(pull.room) as name:
+                await wire.send(await self._answer(wire, pull, name))
+        finally:
+            self._stats.active -= 1
+
+    def _fault(self, pull: Pull) -> str:
+        plan, carrier = self._service.plan, self._settings.disaggregation_transfer_backend
+        assert plan.transfers
+        flag = "--disaggregation-transfer-backend"  # The words are for the peer's log.
+        theirs = pull.identity | {flag: pull.carrier}
+        ours = plan.transfers.identity | {flag: carrier}
+        if differences := disagreement(theirs, ours):
+            return differences
+        if len(pull.prompt) > plan.context_length:
+            return f"its --context-length is {plan.context_length}"
+        in_range = (
+            max((*pull.prompt, *pull.named)) < plan.vocab.config_size
+            and pull.first_page < plan.kv.pages_for(len(pull.prompt))
+            and (pull.score_from or 0) <= len(pull.prompt)
+        )
+        return "" if in_range else "a token, a page or a position is out of range"
+
+    async def _answer(self, wire: Wire, pull: Pull, name: str) -> End | Declined:
+        if fault := self._fault(pull):
+            self._stats.failures += 1
+            return Declined(fault)
+        logprobs = Logprobs(pull.top, pull.named, pull.score_from) if pull.score_from else None
+        request = Request(
+            pull.prompt, 0, logprobs=logprobs, priority=pull.priority, cache_salt=pull.cache_salt
+        )
+        export, began_s = Export(pull.first_page), monotonic()
+        try:
+            with self._service.submit([Job(name, request)], export) as stream:
+                while export.ready or stream.running:
+                    await self._send_next(wire, export)
+                (delta,) = await stream.collect()
+        except FerruleError as error:
+            return Declined(str(error))
+        finally:
+            for staging, berths, _ in export.ready:
+                staging.sent(berths)
+        assert delta.finish
+        if delta.finish.kind != "length":
+            # A shutdown is an error, after which the decode server computes the prompt itself.
+            return Declined(delta.finish.message or "", aborted=delta.finish.kind == "abort")
+        for first in range(0, len(delta.prompt_scores), BATCH_SCORES):
+            await wire.send(Scores(delta.prompt_scores[first : first + BATCH_SCORES]))
+        self._stats.done(monotonic() - began_s)
+        return End()
+
+    async def _send_next(self, wire: Wire, export: Export) -> None:
+        if export.ready:
+            staging, berths, first = export.ready[0]
+            try:
+                await self._carrier.send(wire, staging, berths, first)
+            except TimeoutError:  # Each of its other calls would hold the berths for as long.
+                self._drop(self._tasks[_this_task()])
+                raise
+            self._stats.bytes += len(berths) * staging.page_bytes
+            staging.sent(export.ready.popleft()[1])
+            return
+        export.changed.clear()
+        try:
+            async with asyncio.timeout(KEEP_ALIVE_S):
+                await export.changed.wait()
+        except TimeoutError:
+            await wire.send(Waiting())

@@ -1,0 +1,180 @@
+"""A decode server's side of a transfer: once a sequence has its pages, it fetches their KV.
+
+Whatever goes wrong, the sequence starts again without a transfer, and finds in the cache the pages
+that did arrive.
+"""
+
+import asyncio
+import logging
+import secrets
+import socket
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from ferrule.config.peer_keys import transfer_key
+from ferrule.config.settings import Settings
+from ferrule.engine.disagg.backends import CARRIERS, checksums
+from ferrule.engine.disagg.staging import Staging
+from ferrule.engine.disagg.wire import (
+    SILENCE_S,
+    Declined,
+    End,
+    Pages,
+    Pull,
+    Reply,
+    Scores,
+    Wire,
+    explain,
+)
+from ferrule.engine.input.jobs import Bootstrap
+from ferrule.engine.stats import TransferStats
+from ferrule.protocol.messages import Arrived, Finish, Submit, Update
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.request import Logprobs, Request
+from ferrule.protocol.step import Score
+from ferrule.utils.channel import Refused
+
+if TYPE_CHECKING:
+    from ferrule.engine.dispatch import Dispatcher
+    from ferrule.engine.output.state import Sequence
+
+log = logging.getLogger("ferrule")
+
+ABORTED = Finish("abort", message="The request was aborted on the prefill server.")
+
+
+class Importer:
+    def __init__(self, settings: Settings, stats: TransferStats) -> None:
+        self.settings, self.stats = settings, stats
+        self.carrier = CARRIERS[settings.disaggregation_transfer_backend](settings)
+        self.name = secrets.token_hex(8)
+        self._complaint = ""
+
+    def complain(self, source: Bootstrap, reason: str) -> None:
+        self.stats.fallbacks += 1
+        complaint = f"No KV from {source.host!r:.80}, port {source.port}: {reason!a:.1500}."
+        if complaint != self._complaint:
+            log.warning("%s Computing the prompt here.", complaint)
+        self._complaint = complaint
+
+
+class Import:
+    def __init__(self, importer: Importer, source: Bootstrap) -> None:
+        self._importer, self._source = importer, source
+        self._task: asyncio.Task[None] | None = None
+
+    def amend(self, submit: Submit) -> None:
+        submit.imports = not submit.output
+
+    def hear(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None:
+        if update.wants is not None:
+            self._task = asyncio.create_task(self._run(update, sequence, dispatcher))
+
+    def stop(self) -> None:
+        if task := self._task:
+            task.cancel()
+
+    async def _run(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None:
+        importer, began_s = self._importer, monotonic()
+        importer.stats.active += 1
+        try:
+            async with asyncio.timeout(importer.settings.disaggregation_timeout):
+                with await self._connect() as connection:
+                    declined = await self._fetch(Wire(connection), update, sequence, dispatcher)
+        except OSError as error:
+            declined = Declined(explain(error))
+        except Exception as error:  # A bug here must not leave the sequence waiting.
+            log.exception("A transfer failed.")
+            declined = Declined(repr(error))
+        finally:
+            importer.stats.active -= 1
+        self._task = None
+        if not declined:
+            importer.stats.done(monotonic() - began_s)
+        elif declined.aborted:
+            dispatcher.end([sequence], ABORTED)
+        else:
+            importer.complain(self._source, declined.reason)
+            sequence.transfer = None
+            dispatcher.resubmit(sequence)
+
+    async def _connect(self) -> socket.socket:
+        loop, failure = asyncio.get_running_loop(), OSError("its name has no address")
+        host, port = self._source.host.strip("[]"), self._source.port
+        for family, *_, address in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+            connection = socket.socket(family)
+            connection.setblocking(False)
+            try:
+                async with asyncio.timeout(SILENCE_S):  # wait_for can swallow a cancellation
+                    await loop.sock_connect(connection, address)
+            except BaseException as error:
+                connection.close()
+                if not isinstance(error, OSError):
+                    raise
+                failure = error
+            else:
+                return connection
+        raise failure
+
+    async def _fetch(
+        self, wire: Wire, update: Update, sequence: "Sequence", dispatcher: "Dispatcher"
+    ) -> Declined | None:
+        plan, staging = dispatcher.plan, dispatcher.staging
+        assert staging
+        pull = self._pull(sequence.job.request, update.wants or 0, plan)
+        try:
+            await wire.authenticate(transfer_key(self._importer.settings), listening=False)
+        except Refused as error:
+            advice = "give both sides the same --disaggregation-key, or else the same --api-key"
+            raise Refused(f"{error}; {advice}") from None
+        await wire.send(pull)
+        length = len(pull.prompt)
+        page, pages = pull.first_page, plan.kv.pages_for(length)
+        scores: list[Score] = []
+        owed = length - (pull.score_from or length)
+        while not isinstance(reply := await wire.receive(Reply), End | Declined):
+            if isinstance(reply, Scores):
+                scores += reply.scores
+            elif isinstance(reply, Pages):
+                if reply.first != page or (page := page + len(reply.checksums)) > pages:
+                    raise Refused("its pages are out of order")
+                staging.send([Arrived(update.sequence_id, await self._land(wire, staging, reply))])
+            if len(scores) > owed:
+                raise Refused("it sent too many logprobs")
+        if isinstance(reply, Declined):
+            return reply
+        if (page, len(scores)) != (pages, owed):
+            raise Refused("it ended early")
+        sequence.add(Update(update.sequence_id, prompt_scores=scores))
+        staging.send([Arrived(update.sequence_id, [], complete=True)])
+        return None
+
+    def _pull(self, request: Request, first_page: int, plan: Plan) -> Pull:
+        assert plan.transfers
+        wanted = request.logprobs or Logprobs()
+        return Pull(
+            identity=plan.transfers.identity,
+            carrier=self._importer.settings.disaggregation_transfer_backend,
+            caller=self._importer.name,
+            room=self._source.room,
+            prompt=request.prompt,
+            first_page=first_page,
+            cache_salt=request.cache_salt,
+            priority=request.priority,
+            score_from=wanted.prompt_start,
+            top=wanted.top,
+            named=wanted.token_ids,
+        )
+
+    async def _land(self, wire: Wire, staging: Staging, pages: Pages) -> list[int]:
+        berths = await staging.take(len(pages.checksums))
+        try:
+            async with asyncio.timeout(SILENCE_S * len(berths)):
+                await self._importer.carrier.fetch(wire, staging, berths, pages)
+            if checksums(staging, berths) != pages.checksums:
+                raise Refused("a page was damaged")
+        except BaseException:
+            staging.give(berths)
+            raise
+        self._importer.stats.bytes += len(berths) * staging.page_bytes
+        return berths

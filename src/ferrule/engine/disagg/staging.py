@@ -1,0 +1,57 @@
+"""Memory that a worker shares with its front end: berths, each for a page on its way in or out."""
+
+import asyncio
+import mmap
+from collections.abc import Callable
+
+from ferrule.protocol.messages import Event, Sent
+from ferrule.protocol.plan import Transfers
+
+
+class Staging:
+    """It lasts as long as its worker. The side that writes to the berths keeps the free ones."""
+
+    def __init__(
+        self, descriptor: int, plan: Transfers, send: Callable[[list[Event]], None]
+    ) -> None:
+        self.memory = memoryview(mmap.mmap(descriptor, plan.berths * plan.page_bytes))
+        self.page_bytes, self.send = plan.page_bytes, send
+        self._free = list(range(plan.berths))[::-1]
+        self._count = plan.berths
+        self._written: set[int] = set()  # by reads that have not ended
+        self._abandoned: set[int] = set()  # of those, the ones that have been given back
+        self._returned = asyncio.Event()
+
+    def berth(self, number: int) -> memoryview:
+        return self.memory[number * self.page_bytes : (number + 1) * self.page_bytes]
+
+    async def take(self, count: int) -> list[int]:
+        """For pages that come in. The worker gives them back. Raises OSError."""
+        while len(self._free) < count:
+            if self._count - len(self._abandoned) < count:
+                raise ConnectionError("reads from a stalled prefill server hold the staging memory")
+            self._returned.clear()
+            await self._returned.wait()
+        return [self._free.pop() for _ in range(count)]
+
+    def give(self, berths: list[int]) -> None:
+        self._abandoned.update(self._written.intersection(berths))
+        self._free += [berth for berth in berths if berth not in self._written]
+        self._returned.set()
+
+    def hold(self, berths: list[int], read: "asyncio.Task[str]") -> None:
+        """Until the read ends, these berths are not reused, and the memory stays mapped."""
+
+        def release(_: object) -> None:
+            self._written.difference_update(berths)
+            abandoned = [berth for berth in berths if berth in self._abandoned]
+            self._abandoned.difference_update(berths)
+            self.give(abandoned)
+
+        self._written.update(berths)
+        read.add_done_callback(release)
+
+    def sent(self, berths: list[int]) -> None:
+        """For pages that have gone out, or never will."""
+        if berths:
+            self.send([Sent(berths)])

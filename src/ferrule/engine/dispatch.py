@@ -1,0 +1,198 @@
+"""Decides which live sequences the worker holds, and replays them when it is replaced.
+
+After a crash every sequence goes to the new worker with its output so far. Sampling depends only
+on the seed and the position, so the rest of the output is what it would have been.
+
+A sequence that was in use at repeated crashes, with no new token between them, is a suspect.
+Suspects run alone, in turn, while everything else waits. One token clears a suspect. One that
+brings down a worker which has run nothing else is failed.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from itertools import count
+from time import monotonic
+
+from ferrule.engine.disagg.staging import Staging
+from ferrule.engine.output.state import Sequence
+from ferrule.engine.stats import Meter
+from ferrule.protocol.messages import Abort, Event, Finish, Load, Report, Update
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.step import Traffic
+
+log = logging.getLogger("ferrule")
+
+SUSPECT_AFTER_CRASHES = 2
+# A SIGKILL from outside is hardly ever a request's doing, but the out-of-memory killer's can be.
+GUILTY_AFTER_KILLS = 10
+
+
+class Dispatcher:
+    plan: Plan  # of the newest worker
+
+    def __init__(self, meter: Meter) -> None:
+        self.meter = meter
+        self.load = Load()
+        self.group_loads: list[Load] = []
+        self.staging: Staging | None = None
+        self.traffic: Traffic | None = None
+        self.live: dict[Sequence, None] = {}  # in order of arrival
+        self.by_request: dict[str, set[Sequence]] = {}
+        self.empty = asyncio.Event()
+        self.empty.set()
+        self.emptied_s = monotonic()
+        self.wanted = asyncio.Event()  # the opposite of `empty`
+        self._send: Callable[[list[Event]], None] | None = None  # None while no worker is ready
+        self._sent: dict[int, Sequence] = {}
+        self._ids = count()
+        self._suspect: Sequence | None = None
+
+    def add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self.empty.clear()
+            self.wanted.set()
+            self.live[sequence] = None
+            self.by_request.setdefault(sequence.job.request_id, set()).add(sequence)
+            self.meter.arrived(sequence)
+        self._end_misfits(sequences)
+        if not self._suspect:
+            self._submit(sequence for sequence in sequences if not sequence.finish)
+
+    def end(self, sequences: Iterable[Sequence], finish: Finish) -> None:
+        """End those of the sequences that are still live."""
+        ending = [sequence for sequence in sequences if not sequence.finish]
+        self._withdraw(ending)
+        for sequence in ending:
+            sequence.end(finish)
+            self.meter.ended(sequence)
+            sequence.lane.release(sequence.job.request, ran=not sequence.queued)
+            del self.live[sequence]
+            siblings = self.by_request[sequence.job.request_id]
+            siblings.remove(sequence)
+            if not siblings:
+                del self.by_request[sequence.job.request_id]
+        if ending and not self.live:
+            self.empty.set()
+            self.wanted.clear()
+            self.emptied_s = monotonic()
+        if self._suspect and self._suspect.finish:
+            self._next_turn()
+
+    def resubmit(self, sequence: Sequence) -> None:
+        """Have the worker take a sequence anew, if it holds it."""
+        if sequence.sequence_id is not None:
+            self._withdraw([sequence])
+            self._submit([sequence])
+
+    def report(self, report: Report) -> None:
+        now_s = monotonic()
+        self.meter.stats.preemptions += report.load.preemptions - self.load.preemptions
+        self.meter.stats.prefilled_tokens += report.load.prefilled - self.load.prefilled
+        self.load, self.traffic = report.load, report.traffic or self.traffic
+        self.group_loads = report.group_loads or [report.load]
+        for sequence_id in report.admitted:
+            if sequence := self._sent.get(sequence_id):
+                self._admit(sequence, now_s)
+        for update in report.updates:
+            if sequence := self._sent.get(update.sequence_id):
+                self._update(sequence, update, now_s)
+            elif self.staging:
+                self.staging.sent(update.berths)
+        if report.freed and self.staging:
+            self.staging.give(report.freed)
+        if report.updates:
+            self.meter.stepped(report.load, self.plan, now_s)
+
+    def resume(self, plan: Plan, send: Callable[[list[Event]], None]) -> None:
+        """A new worker is ready."""
+        self.plan, self._send, self._ids = plan, send, count()
+        self._end_misfits(self.live)
+        self._next_turn()
+
+    def pause(self) -> None:
+        """There is no worker from now until `resume`."""
+        self._send, self._suspect, self.load = None, None, Load()
+        self.group_loads = []
+        self._withdraw(list(self._sent.values()))
+        self.staging = None
+
+    def crashed(self, killed: bool) -> None:
+        """The worker is gone. `killed` says that it got a SIGKILL which was not ours."""
+        sent = list(self._sent.values())
+        ran_alone = self._suspect if next(self._ids) == 1 else None
+        self.pause()
+        # A sequence in the queue has touched nothing, unless it had a grammar to compile.
+        in_use = [sequence for sequence in sent if sequence.seated or sequence.job.request.grammar]
+        for sequence in in_use or sent:
+            sequence.crashes += 1
+        if ran_alone and (not killed or ran_alone.crashes > GUILTY_AFTER_KILLS):
+            request_id = ran_alone.job.request_id
+            log.error("Failing request %.200r: it stops the worker, even alone.", request_id)
+            message = f"This request stopped the engine {ran_alone.crashes} times, even run alone."
+            self.end(self.by_request[request_id], Finish("error", message=message))
+
+    def _admit(self, sequence: Sequence, now_s: float) -> None:
+        sequence.seated = True
+        if sequence.queued:
+            sequence.queued = False
+            sequence.lane.running += 1
+            self.meter.admitted(sequence, now_s)
+
+    def _update(self, sequence: Sequence, update: Update, now_s: float) -> None:
+        if sequence.transfer:
+            sequence.transfer.hear(update, sequence, self)
+        before = len(sequence.tokens)
+        if self.plan.speculation and before and update.tokens:
+            sequence.guesses = sequence.guesses.after(update)
+            self.meter.verified(update)
+        finish = sequence.add(update)
+        added = len(sequence.tokens) - before
+        if added or (finish and finish.kind == "length"):
+            self.meter.advanced(sequence, added, now_s)
+        if finish:
+            if update.finish:  # The worker has let it go, and needs no Abort.
+                del self._sent[update.sequence_id]
+                sequence.sequence_id = None
+            self.end([sequence], finish)
+        elif added:
+            sequence.crashes = 0
+            sequence.on_change(sequence)
+            if sequence is self._suspect:
+                self._withdraw([sequence])
+                self._next_turn()
+
+    def _next_turn(self) -> None:
+        """Give the worker, which holds nothing, the next suspect, or else every sequence."""
+        suspects = (sequence for sequence in self.live if sequence.crashes >= SUSPECT_AFTER_CRASHES)
+        self._suspect = next(suspects, None)
+        self._submit([self._suspect] if self._suspect else self.live)
+
+    def _submit(self, sequences: Iterable[Sequence]) -> None:
+        if not self._send:
+            return
+        events: list[Event] = []
+        for sequence in sequences:
+            sequence_id = next(self._ids)
+            self._sent[sequence_id] = sequence
+            events.append(sequence.submit(sequence_id, self.plan.context_length))
+        self._send(events)
+
+    def _withdraw(self, sequences: Iterable[Sequence]) -> None:
+        """Take sequences from the worker. Updates that are already on their way are dropped."""
+        events: list[Event] = []
+        for sequence in sequences:
+            if sequence.transfer:
+                sequence.transfer.stop()
+            if sequence.sequence_id is not None:
+                events.append(Abort(sequence.sequence_id))
+                del self._sent[sequence.sequence_id]
+                sequence.sequence_id = None
+        if self._send:
+            self._send(events)
+
+    def _end_misfits(self, sequences: Iterable[Sequence]) -> None:
+        length = self.plan.context_length
+        if misfits := [sequence for sequence in sequences if not sequence.fits(length)]:
+            message = f"The engine restarted with a context of {length} tokens, which is too short."
+            self.end(misfits, Finish("error", message=message))

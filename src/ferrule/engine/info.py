@@ -1,0 +1,68 @@
+"""What SGLang's info routes, and the Engine's methods of the same names, report."""
+
+from ferrule.config.settings import public_settings
+from ferrule.engine.input.call import Json
+from ferrule.engine.input.parser import Parser
+from ferrule.engine.service import Service
+from ferrule.planning.report import describe
+from ferrule.utils.version import VERSION
+
+
+def model_info(parser: Parser) -> Json:
+    settings, checkpoint = parser.settings, parser.checkpoint
+    return {
+        "model_path": settings.model_path,
+        "tokenizer_path": settings.tokenizer_path or settings.model_path,
+        "served_model_name": parser.model_name,
+        "is_generation": True,
+        "model_type": checkpoint.config.get("model_type"),
+        "architectures": checkpoint.config.get("architectures"),
+        "weight_version": "default",
+        "preferred_sampling_params": checkpoint.sampling_defaults or None,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+        "tool_call_parser": parser.formats and parser.formats.tool_call_parser,
+        "reasoning_parser": parser.formats and parser.formats.reasoning_parser,
+    }
+
+
+def loads(service: Service) -> Json:
+    """Under the names of both generations of SGLang. Tokens are those of the live prompts."""
+    ranks = []
+    for number, lane in enumerate(service.lanes):
+        waiting, tokens = lane.sequences - lane.running, lane.prompt_tokens
+        ranks.append(
+            {"dp_rank": number, "num_reqs": lane.sequences, "num_running_reqs": lane.running}
+            | {"num_waiting_reqs": waiting}
+            | dict.fromkeys(("num_tokens", "num_used_tokens", "num_total_tokens"), tokens)
+        )
+    return {"loads": ranks, "aggregate": {"total_tokens": sum(r["num_tokens"] for r in ranks)}}
+
+
+def server_info(parser: Parser) -> Json:
+    service, plan, load = parser.service, parser.service.plan, parser.service.load
+    state = {
+        "last_gen_throughput": service.stats.tokens_per_s,
+        "memory_usage": {part: size / 2**30 for part, size in plan.memory_bytes.items()},
+        "load": {
+            "running": load.running,
+            "waiting": load.waiting,
+            "used_pages": load.used_pages,
+            "cached_pages": load.cached_pages,
+            "preemptions": load.preemptions,
+        },
+    }
+    if plan.speculation:
+        state["avg_spec_accept_length"] = service.stats.guesses.length
+    return public_settings(parser.settings) | {
+        "version": VERSION,
+        "served_model_name": parser.model_name,
+        "context_length": plan.context_length,
+        "dp_size": len(service.lanes),
+        "max_running_requests": plan.seats * len(service.lanes),
+        "max_total_num_tokens": service.pool_tokens,
+        "max_req_input_len": plan.context_length - 1,
+        "backend": service.backend,
+        "plan": describe(plan),
+        "internal_states": [state],
+    }

@@ -1,0 +1,1 @@
+"""From a client's input to the requests that the worker takes."""

@@ -1,0 +1,101 @@
+"""What the front end reads of a model's files: all but the weights."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ferrule.config.settings import Settings
+from ferrule.engine.input.jobs import Job
+from ferrule.protocol.messages import Start
+from ferrule.text.detokenizer import Detokenizer
+from ferrule.text.generation import end_token_ids, sampling_defaults
+from ferrule.text.parsers import check_parser_names
+from ferrule.text.template import ChatTemplate, check_override
+from ferrule.text.tokenizer import Tokenizer
+from ferrule.text.tokenizer_files import check_embedding_rows
+from ferrule.weights.config import read_config
+from ferrule.weights.hub import find_model, find_tokenizer
+from ferrule.weights.identity import tokenizer_digest
+
+
+class TextFiles:
+    """The config, the tokenizer, the template and the generation config, read and checked."""
+
+    def __init__(
+        self, settings: Settings, folder: Path, tokenizes: bool, config_file: str = "config.json"
+    ) -> None:
+        """Raises StartError. `ferrule plan` comes through here too, perhaps with no tokenizer."""
+        check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
+        self.folder = folder
+        self.config = read_config(folder, settings.json_model_override_args, config_file)
+        from_model = settings.sampling_defaults == "model"
+        self.sampling_defaults = sampling_defaults(folder) if from_model else {}
+        self.tokenizer: Tokenizer | None = None
+        self.template: ChatTemplate | None = None
+        self.tokenizer_digest = ""
+        if not settings.skip_tokenizer_init:
+            self._read_tokenizer(settings, tokenizes)
+        self.end_tokens = end_token_ids(folder, self.config, self.tokenizer)
+        if self.template:
+            self.end_tokens |= self.template.end_tokens
+
+    def _read_tokenizer(self, settings: Settings, tokenizes: bool) -> None:
+        template_kwargs = settings.default_chat_template_kwargs
+        if not tokenizes:
+            if settings.chat_template:
+                check_override(settings.chat_template, template_kwargs)
+            return
+        words = find_tokenizer(settings, self.folder)
+        self.tokenizer_digest = tokenizer_digest(words)
+        self.tokenizer = Tokenizer(words)
+        if isinstance(rows := self.config.get("vocab_size"), int):
+            check_embedding_rows(self.tokenizer.backend, rows)
+        self.template = ChatTemplate(self.tokenizer, settings.chat_template, template_kwargs)
+
+
+class Checkpoint(TextFiles):
+    def __init__(self, settings: Settings) -> None:
+        """Fetch the model and its draft, and load the tokenizer. Blocks; raises StartError."""
+
+        def check_before_download(folder: Path) -> None:
+            _check_configs(settings, folder)
+            TextFiles(settings, folder, tokenizes=True)
+
+        weights, cache = settings.load_format != "dummy", settings.download_dir
+        name, revision = settings.model_path, settings.revision
+        folder = find_model(name, revision, cache, weights, check_before_download)
+        super().__init__(settings, folder, tokenizes=True)
+        # The worker is given folders, since its watchdog allows no download, and since a name on
+        # the hub may stand for other files by the time that a worker is restarted.
+        paths = {"tokenizer_path": self.tokenizer.folder} if self.tokenizer else {}
+        if draft := settings.speculative_draft_model_path:
+            revision = settings.speculative_draft_model_revision
+            paths["speculative_draft_model_path"] = find_model(
+                draft, revision, cache, weights, lambda _: _check_configs(settings, folder)
+            )
+        self._worker_settings = replace(settings, **{k: str(path) for k, path in paths.items()})
+
+    def start_message(self, replica: int, host_bytes: int) -> Start:
+        return Start(
+            self._worker_settings,
+            str(self.folder),
+            str(self.tokenizer.folder) if self.tokenizer else None,
+            self.tokenizer.size if self.tokenizer else None,
+            self.end_tokens,
+            replica=replica,
+            host_bytes=host_bytes,
+            tokenizer_digest=self.tokenizer_digest,
+        )
+
+    def detokenizer(self, job: Job) -> Detokenizer | None:
+        if not self.tokenizer:
+            return None
+        skip, keep = job.text.skip_special_tokens, job.text.keep_special
+        return Detokenizer(self.tokenizer, job.request.prompt, skip, keep)
+
+
+def _check_configs(settings: Settings, folder: Path) -> None:
+    # Only a download waits for this import and this work. Otherwise they are the worker's.
+    from ferrule.runner.files import check_configs
+
+    check_configs(settings, folder)

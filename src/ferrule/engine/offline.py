@@ -1,0 +1,185 @@
+"""The offline Engine: /generate as a Python call, with no HTTP server."""
+
+import asyncio
+import atexit
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from ferrule.config import logs
+from ferrule.config.options import settings_from
+from ferrule.engine.info import model_info, server_info
+from ferrule.engine.input.call import Json
+from ferrule.engine.input.decoding import convert_body
+from ferrule.engine.input.native import GenerateBody, GenerateCall
+from ferrule.engine.input.parser import Parser
+from ferrule.engine.output.stream import Stream
+from ferrule.engine.service import Service
+from ferrule.utils.errors import BadRequest, Unavailable
+
+Value = TypeVar("Value")
+
+
+class Engine:
+    """A loaded model. Keywords are the server's flags, with underscores for dashes.
+
+    Any thread and any event loop may call it. The Service runs on a thread of its own.
+    """
+
+    def __init__(self, model_path: object = None, **options: object) -> None:
+        named = {} if model_path is None else {"model_path": model_path}
+        settings = settings_from({"log_level": "error"} | named | options)
+        logs.configure(settings)
+        self._service = Service(settings)
+        self._loop = asyncio.new_event_loop()
+        self._lock = threading.Lock()  # no work is handed to the loop once `_open` is false
+        self._open = True
+        self._thread = threading.Thread(target=self._run_loop, name="ferrule", daemon=True)
+        self._thread.start()
+        atexit.register(self.shutdown)
+        try:
+            self._parser = Parser(self._service)
+            self._wait(self._service.start())
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def generate(
+        self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **options: Any
+    ) -> Any:
+        """/generate's reply: a dict, a list for a batch, or an iterator with `stream=True`."""
+        call = self._parse(prompt, sampling_params, input_ids, options)
+        if call.streams:
+            return self._iterate(call)
+        return self._wait(self._collect(call))
+
+    async def async_generate(
+        self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **options: Any
+    ) -> Any:
+        """As `generate`, but a stream is an async iterator."""
+        call = await asyncio.to_thread(self._parse, prompt, sampling_params, input_ids, options)
+        if call.streams:
+            return self._iterate_async(call)
+        return await self._wait_async(self._collect(call))
+
+    def flush_cache(self) -> bool:
+        """Forget the cached prefixes. Refused, with False, while requests run or wait."""
+        return self._wait(_called(self._service.flush_cache))
+
+    def get_model_info(self) -> dict[str, Any]:
+        return model_info(self._parser)
+
+    def get_server_info(self) -> dict[str, Any]:
+        return self._wait(_called(lambda: server_info(self._parser)))
+
+    def shutdown(self) -> None:
+        """End the worker. Calls that still run raise Unavailable. Safe to repeat."""
+        with self._lock:
+            if self._open:
+                self._loop.call_soon_threadsafe(self._loop.stop)
+            self._open = False
+        atexit.unregister(self.shutdown)
+        self._thread.join()
+
+    def _run_loop(self) -> None:
+        self._loop.run_forever()
+        self._service.shutdown()
+        # That ended every sequence, so each call that still waits can finish.
+        if waiting := asyncio.all_tasks(self._loop):
+            self._loop.run_until_complete(asyncio.wait(waiting))
+        self._loop.run_until_complete(self._loop.shutdown_asyncgens())
+        self._loop.close()
+
+    def _parse(self, text: Any, sampling_params: Any, input_ids: Any, rest: Json) -> GenerateCall:
+        if "text" in rest:
+            raise BadRequest("There is no such option. Pass the text as `prompt`.", "text")
+        body = {"text": text, "sampling_params": sampling_params, "input_ids": input_ids} | rest
+        plain = {field: _plain(value, field) for field, value in body.items()}
+        return GenerateCall(self._parser, convert_body(plain, GenerateBody))
+
+    async def _collect(self, call: GenerateCall) -> Json | list[Json]:
+        with self._service.submit(call.jobs) as stream:
+            return await call.collect(stream)
+
+    def _iterate(self, call: GenerateCall) -> Iterator[Json]:
+        with _Reader(self._loop, call) as reader:
+            while chunks := self._wait(reader.read()):
+                yield from chunks
+
+    async def _iterate_async(self, call: GenerateCall) -> AsyncIterator[Json]:
+        with _Reader(self._loop, call) as reader:
+            while chunks := await self._wait_async(reader.read()):
+                for chunk in chunks:
+                    yield chunk
+
+    def _schedule(self, work: Coroutine[Any, Any, Value]) -> Future[Value]:
+        with self._lock:
+            if self._open:
+                return asyncio.run_coroutine_threadsafe(work, self._loop)
+        work.close()
+        raise Unavailable("The engine has been shut down.")
+
+    def _wait(self, work: Coroutine[Any, Any, Value]) -> Value:
+        future = self._schedule(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, this aborts the request
+
+    async def _wait_async(self, work: Coroutine[Any, Any, Value]) -> Value:
+        return await asyncio.wrap_future(self._schedule(work))
+
+
+class _Reader:
+    """Reads one call's stream on the Engine's loop. Leaving its block aborts what still runs."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, call: GenerateCall) -> None:
+        self._loop = loop
+        self._call = call
+        self._stream: Stream | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # No lock: the garbage collector can run this on any thread, at any time.
+        with suppress(RuntimeError):  # the loop is closed, so nothing runs
+            self._loop.call_soon_threadsafe(self._close)
+
+    async def read(self) -> list[Json]:
+        if not self._stream:
+            self._stream = self._call.parser.service.submit(self._call.jobs)
+            self._chunks = self._call.follow(self._stream)
+        return await anext(self._chunks, [])
+
+    def _close(self) -> None:
+        if self._stream:
+            self._stream.close()
+
+
+async def _called(function: Callable[[], Value]) -> Value:
+    return function()
+
+
+def _plain(value: object, field: str) -> object:
+    """A copy as JSON would give it: arrays and tensors become lists, and keys become strings."""
+
+    def from_array(array: Any) -> Any:
+        if not hasattr(array, "tolist"):
+            raise TypeError(f"JSON has no {type(array).__name__}")
+        return array.tolist()
+
+    try:
+        return msgspec.to_builtins(value, str_keys=True, enc_hook=from_array)
+    except (TypeError, RecursionError) as error:
+        raise BadRequest(f"The value is not plain data: {error}.", field) from None

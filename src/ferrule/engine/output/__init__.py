@@ -1,0 +1,1 @@
+"""From the worker's tokens to what a client reads."""

@@ -1,0 +1,152 @@
+"""One sequence as the front end holds it: its output so far, as tokens and as text."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING, Protocol
+
+from msgspec.structs import replace
+
+from ferrule.engine.input.jobs import Delta, Guesses, Job
+from ferrule.engine.router import Lane
+from ferrule.protocol.messages import Finish, Submit, Update
+from ferrule.protocol.step import Score
+from ferrule.text.parsers import ReasoningCounter
+from ferrule.text.stop import StopStrings
+
+if TYPE_CHECKING:
+    from ferrule.engine.dispatch import Dispatcher
+    from ferrule.text.detokenizer import Detokenizer
+
+
+class Transfer(Protocol):
+    """Moves a sequence's prompt, as KV, to or from another server."""
+
+    def amend(self, submit: Submit) -> None: ...
+
+    def hear(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None: ...
+
+    def stop(self) -> None:
+        """The sequence has left its worker, for now or for good."""
+
+
+class Sequence:
+    """Takes Updates and gives Deltas. It holds all that a new worker needs to carry on."""
+
+    def __init__(self, job: Job, index: int, lane: Lane, detokenizer: "Detokenizer | None") -> None:
+        self.job = job
+        self.lane = lane
+        self.transfer: Transfer | None = None
+        self.index = index
+        self.tokens: list[int] = []
+        self.taken = 0  # tokens that the reader has had
+        self.cached_tokens = 0
+        self.guesses = Guesses()
+        self.finish: Finish | None = None
+        self.on_change: Callable[[Sequence], None] = _ignore  # tells the reader
+        self.sequence_id: int | None = None  # while a worker has it
+        self.seated = False  # in that worker
+        self.crashes = 0  # that it may have caused since its last token
+        self.arrived_s = monotonic()
+        self.queued = True  # until it first takes a seat
+        self.last_token_s: float | None = None
+        self._detokenizer = detokenizer
+        self._stops = StopStrings(job.text.stop, job.text.no_stop_trim) if job.text.stop else None
+        self._reasoning = ReasoningCounter(job.text.reasoning) if job.text.reasoning else None
+        self._preemptions = self._earlier_preemptions = 0
+        self._text: list[str] = []
+        self._scores: list[Score] = []
+        self._prompt_scores: list[Score] = []
+
+    def submit(self, sequence_id: int, context_length: int) -> Submit:
+        """The event that starts this sequence, or resumes it after its last token."""
+        self.sequence_id, self.seated = sequence_id, False
+        self._earlier_preemptions = self._preemptions
+        request = self.job.request
+        if not self.tokens:
+            self._prompt_scores = []  # The reader has had none, so they can all come again.
+        elif request.logprobs:
+            request = replace(request, logprobs=replace(request.logprobs, prompt_start=None))
+        # A restarted worker may have found less memory, and planned a shorter context.
+        if (room := context_length - len(request.prompt)) < request.max_new_tokens:
+            least = min(request.min_new_tokens, room)
+            request = replace(request, max_new_tokens=room, min_new_tokens=least)
+        submit = Submit(sequence_id, request, self.job.choice, self.tokens, self.lane.group)
+        if self.transfer:
+            self.transfer.amend(submit)
+        return submit
+
+    def fits(self, context_length: int) -> bool:
+        """Whether there is room to go on."""
+        request = self.job.request
+        more = min(request.max_new_tokens, 1)
+        return len(request.prompt) + len(self.tokens) + more <= context_length
+
+    def add(self, update: Update) -> Finish | None:
+        """Take in a step's results, and say whether they end the sequence."""
+        if not self.tokens:  # A replay finds its own earlier work in the cache.
+            self.cached_tokens = update.cached_tokens
+            self._prompt_scores += update.prompt_scores
+        if update.preemptions:
+            self._preemptions = self._earlier_preemptions + update.preemptions
+        finish = update.finish
+        tokens = update.tokens
+        if self._detokenizer:
+            trim = finish and finish.matched is not None and not self.job.text.no_stop_trim
+            for count, token in enumerate(tokens[:-1] if trim else tokens, 1):
+                text = self._detokenizer.push(token)
+                if self._reasoning:
+                    self._reasoning.push(text)
+                if self._write(text, len(self.tokens) + count):
+                    tokens, finish = tokens[:count], Finish("stop", self._matched)
+                    break
+        self.tokens += tokens
+        if update.scores:
+            self._scores += update.scores[: len(tokens)]
+        return finish
+
+    def end(self, finish: Finish) -> None:
+        if self._detokenizer:
+            completes_a_stop = self._write(self._detokenizer.flush(), len(self.tokens))
+            if completes_a_stop and finish.kind in ("stop", "length"):
+                finish = Finish("stop", self._matched)
+        if self._stops:
+            self._text.append(self._stops.flush())
+        if not self.tokens and finish.kind in ("abort", "error"):
+            self._prompt_scores = []  # They may be incomplete.
+        self.finish = finish
+        self.on_change(self)
+        self.on_change = _ignore  # breaks the cycle with the reader, so memory is freed at once
+
+    def take(self) -> Delta:
+        """All that the reader has not had yet."""
+        delta = Delta(
+            self.index,
+            "".join(self._text),
+            self.tokens[self.taken :],
+            self._scores,
+            self._prompt_scores,
+            len(self.job.request.prompt),
+            len(self.tokens),
+            self.cached_tokens,
+            self._preemptions,
+            self.finish,
+            self._reasoning.tokens if self._reasoning else 0,
+            self.guesses,
+        )
+        self.taken = len(self.tokens)
+        self._text, self._scores, self._prompt_scores = [], [], []
+        return delta
+
+    @property
+    def _matched(self) -> str | None:
+        return self._stops.matched if self._stops else None
+
+    def _write(self, text: str, tokens: int) -> bool:
+        """Add the text that makes so many tokens, and say whether a stop string has ended it."""
+        stops, too_soon = self._stops, tokens <= self.job.request.min_new_tokens
+        self._text.append(text if stops is None else stops.push(text, too_soon))
+        return stops is not None and stops.matched is not None
+
+
+def _ignore(sequence: Sequence) -> None:
+    pass

@@ -1,0 +1,93 @@
+"""The output of sequences that were submitted together, as its one reader sees it."""
+
+import asyncio
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Self
+
+from ferrule.engine.input.jobs import Delta
+from ferrule.engine.output.state import Sequence
+
+
+class Stream:
+    """An async iterator of Deltas that ends when every sequence has finished.
+
+    Use it in a `with` block: leaving the block, by cancellation too, aborts what still runs.
+    A wait may time out or be cancelled without losing a Delta. What the reader has not taken
+    is merged into one Delta for each sequence, so a slow reader delays nobody.
+    """
+
+    def __init__(
+        self, sequences: list[Sequence], interval: int, abort: Callable[[list[Sequence]], None]
+    ) -> None:
+        self.express: Callable[[Callable[[], Delta]], bool] | None = None
+        """While the reader waits, this may take a Delta in its place, and says whether it did.
+
+        That saves waking a task for each token. A sequence's first and last Delta never come here.
+        """
+        self._loop = asyncio.get_running_loop()
+        self._sequences = sequences
+        self._interval: float = interval
+        self._abort = abort
+        self._running = len(sequences)
+        self._unread: OrderedDict[int, None] = OrderedDict()  # indices, the longest waiting first
+        self._reader: asyncio.Future[None] | None = None  # lighter than an Event
+        for sequence in sequences:
+            sequence.on_change = self._offer
+
+    @property
+    def running(self) -> bool:
+        return self._running > 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        """The next Delta. A sequence gives one for every --stream-interval tokens."""
+        while not self._unread:
+            if not self._running:
+                raise StopAsyncIteration
+            await self._change()
+        index, _ = self._unread.popitem(last=False)
+        return self._sequences[index].take()
+
+    async def collect(self) -> list[Delta]:
+        """Instead of iterating: wait for the end, and give one whole Delta a job, in order."""
+        self._interval = math.inf
+        while self._running:
+            await self._change()
+        self._unread.clear()
+        return [sequence.take() for sequence in self._sequences]
+
+    def close(self) -> None:
+        """Abort the sequences that still run. Harmless after the end."""
+        if self._running:
+            self._abort(self._sequences)
+
+    def _offer(self, sequence: Sequence) -> None:
+        reader = None if self._reader is None or self._reader.done() else self._reader
+        if sequence.finish:
+            self._running -= 1
+        elif len(sequence.tokens) - sequence.taken < self._interval:
+            return
+        elif reader is not None and self.express and sequence.taken:
+            try:
+                if self.express(sequence.take):
+                    return
+            except Exception as error:  # It is the reader's, and our caller serves everyone.
+                reader.set_exception(error)
+                return
+        self._unread[sequence.index] = None
+        if reader is not None:
+            reader.set_result(None)
+
+    def _change(self) -> asyncio.Future[None]:
+        self._reader = self._loop.create_future()
+        return self._reader

@@ -1,0 +1,170 @@
+"""One worker process, from its spawn to its death: the link to it and the watchdog on it."""
+
+import asyncio
+import mmap
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+
+from ferrule.protocol.messages import Event, Failed, Ready, Report, Start
+from ferrule.utils.channel import frame
+from ferrule.utils.errors import StartError
+from ferrule.utils.system import anonymous_file
+from ferrule.worker.link import FrameReader, frame_events
+
+# -P keeps the current folder off the module path.
+COMMAND = [sys.executable, "-P", "-m", "ferrule.worker"]
+START_STALL_S = 120.0  # imports on a cold disk give no heartbeat
+
+
+class WorkerProcess(asyncio.Protocol):
+    def __init__(self) -> None:
+        """Spawn the process. It imports what it needs, and then waits for `configure`."""
+        self.stalled_s = 0.0  # how long it has had work and done none
+        self.timed_out = False
+        self._socket, theirs = socket.socketpair()
+        counter, self.staging = anonymous_file(8), os.fdopen(anonymous_file(0), "rb")
+        self._heartbeat = memoryview(mmap.mmap(counter, 8)).cast("Q")
+        try:
+            self._process = _spawn([theirs.fileno(), counter, self.staging.fileno()])
+        except OSError as error:
+            self._socket.close()
+            self.staging.close()
+            raise StartError(f"Cannot start the worker process: {error.strerror}.") from None
+        finally:
+            theirs.close()
+            os.close(counter)
+        self.pid = self._process.pid
+        self._frames = FrameReader(Report | Ready | Failed)
+        self._transport: asyncio.Transport | None = None
+        self._answer: Ready | Failed | None = None
+        self._answered = asyncio.Event()
+        self._gone = asyncio.Event()
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._beats_at_check = self._beats_at_send = 0
+
+    def configure(self, start: Start) -> None:
+        self._timeout_s = start.settings.watchdog_timeout
+        self._check_every_s = min(1.0, self._timeout_s / 4)
+        with suppress(ConnectionError):  # `ready` says how it died.
+            self._socket.sendall(frame(start))
+
+    async def ready(self, on_report: Callable[[Report], None], busy: Callable[[], bool]) -> Ready:
+        """Wait for the weights to load. `busy` tells the watchdog whether work is pending."""
+        self._on_report, self._busy = on_report, busy
+        loop = asyncio.get_running_loop()
+        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=self._socket)
+        self._watch()
+        await self._answered.wait()
+        if isinstance(self._answer, Ready):
+            return self._answer
+        fate = await self.death()
+        message = self._answer.message if self._answer else f"The worker {fate} while it started."
+        raise StartError(message)
+
+    @property
+    def alive(self) -> bool:
+        return isinstance(self._answer, Ready) and not self._gone.is_set() and not self.timed_out
+
+    @property
+    def killed_from_outside(self) -> bool:
+        return self._process.returncode == -signal.SIGKILL and not self.timed_out
+
+    def send(self, events: list[Event]) -> None:
+        if events and self.alive and self._transport and not self._transport.is_closing():
+            self._beats_at_send = self._heartbeat[0]
+            self._transport.write(frame_events(events))
+            self._watch()
+
+    async def death(self) -> str:
+        """Wait until the process is gone and its memory is free, and say how it went."""
+        await self._gone.wait()
+        self.close()  # quick: a dying process gives up its memory before its descriptors
+        code = self._process.returncode
+        if self.timed_out:
+            return f"made no progress within --watchdog-timeout ({self._timeout_s:g} s)"
+        if code == -signal.SIGKILL:
+            return "was killed (by a person, or for want of memory)"
+        if code < 0:
+            return f"died of signal {-code} ({signal.strsignal(-code)})"
+        return f"exited with code {code}"
+
+    def close(self) -> None:
+        """End the process now. It holds nothing that needs saving."""
+        self._process.kill()
+        self._process.wait()
+        assert self._process.stdin
+        self._process.stdin.close()
+        self.staging.close()
+        if self._watchdog:
+            self._watchdog.cancel()
+        if not self._transport:
+            self._socket.close()
+        elif not self._transport.is_closing():
+            self._transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        self.stalled_s = 0  # A slow start or a past stall must not count until the next check.
+        for message in self._frames.feed(data):
+            if isinstance(message, Report):
+                self._on_report(message)
+            else:
+                self._answer = message
+                self._answered.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._answered.set()
+        self._gone.set()
+
+    def _watch(self) -> None:
+        if not self._watchdog:
+            self._beats_at_check = self._heartbeat[0]
+            self._watchdog = asyncio.get_running_loop().call_later(self._check_every_s, self._check)
+
+    def _check(self) -> None:
+        # Counting checks, not reading a clock, leaves out time in which we were suspended too.
+        beats = self._heartbeat[0]
+        self._watchdog = None
+        self.stalled_s = (
+            self.stalled_s + self._check_every_s if beats == self._beats_at_check else 0
+        )
+        if self.stalled_s >= (self._timeout_s if self._answer else self._timeout_s + START_STALL_S):
+            self.timed_out = True
+            self._process.kill()
+        # A worker that has not stirred since our last message owes us work, even if that was the
+        # Abort of a client who gave up waiting.
+        elif not self._answer or self._busy() or beats == self._beats_at_send:
+            self._watch()
+        else:
+            self.stalled_s = 0
+
+
+def _spawn(descriptors: list[int]) -> subprocess.Popen[bytes]:
+    """Start a worker from a thread that outlives it: Linux kills it when that thread ends."""
+    spawned: Future[subprocess.Popen[bytes]] = Future()
+
+    def be_its_parent() -> None:
+        # The worker inherits the mask. So a Ctrl-C or SIGTERM to the whole process group leaves
+        # it running, from its first instruction on, while the front end drains.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        try:
+            process = subprocess.Popen(
+                [*COMMAND, *map(str, descriptors)],
+                stdin=subprocess.PIPE,  # the lifeline: it closes when we die
+                pass_fds=descriptors,
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},  # or NumPy starts one a core
+            )
+        except OSError as error:
+            spawned.set_exception(error)
+        else:
+            spawned.set_result(process)
+            process.wait()
+
+    threading.Thread(target=be_its_parent, name="ferrule-worker-parent", daemon=True).start()
+    return spawned.result()

@@ -1,0 +1,169 @@
+"""Counts and times what the Service does, for the log and for metrics."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from time import monotonic
+from typing import Literal
+
+from msgspec import Struct, field
+
+from ferrule.config.settings import Settings
+from ferrule.engine.input.jobs import Guesses
+from ferrule.engine.output.state import Sequence
+from ferrule.engine.router import Lane
+from ferrule.protocol.messages import Load, Update
+from ferrule.protocol.plan import Plan
+from ferrule.text.tokenizer import Tokenizer
+
+log = logging.getLogger("ferrule")
+
+LOGGED_TOKENS = 512
+
+Latency = Literal["queue", "first_token", "inter_token", "end_to_end"]
+
+
+class TransferStats(Struct):
+    """Of the KV that this server has sent, or fetched."""
+
+    count: int = 0
+    seconds: float = 0.0  # from the call to the last page, so with the wait for the prefill
+    bytes: int = 0
+    active: int = 0
+    fallbacks: int = 0  # after which a decode server computed the prompt
+    failures: int = 0  # calls that a prefill server turned away, or could not finish
+
+    def done(self, seconds: float) -> None:
+        self.count += 1
+        self.seconds += seconds
+
+
+class Usage(Struct):
+    """Totals for a part of the sequences."""
+
+    sequences: int = 0  # that have ended, in whatever way
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+
+
+class Stats(Usage):
+    """Totals since the Service started. They carry over a worker's restart."""
+
+    aborts: int = 0
+    preemptions: int = 0
+    prefilled_tokens: int = 0
+    restarts: int = 0
+    transfers: TransferStats = field(default_factory=TransferStats)
+    guesses: Guesses = Guesses()
+    by_lane: dict[Lane, Usage] = field(default_factory=lambda: defaultdict(Usage))
+    by_streaming: dict[bool, Usage] = field(default_factory=lambda: defaultdict(Usage))
+    lane_tokens_per_s: dict[Lane, float] = {}  # over the last --decode-log-interval steps
+
+    @property
+    def tokens_per_s(self) -> float:
+        """0 when idle."""
+        return sum(self.lane_tokens_per_s.values(), 0.0)
+
+    def counting(self, sequence: Sequence) -> tuple[Usage, ...]:
+        return self, self.by_lane[sequence.lane], self.by_streaming[sequence.job.streams]
+
+
+class Meter:
+    def __init__(
+        self, settings: Settings, stats: Stats, tokenizer: Tokenizer | None = None
+    ) -> None:
+        self.stats = stats
+        self.observe: Callable[[Latency, Sequence, float], None] = lambda *_: None
+        """Replace this to be told each latency."""
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self._steps = self._live = 0
+        self._window_began_s: float | None = None  # None while idle
+        self._window_tokens: Counter[Lane] = Counter()
+
+    def arrived(self, sequence: Sequence) -> None:
+        self._live += 1
+        if self._window_began_s is None:
+            self._open_window(sequence.arrived_s)
+        job = sequence.job
+        if self._settings.log_requests and job.choice == 0:
+            request = job.request
+            log.info(
+                "Receive: rid=%.200r, max_new_tokens=%d, %.1000r, prompt=%s",
+                job.request_id,
+                request.max_new_tokens,
+                request.sampling,
+                self._quote(request.prompt),
+            )
+
+    def admitted(self, sequence: Sequence, now_s: float) -> None:
+        self.observe("queue", sequence, now_s - sequence.arrived_s)
+
+    def advanced(self, sequence: Sequence, tokens: int, now_s: float) -> None:
+        """The sequence got more tokens, or finished a prompt that asked for none."""
+        self._window_tokens[sequence.lane] += tokens
+        for usage in self.stats.counting(sequence):
+            usage.generated_tokens += tokens
+            if sequence.last_token_s is None:
+                usage.prompt_tokens += len(sequence.job.request.prompt)
+                usage.cached_tokens += sequence.cached_tokens
+        if sequence.last_token_s is None:
+            self.observe("first_token", sequence, now_s - sequence.arrived_s)
+        else:
+            for _ in range(tokens):
+                self.observe("inter_token", sequence, (now_s - sequence.last_token_s) / tokens)
+        sequence.last_token_s = now_s
+
+    def verified(self, update: Update) -> None:
+        self.stats.guesses = self.stats.guesses.after(update)
+
+    def ended(self, sequence: Sequence) -> None:
+        assert sequence.finish
+        for usage in self.stats.counting(sequence):
+            usage.sequences += 1
+        self._live -= 1
+        if not self._live:
+            self._window_began_s, self.stats.lane_tokens_per_s = None, {}
+        if sequence.finish.kind == "abort":
+            self.stats.aborts += 1
+        else:
+            self.observe("end_to_end", sequence, monotonic() - sequence.arrived_s)
+        if self._settings.log_requests:
+            job = sequence.job
+            log.info(
+                "Finish: rid=%.200r, choice=%d, reason=%s, output=%s",
+                job.request_id,
+                job.choice,
+                sequence.finish.kind,
+                self._quote(sequence.tokens),
+            )
+
+    def stepped(self, load: Load, plan: Plan, now_s: float) -> None:
+        self._steps += 1
+        if self._steps < self._settings.decode_log_interval or self._window_began_s is None:
+            return
+        seconds = now_s - self._window_began_s
+        self.stats.lane_tokens_per_s = {k: n / seconds for k, n in self._window_tokens.items()}
+        self._open_window(now_s)
+        pages = (load.usable_pages or plan.usable_pages) * plan.mesh.groups
+        log.info(
+            "Decode batch, #running-req: %d, #token: %d, token usage: %.2f, "
+            "gen throughput (token/s): %.2f, #queue-req: %d",
+            load.running,
+            load.used_pages * plan.kv.page_size,
+            min(load.used_pages / pages, 1),  # a pool that has just shrunk is over its size
+            self.stats.tokens_per_s,
+            load.waiting,
+        )
+
+    def _open_window(self, now_s: float) -> None:
+        self._window_began_s = now_s
+        self._window_tokens.clear()
+        self._steps = 0
+
+    def _quote(self, tokens: list[int]) -> str:
+        first, tokenizer = tokens[:LOGGED_TOKENS], self._tokenizer
+        shown = tokenizer.decode(first, skip_special_tokens=False) if tokenizer else first
+        # repr escapes newlines and terminal codes, so that a user's text cannot forge a line.
+        return f"{shown!r}{'...' * (len(tokens) > LOGGED_TOKENS)} ({len(tokens)} tokens)"

@@ -1,0 +1,162 @@
+"""Keeps a worker running: replaces one that dies or stalls, and lets an idle one sleep."""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+from time import monotonic
+
+from msgspec.structs import replace
+
+from ferrule.engine.disagg.staging import Staging
+from ferrule.engine.dispatch import Dispatcher
+from ferrule.engine.process import WorkerProcess
+from ferrule.memory.registry import Ledger
+from ferrule.protocol.messages import Finish, Start
+from ferrule.utils.errors import StartError
+
+log = logging.getLogger("ferrule")
+
+# The pause before each try at a restart. When all of the tries in a row have failed, we give up.
+BACKOFF_S = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+SETTLED_S = 10.0  # a worker that lasts this long, or gives a token, resets the pause
+
+
+class _Membership:
+    """A place in a memory pool. It outlasts each worker, so that the floor stays reserved."""
+
+    def __init__(self, pool: str) -> None:
+        self._ledger = Ledger(pool)
+        self._member, self._bell = self._ledger.enter()
+
+    def renew(self) -> str:
+        """The member's id, which is a new one if something has emptied the pool's folder."""
+        if not self._ledger.ring(self._member, b""):
+            lost = self._bell
+            self._member, self._bell = self._ledger.enter()
+            os.close(lost)
+        return self._member
+
+    def clear(self) -> None:
+        self._ledger.clear(self._member)
+
+    def leave(self) -> None:
+        self._ledger.leave(self._member)
+        os.close(self._bell)
+
+
+class Supervisor:
+    backend: str
+
+    def __init__(self, worker: WorkerProcess, start: Start, dispatcher: Dispatcher) -> None:
+        self.worker = worker
+        self._dispatcher = dispatcher
+        self.failure: str | None = None
+        self.failed = asyncio.Event()
+        self.asleep = False  # or waking
+        self._task: asyncio.Task[None] | None = None
+        self._start = start
+        self._membership = _Membership(pool) if (pool := start.settings.memory_pool) else None
+        self._configure()
+
+    async def start(self) -> None:
+        await self._connect()
+        self._task = asyncio.create_task(self._supervise())
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+        self._close()
+
+    def _configure(self) -> None:
+        member = self._membership.renew() if self._membership else ""
+        self.worker.configure(replace(self._start, member=member))
+
+    def _close(self) -> None:
+        self.worker.close()
+        if self._membership:
+            self._membership.leave()
+            self._membership = None
+
+    async def _connect(self) -> None:
+        dispatcher = self._dispatcher
+        ready = await self.worker.ready(dispatcher.report, busy=lambda: bool(dispatcher.live))
+        self.backend = ready.backend
+        # Sequences are resumed on later workers, which must therefore serve this very model.
+        self._start = replace(self._start, identity=ready.identity)
+        transfers, worker = ready.plan.transfers, self.worker
+        if transfers and worker.alive:
+            dispatcher.staging = Staging(worker.staging.fileno(), transfers, worker.send)
+        dispatcher.resume(ready.plan, worker.send)
+
+    async def _supervise(self) -> None:
+        dispatcher = self._dispatcher
+        setbacks = 0
+        try:
+            while True:
+                began_s, tokens = monotonic(), dispatcher.meter.stats.generated_tokens
+                fate = await self._fate()
+                if self._membership:
+                    self._membership.clear()
+                if not fate:
+                    await self._sleep()
+                    continue
+                log.error("The worker %s. Restarting it.", fate)
+                dispatcher.crashed(self.worker.killed_from_outside)
+                served = dispatcher.meter.stats.generated_tokens > tokens
+                setbacks = 0 if served or monotonic() - began_s > SETTLED_S else setbacks + 1
+                await asyncio.sleep(BACKOFF_S[min(setbacks, len(BACKOFF_S) - 1)])
+                await self._restart()
+                dispatcher.meter.stats.restarts += 1
+                log.info("The worker is back, with %d sequences to resume.", len(dispatcher.live))
+        except Exception as error:
+            self.failure = f"The worker cannot be restarted: {error}"
+            log.error("%s", self.failure, exc_info=not isinstance(error, StartError))
+            dispatcher.end(dispatcher.live, Finish("error", message=self.failure))
+            self.failed.set()
+        finally:
+            self._close()
+
+    async def _fate(self) -> str | None:
+        """Waits for the worker to end, and says how it did. None: it was ended for being idle."""
+        dispatcher, after_s = self._dispatcher, self._start.settings.sleep_after
+        dispatcher.emptied_s = monotonic()
+        while True:
+            idle_s = 0 if dispatcher.live else monotonic() - dispatcher.emptied_s
+            if after_s and idle_s >= after_s:
+                dispatcher.pause()
+                self.asleep = True
+                self.worker.close()
+                return None
+            with suppress(TimeoutError):
+                async with asyncio.timeout(after_s and after_s - idle_s):
+                    return await self.worker.death()
+
+    async def _sleep(self) -> None:
+        """The next worker waits with its imports done, so that waking is only the loading."""
+        log.info("%r is asleep.", self._start.settings.model_path)
+        while self.asleep:
+            self.worker = WorkerProcess()
+            await self._dispatcher.wanted.wait()
+            try:
+                self._configure()
+                await self._connect()
+                self.asleep = False
+            except StartError as error:  # Others may have taken its memory, for now.
+                log.error("%s", failure := f"The model cannot be woken: {error}")
+                self.worker.close()
+                self._dispatcher.end(self._dispatcher.live, Finish("error", message=failure))
+
+    async def _restart(self) -> None:
+        for pause_s in BACKOFF_S[1:]:
+            try:
+                return await self._replace()
+            except StartError as error:
+                log.error("%s Trying again in %g s.", error, pause_s)
+                await asyncio.sleep(pause_s)
+        return await self._replace()
+
+    async def _replace(self) -> None:
+        self.worker = WorkerProcess()
+        self._configure()
+        await self._connect()

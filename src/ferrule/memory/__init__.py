@@ -1,0 +1,1 @@
+"""The memory behind KV pools, and the budget that several models share."""

@@ -1,0 +1,108 @@
+"""How the members of a pool share its bytes. Each works out the same shares from the ledger."""
+
+import os
+import time
+from bisect import bisect_right
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ferrule.memory.registry import ENLARGE_POOL, Claim, Ledger, Record
+from ferrule.utils.errors import StartError
+
+FLOOR_PATIENCE_S = 60.0
+
+
+class LostPool(OSError):
+    """The worker ends, and the next one joins anew."""
+
+
+def divide(budget: int, claims: Sequence[Claim]) -> list[int]:
+    """Floors first, then sequences, then caches. Within each, the smallest share rises first."""
+
+    def raised(shares: list[int], wishes: list[int]) -> list[int]:
+        def at(level: int) -> list[int]:
+            return [max(low, min(level, high)) for low, high in zip(shares, wishes, strict=True)]
+
+        return at(bisect_right(range(budget + 1), budget, key=lambda level: sum(at(level))) - 1)
+
+    shares = raised([claim.floor for claim in claims], [claim.want for claim in claims])
+    return raised(shares, [claim.keep for claim in claims])
+
+
+class Member:
+    def __init__(self, ledger: Ledger, member: str, name: str, floor: int, size: int) -> None:
+        """`size` is the pool's, if this is its first member. Raises StartError."""
+        self._ledger, self._id = ledger, member
+        self.bell = ledger.listen(member)
+        earlier = ledger.records().get(member)  # of a worker that has died, or gone to sleep
+        self._record = Record(name, os.getppid(), time.time(), size, Claim(floor))
+        if earlier:
+            self._record.joined, self._record.size = earlier.joined, earlier.size
+        records = self._publish()
+        self.size = self._record.size = ledger.size(records, ledger.limits())
+        self.limit = self.size  # of this member, which `ferrule pool --limit` lowers
+        if (floors := sum(record.claim.floor for record in records.values())) > self.size:
+            each = ", ".join(f"{_mb(r.claim.floor)} for {r.name!r}" for r in records.values())
+            raise StartError(
+                f"The memory pool {ledger.name} has {_mb(self.size)}, and one request of each of "
+                f"its members needs {_mb(floors)}: {each}. {ENLARGE_POOL}"
+            )
+        self._await_floor()
+
+    def negotiate(self, claim: Claim, used: int, cached: int) -> tuple[int, int]:
+        """Its share; and the most that it can hold now, until the others have shrunk to theirs."""
+        self._record.claim, self._record.used, self._record.cached = claim, used, cached
+        records, limits = self._publish(), self._ledger.limits()
+        self.size = self._ledger.size(records, limits)
+        self.limit = limits.get(self._id, self.size)
+        claims = []
+        for member, record in records.items():
+            c, limit = record.claim, limits.get(member, self.size)
+            claims.append(Claim(c.floor, c.held, min(c.want, limit), min(c.keep, limit)))
+        shares = dict(zip(records, divide(self.size, claims), strict=True))
+        for member, record in records.items():
+            if member != self._id and record.claim.held > shares[member]:
+                self._ledger.ring(member)
+        return shares[self._id], self._room(records)
+
+    def hold(self, held: int) -> bool:
+        """Call before committing more, and after releasing. False: another member was quicker.
+
+        Each writes before it reads, so of two that grow at once, at least one sees the other.
+        """
+        before, self._record.claim.held = self._record.claim.held, held
+        if held > max(before, self._room(self._publish())):
+            self._record.claim.held = before
+            self._publish()
+            return False
+        return True
+
+    def _publish(self) -> dict[str, Record]:
+        with suppress(FileNotFoundError):
+            self._ledger.write(self._id, self._record)
+        if self._id not in (records := self._ledger.records()):
+            raise LostPool(f"The memory pool {self._ledger.name} has lost its folder.")
+        return records | {self._id: self._record}
+
+    def _await_floor(self) -> None:
+        """The others may hold it as yet, and one that is stopped would never let it go."""
+        floor, deadline_s = self._record.claim.floor, time.monotonic() + FLOOR_PATIENCE_S
+        while self.negotiate(Claim(floor), 0, 0)[1] < floor:
+            if time.monotonic() > deadline_s:
+                most = max(self._publish().values(), key=lambda record: record.claim.held)
+                raise StartError(
+                    f"The memory pool {self._ledger.name} has no room for this model's "
+                    f"{_mb(floor)}: {most.name!r}, of process {most.pid}, is not giving up its "
+                    f"{_mb(most.claim.held)}."
+                )
+            time.sleep(0.02)
+
+    def _room(self, records: dict[str, Record]) -> int:
+        others = [record.claim for member, record in records.items() if member != self._id]
+        unreserved = self.size - sum(max(claim.held, claim.floor) for claim in others)
+        unheld = self.size - sum(claim.held for claim in others)
+        return max(unreserved, min(unheld, self._record.claim.floor))
+
+
+def _mb(size: int) -> str:
+    return f"{size / 1e6:,.0f} MB"

@@ -1,0 +1,286 @@
+"""What a model file describes its network to. The builder fuses ops and assigns buffers."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from ferrule.program.ops import (
+    Activation,
+    Add,
+    Angles,
+    Attention,
+    Buffer,
+    Combine,
+    Dtype,
+    Embed,
+    Experts,
+    ExpertWeights,
+    HeadLinear,
+    HeadWeights,
+    Keep,
+    Linear,
+    Norm,
+    Op,
+    Part,
+    Program,
+    Recall,
+    Rope,
+    Route,
+    Routing,
+    Rows,
+    Scaled,
+    Select,
+    Value,
+    Vector,
+    Weight,
+)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Outputs that form heads. Such a linear can be split among ranks only between them."""
+
+    count: int
+    dim: int
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """An expert's modules, with `{}` for its number; and tensors that may hold all the experts."""
+
+    gate: str = "experts.{}.gate_proj"
+    up: str = "experts.{}.up_proj"
+    down: str = "experts.{}.down_proj"
+    stacked_gate_up: str = "experts.gate_up_proj"
+    stacked_down: str = "experts.down_proj"
+
+
+class Stream:
+    """The residual stream. An addition waits for the next norm, which does both in one pass."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+        self.pending: Scaled | None = None
+
+    def __iadd__(self, branch: Value | Scaled) -> Self:
+        assert self.pending is None, "a norm comes between two additions"
+        self.pending = branch if isinstance(branch, Scaled) else 1.0 * branch
+        return self
+
+
+class Builder:
+    """Names are relative to the builder's place among the checkpoint's modules."""
+
+    def __init__(self, eps: float) -> None:
+        self.norm_offset = 0.0  # added to each stored gain
+        self._eps = eps
+        self._path = ""
+        self._ops: list[Op] = []
+        self._buffers: list[Buffer] = []
+        self._angles: dict[Rope, Value] = {}
+        self._cache_layers = itertools.count()
+        self._spare: list[str] = []
+
+    def at(self, name: str) -> "Builder":
+        inner = copy(self)
+        inner._path += name + "."
+        return inner
+
+    def each(self, name: str, count: int) -> Iterator["Builder"]:
+        return (self.at(f"{name}.{index}") for index in range(count))
+
+    def spare(self, *names: str) -> None:
+        """Modules that a checkpoint may hold, and that play no part."""
+        self._spare += (f"{self._path}{name}." for name in names)
+
+    def embed(self, name: str, vocab: int, width: int, scale: float = 1.0) -> Stream:
+        table = replace(self._weight({name: vocab}, width), role="vocabulary")
+        return self.look_up(table, scale)
+
+    def look_up(self, table: Weight, scale: float = 1.0) -> Stream:
+        return Stream(self._emit(Embed(self._new(table.columns), table, scale)))
+
+    def recall(self, width: int) -> Stream:
+        """The state that was kept for the token before."""
+        return Stream(self._emit(Recall(self._new(width))))
+
+    def total(self, x: Stream) -> Value:
+        """The stream as it stands, where no norm follows an addition."""
+        if branch := x.pending:
+            self._emit(Add(x.value, x.value, branch.value, branch.factor))
+            x.pending = None
+        return x.value
+
+    def join(self, *values: Value) -> Value:
+        """The values side by side."""
+        whole, offset = self._new(sum(value.width for value in values)), 0
+        for value in values:
+            self._emit(Add(Value(whole.buffer, value.width, offset), value))
+            offset += value.width
+        return whole
+
+    def select(self, x: Value) -> Value:
+        return self._emit(Select(self._new(x.width, "logit"), x))
+
+    def keep(self, x: Value) -> Value:
+        return self._emit(Keep(x))
+
+    def norm(self, name: str, x: Stream | Value, eps: float | None = None) -> Value:
+        """A stream's norm goes to a new value. Any other value's is in place, head by head."""
+        value = x.value if isinstance(x, Stream) else x
+        gain = Vector(f"{self._path}{name}.weight", value.head_dim, self.norm_offset)
+        eps = self._eps if eps is None else eps
+        if isinstance(x, Value):
+            return self._emit(Norm(x, x, gain, eps))
+        op = Norm(self._new(value.width), value, gain, eps)
+        if x.pending:
+            op = replace(op, add=x.pending.value, scale=x.pending.factor)
+            x.pending = None
+        return self._emit(op)
+
+    def linear(self, name: str, x: Value, outputs: int | Heads, bias: bool = False) -> Value:
+        return self.linears(x, {name: outputs}, bias)[0]
+
+    def linears(self, x: Value, outputs: dict[str, int | Heads], bias: bool = False) -> list[Value]:
+        """Several linears of one input, as one product."""
+        weight = self._weight(outputs, x.width, bias)
+        out = self._emit(Linear(self._new(weight.rows), x, weight))
+        values, offset = [], 0
+        for part in weight.parts:
+            values.append(Value(out.buffer, part.rows, offset, part.heads or 1))
+            offset += part.rows
+        return values
+
+    def gated(
+        self, gate: str, up: str, x: Value, width: int, activation: Activation, bias: bool = False
+    ) -> Value:
+        """activation(gate x) * up x"""
+        weight = self._weight({gate: width, up: width}, x.width, bias)
+        return self._emit(Linear(self._new(width), x, weight, activation))
+
+    def attention(
+        self, q: Value, k: Value, v: Value, rope: Rope, scale: float | None = None, window: int = 0
+    ) -> Value:
+        scale = q.head_dim**-0.5 if scale is None else scale
+        return self._attend(self._heads(q.heads, v.head_dim), q, k, v, rope, scale, window)
+
+    def latent_attention(
+        self, name: str, q: Value, latent: Value, value_dim: int, rope: Rope, scale: float
+    ) -> Value:
+        """Attention to the keys and values that the linear `name` makes of c, without making them.
+
+        `latent` is [c; k_rope], and is all that the cache holds. A head's key matrix is applied to
+        its query instead, and its value matrix to the weighted sum of c.
+        """
+        rope_dim = 2 * len(rope.frequencies)
+        rank, key_dim = latent.width - rope_dim, q.head_dim - rope_dim
+        weight = self._weight({name: Heads(q.heads, key_dim + value_dim)}, rank)
+        keys = HeadWeights(weight, q.heads, 0, key_dim, transposed=True)
+        values = HeadWeights(weight, q.heads, key_dim, value_dim, transposed=False)
+        q = self._emit(HeadLinear(self._heads(q.heads, latent.width), q, keys, kept=rope_dim))
+        mixed = self._attend(self._heads(q.heads, rank), q, latent, None, rope, scale, 0)
+        return self._emit(HeadLinear(self._heads(q.heads, value_dim), mixed, values))
+
+    def router(self, name: str, x: Value, experts: int) -> Value:
+        weight = replace(self._weight({name: experts}, x.width), role="router")
+        return self._emit(Linear(self._new(experts), x, weight))
+
+    def experts(
+        self,
+        names: ExpertNames,
+        x: Value,
+        logits: Value,
+        routing: Routing,
+        width: int,
+        activation: Activation,
+        bias: str | None = None,
+        shared: Value | None = None,
+    ) -> Value:
+        """The gated MLPs that a router's `logits` choose, with the tensor `bias` if it has one."""
+        experts, path = logits.width, self._path
+        gate_up = self._weight({names.gate: width, names.up: width}, x.width)
+        down = self._weight({names.down: x.width}, width)
+        biases = Vector(path + bias, experts) if bias else None
+        choices = self._emit(Route(self._new(2 * routing.top_k), logits, routing, biases))
+        op = Experts(
+            self._heads(routing.top_k, x.width),
+            self._heads(routing.top_k, width),
+            x,
+            choices,
+            ExpertWeights(gate_up, experts, (path + names.stacked_gate_up,)),
+            ExpertWeights(down, experts, (path + names.stacked_down,)),
+            activation,
+        )
+        return self._emit(Combine(self._new(x.width), self._emit(op), choices, shared))
+
+    def logits(self, name: str, x: Value, vocab: int, tied: bool, scale: float = 1.0) -> Value:
+        embedding = next(op.table for op in self._ops if isinstance(op, Embed))
+        own = replace(self._weight({name: vocab}, embedding.columns), role="vocabulary")
+        return self.head(self.select(x), embedding if tied else own, scale)
+
+    def head(self, selected: Value, weight: Weight, scale: float = 1.0) -> Value:
+        out = self._new(weight.rows, "logit")
+        return self._emit(Linear(out, selected, weight, scale=scale))
+
+    def finish(self, context_length: int, dtype: Dtype) -> Program:
+        """The program, whose last op gives the logits."""
+        ops, buffers = _share_buffers(self._ops, self._buffers)
+        return Program(ops, buffers, ops[-1].out, context_length, dtype, tuple(self._spare))
+
+    def _attend(
+        self, out: Value, q: Value, k: Value, v: Value | None, rope: Rope, scale: float, window: int
+    ) -> Value:
+        if rope not in self._angles:
+            self._angles[rope] = self._emit(Angles(self._new(2 * len(rope.frequencies)), rope))
+        angles, layer = self._angles[rope], next(self._cache_layers)
+        # A draft that recalls states has nothing to recall for position 0.
+        skips = any(isinstance(op, Recall) for op in self._ops)
+        how = rope.interleaved, layer, scale, window, skips
+        return self._emit(Attention(out, q, k, v, angles, *how, self._path.removesuffix(".")))
+
+    def _heads(self, heads: int, dim: int) -> Value:
+        return replace(self._new(heads * dim), heads=heads)
+
+    def _new(self, width: int, rows: Rows = "step") -> Value:
+        self._buffers.append(Buffer(width, rows))
+        return Value(len(self._buffers) - 1, width)
+
+    def _emit(self, op: Op) -> Value:
+        self._ops.append(op)
+        return op.out
+
+    def _weight(self, rows: dict[str, int | Heads], columns: int, bias: bool = False) -> Weight:
+        parts = (
+            Part(self._path + name, *((n.count * n.dim, n.count) if isinstance(n, Heads) else (n,)))
+            for name, n in rows.items()
+        )
+        return Weight(tuple(parts), columns, bias)
+
+
+def _share_buffers(
+    ops: list[Op], buffers: list[Buffer]
+) -> tuple[tuple[Op, ...], tuple[Buffer, ...]]:
+    """Gives a buffer that no later op reads to the next value of its shape."""
+    uses = [{name: v for name, v in vars(op).items() if isinstance(v, Value)} for op in ops]
+    last_use = {value.buffer: index for index, use in enumerate(uses) for value in use.values()}
+    shared: list[Buffer] = []
+    free: defaultdict[Buffer, list[int]] = defaultdict(list)
+    home: dict[int, int] = {}
+    result = []
+    for index, (op, use) in enumerate(zip(ops, uses, strict=True)):
+        touched = sorted({value.buffer for value in use.values()})
+        for buffer in touched:
+            if buffer not in home:
+                if not free[buffers[buffer]]:
+                    free[buffers[buffer]].append(len(shared))
+                    shared.append(buffers[buffer])
+                home[buffer] = free[buffers[buffer]].pop()
+        moved: dict[str, Any] = {n: replace(v, buffer=home[v.buffer]) for n, v in use.items()}
+        result.append(replace(op, **moved))
+        for buffer in touched:
+            if last_use[buffer] == index:
+                free[buffers[buffer]].append(home[buffer])
+    return tuple(result), tuple(shared)

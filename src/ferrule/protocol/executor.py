@@ -1,0 +1,103 @@
+"""What the worker needs from an executor, and what speculation needs from a back end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.step import Outcome, Resize, Result, Step
+
+Masks = dict[int, NDArray[np.int32]]
+"""For each constrained run, by its index in Step.runs: one bit a token id, set if allowed.
+
+Token t is bit t % 32 of word t // 32, and there are ceil(vocab.config_size / 32) words. An array
+must stay unchanged until the step's outcome has been read.
+"""
+
+NOT_FINITE = "The model's values are not finite for this request, or no token is allowed."
+
+
+class Constraint(Protocol):
+    """A sequence's place in its grammar."""
+
+    def copy(self) -> "Constraint": ...
+
+    def advance(self, token_ids: Sequence[int]) -> None: ...
+
+    def mask(self) -> NDArray[np.int32]:
+        """Raises FerruleError if the grammar cannot go on."""
+
+
+Constraints = Mapping[int, Constraint]
+"""What gave each of the Masks. An executor that samples past the first token advances a copy."""
+
+UNCONSTRAINED: Constraints = {}
+
+
+class Image(NamedTuple):
+    """A page as bytes. Each KV head's are apart, so that they suit any number of ranks."""
+
+    kv: NDArray[np.uint8]  # [layer, KV head, byte]
+    states: NDArray[np.uint8]
+
+
+class Executor(Protocol):
+    """Calls go forward, sample, forward, sample. Work is done in that order.
+
+    The worker's executor never waits in those two. One that does runs in the `Background`.
+    """
+
+    plan: Plan
+    description: str  # for the start-up log
+
+    def forward(self, step: Step) -> None:
+        """Check the step against the plan and start computing its logits."""
+
+    def sample(
+        self, masks: Masks, constraints: Constraints = UNCONSTRAINED
+    ) -> Callable[[], Outcome]:
+        """Start sampling the step last given to `forward`. Call the result to wait for it.
+
+        Each result is called once, in the order of the steps.
+        """
+
+    def resize(self, change: Resize) -> bool:
+        """After the steps that were given. False if memory ran out: then release those extents."""
+
+    def close(self) -> None:
+        """Wait for work in flight and free everything."""
+
+
+class Runner(Executor, Protocol):
+    """One program on one device. It runs trees, and knows nothing of how they are chosen."""
+
+    waits: bool  # in `forward` and `sample`, for the work to be done
+
+    def enter_thread(self) -> None:
+        """Called once, on a new thread that makes all further steps."""
+
+    def idle(self) -> None:
+        """In place of a step: a pass with no rows of its own, to serve those of other ranks."""
+
+    def follow(self, nodes: Mapping[int, int], masks: Masks) -> list[Result]:
+        """For some runs of the step just sampled, by index: accept a node, and sample after it.
+
+        The node holds the seat's newest token, and is a child of the node last accepted, or of
+        the root. Its KV and kept state move to the next slot. Results are in the order of `nodes`.
+        """
+
+    def guess(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
+        """In place of `sample`: the best columns of each logit row and their logprobs, best first.
+
+        No seat gets a token. A row that is not finite gives valid columns and FLOOR_LOGPROB.
+        """
+
+    def read_pages(self, pages: list[tuple[int, Image]]) -> None:
+        """Fills each image from its page, after the work that has been started."""
+
+    def write_pages(self, pages: list[tuple[int, Image]]) -> None: ...
+
+    def read_states(self, pages: list[int]) -> NDArray[np.uint16]:
+        """What Keep stored in each slot of these pages, as the bits of bf16 values."""

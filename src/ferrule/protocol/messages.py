@@ -1,0 +1,125 @@
+"""What the front end and the worker say to each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ferrule.config.settings import Settings
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.request import Request
+from ferrule.protocol.step import Score, Traffic
+
+
+class Start(Struct, tag=True, array_like=True):
+    """The first message to a worker. It answers with Ready or Failed."""
+
+    settings: Settings
+    folder: str
+    tokenizer_folder: str | None  # this and the next are None with --skip-tokenizer-init
+    tokenizer_size: int | None
+    end_tokens: frozenset[int]
+    replica: int = 0
+    host_bytes: int = 0  # free before any replica started, if there are several
+    member: str = ""  # its id in the --memory-pool
+    tokenizer_digest: str = ""  # of the files that the front end read
+    identity: dict[str, str] = {}  # of the model that an earlier worker served, and this one must
+
+
+class Submit(Struct, tag=True, array_like=True):
+    """Start a sequence, or carry on with one that a dead worker had begun."""
+
+    sequence_id: int  # never reused while the worker lives
+    request: Request
+    choice: int = 0
+    output: list[int] = []
+    group: int = 0  # under DP attention
+    imports: bool = False  # reserve pages, and wait for the prompt's KV and logprobs to arrive
+    exports_from: int | None = None  # put the prompt's pages in berths, from this one on
+
+
+class Abort(Struct, tag=True, array_like=True):
+    """Drop a sequence, in whatever state. No Update follows. An unknown id is ignored."""
+
+    sequence_id: int
+
+
+class Flush(Struct, tag=True, array_like=True):
+    """Forget every cached page that no sequence uses."""
+
+
+class Arrived(Struct, tag=True, array_like=True):
+    """These berths hold the next pages of a sequence that imports."""
+
+    sequence_id: int
+    berths: list[int]
+    complete: bool = False
+
+
+class Sent(Struct, tag=True, array_like=True):
+    """The front end is done with these exported pages."""
+
+    berths: list[int]
+
+
+Event = Submit | Abort | Flush | Arrived | Sent
+
+
+class Finish(Struct, frozen=True, array_like=True):
+    """Why a sequence ended."""
+
+    kind: Literal["stop", "length", "abort", "error"]
+    matched: int | str | None = None  # the stop token, or the stop string
+    message: str | None = None
+    bad_request: bool = False  # the error is the client's to fix, as a grammar's dead end is
+
+
+class Update(Struct, array_like=True):
+    """What one step added to a sequence. A stop token is part of `tokens`."""
+
+    sequence_id: int
+    tokens: list[int] = []
+    scores: list[Score] = []
+    prompt_scores: list[Score] = []  # in order from Logprobs.prompt_start, each position once
+    cached_tokens: int = 0  # of the prompt, found in the cache when first admitted
+    preemptions: int = 0  # so far
+    finish: Finish | None = None
+    drafted: int = 0  # guesses that the step verified
+    wants: int | None = None  # it has pages for its import, and lacks the KV from this page on
+    berths: list[int] = []  # hold the next pages of its export
+
+
+class Load(Struct, frozen=True, array_like=True):
+    """The scheduler's state, for logs and metrics."""
+
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0  # held by sequences, or by a step in flight
+    cached_pages: int = 0  # held by the cache alone
+    preemptions: int = 0  # since the worker started
+    prefilled: int = 0  # likewise: rows of prompts, but for the last, which gives the first token
+    usable_pages: int = 0  # of each group, within its memory pool's present size; 0 if not known
+
+
+class Report(Struct, tag=True, array_like=True):
+    """Sent after each step, and whenever the load changes without one."""
+
+    updates: list[Update]
+    load: Load
+    admitted: list[int] = []  # sequences that take a seat, also again after a pre-emption
+    traffic: Traffic | None = None
+    freed: list[int] = []  # berths whose pages have been imported, or dropped
+    group_loads: list[Load] = []  # if there are several attention groups
+
+
+class Ready(Struct, tag=True, array_like=True):
+    """The weights are loaded and the worker takes events."""
+
+    plan: Plan
+    backend: str  # the executor and its kernels, as the start-up log names them
+    identity: dict[str, str] = {}
+
+
+class Failed(Struct, tag=True, array_like=True):
+    """The worker could not start, and exits."""
+
+    message: str

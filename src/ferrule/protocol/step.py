@@ -1,0 +1,106 @@
+"""What the scheduler and an executor say to each other: a Step goes in, an Outcome comes out."""
+
+from msgspec import Struct
+
+from ferrule.protocol.request import Request
+
+
+class Admit(Struct):
+    """A sequence takes a seat: the executor's row of state for it. Any earlier state is dropped."""
+
+    seat: int  # attention group g has the plan's number of seats, from g times that number
+    request: Request
+    choice: int  # which of the request's `n` sequences this is; part of the sampler's key
+    output: list[int]  # tokens generated before a pre-emption or a restart
+    cached: int  # leading tokens whose KV is already in the pages of its first Run
+
+
+class Run(Struct):
+    """One sequence's share of a step: compute its next `rows` tokens.
+
+    The executor knows the tokens. It got them from the Admit, or sampled them itself in an
+    earlier step, so a Run can be built before that step's Outcome has arrived.
+    """
+
+    seat: int
+    sequence_id: int
+    rows: int
+    pages: list[int] = []  # appended to the seat's page table
+    sample: bool = False  # the last row is the newest known token: sample the one after it
+    # Rows [score_from, score_from + scored) of this run each score the prompt token after them.
+    score_from: int = 0
+    scored: int = 0
+    # So many slots after its row have pages, and the step has as many more rows and logit rows.
+    spare: int = 0
+
+    # The scheduler leaves these two empty; speculation fills them in for its runners.
+    tokens: list[int] = []  # appended to the seat's known tokens first
+    # Nodes, as (token, parent's number), which get logits and do not join the sequence. A run
+    # with rows starts a new tree, whose root, -1, is its last row. A run of no rows adds to the
+    # seat's tree. Node n keeps its KV n + 1 slots after the root's.
+    tree: list[tuple[int, int]] = []
+
+    @property
+    def logit_rows(self) -> int:
+        """They come in this order."""
+        return self.scored + self.sample + len(self.tree)
+
+
+Berthing = tuple[int, int]
+"""A page and a berth. Here group g's pages are numbered from g times the plan's pages."""
+
+
+class Step(Struct):
+    """One ragged batch. Executors run steps in order; a seat has at most one Run in each."""
+
+    admits: list[Admit]
+    runs: list[Run]
+    imports: list[Berthing] = []  # written to their pages before the runs
+    exports: list[Berthing] = []  # and read from them afterwards
+
+
+class Resize(Struct, array_like=True):
+    """A change to the memory behind one group's pool, in extents."""
+
+    group: int
+    commit: list[int] = []
+    release: list[int] = []
+    rest: bool = False  # no step is coming, so the memory that steps work in can go too
+
+
+class Score(Struct, array_like=True):
+    """The logprobs at one position. All are finite: an impossible token gets FLOOR_LOGPROB."""
+
+    logprob: float
+    top: list[tuple[int, float]] = []  # (token id, logprob), most likely first
+    named: list[float] = []  # aligned with Logprobs.token_ids
+
+
+FLOOR_LOGPROB = -9999.0
+
+
+class Result(Struct):
+    """What one Run gave."""
+
+    tokens: list[int] = []  # a Run that samples gives one, and one more for each node accepted
+    scores: list[Score] = []  # aligned with tokens, when the request wants logprobs
+    prompt_scores: list[Score] = []  # one for each scored row
+    fault: str | None = None  # values were not finite, after any `tokens`: cache nothing
+    drafted: int = 0  # nodes that the step verified for it
+
+
+class Traffic(Struct, array_like=True):
+    """What has gone between ranks since the worker started, in passes of a model or its draft."""
+
+    expert_rows: list[int] = []  # by an expert's number, over all layers
+    low_latency_passes: int = 0
+    normal_passes: int = 0
+    peak_rows: int = 0  # the most that one rank dispatched in a low-latency pass
+    uneven_passes: int = 0  # in which one group had over four times the rows of another
+    gathered_rows: int = 0  # the most that all groups had in one pass
+
+
+class Outcome(Struct):
+    results: list[Result]  # aligned with Step.runs
+    seconds: float  # how long the executor worked on the step
+    traffic: Traffic | None = None  # under DP attention or expert parallelism

@@ -1,0 +1,1 @@
+"""Runs a model and its draft on one rank."""

@@ -1,0 +1,89 @@
+"""Reads and checks a model's files and its draft's, with no device and without reading a weight.
+
+`serve` and `plan` both come through here, so they refuse the same models.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ferrule.config.settings import Settings
+from ferrule.models import build_program
+from ferrule.models.drafts import keeping_states
+from ferrule.planning.ranks import check_layout
+from ferrule.runner.speculation.drafts import open_draft, read_draft
+from ferrule.weights.checkpoint import Checkpoint
+from ferrule.weights.config import read_config
+from ferrule.weights.digests import FileDigests
+from ferrule.weights.dummy import DummyCheckpoint
+from ferrule.weights.hub import find_model
+from ferrule.weights.identity import config_digest
+from ferrule.weights.schemes import read_scheme
+from ferrule.weights.tensors import weight_files
+
+
+class Source(NamedTuple):
+    config_digest: str
+    weight_files: list[Path]
+
+
+class ModelFiles:
+    def __init__(
+        self,
+        settings: Settings,
+        folder: Path,
+        native: bool,
+        has_weights: Callable[[str], bool] = lambda _: True,
+        keep_states: bool = False,
+        config_file: str = "config.json",
+    ) -> None:
+        """Raises StartError. Random weights stand in for a model's unless `has_weights(name)`."""
+        real = settings.load_format != "dummy"
+        self.config = config = read_config(folder, settings.json_model_override_args, config_file)
+        program = build_program(config, None if settings.dtype == "auto" else settings.dtype)
+        self.target = program  # without the ops that a draft adds
+        draft_name = settings.speculative_draft_model_path or settings.model_path
+        real_draft = real and has_weights(draft_name)
+        draft = read_draft(settings, program, folder, config, native, real_draft)
+        if draft:
+            program = draft.target
+        elif keep_states:
+            program = keeping_states(program)
+        self.programs = [program, *([draft.program] if draft else [])]
+        check_layout(self.programs, settings)
+        scheme = read_scheme(folder, config, settings.quantization)
+        self.digests = FileDigests()
+        self.sources: list[Source] = []  # of the target, then of any draft
+        stored = real and has_weights(settings.model_path)
+        self._add_source(folder, config, settings.load_format if stored else "dummy")
+        self.checkpoints = [
+            Checkpoint(folder, program, scheme, settings.load_format)
+            if stored
+            else DummyCheckpoint(program, scheme)
+        ]
+        self.draft_tokens: Sequence[int] = ()  # one for each column of the draft's logits
+        if draft:
+            load_format = settings.load_format if real_draft else "dummy"
+            self._add_source(draft.folder, draft.config, load_format)
+            opened, self.draft_tokens = open_draft(draft, self.checkpoints[0], load_format)
+            self.checkpoints.append(opened)
+        for checkpoint, own in zip(self.checkpoints, self.programs, strict=True):
+            checkpoint.for_cache(own, settings.kv_cache_dtype)  # refuses scales that it cannot use
+
+    def _add_source(self, folder: Path, config: dict[str, Any], load_format: str) -> None:
+        """Comes before the headers are read, so that any later change of a file is noticed."""
+        paths = [] if load_format == "dummy" else weight_files(folder, load_format)
+        self.digests.add(paths)
+        self.sources.append(Source(config_digest(folder, config), paths))
+
+
+def check_configs(settings: Settings, folder: Path) -> None:
+    """Refuses what can be refused before any weights are downloaded."""
+    ModelFiles(settings, folder, native=False, has_weights=lambda _: False)
+
+
+def fetch_model(settings: Settings) -> Path:
+    """The model's folder. Its weights are downloaded only if its configs can be served."""
+    weights = settings.load_format != "dummy"
+    where = settings.model_path, settings.revision, settings.download_dir
+    return find_model(*where, weights, lambda folder: check_configs(settings, folder))

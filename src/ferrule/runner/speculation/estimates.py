@@ -1,0 +1,83 @@
+"""What speculation measures as it runs: how long steps take, and how often guesses are right."""
+
+import math
+from collections import deque
+
+import numpy as np
+
+from ferrule.runner.speculation.tree import Node
+
+LEARNED_ROWS = 64
+
+# Variances, in the logarithm of a step's seconds.
+_SIZES = np.log1p(np.arange(LEARNED_ROWS + 1))
+_SHAPE = 0.1 * np.outer(_SIZES, _SIZES) + 0.02 * np.exp(-abs(_SIZES[:, None] - _SIZES))
+_DRIFT = 1e-3 + 1e-4 * _SHAPE
+_NOISE = 4e-3
+
+
+class StepCost:
+    """Seconds for a step of so many rows: a line, and a Kalman filter for the errors from it.
+
+    The errors of nearby sizes are alike, so one size tells of the others. All drift together with
+    the context's length and the machine's load, while the shape is that of the kernels' tiles.
+    """
+
+    def __init__(self, knee: int, seconds: float) -> None:
+        """`knee` rows are expected to take as long as reading the weights does."""
+        self._knee = knee
+        self._errors = np.full(LEARNED_ROWS + 1, math.log(seconds))
+        self._factors: list[float] = np.exp(self._errors).tolist()
+        self._covariance = _SHAPE + 1
+        self._records = 0
+
+    def __call__(self, rows: float) -> float:
+        return self._factors[min(round(rows), LEARNED_ROWS)] * (1 + rows / self._knee)
+
+    def record(self, rows: int, seconds: float) -> None:
+        surprise = math.log(max(seconds, 1e-9) / self(rows))
+        self._records += 1
+        if self._records <= 2:  # The first steps run cold, and tell nothing of the shape.
+            self._errors += surprise
+        else:
+            self._covariance += _DRIFT
+            column = self._covariance[min(rows, LEARNED_ROWS)]
+            variance = column[min(rows, LEARNED_ROWS)] + _NOISE
+            most = 3 * math.sqrt(variance)  # so that a pause of the process does little harm
+            self._errors += column * (max(-most, min(surprise, most)) / variance)
+            self._covariance -= np.outer(column, column / variance)
+        self._factors = np.exp(self._errors).tolist()
+
+
+class Acceptance:
+    """Turns a drafter's confidence into the chance that the model agrees."""
+
+    BINS = 16
+    PRIOR = 4  # the drafter's word counts for so many trials
+    MEMORY = 0.99
+
+    def __init__(self) -> None:
+        self._trials = [0.0] * (2 * self.BINS)
+        self._hits = [0.0] * (2 * self.BINS)
+        self._best = deque([0.3, 0.5, 0.7, 0.9], maxlen=48)  # of the first child of recent nodes
+
+    def chance(self, confidence: float, index: int) -> float:
+        """`index` is the guess's among its siblings, best first."""
+        at = self._bin(confidence, index)
+        return min(1, (self._hits[at] + self.PRIOR * confidence) / (self._trials[at] + self.PRIOR))
+
+    def record(self, node: Node, token: int) -> None:
+        """The model put `token` after `node`. Guesses that were not verified teach as much."""
+        for index, child in enumerate(node.children):
+            at = self._bin(child.confidence, index)
+            self._trials[at] = self.MEMORY * self._trials[at] + 1
+            self._hits[at] = self.MEMORY * self._hits[at] + (child.token == token)
+        self._best.append(self.chance(node.children[0].confidence, 0) if node.children else 0)
+
+    def promise(self, chance: float, price: float) -> float:
+        """The tokens that guessing after a node should gain, when a row costs `price` tokens."""
+        gains = [gain for best in self._best if (gain := chance * best - price) > 0]
+        return sum(gains) / len(self._best)
+
+    def _bin(self, confidence: float, index: int) -> int:
+        return min(int(confidence * self.BINS), self.BINS - 1) + self.BINS * (index > 0)

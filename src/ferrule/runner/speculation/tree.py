@@ -1,0 +1,98 @@
+"""A sequence as speculation sees it, the tree of guesses that grows from it, and what guesses."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ferrule.protocol.noise import noise_key
+from ferrule.protocol.step import Admit, Resize
+
+
+class Seat:
+    """It follows the target's seat, so the scheduler need tell speculation nothing more."""
+
+    def __init__(self, admit: Admit, first_page: int = 0) -> None:
+        self.number = admit.seat
+        self.first_page = first_page  # of its group, among the pages of all
+        self.request = admit.request
+        self.key = noise_key(admit.request.sampling.seed, admit.choice)
+        self.tokens = admit.request.prompt + admit.output
+        self.pages: list[int] = []
+        self.computed = admit.cached
+        self.ended = False  # it has stopped, though a step that was built ahead may still run it
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def remaining(self) -> int:
+        return self.request.max_new_tokens - self.generated
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    token: int
+    parent: "Node | None" = None
+    depth: int = 0
+    confidence: float = 1.0  # the drafter's own, that it follows its parent
+    chance: float = 1.0  # that the model takes the whole path to it
+    children: list["Node"] = field(default_factory=list)  # best first
+    number: int = -1  # in the draft's tree while that grows, then in the target's
+    expanded: bool = False  # the drafter was asked for its children
+    verified: bool = False
+
+    def child(self, token: int) -> "Node | None":
+        return next((child for child in self.children if child.token == token), None)
+
+
+class Tree:
+    def __init__(self, seat: Seat, slots: int) -> None:
+        self.seat = seat
+        self.slots = slots
+        self.root = Node(seat.tokens[-1])
+        self.frontier = [self.root]  # the nodes whose children are to be guessed next
+        self.expanded = 0  # nodes that have been on the frontier, but for the root
+        self.nodes: list[Node] = []  # all but the root, parents first
+
+    def lay_out(self) -> list[tuple[int, int]]:
+        """Number the verified nodes for a Run. The likeliest path comes first: it needs no move."""
+
+        def below(parent: Node) -> Iterator[tuple[Node, Node]]:
+            for node in parent.children:
+                if node.verified:
+                    yield node, parent
+                    yield from below(node)
+
+        pairs = list(below(self.root))
+        for number, (node, _) in enumerate(pairs):
+            node.number = number
+        return [(node.token, parent.number) for node, parent in pairs]
+
+
+Guesses = list[tuple[int, float]]
+"""Distinct tokens that may follow a node, best first, each with a confidence between 0 and 1."""
+
+
+class Drafter(Protocol):
+    """A wrong guess costs time and nothing else."""
+
+    def admit(self, seat: Seat) -> None:
+        """A sequence takes the seat of this number."""
+
+    def recycle(self, pages: list[int]) -> None:
+        """These pages, numbered over all groups, are about to hold other tokens."""
+
+    def backlog(self, seat: Seat) -> int:
+        """The rows that it must compute, beside the root's, before it can guess for the seat."""
+
+    def catch_up(self, seats: list[Seat], rows: int) -> None:
+        """Compute up to so many rows of their backlogs."""
+
+    def guess(self, trees: list[Tree]) -> list[Guesses]:
+        """For each node of each frontier, in order. All the frontiers are at one depth."""
+
+    def resize(self, change: Resize) -> bool:
+        """As Executor.resize, for any KV of its own."""
+
+    def close(self) -> None: ...

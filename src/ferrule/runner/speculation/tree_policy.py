@@ -1,0 +1,175 @@
+"""Grows each step's trees level by level, for as long as that is expected to pay.
+
+Time is priced in tokens, at the rate that the server has lately been giving them. A level of the
+draft is run, and a node is verified, when the tokens that it should add exceed its price. A fixed
+tree is the case in which time costs nothing.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from itertools import accumulate
+from operator import attrgetter
+
+from ferrule.protocol.plan import Plan
+from ferrule.runner.speculation.estimates import Acceptance, StepCost
+from ferrule.runner.speculation.tree import Drafter, Node, Seat, Tree
+
+CATCH_UP_ROWS = 128  # in a step of decoding, so that a drafter's return from rest stalls no stream
+FEW_SEATS = 4  # with more, prompts are left until it is clear that drafting will pay
+PROBE_SHARE = 0.02  # of the time goes to finding out whether a resting drafter has become useful
+PROBE_STEPS = 16
+# Now and then a step's rows are scaled by one of these, to learn what other sizes cost.
+EXPLORE_EVERY, EXPLORATIONS = 16, (0, 1.3, 0.7, 1.3, 0.7, 1.3)
+
+_by_chance = attrgetter("chance")
+
+
+class Grower:
+    def __init__(self, drafter: Drafter, plan: Plan, clock: Callable[[], float]) -> None:
+        assert plan.speculation
+        self.acceptance = Acceptance()
+        self._drafter = drafter
+        self._shape = plan.speculation
+        self._step_rows = plan.step_rows
+        self._clock = clock
+        self._verify_s = StepCost(self._shape.knee, 1.0)
+        self._draft_s = StepCost(self._shape.knee, 1e-3)
+        self._tokens = self._plain_tokens = 1.0  # lately given, and what plain steps would have
+        self._drafting_s = 0.0  # in this step
+        self._credit_s = 0.0
+        self._probing = False
+        self._steps = 0
+
+    def grow(self, trees: list[Tree], decoders: int, prefills: bool) -> None:
+        """Leaves each tree with the nodes to verify marked."""
+        self._drafting_s = 0.0
+        if not trees or (prefills and not self._shape.fixed):  # Such a step has no idle arithmetic.
+            return
+        rate = self._rate(decoders)
+        if not self._starts([tree.seat for tree in trees], decoders, rate):
+            return
+        growing = self._ready(trees)
+        while growing:
+            self._expand(growing)
+            nodes, count = self._choose(trees, decoders, rate)
+            price = self._price(decoders + count, rate)
+            if count:  # A new node may also take the row of the worst.
+                price = min(price, nodes[count - 1].chance)
+            promise = sum(self._advance(tree, price) for tree in growing)
+            growing = [tree for tree in growing if tree.frontier]
+            if promise < rate * self._draft_s(sum(len(tree.frontier) for tree in growing)):
+                break
+        nodes, count = self._choose(trees, decoders, rate)
+        turn, phase = divmod(self._steps, EXPLORE_EVERY)
+        self._steps += 1
+        if phase == 4 and not self._shape.fixed:
+            factor = EXPLORATIONS[turn % len(EXPLORATIONS)]
+            count = max(0, int((decoders + count) * factor) + (factor > 1) - decoders)
+        for node in nodes[:count]:
+            node.verified = True
+
+    def follow_prompts(self, seats: list[Seat], rows: int, running: int) -> None:
+        """Let the drafter read what the target has just read, if it is likely to be asked."""
+        rate = self._rate(running)
+        pays = self.acceptance.promise(1, self._price(running, rate)) > rate * self._draft_s(1)
+        if self._shape.fixed or (running <= FEW_SEATS and pays):
+            self._catch_up(
+                [seat for seat in seats if seat.remaining > 1], min(rows, self._step_rows)
+            )
+
+    def record(self, decoders: int, nodes: int, tokens: int, verify_s: float) -> None:
+        """Learn from a step of decoding alone."""
+        self._verify_s.record(decoders + nodes, verify_s)
+        seconds = verify_s + self._drafting_s
+        self._tokens = 0.95 * self._tokens + tokens
+        plain = decoders * seconds / self._verify_s(decoders)
+        self._plain_tokens = 0.95 * self._plain_tokens + plain
+        if not self._drafting_s:
+            self._credit_s += PROBE_SHARE * seconds
+        elif self._probing:
+            self._credit_s -= self._drafting_s
+            self._probing = self._credit_s > 0
+
+    def _rate(self, decoders: int) -> float:
+        gain = max(1, self._tokens / self._plain_tokens)
+        return 0 if self._shape.fixed else gain * decoders / self._verify_s(decoders)
+
+    def _price(self, rows: int, rate: float) -> float:
+        """Of one more row. Tiles make some rows free, so it is the mean of two."""
+        return rate * max(0, self._verify_s(rows + 2) - self._verify_s(rows)) / 2
+
+    def _starts(self, seats: list[Seat], decoders: int, rate: float) -> bool:
+        backlogs = [self._drafter.backlog(seat) for seat in seats]
+        # A backlog is paid once. An answer is likely to go on for as long as it has.
+        steps = [max(1, min(seat.remaining / 2, 64 + seat.generated)) for seat in seats]
+        rows = len(seats) + sum(late / left for late, left in zip(backlogs, steps, strict=True))
+        promise = len(seats) * self.acceptance.promise(1, self._price(decoders, rate))
+        if promise >= rate * self._draft_s(rows):
+            self._probing = False
+            return True
+        probe_s = self._draft_s(sum(backlogs)) + PROBE_STEPS * self._draft_s(len(seats))
+        self._probing |= self._credit_s > probe_s
+        return self._probing
+
+    def _ready(self, trees: list[Tree]) -> list[Tree]:
+        """Those whose backlog fits into this step. The others get a little nearer."""
+        ready, late, most = [], [], CATCH_UP_ROWS + self._shape.rows
+        groups = Counter(tree.seat.first_page for tree in trees)  # Each has the plan's rows.
+        rooms = {group: min(most, self._step_rows - count) for group, count in groups.items()}
+        for tree in trees:
+            if (backlog := self._drafter.backlog(tree.seat)) <= rooms[tree.seat.first_page]:
+                ready.append(tree)
+                rooms[tree.seat.first_page] -= backlog
+            else:
+                late.append(tree.seat)
+        self._catch_up(late, min((rooms[seat.first_page] for seat in late), default=0))
+        return ready
+
+    def _catch_up(self, seats: list[Seat], rows: int) -> None:
+        if rows := min(rows, sum(map(self._drafter.backlog, seats))):
+            began = self._clock()
+            self._drafter.catch_up(seats, rows)
+            self._drafted(rows, began)
+
+    def _expand(self, trees: list[Tree]) -> None:
+        """Gives each frontier its children, which become the frontier."""
+        rows = sum(len(tree.frontier) for tree in trees)
+        rows += sum(self._drafter.backlog(tree.seat) for tree in trees if not tree.expanded)
+        began = self._clock()
+        guesses = iter(self._drafter.guess(trees))
+        for tree in trees:
+            for parent in tree.frontier:
+                parent.expanded = True
+                for index, (token, confidence) in enumerate(next(guesses)):
+                    chance = parent.chance * self.acceptance.chance(confidence, index)
+                    parent.children.append(
+                        Node(token, parent, parent.depth + 1, confidence, chance)
+                    )
+            tree.frontier = [child for parent in tree.frontier for child in parent.children]
+            tree.nodes += tree.frontier
+        self._drafted(rows, began)
+
+    def _drafted(self, rows: int, began: float) -> None:
+        seconds = self._clock() - began
+        self._draft_s.record(rows, seconds)
+        self._drafting_s += seconds
+
+    def _advance(self, tree: Tree, price: float) -> float:
+        """Cuts the frontier down to the nodes worth expanding, and gives what they promise."""
+        depth = min(self._shape.depth, tree.slots)
+        most = min(self._shape.breadth, tree.slots - tree.expanded)
+        best = sorted(tree.frontier, key=_by_chance, reverse=True)[:most]
+        tree.frontier = [node for node in best if node.depth < depth and node.chance >= price]
+        tree.expanded += len(tree.frontier)
+        return sum(self.acceptance.promise(node.chance, price) for node in tree.frontier)
+
+    def _choose(self, trees: list[Tree], decoders: int, rate: float) -> tuple[list[Node], int]:
+        """The nodes that fit, best first, and how many to verify. A parent precedes its child."""
+        nodes: list[Node] = []
+        for tree in trees:
+            ranked = sorted(tree.nodes, key=_by_chance, reverse=True)
+            nodes += ranked[: min(tree.slots, self._shape.nodes)]
+        nodes.sort(key=_by_chance, reverse=True)
+        tokens = accumulate(map(_by_chance, nodes), initial=0.0)
+        gains = ((t - rate * self._verify_s(decoders + n), n) for n, t in enumerate(tokens))
+        return nodes, max(gains)[1]

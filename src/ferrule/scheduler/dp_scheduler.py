@@ -1,0 +1,350 @@
+"""An attention group: it admits sequences, builds its part of each step, and commits it."""
+
+from collections import deque
+from itertools import count
+
+from msgspec import Struct
+
+from ferrule.config.settings import Settings
+from ferrule.protocol.messages import Arrived, Finish, Load, Submit, Update
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.step import Admit, Result, Run, Step
+from ferrule.scheduler.pages import FreeList, PagePool
+from ferrule.scheduler.prefill_budget import Pacer, work_of
+from ferrule.scheduler.queue import WINDOW, Queue, by_order
+from ferrule.scheduler.sequence import NO_SEAT, Sequence
+from ferrule.scheduler.transfers import Dock
+
+SHORT = 4
+"""A prefill this many times shorter than the oldest one shares its steps instead of waiting."""
+
+
+class Flight(Struct):
+    """A step that is built and not yet committed."""
+
+    step: Step
+    sequences: list[Sequence]  # aligned with step.runs
+    prefill_work: float = 0.0
+    decoders: int = 0
+    exports: list[tuple[Sequence, list[int], bool]] = []  # berths, and whether those are its last
+    flush: bool = False  # it pins an ended sequence's pages, which a Flush must still forget
+
+
+class Group:
+    """`next_step` may run one step ahead of `commit`, which takes the oldest step in flight.
+
+    A sequence waits, then has a seat. With a seat, each step closes some of the gap between its
+    known and its computed tokens: by a chunk while the gap is wide, then by the one token that
+    the executor sampled last.
+    """
+
+    def __init__(
+        self, plan: Plan, settings: Settings, number: int, dock: Dock, empty: bool
+    ) -> None:
+        self._plan, self._dock = plan, dock
+        self._first_seat = number * plan.seats
+        self._priority_sign = 1 if settings.schedule_low_priority_values_first else -1
+        self.pool = PagePool(plan, not settings.disable_radix_cache, empty)
+        self._queue = Queue(cache_aware=settings.schedule_policy == "lpm")
+        self._pacer = Pacer(plan)
+        self._depth = plan.speculation.depth if plan.speculation else 0
+        self._seats = FreeList(plan.seats)
+        self._arrivals = count()
+        self._sequences: dict[int, Sequence] = {}  # all that have not stopped
+        self._importing: dict[int, Sequence] = {}  # seated, and waiting for their KV
+        self._exporting: dict[int, Sequence] = {}  # seated, and so among the next two as well
+        self._prefilling: dict[int, Sequence] = {}  # in order of admission
+        self._decoding: dict[int, Sequence] = {}  # every known token is planned, but the newest
+        self._flights: deque[Flight] = deque()
+        self._pool_full = False  # nobody can be admitted until the queue changes or pages return
+        self._preemptions = self._prefilled = 0
+        self.draining = False  # it admits nobody, until it is down to its share of memory
+
+    @property
+    def decoding(self) -> bool:
+        return bool(self._decoding)
+
+    @property
+    def awaits_peer(self) -> bool:
+        return bool(self._importing or self._exporting)
+
+    @property
+    def load(self) -> Load:
+        waiting = len(self._queue.waiting)
+        cached = len(self.pool.tree.idle)
+        used = self.pool.granted - len(self.pool.free) - cached
+        running = len(self._sequences) - waiting
+        return Load(running, waiting, used, cached, self._preemptions, self._prefilled)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences or self._flights)
+
+    def need(self) -> int:
+        """The pages that it would take in the next steps, if the pool had no end."""
+        plan, pool = self._plan, self.pool
+        spare = plan.speculation.slots if plan.speculation else 0
+        pages = len(self._decoding) * (1 + plan.kv.pages_for(spare))
+        if self._seats and (front := self._queue.waiting[:WINDOW]):
+            running = (self._decoding | self._prefilling | self._importing).values()
+            prices = sorted(plan.kv.pages_for(len(s.tokens)) + pool.headroom(s) for s in front)
+            # The cache decides which of them go first, so it may be the largest.
+            pages += sum(map(pool.headroom, running)) + sum(prices[-len(self._seats) :])
+        return pages
+
+    def grant(self, pages: list[int]) -> None:
+        self.pool.grant(pages)
+        self._pool_full = False
+
+    def submit(self, submit: Submit) -> None:
+        order = self._priority_sign * submit.request.priority, next(self._arrivals)
+        sequence = Sequence(submit, order)
+        assert sequence.id not in self._sequences
+        assert sequence.max_length <= self._plan.context_length
+        self._sequences[sequence.id] = sequence
+        self._queue.add(sequence)
+        self._pool_full = False
+
+    def abort(self, sequence_id: int) -> None:
+        self._stop(self._sequences[sequence_id])
+        self._pool_full = False
+
+    def take_import(self, arrived: Arrived) -> None:
+        sequence = self._importing[arrived.sequence_id]
+        self._dock.unload(sequence, arrived.berths)
+        self.pool.publish(sequence)
+        if arrived.complete:
+            sequence.imports = False
+            self._prefilling[sequence.id] = self._importing.pop(sequence.id)
+        self._pool_full = False
+
+    def flush(self) -> None:
+        self.pool.flush()
+        for flight in self._flights:
+            flight.flush = any(sequence.stopped for sequence in flight.sequences)
+        self._pool_full = False
+
+    def next_step(self, paced: bool) -> Step | None:
+        """None means that nothing can run before the next commit or event.
+
+        `paced` says that another group decodes, and would wait for a long step of ours.
+        """
+        self._pacer.shares_steps = paced
+        if self.pool.available < len(self._decoding) and not self._make_room():
+            return None
+        flight = Flight(Step([], []), [])
+        self._decode(flight)
+        if self._queue.waiting and self._seats and not (self._pool_full or self.draining):
+            self._admit(flight.decoders)
+        if self._prefilling:
+            self._prefill(flight)
+        if self._depth and flight.decoders:
+            self._leave_room_for_drafts(flight)
+        if self._exporting:
+            self._export(flight)
+        if not (flight.sequences or flight.exports):
+            return None
+        self._flights.append(flight)
+        return flight.step
+
+    def commit(self, results: list[Result], seconds: float) -> list[Update]:
+        flight = self._flights.popleft()
+        page_size = self._plan.kv.page_size
+        updates = []
+        for sequence, run, result in zip(flight.sequences, flight.step.runs, results, strict=True):
+            rows = run.rows
+            if run.spare:  # It was planned as if every guess were right.
+                rows += max(0, len(result.tokens) - 1)
+                sequence.planned -= run.rows + min(run.spare, self._depth) - rows
+            sequence.computed += rows
+            if sequence.stopped:
+                self._unseat_unless_in_flight(sequence)
+                continue
+            update = sequence.accept(result)
+            if sequence.computed % page_size < rows and result.fault is None:
+                self.pool.publish(sequence)
+            if update:
+                updates.append(update)
+                if update.finish:
+                    self._stop(sequence)
+        if flight.exports:
+            updates += self._commit_exports(flight)
+        if flight.prefill_work:
+            self._pacer.record(flight.prefill_work, flight.decoders, seconds)
+        if flight.flush:
+            self.pool.flush()
+        return updates
+
+    def _make_room(self) -> bool:
+        """Pre-empt until every decoder can have its next slot. False: commit a step first.
+
+        Pre-emption waits until no step is in flight. That step pins the victim's pages anyway,
+        may end a sequence, and has sampled a token that the victim must take with it.
+        """
+        page_size = self._plan.kv.page_size
+        needy = {
+            sequence.id
+            for sequence in self._decoding.values()
+            if sequence.planned == len(sequence.pages) * page_size < sequence.max_length - 1
+        }
+        while len(needy) > self.pool.available:
+            if self._flights:
+                return False
+            victim = max((self._decoding | self._prefilling).values(), key=by_order)
+            needy.discard(victim.id)
+            self._withdraw(victim)
+            victim.preemptions += 1
+            self._preemptions += 1
+            self._queue.add(victim)
+        return True
+
+    def _decode(self, flight: Flight) -> None:
+        """Give each decoder one row. The plan has a row and a logit row for every seat."""
+        page_size = self._plan.kv.page_size
+        runs, sequences = flight.step.runs, flight.sequences
+        for sequence in self._decoding.values():
+            if sequence.planned >= sequence.max_length - 1:
+                continue  # its last token is in flight
+            run = Run(sequence.seat, sequence.id, 1, [], True)
+            if sequence.planned == len(sequence.pages) * page_size:
+                run.pages.append(self.pool.take())
+                sequence.pages += run.pages
+            sequence.planned += 1
+            runs.append(run)
+            sequences.append(sequence)
+        flight.decoders = len(runs)
+
+    def _leave_room_for_drafts(self, flight: Flight) -> None:
+        """Give decoders spare slots from what is left, and plan as if every guess were right."""
+        trees, kv = self._plan.speculation, self._plan.kv
+        assert trees
+        share = min(trees.slots, trees.rows // flight.decoders)
+        for sequence, run in zip(
+            flight.sequences[: flight.decoders], flight.step.runs, strict=False
+        ):
+            # The next step may need a page for every decoder.
+            pages = len(sequence.pages) + max(0, self.pool.available - len(self._decoding))
+            end = min(sequence.planned + share, sequence.max_length - 1, pages * kv.page_size)
+            for _ in range(kv.pages_for(end) - len(sequence.pages)):
+                run.pages.append(self.pool.take())
+                sequence.pages.append(run.pages[-1])
+            run.spare = end - sequence.planned
+            sequence.planned += min(run.spare, trees.depth)
+
+    def _admit(self, decoders: int) -> None:
+        """Seat waiting sequences while this step has rows for them and the pool has room."""
+        if any(flight.flush for flight in self._flights):
+            return
+        pool = self.pool
+        oldest = next(iter(self._prefilling.values()), None)
+        oldest_gap, position = (oldest.gap, oldest.planned) if oldest else (0, 0)
+        backlog = sum(sequence.gap for sequence in self._prefilling.values())
+        rows = self._pacer.rows(decoders, position, backlog)
+        running = (self._decoding | self._prefilling | self._importing).values()
+        headroom = sum(map(pool.headroom, running))
+        under_way = {pool.next_key(sequence, len(sequence.tokens)) for sequence in running}
+        deferred = False
+        for sequence in self._queue.candidates(pool.match):
+            gap = (len(sequence.tokens) - pool.match(sequence)) * (not sequence.imports)
+            wanted = pool.next_key(sequence, sequence.reusable)
+            if wanted and wanted in under_way:
+                deferred = True  # another sequence is computing its next page
+                continue
+            shares = gap * SHORT <= oldest_gap and backlog - oldest_gap < rows // 2
+            if backlog >= rows and gap and not shares:
+                return
+            headroom += pool.headroom(sequence)
+            alone = not (self._prefilling or self._decoding or self._importing)
+            if pool.price(sequence) + (0 if alone else headroom) > pool.available:
+                self._pool_full = not deferred
+                return
+            self._seat(sequence)
+            if not self._seats:
+                return
+            under_way.add(pool.next_key(sequence, len(sequence.tokens)))
+            backlog += gap
+            oldest_gap = oldest_gap or gap
+
+    def _prefill(self, flight: Flight) -> None:
+        """Share the rest of the step in order of admission. Up to half goes to short prefills."""
+        oldest, *others = sequences = list(self._prefilling.values())
+        backlog = sum(sequence.gap for sequence in sequences)
+        position = max(sequence.planned for sequence in sequences)
+        rows = self._pacer.rows(flight.decoders, position, backlog)
+        logit_rows = self._plan.logit_rows - self._plan.draft_rows - flight.decoders
+        short = sum(other.gap for other in others if other.gap * SHORT <= oldest.gap)
+        for sequence in sequences:
+            start = sequence.planned
+            share = rows - min(short, rows // 2) if sequence is oldest else rows
+            run = sequence.plan_prefill(share, logit_rows)
+            if run is None:
+                continue
+            if not sequence.pages_sent:
+                admit = Admit(run.seat, sequence.request, sequence.choice, sequence.output, start)
+                flight.step.admits.append(admit)
+            run.pages = sequence.pages[
+                sequence.pages_sent : self._plan.kv.pages_for(sequence.planned)
+            ]
+            sequence.pages_sent += len(run.pages)
+            flight.step.runs.append(run)
+            flight.sequences.append(sequence)
+            flight.prefill_work += work_of(run.rows, start)
+            self._prefilled += run.rows - (not sequence.gap)
+            rows -= run.rows
+            logit_rows -= run.logit_rows
+            if not sequence.gap:
+                self._decoding[sequence.id] = self._prefilling.pop(sequence.id)
+
+    def _export(self, flight: Flight) -> None:
+        for sequence in self._exporting.values():
+            if exports := self._dock.load(sequence):
+                flight.step.exports += exports
+                last = sequence.next_page == len(sequence.pages)
+                flight.exports.append((sequence, [berth for _, berth in exports], last))
+
+    def _commit_exports(self, flight: Flight) -> list[Update]:
+        updates = []
+        for sequence, berths, last in flight.exports:
+            if sequence.stopped:
+                for berth in berths:
+                    self._dock.berths.give(berth)
+                continue
+            counts = sequence.cached_tokens, sequence.preemptions
+            finish = Finish("length") if last else None
+            updates.append(Update(sequence.id, [], [], [], *counts, finish, berths=berths))
+            if last:
+                self._stop(sequence)
+        return updates
+
+    def _seat(self, sequence: Sequence) -> None:
+        self._queue.admit(sequence)
+        self.pool.acquire(sequence)
+        sequence.seat = self._first_seat + self._seats.take()
+        (self._importing if sequence.imports else self._prefilling)[sequence.id] = sequence
+        if sequence.imports:
+            self._dock.ask(sequence)
+        if sequence.exports:
+            self._exporting[sequence.id] = sequence
+        if not sequence.preemptions:
+            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+
+    def _stop(self, sequence: Sequence) -> None:
+        sequence.stopped = True
+        del self._sequences[sequence.id]
+        if sequence.seat == NO_SEAT:
+            self._queue.remove(sequence)
+        else:
+            self._withdraw(sequence)
+
+    def _withdraw(self, sequence: Sequence) -> None:
+        """Plan no more runs for a sequence that has a seat."""
+        for seated in (self._importing, self._exporting, self._prefilling, self._decoding):
+            seated.pop(sequence.id, None)
+        self._unseat_unless_in_flight(sequence)
+
+    def _unseat_unless_in_flight(self, sequence: Sequence) -> None:
+        if sequence.computed == sequence.planned:
+            self.pool.release(sequence)
+            self._seats.give(sequence.seat - self._first_seat)
+            sequence.seat = NO_SEAT
+            self._pool_full = False

@@ -1,0 +1,1 @@
+"""What every package may use: errors, files, sockets and the operating system."""

@@ -1,0 +1,111 @@
+"""From a model's folder to an executor that is ready for steps."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from ferrule.backends.devices import note_gpu_flags
+from ferrule.config.mesh import mesh_of
+from ferrule.config.settings import Settings
+from ferrule.distributed.followers import OnLoss
+from ferrule.planning.planner import MIB
+from ferrule.protocol.executor import Executor, Runner
+from ferrule.runner.background import Background
+from ferrule.runner.model import Model
+from ferrule.runner.page_copier import Shipper
+from ferrule.runner.speculation.model import ModelDrafter
+from ferrule.runner.speculation.ngram import NgramDrafter
+from ferrule.runner.speculation.speculator import Speculator
+from ferrule.runner.speculation.tree import Drafter
+from ferrule.utils.errors import StartError
+
+logger = logging.getLogger("ferrule")
+
+
+def load_executor(
+    settings: Settings,
+    folder: Path,
+    tokenizer_size: int | None,
+    heartbeat: NDArray[np.uint64],
+    replica: int = 0,
+    host_bytes: int = 0,
+    on_loss: OnLoss | None = None,
+    staging: int = -1,
+    on_identity: Callable[[dict[str, str]], None] | None = None,
+) -> Executor:
+    """Raises StartError. `heartbeat` counts up with each weight loaded and each op run.
+
+    `on_identity` is given the model's identity, and may refuse it: before the weights are loaded
+    if their digests are remembered, and otherwise afterwards, as they are hashed meanwhile.
+    """
+    share = mesh_of(settings).share_of_host(0, replica)
+    model = Model(settings, folder, share, heartbeat=heartbeat)
+    if on_identity and model.digests.begin():
+        on_identity(model.identity())
+        on_identity = None
+    if host_bytes and not model.hardware.on_gpu:  # The other replicas may have taken theirs by now.
+        model.hardware = dataclasses.replace(model.hardware, memory_bytes=host_bytes)
+    target, *drafts = _start(model, tokenizer_size, heartbeat, on_loss)
+    if on_identity:
+        on_identity(model.identity())
+    model.digests.check_unchanged()  # Other ranks, and the hashing, may have ended after this rank.
+    plan = target.plan
+    drafter: Drafter | None = None
+    if drafts:
+        drafter = ModelDrafter(drafts[0], model.draft_tokens, plan)
+    elif plan.speculation:
+        drafter = NgramDrafter(plan.speculation.breadth)
+    executor: Executor = Speculator(target, drafter) if drafter else target
+    if plan.transfers:
+        on_import = drafter.recycle if drafter else lambda _: None
+        executor = Shipper(executor, target, staging, on_import)
+    waits = target.waits or executor is not target
+    return Background(executor, target.enter_thread) if waits else target
+
+
+def load_runner(
+    settings: Settings,
+    folder: Path,
+    tokenizer_size: int | None,
+    heartbeat: NDArray[np.uint64],
+    keep_states: bool = False,
+) -> Runner:
+    """The model alone, for a caller that makes its own steps and waits for each."""
+    if settings.tp_size > 1:
+        raise StartError("This command runs the model on one rank; remove --tp-size.")
+    plain = replace(settings, speculative_algorithm="NONE")
+    return _start(Model(plain, folder, (0, 1), keep_states), tokenizer_size, heartbeat, None)[0]
+
+
+def _start(
+    model: Model, tokenizer_size: int | None, heartbeat: NDArray[np.uint64], on_loss: OnLoss | None
+) -> list[Runner]:
+    began = time.monotonic()
+    if not model.device:
+        note_gpu_flags(model.settings)
+    if model.mesh.ranks > 1:
+        from ferrule.distributed.leader import lead
+
+        runners = lead(model, tokenizer_size, heartbeat, on_loss)
+    else:
+        memory_bytes = model.hardware.shared_by(model.share[1]).memory_bytes
+        runners = model.start(model.plan(memory_bytes, tokenizer_size), heartbeat)
+    plan = runners[0].plan
+    logger.info(
+        "Loaded %.0f MiB of weights%s in %.1f s. The KV pool holds %d tokens (set by %s), "
+        "and a request %d (set by %s).",
+        plan.memory_bytes["weights"] / MIB,
+        " on each rank" * (model.mesh.ranks > 1),
+        time.monotonic() - began,
+        plan.usable_pages * plan.kv.page_size * plan.mesh.groups,
+        plan.set_by["pages"],
+        plan.context_length,
+        plan.set_by["context_length"],
+    )
+    return runners

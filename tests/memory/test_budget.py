@@ -1,0 +1,105 @@
+"""Members of a pool never hold more than it has, with no lock, whoever dies."""
+
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ferrule.memory.budget import Member, divide
+from ferrule.memory.registry import Claim, Ledger
+from ferrule.protocol.footprint import CHUNK_BYTES, Footprint
+from ferrule.utils.errors import StartError
+
+
+def join(name, floor, size=100):
+    ledger = Ledger("pool")
+    member, alive = ledger.enter()
+    joined = Member(ledger, member, name, floor, size)
+    joined.die = lambda: (os.close(alive), os.close(joined.bell))
+    return joined
+
+
+@pytest.mark.parametrize(
+    ("claims", "shares"),
+    [
+        ([(10, 0, 0, 0), (10, 0, 500, 500)], [10, 90]),  # An idle one keeps its floor.
+        ([(10, 80, 0, 80), (10, 0, 60, 60)], [40, 60]),  # Sequences come before a cache.
+        ([(10, 0, 500, 500), (30, 0, 70, 70)], [50, 50]),
+        ([(10, 0, 500, 500), (70, 0, 500, 500)], [30, 70]),
+        ([(10, 0, 20, 30), (10, 0, 20, 40)], [30, 40]),
+    ],
+)
+def test_shares(claims, shares):
+    assert divide(100, [Claim(*claim) for claim in claims]) == shares
+
+
+def test_a_busy_member_rings_an_idle_one_and_gets_what_that_gives_up():
+    idle, busy = join("idle", 10), join("busy", 10)
+    assert idle.hold(90)
+    assert idle.negotiate(Claim(10, 90, 0, 90), 0, 90) == (90, 90)
+
+    assert busy.negotiate(Claim(10, 0, 70, 70), 0, 0) == (70, 10)
+    assert not busy.hold(11)
+    assert os.read(idle.bell, 9) == b"!"
+    assert idle.negotiate(Claim(10, 90, 0, 90), 0, 90)[0] == 30
+    assert idle.hold(30)
+    assert busy.hold(70)
+
+
+def test_a_dead_member_s_share_comes_back():
+    first, second = join("first", 10), join("second", 10)
+    assert first.hold(90)
+
+    first.die()
+
+    assert second.hold(100)
+    assert [record.name for record in Ledger("pool").records().values()] == ["second"]
+
+
+def test_members_that_grow_at_once_never_pass_the_size():
+    members, held, peaks = [join(str(n), 5) for n in range(4)], [0] * 4, []
+
+    def churn(index):
+        rng = random.Random(index)
+        for _ in range(150):
+            if members[index].hold(wanted := rng.randint(20, 70)):
+                held[index] = wanted
+                time.sleep(0.0005)
+                peaks.append(sum(held))
+            held[index] = 0
+            members[index].hold(0)
+
+    list(ThreadPoolExecutor().map(churn, range(4)))
+
+    assert 70 < max(peaks) <= 100
+
+
+def test_a_newcomer_names_the_member_that_keeps_its_floor_from_it(monkeypatch):
+    monkeypatch.setattr("ferrule.memory.budget.FLOOR_PATIENCE_S", 0)
+    assert join("stopped", 10).hold(100)
+
+    with pytest.raises(StartError, match=r"'stopped', of process .* is not giving up"):
+        join("new", 10)
+
+
+def test_floors_that_do_not_fit_are_refused_with_the_numbers():
+    join("first", 60_000_000, 100_000_000)
+
+    with pytest.raises(StartError, match=r"has 100 MB.* 110 MB: 60 MB for 'first', 50 MB for 'b'"):
+        join("b", 50_000_000, 10**12)
+
+
+@pytest.mark.parametrize("name", ["", "..", "a/b", "x" * 65, "é"])
+def test_a_pool_s_name_is_no_path(name):
+    with pytest.raises(StartError, match="letters, digits"):
+        Ledger(name)
+
+
+def test_a_chunk_that_two_extents_share_stays_until_both_have_gone():
+    footprint = Footprint([CHUNK_BYTES * 3 // 4])
+
+    assert [footprint.add(range(n, n + 1)) for n in range(3)] == [[[0]], [[1]], [[2]]]
+    assert [footprint.remove(range(n, n + 1)) for n in (1, 0, 2)] == [[[]], [[0]], [[1, 2]]]
+    assert footprint.bytes == 0

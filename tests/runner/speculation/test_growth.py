@@ -1,0 +1,113 @@
+"""The engine's own choice of tree, on a pretend machine whose clock counts the work done."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from ferrule.protocol.plan import Speculation
+from ferrule.protocol.request import Request
+from ferrule.protocol.step import Admit, Outcome, Result, Run, Step
+from ferrule.runner.speculation.speculator import Speculator
+from tests.simulation.rig import make_plan
+
+SHAPE = Speculation(depth=8, breadth=4, nodes=15, fixed=False, rows=31, knee=8)
+
+
+class Machine:
+    """Both the target and its drafter. The right token at position p is p."""
+
+    description = ""
+
+    def __init__(self, free_rows, draft_share, right):
+        self.plan = replace(make_plan(seats=32, prefill_rows=512), speculation=SHAPE)
+        self.free_rows, self.draft_share, self.right = free_rows, draft_share, right
+        self.seconds, self.lengths, self.drafted = 0.0, {}, {}
+        self.rng = random.Random(0)
+
+    def cost(self, rows):
+        return max(1, rows / self.free_rows)
+
+    def forward(self, step):
+        self.runs = step.runs
+        work = self.cost(sum(run.rows + len(run.tree) for run in step.runs))
+        self.seconds += work * self.rng.uniform(0.95, 1.05)
+
+    def sample(self, masks):
+        return lambda: Outcome(self.follow(range(len(self.runs)), masks), 0)
+
+    def follow(self, nodes, masks):
+        seats = [self.runs[index].seat for index in nodes]
+        self.lengths |= {seat: self.lengths.get(seat, 0) + 1 for seat in seats}
+        return [Result([self.lengths[seat]]) for seat in seats]
+
+    def admit(self, seat):
+        self.drafted[seat.number] = 0
+
+    def backlog(self, seat):
+        return seat.computed - self.drafted[seat.number]
+
+    def catch_up(self, seats, rows):
+        self.seconds += self.draft_share * self.cost(rows)
+        for seat in seats:
+            share = min(rows, self.backlog(seat))
+            self.drafted[seat.number] += share
+            rows -= share
+
+    def guess(self, trees):
+        """It is always fairly sure, whether or not it has reason to be."""
+        nodes = [(tree.seat, node) for tree in trees for node in tree.frontier]
+        rows = len(nodes) + sum(self.backlog(seat) for seat, node in nodes if not node.depth)
+        self.seconds += self.draft_share * self.cost(rows)
+        self.drafted |= {seat.number: seat.computed + 1 for seat, node in nodes if not node.depth}
+        tokens = [len(seat.tokens) + node.depth for seat, node in nodes]
+        return [[(t if self.rng.random() < self.right else -1, 0.7), (-2, 0.2)] for t in tokens]
+
+
+def start(machine, streams):
+    """Gives a function that runs so many steps, and says how much faster than plain they were."""
+    speculator = Speculator(machine, machine, lambda: machine.seconds)
+    admits = [Admit(seat, Request([0], 10**6), 0, [], 0) for seat in range(streams)]
+    speculator.forward(Step(admits, [Run(seat, seat, 1, sample=True) for seat in range(streams)]))
+    speculator.sample({})
+    spare = min(SHAPE.slots, SHAPE.rows // streams)
+    step = Step([], [Run(seat, seat, 1, sample=True, spare=spare) for seat in range(streams)])
+
+    def speedup(steps):
+        began, tokens = machine.seconds, 0
+        for _ in range(steps):
+            speculator.forward(step)
+            tokens += sum(len(result.tokens) for result in speculator.sample({})().results)
+        return tokens / streams * machine.cost(streams) / (machine.seconds - began)
+
+    return speedup
+
+
+@pytest.mark.parametrize("free_rows", [1, 3, 6, 100])
+@pytest.mark.parametrize("draft_share", [0.01, 0.1, 1.0])
+@pytest.mark.parametrize("right", [0, 0.5, 0.8, 1])
+@pytest.mark.parametrize("streams", [1, 8])
+def test_it_is_never_slower_and_comes_near_the_best_chain(free_rows, draft_share, right, streams):
+    machine = Machine(free_rows, draft_share, right)
+    speedup = start(machine, streams)
+    speedup(200)
+
+    def chain(depth):
+        tokens = sum(right**level for level in range(depth + 1))
+        drafting = machine.cost(streams * tokens) + (depth - 1) * machine.cost(streams)
+        seconds = machine.cost(streams * (depth + 1)) + draft_share * drafting
+        return tokens * machine.cost(streams) / seconds
+
+    best = max(map(chain, range(1, 1 + min(SHAPE.depth, SHAPE.rows // streams))))
+    assert speedup(500) > max(0.95, 0.85 * best)
+
+
+def test_a_resting_drafter_returns_when_it_becomes_useful():
+    machine = Machine(free_rows=6, draft_share=0.05, right=0)
+    speedup = start(machine, streams=1)
+    assert speedup(300) < 1.01
+
+    machine.right = 0.9
+    speedup(400)
+
+    assert speedup(200) > 2.5
