@@ -69,14 +69,14 @@ def write_cases(root: Path) -> dict[str, Json]:
     add("dp-attention/deepseek_v3", "deepseek_v3", tp_size=2, attn_dp_size=2)
     add("ep/mixtral", "mixtral", tp_size=2, ep_size=2)
     add("ep/deepep qwen3_moe", "qwen3_moe", tp_size=2, attn_dp_size=2, moe_a2a_backend="deepep")
-    drafters = {"EAGLE": "qwen3", "EAGLE3": "llama", "NEXTN": "deepseek_v3"}
-    for drafter, family in (drafters | {"STANDALONE": "gemma3", "NGRAM": "mistral"}).items():
-        options: Json = {"speculative_algorithm": drafter, "speculative_num_steps": 3}
-        if drafter in drafters:
-            write_draft(root / drafter, root / family, drafter)
-        if drafter != "NGRAM":
-            options["speculative_draft_model_path"] = drafter if drafter in drafters else family
-        add(f"drafter/{drafter} {family}", family, **options)
+    proposers = {"EAGLE": "qwen3", "EAGLE3": "llama", "NEXTN": "deepseek_v3"}
+    for proposer, family in (proposers | {"STANDALONE": "gemma3", "NGRAM": "mistral"}).items():
+        options: Json = {"speculative_algorithm": proposer, "speculative_num_steps": 3}
+        if proposer in proposers:
+            write_draft(root / proposer, root / family, proposer)
+        if proposer != "NGRAM":
+            options["speculative_draft_model_path"] = proposer if proposer in proposers else family
+        add(f"drafter/{proposer} {family}", family, **options)
     return cases
 
 

@@ -74,13 +74,13 @@ def time_load(driver, sequences, prompt_tokens, new_tokens, sampling):
     def timed(*masks):
         wait = sample(*masks)
 
-        def outcome():
+        def step_output():
             got = wait()
             ends.append(time.perf_counter())
             busy.append(got.seconds)
             return got
 
-        return outcome
+        return step_output
 
     size = (sequences, prompt_tokens)
     prompts = np.random.default_rng(size).integers(executor.plan.vocab.config_size, size=size)
@@ -89,7 +89,7 @@ def time_load(driver, sequences, prompt_tokens, new_tokens, sampling):
     executor.sample = sample
     assert all(len(answer.tokens) == new_tokens for answer in answers), answers[0].finish
 
-    rows = [[run.rows for run in step.runs] for step in driver.steps]
+    rows = [[seq.rows for seq in step.scheduled] for step in driver.steps]
     first, *steady = [index for index, each in enumerate(rows) if each == [1] * sequences]
     seconds = sum(ends[index] - ends[index - 1] for index in steady)
     return {

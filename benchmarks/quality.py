@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from ferrule.config.options import settings_from
 from ferrule.protocol.request import Logprobs, Request
-from ferrule.protocol.step import Admit, Run, Step
+from ferrule.protocol.step import NewSequence, ScheduledSequence, Step
 from ferrule.utils.files import read_text
 from ferrule.weights.hub import find_model
 from ferrule.weights.sizes import weight_bytes
@@ -26,8 +26,8 @@ FIRST, SCORED = CHUNK // 2, CHUNK // 2 - 1
 
 def logprobs(executor, tokens):
     request = Request(tokens, 0, logprobs=Logprobs(prompt_start=FIRST + 1))
-    run = Run(0, 0, CHUNK, list(range(CHUNK // 16)), score_from=FIRST, scored=SCORED)
-    executor.forward(Step([Admit(0, request, 0, [], 0)], [run]))
+    seq = ScheduledSequence(0, 0, CHUNK, list(range(CHUNK // 16)), score_from=FIRST, scored=SCORED)
+    executor.forward(Step([NewSequence(0, request, 0, [], 0)], [seq]))
     executor.sample({})()
     logits = executor.logits[:SCORED] - executor.logits[:SCORED].max(-1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(-1, keepdims=True))

@@ -14,19 +14,30 @@ from ferrule.distributed.messages import Forward
 from ferrule.protocol.messages import Abort, Submit
 from ferrule.protocol.plan import KvLayout, Plan, Vocab
 from ferrule.protocol.request import Request
-from ferrule.protocol.step import Outcome, Result, Step
+from ferrule.protocol.step import SequenceOutput, Step, StepOutput
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.utils.channel import frame
 
-SAMPLED, SILENT = Result([7]), Result()
+SAMPLED, SILENT = SequenceOutput([7]), SequenceOutput()
 
 
 class Bench:
     """The worker's loop around an executor that takes no time."""
 
-    def __init__(self, seats: int = 256, pages: int = 65536, groups: int = 1) -> None:
+    def __init__(
+        self, max_running_requests: int = 256, pages: int = 65536, groups: int = 1
+    ) -> None:
         kv, vocab = KvLayout(1, 1, 1, 1), Vocab(50000, 50000)
-        plan = Plan(kv, vocab, pages, pages * kv.page_size, seats, 2048 + seats, 2048, seats)
+        plan = Plan(
+            kv,
+            vocab,
+            pages,
+            pages * kv.page_size,
+            max_running_requests,
+            2048 + max_running_requests,
+            2048,
+            max_running_requests,
+        )
         self.plan = plan = replace(plan, mesh=Mesh(groups, groups))
         self.scheduler = Scheduler(plan, Settings(model_path=""))
         self.running: Step | None = None
@@ -51,14 +62,14 @@ class Bench:
         for _ in range(turns):
             step = self.scheduler.next_step()
             if self.running:
-                results = [SAMPLED if run.sample else SILENT for run in self.running.runs]
-                self.scheduler.commit(Outcome(results, 0.01))
+                results = [SAMPLED if seq.sample else SILENT for seq in self.running.scheduled]
+                self.scheduler.commit(StepOutput(results, 0.01))
             self.running = step
         return (thread_time() - start) / turns
 
 
 def decode(running: int, waiting: int = 0, warm_up: int = 100) -> float:
-    bench = Bench(seats=running)
+    bench = Bench(max_running_requests=running)
     bench.handle(bench.requests(running + waiting, 100, warm_up + 2000))
     bench.turn(warm_up)
     load = bench.scheduler.load
@@ -90,7 +101,7 @@ def churn(waiting: int) -> float:
 
 def evicting_request(pages: int) -> float:
     """A whole request of 512 + 1 tokens, when the tree holds every page of the pool."""
-    bench = Bench(seats=1, pages=pages)
+    bench = Bench(max_running_requests=1, pages=pages)
     for number in (pages // 32 + 1, 200):
         bench.handle(bench.requests(number, 512, 1))
         seconds = bench.turn(2 * number)
@@ -101,7 +112,7 @@ def evicting_request(pages: int) -> float:
 
 def on_ranks(groups: int, each: int) -> tuple[float, float]:
     """With a group on each rank: the scheduler's time, and that of encoding its orders."""
-    bench = Bench(seats=each, groups=groups)
+    bench = Bench(max_running_requests=each, groups=groups)
     bench.handle(bench.requests(groups * each, 20, 2000))
     bench.turn(10)
     assert bench.scheduler.load.running == groups * each

@@ -12,8 +12,7 @@ using Eight = int16_t __attribute__((vector_size(16)));
 using Four = uint32_t __attribute__((vector_size(16)));
 
 constexpr int kExponentBits = 0x7F80, kOne = 0x3F80, kLowest = 112 << 7;
-constexpr size_t kPairBytes = 4 * kPanel, kRawBytes = 8 * kPairBytes,
-                 kSqueezedBytes = 6 * kPairBytes;
+constexpr size_t kPairBytes = 4 * kPanel, kRawBytes = 8 * kPairBytes, kBf12Bytes = 6 * kPairBytes;
 
 // Eight weights from `k` on. The padding gets `rest`: it only ever meets inputs of zero.
 Eight load(const std::byte* row, int k, int columns, int16_t rest) {
@@ -85,7 +84,8 @@ void encode(const std::byte* const* rows, const int16_t* tops, int first, int co
 
 }  // namespace
 
-void squeeze(const std::vector<const std::byte*>& rows, Matrix& matrix, Arena& arena, Pool& pool) {
+void pack_bf12(const std::vector<const std::byte*>& rows, Matrix& matrix, Arena& arena,
+               Pool& pool) {
   const size_t blocks = matrix.depth / kBlock, panels = matrix.panels;
   auto* raw = arena.take<uint8_t>(panels * blocks);
   auto* starts = arena.take<size_t>(panels + 1);
@@ -97,8 +97,8 @@ void squeeze(const std::vector<const std::byte*>& rows, Matrix& matrix, Arena& a
       if (rows[place]) tops[place] = survey(rows[place], matrix, flags);
       factors[place] = to_float(static_cast<Bf16>(tops[place]));
     }
-    starts[panel + 1] = blocks * kSqueezedBytes +
-                        std::count(flags, flags + blocks, 1) * (kRawBytes - kSqueezedBytes);
+    starts[panel + 1] =
+        blocks * kBf12Bytes + std::count(flags, flags + blocks, 1) * (kRawBytes - kBf12Bytes);
   });
   for (size_t panel = 0; panel < panels; ++panel) starts[panel + 1] += starts[panel];
 
@@ -109,7 +109,7 @@ void squeeze(const std::vector<const std::byte*>& rows, Matrix& matrix, Arena& a
       const bool wide = raw[panel * blocks + block];
       encode(&rows[panel * kPanel], &tops[panel * kPanel], static_cast<int>(block) * kBlock,
              matrix.columns, wide, to);
-      to += wide ? kRawBytes : kSqueezedBytes;
+      to += wide ? kRawBytes : kBf12Bytes;
     }
   });
   matrix.data = data;

@@ -15,6 +15,6 @@
 namespace ferrule {
 
 // Fills in the data of a Format::kBf12 matrix, from each place's bf16 row; null is padding.
-void squeeze(const std::vector<const std::byte*>& rows, Matrix& matrix, Arena& arena, Pool& pool);
+void pack_bf12(const std::vector<const std::byte*>& rows, Matrix& matrix, Arena& arena, Pool& pool);
 
 }  // namespace ferrule

@@ -32,7 +32,7 @@ using Values = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Floats = Values<float>;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Mask = Values<int32_t>;
-using StatePool = nb::ndarray<uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using HiddenPool = nb::ndarray<uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Counter = nb::ndarray<uint64_t, nb::shape<1>, nb::device::cpu>;
 
 // The threads and the weights' memory. One call uses them at a time.
@@ -119,7 +119,7 @@ void quantize(Device& device, const std::string& kernels, Format format, const B
       device.pool);
 }
 
-// Keeps alive what a Machine points into.
+// Keeps alive what a CpuModel points into.
 class Holdings {
  public:
   Rows rows(const Buffer& buffer, int64_t count) {
@@ -150,16 +150,16 @@ class Holdings {
   std::vector<std::shared_ptr<void>> held_;
 };
 
-nb::object to_python(const Draw& draw) {
-  const Score& score = *draw.score;
+nb::object to_python(const SampleTask& task) {
+  const TokenLogprobs& score = *task.score;
   nb::list top, named;
-  for (int i = 0; i < draw.top; ++i) top.append(nb::make_tuple(score.top_ids[i], score.top[i]));
-  for (int i = 0; i < draw.named.size; ++i) named.append(score.named[i]);
+  for (int i = 0; i < task.top; ++i) top.append(nb::make_tuple(score.top_ids[i], score.top[i]));
+  for (int i = 0; i < task.named.size; ++i) named.append(score.named[i]);
   return nb::make_tuple(score.logprob, top, named);
 }
 
 // For each: None after a fault, else its tokens, their scores, and the prompt's scores.
-nb::list to_python(const std::vector<Seats::Result>& results) {
+nb::list to_python(const std::vector<BatchBuilder::SequenceOutput>& results) {
   nb::list out;
   for (const auto& [fault, scored, count, sampled] : results) {
     if (fault) {
@@ -190,26 +190,28 @@ struct PyMailboxes : Mailboxes {
   Output<uint8_t> memory;
 };
 
-struct PyMachine : Holdings {
-  PyMachine(std::shared_ptr<Device> owner, const std::string& kernels, const Limits& limits,
-            const Cache& shape, const Buffer& logits, int sampled_vocab, const Counter& heartbeat,
-            std::optional<int> vocab)
+struct PyCpuModel : Holdings {
+  PyCpuModel(std::shared_ptr<Device> owner, const std::string& kernels, const Limits& limits,
+             const Cache& shape, const Buffer& logits, int sampled_vocab, const Counter& heartbeat,
+             std::optional<int> vocab)
       : device(std::move(owner)),
-        machine(kernels_named(kernels), device->pool, limits, shape,
-                rows(logits, limits.logit_rows), vocab.value_or(logits.shape(1)), sampled_vocab,
-                hold(heartbeat).data()) {}
+        cpu_model(kernels_named(kernels), device->pool, limits, shape,
+                  rows(logits, limits.logit_rows), vocab.value_or(logits.shape(1)), sampled_vocab,
+                  hold(heartbeat).data()) {}
 
-  Rows over(const Buffer& buffer, Over kind) { return rows(buffer, machine.limits().count(kind)); }
+  Rows over(const Buffer& buffer, Over kind) {
+    return rows(buffer, cpu_model.limits().count(kind));
+  }
   Rows step(const Buffer& buffer) { return over(buffer, Over::kStep); }
   Rows step(const std::optional<Buffer>& buffer) { return buffer ? step(*buffer) : Rows{}; }
   Rows picked(const Buffer& buffer) { return over(buffer, Over::kLogit); }
   Rows picks(const Buffer& buffer, const Buffer& choices, Over kind) {
-    const size_t count = machine.limits().count(kind) * (choices.shape(1) / 2);
+    const size_t count = cpu_model.limits().count(kind) * (choices.shape(1) / 2);
     require(count < 1 << 26, "a step has too many rows for so many experts");
     return rows(buffer, count);
   }
-  States states(const StatePool& pool) {
-    require(pool.shape(0) >= size_t{kPage} * machine.limits().pages && pool.shape(1) < 1 << 24,
+  HiddenStates states(const HiddenPool& pool) {
+    require(pool.shape(0) >= size_t{kPage} * cpu_model.limits().pages && pool.shape(1) < 1 << 24,
             "each slot needs a state");
     return {reinterpret_cast<Bf16*>(hold(pool).data()), static_cast<int>(pool.shape(1))};
   }
@@ -217,57 +219,57 @@ struct PyMachine : Holdings {
   template <class Op>
   void add(const Op& op) {
     const auto lock = device->claim();
-    machine.add(op);
+    cpu_model.add(op);
   }
 
-  void forward(std::vector<Run> runs) {
+  void forward(std::vector<ScheduledSequence> scheduled) {
     const auto lock = device->claim();
     nb::gil_scoped_release release;
-    machine.forward(std::move(runs));
+    cpu_model.forward(std::move(scheduled));
   }
 
-  std::vector<const uint32_t*> by_run(const std::map<size_t, Mask>& masks) const {
-    std::vector<const uint32_t*> by_run(machine.run_count());
+  std::vector<const uint32_t*> by_sequence(const std::map<size_t, Mask>& masks) const {
+    std::vector<const uint32_t*> by_sequence(cpu_model.sequence_count());
     for (const auto& [run, mask] : masks) {
-      require(run < by_run.size() && mask.size() >= ceil_div<size_t>(machine.vocab(), 32),
+      require(run < by_sequence.size() && mask.size() >= ceil_div<size_t>(cpu_model.vocab(), 32),
               "a mask has no run, or is shorter than the vocabulary");
-      by_run[run] = reinterpret_cast<const uint32_t*>(mask.data());
+      by_sequence[run] = reinterpret_cast<const uint32_t*>(mask.data());
     }
-    return by_run;
+    return by_sequence;
   }
 
   nb::list sample(const std::map<size_t, Mask>& masks) {
     const auto lock = device->claim();
-    const auto bits = by_run(masks);
-    return to_python(without_gil([&] { return machine.sample(bits); }));
+    const auto bits = by_sequence(masks);
+    return to_python(without_gil([&] { return cpu_model.sample(bits); }));
   }
 
-  nb::list follow(const std::map<size_t, int>& nodes, const std::map<size_t, Mask>& masks) {
+  nb::list accept(const std::map<size_t, int>& nodes, const std::map<size_t, Mask>& masks) {
     const auto lock = device->claim();
-    const auto bits = by_run(masks);
+    const auto bits = by_sequence(masks);
     std::vector<Acceptance> accepted;
     for (const auto& [run, node] : nodes)
       accepted.push_back({run, node, run < bits.size() ? bits[run] : nullptr});
-    return to_python(without_gil([&] { return machine.follow(accepted); }));
+    return to_python(without_gil([&] { return cpu_model.accept(accepted); }));
   }
 
-  std::pair<std::vector<std::vector<int>>, std::vector<std::vector<float>>> guess(int top) {
+  std::pair<std::vector<std::vector<int>>, std::vector<std::vector<float>>> top_logits(int top) {
     const auto lock = device->claim();
     nb::gil_scoped_release release;
     std::vector<std::vector<int>> ids;
     std::vector<std::vector<float>> logprobs;
-    for (const Draw& draw : machine.guess(top)) {
-      ids.emplace_back(draw.top, 0);
-      logprobs.emplace_back(draw.top, kFloorLogprob);
-      if (draw.fault) continue;
-      std::copy_n(draw.score->top_ids, draw.top, ids.back().begin());
-      std::copy_n(draw.score->top, draw.top, logprobs.back().begin());
+    for (const SampleTask& task : cpu_model.top_logits(top)) {
+      ids.emplace_back(task.top, 0);
+      logprobs.emplace_back(task.top, kFloorLogprob);
+      if (task.fault) continue;
+      std::copy_n(task.score->top_ids, task.top, ids.back().begin());
+      std::copy_n(task.score->top, task.top, logprobs.back().begin());
     }
     return {ids, logprobs};
   }
 
   std::shared_ptr<Device> device;
-  Machine machine;
+  CpuModel cpu_model;
 };
 
 void bind_values(nb::module_& m) {
@@ -289,8 +291,8 @@ void bind_values(nb::module_& m) {
       .value("gathered", Over::kGathered);
 
   nb::class_<Limits>(m, "Limits")
-      .def(nb::init<int, int, int, int, int, int>(), "seats"_a, "step_rows"_a, "logit_rows"_a,
-           "context"_a, "pages"_a, "gathered_rows"_a = 0);
+      .def(nb::init<int, int, int, int, int, int>(), "max_running_requests"_a, "max_batch_tokens"_a,
+           "logit_rows"_a, "context"_a, "pages"_a, "gathered_rows"_a = 0);
   nb::class_<Cache>(m, "Cache")
       .def(
           "__init__",
@@ -307,91 +309,92 @@ void bind_values(nb::module_& m) {
            "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a, "frequency_penalty"_a,
            "presence_penalty"_a, "key"_a);
   using Ids = std::vector<int32_t>;
-  nb::class_<Admission>(m, "Admission")
+  nb::class_<NewSequence>(m, "NewSequence")
       .def(nb::init<Ids, int, int, Sampling, Ids, std::vector<float>, Ids, int, std::optional<int>,
                     Ids>(),
-           "tokens"_a, "prompt_length"_a, "cached"_a = 0, "sampling"_a = Admission{}.sampling,
+           "tokens"_a, "prompt_length"_a, "cached"_a = 0, "sampling"_a = NewSequence{}.sampling,
            "bias_ids"_a = Ids{}, "biases"_a = std::vector<float>{}, "stop_ids"_a = Ids{},
            "min_new_tokens"_a = 0, "top"_a = nb::none(), "named"_a = Ids{});
-  using Tree = decltype(Run::tree);
-  nb::class_<Run>(m, "Run").def(nb::init<int, int, Ids, bool, int, int, Tree, Ids>(), "seat"_a,
-                                "rows"_a, "pages"_a, "sample"_a, "score_from"_a, "scored"_a,
-                                "tree"_a = Tree{}, "tokens"_a = Ids{});
+  using Tree = decltype(ScheduledSequence::tree);
+  nb::class_<ScheduledSequence>(m, "ScheduledSequence")
+      .def(nb::init<int, int, Ids, bool, int, int, Tree, Ids>(), "req_index"_a, "rows"_a, "pages"_a,
+           "sample"_a, "score_from"_a, "scored"_a, "tree"_a = Tree{}, "tokens"_a = Ids{});
 }
 
 // Buffers are written to, so a converted copy would be of no use: they are taken as they are.
-void bind_ops(nb::class_<PyMachine>& machine) {
+void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   const auto out = "out"_a.noconvert(), x = "x"_a.noconvert();
   const auto over = "over"_a = Over::kStep;
-  machine.def(
+  cpu_model.def(
       "embed",
-      [](PyMachine& m, Buffer out, const Weight& table, float scale, int first) {
+      [](PyCpuModel& m, Buffer out, const Weight& table, float scale, int first) {
         m.add(Embed{m.step(out), m.matrix(table), scale, first});
       },
       out, "table"_a, "scale"_a, "first"_a = 0);
-  machine.def(
+  cpu_model.def(
       "angles",
-      [](PyMachine& m, Buffer out, Floats frequencies, float magnitude) {
+      [](PyCpuModel& m, Buffer out, Floats frequencies, float magnitude) {
         require(out.shape(1) == 2 * frequencies.size(), "each frequency gives two columns");
         m.add(Angles{m.step(out), m.floats(frequencies), magnitude});
       },
       out, "frequencies"_a, "magnitude"_a);
-  machine.def(
+  cpu_model.def(
       "norm",
-      [](PyMachine& m, Buffer out, Buffer x, std::optional<Buffer> add, float scale, Floats gain,
+      [](PyCpuModel& m, Buffer out, Buffer x, std::optional<Buffer> add, float scale, Floats gain,
          float eps) {
         const int group = static_cast<int>(std::min(gain.size(), x.shape(1) + 1));
         m.add(Norm{m.step(out), m.step(x), m.step(add), scale, m.floats(gain), group, eps});
       },
       out, x, "add"_a.noconvert().none(), "scale"_a, "gain"_a, "eps"_a);
-  machine.def(
-      "select", [](PyMachine& m, Buffer out, Buffer x) { m.add(Select{m.picked(out), m.step(x)}); },
-      out, x);
-  machine.def(
+  cpu_model.def(
+      "select",
+      [](PyCpuModel& m, Buffer out, Buffer x) { m.add(Select{m.picked(out), m.step(x)}); }, out, x);
+  cpu_model.def(
       "add",
-      [](PyMachine& m, Buffer out, Buffer x, std::optional<Buffer> add, float scale) {
+      [](PyCpuModel& m, Buffer out, Buffer x, std::optional<Buffer> add, float scale) {
         m.add(Add{m.step(out), m.step(x), m.step(add), scale});
       },
       out, x, "add"_a.noconvert().none(), "scale"_a);
-  machine.def(
-      "keep",
-      [](PyMachine& m, Buffer x, StatePool states, bool on_logit_rows) {
-        m.add(Keep{on_logit_rows ? m.picked(x) : m.step(x), m.states(states), on_logit_rows});
+  cpu_model.def(
+      "store_hidden",
+      [](PyCpuModel& m, Buffer x, HiddenPool states, bool on_logit_rows) {
+        m.add(
+            StoreHidden{on_logit_rows ? m.picked(x) : m.step(x), m.states(states), on_logit_rows});
       },
       x, "states"_a.noconvert(), "on_logit_rows"_a);
-  machine.def(
-      "recall",
-      [](PyMachine& m, Buffer out, StatePool states) {
-        m.add(Recall{m.step(out), m.states(states)});
+  cpu_model.def(
+      "load_hidden",
+      [](PyCpuModel& m, Buffer out, HiddenPool states) {
+        m.add(LoadHidden{m.step(out), m.states(states)});
       },
       out, "states"_a.noconvert());
-  machine.def(
+  cpu_model.def(
       "linear",
-      [](PyMachine& m, Buffer out, Buffer x, const Weight& weight, Activation activation,
+      [](PyCpuModel& m, Buffer out, Buffer x, const Weight& weight, Activation activation,
          float scale, Over over) {
         m.add(
             Linear{m.over(out, over), m.over(x, over), m.matrix(weight), activation, scale, over});
       },
       out, x, "weight"_a, "activation"_a = Activation::kSilu, "scale"_a = 1.0f, over);
-  machine.def(
+  cpu_model.def(
       "head_linear",
-      [](PyMachine& m, Buffer out, Buffer x, const std::vector<Weight>& weights, int kept) {
+      [](PyCpuModel& m, Buffer out, Buffer x, const std::vector<Weight>& weights, int kept) {
         m.add(HeadLinear{m.step(out), m.step(x), m.matrices(weights), kept});
       },
       out, x, "weights"_a, "kept"_a);
   const auto choices = "choices"_a.noconvert(), results = "results"_a.noconvert();
-  machine.def(
+  cpu_model.def(
       "route",
-      [](PyMachine& m, Buffer choices, Buffer logits, const Routing& routing,
+      [](PyCpuModel& m, Buffer choices, Buffer logits, const Routing& routing,
          std::optional<Floats> bias, Over over) {
         require(!bias || bias->size() == logits.shape(1), "each expert needs a bias");
         m.add(Route{m.over(choices, over), m.over(logits, over), routing,
                     bias ? m.floats(*bias) : nullptr, over});
       },
       choices, "logits"_a.noconvert(), "routing"_a, "bias"_a.none(), over);
-  machine.def(
+  cpu_model.def(
       "experts",
-      [](PyMachine& m, Buffer results, Buffer inner, Buffer x, Buffer choices,
+      [](PyCpuModel& m, Buffer results, Buffer inner, Buffer x, Buffer choices,
          const std::vector<Weight>& gate_up, const std::vector<Weight>& down, int first,
          Activation activation, Over over) {
         m.add(Experts{m.picks(results, choices, over), m.picks(inner, choices, over),
@@ -400,26 +403,26 @@ void bind_ops(nb::class_<PyMachine>& machine) {
       },
       results, "inner"_a.noconvert(), x, choices, "gate_up"_a, "down"_a, "first"_a, "activation"_a,
       over);
-  machine.def(
+  cpu_model.def(
       "combine",
-      [](PyMachine& m, Buffer out, Buffer results, Buffer choices, std::optional<Buffer> shared,
+      [](PyCpuModel& m, Buffer out, Buffer results, Buffer choices, std::optional<Buffer> shared,
          Over over) {
         m.add(Combine{m.over(out, over), m.picks(results, choices, over), m.over(choices, over),
                       shared ? m.over(*shared, over) : Rows{}, over});
       },
       out, results, choices, "shared"_a.noconvert().none(), over);
-  machine.def(
-      "reduce",
-      [](PyMachine& m, Buffer x, std::shared_ptr<PyMailboxes> boxes, int first, int count) {
-        m.add(Reduce{m.step(x), m.hold(boxes).get(), first, count});
+  cpu_model.def(
+      "all_reduce",
+      [](PyCpuModel& m, Buffer x, std::shared_ptr<PyMailboxes> boxes, int first, int count) {
+        m.add(AllReduce{m.step(x), m.hold(boxes).get(), first, count});
       },
       x, "boxes"_a, "first"_a, "count"_a);
-  machine.def(
-      "call", [](PyMachine& m, std::function<int(int)> f, Over over) { m.add(Call{f, over}); },
+  cpu_model.def(
+      "call", [](PyCpuModel& m, std::function<int(int)> f, Over over) { m.add(Call{f, over}); },
       "function"_a, over);
-  machine.def(
+  cpu_model.def(
       "attention",
-      [](PyMachine& m, Buffer out, Buffer q, Buffer k, std::optional<Buffer> v, Buffer angles,
+      [](PyCpuModel& m, Buffer out, Buffer q, Buffer k, std::optional<Buffer> v, Buffer angles,
          int layer, int heads, float scale, int window, bool interleaved, bool skips_first) {
         m.add(Attention{m.step(out), m.step(q), m.step(k), m.step(v), m.step(angles), layer, heads,
                         scale, window, interleaved, skips_first});
@@ -467,43 +470,43 @@ NB_MODULE(_native, m) {
       .def("post", &Mailboxes::post)
       .def("take", &Mailboxes::take, "first"_a, "count"_a, waits);
 
-  nb::class_<PyMachine> machine(m, "Machine");
-  machine
+  nb::class_<PyCpuModel> cpu_model(m, "CpuModel");
+  cpu_model
       .def(nb::init<std::shared_ptr<Device>, const std::string&, const Limits&, const Cache&,
                     const Buffer&, int, const Counter&, std::optional<int>>(),
            "device"_a, "kernels"_a, "limits"_a, "cache"_a, "logits"_a.noconvert(),
            "sampled_vocab"_a, "heartbeat"_a.noconvert(), "vocab"_a = nb::none())
       .def(
           "admit",
-          [](PyMachine& self, int seat, const Admission& admission) {
+          [](PyCpuModel& self, int req_index, const NewSequence& admission) {
             const auto lock = self.device->claim();
-            self.machine.admit(seat, admission);
+            self.cpu_model.admit(req_index, admission);
           },
-          "seat"_a, "admission"_a)
-      .def("forward", &PyMachine::forward, "runs"_a)
-      .def("sample", &PyMachine::sample, "masks"_a,
+          "req_index"_a, "admission"_a)
+      .def("forward", &PyCpuModel::forward, "scheduled"_a)
+      .def("sample", &PyCpuModel::sample, "masks"_a,
            nb::sig(
                "def sample(self, masks: collections.abc.Mapping[int, object]) -> list[typing.Any]"))
-      .def("follow", &PyMachine::follow, "nodes"_a, "masks"_a,
-           nb::sig("def follow(self, nodes: collections.abc.Mapping[int, int], "
+      .def("accept", &PyCpuModel::accept, "nodes"_a, "masks"_a,
+           nb::sig("def accept(self, nodes: collections.abc.Mapping[int, int], "
                    "masks: collections.abc.Mapping[int, object]) -> list[typing.Any]"))
-      .def("guess", &PyMachine::guess, "top"_a)
+      .def("top_logits", &PyCpuModel::top_logits, "top"_a)
       .def(
           "pool",
-          [](PyMachine& self) {
-            const Cache& cache = self.machine.cache();
-            const size_t pages = self.machine.limits().pages;
+          [](PyCpuModel& self) {
+            const Cache& cache = self.cpu_model.cache();
+            const size_t pages = self.cpu_model.limits().pages;
             return nb::ndarray<nb::numpy, uint8_t>(cache.data, {pages, cache.page_stride});
           },
           nb::rv_policy::reference_internal)
       .def("discard_scratch",
-           [](PyMachine& self) {
+           [](PyCpuModel& self) {
              const auto lock = self.device->claim();
-             self.machine.discard_scratch();
+             self.cpu_model.discard_scratch();
            })
-      .def("op_seconds", [](PyMachine& self) {
+      .def("op_seconds", [](PyCpuModel& self) {
         const auto lock = self.device->claim();
-        return self.machine.op_seconds();
+        return self.cpu_model.op_seconds();
       });
-  bind_ops(machine);
+  bind_ops(cpu_model);
 }

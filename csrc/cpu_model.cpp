@@ -12,7 +12,7 @@ namespace {
 constexpr const char* kWidths = "an op's widths do not agree";
 
 const Limits& checked(const Limits& limits) {
-  for (int size : {limits.seats, limits.step_rows, limits.logit_rows})
+  for (int size : {limits.max_running_requests, limits.max_batch_tokens, limits.logit_rows})
     require(0 < size && size <= 1 << 20, "a limit is out of range");
   for (int size : {limits.context, limits.pages})
     require(0 < size && size <= 1 << 26, "a limit is out of range");
@@ -27,15 +27,15 @@ bool all_shaped(List<Matrix> weights, int rows, int columns) {
 
 }  // namespace
 
-Machine::Machine(const Kernels& kernels, Pool& pool, const Limits& limits, Cache shape, Rows logits,
-                 int vocab, int sampled_vocab, uint64_t* heartbeat)
+CpuModel::CpuModel(const Kernels& kernels, Pool& pool, const Limits& limits, Cache shape,
+                   Rows logits, int vocab, int sampled_vocab, uint64_t* heartbeat)
     : kernels_(kernels),
       limits_(checked(limits)),
       logits_(logits),
       vocab_(vocab),
       sampled_vocab_(sampled_vocab),
       heartbeat_(heartbeat),
-      seats_(limits, vocab) {
+      batch_builder_(limits, vocab) {
   require(0 < sampled_vocab && sampled_vocab <= vocab, "the sampled vocabulary is out of range");
   for (int size : {shape.layers, shape.heads, shape.key_dim, shape.value_dim})
     require(0 < size && size <= 4096, "the cache's shape is out of range");
@@ -55,7 +55,7 @@ Machine::Machine(const Kernels& kernels, Pool& pool, const Limits& limits, Cache
 }
 
 template <class Op>
-void Machine::reserve(const Kernel<Op>& kernel, const Op& op) {
+void CpuModel::reserve(const Kernel<Op>& kernel, const Op& op) {
   if (!kernel.needs) return;
   const Needs needs = kernel.needs(op, context_, limits_);
   if (needs.shared_bytes > shared_.size()) {
@@ -70,57 +70,57 @@ void Machine::reserve(const Kernel<Op>& kernel, const Op& op) {
 }
 
 template <class Op>
-void Machine::append(const Kernel<Op>& kernel, const Op& op) {
+void CpuModel::append(const Kernel<Op>& kernel, const Op& op) {
   reserve(kernel, op);
   append([run = kernel.run, op](const Context& context) { run(op, context); });
 }
 
-void Machine::append(std::function<void(const Context&)> op) {
+void CpuModel::append(std::function<void(const Context&)> op) {
   ops_.push_back(std::move(op));
   op_seconds_.push_back(0);
 }
 
-void Machine::add(const Embed& op) {
+void CpuModel::add(const Embed& op) {
   require(op.out.width == op.table->columns && op.first >= 0 && !op.table->gated, kWidths);
   append(kernels_.embed, op);
 }
 
-void Machine::add(const Angles& op) { append(kernels_.angles, op); }
+void CpuModel::add(const Angles& op) { append(kernels_.angles, op); }
 
-void Machine::add(const Norm& op) {
+void CpuModel::add(const Norm& op) {
   require(op.group > 0 && op.x.width % op.group == 0 && op.out.width == op.x.width &&
               (!op.add.data || op.add.width == op.x.width),
           kWidths);
   append(kernels_.norm, op);
 }
 
-void Machine::add(const Select& op) {
+void CpuModel::add(const Select& op) {
   require(op.out.width == op.x.width, kWidths);
   append(kernels_.select, op);
 }
 
-void Machine::add(const Add& op) {
+void CpuModel::add(const Add& op) {
   require(op.out.width == op.x.width && (!op.add.data || op.add.width == op.x.width), kWidths);
   append(kernels_.add, op);
 }
 
-void Machine::add(const Keep& op) {
+void CpuModel::add(const StoreHidden& op) {
   require(op.x.width == op.states.width, kWidths);
   states_ = op.states;
-  append(kernels_.keep, op);
+  append(kernels_.store_hidden, op);
 }
 
-void Machine::add(const Recall& op) {
+void CpuModel::add(const LoadHidden& op) {
   require(op.out.width == op.states.width, kWidths);
-  append(kernels_.recall, op);
+  append(kernels_.load_hidden, op);
 }
 
-void Machine::add(const Linear& op) {
+void CpuModel::add(const Linear& op) {
   require(op.x.width == op.weight->columns && op.out.width == op.weight->rows, kWidths);
   append(kernels_.linear, op);
 }
 
-void Machine::add(const HeadLinear& op) {
+void CpuModel::add(const HeadLinear& op) {
   const int heads = op.weights.size;
   require(heads > 0 && op.x.width % heads == 0 && op.out.width % heads == 0 && op.kept >= 0 &&
               all_shaped(op.weights, op.out.width / heads - op.kept, op.x.width / heads - op.kept),
@@ -128,7 +128,7 @@ void Machine::add(const HeadLinear& op) {
   append(kernels_.head_linear, op);
 }
 
-void Machine::add(const Route& op) {
+void CpuModel::add(const Route& op) {
   const Routing& rule = op.routing;
   const int count = op.logits.width;
   require(0 < rule.kept_groups && rule.kept_groups <= rule.groups && count % rule.groups == 0 &&
@@ -139,7 +139,7 @@ void Machine::add(const Route& op) {
   append(kernels_.route, op);
 }
 
-void Machine::add(const Experts& op) {
+void CpuModel::add(const Experts& op) {
   require(op.down.size > 0 && op.gate_up.size == op.down.size &&
               all_shaped(op.gate_up, op.inner.width, op.x.width) &&
               all_shaped(op.down, op.results.width, op.inner.width),
@@ -147,19 +147,19 @@ void Machine::add(const Experts& op) {
   append(kernels_.experts, op);
 }
 
-void Machine::add(const Combine& op) {
+void CpuModel::add(const Combine& op) {
   require(op.results.width == op.out.width && (!op.shared.data || op.shared.width == op.out.width),
           kWidths);
   append(kernels_.combine, op);
 }
 
-void Machine::add(const Reduce& op) {
+void CpuModel::add(const AllReduce& op) {
   append([op](const Context& context) {
     op.boxes->reduce(op.x, context.batch.rows, op.first, op.count, *context.pool);
   });
 }
 
-void Machine::add(const Call& op) {
+void CpuModel::add(const Call& op) {
   append([this, op](const Context& context) {
     const int gathered = op.function(context.batch.count(op.over));
     require(0 <= gathered && gathered <= limits_.gathered_rows, "more rows came than the plan has");
@@ -167,7 +167,7 @@ void Machine::add(const Call& op) {
   });
 }
 
-void Machine::add(const Attention& op) {
+void CpuModel::add(const Attention& op) {
   const Cache& cache = context_.cache;
   require(0 <= op.layer && op.layer < cache.layers, "the layer is outside the cache");
   require(0 < op.heads && op.heads <= 4096 && op.heads % cache.heads == 0 && op.window >= 0,
@@ -179,9 +179,9 @@ void Machine::add(const Attention& op) {
   append(kernels_.attention, op);
 }
 
-void Machine::forward(std::vector<Run> runs) {
+void CpuModel::forward(std::vector<ScheduledSequence> scheduled) {
   using Clock = std::chrono::steady_clock;
-  context_.batch = seats_.lay_out(std::move(runs));
+  context_.batch = batch_builder_.lay_out(std::move(scheduled));
   auto began = Clock::now();
   for (size_t i = 0; i < ops_.size(); ++i) {
     ops_[i](context_);
@@ -192,31 +192,32 @@ void Machine::forward(std::vector<Run> runs) {
   }
 }
 
-std::vector<Seats::Result> Machine::sample(const std::vector<const uint32_t*>& masks) {
+std::vector<BatchBuilder::SequenceOutput> CpuModel::sample(
+    const std::vector<const uint32_t*>& masks) {
   require(logits_.width == vocab_, "a head that scores part of the vocabulary can only guess");
-  draw(seats_.draws(logits_, masks));
-  return seats_.settle();
+  task(batch_builder_.tasks(logits_, masks));
+  return batch_builder_.settle();
 }
 
-std::vector<Seats::Result> Machine::follow(const std::vector<Acceptance>& nodes) {
+std::vector<BatchBuilder::SequenceOutput> CpuModel::accept(const std::vector<Acceptance>& nodes) {
   std::vector<Move> moves;
-  draw(seats_.follow(logits_, nodes, moves));
+  task(batch_builder_.accept(logits_, nodes, moves));
   for (const Move& move : moves) {
     kernels_.move.run(move, context_);
     const auto [states, width] = states_;
     if (states) std::copy_n(states + move.from * width, width, states + move.to * width);
   }
-  return seats_.settle(nodes);
+  return batch_builder_.settle(nodes);
 }
 
-const std::vector<Draw>& Machine::guess(int top) {
-  std::vector<Draw>& draws = seats_.guesses(logits_, top);
-  draw(draws);
-  return draws;
+const std::vector<SampleTask>& CpuModel::top_logits(int top) {
+  std::vector<SampleTask>& tasks = batch_builder_.top_logits_tasks(logits_, top);
+  task(tasks);
+  return tasks;
 }
 
-void Machine::draw(std::vector<Draw>& draws) {
-  const Sample op{draws.data(), static_cast<int>(draws.size()), logits_.width, sampled_vocab_};
+void CpuModel::task(std::vector<SampleTask>& tasks) {
+  const Sample op{tasks.data(), static_cast<int>(tasks.size()), logits_.width, sampled_vocab_};
   kernels_.sample.run(op, context_);
 }
 

@@ -13,7 +13,7 @@
 namespace ferrule {
 
 // x = its sum over these ranks.
-struct Reduce {
+struct AllReduce {
   Rows x;
   Mailboxes* boxes;
   int first, count;
@@ -26,39 +26,41 @@ struct Call {
 };
 
 // Each `add` checks that the op's widths agree; the caller vouches for the rows behind a Rows.
-class Machine {
+class CpuModel {
  public:
-  Machine(const Kernels& kernels, Pool& pool, const Limits& limits, Cache shape, Rows logits,
-          int vocab, int sampled_vocab, uint64_t* heartbeat);
+  CpuModel(const Kernels& kernels, Pool& pool, const Limits& limits, Cache shape, Rows logits,
+           int vocab, int sampled_vocab, uint64_t* heartbeat);
 
   void add(const Embed& op);
   void add(const Angles& op);
   void add(const Norm& op);
   void add(const Select& op);
   void add(const Add& op);
-  void add(const Keep& op);
-  void add(const Recall& op);
+  void add(const StoreHidden& op);
+  void add(const LoadHidden& op);
   void add(const Linear& op);
   void add(const HeadLinear& op);
   void add(const Route& op);
   void add(const Experts& op);
   void add(const Combine& op);
   void add(const Attention& op);
-  void add(const Reduce& op);
+  void add(const AllReduce& op);
   void add(const Call& op);
 
-  void admit(int seat, Admission admission) { seats_.admit(seat, std::move(admission)); }
-  void forward(std::vector<Run> runs);
-  std::vector<Seats::Result> sample(const std::vector<const uint32_t*>& masks);
-  std::vector<Seats::Result> follow(const std::vector<Acceptance>& nodes);
-  const std::vector<Draw>& guess(int top);
+  void admit(int req_index, NewSequence admission) {
+    batch_builder_.admit(req_index, std::move(admission));
+  }
+  void forward(std::vector<ScheduledSequence> scheduled);
+  std::vector<BatchBuilder::SequenceOutput> sample(const std::vector<const uint32_t*>& masks);
+  std::vector<BatchBuilder::SequenceOutput> accept(const std::vector<Acceptance>& nodes);
+  const std::vector<SampleTask>& top_logits(int top);
 
   void discard_scratch() const { shared_.discard(), own_.discard(); }
 
   const Limits& limits() const { return limits_; }
   const Cache& cache() const { return context_.cache; }
   int vocab() const { return vocab_; }
-  size_t run_count() const { return seats_.run_count(); }
+  size_t sequence_count() const { return batch_builder_.sequence_count(); }
 
   // The time that each op has taken so far, in program order.
   const std::vector<double>& op_seconds() const { return op_seconds_; }
@@ -69,16 +71,16 @@ class Machine {
   template <class Op>
   void append(const Kernel<Op>& kernel, const Op& op);
   void append(std::function<void(const Context&)> op);
-  void draw(std::vector<Draw>& draws);
+  void task(std::vector<SampleTask>& tasks);
 
   const Kernels& kernels_;
   const Limits limits_;
   const Rows logits_;
   const int vocab_, sampled_vocab_;
   uint64_t* const heartbeat_;
-  Seats seats_;
+  BatchBuilder batch_builder_;
   Mapping cache_, shared_, own_;
-  States states_{};
+  HiddenStates states_{};
   Context context_{};
   std::vector<std::function<void(const Context&)>> ops_;
   std::vector<double> op_seconds_;

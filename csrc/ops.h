@@ -1,4 +1,4 @@
-// What a kernel is given. The Machine has checked every size and index in here.
+// What a kernel is given. The CpuModel has checked every size and index in here.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@ namespace ferrule {
 constexpr int kPage = 16;       // slots in a page
 constexpr int kKeyBlock = 256;  // positions whose softmax is taken together
 constexpr int kQueryTile = 48;  // query vectors in one attention task
-constexpr int kMostTop = 128;   // alternatives that a Score can hold
+constexpr int kMostTop = 128;   // alternatives that a TokenLogprobs can hold
 constexpr float kFloorLogprob = -9999;
 
 template <class T>
@@ -58,7 +58,7 @@ struct Batch {
   int sequence_count;
   const Sequence* sequences;
   int logit_rows;
-  const int32_t* picks;  // the row behind each logit row
+  const int32_t* logits_indices;  // the row behind each logit row
   int gathered_rows = 0;
 
   [[gnu::always_inline]] int count(Over over) const {
@@ -124,21 +124,21 @@ struct Add {
 };
 
 // A row of bf16 for each slot of the pool.
-struct States {
+struct HiddenStates {
   Bf16* data;
   int width;
 };
 
-struct Keep {
+struct StoreHidden {
   Rows x;
-  States states;
+  HiddenStates states;
   bool on_logit_rows;
 };
 
 // Each row gets the state of the token before it.
-struct Recall {
+struct LoadHidden {
   Rows out;
-  States states;
+  HiddenStates states;
 };
 
 // Copies one slot of every layer to another.
@@ -203,7 +203,7 @@ struct Attention {
   bool skips_first;  // no row but its own sees position 0
 };
 
-struct Score {
+struct TokenLogprobs {
   float logprob;
   int top_ids[kMostTop];
   float top[kMostTop];
@@ -218,7 +218,7 @@ struct Sampling {
 };
 
 // One logit row's work: sample a token, or score the given one.
-struct Draw {
+struct SampleTask {
   const float* logits;
   const Sampling* sampling;  // null: score `token`
   int position;              // of the token drawn
@@ -226,13 +226,13 @@ struct Draw {
   const float* biases;
   const uint32_t* mask;  // a bit for each token, or null
   int top;
-  Score* score;  // or null
-  int token;     // a valid id even after a fault
+  TokenLogprobs* score;  // or null
+  int token;             // a valid id even after a fault
   bool fault;
 };
 
 struct Sample {
-  Draw* draws;
+  SampleTask* tasks;
   int count;
   int vocab, sampled_vocab;
 };
@@ -252,10 +252,12 @@ struct Quantize {
 };
 
 struct Limits {
-  int seats, step_rows, logit_rows, context, pages, gathered_rows;
+  int max_running_requests, max_batch_tokens, logit_rows, context, pages, gathered_rows;
 
   [[gnu::always_inline]] int count(Over over) const {
-    return over == Over::kStep ? step_rows : over == Over::kLogit ? logit_rows : gathered_rows;
+    return over == Over::kStep    ? max_batch_tokens
+           : over == Over::kLogit ? logit_rows
+                                  : gathered_rows;
   }
 };
 
@@ -272,8 +274,8 @@ struct Kernels {
   Kernel<Norm> norm;
   Kernel<Select> select;
   Kernel<Add> add;
-  Kernel<Keep> keep;
-  Kernel<Recall> recall;
+  Kernel<StoreHidden> store_hidden;
+  Kernel<LoadHidden> load_hidden;
   Kernel<Linear> linear;
   Kernel<HeadLinear> head_linear;
   Kernel<Route> route;

@@ -163,7 +163,7 @@ Matrix pack(const Source& source, Arena& arena, Pool& pool) {
   const RowTable values = rows_by_place(matrix, source.values, row_bytes);
   if (source.format == Format::kBf12) {
     require(!matrix.factors, "bf16 rows take no factors");
-    squeeze(values, matrix, arena, pool);
+    pack_bf12(values, matrix, arena, pool);
     return matrix;
   }
   const RowTable scales =

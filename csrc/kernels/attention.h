@@ -344,7 +344,7 @@ inline void attention(const Attention& op, const Context& context) {
 
 inline Needs attention_needs(const Attention& op, const Context& context, const Limits& limits) {
   const Shape shape(op, context.cache);
-  const size_t most = most_tasks(op, context.cache, limits.step_rows);
+  const size_t most = most_tasks(op, context.cache, limits.max_batch_tokens);
   Carver shared, own;
   shared.take<Task>(most);
   shared.take<Piece>(most + kSplitParts);

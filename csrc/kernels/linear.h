@@ -38,7 +38,7 @@ inline Needs head_linear_needs(const HeadLinear& op, const Context&, const Limit
   const size_t heads = op.weights.size;
   Carver scratch;
   scratch.take<Product>(heads);
-  return product_needs(scratch, limits.step_rows * heads, heads, op.weights.data->columns);
+  return product_needs(scratch, limits.max_batch_tokens * heads, heads, op.weights.data->columns);
 }
 
 }  // namespace ferrule::FERRULE_ISA

@@ -50,7 +50,8 @@ inline void norm(const Norm& op, const Context& context) {
 
 inline void select(const Select& op, const Context& context) {
   for_rows(context, context.batch.logit_rows, [&](int row) {
-    __builtin_memmove(op.out[row], op.x[context.batch.picks[row]], op.x.width * sizeof(float));
+    __builtin_memmove(op.out[row], op.x[context.batch.logits_indices[row]],
+                      op.x.width * sizeof(float));
   });
 }
 
@@ -61,17 +62,17 @@ inline void add(const Add& op, const Context& context) {
   });
 }
 
-inline void keep(const Keep& op, const Context& context) {
+inline void store_hidden(const StoreHidden& op, const Context& context) {
   const Batch& batch = context.batch;
   for_rows(context, op.on_logit_rows ? batch.logit_rows : batch.rows, [&](int at) {
-    const int row = op.on_logit_rows ? batch.picks[at] : at;
+    const int row = op.on_logit_rows ? batch.logits_indices[at] : at;
     const Sequence& sequence = batch.sequences[batch.owners[row]];
     Bf16* state = op.states.data + sequence.slot(sequence.index(row)) * op.x.width;
     for (int i = 0; i < op.x.width; ++i) state[i] = to_bf16(op.x[at][i]);
   });
 }
 
-inline void recall(const Recall& op, const Context& context) {
+inline void load_hidden(const LoadHidden& op, const Context& context) {
   const Batch& batch = context.batch;
   for_rows(context, batch.rows, [&](int row) {
     const Sequence& sequence = batch.sequences[batch.owners[row]];

@@ -21,24 +21,24 @@ class Sampler {
         logits_(memory.take<float>(size_)),
         weights_(memory.take<float>(size_)) {}
 
-  void run(Draw& draw) {
-    const Sampling* sampling = draw.sampling;
-    if (sampling) draw.token = 0;
-    draw.fault = !read(draw.logits);
-    if (draw.fault) return;
-    if (sampling) adjust(draw);
+  void run(SampleTask& task) {
+    const Sampling* sampling = task.sampling;
+    if (sampling) task.token = 0;
+    task.fault = !read(task.logits);
+    if (task.fault) return;
+    if (sampling) adjust(task);
     const int best = argmax([&](int i) INLINE_LAMBDA { return load(logits_ + i); });
-    draw.fault = logits_[best] == -kInfinity;
-    if (draw.fault) return;
+    task.fault = logits_[best] == -kInfinity;
+    if (task.fault) return;
 
     const float temperature = sampling ? lesser(sampling->temperature, 1e30f) : 0;
     const bool random = temperature > 0 && sampling->top_k != 1;
-    if (sampling) draw.token = best;
-    if (!random && !draw.score) return;
+    if (sampling) task.token = best;
+    if (!random && !task.score) return;
     const float total =
         weigh(logits_[best], temperature > 0 ? 1 / greater(temperature, 1e-30f) : 1);
-    if (random) draw.token = race(*sampling, draw.position, cutoff(*sampling, total));
-    if (draw.score) score(draw, log(splat(total))[0]);
+    if (random) task.token = race(*sampling, task.position, cutoff(*sampling, total));
+    if (task.score) score(task, log(splat(total))[0]);
   }
 
  private:
@@ -54,15 +54,15 @@ class Sampler {
     return sum_of(zeros) == 0;
   }
 
-  void adjust(const Draw& draw) {
-    const Sampling& s = *draw.sampling;
+  void adjust(const SampleTask& task) {
+    const Sampling& s = *task.sampling;
     const auto bounded = [](float x) { return greater(-1e37f, lesser(x, 1e37f)); };
     if (s.repetition_penalty != 1 || s.frequency_penalty != 0 || s.presence_penalty != 0) {
       float* counts = weights_;
-      for (int i = 0; i < draw.output.size; ++i) counts[draw.output.data[i]] = 0;
-      for (int i = 0; i < draw.output.size; ++i) counts[draw.output.data[i]] += 1;
-      for (int i = 0; i < draw.output.size; ++i) {
-        const int token = draw.output.data[i];
+      for (int i = 0; i < task.output.size; ++i) counts[task.output.data[i]] = 0;
+      for (int i = 0; i < task.output.size; ++i) counts[task.output.data[i]] += 1;
+      for (int i = 0; i < task.output.size; ++i) {
+        const int token = task.output.data[i];
         if (counts[token] == 0) continue;
         float x = logits_[token];
         x = x > 0 ? x / s.repetition_penalty : x * s.repetition_penalty;
@@ -70,19 +70,19 @@ class Sampler {
         counts[token] = 0;
       }
     }
-    for (int i = 0; i < draw.bias_ids.size; ++i) {
-      float& x = logits_[draw.bias_ids.data[i]];
-      x = bounded(x + draw.biases[i]);
+    for (int i = 0; i < task.bias_ids.size; ++i) {
+      float& x = logits_[task.bias_ids.data[i]];
+      x = bounded(x + task.biases[i]);
     }
     for (int i = op_.sampled_vocab; i < op_.vocab; ++i) logits_[i] = -kInfinity;
-    if (draw.mask) {
+    if (task.mask) {
       for (int i = 0; i < size_; i += kLanes) {
-        const Words bits = (draw.mask[i / 32] >> i % 32) + Words{};
+        const Words bits = (task.mask[i / 32] >> i % 32) + Words{};
         const Ints allowed = (bits >> bits_as<Words>(lane_numbers()) & 1) != 0;
         store(logits_ + i, allowed ? load(logits_ + i) : splat(-kInfinity));
       }
     }
-    if (draw.banned.size) ban(draw.banned);
+    if (task.banned.size) ban(task.banned);
   }
 
   // A grammar that can only end outranks the least length.
@@ -158,21 +158,21 @@ class Sampler {
     });
   }
 
-  void score(const Draw& draw, float log_total) const {
+  void score(const SampleTask& task, float log_total) const {
     const auto logprob = [&](int token) {
       return greater(logits_[token] - log_total, kFloorLogprob);
     };
-    Score& out = *draw.score;
-    out.logprob = logprob(draw.token);
-    for (int i = 0; i < draw.named.size; ++i) out.named[i] = logprob(draw.named.data[i]);
+    TokenLogprobs& out = *task.score;
+    out.logprob = logprob(task.token);
+    for (int i = 0; i < task.named.size; ++i) out.named[i] = logprob(task.named.data[i]);
     int* top = out.top_ids;
-    for (int token = 0, held = 0; draw.top && token < op_.vocab; ++token) {
-      if (held == draw.top && logits_[token] <= logits_[top[held - 1]]) continue;
-      int at = held < draw.top ? held++ : held - 1;
+    for (int token = 0, held = 0; task.top && token < op_.vocab; ++token) {
+      if (held == task.top && logits_[token] <= logits_[top[held - 1]]) continue;
+      int at = held < task.top ? held++ : held - 1;
       for (; at > 0 && logits_[top[at - 1]] < logits_[token]; --at) top[at] = top[at - 1];
       top[at] = token;
     }
-    for (int i = 0; i < draw.top; ++i) out.top[i] = logprob(top[i]);
+    for (int i = 0; i < task.top; ++i) out.top[i] = logprob(top[i]);
   }
 
   const Sample& op_;
@@ -183,7 +183,7 @@ class Sampler {
 inline void sample(const Sample& op, const Context& context) {
   context.pool->run(op.count, [&](int index, int thread) {
     Carver memory(context, thread);
-    Sampler(op, memory).run(op.draws[index]);
+    Sampler(op, memory).run(op.tasks[index]);
   });
 }
 

@@ -137,13 +137,13 @@ def test_off_loopback_nobody_ends_others_work_without_a_key(tiny_llama):
 async def test_a_key_or_a_flag_opens_an_admin_route_off_loopback(options, headers, status):
     from starlette.responses import Response
 
-    from ferrule.api.table import Endpoint, GuardedApp
+    from ferrule.api.table import AuthenticatedApp, Endpoint
 
     async def done(request):
         return Response()
 
     settings = Settings(model_path="m", **options)
-    app = GuardedApp([Endpoint("admin", "POST", "/v1/x", done)], settings, "0.0.0.0")
+    app = AuthenticatedApp([Endpoint("admin", "POST", "/v1/x", done)], settings, "0.0.0.0")
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
         assert (await http.post("http://localhost/v1/x", headers=headers)).status_code == status
 

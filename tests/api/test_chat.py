@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from ferrule.engine.input.jobs import Delta
-from ferrule.engine.output.state import Sequence
-from ferrule.engine.router import Lane
+from ferrule.engine.input.types import Delta
+from ferrule.engine.output.state import OutputState
+from ferrule.engine.router import DpRank
 from ferrule.protocol.messages import Finish, Update
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.tokenizer import Tokenizer
@@ -132,7 +132,7 @@ def test_template_variables(chat, tokenizer):
 )
 def test_usage_counts_the_tokens_of_reasoning(chat, tokenizer, template, reasoning, rest):
     call = chat(template)
-    sequence = Sequence(call.jobs[0], 0, Lane(0, 0), Detokenizer(tokenizer))
+    sequence = OutputState(call.jobs[0], 0, DpRank(0, 0), Detokenizer(tokenizer))
     sequence.add(Update(0, tokenizer.encode(reasoning) + tokenizer.encode(rest)))
     sequence.end(Finish("length"))
     usage = call.whole([sequence.take()])["usage"]

@@ -50,8 +50,16 @@ def test_two_hosts_give_one_host_s_bits_and_outlive_any_rank(model, tmp_path, ra
     """The larger case gives each host a network namespace."""
     expected = on_one_host(model, ranks)
     with hosts(2) if ranks == 4 else nullcontext([None, None]) as (near, far):
-        meeting = near.address if near else "127.0.0.1", free_port()
-        flags = (*FLAGS, "--tp", ranks, "--nnodes", 2, "--dist-init-addr", "{}:{}".format(*meeting))
+        rendezvous = near.address if near else "127.0.0.1", free_port()
+        flags = (
+            *FLAGS,
+            "--tp",
+            ranks,
+            "--nnodes",
+            2,
+            "--dist-init-addr",
+            "{}:{}".format(*rendezvous),
+        )
         flags += ("--watchdog-timeout", 10)
 
         def second(folder, *more):
@@ -59,7 +67,7 @@ def test_two_hosts_give_one_host_s_bits_and_outlive_any_rank(model, tmp_path, ra
 
         with Server(model, *flags, "--dist-key", "ours", wait=False, on=near) as first:
             wait_until(lambda: "Awaiting" in first.log)
-            with socket.create_connection(meeting) as stranger:
+            with socket.create_connection(rendezvous) as stranger:
                 stranger.sendall(b"GET / HTTP/1.1\r\n" * 8)
             with second(model, "--dist-key", "theirs") as outsider:
                 assert outsider.process.wait(60) == 1
@@ -73,9 +81,9 @@ def test_two_hosts_give_one_host_s_bits_and_outlive_any_rank(model, tmp_path, ra
                 wait_until(lambda: READY in first.log)
                 assert other.http.get("/health").status_code == 200
                 with pytest.raises(ConnectionRefusedError):
-                    socket.create_connection(meeting)
+                    socket.create_connection(rendezvous)
                 ports = [c.laddr for c in first.worker.net_connections() if c.status == "LISTEN"]
-                assert [address.ip for address in ports] == [meeting[0]]  # Gloo's, and no store
+                assert [address.ip for address in ports] == [rendezvous[0]]  # Gloo's, and no store
                 victims = [lambda: psutil.Process(other.process.pid).children()[-1]]
                 if near:
                     victims += [lambda: first.worker, lambda: first.worker.children()[0]]

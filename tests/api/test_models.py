@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from ferrule.cli.main import main
-from ferrule.memory.registry import Ledger, pools_folder
+from ferrule.memory.registry import PoolRegistry, pools_folder
 from tests.support.checkpoints import write_llama
 from tests.support.crowd import crowd, outputs, seeded
 from tests.support.memory import kv_bytes, resident_bytes
@@ -145,7 +145,7 @@ def test_a_lost_pool_folder_and_a_failed_wake_pass(wide, tmp_path):
         expected = outputs([server.post("/generate", **body)])
         shutil.rmtree(pools_folder())
         assert outputs(crowd(server.port, burst("any")))[:1] == expected
-        assert len(Ledger("own").records()) == 1
+        assert len(PoolRegistry("own").records()) == 1
 
         wait_until(lambda: "asleep" in server.log.splitlines()[-1])
         config = (folder / "config.json").rename(tmp_path / "away")

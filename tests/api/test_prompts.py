@@ -184,7 +184,7 @@ def truncating(smollm):
 def test_truncation_drops_the_oldest_turns_and_leaves_room(truncating, asked, room):
     turns = [{"role": r, "content": f"turn {n}"} for n in range(99) for r in ("user", "assistant")]
     messages = [{"role": "system", "content": "Rule."}, *turns, user("Why?")]
-    request = chat_call(truncating, messages=messages, max_tokens=asked).jobs[0].request
+    request = chat_call(truncating, messages=messages, max_tokens=asked).seq_inputs[0].request
     text = text_of(truncating, request.prompt)
     assert text.startswith("<|im_start|>system\nRule.<|im_end|>\n<|im_start|>user\nturn 9")
     assert text.endswith(

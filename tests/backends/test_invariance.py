@@ -64,7 +64,7 @@ def test_among_31_others(driver, alone):
     with driver() as d:
         answers = d.run(*others[:15], REQUEST, *others[15:])
 
-    assert max(len(step.runs) for step in d.steps) == 32
+    assert max(len(step.scheduled) for step in d.steps) == 32
     assert answers[15] == alone
 
 
@@ -81,7 +81,7 @@ def test_in_chunks_of_16(driver, alone):
     with driver(chunked_prefill_size=16) as d:
         assert d.run(REQUEST) == [alone]
 
-    assert max(run.rows for step in d.steps for run in step.runs) == 16
+    assert max(seq.rows for step in d.steps for seq in step.scheduled) == 16
 
 
 def test_after_a_preemption(driver, alone):

@@ -15,8 +15,8 @@ import pytest
 from ferrule.cli.main import main
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.tools.bench.client import Client
-from ferrule.tools.bench.load import Load, Outcome, Run, Sender
-from ferrule.tools.bench.protocols import COMPLETIONS, NATIVE, Protocol, Request
+from ferrule.tools.bench.load import BenchLoad, BenchOutcome, BenchRun, Sender
+from ferrule.tools.bench.protocols import COMPLETIONS, NATIVE, BenchRequest, Protocol
 from ferrule.tools.bench.report import summarize
 from ferrule.tools.bench.workloads import Workloads
 from ferrule.utils.system import raise_open_file_limit
@@ -128,14 +128,14 @@ def test_groups_share_a_prefix_and_a_seed_repeats_them(tiny_llama):
 
 def test_the_figures_follow_their_definitions():
     outcomes = [
-        Outcome(10, 3, "", 0.1, 0.5, array("d", [0.1, 0.3])),
-        Outcome(20, 1, "", 0.3, 0.3),
-        Outcome(99, 99, "", 9, 9, error="no"),
+        BenchOutcome(10, 3, "", 0.1, 0.5, array("d", [0.1, 0.3])),
+        BenchOutcome(20, 1, "", 0.3, 0.3),
+        BenchOutcome(99, 99, "", 9, 9, error="no"),
     ]
     expected = {"output_throughput": 2, "total_throughput": 17, "concurrency": 0.4, "failed": 1}
     expected |= {"mean_ttft_ms": 200, "mean_tpot_ms": 200, "p99_itl_ms": 298}
 
-    result = summarize(Run(outcomes, 2.0, 3, "no"))
+    result = summarize(BenchRun(outcomes, 2.0, 3, "no"))
 
     assert {key: result[key] for key in expected} == pytest.approx(expected)
 
@@ -150,7 +150,7 @@ async def test_2028_connections_are_open_at_once():
 
     async with scripted(answer) as url:
         sender = Sender(Client(url), Protocol(COMPLETIONS, "m"), 120)
-        run = await sender.run([Request("x", 1, 2)] * 2028, Load())
+        run = await sender.run([BenchRequest("x", 1, 2)] * 2028, BenchLoad())
 
     assert totals(summarize(run)) == (2028, 2028, 4056)
     assert {len(outcome.gaps_s) for outcome in run.outcomes} == {1}
@@ -161,7 +161,9 @@ async def test_tokens_that_come_together_share_a_gap_and_a_cut_stream_fails():
         return [{"text": "a" * n, "meta_info": {"completion_tokens": n}} for n in (1, 4)]
 
     async with scripted(answer) as url:
-        outcome = await Sender(Client(url), Protocol(NATIVE, "m"), 120).send(Request("x", 1, 9))
+        outcome = await Sender(Client(url), Protocol(NATIVE, "m"), 120).send(
+            BenchRequest("x", 1, 9)
+        )
 
     assert (outcome.text, len(outcome.gaps_s), len(set(outcome.gaps_s))) == ("aaaa", 3, 1)
     assert "cut off" in outcome.error
@@ -188,7 +190,7 @@ async def test_a_stream_that_was_cut_or_ended_badly_is_a_failure(events, words):
 
     route = NATIVE if "meta_info" in events[0] else COMPLETIONS
     async with scripted(answer) as url:
-        outcome = await Sender(Client(url), Protocol(route, "m"), 120).send(Request("x", 1, 9))
+        outcome = await Sender(Client(url), Protocol(route, "m"), 120).send(BenchRequest("x", 1, 9))
 
     assert words in str(outcome.error)
 
@@ -273,7 +275,7 @@ def test_a_prompt_that_spells_a_control_token_stays_text(bench, tiny_llama, tmp_
 
     assert totals(theirs) == totals(ours)
     workloads = Workloads(tiny_llama, 0)
-    forged, plain = workloads.as_chats([Request(spelt, 0, 1), Request("a", 0, 1)])
+    forged, plain = workloads.as_chats([BenchRequest(spelt, 0, 1), BenchRequest("a", 0, 1)])
     controls = [i for i in tokenizer.encode(plain.prompt, False) if i in tokenizer.special_ids]
     assert [i for i in forged.prompt if i in tokenizer.special_ids] == controls
 

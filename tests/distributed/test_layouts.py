@@ -61,8 +61,8 @@ def clearly_routed(tmp_path_factory):
     model = family_model(family, **sizes, num_local_experts=4, num_experts_per_tok=2)
     with torch.no_grad():
         embedding = model.model.embed_tokens.weight
-        order = torch.rand(len(embedding), 4).argsort()
-        embedding[:, :4] = torch.tensor([1.0, 0.6, -0.6, -1.0])[order]
+        command = torch.rand(len(embedding), 4).argsort()
+        embedding[:, :4] = torch.tensor([1.0, 0.6, -0.6, -1.0])[command]
         for layer in model.model.layers:
             layer.self_attn.o_proj.weight[:4] = 0
             layer.mlp.experts.down_proj[:, :4] = 0
@@ -148,7 +148,7 @@ def test_splitting_an_fp8_cache_changes_less_than_its_format_does(written, model
 def test_both_dispatch_modes_and_overlap_give_the_same_bits(written):
     def answers(**options):
         with Driver(written("mla", "bf16"), **LAYOUTS["normal"] | options) as driver:
-            return driver.run(*requests(9)), driver.traffic
+            return driver.run(*requests(9)), driver.comm_stats
 
     normal, plain = answers()
     quick, capped = answers(

@@ -73,15 +73,14 @@ class Ray:
 def start(monkeypatch):
     """Runs rank 0's gathering on a cluster, up to the wait for the ranks' calls."""
     from ferrule.config.mesh import mesh_of
-    from ferrule.distributed import leader
-    from ferrule.distributed import rendezvous as meeting
+    from ferrule.distributed import leader, rendezvous
 
     def run(ray, **flags):
         monkeypatch.setitem(sys.modules, "ray", ray)
         sys.modules.pop(MODULE, None)
         importlib.import_module(MODULE)
-        monkeypatch.setattr(meeting, "need_cluster", lambda *_: None)
-        monkeypatch.setattr(meeting, "admit", lambda listener, model, ranks, stir: stir() or {})
+        monkeypatch.setattr(rendezvous, "need_cluster", lambda *_: None)
+        monkeypatch.setattr(rendezvous, "admit", lambda listener, model, ranks, beat: beat() or {})
         settings = Settings(model_path="m", use_ray=True, **flags)
         model = SimpleNamespace(settings=settings, hardware=Hardware(1), mesh=mesh_of(settings))
         leader._gather(model, None, -1, lambda: None)

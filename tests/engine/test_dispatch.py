@@ -6,12 +6,12 @@ import pytest
 
 from ferrule.config.settings import Settings
 from ferrule.engine.dispatch import GUILTY_AFTER_KILLS, Dispatcher
-from ferrule.engine.output.state import Sequence
-from ferrule.engine.router import Lane
-from ferrule.engine.stats import Meter, Stats
+from ferrule.engine.output.state import OutputState
+from ferrule.engine.router import DpRank
+from ferrule.engine.stats import Stats, StatsLogger
 from ferrule.protocol.messages import Abort, Finish, Load, Report, Update
 from ferrule.protocol.plan import KvLayout, Plan, Vocab
-from tests.support.service import job
+from tests.support.service import seq_input
 
 PLAN = Plan(KvLayout(1, 1, 8, 8), Vocab(10000, 10000), 64, 1024, 3, 64, 64, 64)
 
@@ -19,9 +19,11 @@ PLAN = Plan(KvLayout(1, 1, 8, 8), Vocab(10000, 10000), 64, 1024, 3, 64, 64, 64)
 class World:
     """A worker whose nth token is n. It dies when a sequence reaches the token its salt names."""
 
-    def __init__(self, jobs):
-        self.dispatcher = Dispatcher(Meter(Settings(model_path=""), Stats()))
-        self.sequences = [Sequence(one, index, Lane(0, 0), None) for index, one in enumerate(jobs)]
+    def __init__(self, seq_inputs):
+        self.dispatcher = Dispatcher(StatsLogger(Settings(model_path=""), Stats()))
+        self.sequences = [
+            OutputState(one, index, DpRank(0, 0), None) for index, one in enumerate(seq_inputs)
+        ]
         self.crashes = 0
         self.boot()
         self.dispatcher.add(self.sequences)
@@ -45,7 +47,7 @@ class World:
         self.boot()
 
     def step(self, poison_kills=False):
-        batch = dict(list(self.held.items())[: PLAN.seats])
+        batch = dict(list(self.held.items())[: PLAN.max_running_requests])
         assert batch, "live sequences wait, and the worker has none"
         self.dispatcher.report(Report([], Load(), list(batch)))
         if any(request.cache_salt == str(done) for request, done in batch.values()):
@@ -64,7 +66,7 @@ class World:
 def test_the_guilty_fail_and_the_innocent_lose_nothing(seed):
     rng = random.Random(seed)
     salts = [str(rng.randrange(8)) if rng.random() < 0.2 else "" for _ in range(10)]
-    world = World([job(n, 8, cache_salt=salt) for n, salt in enumerate(salts)])
+    world = World([seq_input(n, 8, cache_salt=salt) for n, salt in enumerate(salts)])
     left = set()
     while world.dispatcher.live:
         assert world.crashes < 300
@@ -85,7 +87,7 @@ def test_the_guilty_fail_and_the_innocent_lose_nothing(seed):
 
 
 def test_a_lone_request_survives_any_number_of_kills_between_its_tokens():
-    world = World([job(0, 30)])
+    world = World([seq_input(0, 30)])
     while world.dispatcher.live:
         for _ in range(GUILTY_AFTER_KILLS):
             world.crash(killed=True)
@@ -94,7 +96,7 @@ def test_a_lone_request_survives_any_number_of_kills_between_its_tokens():
 
 
 def test_a_request_that_always_draws_the_out_of_memory_killer_is_failed_with_its_choices():
-    world = World([*[job(0, cache_salt="0")] * 4, job(1)])
+    world = World([*[seq_input(0, cache_salt="0")] * 4, seq_input(1)])
     while world.dispatcher.live:
         world.step(poison_kills=True)
     assert [sequence.finish.kind for sequence in world.sequences] == [*["error"] * 4, "length"]

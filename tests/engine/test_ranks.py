@@ -14,14 +14,14 @@ from ferrule.utils.errors import StartError
 from tests.simulation.rig import make_plan
 from tests.support.checkpoints import write_llama
 from tests.support.server import is_gone
-from tests.support.service import children, generate, job, output_of, running, until
+from tests.support.service import children, generate, output_of, running, seq_input, until
 
 PLAN = make_plan(pages=64, page_size=16)
 
 
 def assign(router, prompt, salt=""):
-    lane = router.assign(Request(prompt, 1, cache_salt=salt), PLAN, router.lanes)
-    return router.lanes.index(lane)
+    dp_rank = router.assign(Request(prompt, 1, cache_salt=salt), PLAN, router.dp_ranks)
+    return router.dp_ranks.index(dp_rank)
 
 
 def test_a_prefix_draws_a_sequence_until_its_lane_is_much_the_busier():
@@ -37,25 +37,25 @@ def test_a_short_shared_prefix_and_a_forgotten_one_draw_nothing():
     router, system = Router(2, 1, caching=True), list(range(64))
 
     assert [assign(router, system + [turn] * 300) for turn in range(10)] == [0, 1] * 5
-    assert max(len(lane.prefixes) for lane in router.lanes) == 16  # what the pool holds
+    assert max(len(dp_rank.prefixes) for dp_rank in router.dp_ranks) == 16  # what the pool holds
 
 
 async def test_replicas_give_one_server_s_answers_and_keep_a_chat_with_its_cache(tiny_llama):
-    jobs = [job(seed, prompt_tokens=130) for seed in range(6)]
+    seq_inputs = [seq_input(seed, prompt_tokens=130) for seed in range(6)]
     async with running(tiny_llama) as service:
-        expected = [output_of(delta) for delta in await generate(service, *jobs)]
+        expected = [output_of(delta) for delta in await generate(service, *seq_inputs)]
 
     async with running(tiny_llama, dp_size=2) as service:
-        with service.submit(jobs) as stream:
-            assert [lane.sequences for lane in service.lanes] == [3, 3]
+        with service.submit(seq_inputs) as stream:
+            assert [dp_rank.sequences for dp_rank in service.dp_ranks] == [3, 3]
             first = await stream.collect()
-        again = [(await generate(service, one))[0] for one in reversed(jobs)]
-        (forced,) = await generate(service, replace(jobs[0], lane=1))
+        again = [(await generate(service, one))[0] for one in reversed(seq_inputs)]
+        (forced,) = await generate(service, replace(seq_inputs[0], dp_rank=1))
         psutil.Process(service.worker_pid).kill()
-        await until(lambda: len(service._open_lanes()) == 1)
-        with service.submit(jobs[:2]) as stream:
+        await until(lambda: len(service._open_dp_ranks()) == 1)
+        with service.submit(seq_inputs[:2]) as stream:
             assert service.healthy
-            assert [lane.sequences for lane in service.lanes] == [0, 2]
+            assert [dp_rank.sequences for dp_rank in service.dp_ranks] == [0, 2]
             spared = await stream.collect()
 
     assert [output_of(delta) for delta in first] == expected
@@ -65,11 +65,11 @@ async def test_replicas_give_one_server_s_answers_and_keep_a_chat_with_its_cache
 
 
 async def test_killing_or_stopping_any_rank_loses_no_token(tiny_llama):
-    jobs, before = [job(seed, tokens=150) for seed in range(4)], children()
+    seq_inputs, before = [seq_input(seed, tokens=150) for seed in range(4)], children()
     faults = [(0, signal.SIGKILL), (1, signal.SIGKILL), (2, signal.SIGKILL), (2, signal.SIGSTOP)]
     async with running(tiny_llama, tp_size=3, attn_dp_size=3, watchdog_timeout=3) as service:
-        expected = [output_of(delta) for delta in await generate(service, *jobs)]
-        answers, ended = asyncio.create_task(generate(service, *jobs)), []
+        expected = [output_of(delta) for delta in await generate(service, *seq_inputs)]
+        answers, ended = asyncio.create_task(generate(service, *seq_inputs)), []
         for count, (rank, fault) in enumerate(faults):
             tokens = service.stats.generated_tokens
             await until(lambda: service.stats.generated_tokens > tokens + 8)  # noqa: B023

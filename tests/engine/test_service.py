@@ -11,12 +11,12 @@ import pytest
 import pytest_asyncio
 from msgspec.structs import replace
 
-from ferrule.engine.input.jobs import TextOptions
+from ferrule.engine.input.types import TextOptions
 from ferrule.protocol.messages import Finish
 from ferrule.protocol.request import Grammar, Logprobs
 from ferrule.text.grammar import from_regex
 from ferrule.utils.errors import BadRequest, Overloaded, StartError, Unavailable
-from tests.support.service import children, generate, job, output_of, running, until
+from tests.support.service import children, generate, output_of, running, seq_input, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 ENDLESS = 8000
@@ -33,18 +33,18 @@ async def service(shared):
     """Every test must also leave the worker empty, and never have crashed it."""
     yield shared
     await until(lambda: shared.load.used_pages == shared.load.running == shared.load.waiting == 0)
-    assert [(lane.sequences, lane.running) for lane in shared.lanes] == [(0, 0)]
+    assert [(dp_rank.sequences, dp_rank.running) for dp_rank in shared.dp_ranks] == [(0, 0)]
     assert shared.healthy
     assert shared.stats.restarts == 0
 
 
 async def test_a_stream_joins_to_the_plain_reply(service):
-    jobs = [job(seed, logprobs=Logprobs(top=2, prompt_start=1)) for seed in range(6)]
-    whole = await generate(service, *jobs)
-    with service.submit(jobs) as stream:
+    seq_inputs = [seq_input(seed, logprobs=Logprobs(top=2, prompt_start=1)) for seed in range(6)]
+    whole = await generate(service, *seq_inputs)
+    with service.submit(seq_inputs) as stream:
         deltas = [delta async for delta in stream]
 
-    assert len(deltas) > len(jobs)
+    assert len(deltas) > len(seq_inputs)
     for index, plain in enumerate(whole):
         mine = [delta for delta in deltas if delta.index == index]
         assert output_of(*mine) == output_of(plain)
@@ -55,18 +55,18 @@ async def test_a_stream_joins_to_the_plain_reply(service):
 
 
 async def test_a_prompt_can_be_scored_without_generating(service):
-    (delta,) = await generate(service, job(1, tokens=0, logprobs=Logprobs(prompt_start=5)))
+    (delta,) = await generate(service, seq_input(1, tokens=0, logprobs=Logprobs(prompt_start=5)))
     assert (delta.token_ids, len(delta.prompt_scores), delta.finish) == ([], 15, Finish("length"))
 
 
 @pytest.mark.parametrize("keep", [False, True])
 async def test_a_stop_string_cuts_text_ids_and_scores_at_one_token(service, keep):
-    (free,) = await generate(service, job(2, logprobs=Logprobs()))
+    (free,) = await generate(service, seq_input(2, logprobs=Logprobs()))
     before = service.checkpoint.tokenizer.decode(free.token_ids[:9])
     stop = free.text[len(before) - 2 : len(before) + 1]  # ends inside the tenth token
     text = TextOptions(stop=(stop,), no_stop_trim=keep)
 
-    (cut,) = await generate(service, job(2, ENDLESS, text=text, logprobs=Logprobs()))
+    (cut,) = await generate(service, seq_input(2, ENDLESS, text=text, logprobs=Logprobs()))
 
     assert cut.text == before[:-2] + stop * keep
     assert (cut.token_ids, cut.scores) == (free.token_ids[:10], free.scores[:10])
@@ -74,32 +74,32 @@ async def test_a_stop_string_cuts_text_ids_and_scores_at_one_token(service, keep
 
 
 async def test_text_held_for_a_stop_string_that_never_comes_is_released(service):
-    (free,) = await generate(service, job(2))
-    (held,) = await generate(service, job(2, text=TextOptions(stop=(free.text[-4:] + "\0",))))
+    (free,) = await generate(service, seq_input(2))
+    (held,) = await generate(service, seq_input(2, text=TextOptions(stop=(free.text[-4:] + "\0",))))
     assert output_of(held) == output_of(free)
 
 
 @pytest.mark.parametrize("keep", [False, True])
 async def test_a_stop_token_is_counted_but_only_spelled_on_request(service, keep):
-    (free,) = await generate(service, job(3))
+    (free,) = await generate(service, seq_input(3))
     stop = free.token_ids[5]
     text = TextOptions(no_stop_trim=keep)
-    (cut,) = await generate(service, job(3, text=text, stop_token_ids=frozenset([stop])))
+    (cut,) = await generate(service, seq_input(3, text=text, stop_token_ids=frozenset([stop])))
     assert (cut.token_ids, cut.finish) == (free.token_ids[:6], Finish("stop", stop))
     assert cut.text == service.checkpoint.tokenizer.decode(free.token_ids[: 5 + keep])
 
 
 async def test_a_reader_that_never_reads_delays_nobody_and_gets_one_delta(service):
-    with service.submit([job(4, 50)]) as unread:
-        (other,) = await generate(service, job(4, 60, request_id="other"))
+    with service.submit([seq_input(4, 50)]) as unread:
+        (other,) = await generate(service, seq_input(4, 60, request_id="other"))
         (delta,) = [delta async for delta in unread]
     assert delta.token_ids == other.token_ids[:50]
 
 
 async def test_a_wait_that_times_out_loses_nothing(service):
-    (plain,) = await generate(service, job(5, 60))
+    (plain,) = await generate(service, seq_input(5, 60))
     deltas, timeouts = [], 0
-    with service.submit([job(5, 60)]) as stream:
+    with service.submit([seq_input(5, 60)]) as stream:
         while not (deltas and deltas[-1].finish):
             try:
                 async with asyncio.timeout(0):
@@ -111,9 +111,9 @@ async def test_a_wait_that_times_out_loses_nothing(service):
 
 
 async def test_an_abort_hits_its_target_only_running_or_waiting(service):
-    with service.submit([job(seed, ENDLESS) for seed in range(6)]) as stream:
+    with service.submit([seq_input(seed, ENDLESS) for seed in range(6)]) as stream:
         await until(lambda: (service.load.running, service.load.waiting) == (4, 2))
-        assert [(lane.sequences, lane.running) for lane in service.lanes] == [(6, 4)]
+        assert [(dp_rank.sequences, dp_rank.running) for dp_rank in service.dp_ranks] == [(6, 4)]
         assert not service.flush_cache()
         for request_id in ("job-0", "job-5", "job-", "unknown"):
             service.abort(request_id)
@@ -128,20 +128,20 @@ async def test_an_abort_hits_its_target_only_running_or_waiting(service):
 
 
 async def test_a_group_is_taken_whole_or_not_at_all(service):
-    with service.submit([job(seed, ENDLESS) for seed in range(7)]):
+    with service.submit([seq_input(seed, ENDLESS) for seed in range(7)]):
         with pytest.raises(Overloaded, match="--max-queued-requests"):
-            service.submit([job(7), job(8)])
+            service.submit([seq_input(7), seq_input(8)])
         with pytest.raises(BadRequest, match="rid: 'job-0'"):
-            service.submit([job(8), job(0)])
+            service.submit([seq_input(8), seq_input(0)])
         with pytest.raises(BadRequest, match="The most is 8"):
-            service.submit([job(seed) for seed in range(10, 19)])
-        service.submit([job(8)]).close()
-    assert len(await generate(service, *map(job, range(8)))) == 8
+            service.submit([seq_input(seed) for seed in range(10, 19)])
+        service.submit([seq_input(8)]).close()
+    assert len(await generate(service, *map(seq_input, range(8)))) == 8
 
 
 async def test_a_flush_forgets_cached_prefixes(service):
     async def cached():
-        (delta,) = await generate(service, job(60, 1, prompt_tokens=40))
+        (delta,) = await generate(service, seq_input(60, 1, prompt_tokens=40))
         return delta.cached_tokens
 
     assert (await cached(), await cached()) == (0, 32)
@@ -150,12 +150,12 @@ async def test_a_flush_forgets_cached_prefixes(service):
 
 
 async def test_a_grammar_binds_its_own_sequence_and_fails_alone(service):
-    (plain,) = await generate(service, job(6))
+    (plain,) = await generate(service, seq_input(6))
     ends = service.checkpoint.end_tokens
-    digits = job(7, grammar=from_regex(r"\d{5}-[a-c]{3}", "regex"), stop_token_ids=ends)
-    broken = job(8, grammar=Grammar("start: nothing"))
+    digits = seq_input(7, grammar=from_regex(r"\d{5}-[a-c]{3}", "regex"), stop_token_ids=ends)
+    broken = seq_input(8, grammar=Grammar("start: nothing"))
 
-    first, second, third = await generate(service, digits, broken, job(6))
+    first, second, third = await generate(service, digits, broken, seq_input(6))
 
     assert re.fullmatch(r"\d{5}-[a-c]{3}", first.text)
     assert first.finish.matched in ends
@@ -166,7 +166,7 @@ async def test_a_grammar_binds_its_own_sequence_and_fails_alone(service):
 
 async def test_a_grammar_that_runs_into_a_dead_end_gives_no_unconstrained_token(service):
     dead_end = Grammar('start: "ab" never\nnever: "c" never2\nnever2: /[x&&y]/')
-    failed, other = await generate(service, job(9, grammar=dead_end), job(6))
+    failed, other = await generate(service, seq_input(9, grammar=dead_end), seq_input(6))
     assert failed.finish.kind == "error"
     assert "cannot go on" in failed.finish.message
     assert "abc".startswith(failed.text)
@@ -176,17 +176,17 @@ async def test_a_grammar_that_runs_into_a_dead_end_gives_no_unconstrained_token(
 async def test_leaving_while_a_grammar_compiles_leaves_nothing(service):
     grammar = from_regex("[a-z]+", "regex")
     for _ in range(50):
-        service.submit([job(seed, ENDLESS, grammar=grammar) for seed in range(8)]).close()
-    (delta,) = await generate(service, job(0, grammar=grammar))
+        service.submit([seq_input(seed, ENDLESS, grammar=grammar) for seed in range(8)]).close()
+    (delta,) = await generate(service, seq_input(0, grammar=grammar))
     assert re.fullmatch("[a-z]+", delta.text)
 
 
 async def test_latencies_and_totals_are_counted_once(service, monkeypatch):
     seen = Counter()
-    monkeypatch.setattr(service.meter, "observe", lambda latency, *_: seen.update([latency]))
+    monkeypatch.setattr(service.stats_logger, "observe", lambda latency, *_: seen.update([latency]))
     before = replace(service.stats)
-    await generate(service, job(70, 10), job(71, 5))
-    service.submit([job(72)]).close()
+    await generate(service, seq_input(70, 10), seq_input(71, 5))
+    service.submit([seq_input(72)]).close()
 
     assert seen == {"queue": 2, "first_token": 2, "inter_token": 13, "end_to_end": 2}
     grown = {"sequences": 3, "aborts": 1, "prompt_tokens": 40, "generated_tokens": 15}
@@ -194,7 +194,7 @@ async def test_latencies_and_totals_are_counted_once(service, monkeypatch):
 
 
 async def test_an_idle_worker_sleeps(service):
-    await generate(service, job(1))
+    await generate(service, seq_input(1))
     worker = psutil.Process(service.worker_pid)
     await asyncio.sleep(0.2)
     before = worker.num_ctx_switches(), worker.cpu_times()
@@ -203,12 +203,12 @@ async def test_an_idle_worker_sleeps(service):
 
 
 async def test_overlap_and_the_tokenizer_change_no_token(service, tiny_llama):
-    jobs = [job(seed, logprobs=Logprobs(top=1, prompt_start=1)) for seed in range(6)]
+    seq_inputs = [seq_input(seed, logprobs=Logprobs(top=1, prompt_start=1)) for seed in range(6)]
     options = {"disable_overlap_schedule": True, "skip_tokenizer_init": True, "stream_interval": 10}
     async with running(tiny_llama, **options) as bare:
         assert bare.stats.sequences == 0  # the warm-up is not counted
-        ours, theirs = await generate(bare, *jobs), await generate(service, *jobs)
-        with bare.submit([job(0, 95)]) as stream:
+        ours, theirs = await generate(bare, *seq_inputs), await generate(service, *seq_inputs)
+        with bare.submit([seq_input(0, 95)]) as stream:
             sizes = [len(delta.token_ids) async for delta in stream]
     assert [output_of(delta) for delta in ours] == [("", *output_of(d)[1:]) for d in theirs]
     assert sum(sizes) == 95
@@ -221,7 +221,7 @@ async def test_a_crowd_on_a_small_pool_is_served_and_frees_every_page(tiny_llama
     pool = {"max_total_tokens": 512, "context_length": 128, "max_running_requests": 32}
 
     def crowd_job(seed):
-        return job(seed % 12, 50 if seed % 12 == 0 else 4, 30, request_id=str(seed))
+        return seq_input(seed % 12, 50 if seed % 12 == 0 else 4, 30, request_id=str(seed))
 
     async with running(tiny_llama, **pool) as service:
         expected = await generate(service, *map(crowd_job, range(12)))
@@ -246,14 +246,14 @@ async def test_a_drain_finishes_what_runs_and_a_shutdown_leaves_no_process(tiny_
     options = {"log_requests": True, "decode_log_interval": 10}
     caplog.set_level("INFO", "ferrule")
     async with running(tiny_llama, **options) as service:
-        forger = job(0, 40, request_id="a\n[forged]")
+        forger = seq_input(0, 40, request_id="a\n[forged]")
         prompt = service.checkpoint.tokenizer.encode("one\n\x1b[2Jtwo")
         short = service.submit([replace(forger, request=replace(forger.request, prompt=prompt))])
-        endless = service.submit([job(1, ENDLESS)])
+        endless = service.submit([seq_input(1, ENDLESS)])
         draining = asyncio.create_task(service.drain())
         (finished,) = await short.collect()
         with pytest.raises(Unavailable, match="shutting down"):
-            service.submit([job(2)])
+            service.submit([seq_input(2)])
         assert not service.healthy
         assert not draining.done()
         service.shutdown()
@@ -294,5 +294,5 @@ async def test_the_current_folder_shadows_no_module(tiny_llama, tmp_path, monkey
     (tmp_path / "numpy.py").write_text("raise SystemExit(3)")
     monkeypatch.chdir(tmp_path)
     async with running("model", tokenizer_path=str(tiny_llama)) as service:
-        (delta,) = await generate(service, job(0))
+        (delta,) = await generate(service, seq_input(0))
     assert delta.text

@@ -2,16 +2,16 @@ import asyncio
 
 import pytest
 
-from ferrule.engine.output.state import Sequence
+from ferrule.engine.output.state import OutputState
 from ferrule.engine.output.stream import Stream
-from ferrule.engine.router import Lane
+from ferrule.engine.router import DpRank
 from ferrule.protocol.messages import Finish, Update
-from tests.support.service import job
+from tests.support.service import seq_input
 
 
 async def play(express, tokens):
     """Each Delta's tokens and its way, when the reader has a turn after each token."""
-    sequence, got = Sequence(job(0), 0, Lane(0, 0), None), []
+    sequence, got = OutputState(seq_input(0), 0, DpRank(0, 0), None), []
     stream = Stream([sequence], 1, abort=None)
     stream.express = lambda take: express(sequence.tokens[-1]) and not got.append(take().token_ids)
 

@@ -22,7 +22,7 @@ from ferrule.utils.errors import StartError, Unavailable
 from tests.support import faulty_worker
 from tests.support.checkpoints import write_llama
 from tests.support.server import is_gone
-from tests.support.service import children, generate, job, output_of, running, until
+from tests.support.service import children, generate, output_of, running, seq_input, until
 
 
 @pytest.fixture(autouse=True)
@@ -40,13 +40,15 @@ def kill(service):
 
 
 async def test_killing_the_worker_changes_no_stream(tiny_llama):
-    jobs = [job(seed, 250, logprobs=Logprobs(top=2, prompt_start=1)) for seed in range(15)]
-    jobs.append(job(15, 250, grammar=from_regex(r"([a-z]{3} \d\d;)+", "regex")))
+    seq_inputs = [
+        seq_input(seed, 250, logprobs=Logprobs(top=2, prompt_start=1)) for seed in range(15)
+    ]
+    seq_inputs.append(seq_input(15, 250, grammar=from_regex(r"([a-z]{3} \d\d;)+", "regex")))
     async with running(tiny_llama) as service:
-        calm = await generate(service, *jobs)
-        deltas = [[] for _ in jobs]
+        calm = await generate(service, *seq_inputs)
+        deltas = [[] for _ in seq_inputs]
         kill_at = [10, 40, 70]
-        with service.submit(jobs) as stream:
+        with service.submit(seq_inputs) as stream:
             async for delta in stream:
                 deltas[delta.index].append(delta)
                 if kill_at and delta.index == 15 and delta.completion_tokens >= kill_at[0]:
@@ -60,7 +62,7 @@ async def test_killing_the_worker_changes_no_stream(tiny_llama):
 
 
 async def test_a_kill_during_a_scored_prompt_loses_and_doubles_no_score(tiny_llama):
-    scored = job(0, 2, prompt_tokens=2000, logprobs=Logprobs(prompt_start=1))
+    scored = seq_input(0, 2, prompt_tokens=2000, logprobs=Logprobs(prompt_start=1))
     async with running(tiny_llama, chunked_prefill_size=16) as service:
         (calm,) = await generate(service, scored)
         with service.submit([scored]) as stream:
@@ -76,9 +78,9 @@ async def test_a_kill_during_a_scored_prompt_loses_and_doubles_no_score(tiny_lla
 async def test_a_stopped_worker_is_unhealthy_and_then_replaced(tiny_llama, monkeypatch):
     monkeypatch.setattr(service_module, "UNHEALTHY_AFTER_S", 0.5)
     async with running(tiny_llama, watchdog_timeout=1.5) as service:
-        (calm,) = await generate(service, job(0, 1500))
+        (calm,) = await generate(service, seq_input(0, 1500))
         first = service.worker_pid
-        with service.submit([job(0, 1500)]) as stream:
+        with service.submit([seq_input(0, 1500)]) as stream:
             deltas = [await anext(stream)]
             os.kill(first, signal.SIGSTOP)
             await until(lambda: not service.healthy)
@@ -91,7 +93,7 @@ async def test_a_stopped_worker_is_unhealthy_and_then_replaced(tiny_llama, monke
 
 async def test_a_stall_is_noticed_after_its_client_has_left(tiny_llama):
     async with running(tiny_llama, watchdog_timeout=0.5) as service:
-        with service.submit([job(0, cache_salt="hang")]):
+        with service.submit([seq_input(0, cache_salt="hang")]):
             await until(lambda: service.load.running)
         await until(lambda: service.stats.restarts == 1)
 
@@ -99,7 +101,7 @@ async def test_a_stall_is_noticed_after_its_client_has_left(tiny_llama):
 async def test_neither_idleness_nor_a_suspended_machine_is_a_stall(tiny_llama):
     async with running(tiny_llama, watchdog_timeout=0.6) as service:
         await asyncio.sleep(0.9)
-        with service.submit([job(0, 1500)]) as stream:
+        with service.submit([seq_input(0, 1500)]) as stream:
             await anext(stream)
             os.kill(service.worker_pid, signal.SIGSTOP)
             time.sleep(1.2)  # noqa: ASYNC251 (the front end is suspended too)
@@ -111,11 +113,11 @@ async def test_neither_idleness_nor_a_suspended_machine_is_a_stall(tiny_llama):
 
 @pytest.mark.parametrize("fault", ["crash", "crash@6", "hang"])
 async def test_a_poison_request_fails_alone(tiny_llama, fault):
-    bystanders = [job(seed, 60) for seed in range(6)]
+    bystanders = [seq_input(seed, 60) for seed in range(6)]
     async with running(tiny_llama, watchdog_timeout=1, max_running_requests=4) as service:
         calm = await generate(service, *bystanders)
-        jobs = [*bystanders[:2], job(9, cache_salt=fault), *bystanders[2:]]
-        answers = await generate(service, *jobs)
+        seq_inputs = [*bystanders[:2], seq_input(9, cache_salt=fault), *bystanders[2:]]
+        answers = await generate(service, *seq_inputs)
         poison = answers.pop(2)
         assert 3 <= service.stats.restarts <= 6
         assert service.healthy
@@ -126,9 +128,9 @@ async def test_a_poison_request_fails_alone(tiny_llama, fault):
 
 async def test_a_request_that_no_longer_fits_ends_and_the_rest_go_on(tiny_llama, faults):
     async with running(tiny_llama) as service:
-        (calm,) = await generate(service, job(0, 492))
+        (calm,) = await generate(service, seq_input(0, 492))
         faults(settings={"context_length": 512})
-        with service.submit([job(0, 4000), job(1, 4000, prompt_tokens=512)]) as stream:
+        with service.submit([seq_input(0, 4000), seq_input(1, 4000, prompt_tokens=512)]) as stream:
             kill(service)
             shortened, too_long = await stream.collect()
         assert service.plan.context_length == 512
@@ -141,14 +143,14 @@ async def test_a_worker_that_cannot_start_again_is_given_up(tiny_llama, faults):
     before = children()
     async with running(tiny_llama) as service:
         faults(fail="The disk is gone.")
-        with service.submit([job(0, 4000)]) as stream:
+        with service.submit([seq_input(0, 4000)]) as stream:
             kill(service)
             (delta,) = await stream.collect()
         reason = "The worker cannot be restarted: The disk is gone."
         assert (delta.finish.message, await service.failure()) == (reason, reason)
         assert not service.healthy
         with pytest.raises(Unavailable, match="disk is gone"):
-            service.submit([job(1)])
+            service.submit([seq_input(1)])
         assert children() == before
 
 
@@ -169,7 +171,7 @@ async def test_the_worker_outlives_its_spawning_thread_and_the_terminals_signals
         os.kill(service.worker_pid, signal.SIGINT)
         await service.start()
         os.kill(service.worker_pid, signal.SIGTERM)
-        await generate(service, job(0))
+        await generate(service, seq_input(0))
         assert service.stats.restarts == 0
     finally:
         service.shutdown()
@@ -230,7 +232,7 @@ async def test_a_restarted_worker_refuses_another_model(tiny_llama, tmp_path):
         await until(lambda: service.stats.restarts or service._failure())
 
         with pytest.raises(Unavailable, match="Since the server started, the checkpoint changed"):
-            service.submit([job(0)])
+            service.submit([seq_input(0)])
 
 
 async def test_a_model_wakes_only_with_the_files_that_it_began_with(tiny_llama, tmp_path):
@@ -240,14 +242,14 @@ async def test_a_model_wakes_only_with_the_files_that_it_began_with(tiny_llama, 
         ("tokenizer_config.json", {"eos_token": "<|endoftext|>"}, "the tokenizer"),
     ]
     async with running(folder, sleep_after=0.05) as service:
-        (first,) = await generate(service, job(0))
+        (first,) = await generate(service, seq_input(0))
         await until(lambda: service._supervisors[0].asleep)
         for name, keys, named in changes:
             text = (folder / name).read_text()
             (folder / name).write_text(json.dumps(json.loads(text) | keys))
-            (refused,) = await generate(service, job(0))
+            (refused,) = await generate(service, seq_input(0))
             assert refused.finish.kind == "error"
             assert named in refused.finish.message
             (folder / name).write_text(text)
 
-        assert output_of(*await generate(service, job(0))) == output_of(first)
+        assert output_of(*await generate(service, seq_input(0))) == output_of(first)

@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ferrule.memory.budget import Member, divide
-from ferrule.memory.registry import Claim, Ledger
+from ferrule.memory.budget import PoolMember, divide
+from ferrule.memory.registry import MemoryDemand, PoolRegistry
 from ferrule.protocol.footprint import CHUNK_BYTES, Footprint
 from ferrule.utils.errors import StartError
 
 
 def join(name, floor, size=100):
-    ledger = Ledger("pool")
-    member, alive = ledger.enter()
-    joined = Member(ledger, member, name, floor, size)
+    registry = PoolRegistry("pool")
+    member, alive = registry.enter()
+    joined = PoolMember(registry, member, name, floor, size)
     joined.die = lambda: (os.close(alive), os.close(joined.bell))
     return joined
 
@@ -31,19 +31,19 @@ def join(name, floor, size=100):
         ([(10, 0, 20, 30), (10, 0, 20, 40)], [30, 40]),
     ],
 )
-def test_shares(claims, shares):
-    assert divide(100, [Claim(*claim) for claim in claims]) == shares
+def test_shares(demands, shares):
+    assert divide(100, [MemoryDemand(*demand) for demand in demands]) == shares
 
 
 def test_a_busy_member_rings_an_idle_one_and_gets_what_that_gives_up():
     idle, busy = join("idle", 10), join("busy", 10)
     assert idle.hold(90)
-    assert idle.negotiate(Claim(10, 90, 0, 90), 0, 90) == (90, 90)
+    assert idle.negotiate(MemoryDemand(10, 90, 0, 90), 0, 90) == (90, 90)
 
-    assert busy.negotiate(Claim(10, 0, 70, 70), 0, 0) == (70, 10)
+    assert busy.negotiate(MemoryDemand(10, 0, 70, 70), 0, 0) == (70, 10)
     assert not busy.hold(11)
     assert os.read(idle.bell, 9) == b"!"
-    assert idle.negotiate(Claim(10, 90, 0, 90), 0, 90)[0] == 30
+    assert idle.negotiate(MemoryDemand(10, 90, 0, 90), 0, 90)[0] == 30
     assert idle.hold(30)
     assert busy.hold(70)
 
@@ -55,7 +55,7 @@ def test_a_dead_member_s_share_comes_back():
     first.die()
 
     assert second.hold(100)
-    assert [record.name for record in Ledger("pool").records().values()] == ["second"]
+    assert [record.name for record in PoolRegistry("pool").records().values()] == ["second"]
 
 
 def test_members_that_grow_at_once_never_pass_the_size():
@@ -94,7 +94,7 @@ def test_floors_that_do_not_fit_are_refused_with_the_numbers():
 @pytest.mark.parametrize("name", ["", "..", "a/b", "x" * 65, "é"])
 def test_a_pool_s_name_is_no_path(name):
     with pytest.raises(StartError, match="letters, digits"):
-        Ledger(name)
+        PoolRegistry(name)
 
 
 def test_a_chunk_that_two_extents_share_stays_until_both_have_gone():

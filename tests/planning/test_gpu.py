@@ -18,13 +18,13 @@ def plan(memory_gib, dtype=None, **options):
     return make_plan(build_program(LLAMA_8B, dtype), settings, hardware)
 
 
-@pytest.mark.parametrize(("memory_gib", "prefill_rows"), [(23, 2048), (47, 4096), (78, 8192)])
-def test_the_pool_takes_nearly_all_that_is_left(memory_gib, prefill_rows):
+@pytest.mark.parametrize(("memory_gib", "max_prefill_tokens"), [(23, 2048), (47, 4096), (78, 8192)])
+def test_the_pool_takes_nearly_all_that_is_left(memory_gib, max_prefill_tokens):
     made = plan(memory_gib)
 
     assert 0.97 < sum(made.memory_bytes.values()) / (memory_gib * GIB) < 1
-    assert made.prefill_rows == prefill_rows
-    assert made.graph_rows[-1] == made.seats
+    assert made.max_prefill_tokens == max_prefill_tokens
+    assert made.graph_rows[-1] == made.max_running_requests
 
 
 def test_mem_fraction_static_is_honoured_but_cannot_overfill():
@@ -37,7 +37,7 @@ def test_mem_fraction_static_is_honoured_but_cannot_overfill():
 def test_graph_sizes():
     assert plan(78, cuda_graph_max_bs=20).graph_rows == [1, 2, 4, 8, 16, 20]
     assert all(b - a <= max(8, a / 8) for a, b in pairwise(plan(78).graph_rows))
-    assert plan(78, cuda_graph_max_bs=10**6).graph_rows[-1] == plan(78).step_rows
+    assert plan(78, cuda_graph_max_bs=10**6).graph_rows[-1] == plan(78).max_batch_tokens
     assert plan(78, cuda_graph_max_bs=0).graph_rows == []
     assert plan(78, disable_cuda_graph=True).memory_bytes["graphs"] == 0
     assert plan(78, attention_backend="torch_native").graph_rows == []

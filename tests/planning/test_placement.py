@@ -7,7 +7,7 @@ from ferrule.config.options import settings_from
 from ferrule.models import build_program
 from ferrule.planning.placement import place, share_heads, share_width
 from ferrule.planning.planner import Hardware, make_plan
-from ferrule.program.ops import Exchange, Experts
+from ferrule.program.ops import Collective, Experts
 from ferrule.utils.errors import StartError
 from ferrule.weights.schemes import FLOAT
 from ferrule.weights.sizes import weight_bytes
@@ -63,7 +63,11 @@ def test_the_flags_count_over_all_groups():
 
     made = plan(MOE, tp_size=8, dp_size=8, enable_dp_attention=True, **flags)
 
-    assert (made.seats, made.prefill_rows, made.gathered_rows) == (128, 4096, 8 * 4224)
+    assert (made.max_running_requests, made.max_prefill_tokens, made.gathered_rows) == (
+        128,
+        4096,
+        8 * 4224,
+    )
 
 
 def test_the_dispatch_limit_bounds_a_step_with_its_drafts(monkeypatch):
@@ -72,8 +76,13 @@ def test_the_dispatch_limit_bounds_a_step_with_its_drafts(monkeypatch):
 
     capped, free = plan(MOE, deepep_mode="low_latency", **flags), plan(MOE, **flags)
 
-    assert capped.step_rows == 96 == capped.seats + capped.draft_rows < free.step_rows
-    assert capped.set_by["seats"] == "--deepep-max-dispatch-tokens"
+    assert (
+        capped.max_batch_tokens
+        == 96
+        == capped.max_running_requests + capped.draft_rows
+        < free.max_batch_tokens
+    )
+    assert capped.set_by["max_running_requests"] == "--deepep-max-dispatch-tokens"
 
 
 def test_a_draft_s_experts_count_for_the_dispatch_limit():
@@ -82,7 +91,7 @@ def test_a_draft_s_experts_count_for_the_dispatch_limit():
 
     made = make_plan(build_program(SMOL), asked, Hardware(2**36), draft=(build_program(MOE), FLOAT))
 
-    assert made.step_rows == 256
+    assert made.max_batch_tokens == 256
 
 
 def test_under_overlap_each_half_travels_while_the_other_is_computed():
@@ -92,9 +101,9 @@ def test_under_overlap_each_half_travels_while_the_other_is_computed():
 
     moves = ("dispatch", "receive", "give_back", "collect")
     assert [
-        "compute" if isinstance(op, Experts) else f"{op.move} {op.half}"
+        "compute" if isinstance(op, Experts) else f"{op.kind} {op.micro_batch}"
         for op in ops
-        if isinstance(op, Experts) or (isinstance(op, Exchange) and op.move in moves)
+        if isinstance(op, Experts) or (isinstance(op, Collective) and op.kind in moves)
     ] == [
         *("dispatch 0", "dispatch 1", "receive 0", "compute", "give_back 0"),
         *("receive 1", "compute", "give_back 1", "collect 0", "collect 1"),

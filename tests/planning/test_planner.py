@@ -90,6 +90,6 @@ def test_any_plan_fits_its_memory_and_one_whole_sequence():
             continue
         made += 1
         assert sum(p.memory_bytes.values()) <= memory_gib * GIB, options
-        assert p.pages >= p.pages_per_seat >= 1, options
-        assert p.step_rows > p.seats <= p.logit_rows, options
+        assert p.pages >= p.pages_per_sequence >= 1, options
+        assert p.max_batch_tokens > p.max_running_requests <= p.logit_rows, options
     assert made > 150

@@ -2,7 +2,7 @@
 
 import os
 
-from ferrule.memory.registry import Ledger
+from ferrule.memory.registry import PoolRegistry
 from tests.support.checkpoints import with_tokenizer
 from tests.support.formats import write_quantized
 from tests.support.server import Server
@@ -28,7 +28,7 @@ def test_it_serves_alone_and_beside_another_quantized_model(tmp_path, smollm):
         assert chat(server) == expected
         with Server(fp4, "--disable-radix-cache", env=env) as neighbour:
             assert chat(neighbour) != chat(server) == expected
-            claims = [record.claim for record in Ledger("kvcached").records().values()]
+            demands = [record.demand for record in PoolRegistry("kvcached").records().values()]
 
-        assert [claim.held > 0 for claim in claims] == [True, True]
+        assert [demand.held > 0 for demand in demands] == [True, True]
         assert server.metric("num_worker_restarts_total") == 0

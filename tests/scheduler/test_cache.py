@@ -80,7 +80,7 @@ def test_the_lowest_free_pages_are_used_first():
     serve(rig, tokens(0, 20))
     serve(rig, tokens(0, 24))
 
-    assert [step.runs[0].pages for step in rig.steps] == [tokens(0, 5), tokens(0, 6)]
+    assert [step.scheduled[0].pages for step in rig.steps] == [tokens(0, 5), tokens(0, 6)]
 
 
 def test_a_flush_forgets_all_but_the_pages_in_use():
@@ -113,7 +113,7 @@ def test_a_flush_forgets_an_ended_sequence_whose_last_run_is_in_flight():
 @pytest.mark.parametrize("policy", ["lpm", "fcfs"])
 @pytest.mark.parametrize("overlap", [True, False])
 def test_requests_that_arrive_together_compute_a_shared_prefix_once(policy, overlap):
-    rig = Rig(make_plan(pages=256, seats=16), overlap, schedule_policy=policy)
+    rig = Rig(make_plan(pages=256, max_running_requests=16), overlap, schedule_policy=policy)
     for index in range(16):
         rig.submit(Request(tokens(0, 200) + tokens(1000 * index, 3), 1))
     rig.run()
@@ -131,7 +131,7 @@ def test_those_who_wait_for_a_prefix_do_not_hold_up_others():
 
 
 def test_another_takes_over_a_shared_prefix_when_its_first_sequence_is_aborted():
-    rig = Rig(make_plan(prefill_rows=16))
+    rig = Rig(make_plan(max_prefill_tokens=16))
     first, second = (rig.submit(Request(tokens(0, 100), 1)) for _ in range(2))
     for _ in range(3):
         rig.turn()
@@ -171,9 +171,9 @@ def test_a_request_for_no_tokens_caches_its_prompt():
 
 
 def test_a_faulty_run_and_the_run_after_it_cache_nothing():
-    rig = Rig(make_plan(prefill_rows=8))
+    rig = Rig(make_plan(max_prefill_tokens=8))
     faults = iter([False, True, False])
-    rig.executor.fails = lambda run: next(faults, False)
+    rig.executor.fails = lambda seq: next(faults, False)
 
     failed = serve(rig, tokens(0, 40))
 

@@ -3,17 +3,17 @@
 import pytest
 
 from ferrule.protocol.request import Request
-from ferrule.scheduler.prefill_budget import Pacer, work_of
+from ferrule.scheduler.prefill_budget import PrefillBudget, work_of
 from tests.simulation.rig import Rig, make_plan
 
-PLAN = make_plan(pages=2048, page_size=16, prefill_rows=2048)
+PLAN = make_plan(pages=2048, page_size=16, max_prefill_tokens=2048)
 
 
 def pacer_at(rows_a_second):
-    pacer = Pacer(PLAN)
+    budget = PrefillBudget(PLAN)
     for _ in range(5):
-        pacer.record(rows_a_second, 0, seconds=1.0)
-    return pacer
+        budget.record(rows_a_second, 0, seconds=1.0)
+    return budget
 
 
 def test_with_nobody_decoding_prefill_takes_its_whole_budget():
@@ -21,34 +21,34 @@ def test_with_nobody_decoding_prefill_takes_its_whole_budget():
 
 
 @pytest.mark.parametrize(
-    ("pacer", "rows"),
+    ("budget", "rows"),
     [
-        (Pacer(PLAN), 64),
+        (PrefillBudget(PLAN), 64),
         (pacer_at(100), 64),
         (pacer_at(10**6), 2048),
-        (Pacer(make_plan(9, 4, 2, 16)), 16),
+        (PrefillBudget(make_plan(9, 4, 2, 16)), 16),
     ],
     ids=["unmeasured", "slow", "fast", "a small plan"],
 )
-def test_a_chunk_has_64_rows_or_more_and_stays_within_the_plan(pacer, rows):
-    assert pacer.rows(decoders=1, position=0, backlog=9000) == rows
+def test_a_chunk_has_64_rows_or_more_and_stays_within_the_plan(budget, rows):
+    assert budget.rows(decoders=1, position=0, backlog=9000) == rows
 
 
 def test_a_stopped_process_and_tiny_prefills_do_not_shrink_the_chunks():
-    pacer = pacer_at(2000)
-    before = pacer.rows(1, 0, 9000)
+    budget = pacer_at(2000)
+    before = budget.rows(1, 0, 9000)
 
     for _ in range(2):
-        pacer.record(500, 1, seconds=600.0)
+        budget.record(500, 1, seconds=600.0)
     for _ in range(10):
-        pacer.record(3, 1, seconds=0.03)
+        budget.record(3, 1, seconds=0.03)
 
-    assert pacer.rows(1, 0, 9000) == before
+    assert budget.rows(1, 0, 9000) == before
     assert work_of(before, 0) == pytest.approx(500, abs=3)
 
 
 def test_a_few_leftover_tokens_join_the_last_chunk():
-    assert [Pacer(PLAN).rows(1, 0, backlog) for backlog in (70, 100)] == [70, 64]
+    assert [PrefillBudget(PLAN).rows(1, 0, backlog) for backlog in (70, 100)] == [70, 64]
 
 
 @pytest.mark.parametrize("doubling_position", [1500, 4000, 30000])
@@ -59,7 +59,7 @@ def test_steps_take_a_quarter_second_as_a_long_prompt_gets_dearer(doubling_posit
 
     def seconds(step):
         nonlocal position
-        rows = sum(run.rows for run in step.runs if run.sequence_id == 1)
+        rows = sum(seq.rows for seq in step.scheduled if seq.sequence_id == 1)
         times.append(0.02 + rows * (1 + (position + rows / 2) / doubling_position) / 2000)
         position += rows
         return times[-1]

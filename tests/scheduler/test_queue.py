@@ -11,7 +11,7 @@ WARM, COLD = list(range(17)), list(range(100, 117))
 
 def warm_rig(**settings):
     """One seat, and WARM in the cache from sequence 0."""
-    rig = Rig(make_plan(seats=1), **settings)
+    rig = Rig(make_plan(max_running_requests=1), **settings)
     rig.submit(Request(WARM, 1))
     rig.run()
     return rig

@@ -11,12 +11,12 @@ from tests.simulation.rig import Rig, make_plan
 
 
 def shapes(rig):
-    return [[(run.rows, run.sample) for run in step.runs] for step in rig.steps]
+    return [[(seq.rows, seq.sample) for seq in step.scheduled] for step in rig.steps]
 
 
 @pytest.mark.parametrize("overlap", [True, False])
 def test_chunks_mix_with_decoding_and_nothing_runs_past_the_last_token(overlap):
-    rig = Rig(make_plan(prefill_rows=8), overlap)
+    rig = Rig(make_plan(max_prefill_tokens=8), overlap)
     rig.submit(Request([9, 9, 9], 4))
     rig.submit(Request(list(range(11)), 1))
     rig.run()
@@ -34,8 +34,8 @@ def test_a_step_carries_only_changes():
     rig.submit(Request(list(range(7)), 4))
     rig.run()
 
-    assert [len(step.admits) for step in rig.steps] == [1, 0, 0, 0]
-    assert [step.runs[0].pages for step in rig.steps] == [[0, 1], [], [2], []]
+    assert [len(step.new_sequences) for step in rig.steps] == [1, 0, 0, 0]
+    assert [step.scheduled[0].pages for step in rig.steps] == [[0, 1], [], [2], []]
 
 
 def test_the_token_sampled_after_a_stop_token_is_dropped():
@@ -69,7 +69,7 @@ def test_an_aborted_sequence_keeps_its_pages_until_its_step_ends():
 
 
 def test_an_abort_hits_its_target_alone_and_an_unknown_id_nobody():
-    rig = Rig(make_plan(seats=1))
+    rig = Rig(make_plan(max_running_requests=1))
     for _ in range(3):
         rig.submit(Request([1], 5))
     rig.turn()
@@ -92,7 +92,7 @@ def test_a_replay_computes_its_output_again_and_reports_only_what_is_new():
 
 
 def test_prompt_scores_are_chunked_to_fit_the_logit_rows():
-    rig = Rig(make_plan(seats=4))
+    rig = Rig(make_plan(max_running_requests=4))
     rig.submit(Request(list(range(9)), 1, logprobs=Logprobs(prompt_start=1)))
     rig.run()
 
@@ -116,7 +116,7 @@ def test_preemption_picks_the_lowest_priority_and_then_the_latest(overlap):
 @pytest.mark.parametrize("disable_radix_cache", [True, False])
 def test_a_crowd_in_a_small_pool_recomputes_little(disable_radix_cache):
     rng = random.Random(0)
-    plan = make_plan(pages=96, page_size=16, seats=32, prefill_rows=512)
+    plan = make_plan(pages=96, page_size=16, max_running_requests=32, max_prefill_tokens=512)
     rig = Rig(plan, disable_radix_cache=disable_radix_cache)
     for first in range(40):
         rig.submit(Request([first] * rng.randint(20, 200), rng.randint(20, 400)))

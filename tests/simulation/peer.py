@@ -9,7 +9,7 @@ from tests.simulation.executor import POISON, next_kv, root
 class Peer:
     def __init__(self, rig):
         self.rig, self.size = rig, rig.plan.kv.page_size
-        self.free = list(range(rig.plan.transfers.berths)) if rig.plan.transfers else []
+        self.free = list(range(rig.plan.transfers.staging_buffers)) if rig.plan.transfers else []
         self.importing = {}  # each sequence's next page
         self.exporting = {}
         self.unsent = []
@@ -29,14 +29,16 @@ class Peer:
             if update.wants is not None:
                 self.importing[update.sequence_id] = update.wants
                 self.rig.seen["import after a cache hit"] += update.wants > 0
-            for berth in update.berths:
+            for staging_buffer in update.staging_buffers:
                 expected = self.pages(update.sequence_id)[self.exporting[update.sequence_id]]
-                assert self.rig.executor.berths[berth][: len(expected)] == expected, "wrong export"
+                assert (
+                    self.rig.executor.staging_buffers[staging_buffer][: len(expected)] == expected
+                ), "wrong export"
                 self.exporting[update.sequence_id] += 1
-            self.unsent += update.berths
-            if update.berths and self.rig.in_flight(update.sequence_id):
+            self.unsent += update.staging_buffers
+            if update.staging_buffers and self.rig.in_flight(update.sequence_id):
                 self.rig.seen["export amid a prefill"] += 1
-            if update.berths and update.finish:
+            if update.staging_buffers and update.finish:
                 assert self.exporting[update.sequence_id] == len(self.pages(update.sequence_id))
 
     def act(self, rng):
@@ -46,13 +48,17 @@ class Peer:
             self.unsent = []
         for sequence_id, page in list(self.importing.items()):
             pages = self.pages(sequence_id)[page:]
-            berths = [self.free.pop() for _ in pages[: min(rng.randint(0, 3), len(self.free))]]
-            for berth, kv in zip(berths, pages, strict=False):
-                self.rig.executor.berths[berth] = kv + [POISON] * (self.size - len(kv))
-            handle(Arrived(sequence_id, berths, complete=not pages))
-            self.importing[sequence_id] += len(berths)
+            staging_buffers = [
+                self.free.pop() for _ in pages[: min(rng.randint(0, 3), len(self.free))]
+            ]
+            for staging_buffer, kv in zip(staging_buffers, pages, strict=False):
+                self.rig.executor.staging_buffers[staging_buffer] = kv + [POISON] * (
+                    self.size - len(kv)
+                )
+            handle(Arrived(sequence_id, staging_buffers, complete=not pages))
+            self.importing[sequence_id] += len(staging_buffers)
             self.rig.seen["pages after an abort"] += (
-                bool(berths) and sequence_id not in self.rig.live
+                bool(staging_buffers) and sequence_id not in self.rig.live
             )
             if not pages or sequence_id not in self.rig.live:
                 del self.importing[sequence_id]

@@ -13,14 +13,20 @@ from tests.simulation.executor import VOCAB, FakeExecutor, answer
 from tests.simulation.peer import Peer
 
 
-def make_plan(pages=64, page_size=4, seats=8, prefill_rows=64, **limits):
+def make_plan(pages=64, page_size=4, max_running_requests=8, max_prefill_tokens=64, **limits):
     defaults = {
         "context_length": pages * page_size,
-        "step_rows": prefill_rows + seats,
-        "logit_rows": seats,
+        "max_batch_tokens": max_prefill_tokens + max_running_requests,
+        "logit_rows": max_running_requests,
     }
     kv = KvLayout(1, 1, 1, 1, page_size=page_size)
-    sizes = {"pages": pages, "seats": seats, "prefill_rows": prefill_rows, **defaults, **limits}
+    sizes = {
+        "pages": pages,
+        "max_running_requests": max_running_requests,
+        "max_prefill_tokens": max_prefill_tokens,
+        **defaults,
+        **limits,
+    }
     return Plan(kv, Vocab(VOCAB, VOCAB), **sizes)
 
 
@@ -85,8 +91,8 @@ class Rig:
         self.scheduler.handle(Flush())
 
     def in_flight(self, sequence_id):
-        flights = self.executor.flights
-        return any(run.sequence_id == sequence_id for work in flights for run, *_ in work)
+        in_flight = self.executor.in_flight
+        return any(seq.sequence_id == sequence_id for work in in_flight for seq, *_ in work)
 
     def run(self):
         while not self.scheduler.idle:
@@ -97,7 +103,7 @@ class Rig:
     def turn(self):
         """One pass of the worker's loop: build a step, then commit the oldest one."""
         self.turns += 1
-        was_running = bool(self.executor.flights)
+        was_running = bool(self.executor.in_flight)
         lacks_memory = self.tend() == RETRY_S
         step = self.scheduler.next_step()
         if notices := self.scheduler.take_notices():
@@ -108,15 +114,17 @@ class Rig:
             self._start(step)
         self._check_pages()
         if was_running or (step and not self.overlap):
-            oldest = self.steps[-len(self.executor.flights)]
-            self._hear(self.scheduler.commit(self.executor.outcome(self.seconds(oldest))))
+            oldest = self.steps[-len(self.executor.in_flight)]
+            self._hear(self.scheduler.commit(self.executor.step_output(self.seconds(oldest))))
             self._check_pages()
         # A grammar has seen the reported tokens, and must now mask the step that is left.
-        for work in self.executor.flights:
-            for run, seat, *_ in work:
-                if run.sequence_id in self.live:
-                    client = self.clients[run.sequence_id]
-                    assert seat.tokens == client.request.prompt + client.tokens, "tokens differ"
+        for work in self.executor.in_flight:
+            for seq, req_index, *_ in work:
+                if seq.sequence_id in self.live:
+                    client = self.clients[seq.sequence_id]
+                    assert req_index.tokens == client.request.prompt + client.tokens, (
+                        "tokens differ"
+                    )
         # Even one row a step gets some prefill to its end within this many turns.
         self._quiet_turns = self._quiet_turns + 1 if self.live else 0
         assert self._quiet_turns <= 2 * self.plan.context_length + 4 + 200 * bool(
@@ -126,23 +134,29 @@ class Rig:
     def _start(self, step):
         self.executor.forward(step)
         self.steps.append(step)
-        for run in step.runs:
-            assert run.sequence_id in self.live, "a stopped sequence runs"
-            self.clients[run.sequence_id].rows += run.rows
-            self.clients[run.sequence_id].turns.append(self.turns)
-        for admit in step.admits:
-            self.seen["cache hit"] += admit.cached > 0
-            self.seen["cache hit on output"] += admit.cached > len(admit.request.prompt)
-        self.seen["full step"] += sum(run.rows for run in step.runs) == self.plan.step_rows
-        self.seen["full logits"] += sum(run.logit_rows for run in step.runs) == self.plan.logit_rows
-        busy = {run.seat // self.plan.seats for run in step.runs}
+        for seq in step.scheduled:
+            assert seq.sequence_id in self.live, "a stopped sequence runs"
+            self.clients[seq.sequence_id].rows += seq.rows
+            self.clients[seq.sequence_id].turns.append(self.turns)
+        for new in step.new_sequences:
+            self.seen["cache hit"] += new.cached > 0
+            self.seen["cache hit on output"] += new.cached > len(new.request.prompt)
+        self.seen["full step"] += (
+            sum(seq.rows for seq in step.scheduled) == self.plan.max_batch_tokens
+        )
+        self.seen["full logits"] += (
+            sum(seq.logit_rows for seq in step.scheduled) == self.plan.logit_rows
+        )
+        busy = {seq.req_index // self.plan.max_running_requests for seq in step.scheduled}
         decoding = {
-            run.seat // self.plan.seats for run in step.runs if run.rows == 1 and run.sample
+            seq.req_index // self.plan.max_running_requests
+            for seq in step.scheduled
+            if seq.rows == 1 and seq.sample
         }
         self.seen["groups prefill, decode and idle"] += (
             0 < len(decoding) < len(busy) < self.plan.mesh.groups
         )
-        self.seen["mixed step"] += len({run.sample for run in step.runs}) == 2
+        self.seen["mixed step"] += len({seq.sample for seq in step.scheduled}) == 2
 
     def _hear(self, report):
         self.peer.hear(report)
@@ -186,27 +200,31 @@ class Rig:
     def _check_pool(self, group, pinned, granted):
         """Each page is in one place: free, in the tree, or one sequence's own."""
         pool = group.pool
-        holders = {*group._prefilling.values(), *group._decoding.values()}
-        holders.update(group._importing.values())
-        holders.update(sequence for flight in group._flights for sequence in flight.sequences)
+        ref_count = {*group._prefilling.values(), *group._decoding.values()}
+        ref_count.update(group._importing.values())
+        ref_count.update(
+            sequence for in_flight_step in group._in_flight for sequence in in_flight_step.sequences
+        )
         nodes = pool.tree.nodes.values()
         free = [*pool.free.returned, *range(pool.free.untouched, pool.free.size)]
         own, held = [], Counter()
-        for sequence in holders:
-            shared = {node.page for node in sequence.path}
+        for sequence in ref_count:
+            shared = {node.page for node in sequence.cached_prefix}
             own += [page for page in sequence.pages if page not in shared]
-            held.update(sequence.path)
+            held.update(sequence.cached_prefix)
             if not shared <= set(sequence.pages):
                 self.seen["a page computed twice"] += 1
         every = sorted([*free, *own, *(node.page for node in nodes)])
         assert every == sorted(granted), "pages are not conserved"
-        assert all(node.holders == held.get(node, 0) for node in nodes), "wrong holders"
-        idle = {node for node in nodes if not node.holders}
+        assert all(node.ref_count == held.get(node, 0) for node in nodes), "wrong holders"
+        idle = {node for node in nodes if not node.ref_count}
         assert idle == set(pool.tree.idle), "wrong idle nodes"
         parents = {node.key[0] for node in nodes if not isinstance(node.key[0], str)}
         assert parents <= set(nodes), "a parent was evicted before its child"
         loose = {*free, *(node.page for node in idle)}
         assert not loose & pinned, "a page in flight is not pinned"
-        assert len(holders) + len(group._seats) == self.plan.seats, "seats are not conserved"
+        assert len(ref_count) + len(group._seq_states) == self.plan.max_running_requests, (
+            "seats are not conserved"
+        )
         if not free:
             self.seen["no free page"] += 1

@@ -5,15 +5,15 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from ferrule.memory.budget import Member
-from ferrule.memory.registry import Ledger
+from ferrule.memory.budget import PoolMember
+from ferrule.memory.registry import PoolRegistry
 from ferrule.protocol.footprint import CHUNK_BYTES
 from ferrule.protocol.plan import Elastic
 from ferrule.protocol.request import Request
-from ferrule.worker.pool_resizer import TRIM_S, Keeper
+from ferrule.worker.pool_resizer import TRIM_S, PoolResizer
+from tests.simulation.comm_stats import random_rig, simulate
 from tests.simulation.executor import POISON
 from tests.simulation.rig import Rig, make_plan
-from tests.simulation.traffic import random_rig, simulate
 
 
 class Neighbours:
@@ -24,17 +24,17 @@ class Neighbours:
         self.share = self.floor = rig.plan.floor_bytes * rig.plan.mesh.groups
         self.held = self.least = rig.plan.empty_footprint().bytes * rig.plan.mesh.groups
         self.size = self.limit = 5 * self.floor
-        self.keeper = Keeper(rig.plan, rig.scheduler, self.resize, self, lambda: self.now_s)
+        self.resizer = PoolResizer(rig.plan, rig.scheduler, self.resize, self, lambda: self.now_s)
 
     def tend(self):
         self.now_s += self.rng.choice([0.03, 0.03, 0.3, 1])
         if self.rng.random() < 0.1:
             self.share = int(self.floor * self.rng.choice([1, 1, 1.5, 5]))
-            self.keeper.ring()
-        return self.keeper.tend()
+            self.resizer.ring()
+        return self.resizer.tend()
 
-    def negotiate(self, claim, used, cached):
-        assert claim.held == self.held, "the record is wrong"
+    def negotiate(self, demand, used, cached):
+        assert demand.held == self.held, "the record is wrong"
         return self.share, self.share
 
     def hold(self, held):
@@ -56,21 +56,21 @@ class Neighbours:
             executor.slots[page * executor.size : (page + 1) * executor.size] = [
                 POISON
             ] * executor.size
-        seen["shrunk under load"] += bool(leaving and executor.flights)
+        seen["shrunk under load"] += bool(leaving and executor.in_flight)
         seen["failed commit"] += (failed := bool(coming) and self.rng.random() < 0.1)
         return not failed
 
 
 def test_two_busy_members_come_to_equal_shares_within_a_request_s_life():
-    ledger, clock, rng = Ledger("pool"), [0.0], random.Random(0)
-    plan = make_plan(pages=400, seats=40, context_length=64, prefill_rows=200)
+    registry, clock, rng = PoolRegistry("pool"), [0.0], random.Random(0)
+    plan = make_plan(pages=400, max_running_requests=40, context_length=64, max_prefill_tokens=200)
     plan = replace(plan, elastic=Elastic(16, [CHUNK_BYTES // 16], 0))
 
     def member():
         rig = Rig(plan)
-        joined = Member(ledger, ledger.enter()[0], "", plan.floor_bytes, 20 * CHUNK_BYTES)
-        keeper = Keeper(plan, rig.scheduler, lambda change: True, joined, lambda: clock[0])
-        rig.tend, rig._check_pages = keeper.tend, lambda: None
+        joined = PoolMember(registry, registry.enter()[0], "", plan.floor_bytes, 20 * CHUNK_BYTES)
+        resizer = PoolResizer(plan, rig.scheduler, lambda change: True, joined, lambda: clock[0])
+        rig.tend, rig._check_pages = resizer.tend, lambda: None
         return rig
 
     def run(rigs, turns):
@@ -102,7 +102,7 @@ def test_a_pool_that_shrinks_and_grows_changes_no_answer_and_empties_at_rest():
     for each in made:
         for _ in range(2):
             each.now_s += TRIM_S
-            timeout_s = each.keeper.tend()
+            timeout_s = each.resizer.tend()
         assert (timeout_s, each.held, each.rig.executor.committed) == (None, each.least, set())
         plan = each.rig.plan
         regions = len(plan.elastic.strides) * plan.mesh.groups

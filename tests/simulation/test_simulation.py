@@ -8,13 +8,13 @@ import pytest
 from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
 from ferrule.planning.steps import step_limits
-from ferrule.scheduler.dp_scheduler import Group
+from ferrule.scheduler.dp_scheduler import DpScheduler
 from ferrule.scheduler.pages import PagePool
-from ferrule.scheduler.prefill_budget import Pacer
+from ferrule.scheduler.prefill_budget import PrefillBudget
 from ferrule.scheduler.radix import RadixTree
 from ferrule.scheduler.sequence import Sequence
+from tests.simulation.comm_stats import simulate
 from tests.simulation.rig import Rig, make_plan
-from tests.simulation.traffic import simulate
 
 HARD_CASES = [
     "a page computed twice",
@@ -90,9 +90,11 @@ def leak_a_page(release):
 def cache_a_page_one_token_early(_):
     def planted(pool, sequence):
         within = min(sequence.computed + 1, len(sequence.tokens))
-        while len(sequence.path) < len(sequence.pages) and (key := pool.next_key(sequence, within)):
-            node, spare = pool.tree.insert(key, sequence.pages[len(sequence.path)])
-            sequence.path.append(node)
+        while len(sequence.cached_prefix) < len(sequence.pages) and (
+            key := pool.next_key(sequence, within)
+        ):
+            node, spare = pool.tree.insert(key, sequence.pages[len(sequence.cached_prefix)])
+            sequence.cached_prefix.append(node)
             if spare is not None:
                 pool.free.give(spare)
 
@@ -114,32 +116,34 @@ def give_one_logit_row_more(plan_prefill):
 def ignore_the_salt(next_key):
     def planted(pool, sequence, within):
         key = next_key(pool, sequence, within)
-        return key if not key or sequence.path else ("", key[1])
+        return key if not key or sequence.cached_prefix else ("", key[1])
 
     return planted
 
 
 def evict_parents_first(release):
-    return lambda tree, path: release(tree, path[::-1])
+    return lambda tree, cached_prefix: release(tree, cached_prefix[::-1])
 
 
-def free_pages_in_flight(unseat):
+def free_pages_in_flight(free):
     def planted(group, sequence):
         sequence.computed = sequence.planned
-        unseat(group, sequence)
+        free(group, sequence)
 
     return planted
 
 
 def cache_a_faulty_run(commit):
-    def planted(group, *outcome):
-        flight = group._flights[0]
-        for sequence, run in zip(flight.sequences, flight.step.runs, strict=True):
-            sequence.computed += run.rows
+    def planted(group, *step_output):
+        in_flight_step = group._in_flight[0]
+        for sequence, seq in zip(
+            in_flight_step.sequences, in_flight_step.step.scheduled, strict=True
+        ):
+            sequence.computed += seq.rows
             if not sequence.stopped:
-                group.pool.publish(sequence)
-            sequence.computed -= run.rows
-        return commit(group, *outcome)
+                group.pool.insert(sequence)
+            sequence.computed -= seq.rows
+        return commit(group, *step_output)
 
     return planted
 
@@ -148,14 +152,14 @@ def cache_a_faulty_run(commit):
     ("owner", "name", "plant", "complaint"),
     [
         (PagePool, "release", leak_a_page, "pages are not conserved"),
-        (PagePool, "publish", cache_a_page_one_token_early, "wrong answer|shared page"),
+        (PagePool, "insert", cache_a_page_one_token_early, "wrong answer|shared page"),
         (PagePool, "next_key", ignore_the_salt, "wrong answer"),
         (Sequence, "reusable", reuse_one_token_more, "stuck|scores outside"),
         (Sequence, "plan_prefill", give_one_logit_row_more, "over logit_rows"),
-        (Pacer, "rows", give_one_row_more, "over (step|prefill)_rows"),
+        (PrefillBudget, "rows", give_one_row_more, "over (step|prefill)_rows"),
         (RadixTree, "release", evict_parents_first, "evicted before its child"),
-        (Group, "_unseat_unless_in_flight", free_pages_in_flight, "not pinned"),
-        (Group, "commit", cache_a_faulty_run, "wrong answer"),
+        (DpScheduler, "_free_unless_in_flight", free_pages_in_flight, "not pinned"),
+        (DpScheduler, "commit", cache_a_faulty_run, "wrong answer"),
     ],
 )
 def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, owner, name, plant, complaint):

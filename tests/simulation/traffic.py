@@ -12,18 +12,20 @@ from tests.simulation.rig import Rig, make_plan
 
 
 def random_rig(rng, amend=lambda plan: plan):
-    page_size, seats = rng.choice([1, 2, 2, 3, 4, 16]), rng.randint(1, 6)
+    page_size, max_running_requests = rng.choice([1, 2, 2, 3, 4, 16]), rng.randint(1, 6)
     context_length = rng.randint(8, 48) + 3 * page_size
-    prefill_rows = rng.choice([1, 2, 3, 5, 8, 16, 200])
+    max_prefill_tokens = rng.choice([1, 2, 3, 5, 8, 16, 200])
     depth, draft_rows = rng.randint(1, 5), rng.choice([0, 0, 4, 20])
     plan = make_plan(
         pages=-(-context_length // page_size) + rng.choice([0, 0, 1, 3, 20]),
         page_size=page_size,
-        seats=seats,
-        prefill_rows=prefill_rows,
+        max_running_requests=max_running_requests,
+        max_prefill_tokens=max_prefill_tokens,
         context_length=context_length,
-        step_rows=max(seats, prefill_rows) + rng.choice([0, 1, seats]) + draft_rows,
-        logit_rows=seats + rng.choice([0, 0, 2, 20]) + draft_rows,
+        max_batch_tokens=max(max_running_requests, max_prefill_tokens)
+        + rng.choice([0, 1, max_running_requests])
+        + draft_rows,
+        logit_rows=max_running_requests + rng.choice([0, 0, 2, 20]) + draft_rows,
         speculation=Speculation(depth, 2, 4, True, draft_rows, 8) if draft_rows else None,
         transfers=rng.choice([None, None, Transfers(rng.randint(1, 9), 1, 1)]),
         mesh=Mesh(ranks=4, groups=rng.choice([1, 1, 1, 1, 2, 4])),
@@ -113,8 +115,10 @@ def simulate(seed, make_rig=random_rig):
             rig.peer.act(rng)
             rig.turn()
         rig.run()
-        berths = rig.plan.transfers.berths if rig.plan.transfers else 0
-        assert len(rig.peer.free) == len(rig.scheduler._dock.berths) == berths, "a berth is lost"
+        staging_buffers = rig.plan.transfers.staging_buffers if rig.plan.transfers else 0
+        assert (
+            len(rig.peer.free) == len(rig.scheduler._transfers.staging_buffers) == staging_buffers
+        ), "a berth is lost"
         rig.flush()
         assert rig.scheduler.load.cached_pages == 0, "a flush left pages"
     except Exception as error:

@@ -21,7 +21,7 @@ def chat_parser(tokenizer, template_file=None, context=99999, **settings):
     plan = SimpleNamespace(context_length=context, vocab=Vocab(tokenizer.size, tokenizer.size))
     settings = Settings(model_path="m", **settings)
     return Parser(
-        SimpleNamespace(settings=settings, checkpoint=checkpoint, plan=plan, lanes=[None])
+        SimpleNamespace(settings=settings, checkpoint=checkpoint, plan=plan, dp_ranks=[None])
     )
 
 
@@ -30,4 +30,4 @@ def chat_call(parser, **body):
 
 
 def chat_prompt(parser, messages, **body):
-    return chat_call(parser, messages=messages, **body).jobs[0].request.prompt
+    return chat_call(parser, messages=messages, **body).seq_inputs[0].request.prompt

@@ -39,7 +39,9 @@ def all_at_once(server, port, bodies):
         replies = pool.submit(crowd, port, bodies)
         try:
             loads = partial(server.http.get, "/get_load")
-            wait_until(lambda: sum(lane["num_reqs"] for lane in loads().json()) == len(bodies))
+            wait_until(
+                lambda: sum(dp_rank["num_reqs"] for dp_rank in loads().json()) == len(bodies)
+            )
         finally:
             worker.resume()
         return replies.result()

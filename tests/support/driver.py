@@ -34,7 +34,7 @@ class Driver:
         self.executor = load_executor(settings, folder, None, np.zeros(1, np.uint64))
         self.scheduler = Scheduler(self.executor.plan, settings)
         self.steps = []
-        self.traffic = None
+        self.comm_stats = None
         self._ids = 0
 
     def __enter__(self):
@@ -57,7 +57,7 @@ class Driver:
                 self.steps.append(step)
                 self.executor.forward(step)
             report = self.scheduler.commit(running()) if running else None
-            self.traffic = report.traffic if report else self.traffic
+            self.comm_stats = report.comm_stats if report else self.comm_stats
             for update in report.updates if report else ():
                 answer = answers[update.sequence_id]
                 answer.tokens += update.tokens
@@ -69,8 +69,8 @@ class Driver:
                 answer.most_drafted = max(answer.most_drafted, update.drafted)
                 if grammar:
                     places[update.sequence_id].advance(update.tokens)
-            runs = enumerate(step.runs if step and grammar else ())
-            constraints = {index: places[run.sequence_id] for index, run in runs if run.sample}
+            scheduled = enumerate(step.scheduled if step and grammar else ())
+            constraints = {index: places[seq.sequence_id] for index, seq in scheduled if seq.sample}
             masks = {index: place.mask() for index, place in constraints.items()}
             running = self.executor.sample(masks, constraints) if step else None
         return [answers[sequence_id] for sequence_id in ids]

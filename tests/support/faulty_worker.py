@@ -24,16 +24,16 @@ class FaultyExecutor:
         self.executor = executor
         self.plan, self.description = executor.plan, executor.description
         self.sample, self.resize = executor.sample, executor.resize
-        self.seats = {}
+        self.max_running_requests = {}
 
     def forward(self, step):
-        for admit in step.admits:
-            self.seats[admit.seat] = [admit.request.cache_salt, len(admit.output)]
-        for run in step.runs:
-            seat = self.seats[run.seat]
-            seat[1] += run.sample
-            fault, _, token = seat[0].partition("@")
-            if fault in ("crash", "hang") and seat[1] >= int(token or 0):
+        for new in step.new_sequences:
+            self.max_running_requests[new.req_index] = [new.request.cache_salt, len(new.output)]
+        for seq in step.scheduled:
+            req_index = self.max_running_requests[seq.req_index]
+            req_index[1] += seq.sample
+            fault, _, token = req_index[0].partition("@")
+            if fault in ("crash", "hang") and req_index[1] >= int(token or 0):
                 if fault == "crash":
                     os.kill(os.getpid(), signal.SIGUSR1)  # fatal, and leaves no core file
                 ctypes.PyDLL(None).sleep(600)  # in native code, holding the GIL

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import psutil
 
 from ferrule.config.settings import Settings
-from ferrule.engine.input.jobs import Job, TextOptions
+from ferrule.engine.input.types import SequenceInput, TextOptions
 from ferrule.engine.service import Service
 from ferrule.protocol.request import Request, Sampling
 
@@ -23,15 +23,15 @@ async def running(folder, **settings):
         service.shutdown()
 
 
-def job(seed, tokens=24, prompt_tokens=20, text=None, request_id=None, **fields):
+def seq_input(seed, tokens=24, prompt_tokens=20, text=None, request_id=None, **fields):
     """A sampled job. Its prompt and its output both follow from the seed."""
     prompt = [100 + (seed * 131 + 17 * place) % 9000 for place in range(prompt_tokens)]
     request = Request(prompt, tokens, Sampling(temperature=1.0, seed=seed), **fields)
-    return Job(request_id or f"job-{seed}", request, text=text or TextOptions())
+    return SequenceInput(request_id or f"job-{seed}", request, text=text or TextOptions())
 
 
-async def generate(service, *jobs):
-    with service.submit(list(jobs)) as stream:
+async def generate(service, *seq_inputs):
+    with service.submit(list(seq_inputs)) as stream:
         return await stream.collect()
 
 

@@ -22,7 +22,7 @@ from ferrule.cli.main import main
 from ferrule.cli.parser import SettingsParser
 from ferrule.config.settings import Settings
 from ferrule.models.drafts import eagle
-from ferrule.protocol.step import Run, Step
+from ferrule.protocol.step import ScheduledSequence, Step
 from ferrule.tools.training import budget, seeds
 from ferrule.tools.training.acceptance import HeldOut
 from ferrule.tools.training.batches import make_batch
@@ -36,7 +36,7 @@ from ferrule.tools.training.target import Target
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 from ferrule.weights.token_map import read_token_map
-from tests.backends.torch.runners import PAGES, admit, logprobs, program_of, start_runner
+from tests.backends.torch.runners import PAGES, logprobs, new_sequence, program_of, start_runner
 from tests.support.checkpoints import write_llama
 from tests.support.families import write_family
 
@@ -178,13 +178,19 @@ def test_the_network_computes_what_the_engine_does_at_each_depth(tmp_path, famil
     checkpoint.lender = Checkpoint(folder, pair.target)
     runner = start_runner(pair.target, checkpoint.lender)
     draft = start_runner(pair.draft, checkpoint, runner)
-    runner.forward(Step([admit(tokens)], [Run(0, 0, len(tokens), PAGES)]))
+    runner.forward(Step([new_sequence(tokens)], [ScheduledSequence(0, 0, len(tokens), PAGES)]))
     runner.sample({})()
-    states = runner.read_states(PAGES)[: len(tokens)].copy()
+    states = runner.read_hidden(PAGES)[: len(tokens)].copy()
 
-    served = [logprobs(draft, [admit(tokens[: root + 1])], [Run(0, 0, root + 1, PAGES, True)])]
+    served = [
+        logprobs(
+            draft,
+            [new_sequence(tokens[: root + 1])],
+            [ScheduledSequence(0, 0, root + 1, PAGES, True)],
+        )
+    ]
     chain = [(tokens[root + 1], -1), (tokens[root + 2], 0)]
-    served += [logprobs(draft, [], [Run(0, 0, 0, tree=[node])]) for node in chain]
+    served += [logprobs(draft, [], [ScheduledSequence(0, 0, 0, tree=[node])]) for node in chain]
 
     other, own = (Example(np.int32(t), root, False, states) for t in (tokens[::-1], tokens))
     for depth, x in enumerate(network.unroll(make_batch([other, own], CPU), 3)):

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
 
 from ferrule.config.settings import Settings
-from ferrule.engine.model_files import Checkpoint
+from ferrule.engine.model_files import ModelFiles
 from ferrule.utils.errors import StartError
 from ferrule.weights import hub as client
 from ferrule.weights.hub import find_model, needed_files
@@ -162,11 +162,11 @@ def test_an_unsupported_model_is_refused_before_any_weights_are_fetched(
     )
 
     with pytest.raises(StartError, match=named):
-        Checkpoint(settings)
+        ModelFiles(settings)
     assert not [file for file in hub.downloads if file.endswith(".safetensors")]
 
     hub.push(f"us/{role}", write_llama(tmp_path / role))
-    Checkpoint(settings)
+    ModelFiles(settings)
     assert {"us/model/model.safetensors", "us/draft/model.safetensors"} <= set(hub.downloads)
 
 

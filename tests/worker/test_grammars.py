@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ferrule.protocol.messages import Abort, Finish, Start, Submit, Update
 from ferrule.protocol.plan import Vocab
 from ferrule.protocol.request import Grammar, Request
-from ferrule.protocol.step import Run, Step
+from ferrule.protocol.step import ScheduledSequence, Step
 from ferrule.text import trial
 from ferrule.text.grammar import from_regex
 from ferrule.text.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ def worker(tmp_path, monkeypatch):
         return passed + grammars.screen([])
 
     def allowed(sequence_id):
-        mask = grammars.masks(Step([], [Run(0, sequence_id, 1, [], True)]))[0][0]
+        mask = grammars.masks(Step([], [ScheduledSequence(0, sequence_id, 1, [], True)]))[0][0]
         return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 
     return SimpleNamespace(grammars=grammars, settle=settle, allowed=allowed, compiled=compiled)

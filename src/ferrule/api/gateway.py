@@ -18,11 +18,11 @@ import aiohttp
 import uvloop
 from sglang_router.router_args import RouterArgs
 
-from ferrule.api.guard import Access
+from ferrule.api.auth import Access
 from ferrule.api.http import HttpServer
 from ferrule.api.proxy import Upstream, client_session
 from ferrule.api.server import load_certificate
-from ferrule.api.table import Endpoint, GuardedApp
+from ferrule.api.table import AuthenticatedApp, Endpoint
 from ferrule.config import logs
 from ferrule.config.settings import Settings
 from ferrule.utils.errors import StartError
@@ -130,7 +130,7 @@ async def _serve(
         async def serve_port(
             listener: socket.socket, endpoints: list[Endpoint], tls: ssl.SSLContext | None
         ) -> None:
-            app = GuardedApp(endpoints, settings, listener.getsockname()[0])
+            app = AuthenticatedApp(endpoints, settings, listener.getsockname()[0])
             server = HttpServer(app, tls, private.shutdown_grace_period_secs)
             server.closing = stopping
             await server.serve([listener])

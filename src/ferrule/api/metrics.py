@@ -9,10 +9,10 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from ferrule.config.mesh import Mesh, even_share
-from ferrule.engine.output.state import Sequence
+from ferrule.engine.output.state import OutputState
 from ferrule.engine.service import Service
 from ferrule.engine.stats import Latency
-from ferrule.protocol.step import Traffic
+from ferrule.protocol.step import CommStats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -53,18 +53,18 @@ class Metrics:
             "model_name": model_name,
             "engine_type": "unified" if mode == "null" else mode,
         }
-        several = len(service.lanes) > 1
-        self._lanes = {
-            lane: _FIRST_RANK | ({"dp_rank": str(number)} if several else {})
-            for number, lane in enumerate(service.lanes)
+        several = len(service.dp_ranks) > 1
+        self._dp_ranks = {
+            dp_rank: _FIRST_RANK | ({"dp_rank": str(number)} if several else {})
+            for number, dp_rank in enumerate(service.dp_ranks)
         }
         self._histograms: dict[Latency, dict[object, _Histogram]] = {
-            "queue": {lane: _Histogram(labels) for lane, labels in self._lanes.items()},
+            "queue": {dp_rank: _Histogram(labels) for dp_rank, labels in self._dp_ranks.items()},
             "first_token": {key: _Histogram(labels) for key, labels in _STREAMING.items()},
             "inter_token": dict.fromkeys(_STREAMING, _Histogram({})),
             "end_to_end": {key: _Histogram(labels) for key, labels in _STREAMING.items()},
         }
-        service.meter.observe = self._observe
+        service.stats_logger.observe = self._observe
 
     def collect(self) -> Iterator[Metric]:
         for kind, groups in (
@@ -77,16 +77,16 @@ class Metrics:
                     family = kind(f"sglang:{name}", about, labels=list(labels))
                     family.add_metric(list(labels.values()), value)
                     yield family
-        yield from self._traffic()
+        yield from self._comm_stats()
         yield from self._latencies()
 
     def _gauges(self) -> Iterator[tuple[Labels, list[Row]]]:
         service, plan, stats = self._service, self._service.plan, self._service.stats
-        for lane, labels in self._lanes.items():
-            load, usage = service.load_of(lane), stats.by_lane[lane]
-            used, pool = load.used_pages * plan.kv.page_size, service.pool_tokens_of(lane)
+        for dp_rank, labels in self._dp_ranks.items():
+            load, usage = service.load_of(dp_rank), stats.by_dp_rank[dp_rank]
+            used, pool = load.used_pages * plan.kv.page_size, service.pool_tokens_of(dp_rank)
             hit_rate = usage.cached_tokens / max(usage.prompt_tokens, 1)
-            rate = stats.lane_tokens_per_s.get(lane, 0)
+            rate = stats.dp_rank_tokens_per_s.get(dp_rank, 0)
             rows: list[Row] = [
                 ("num_running_reqs", load.running, "Sequences that run."),
                 ("num_queue_reqs", load.waiting, "Sequences that wait."),
@@ -100,8 +100,12 @@ class Metrics:
         rows = []
         if plan.speculation:
             rows += [
-                ("spec_accept_length", stats.guesses.length, "Tokens a step of decoding."),
-                ("spec_accept_rate", stats.guesses.rate, "The share of guesses that were right."),
+                ("spec_accept_length", stats.speculation.length, "Tokens a step of decoding."),
+                (
+                    "spec_accept_rate",
+                    stats.speculation.rate,
+                    "The share of guesses that were right.",
+                ),
             ]
         if plan.transfers:
             active, decodes = stats.transfers.active, self._labels["engine_type"] == "decode"
@@ -153,18 +157,20 @@ class Metrics:
                 family.add_metric(list(labels.values()), buckets, histogram.sum_s)
                 yield family
 
-    def _traffic(self) -> Iterator[Metric]:
+    def _comm_stats(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
-        for replica, traffic in enumerate(self._service.traffic):
-            for name, value, more in _samples(traffic, self._service.plan.mesh) if traffic else ():
+        for replica, comm_stats in enumerate(self._service.comm_stats):
+            for name, value, more in (
+                _samples(comm_stats, self._service.plan.mesh) if comm_stats else ()
+            ):
                 kind = "counter" if name.endswith("_total") else "gauge"
                 family = Metric(f"sglang:{name.removesuffix('_total')}", _TRAFFIC[name], kind)
                 labels = self._labels | {"replica": str(replica)} | more
                 families.setdefault(name, family).add_sample(f"sglang:{name}", labels, value)
         return iter(families.values())
 
-    def _observe(self, latency: Latency, sequence: Sequence, seconds: float) -> None:
-        key = sequence.lane if latency == "queue" else sequence.job.streams
+    def _observe(self, latency: Latency, sequence: OutputState, seconds: float) -> None:
+        key = sequence.dp_rank if latency == "queue" else sequence.seq_input.streams
         histogram = self._histograms[latency][key]
         histogram.counts[bisect_left(_BUCKETS_S, seconds)] += 1
         histogram.sum_s += seconds
@@ -179,15 +185,15 @@ def render(models: list[Metrics]) -> bytes:
     return generate_latest(SimpleNamespace(collect=families.values))
 
 
-def _samples(traffic: Traffic, mesh: Mesh) -> Iterator[tuple[str, int, dict[str, str]]]:
-    for holder in range(mesh.expert_sets):
-        for expert in even_share(len(traffic.expert_rows), mesh.expert_sets, holder):
+def _samples(comm_stats: CommStats, mesh: Mesh) -> Iterator[tuple[str, int, dict[str, str]]]:
+    for holder in range(mesh.ep_size):
+        for expert in even_share(len(comm_stats.expert_rows), mesh.ep_size, holder):
             labels = {"ep_rank": str(holder), "expert": str(expert)}
-            yield "expert_tokens_total", traffic.expert_rows[expert], labels
+            yield "expert_tokens_total", comm_stats.expert_rows[expert], labels
     if mesh.dispatch != "none":
-        yield "dispatch_passes_total", traffic.low_latency_passes, {"mode": "low_latency"}
-        yield "dispatch_passes_total", traffic.normal_passes, {"mode": "normal"}
-        yield "dispatch_peak_tokens", traffic.peak_rows, {}
+        yield "dispatch_passes_total", comm_stats.low_latency_passes, {"mode": "low_latency"}
+        yield "dispatch_passes_total", comm_stats.normal_passes, {"mode": "normal"}
+        yield "dispatch_peak_tokens", comm_stats.peak_rows, {}
     if mesh.groups > 1:
-        yield "uneven_passes_total", traffic.uneven_passes, {}
-        yield "gathered_peak_tokens", traffic.gathered_rows, {}
+        yield "uneven_passes_total", comm_stats.uneven_passes, {}
+        yield "gathered_peak_tokens", comm_stats.gathered_rows, {}

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from ferrule.api.connection import Connection
 from ferrule.api.errors import describe, error_body
 from ferrule.engine.input.call import Call, Json
-from ferrule.engine.input.jobs import Delta
+from ferrule.engine.input.types import Delta
 from ferrule.engine.output.stream import Stream
 
 KEEP_ALIVE_S = 5.0

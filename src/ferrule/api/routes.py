@@ -23,15 +23,15 @@ from ferrule.api.openapi import describe_api
 from ferrule.api.page import keep_polls_out_of_log, page_endpoints
 from ferrule.api.replies import EventStream, json_response, while_connected
 from ferrule.api.sglang.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
-from ferrule.api.table import EVENTS, JSON, TEXT, Endpoint, GuardedApp
+from ferrule.api.table import EVENTS, JSON, TEXT, AuthenticatedApp, Endpoint
 from ferrule.engine import limits
 from ferrule.engine.info import loads, model_info, server_info
 from ferrule.engine.input.call import Call
 from ferrule.engine.input.decoding import decode_body
-from ferrule.engine.input.jobs import Job
 from ferrule.engine.input.native import GenerateBody, GenerateCall
 from ferrule.engine.input.options import Name, Options
 from ferrule.engine.input.parser import Parser
+from ferrule.engine.input.types import SequenceInput
 from ferrule.engine.service import Service
 from ferrule.protocol.request import Request as ModelRequest
 from ferrule.utils.errors import BadRequest, Overloaded, Unavailable
@@ -81,7 +81,7 @@ class Api:
         ]
         keep_polls_out_of_log()
         endpoints = [*map(self._once_started, self._endpoints), *page_endpoints()]
-        self.app = GuardedApp(endpoints, services[0].settings, address)
+        self.app = AuthenticatedApp(endpoints, services[0].settings, address)
 
     async def chat(self, request: Request) -> Response:
         """Continue a conversation."""
@@ -165,7 +165,7 @@ class Api:
         service = self._asked(request).service
         busy = service.load.running or service.load.waiting or self._probing.locked()
         if not (busy or service.settings.sleep_after):  # A probe would keep it awake.
-            probe = Job(f"health-{uuid.uuid4().hex}", ModelRequest([0], max_new_tokens=1))
+            probe = SequenceInput(f"health-{uuid.uuid4().hex}", ModelRequest([0], max_new_tokens=1))
             async with self._probing:
                 # After a timeout, /health knows whether the engine is stalled or only busy.
                 with suppress(Overloaded, TimeoutError), service.submit([probe]) as stream:
@@ -227,10 +227,10 @@ class Api:
 
     async def _answer(self, request: Request, call: Call) -> Response:
         service = call.parser.service
-        if service.exporter and all(job.bootstrap for job in call.jobs):
+        if service.exporter and all(seq_input.bootstrap for seq_input in call.seq_inputs):
             attending = call.attend(service.exporter.rooms)
             return json_response(await while_connected(request.receive, attending))
-        stream = service.submit(call.jobs)
+        stream = service.submit(call.seq_inputs)
         if call.streams:
             return EventStream(call, stream)
         with stream:

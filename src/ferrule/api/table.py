@@ -10,8 +10,8 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
+from ferrule.api.auth import ACCESS, Access, AuthMiddleware
 from ferrule.api.errors import handle_error
-from ferrule.api.guard import ACCESS, Access, Guard
 from ferrule.config.settings import Settings
 
 JSON, EVENTS, TEXT = "application/json", "text/event-stream", "text/plain"
@@ -27,7 +27,7 @@ class Endpoint(NamedTuple):
     gives: tuple[str, ...] = (JSON,)
 
 
-class GuardedApp:
+class AuthenticatedApp:
     """Each route answers with and without --fastapi-root-path, which a proxy may strip or keep."""
 
     def __init__(self, endpoints: Sequence[Endpoint], settings: Settings, address: str) -> None:
@@ -41,7 +41,7 @@ class GuardedApp:
         if self._prefix:  # The page's addresses are relative, so they need the slash.
             routes.append(Route(self._prefix, RedirectResponse(f"{self._prefix}/")))
         app = Starlette(routes=routes, exception_handlers={HTTPException: handle_error})
-        self._guard = Guard(app, settings, address)
+        self._guard = AuthMiddleware(app, settings, address)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         access = self._access(scope)

@@ -1,4 +1,4 @@
-"""The moves of a program's Exchange ops, for every executor and transport.
+"""The moves of a program's Collective ops, for every executor and transport.
 
 A group's rows are whole on each of its ranks. Each rank *owns* a stretch of them: it sends those
 to the MLP or the experts, gets their results, and `rejoin` hands them round. Sums are taken in rank
@@ -14,14 +14,14 @@ from msgspec.structs import replace
 
 from ferrule.backends.transport import Arrays, Index, Rows, Transport
 from ferrule.config.mesh import Mesh, even_share
-from ferrule.program.ops import Exchange
-from ferrule.protocol.step import Traffic
+from ferrule.program.ops import Collective
+from ferrule.protocol.step import CommStats
 
 BY_PICK = ("give_back", "collect")
 """These moves see their values with a row for each head: one for each row's pick of an expert."""
 
 
-class Exchanger:
+class Communicator:
     """One for each rank, which a model and its draft share."""
 
     def __init__(
@@ -31,10 +31,10 @@ class Exchanger:
         self.group, self._all = mesh.group(rank), range(mesh.ranks)
         self.gathered = 0  # rows, for the ops that follow a `gather` or a `receive`
         self.low_latency = False
-        self.expert_rows = arrays.counters(experts if mesh.expert_sets > 1 else 0)
-        self._traffic = Traffic()
+        self.expert_rows = arrays.counters(experts if mesh.ep_size > 1 else 0)
+        self._comm_stats = CommStats()
         self._owned: list[range] = []  # by rank, among its group's rows
-        self._halves: list[list[range]] = []  # by half and rank, among the rows that it owns
+        self._micro_batches: list[list[range]] = []  # by half and rank, among the rows that it owns
         # For each rank's rows: the experts that they chose, and the ranks that hold those.
         self._choices: list[Index] = []
         self._holders: list[Index] = []
@@ -45,49 +45,49 @@ class Exchanger:
         mesh = self.mesh
         if mesh.groups == 1 and mesh.dispatch == "none":
             return
-        size, traffic = mesh.group_size, self._traffic
-        traffic.uneven_passes += max(rows) > 4 * min(rows)
-        traffic.gathered_rows = max(traffic.gathered_rows, sum(rows))
+        size, comm_stats = mesh.group_size, self._comm_stats
+        comm_stats.uneven_passes += max(rows) > 4 * min(rows)
+        comm_stats.gathered_rows = max(comm_stats.gathered_rows, sum(rows))
         self._owned = [even_share(count, size, member) for count in rows for member in range(size)]
-        self._halves = [
-            [even_share(len(own), mesh.halves, half) for own in self._owned]
-            for half in range(mesh.halves)
+        self._micro_batches = [
+            [even_share(len(own), mesh.micro_batches, micro_batch) for own in self._owned]
+            for micro_batch in range(mesh.micro_batches)
         ]
         if mesh.dispatch != "none" and len(self.expert_rows):
             most = max(map(len, self._owned))
             self.low_latency = mesh.dispatch != "normal" and most <= mesh.dispatch_rows
             if mesh.dispatch == "low_latency" and not self.low_latency:
                 raise ValueError("a rank has more rows than the dispatch limit")
-            traffic.low_latency_passes += self.low_latency
-            traffic.normal_passes += not self.low_latency
-            traffic.peak_rows = max(traffic.peak_rows, most * self.low_latency)
+            comm_stats.low_latency_passes += self.low_latency
+            comm_stats.normal_passes += not self.low_latency
+            comm_stats.peak_rows = max(comm_stats.peak_rows, most * self.low_latency)
 
-    def traffic(self) -> Traffic:
-        return replace(self._traffic, expert_rows=self.expert_rows.tolist())
+    def comm_stats(self) -> CommStats:
+        return replace(self._comm_stats, expert_rows=self.expert_rows.tolist())
 
-    def forget_traffic(self) -> None:
+    def reset_comm_stats(self) -> None:
         self.expert_rows[:] = 0
-        self._traffic = Traffic()
+        self._comm_stats = CommStats()
 
-    def bind(self, op: Exchange, out: Rows, x: Rows) -> Callable[[int], None]:
+    def bind(self, op: Collective, out: Rows, x: Rows) -> Callable[[int], None]:
         """Call the result with the number of rows that x's buffer has in this pass."""
-        return partial(getattr(self, op.move), op, out, x)
+        return partial(getattr(self, op.kind), op, out, x)
 
-    def own(self, x: Rows, half: int | None = None, each: int = 1) -> Rows:
+    def own(self, x: Rows, micro_batch: int | None = None, each: int = 1) -> Rows:
         """This rank's rows of a value that has `each` for a token."""
         rows = self._owned[self.rank]
-        if half is not None:
-            part = self._halves[half][self.rank]
+        if micro_batch is not None:
+            part = self._micro_batches[micro_batch][self.rank]
             rows = rows[part.start : part.stop]
         return x[rows.start * each : rows.stop * each]
 
     # Within a group.
 
-    def reduce(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+    def all_reduce(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         self._broadcast(x[:rows], self.group, [rows] * len(self.group))
         _add_up(out[:rows], self.transport.take())
 
-    def assemble(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+    def all_gather_columns(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         """out = the ranks' columns, side by side."""
         size, widest = len(self.group), -(-op.out.width // len(self.group))
         self.transport.outbox(rows, out[:, :widest])[:, : op.x.width] = x[:rows]
@@ -96,84 +96,90 @@ class Exchanger:
             columns = even_share(op.out.width, size, member)
             out[:rows, columns.start : columns.stop] = part[:, : len(columns)]
 
-    def rejoin(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+    def all_gather_rows(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         owned = self._owned[self.group.start : self.group.stop]
         self._broadcast(self.own(x), self.group, list(map(len, owned)))
         _stack(out, self.transport.take())
 
     # Every rank computes a part of the MLP for the rows of all.
 
-    def spread(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
-        self._broadcast(self.own(x, op.half), self._all, list(map(len, self._halves[op.half])))
+    def spread(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
+        self._broadcast(
+            self.own(x, op.micro_batch),
+            self._all,
+            list(map(len, self._micro_batches[op.micro_batch])),
+        )
 
-    def gather(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+    def gather(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         self.gathered = _stack(out, self.transport.take())
 
-    def scatter(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
-        counts = list(map(len, self._halves[op.half]))
+    def scatter(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
+        counts = list(map(len, self._micro_batches[op.micro_batch]))
         self.transport.outbox(self.gathered, x)[:] = x[: self.gathered]
         self.transport.post(self._all, _spans(counts), [counts[self.rank]] * len(counts))
 
-    def sum(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
-        _add_up(self.own(out, op.half), self.transport.take())
+    def sum(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
+        _add_up(self.own(out, op.micro_batch), self.transport.take())
 
-    def tally(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+    def tally(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         self.arrays.tally(self.expert_rows, x[:rows, : op.x.width // 2])
 
     # A row goes to the ranks that hold its experts. In normal mode the choices go ahead, and then
     # only the rows that a rank needs. Low-latency mode saves that round: all of a rank's few rows
     # go out behind their choices at once, and each receiver picks its own.
 
-    def announce(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+    def announce(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         self._broadcast(self.own(x), self._all, list(map(len, self._owned)))
         self._choices, self._expert_count = [], op.experts
 
-    def dispatch(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+    def dispatch(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         if self.low_latency:
             self.spread(op, out, x, rows)
             return
-        sent = [self._rows_for(self.rank, rank, op.half) for rank in self._all]
-        counts = [len(self._rows_for(rank, self.rank, op.half)) for rank in self._all]
-        self._send_picked(self.own(x, op.half), sent, counts)
+        sent = [self._rows_for(self.rank, rank, op.micro_batch) for rank in self._all]
+        counts = [len(self._rows_for(rank, self.rank, op.micro_batch)) for rank in self._all]
+        self._send_picked(self.own(x, op.micro_batch), sent, counts)
 
-    def receive(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+    def receive(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         if not self.low_latency:
             self.gather(op, out, x, rows)
             return
         # This takes the choices, which are ahead of the rows.
-        wanted = [self._rows_for(rank, self.rank, op.half) for rank in self._all]
+        wanted = [self._rows_for(rank, self.rank, op.micro_batch) for rank in self._all]
         spans = _spans(list(map(len, wanted)))
         for part, index, span in zip(self.transport.take(), wanted, spans, strict=True):
             if span:
                 self.arrays.pick(out[span.start : span.stop], part, index)
         self.gathered = spans[-1].stop
 
-    def label(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+    def label(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         """out = the choices of the rows just received."""
-        numbers = np.concatenate(self._received(self._choices, op.half))
+        numbers = np.concatenate(self._received(self._choices, op.micro_batch))
         self.arrays.write_numbers(out[: len(numbers), : numbers.shape[1]], numbers)
 
-    def give_back(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
-        holders = self._received(self._holders, op.half)
+    def give_back(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
+        holders = self._received(self._holders, op.micro_batch)
         firsts = _spans([held.size for held in holders])
         sent = [
             s.start + np.flatnonzero(h == self.rank) for h, s in zip(holders, firsts, strict=True)
         ]
-        own = self._half(self._holders, self.rank, op.half)
+        own = self._micro_batch(self._holders, self.rank, op.micro_batch)
         self._send_picked(x, sent, np.bincount(own.ravel(), minlength=len(self._all)).tolist())
 
-    def collect(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
-        holders = self._half(self._holders, self.rank, op.half)
-        results = self.own(out, op.half, op.out.heads)
+    def collect(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
+        holders = self._micro_batch(self._holders, self.rank, op.micro_batch)
+        results = self.own(out, op.micro_batch, op.out.heads)
         for rank, part in enumerate(self.transport.take()):
             if len(part):
                 results[np.flatnonzero(holders == rank)] = part
 
-    def _rows_for(self, source: int, holder: int, half: int) -> Index:
+    def _rows_for(self, source: int, holder: int, micro_batch: int) -> Index:
         """Which rows of one rank's half chose any expert of another."""
         if not self._choices:
             self._hear_choices()
-        return np.flatnonzero((self._half(self._holders, source, half) == holder).any(1))
+        return np.flatnonzero(
+            (self._micro_batch(self._holders, source, micro_batch) == holder).any(1)
+        )
 
     def _hear_choices(self) -> None:
         parts = [part[:, : part.shape[1] // 2] for part in self.transport.take()]
@@ -183,16 +189,19 @@ class Exchanger:
         self._choices = list(map(self.arrays.numbers, parts))
         self._holders = [np.searchsorted(ends, numbers, "right") for numbers in self._choices]
 
-    def _half(self, table: list[Index], rank: int, half: int) -> Index:
-        rows = self._halves[half][rank]
+    def _micro_batch(self, table: list[Index], rank: int, micro_batch: int) -> Index:
+        rows = self._micro_batches[micro_batch][rank]
         return table[rank][rows.start : rows.stop]
 
-    def _received(self, table: list[Index], half: int) -> list[Index]:
-        return [self._half(table, r, half)[self._rows_for(r, self.rank, half)] for r in self._all]
+    def _received(self, table: list[Index], micro_batch: int) -> list[Index]:
+        return [
+            self._micro_batch(table, r, micro_batch)[self._rows_for(r, self.rank, micro_batch)]
+            for r in self._all
+        ]
 
-    def _broadcast(self, x: Rows, team: range, counts: list[int]) -> None:
+    def _broadcast(self, x: Rows, ranks: range, counts: list[int]) -> None:
         self.transport.outbox(len(x), x)[:] = x
-        self.transport.post(team, [range(len(x))] * len(team), counts)
+        self.transport.post(ranks, [range(len(x))] * len(ranks), counts)
 
     def _send_picked(self, x: Rows, rows: list[Index], counts: list[int]) -> None:
         index = np.concatenate(rows)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import aclosing, suppress
 
 from ferrule.cli.command import CommandParser
-from ferrule.tools.bench.client import KEY_HELP, Client, Failed, printable
+from ferrule.tools.bench.client import KEY_HELP, BenchFailed, Client, printable
 from ferrule.tools.bench.protocols import CHAT, generate
 
 
@@ -41,7 +41,7 @@ def run(arguments: Sequence[str]) -> None:
             if not terminal:  # A script would take half an answer and status 0 for a whole one.
                 raise
             truncated = False
-        except Failed as error:
+        except BenchFailed as error:
             if not terminal:
                 raise
             print(f"\nferrule: {error}", file=sys.stderr)

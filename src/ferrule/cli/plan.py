@@ -19,7 +19,7 @@ from ferrule.utils.errors import StartError
 
 if TYPE_CHECKING:
     from ferrule.planning.planner import Hardware
-    from ferrule.runner.files import ModelFiles
+    from ferrule.runner.files import ModelPrograms
 
 DEVICE_MEMORY = Flag(
     "",
@@ -56,13 +56,13 @@ def _hardware(settings: Settings, memory_bytes: int | None) -> "Hardware":
     return Hardware(memory_bytes, "torch" if on_torch else "native", on_gpu)
 
 
-def _read(settings: Settings, native: bool) -> tuple[Path, "ModelFiles", int | None]:
+def _read(settings: Settings, native: bool) -> tuple[Path, "ModelPrograms", int | None]:
     """The model's folder, its files and its tokenizer's size, under the checks that `serve` makes.
 
     Weights and a tokenizer are checked if they are there, so that a lone config will do.
     """
     from ferrule.engine.model_files import TextFiles
-    from ferrule.runner.files import ModelFiles
+    from ferrule.runner.files import ModelPrograms
     from ferrule.weights.hub import find_model, local_folder
     from ferrule.weights.identity import VOCABULARY_FILES
     from ferrule.weights.tensors import holds_weights
@@ -77,7 +77,7 @@ def _read(settings: Settings, native: bool) -> tuple[Path, "ModelFiles", int | N
     else:
         folder = find_model(name, settings.revision, settings.download_dir, weights=False)
         file = "config.json"
-    files = ModelFiles(settings, folder, native, has_weights, config_file=file)
+    files = ModelPrograms(settings, folder, native, has_weights, config_file=file)
     has_tokenizer = any((folder / name).exists() for name in VOCABULARY_FILES)
     named = settings.tokenizer_path not in (None, settings.model_path)
     tokenizer = TextFiles(settings, folder, has_tokenizer or named, file).tokenizer

@@ -8,7 +8,7 @@ from typing import Any
 
 from ferrule.cli.command import CommandParser
 from ferrule.config.flags import Flag, quoted
-from ferrule.memory.registry import WHOLE, Ledger, Record, pools_folder
+from ferrule.memory.registry import WHOLE, PoolRegistry, Record, pools_folder
 from ferrule.utils.errors import StartError
 
 COLUMNS = ("committed", "used", "cached", "floor", "limit")
@@ -38,18 +38,22 @@ def run(arguments: Sequence[str]) -> None:
         time.sleep(1)
 
 
-def _pools(name: str | None) -> list[tuple[Ledger, dict[str, Record]]]:
+def _pools(name: str | None) -> list[tuple[PoolRegistry, dict[str, Record]]]:
     names = [name] if name else sorted(path.name for path in pools_folder().glob("*/"))
-    return [(ledger, records) for ledger in map(Ledger, names) if (records := ledger.records())]
+    return [
+        (registry, records)
+        for registry in map(PoolRegistry, names)
+        if (records := registry.records())
+    ]
 
 
 def _change(
-    pools: list[tuple[Ledger, dict[str, Record]]], size: str | None, limit: list[str] | None
+    pools: list[tuple[PoolRegistry, dict[str, Record]]], size: str | None, limit: list[str] | None
 ) -> None:
     if len(pools) != 1:
         raise StartError("Name one pool that has members; `ferrule pool` lists them.")
-    ((ledger, records),) = pools
-    limits, floors = ledger.limits(), {m: record.claim.floor for m, record in records.items()}
+    ((registry, records),) = pools
+    limits, floors = registry.limits(), {m: record.demand.floor for m, record in records.items()}
     if size:
         limits[WHOLE] = _bytes("size", size, sum(floors.values()))
     if limit:
@@ -61,9 +65,9 @@ def _change(
             limits.pop(member, None)
             if limit[1] != "0":
                 limits[member] = _bytes("limit", limit[1], floors[member])
-    ledger.write("limits", limits)
+    registry.write("limits", limits)
     for member in records:
-        ledger.ring(member)
+        registry.ring(member)
 
 
 def _bytes(flag: str, text: str, floor: int) -> int:
@@ -74,12 +78,12 @@ def _bytes(flag: str, text: str, floor: int) -> int:
     return value
 
 
-def _report(ledger: Ledger, records: dict[str, Record]) -> dict[str, Any]:
-    limits, members = ledger.limits(), []
+def _report(registry: PoolRegistry, records: dict[str, Record]) -> dict[str, Any]:
+    limits, members = registry.limits(), []
     for member, r in records.items():
-        sizes = r.claim.held, r.used, r.cached, r.claim.floor, limits.get(member)
+        sizes = r.demand.held, r.used, r.cached, r.demand.floor, limits.get(member)
         members.append({"name": r.name, "pid": r.pid} | dict(zip(COLUMNS, sizes, strict=True)))
-    return {"pool": ledger.name, "size": ledger.size(records, limits), "members": members}
+    return {"pool": registry.name, "size": registry.size(records, limits), "members": members}
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:

@@ -35,7 +35,7 @@ def run(arguments: Sequence[str]) -> None:
     from ferrule.backends.cpu.executor import CpuExecutor
     from ferrule.runner.files import fetch_model
     from ferrule.tools.limits import measure_limits
-    from ferrule.tools.profile import Shape, profile
+    from ferrule.tools.profile import ProfileShape, profile
     from ferrule.worker.load import load_runner
 
     native = structs.replace(settings, executor="native")
@@ -51,7 +51,7 @@ def run(arguments: Sequence[str]) -> None:
     for name in own.step or SHAPES:
         sequences, context, rows = SHAPES[name]
         context = max(0, min(context, executor.plan.context_length - rows - 1))
-        lines = profile(executor, Shape(name, sequences, context, rows), limits, own.seconds)
+        lines = profile(executor, ProfileShape(name, sequences, context, rows), limits, own.seconds)
         rate = sequences * rows / sum(line.seconds for line in lines.values())
         print(f"\n{name}: {sequences} x {rows} tokens after {context}, {rate:.1f} tokens/s")
         print("\n".join(_table(lines)))

@@ -15,10 +15,10 @@ class Mesh(Struct, frozen=True):
 
     ranks: int = 1  # of one replica
     groups: int = 1  # each has its own sequences and KV
-    expert_sets: int = 1
+    ep_size: int = 1
     dispatch: Literal["none", "auto", "normal", "low_latency"] = "none"
     dispatch_rows: int = 128  # the most that a rank sends in low-latency mode
-    halves: int = 1  # 2 under two-batch overlap
+    micro_batches: int = 1  # 2 under two-batch overlap
     hosts: int = 1  # under Ray, every rank counts as one
     replicas: int = 1
 
@@ -79,7 +79,7 @@ def mesh_of(s: Settings) -> Mesh:
     )
 
 
-def meeting_address(s: Settings) -> tuple[str, int]:
+def rendezvous_address(s: Settings) -> tuple[str, int]:
     host, _, port = (s.dist_init_addr or "").rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         given = f", not {quoted(s.dist_init_addr)}" if s.dist_init_addr else ""
@@ -93,7 +93,7 @@ def _check_hosts(s: Settings, replicas: int) -> None:
     if s.node_rank >= s.nnodes:
         raise StartError(f"--node-rank {s.node_rank} must be below --nnodes {s.nnodes}.")
     if s.nnodes > 1 and not s.use_ray:
-        check_rank_port(s, meeting_address(s)[0])
+        check_rank_port(s, rendezvous_address(s)[0])
     check_transfer_port(s)
     if replicas > 1 and (s.nnodes > 1 or s.use_ray):
         raise StartError(

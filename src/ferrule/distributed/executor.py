@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 
 from ferrule.distributed.followers import Followers
 from ferrule.distributed.messages import (
+    Accept,
     Answer,
-    Follow,
+    Command,
     Forward,
-    Guess,
-    Order,
     Read,
-    Refit,
+    ResizePool,
     Sample,
+    TopLogits,
     Write,
 )
-from ferrule.distributed.rank_worker import Member, image_of
-from ferrule.protocol.executor import UNCONSTRAINED, Constraints, Image, Masks
+from ferrule.distributed.rank_worker import RankWorker, page_bytes_of
+from ferrule.protocol.executor import UNCONSTRAINED, GrammarStates, Masks, PageBytes
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Outcome, Resize, Result, Step
+from ferrule.protocol.step import Resize, SequenceOutput, Step, StepOutput
 
 T = TypeVar("T")
 Place = tuple[int, int]
@@ -33,27 +33,27 @@ Place = tuple[int, int]
 
 def split_step(step: Step, plan: Plan) -> tuple[list[Step], list[Place]]:
     if plan.mesh.groups == 1:
-        return [step], [(0, index) for index in range(len(step.runs))]
+        return [step], [(0, index) for index in range(len(step.scheduled))]
     parts, places = [Step([], []) for _ in range(plan.mesh.groups)], []
-    for admit in step.admits:
-        group, seat = divmod(admit.seat, plan.seats)
-        parts[group].admits.append(replace(admit, seat=seat))
-    for run in step.runs:
-        group, seat = divmod(run.seat, plan.seats)
-        places.append((group, len(parts[group].runs)))
-        parts[group].runs.append(replace(run, seat=seat))
+    for new in step.new_sequences:
+        group, req_index = divmod(new.req_index, plan.max_running_requests)
+        parts[group].new_sequences.append(replace(new, req_index=req_index))
+    for seq in step.scheduled:
+        group, req_index = divmod(seq.req_index, plan.max_running_requests)
+        places.append((group, len(parts[group].scheduled)))
+        parts[group].scheduled.append(replace(seq, req_index=req_index))
     return parts, places
 
 
-class Team:
-    def __init__(self, model: int, member: Member, followers: Followers) -> None:
-        self._model, self._member, self._followers = model, member, followers
-        self._own = own = member.runners[model]
+class DistributedExecutor:
+    def __init__(self, model: int, rank_worker: RankWorker, followers: Followers) -> None:
+        self._model, self._rank_worker, self._followers = model, rank_worker, followers
+        self._own = own = rank_worker.runners[model]
         self.plan, self.enter_thread = own.plan, own.enter_thread
         mesh = self.plan.mesh
         self.description = f"{mesh.ranks} ranks, each {own.description}"
-        self._counts_traffic = mesh.expert_sets > 1 or mesh.groups > 1
-        self.waits = own.waits or self._counts_traffic
+        self._counts_comm_stats = mesh.ep_size > 1 or mesh.groups > 1
+        self.waits = own.waits or self._counts_comm_stats
         self._step = Step([], [])
         self._places: list[Place] = []
         self._began = 0.0
@@ -61,46 +61,48 @@ class Team:
     def forward(self, step: Step) -> None:
         self._began, self._step = time.perf_counter(), step
         parts, self._places = split_step(step, self.plan)
-        rows = [sum(run.rows + len(run.tree) for run in part.runs) for part in parts]
-        if max(rows) > self.plan.step_rows:
+        rows = [sum(seq.rows + len(seq.tree) for seq in part.scheduled) for part in parts]
+        if max(rows) > self.plan.max_batch_tokens:
             raise ValueError("the step has more rows than the plan")
         self._give({group: Forward(self._model, part, rows) for group, part in enumerate(parts)})
 
     def sample(
-        self, masks: Masks, constraints: Constraints = UNCONSTRAINED
-    ) -> Callable[[], Outcome]:
+        self, masks: Masks, constraints: GrammarStates = UNCONSTRAINED
+    ) -> Callable[[], StepOutput]:
         places, shares = self._places, self._share(_as_bytes(masks))
         pending = self._give({group: Sample(self._model, own) for group, own in shares.items()})
 
-        def outcome() -> Outcome:
+        def step_output() -> StepOutput:
             answers = pending()
             alone = self.plan.mesh.groups == 1
-            return Outcome(
+            return StepOutput(
                 [answers[group].results[index] for group, index in places],
                 answers[0].seconds if alone else time.perf_counter() - self._began,
-                self._member.exchanger.traffic() if self._counts_traffic else None,
+                self._rank_worker.communicator.comm_stats() if self._counts_comm_stats else None,
             )
 
-        return outcome
+        return step_output
 
-    def follow(self, nodes: Mapping[int, int], masks: Masks) -> list[Result]:
+    def accept(self, nodes: Mapping[int, int], masks: Masks) -> list[SequenceOutput]:
         bits, shares = self._share(_as_bytes(masks)), self._share(nodes)
-        orders = {g: Follow(self._model, bits[g], own) for g, own in shares.items() if own}
-        results = {group: iter(answer.results) for group, answer in self._give(orders)().items()}
+        commands = {g: Accept(self._model, bits[g], own) for g, own in shares.items() if own}
+        results = {group: iter(answer.results) for group, answer in self._give(commands)().items()}
         return [next(results[self._places[index][0]]) for index in nodes]
 
-    def guess(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
-        answers = self._give({group: Guess(self._model, top) for group, _ in self._places})()
+    def top_logits(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
+        answers = self._give({group: TopLogits(self._model, top) for group, _ in self._places})()
         rows = {group: zip(a.columns, a.logprobs, strict=True) for group, a in answers.items()}
-        runs = zip(self._step.runs, self._places, strict=True)
-        merged = [row for run, (group, _) in runs for row in islice(rows[group], run.logit_rows)]
+        scheduled = zip(self._step.scheduled, self._places, strict=True)
+        merged = [
+            row for seq, (group, _) in scheduled for row in islice(rows[group], seq.logit_rows)
+        ]
         return [columns for columns, _ in merged], [logprobs for _, logprobs in merged]
 
     def idle(self) -> None:
         self.forward(Step([], []))
 
-    def read_pages(self, pages: list[tuple[int, Image]]) -> None:
-        heads, size = self._member.kv_heads, self.plan.mesh.group_size
+    def read_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
+        heads, size = self._rank_worker.kv_heads, self.plan.mesh.group_size
         # Where ranks hold the same KV heads, the first of them serves.
         shares = [
             (r, own) for r, own in self._by_rank(pages) if heads.index(heads[r % size]) == r % size
@@ -112,25 +114,27 @@ class Team:
             if not rank:
                 self._own.read_pages(own)
                 continue
-            for (_, image), data in zip(own, self._followers.receive(rank).images, strict=True):
-                image.kv[:], image.states[:] = image_of(self.plan, *data)
+            for (_, page_bytes), data in zip(
+                own, self._followers.receive(rank).contents, strict=True
+            ):
+                page_bytes.kv[:], page_bytes.states[:] = page_bytes_of(self.plan, *data)
 
-    def write_pages(self, pages: list[tuple[int, Image]]) -> None:
+    def write_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
         for rank, own in self._by_rank(pages):
             if not rank:
                 self._own.write_pages(own)
                 continue
-            images = [
+            contents = [
                 (page, bytearray(kv.data), bytearray(states.data)) for page, (kv, states) in own
             ]
-            self._followers.send([rank], Write(self._model, images))
+            self._followers.send([rank], Write(self._model, contents))
 
-    def read_states(self, pages: list[int]) -> NDArray[np.uint16]:
-        return self._own.read_states(pages)
+    def read_hidden(self, pages: list[int]) -> NDArray[np.uint16]:
+        return self._own.read_hidden(pages)
 
     def resize(self, change: Resize) -> bool:
         ranks = self.plan.mesh.group(change.group * self.plan.mesh.group_size)
-        self._followers.send(filter(None, ranks), Refit(self._model, change))
+        self._followers.send(filter(None, ranks), ResizePool(self._model, change))
         answers = [
             self._followers.receive(r).enough if r else self._own.resize(change) for r in ranks
         ]
@@ -140,32 +144,38 @@ class Team:
         self._own.close()
         if self._model == 0:
             self._followers.close()
-            self._member.exchanger.transport.close()
+            self._rank_worker.communicator.transport.close()
 
     def _by_rank(
-        self, pages: list[tuple[int, Image]]
-    ) -> Iterator[tuple[int, list[tuple[int, Image]]]]:
+        self, pages: list[tuple[int, PageBytes]]
+    ) -> Iterator[tuple[int, list[tuple[int, PageBytes]]]]:
         """Each rank's heads of its group's pages, under the numbers that they have there."""
         count = self.plan.pages
         for group in {page // count for page, _ in pages}:
-            own = [(page % count, image) for page, image in pages if page // count == group]
-            for rank, heads in enumerate(self._member.kv_heads, group * self.plan.mesh.group_size):
-                yield rank, [(page, Image(kv[:, heads], states)) for page, (kv, states) in own]
+            own = [
+                (page % count, page_bytes) for page, page_bytes in pages if page // count == group
+            ]
+            for rank, heads in enumerate(
+                self._rank_worker.kv_heads, group * self.plan.mesh.group_size
+            ):
+                yield rank, [(page, PageBytes(kv[:, heads], states)) for page, (kv, states) in own]
 
-    def _share(self, by_run: Mapping[int, T]) -> dict[int, dict[int, T]]:
+    def _share(self, by_sequence: Mapping[int, T]) -> dict[int, dict[int, T]]:
         """For each group that has runs: the entries of those, by their index there."""
         shares: dict[int, dict[int, T]] = {group: {} for group, _ in self._places}
-        for index, value in by_run.items():
+        for index, value in by_sequence.items():
             group, own = self._places[index]
             shares[group][own] = value
         return shares
 
-    def _give(self, orders: Mapping[int, Order]) -> Callable[[], dict[int, Answer]]:
+    def _give(self, commands: Mapping[int, Command]) -> Callable[[], dict[int, Answer]]:
         size, followers = self.plan.mesh.group_size, self._followers
-        for group, order in orders.items():
-            followers.send(range(group * size or 1, (group + 1) * size), order)
-        own = self._member.obey(orders[0]) if 0 in orders else None
-        return lambda: {g: own() if own and not g else followers.receive(g * size) for g in orders}
+        for group, command in commands.items():
+            followers.send(range(group * size or 1, (group + 1) * size), command)
+        own = self._rank_worker.execute(commands[0]) if 0 in commands else None
+        return lambda: {
+            g: own() if own and not g else followers.receive(g * size) for g in commands
+        }
 
 
 def _as_bytes(masks: Masks) -> dict[int, bytes]:

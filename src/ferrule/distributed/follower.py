@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.backends.collectives import Exchanger
+from ferrule.backends.collectives import Communicator
 from ferrule.config import logs
-from ferrule.distributed import rendezvous as meeting
+from ferrule.distributed import rendezvous
 from ferrule.distributed.followers import HANG_UP
-from ferrule.distributed.messages import Go, Hello, Join, Loading, Read, Refit
-from ferrule.distributed.rank_worker import Member, by_memory, by_network
+from ferrule.distributed.messages import Go, Hello, Join, Loading, Read, ResizePool
+from ferrule.distributed.rank_worker import RankWorker, by_memory, by_network
 from ferrule.protocol.messages import Failed
 from ferrule.runner.model import Model
 from ferrule.utils.channel import Channel
@@ -34,8 +34,8 @@ def follow(join: Join, starter: Channel | None) -> None:
     weights = settings.load_format != "dummy"
     found = settings.model_path, settings.revision, settings.download_dir, weights
     model = Model(settings, Path(join.folder) if join.folder else find_model(*found), join.share)
-    identity = meeting.identity(model) if join.address else {}
-    leader = meeting.call_leader(join.address, settings) if join.address else starter
+    identity = rendezvous.identity(model) if join.address else {}
+    leader = rendezvous.call_leader(join.address, settings) if join.address else starter
     assert leader
     leader.send(Hello(join.rank, socket.gethostname(), model.hardware.memory_bytes, identity))
     if isinstance(go := leader.receive(), Failed):
@@ -44,15 +44,15 @@ def follow(join: Join, starter: Channel | None) -> None:
 
     try:
         with _telling_progress(leader) as heartbeat:
-            member = Member(model, go.plan, _connect(model, join, go, leader), heartbeat)
+            rank_worker = RankWorker(model, go.plan, _connect(model, join, go, leader), heartbeat)
     except StartError as error:
         leader.send(Failed(str(error)))
         return
     leader.send(Loading(done=True))
-    _serve(member, leader)
+    _serve(rank_worker, leader)
 
 
-def _connect(model: Model, join: Join, go: Go, leader: Channel) -> Exchanger:
+def _connect(model: Model, join: Join, go: Go, leader: Channel) -> Communicator:
     if not go.store:
         return by_memory(model, go.plan, join.rank, join.boxes)
     from ferrule.backends.torch.distributed import reach_store
@@ -61,13 +61,13 @@ def _connect(model: Model, join: Join, go: Go, leader: Channel) -> Exchanger:
     return by_network(model, go.plan, join.rank, reach_store(*go.store), host)
 
 
-def _serve(member: Member, leader: Channel) -> None:
+def _serve(rank_worker: RankWorker, leader: Channel) -> None:
     gc.freeze()
-    member.runners[0].enter_thread()
-    speaks = member.exchanger.rank == member.exchanger.group.start
+    rank_worker.runners[0].enter_thread()
+    speaks = rank_worker.communicator.rank == rank_worker.communicator.group.start
     while True:
-        answer = member.obey(order := leader.receive())
-        if answer and (speaks or isinstance(order, Read | Refit)):
+        answer = rank_worker.execute(command := leader.receive())
+        if answer and (speaks or isinstance(command, Read | ResizePool)):
             leader.send(answer())
 
 

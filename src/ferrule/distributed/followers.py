@@ -68,9 +68,9 @@ class Followers:
             raise StartError(f"Rank {rank}: {message.message}")
         return message
 
-    def watch(self, stir: Callable[[], None], on_loss: OnLoss) -> None:
+    def watch(self, beat: Callable[[], None], on_loss: OnLoss) -> None:
         """From now on, `on_loss` hears of a rank that fails, and `stir` that loading goes on."""
-        self._watcher = threading.Thread(target=self._watch, args=[stir, on_loss], daemon=True)
+        self._watcher = threading.Thread(target=self._watch, args=[beat, on_loss], daemon=True)
         self._watcher.start()
 
     def await_loading(self) -> None:
@@ -102,7 +102,7 @@ class Followers:
         how = f"died of signal {-code}" if code < 0 else f"exited with code {code}"
         return f"Rank {rank} {how}.", code == -signal.SIGKILL
 
-    def _watch(self, stir: Callable[[], None], on_loss: OnLoss) -> None:
+    def _watch(self, beat: Callable[[], None], on_loss: OnLoss) -> None:
         ranks = {channel.socket.fileno(): rank for rank, channel in self.channels.items()}
         poll, loading = select.poll(), set(self.channels)
         for descriptor in ranks:
@@ -113,7 +113,7 @@ class Followers:
             except StartError as error:
                 self._failure = str(error)
                 break
-            stir()
+            beat()
             if done:  # What it says from now on is for the thread that makes the steps.
                 poll.modify(descriptor, HANG_UP)
                 loading.remove(rank)

@@ -9,12 +9,12 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.config.mesh import meeting_address
-from ferrule.distributed import rendezvous as meeting
-from ferrule.distributed.executor import Team
+from ferrule.config.mesh import rendezvous_address
+from ferrule.distributed import rendezvous
+from ferrule.distributed.executor import DistributedExecutor
 from ferrule.distributed.followers import Followers, OnLoss, spawn_rank
 from ferrule.distributed.messages import Go, Hello, Join, ToLeader
-from ferrule.distributed.rank_worker import Member, by_memory, by_network, shares_memory
+from ferrule.distributed.rank_worker import RankWorker, by_memory, by_network, shares_memory
 from ferrule.protocol.executor import Runner
 from ferrule.runner.model import Model
 from ferrule.utils.listening import listen
@@ -28,17 +28,17 @@ def lead(
 ) -> list[Runner]:
     """Without `on_loss`, the loss of a rank fails the step that needs it."""
 
-    def stir() -> None:
+    def beat() -> None:
         heartbeat[0] += 1
 
     followers, boxes = Followers(), anonymous_file(0)
     try:
-        hellos, host = _gather(model, followers, boxes, stir)
+        hellos, host = _gather(model, followers, boxes, beat)
         plan = model.plan(_least_memory(model, hellos), tokenizer_size)
         if shares_memory(model):
-            exchanger = by_memory(model, plan, 0, boxes)
+            communicator = by_memory(model, plan, 0, boxes)
             followers.send(followers.channels, Go(plan, None))
-            followers.watch(stir, on_loss or (lambda *_: exchanger.transport.close()))
+            followers.watch(beat, on_loss or (lambda *_: communicator.transport.close()))
         else:
             from ferrule.backends.torch.distributed import open_store, reach_store
 
@@ -47,16 +47,19 @@ def lead(
             server = open_store(host)
             store = server if model.hardware.on_gpu else reach_store(host, server.port)
             followers.send(followers.channels, Go(plan, (host, server.port)))
-            followers.watch(stir, on_loss or (lambda *_: None))
-            exchanger = by_network(model, plan, 0, store, host)
-        member = Member(model, plan, exchanger, heartbeat)
+            followers.watch(beat, on_loss or (lambda *_: None))
+            communicator = by_network(model, plan, 0, store, host)
+        rank_worker = RankWorker(model, plan, communicator, heartbeat)
         followers.await_loading()
     except BaseException:
         followers.close()
         raise
     finally:
         os.close(boxes)
-    return [Team(number, member, followers) for number in range(len(member.runners))]
+    return [
+        DistributedExecutor(number, rank_worker, followers)
+        for number in range(len(rank_worker.runners))
+    ]
 
 
 def _least_memory(model: Model, hellos: list[Hello]) -> int:
@@ -69,7 +72,7 @@ def _least_memory(model: Model, hellos: list[Hello]) -> int:
 
 
 def _gather(
-    model: Model, followers: Followers, boxes: int, stir: Callable[[], None]
+    model: Model, followers: Followers, boxes: int, beat: Callable[[], None]
 ) -> tuple[list[Hello], str]:
     """Every rank's Hello, and the address at which the others reach this one."""
     mesh, settings, host = model.mesh, model.settings, "127.0.0.1"
@@ -80,18 +83,18 @@ def _gather(
         followers.processes[rank], followers.channels[rank] = spawn_rank(join, ToLeader)
     hellos = [Hello(0, socket.gethostname(), model.hardware.memory_bytes, {})]
     if far:
-        meeting.need_cluster("torch", *["ray"] * settings.use_ray)
+        rendezvous.need_cluster("torch", *["ray"] * settings.use_ray)
         if settings.use_ray:
             from ferrule.distributed.ray import start_ranks
 
-            listener, stir = start_ranks(model, far, stir)
+            listener, beat = start_ranks(model, far, beat)
         else:
-            listener = listen(*meeting_address(settings), "--dist-init-addr", "--dist-init-addr")
+            listener = listen(*rendezvous_address(settings), "--dist-init-addr", "--dist-init-addr")
             logger.info(
                 "Awaiting %d ranks of other hosts on %s.", len(far), settings.dist_init_addr
             )
         with listener:
-            joined = meeting.admit(listener, model, far, stir)
+            joined = rendezvous.admit(listener, model, far, beat)
         for rank, (channel, hello) in joined.items():
             followers.channels[rank], host = channel, channel.socket.getsockname()[0]
             hellos.append(hello)

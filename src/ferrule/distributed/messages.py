@@ -5,7 +5,7 @@ from msgspec import Struct
 from ferrule.config.settings import Settings
 from ferrule.protocol.messages import Failed
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Resize, Result, Step
+from ferrule.protocol.step import Resize, SequenceOutput, Step
 
 
 class Join(Struct, tag=True, array_like=True):
@@ -50,13 +50,13 @@ class Sample(Struct, tag=True, array_like=True):
     masks: dict[int, bytes]
 
 
-class Follow(Struct, tag=True, array_like=True):
+class Accept(Struct, tag=True, array_like=True):
     model: int
     masks: dict[int, bytes]
     nodes: dict[int, int]
 
 
-class Guess(Struct, tag=True, array_like=True):
+class TopLogits(Struct, tag=True, array_like=True):
     model: int
     top: int
 
@@ -70,10 +70,10 @@ class Read(Struct, tag=True, array_like=True):
 
 class Write(Struct, tag=True, array_like=True):
     model: int
-    images: list[tuple[int, bytearray, bytearray]]  # a page, the rank's KV heads, the kept states
+    contents: list[tuple[int, bytearray, bytearray]]  # a page, the rank's KV heads, the kept states
 
 
-class Refit(Struct, tag=True, array_like=True):
+class ResizePool(Struct, tag=True, array_like=True):
     """Every rank of the group answers this too."""
 
     model: int
@@ -83,14 +83,14 @@ class Refit(Struct, tag=True, array_like=True):
 class Answer(Struct, tag=True, array_like=True):
     """A group's ranks all draw the same tokens. The first of them says which."""
 
-    results: list[Result] = []
+    results: list[SequenceOutput] = []
     seconds: float = 0.0
     columns: list[list[int]] = []
     logprobs: list[list[float]] = []
-    images: list[tuple[bytes, bytes]] = []
-    enough: bool = True  # memory, for a Refit
+    contents: list[tuple[bytes, bytes]] = []
+    enough: bool = True  # memory, for a ResizePool
 
 
-Order = Forward | Sample | Follow | Guess | Read | Write | Refit
-ToFollower = Join | Go | Failed | Order
+Command = Forward | Sample | Accept | TopLogits | Read | Write | ResizePool
+ToFollower = Join | Go | Failed | Command
 ToLeader = Hello | Loading | Failed | Answer

@@ -23,7 +23,7 @@ Resources = Mapping[str, float]
 
 
 def start_ranks(
-    model: Model, ranks: range, stir: Callable[[], None]
+    model: Model, ranks: range, beat: Callable[[], None]
 ) -> tuple[socket.socket, Callable[[], None]]:
     """Gives the socket that they will call, and a `stir` that raises StartError if one fails.
 
@@ -44,7 +44,7 @@ def start_ranks(
         raise StartError(_shortfall(nodes, host, ranks.stop, need))
     # The first bundle stays empty. It stands for this rank, so that Ray leaves it its device.
     group = ray.util.placement_group([need | {f"node:{host}": 0.001}] + [need] * len(ranks), "PACK")
-    _await_placement(group, need, min(PLACEMENT_S, model.settings.dist_timeout), stir)
+    _await_placement(group, need, min(PLACEMENT_S, model.settings.dist_timeout), beat)
     listener = listen(host, 0, "Ray's address", "--node-ip-address")
     model.settings = replace(model.settings, dist_key=secrets.token_hex(), cpu_threads=threads)
     # Ray shows a task only its own GPU. It also keeps a task's arguments, so no other key goes.
@@ -59,7 +59,7 @@ def start_ranks(
         tasks[task(_run).options(scheduling_strategy=where).remote(msgpack.encode(join))] = rank
 
     def check() -> None:
-        stir()
+        beat()
         for ended in ray.wait(list(tasks), timeout=0)[0]:
             try:
                 reason = ray.get(ended)
@@ -97,13 +97,13 @@ def _shortfall(nodes: list[Resources], host: str, ranks: int, need: dict[str, in
 
 
 def _await_placement(
-    group: Any, need: dict[str, int], timeout_s: float, stir: Callable[[], None]
+    group: Any, need: dict[str, int], timeout_s: float, beat: Callable[[], None]
 ) -> None:
     """Ray would keep a group pending for ever."""
     for _ in range(math.ceil(timeout_s)):
         if group.wait(1):
             return
-        stir()
+        beat()
         state = ray.util.placement_group_table(group)["stats"]["scheduling_state"]
         if state == "INFEASIBLE":
             break

@@ -41,7 +41,7 @@ def identity(model: Model) -> dict[str, str]:
 
 
 def admit(
-    listener: socket.socket, model: Model, ranks: range, stir: Callable[[], None]
+    listener: socket.socket, model: Model, ranks: range, beat: Callable[[], None]
 ) -> dict[int, tuple[Channel, Hello]]:
     """Waits for these ranks. Whoever else calls is turned away, and the wait goes on.
 
@@ -52,7 +52,7 @@ def admit(
     joined: dict[int, tuple[Channel, Hello]] = {}
     listener.settimeout(0.25)
     while missing := [rank for rank in ranks if rank not in joined]:
-        stir()
+        beat()
         if time.monotonic() > deadline_s:
             raise StartError(
                 f"Ranks {missing} did not join within --dist-timeout ({settings.dist_timeout:g} s)."

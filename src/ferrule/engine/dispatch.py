@@ -15,11 +15,11 @@ from itertools import count
 from time import monotonic
 
 from ferrule.engine.disagg.staging import Staging
-from ferrule.engine.output.state import Sequence
-from ferrule.engine.stats import Meter
+from ferrule.engine.output.state import OutputState
+from ferrule.engine.stats import StatsLogger
 from ferrule.protocol.messages import Abort, Event, Finish, Load, Report, Update
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Traffic
+from ferrule.protocol.step import CommStats
 
 log = logging.getLogger("ferrule")
 
@@ -31,47 +31,47 @@ GUILTY_AFTER_KILLS = 10
 class Dispatcher:
     plan: Plan  # of the newest worker
 
-    def __init__(self, meter: Meter) -> None:
-        self.meter = meter
+    def __init__(self, stats_logger: StatsLogger) -> None:
+        self.stats_logger = stats_logger
         self.load = Load()
         self.group_loads: list[Load] = []
         self.staging: Staging | None = None
-        self.traffic: Traffic | None = None
-        self.live: dict[Sequence, None] = {}  # in order of arrival
-        self.by_request: dict[str, set[Sequence]] = {}
+        self.comm_stats: CommStats | None = None
+        self.live: dict[OutputState, None] = {}  # in order of arrival
+        self.by_request: dict[str, set[OutputState]] = {}
         self.empty = asyncio.Event()
         self.empty.set()
         self.emptied_s = monotonic()
         self.wanted = asyncio.Event()  # the opposite of `empty`
         self._send: Callable[[list[Event]], None] | None = None  # None while no worker is ready
-        self._sent: dict[int, Sequence] = {}
+        self._sent: dict[int, OutputState] = {}
         self._ids = count()
-        self._suspect: Sequence | None = None
+        self._suspect: OutputState | None = None
 
-    def add(self, sequences: list[Sequence]) -> None:
+    def add(self, sequences: list[OutputState]) -> None:
         for sequence in sequences:
             self.empty.clear()
             self.wanted.set()
             self.live[sequence] = None
-            self.by_request.setdefault(sequence.job.request_id, set()).add(sequence)
-            self.meter.arrived(sequence)
+            self.by_request.setdefault(sequence.seq_input.request_id, set()).add(sequence)
+            self.stats_logger.arrived(sequence)
         self._end_misfits(sequences)
         if not self._suspect:
             self._submit(sequence for sequence in sequences if not sequence.finish)
 
-    def end(self, sequences: Iterable[Sequence], finish: Finish) -> None:
+    def end(self, sequences: Iterable[OutputState], finish: Finish) -> None:
         """End those of the sequences that are still live."""
         ending = [sequence for sequence in sequences if not sequence.finish]
         self._withdraw(ending)
         for sequence in ending:
             sequence.end(finish)
-            self.meter.ended(sequence)
-            sequence.lane.release(sequence.job.request, ran=not sequence.queued)
+            self.stats_logger.ended(sequence)
+            sequence.dp_rank.release(sequence.seq_input.request, ran=not sequence.queued)
             del self.live[sequence]
-            siblings = self.by_request[sequence.job.request_id]
+            siblings = self.by_request[sequence.seq_input.request_id]
             siblings.remove(sequence)
             if not siblings:
-                del self.by_request[sequence.job.request_id]
+                del self.by_request[sequence.seq_input.request_id]
         if ending and not self.live:
             self.empty.set()
             self.wanted.clear()
@@ -79,7 +79,7 @@ class Dispatcher:
         if self._suspect and self._suspect.finish:
             self._next_turn()
 
-    def resubmit(self, sequence: Sequence) -> None:
+    def resubmit(self, sequence: OutputState) -> None:
         """Have the worker take a sequence anew, if it holds it."""
         if sequence.sequence_id is not None:
             self._withdraw([sequence])
@@ -87,9 +87,9 @@ class Dispatcher:
 
     def report(self, report: Report) -> None:
         now_s = monotonic()
-        self.meter.stats.preemptions += report.load.preemptions - self.load.preemptions
-        self.meter.stats.prefilled_tokens += report.load.prefilled - self.load.prefilled
-        self.load, self.traffic = report.load, report.traffic or self.traffic
+        self.stats_logger.stats.preemptions += report.load.preemptions - self.load.preemptions
+        self.stats_logger.stats.prefilled_tokens += report.load.prefilled - self.load.prefilled
+        self.load, self.comm_stats = report.load, report.comm_stats or self.comm_stats
         self.group_loads = report.group_loads or [report.load]
         for sequence_id in report.admitted:
             if sequence := self._sent.get(sequence_id):
@@ -98,11 +98,11 @@ class Dispatcher:
             if sequence := self._sent.get(update.sequence_id):
                 self._update(sequence, update, now_s)
             elif self.staging:
-                self.staging.sent(update.berths)
+                self.staging.sent(update.staging_buffers)
         if report.freed and self.staging:
             self.staging.give(report.freed)
         if report.updates:
-            self.meter.stepped(report.load, self.plan, now_s)
+            self.stats_logger.stepped(report.load, self.plan, now_s)
 
     def resume(self, plan: Plan, send: Callable[[list[Event]], None]) -> None:
         """A new worker is ready."""
@@ -123,33 +123,35 @@ class Dispatcher:
         ran_alone = self._suspect if next(self._ids) == 1 else None
         self.pause()
         # A sequence in the queue has touched nothing, unless it had a grammar to compile.
-        in_use = [sequence for sequence in sent if sequence.seated or sequence.job.request.grammar]
+        in_use = [
+            sequence for sequence in sent if sequence.admitted or sequence.seq_input.request.grammar
+        ]
         for sequence in in_use or sent:
             sequence.crashes += 1
         if ran_alone and (not killed or ran_alone.crashes > GUILTY_AFTER_KILLS):
-            request_id = ran_alone.job.request_id
+            request_id = ran_alone.seq_input.request_id
             log.error("Failing request %.200r: it stops the worker, even alone.", request_id)
             message = f"This request stopped the engine {ran_alone.crashes} times, even run alone."
             self.end(self.by_request[request_id], Finish("error", message=message))
 
-    def _admit(self, sequence: Sequence, now_s: float) -> None:
-        sequence.seated = True
+    def _admit(self, sequence: OutputState, now_s: float) -> None:
+        sequence.admitted = True
         if sequence.queued:
             sequence.queued = False
-            sequence.lane.running += 1
-            self.meter.admitted(sequence, now_s)
+            sequence.dp_rank.running += 1
+            self.stats_logger.admitted(sequence, now_s)
 
-    def _update(self, sequence: Sequence, update: Update, now_s: float) -> None:
+    def _update(self, sequence: OutputState, update: Update, now_s: float) -> None:
         if sequence.transfer:
             sequence.transfer.hear(update, sequence, self)
         before = len(sequence.tokens)
         if self.plan.speculation and before and update.tokens:
-            sequence.guesses = sequence.guesses.after(update)
-            self.meter.verified(update)
+            sequence.speculation = sequence.speculation.after(update)
+            self.stats_logger.verified(update)
         finish = sequence.add(update)
         added = len(sequence.tokens) - before
         if added or (finish and finish.kind == "length"):
-            self.meter.advanced(sequence, added, now_s)
+            self.stats_logger.advanced(sequence, added, now_s)
         if finish:
             if update.finish:  # The worker has let it go, and needs no Abort.
                 del self._sent[update.sequence_id]
@@ -168,7 +170,7 @@ class Dispatcher:
         self._suspect = next(suspects, None)
         self._submit([self._suspect] if self._suspect else self.live)
 
-    def _submit(self, sequences: Iterable[Sequence]) -> None:
+    def _submit(self, sequences: Iterable[OutputState]) -> None:
         if not self._send:
             return
         events: list[Event] = []
@@ -178,7 +180,7 @@ class Dispatcher:
             events.append(sequence.submit(sequence_id, self.plan.context_length))
         self._send(events)
 
-    def _withdraw(self, sequences: Iterable[Sequence]) -> None:
+    def _withdraw(self, sequences: Iterable[OutputState]) -> None:
         """Take sequences from the worker. Updates that are already on their way are dropped."""
         events: list[Event] = []
         for sequence in sequences:
@@ -191,7 +193,7 @@ class Dispatcher:
         if self._send:
             self._send(events)
 
-    def _end_misfits(self, sequences: Iterable[Sequence]) -> None:
+    def _end_misfits(self, sequences: Iterable[OutputState]) -> None:
         length = self.plan.context_length
         if misfits := [sequence for sequence in sequences if not sequence.fits(length)]:
             message = f"The engine restarted with a context of {length} tokens, which is too short."

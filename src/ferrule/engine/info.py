@@ -29,10 +29,10 @@ def model_info(parser: Parser) -> Json:
 def loads(service: Service) -> Json:
     """Under the names of both generations of SGLang. Tokens are those of the live prompts."""
     ranks = []
-    for number, lane in enumerate(service.lanes):
-        waiting, tokens = lane.sequences - lane.running, lane.prompt_tokens
+    for number, dp_rank in enumerate(service.dp_ranks):
+        waiting, tokens = dp_rank.sequences - dp_rank.running, dp_rank.prompt_tokens
         ranks.append(
-            {"dp_rank": number, "num_reqs": lane.sequences, "num_running_reqs": lane.running}
+            {"dp_rank": number, "num_reqs": dp_rank.sequences, "num_running_reqs": dp_rank.running}
             | {"num_waiting_reqs": waiting}
             | dict.fromkeys(("num_tokens", "num_used_tokens", "num_total_tokens"), tokens)
         )
@@ -53,13 +53,13 @@ def server_info(parser: Parser) -> Json:
         },
     }
     if plan.speculation:
-        state["avg_spec_accept_length"] = service.stats.guesses.length
+        state["avg_spec_accept_length"] = service.stats.speculation.length
     return public_settings(parser.settings) | {
         "version": VERSION,
         "served_model_name": parser.model_name,
         "context_length": plan.context_length,
-        "dp_size": len(service.lanes),
-        "max_running_requests": plan.seats * len(service.lanes),
+        "dp_size": len(service.dp_ranks),
+        "max_running_requests": plan.max_running_requests * len(service.dp_ranks),
         "max_total_num_tokens": service.pool_tokens,
         "max_req_input_len": plan.context_length - 1,
         "backend": service.backend,

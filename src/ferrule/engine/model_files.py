@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ferrule.config.settings import Settings
-from ferrule.engine.input.jobs import Job
+from ferrule.engine.input.types import SequenceInput
 from ferrule.protocol.messages import Start
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.generation import end_token_ids, sampling_defaults
@@ -53,7 +53,7 @@ class TextFiles:
         self.template = ChatTemplate(self.tokenizer, settings.chat_template, template_kwargs)
 
 
-class Checkpoint(TextFiles):
+class ModelFiles(TextFiles):
     def __init__(self, settings: Settings) -> None:
         """Fetch the model and its draft, and load the tokenizer. Blocks; raises StartError."""
 
@@ -87,11 +87,11 @@ class Checkpoint(TextFiles):
             tokenizer_digest=self.tokenizer_digest,
         )
 
-    def detokenizer(self, job: Job) -> Detokenizer | None:
+    def detokenizer(self, seq_input: SequenceInput) -> Detokenizer | None:
         if not self.tokenizer:
             return None
-        skip, keep = job.text.skip_special_tokens, job.text.keep_special
-        return Detokenizer(self.tokenizer, job.request.prompt, skip, keep)
+        skip, keep = seq_input.text.skip_special_tokens, seq_input.text.keep_special
+        return Detokenizer(self.tokenizer, seq_input.request.prompt, skip, keep)
 
 
 def _check_configs(settings: Settings, folder: Path) -> None:

@@ -5,7 +5,7 @@ import select
 import time
 from typing import NoReturn
 
-from ferrule.config.mesh import meeting_address, mesh_of
+from ferrule.config.mesh import mesh_of, rendezvous_address
 from ferrule.config.settings import Settings
 from ferrule.distributed.followers import end_rank, spawn_rank
 from ferrule.distributed.messages import Join, Loading
@@ -24,7 +24,7 @@ LEAST_SILENCE_S = 5.0  # Importing torch holds the GIL for a while.
 def keep_ranks(settings: Settings) -> NoReturn:
     """Raises StartError when they are turned away, or host 0 stays away for --dist-timeout."""
     need_cluster("torch")
-    mesh, address = mesh_of(settings), meeting_address(settings)
+    mesh, address = mesh_of(settings), rendezvous_address(settings)
     own = mesh.host(settings.node_rank)
     joins = [Join(settings, None, rank, mesh.share_of_host(rank), address) for rank in own]
     while True:

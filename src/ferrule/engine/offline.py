@@ -108,16 +108,16 @@ class Engine:
         return GenerateCall(self._parser, convert_body(plain, GenerateBody))
 
     async def _collect(self, call: GenerateCall) -> Json | list[Json]:
-        with self._service.submit(call.jobs) as stream:
+        with self._service.submit(call.seq_inputs) as stream:
             return await call.collect(stream)
 
     def _iterate(self, call: GenerateCall) -> Iterator[Json]:
-        with _Reader(self._loop, call) as reader:
+        with _ChunkIterator(self._loop, call) as reader:
             while chunks := self._wait(reader.read()):
                 yield from chunks
 
     async def _iterate_async(self, call: GenerateCall) -> AsyncIterator[Json]:
-        with _Reader(self._loop, call) as reader:
+        with _ChunkIterator(self._loop, call) as reader:
             while chunks := await self._wait_async(reader.read()):
                 for chunk in chunks:
                     yield chunk
@@ -140,7 +140,7 @@ class Engine:
         return await asyncio.wrap_future(self._schedule(work))
 
 
-class _Reader:
+class _ChunkIterator:
     """Reads one call's stream on the Engine's loop. Leaving its block aborts what still runs."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, call: GenerateCall) -> None:
@@ -158,7 +158,7 @@ class _Reader:
 
     async def read(self) -> list[Json]:
         if not self._stream:
-            self._stream = self._call.parser.service.submit(self._call.jobs)
+            self._stream = self._call.parser.service.submit(self._call.seq_inputs)
             self._chunks = self._call.follow(self._stream)
         return await anext(self._chunks, [])
 

@@ -15,7 +15,7 @@ SLACK = 4
 """A prefix draws a sequence to a lane with up to this many, or a quarter, more than another."""
 
 
-class Lane:
+class DpRank:
     """One group of one replica. SGLang calls its place in the list a DP rank."""
 
     def __init__(self, replica: int, group: int) -> None:
@@ -32,35 +32,37 @@ class Lane:
 
 class Router:
     def __init__(self, replicas: int, groups: int, caching: bool) -> None:
-        self.lanes = [Lane(r, group) for r in range(replicas) for group in range(groups)]
-        self._caching = caching and len(self.lanes) > 1
+        self.dp_ranks = [DpRank(r, group) for r in range(replicas) for group in range(groups)]
+        self._caching = caching and len(self.dp_ranks) > 1
 
-    def assign(self, request: Request, plan: Plan, lanes: list[Lane]) -> Lane:
+    def assign(self, request: Request, plan: Plan, dp_ranks: list[DpRank]) -> DpRank:
         """Chooses among these lanes. Call its `release` when the sequence ends."""
         prefixes = _prefixes(request) if self._caching else []
-        least = min(lane.sequences for lane in lanes)
-        near = (lane for lane in lanes if lane.sequences <= least + max(SLACK, least // 4))
+        least = min(dp_rank.sequences for dp_rank in dp_ranks)
+        near = (
+            dp_rank for dp_rank in dp_ranks if dp_rank.sequences <= least + max(SLACK, least // 4)
+        )
 
-        def merit(lane: Lane) -> tuple[int, int, int]:
+        def merit(dp_rank: DpRank) -> tuple[int, int, int]:
             known = next(
-                (i for i, p in enumerate(prefixes) if p not in lane.prefixes), len(prefixes)
+                (i for i, p in enumerate(prefixes) if p not in dp_rank.prefixes), len(prefixes)
             )
             # A system prompt that all requests share must not draw them all to one place.
-            return known * (2 * known > len(prefixes)), -lane.sequences, -len(lane.prefixes)
+            return known * (2 * known > len(prefixes)), -dp_rank.sequences, -len(dp_rank.prefixes)
 
-        lane = max(near, key=merit)
-        lane.sequences += 1
-        lane.prompt_tokens += len(request.prompt)
+        dp_rank = max(near, key=merit)
+        dp_rank.sequences += 1
+        dp_rank.prompt_tokens += len(request.prompt)
         for prefix in reversed(prefixes):  # so that a prefix outlives what follows it
-            lane.prefixes[prefix] = None
-            lane.prefixes.move_to_end(prefix)
-        while len(lane.prefixes) * SPAN_TOKENS > plan.pages * plan.kv.page_size:
-            lane.prefixes.popitem(last=False)
-        return lane
+            dp_rank.prefixes[prefix] = None
+            dp_rank.prefixes.move_to_end(prefix)
+        while len(dp_rank.prefixes) * SPAN_TOKENS > plan.pages * plan.kv.page_size:
+            dp_rank.prefixes.popitem(last=False)
+        return dp_rank
 
     def flush(self) -> None:
-        for lane in self.lanes:
-            lane.prefixes.clear()
+        for dp_rank in self.dp_ranks:
+            dp_rank.prefixes.clear()
 
 
 def _prefixes(request: Request) -> list[int]:

@@ -12,18 +12,18 @@ from ferrule.config.settings import Settings
 from ferrule.engine.disagg.exports import Exporter
 from ferrule.engine.disagg.imports import Import, Importer
 from ferrule.engine.dispatch import Dispatcher
-from ferrule.engine.input.jobs import SHUT_DOWN, Job
-from ferrule.engine.model_files import Checkpoint
-from ferrule.engine.output.state import Sequence, Transfer
+from ferrule.engine.input.types import SHUT_DOWN, SequenceInput
+from ferrule.engine.model_files import ModelFiles
+from ferrule.engine.output.state import OutputState, Transfer
 from ferrule.engine.output.stream import Stream
 from ferrule.engine.process import WorkerProcess
-from ferrule.engine.router import Lane, Router
-from ferrule.engine.stats import Meter, Stats
+from ferrule.engine.router import DpRank, Router
+from ferrule.engine.stats import Stats, StatsLogger
 from ferrule.engine.supervisor import Supervisor
 from ferrule.protocol.messages import Finish, Flush, Load
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Request
-from ferrule.protocol.step import Traffic
+from ferrule.protocol.step import CommStats
 from ferrule.utils.errors import BadRequest, Overloaded, StartError, Unavailable
 from ferrule.utils.system import free_memory_bytes
 
@@ -57,9 +57,9 @@ class Service:
             if settings.disaggregation_mode == "prefill":
                 self.exporter = undo.enter_context(closing(Exporter(self)))
             workers = [undo.enter_context(closing(WorkerProcess())) for _ in range(mesh.replicas)]
-            self.checkpoint = checkpoint = Checkpoint(settings)
-            self.meter = Meter(settings, self.stats, checkpoint.tokenizer)
-            self._dispatchers = [Dispatcher(self.meter) for _ in workers]
+            self.checkpoint = checkpoint = ModelFiles(settings)
+            self.stats_logger = StatsLogger(settings, self.stats, checkpoint.tokenizer)
+            self._dispatchers = [Dispatcher(self.stats_logger) for _ in workers]
             host_bytes = free_memory_bytes() if mesh.replicas > 1 else 0
             self._supervisors = [
                 Supervisor(worker, checkpoint.start_message(n, host_bytes), self._dispatchers[n])
@@ -86,28 +86,28 @@ class Service:
         return min((dispatcher.plan for dispatcher in self._dispatchers), key=_by_context)
 
     @property
-    def lanes(self) -> list[Lane]:
-        return self._router.lanes
+    def dp_ranks(self) -> list[DpRank]:
+        return self._router.dp_ranks
 
     @property
     def pool_tokens(self) -> int:
         """Over all replicas and groups."""
-        return sum(map(self.pool_tokens_of, self.lanes))
+        return sum(map(self.pool_tokens_of, self.dp_ranks))
 
-    def pool_tokens_of(self, lane: Lane) -> int:
+    def pool_tokens_of(self, dp_rank: DpRank) -> int:
         """Within the size of any memory pool."""
-        dispatcher = self._dispatchers[lane.replica]
+        dispatcher = self._dispatchers[dp_rank.replica]
         pages = dispatcher.load.usable_pages or dispatcher.plan.usable_pages
         return pages * dispatcher.plan.kv.page_size
 
-    def load_of(self, lane: Lane) -> Load:
-        loads = self._dispatchers[lane.replica].group_loads
-        return loads[lane.group] if loads else Load()
+    def load_of(self, dp_rank: DpRank) -> Load:
+        loads = self._dispatchers[dp_rank.replica].group_loads
+        return loads[dp_rank.group] if loads else Load()
 
     @property
-    def traffic(self) -> list[Traffic | None]:
+    def comm_stats(self) -> list[CommStats | None]:
         """For each replica."""
-        return [dispatcher.traffic for dispatcher in self._dispatchers]
+        return [dispatcher.comm_stats for dispatcher in self._dispatchers]
 
     @property
     def backend(self) -> str:
@@ -124,26 +124,30 @@ class Service:
     @property
     def healthy(self) -> bool:
         """False while every worker is down or stalled, and while draining. True when only busy."""
-        return not self._refusal and bool(self._open_lanes())
+        return not self._refusal and bool(self._open_dp_ranks())
 
-    def submit(self, jobs: list[Job], transfer: Transfer | None = None) -> Stream:
+    def submit(self, seq_inputs: list[SequenceInput], transfer: Transfer | None = None) -> Stream:
         """Start all of the jobs, or none: raises Overloaded, BadRequest or Unavailable."""
         if refusal := self._failure() or self._refusal:
             raise Unavailable(refusal)
-        for job in jobs:
-            if any(job.request_id in dispatcher.by_request for dispatcher in self._dispatchers):
-                raise BadRequest(f"{job.request_id!r:.80} is the id of a running request.", "rid")
+        for seq_input in seq_inputs:
+            if any(
+                seq_input.request_id in dispatcher.by_request for dispatcher in self._dispatchers
+            ):
+                raise BadRequest(
+                    f"{seq_input.request_id!r:.80} is the id of a running request.", "rid"
+                )
         queue = self.settings.max_queued_requests
-        capacity = self.plan.seats * len(self.lanes) + queue
-        if len(jobs) > capacity:
+        capacity = self.plan.max_running_requests * len(self.dp_ranks) + queue
+        if len(seq_inputs) > capacity:
             raise BadRequest(
-                f"{len(jobs)} sequences can never be taken at once. The most is {capacity}: "
+                f"{len(seq_inputs)} sequences can never be taken at once. The most is {capacity}: "
                 "--max-running-requests plus --max-queued-requests.",
                 "n",
             )
-        if self._live() + len(jobs) > capacity:
+        if self._live() + len(seq_inputs) > capacity:
             raise Overloaded(f"The request queue is full (--max-queued-requests is {queue}).")
-        return self._open(jobs, transfer)
+        return self._open(seq_inputs, transfer)
 
     def abort(self, request_id: str | None) -> None:
         """End a request's sequences, or with None all sequences, with Finish "abort"."""
@@ -195,35 +199,40 @@ class Service:
     def _failure(self) -> str:
         return next((s.failure for s in self._supervisors if s.failure), "")
 
-    def _open_lanes(self) -> list[Lane]:
+    def _open_dp_ranks(self) -> list[DpRank]:
         well = [
             s.asleep or (s.worker.alive and s.worker.stalled_s < UNHEALTHY_AFTER_S)
             for s in self._supervisors
         ]
-        return [lane for lane in self.lanes if well[lane.replica]]
+        return [dp_rank for dp_rank in self.dp_ranks if well[dp_rank.replica]]
 
     async def _warm_up(self) -> None:
         """Prove that a step runs, and keep that out of the log and the metrics."""
-        unread = Meter(replace(self.settings, log_requests=False), Stats())
+        unread = StatsLogger(replace(self.settings, log_requests=False), Stats())
         for dispatcher in self._dispatchers:
-            dispatcher.meter = unread
+            dispatcher.stats_logger = unread
         request = Request([0], max_new_tokens=1)
-        jobs = [Job("warm-up", request, lane=number) for number in range(len(self.lanes))]
-        with self._open(jobs) as stream:
+        seq_inputs = [
+            SequenceInput("warm-up", request, dp_rank=number)
+            for number in range(len(self.dp_ranks))
+        ]
+        with self._open(seq_inputs) as stream:
             deltas = await stream.collect()
         for dispatcher in self._dispatchers:
-            dispatcher.meter = self.meter
+            dispatcher.stats_logger = self.stats_logger
         for delta in deltas:
             if delta.finish and delta.finish.message:
                 raise StartError(f"The warm-up request failed: {delta.finish.message}")
 
-    def _open(self, jobs: list[Job], transfer: Transfer | None = None) -> Stream:
-        sequences, plan, lanes = [], self.plan, self._open_lanes() or self.lanes
-        for index, job in enumerate(jobs):
-            allowed = lanes if job.lane is None else [self.lanes[job.lane]]
-            lane = self._router.assign(job.request, plan, allowed)
-            sequence = Sequence(job, index, lane, self.checkpoint.detokenizer(job))
-            importer, source = self._importer, job.bootstrap
+    def _open(self, seq_inputs: list[SequenceInput], transfer: Transfer | None = None) -> Stream:
+        sequences, plan, dp_ranks = [], self.plan, self._open_dp_ranks() or self.dp_ranks
+        for index, seq_input in enumerate(seq_inputs):
+            allowed = dp_ranks if seq_input.dp_rank is None else [self.dp_ranks[seq_input.dp_rank]]
+            dp_rank = self._router.assign(seq_input.request, plan, allowed)
+            sequence = OutputState(
+                seq_input, index, dp_rank, self.checkpoint.detokenizer(seq_input)
+            )
+            importer, source = self._importer, seq_input.bootstrap
             sequence.transfer = Import(importer, source) if importer and source else transfer
             sequences.append(sequence)
         stream = Stream(sequences, self.settings.stream_interval, self._abort)
@@ -231,11 +240,13 @@ class Service:
             dispatcher.add(own)
         return stream
 
-    def _abort(self, sequences: list[Sequence]) -> None:
+    def _abort(self, sequences: list[OutputState]) -> None:
         for dispatcher, own in self._by_replica(sequences):
             dispatcher.end(own, ABORTED)
 
-    def _by_replica(self, sequences: list[Sequence]) -> Iterator[tuple[Dispatcher, list[Sequence]]]:
+    def _by_replica(
+        self, sequences: list[OutputState]
+    ) -> Iterator[tuple[Dispatcher, list[OutputState]]]:
         for number, dispatcher in enumerate(self._dispatchers):
-            if own := [sequence for sequence in sequences if sequence.lane.replica == number]:
+            if own := [sequence for sequence in sequences if sequence.dp_rank.replica == number]:
                 yield dispatcher, own

@@ -9,9 +9,9 @@ from typing import Literal
 from msgspec import Struct, field
 
 from ferrule.config.settings import Settings
-from ferrule.engine.input.jobs import Guesses
-from ferrule.engine.output.state import Sequence
-from ferrule.engine.router import Lane
+from ferrule.engine.input.types import SpeculationStats
+from ferrule.engine.output.state import OutputState
+from ferrule.engine.router import DpRank
 from ferrule.protocol.messages import Load, Update
 from ferrule.protocol.plan import Plan
 from ferrule.text.tokenizer import Tokenizer
@@ -55,58 +55,62 @@ class Stats(Usage):
     prefilled_tokens: int = 0
     restarts: int = 0
     transfers: TransferStats = field(default_factory=TransferStats)
-    guesses: Guesses = Guesses()
-    by_lane: dict[Lane, Usage] = field(default_factory=lambda: defaultdict(Usage))
+    speculation: SpeculationStats = SpeculationStats()
+    by_dp_rank: dict[DpRank, Usage] = field(default_factory=lambda: defaultdict(Usage))
     by_streaming: dict[bool, Usage] = field(default_factory=lambda: defaultdict(Usage))
-    lane_tokens_per_s: dict[Lane, float] = {}  # over the last --decode-log-interval steps
+    dp_rank_tokens_per_s: dict[DpRank, float] = {}  # over the last --decode-log-interval steps
 
     @property
     def tokens_per_s(self) -> float:
         """0 when idle."""
-        return sum(self.lane_tokens_per_s.values(), 0.0)
+        return sum(self.dp_rank_tokens_per_s.values(), 0.0)
 
-    def counting(self, sequence: Sequence) -> tuple[Usage, ...]:
-        return self, self.by_lane[sequence.lane], self.by_streaming[sequence.job.streams]
+    def counting(self, sequence: OutputState) -> tuple[Usage, ...]:
+        return (
+            self,
+            self.by_dp_rank[sequence.dp_rank],
+            self.by_streaming[sequence.seq_input.streams],
+        )
 
 
-class Meter:
+class StatsLogger:
     def __init__(
         self, settings: Settings, stats: Stats, tokenizer: Tokenizer | None = None
     ) -> None:
         self.stats = stats
-        self.observe: Callable[[Latency, Sequence, float], None] = lambda *_: None
+        self.observe: Callable[[Latency, OutputState, float], None] = lambda *_: None
         """Replace this to be told each latency."""
         self._settings = settings
         self._tokenizer = tokenizer
         self._steps = self._live = 0
         self._window_began_s: float | None = None  # None while idle
-        self._window_tokens: Counter[Lane] = Counter()
+        self._window_tokens: Counter[DpRank] = Counter()
 
-    def arrived(self, sequence: Sequence) -> None:
+    def arrived(self, sequence: OutputState) -> None:
         self._live += 1
         if self._window_began_s is None:
             self._open_window(sequence.arrived_s)
-        job = sequence.job
-        if self._settings.log_requests and job.choice == 0:
-            request = job.request
+        seq_input = sequence.seq_input
+        if self._settings.log_requests and seq_input.choice == 0:
+            request = seq_input.request
             log.info(
                 "Receive: rid=%.200r, max_new_tokens=%d, %.1000r, prompt=%s",
-                job.request_id,
+                seq_input.request_id,
                 request.max_new_tokens,
                 request.sampling,
                 self._quote(request.prompt),
             )
 
-    def admitted(self, sequence: Sequence, now_s: float) -> None:
+    def admitted(self, sequence: OutputState, now_s: float) -> None:
         self.observe("queue", sequence, now_s - sequence.arrived_s)
 
-    def advanced(self, sequence: Sequence, tokens: int, now_s: float) -> None:
+    def advanced(self, sequence: OutputState, tokens: int, now_s: float) -> None:
         """The sequence got more tokens, or finished a prompt that asked for none."""
-        self._window_tokens[sequence.lane] += tokens
+        self._window_tokens[sequence.dp_rank] += tokens
         for usage in self.stats.counting(sequence):
             usage.generated_tokens += tokens
             if sequence.last_token_s is None:
-                usage.prompt_tokens += len(sequence.job.request.prompt)
+                usage.prompt_tokens += len(sequence.seq_input.request.prompt)
                 usage.cached_tokens += sequence.cached_tokens
         if sequence.last_token_s is None:
             self.observe("first_token", sequence, now_s - sequence.arrived_s)
@@ -116,25 +120,25 @@ class Meter:
         sequence.last_token_s = now_s
 
     def verified(self, update: Update) -> None:
-        self.stats.guesses = self.stats.guesses.after(update)
+        self.stats.speculation = self.stats.speculation.after(update)
 
-    def ended(self, sequence: Sequence) -> None:
+    def ended(self, sequence: OutputState) -> None:
         assert sequence.finish
         for usage in self.stats.counting(sequence):
             usage.sequences += 1
         self._live -= 1
         if not self._live:
-            self._window_began_s, self.stats.lane_tokens_per_s = None, {}
+            self._window_began_s, self.stats.dp_rank_tokens_per_s = None, {}
         if sequence.finish.kind == "abort":
             self.stats.aborts += 1
         else:
             self.observe("end_to_end", sequence, monotonic() - sequence.arrived_s)
         if self._settings.log_requests:
-            job = sequence.job
+            seq_input = sequence.seq_input
             log.info(
                 "Finish: rid=%.200r, choice=%d, reason=%s, output=%s",
-                job.request_id,
-                job.choice,
+                seq_input.request_id,
+                seq_input.choice,
                 sequence.finish.kind,
                 self._quote(sequence.tokens),
             )
@@ -144,7 +148,7 @@ class Meter:
         if self._steps < self._settings.decode_log_interval or self._window_began_s is None:
             return
         seconds = now_s - self._window_began_s
-        self.stats.lane_tokens_per_s = {k: n / seconds for k, n in self._window_tokens.items()}
+        self.stats.dp_rank_tokens_per_s = {k: n / seconds for k, n in self._window_tokens.items()}
         self._open_window(now_s)
         pages = (load.usable_pages or plan.usable_pages) * plan.mesh.groups
         log.info(

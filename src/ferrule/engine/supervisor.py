@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ferrule.engine.disagg.staging import Staging
 from ferrule.engine.dispatch import Dispatcher
 from ferrule.engine.process import WorkerProcess
-from ferrule.memory.registry import Ledger
+from ferrule.memory.registry import PoolRegistry
 from ferrule.protocol.messages import Finish, Start
 from ferrule.utils.errors import StartError
 
@@ -26,22 +26,22 @@ class _Membership:
     """A place in a memory pool. It outlasts each worker, so that the floor stays reserved."""
 
     def __init__(self, pool: str) -> None:
-        self._ledger = Ledger(pool)
-        self._member, self._bell = self._ledger.enter()
+        self._registry = PoolRegistry(pool)
+        self._member, self._bell = self._registry.enter()
 
     def renew(self) -> str:
         """The member's id, which is a new one if something has emptied the pool's folder."""
-        if not self._ledger.ring(self._member, b""):
+        if not self._registry.ring(self._member, b""):
             lost = self._bell
-            self._member, self._bell = self._ledger.enter()
+            self._member, self._bell = self._registry.enter()
             os.close(lost)
         return self._member
 
     def clear(self) -> None:
-        self._ledger.clear(self._member)
+        self._registry.clear(self._member)
 
     def leave(self) -> None:
-        self._ledger.leave(self._member)
+        self._registry.leave(self._member)
         os.close(self._bell)
 
 
@@ -94,7 +94,7 @@ class Supervisor:
         setbacks = 0
         try:
             while True:
-                began_s, tokens = monotonic(), dispatcher.meter.stats.generated_tokens
+                began_s, tokens = monotonic(), dispatcher.stats_logger.stats.generated_tokens
                 fate = await self._fate()
                 if self._membership:
                     self._membership.clear()
@@ -103,11 +103,11 @@ class Supervisor:
                     continue
                 log.error("The worker %s. Restarting it.", fate)
                 dispatcher.crashed(self.worker.killed_from_outside)
-                served = dispatcher.meter.stats.generated_tokens > tokens
+                served = dispatcher.stats_logger.stats.generated_tokens > tokens
                 setbacks = 0 if served or monotonic() - began_s > SETTLED_S else setbacks + 1
                 await asyncio.sleep(BACKOFF_S[min(setbacks, len(BACKOFF_S) - 1)])
                 await self._restart()
-                dispatcher.meter.stats.restarts += 1
+                dispatcher.stats_logger.stats.restarts += 1
                 log.info("The worker is back, with %d sequences to resume.", len(dispatcher.live))
         except Exception as error:
             self.failure = f"The worker cannot be restarted: {error}"

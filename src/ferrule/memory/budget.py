@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ferrule.memory.registry import ENLARGE_POOL, Claim, Ledger, Record
+from ferrule.memory.registry import ENLARGE_POOL, MemoryDemand, PoolRegistry, Record
 from ferrule.utils.errors import StartError
 
 FLOOR_PATIENCE_S = 60.0
@@ -16,7 +16,7 @@ class LostPool(OSError):
     """The worker ends, and the next one joins anew."""
 
 
-def divide(budget: int, claims: Sequence[Claim]) -> list[int]:
+def divide(budget: int, demands: Sequence[MemoryDemand]) -> list[int]:
     """Floors first, then sequences, then caches. Within each, the smallest share rises first."""
 
     def raised(shares: list[int], wishes: list[int]) -> list[int]:
@@ -25,44 +25,46 @@ def divide(budget: int, claims: Sequence[Claim]) -> list[int]:
 
         return at(bisect_right(range(budget + 1), budget, key=lambda level: sum(at(level))) - 1)
 
-    shares = raised([claim.floor for claim in claims], [claim.want for claim in claims])
-    return raised(shares, [claim.keep for claim in claims])
+    shares = raised([demand.floor for demand in demands], [demand.want for demand in demands])
+    return raised(shares, [demand.keep for demand in demands])
 
 
-class Member:
-    def __init__(self, ledger: Ledger, member: str, name: str, floor: int, size: int) -> None:
+class PoolMember:
+    def __init__(
+        self, registry: PoolRegistry, member: str, name: str, floor: int, size: int
+    ) -> None:
         """`size` is the pool's, if this is its first member. Raises StartError."""
-        self._ledger, self._id = ledger, member
-        self.bell = ledger.listen(member)
-        earlier = ledger.records().get(member)  # of a worker that has died, or gone to sleep
-        self._record = Record(name, os.getppid(), time.time(), size, Claim(floor))
+        self._registry, self._id = registry, member
+        self.bell = registry.listen(member)
+        earlier = registry.records().get(member)  # of a worker that has died, or gone to sleep
+        self._record = Record(name, os.getppid(), time.time(), size, MemoryDemand(floor))
         if earlier:
             self._record.joined, self._record.size = earlier.joined, earlier.size
         records = self._publish()
-        self.size = self._record.size = ledger.size(records, ledger.limits())
+        self.size = self._record.size = registry.size(records, registry.limits())
         self.limit = self.size  # of this member, which `ferrule pool --limit` lowers
-        if (floors := sum(record.claim.floor for record in records.values())) > self.size:
-            each = ", ".join(f"{_mb(r.claim.floor)} for {r.name!r}" for r in records.values())
+        if (floors := sum(record.demand.floor for record in records.values())) > self.size:
+            each = ", ".join(f"{_mb(r.demand.floor)} for {r.name!r}" for r in records.values())
             raise StartError(
-                f"The memory pool {ledger.name} has {_mb(self.size)}, and one request of each of "
+                f"The memory pool {registry.name} has {_mb(self.size)}, and one request of each of "
                 f"its members needs {_mb(floors)}: {each}. {ENLARGE_POOL}"
             )
         self._await_floor()
 
-    def negotiate(self, claim: Claim, used: int, cached: int) -> tuple[int, int]:
+    def negotiate(self, demand: MemoryDemand, used: int, cached: int) -> tuple[int, int]:
         """Its share; and the most that it can hold now, until the others have shrunk to theirs."""
-        self._record.claim, self._record.used, self._record.cached = claim, used, cached
-        records, limits = self._publish(), self._ledger.limits()
-        self.size = self._ledger.size(records, limits)
+        self._record.demand, self._record.used, self._record.cached = demand, used, cached
+        records, limits = self._publish(), self._registry.limits()
+        self.size = self._registry.size(records, limits)
         self.limit = limits.get(self._id, self.size)
-        claims = []
+        demands = []
         for member, record in records.items():
-            c, limit = record.claim, limits.get(member, self.size)
-            claims.append(Claim(c.floor, c.held, min(c.want, limit), min(c.keep, limit)))
-        shares = dict(zip(records, divide(self.size, claims), strict=True))
+            c, limit = record.demand, limits.get(member, self.size)
+            demands.append(MemoryDemand(c.floor, c.held, min(c.want, limit), min(c.keep, limit)))
+        shares = dict(zip(records, divide(self.size, demands), strict=True))
         for member, record in records.items():
-            if member != self._id and record.claim.held > shares[member]:
-                self._ledger.ring(member)
+            if member != self._id and record.demand.held > shares[member]:
+                self._registry.ring(member)
         return shares[self._id], self._room(records)
 
     def hold(self, held: int) -> bool:
@@ -70,38 +72,38 @@ class Member:
 
         Each writes before it reads, so of two that grow at once, at least one sees the other.
         """
-        before, self._record.claim.held = self._record.claim.held, held
+        before, self._record.demand.held = self._record.demand.held, held
         if held > max(before, self._room(self._publish())):
-            self._record.claim.held = before
+            self._record.demand.held = before
             self._publish()
             return False
         return True
 
     def _publish(self) -> dict[str, Record]:
         with suppress(FileNotFoundError):
-            self._ledger.write(self._id, self._record)
-        if self._id not in (records := self._ledger.records()):
-            raise LostPool(f"The memory pool {self._ledger.name} has lost its folder.")
+            self._registry.write(self._id, self._record)
+        if self._id not in (records := self._registry.records()):
+            raise LostPool(f"The memory pool {self._registry.name} has lost its folder.")
         return records | {self._id: self._record}
 
     def _await_floor(self) -> None:
         """The others may hold it as yet, and one that is stopped would never let it go."""
-        floor, deadline_s = self._record.claim.floor, time.monotonic() + FLOOR_PATIENCE_S
-        while self.negotiate(Claim(floor), 0, 0)[1] < floor:
+        floor, deadline_s = self._record.demand.floor, time.monotonic() + FLOOR_PATIENCE_S
+        while self.negotiate(MemoryDemand(floor), 0, 0)[1] < floor:
             if time.monotonic() > deadline_s:
-                most = max(self._publish().values(), key=lambda record: record.claim.held)
+                most = max(self._publish().values(), key=lambda record: record.demand.held)
                 raise StartError(
-                    f"The memory pool {self._ledger.name} has no room for this model's "
+                    f"The memory pool {self._registry.name} has no room for this model's "
                     f"{_mb(floor)}: {most.name!r}, of process {most.pid}, is not giving up its "
-                    f"{_mb(most.claim.held)}."
+                    f"{_mb(most.demand.held)}."
                 )
             time.sleep(0.02)
 
     def _room(self, records: dict[str, Record]) -> int:
-        others = [record.claim for member, record in records.items() if member != self._id]
-        unreserved = self.size - sum(max(claim.held, claim.floor) for claim in others)
-        unheld = self.size - sum(claim.held for claim in others)
-        return max(unreserved, min(unheld, self._record.claim.floor))
+        others = [record.demand for member, record in records.items() if member != self._id]
+        unreserved = self.size - sum(max(demand.held, demand.floor) for demand in others)
+        unheld = self.size - sum(demand.held for demand in others)
+        return max(unreserved, min(unheld, self._record.demand.floor))
 
 
 def _mb(size: int) -> str:

@@ -28,7 +28,7 @@ ENLARGE_POOL = (
 )
 
 
-class Claim(Struct):
+class MemoryDemand(Struct):
     """In bytes."""
 
     floor: int  # enough for one request, and always its own
@@ -42,7 +42,7 @@ class Record(Struct):
     pid: int
     joined: float
     size: int  # of the pool, unless a limit says otherwise; the oldest member's counts
-    claim: Claim
+    demand: MemoryDemand
     used: int = 0
     cached: int = 0
 
@@ -60,12 +60,12 @@ def pools_folder() -> Path:
 
 def pool_size(name: str | None) -> int | None:
     """In bytes, if there is such a pool and it has members."""
-    if name and (records := (ledger := Ledger(name)).records()):
-        return ledger.size(records, ledger.limits())
+    if name and (records := (registry := PoolRegistry(name)).records()):
+        return registry.size(records, registry.limits())
     return None
 
 
-class Ledger:
+class PoolRegistry:
     def __init__(self, name: str) -> None:
         if not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
             raise StartError(
@@ -135,7 +135,7 @@ class Ledger:
     def clear(self, member: str) -> None:
         """Its worker is gone, and its memory with it. Its floor stays reserved."""
         if record := self._read(member, Record):
-            record.claim, record.used, record.cached = Claim(record.claim.floor), 0, 0
+            record.demand, record.used, record.cached = MemoryDemand(record.demand.floor), 0, 0
             with suppress(OSError):
                 self.write(member, record)
             for other in self.records():

@@ -7,7 +7,7 @@ from ferrule.models.config import LARGEST_COUNT, Config, Family
 from ferrule.models.llama import gated_mlp
 from ferrule.models.mistral import top_k
 from ferrule.models.rope import read_rope, rope_keys, yarn_gain
-from ferrule.program.builder import Builder, ExpertNames, Heads, Stream
+from ferrule.program.builder import Builder, ExpertNames, Heads, Residual
 from ferrule.program.ops import Rope, Routing, Value
 from ferrule.weights.unapplied import any_value
 
@@ -30,7 +30,7 @@ def further_layers(c: Config) -> int:
     return min(c.size(key, 0, least=0), c.layers)
 
 
-def block(b: Builder, c: Config, x: Stream, version: int, sparse: bool) -> None:
+def block(b: Builder, c: Config, x: Residual, version: int, sparse: bool) -> None:
     x += latent_attention(b.at("self_attn"), c, b.norm("input_layernorm", x), *_rope(c))
     h, mlp = b.norm("post_attention_layernorm", x), b.at("mlp")
     x += mixture(mlp, c, h, version) if sparse else gated_mlp(mlp, c, h)

@@ -11,17 +11,17 @@ from ferrule.models import FAMILIES, build_program, deepseek, inert
 from ferrule.models.config import Config, architecture
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
-from ferrule.program.builder import Builder, Stream
+from ferrule.program.builder import Builder, Residual
 from ferrule.program.ops import (
     Add,
     Buffer,
-    Keep,
     Linear,
     Norm,
     Op,
     Part,
     Program,
     Select,
+    StoreHidden,
     Value,
     Weight,
 )
@@ -62,13 +62,13 @@ def eagle(target: Program, raw: dict[str, Any], bias: bool) -> Pair:
     b, c = _begin(target, raw, target.embedding.columns)
     rope = read_rope(c, rope_keys(c), c.head_dim)
     qwen2, qwen3 = (architecture(raw).startswith(name) for name in ("Qwen2", "Qwen3"))
-    inputs = b.join(b.look_up(_borrow(target.embedding)).value, b.recall(c.hidden).value)
-    x = Stream(b.linear("fc", inputs, c.hidden, bias))
+    inputs = b.join(b.look_up(_borrow(target.embedding)).value, b.load_hidden(c.hidden).value)
+    x = Residual(b.linear("fc", inputs, c.hidden, bias))
     for index, layer in enumerate(b.each("layers", c.layers)):
         h = layer.norm("input_layernorm", x) if index else x.value
         x += attention(layer.at("self_attn"), c, h, rope, qk_norm=qwen3, qkv_bias=qwen2)
         x += gated_mlp(layer.at("mlp"), c, layer.norm("post_attention_layernorm", x))
-    _borrow_head(b, target, b.keep(b.select(b.total(x))))
+    _borrow_head(b, target, b.store_hidden(b.select(b.total(x))))
     _finish_eagle(c)
     return Pair(keeping_states(target), _finish(b, target))
 
@@ -83,12 +83,12 @@ def eagle3(target: Program, raw: dict[str, Any], own_head: bool) -> Pair:
         e = b.look_up(_borrow(target.embedding))
     else:
         e = b.embed("embed_tokens", vocab, c.hidden)
-    x = b.recall(c.hidden)
+    x = b.load_hidden(c.hidden)
     h = b.join(layer.norm("input_layernorm", e), layer.norm("hidden_norm", x))
     x += attention(layer.at("self_attn"), c, h, read_rope(c, rope_keys(c), c.head_dim))
     x += gated_mlp(layer.at("mlp"), c, layer.norm("post_attention_layernorm", x))
     normed = b.norm("norm", x)
-    b.keep(b.select(x.value))
+    b.store_hidden(b.select(x.value))
     if own_head or not same_width:
         b.logits("lm_head", normed, c.size("draft_vocab_size", vocab), tied=False)
     else:
@@ -108,11 +108,11 @@ def nextn(target: Program, raw: dict[str, Any]) -> Pair:
         c.refuse("num_nextn_predict_layers", "1 or more for NEXTN")
     index = 0 if architecture(raw).endswith("NextN") else c.layers
     layer = b.at(f"model.layers.{index}")
-    e, h = b.look_up(_borrow(target.embedding)), b.recall(c.hidden)
+    e, h = b.look_up(_borrow(target.embedding)), b.load_hidden(c.hidden)
     inputs = b.join(layer.norm("enorm", e), layer.norm("hnorm", h))
-    x = Stream(layer.linear("eh_proj", inputs, c.hidden))
+    x = Residual(layer.linear("eh_proj", inputs, c.hidden))
     deepseek.block(layer, c, x, 2 if "V2" in name else 3, sparse=True)
-    _borrow_head(b, target, b.keep(b.select(layer.norm("shared_head.norm", x))))
+    _borrow_head(b, target, b.store_hidden(b.select(layer.norm("shared_head.norm", x))))
     b.spare("model")
     c.finish({**FAMILIES[name].inert, **any_value("max_position_embeddings")}, overridable=False)
     return Pair(keeping_states(target), _finish(b, target))
@@ -140,7 +140,7 @@ def keeping_states(target: Program) -> Program:
     """The target, which now keeps each token's state after the final norm."""
     *body, select, head = target.ops
     assert isinstance(select, Select)
-    return replace(target, ops=(*body, Keep(select.x), select, head))
+    return replace(target, ops=(*body, StoreHidden(select.x), select, head))
 
 
 def _keeping_features(target: Program, c: Config) -> Program:
@@ -161,7 +161,7 @@ def _keeping_features(target: Program, c: Config) -> Program:
         ops.append(op)
         ops += [copy for tap, copy in zip(taps, copies, strict=True) if tap is op]
     fc = Weight((Part("fc", c.hidden),), features.width, c.flag("bias"), borrowed=True)
-    ops += [Linear(mixed, features, fc), Keep(mixed), *target.ops[-2:]]
+    ops += [Linear(mixed, features, fc), StoreHidden(mixed), *target.ops[-2:]]
     buffers = (*target.buffers, Buffer(features.width), Buffer(mixed.width))
     return replace(target, ops=tuple(ops), buffers=buffers)
 

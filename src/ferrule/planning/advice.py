@@ -29,8 +29,8 @@ def smaller_settings(
         "dtype": "bfloat16" if settings.dtype == "float32" else settings.dtype,
         "kv_cache_dtype": "fp8_e4m3",
         "context_length": None,  # The plan then takes the longest that fits.
-        "max_running_requests": min(refused.seats, 16),
-        "chunked_prefill_size": min(refused.prefill_rows, 256),
+        "max_running_requests": min(refused.max_running_requests, 16),
+        "chunked_prefill_size": min(refused.max_prefill_tokens, 256),
         "mem_fraction_static": settings.mem_fraction_static and 1.0,
     }
     thrift = {name: value for name, value in thrift.items() if value != getattr(settings, name)}

@@ -34,9 +34,9 @@ def graph_rows(plan: Plan, settings: Settings, on_gpu: bool) -> list[int]:
         return []  # The other ranks' rows are not a graph's to fix.
     if not on_gpu and (backend == "auto" or not settings.cuda_graph_max_bs):
         return []
-    usual = 512 if plan.speculation else min(plan.seats, 512)  # A node is a row.
+    usual = 512 if plan.speculation else min(plan.max_running_requests, 512)  # A node is a row.
     asked = usual if settings.cuda_graph_max_bs is None else settings.cuda_graph_max_bs
-    most = min(asked, plan.step_rows)
+    most = min(asked, plan.max_batch_tokens)
     sizes, rows = [], 1
     while rows < most:
         sizes.append(rows)
@@ -50,7 +50,7 @@ def activation_bytes(program: Program, plan: Plan) -> int:
     gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
     element = 4 if program.dtype == "float32" else 2
     scratch = plan.most_rows * element * max(gated, default=0)
-    return 4 * values + scratch + 2 * plan.step_rows * program.state_width
+    return 4 * values + scratch + 2 * plan.max_batch_tokens * program.hidden_width
 
 
 def collective_bytes(program: Program, mesh: Mesh) -> int:
@@ -61,29 +61,31 @@ def collective_bytes(program: Program, mesh: Mesh) -> int:
     """
     quick = mesh.dispatch in ("auto", "low_latency")
     slots_bytes = 2 * program.experts * mesh.dispatch_rows * program.embedding.columns
-    return NCCL_BYTES + quick * slots_bytes * (6 + mesh.halves)
+    return NCCL_BYTES + quick * slots_bytes * (6 + mesh.micro_batches)
 
 
 def widest_input(program: Program) -> int:
     return max(op.x.width for op in program.ops if isinstance(op, Linear))
 
 
-def seat_bytes(plan: Plan) -> int:
+def sequence_state_bytes(plan: Plan) -> int:
     """A count and a bias for each token, the page table, and the sampling rules."""
-    return 4 * plan.seats * (2 * plan.vocab.config_size + plan.pages_per_seat + 256)
+    return (
+        4 * plan.max_running_requests * (2 * plan.vocab.config_size + plan.pages_per_sequence + 256)
+    )
 
 
 def workspace_bytes(program: Program, kv: KvLayout, plan: Plan, settings: Settings) -> int:
     """A step's inputs, masks and scores, experts' picks, split attention, and the scratch page."""
     out = program.attentions[0].out
-    inputs = plan.step_rows * (24 + out.heads) + 3 * PATCHES
+    inputs = plan.max_batch_tokens * (24 + out.heads) + 3 * PATCHES
     draws = plan.logit_rows * (program.logits.width // 32 + 512)
     partials = SPLIT_SLOTS * (out.head_dim + 1)
     mixtures = {(op.routing.top_k, op.logits.width) for op in program.ops if isinstance(op, Route)}
-    routed_rows = plan.step_rows + 2 * plan.gathered_rows
+    routed_rows = plan.max_batch_tokens + 2 * plan.gathered_rows
     picks = sum(3 * routed_rows * top_k + experts for top_k, experts in mixtures)
     flashinfer = FLASHINFER_BYTES * (settings.attention_backend == "flashinfer")
     # An input in FP8, with four bytes of scale for each 128 values.
     deepgemm = (plan.most_rows + 3) * widest_input(program) * 33 // 32 * asks_for_deepgemm()
-    scratch = kv.page_bytes + 2 * kv.page_size * program.state_width
+    scratch = kv.page_bytes + 2 * kv.page_size * program.hidden_width
     return 4 * (inputs + draws + picks + partials) + scratch + flashinfer + deepgemm

@@ -12,13 +12,13 @@ from ferrule.config.mesh import Mesh, even_share
 from ferrule.program.ops import (
     Attention,
     Buffer,
+    Collective,
+    CollectiveKind,
     Combine,
     Embed,
-    Exchange,
     Experts,
     HeadLinear,
     Linear,
-    Move,
     Op,
     Program,
     Route,
@@ -81,10 +81,12 @@ class _Placer:
             if len(block) > 1:
                 self._mlp(block)
             elif self._place(block[0], self._mesh.group_size, self._member):
-                self._within_group("reduce", block[0].out)
+                self._within_group("all_reduce", block[0].out)
         logits = self._program.logits
         if self._mesh.group_size > 1:
-            self._ops.append(Exchange(self._whole(logits), self._value(logits), "assemble"))
+            self._ops.append(
+                Collective(self._whole(logits), self._value(logits), "all_gather_columns")
+            )
         size = self._mesh.group_size
         shares = (share_heads(*self._all_heads, size, member) for member in range(size))
         return replace(
@@ -103,40 +105,51 @@ class _Placer:
                 if isinstance(op, Experts):
                     self._dispatch(op)
                 elif self._place(op, mesh.group_size, self._member):
-                    self._within_group("reduce", op.out)
+                    self._within_group("all_reduce", op.out)
             if isinstance(block[-1], Combine):
-                self._within_group("rejoin", out)
+                self._within_group("all_gather_rows", out)
         elif mesh.groups == 1:
             for op in block:
                 self._place(op, mesh.ranks, self._rank)
-            self._within_group("reduce", out)
+            self._within_group("all_reduce", out)
         else:
             x = self._whole(first.x)
-            self._ops += [Exchange(x, x, "spread", half) for half in range(mesh.halves)]
+            self._ops += [
+                Collective(x, x, "spread", micro_batch) for micro_batch in range(mesh.micro_batches)
+            ]
             self._rows = "gathered"
-            for half in range(mesh.halves):
-                self._ops.append(Exchange(self._whole(first.x), x, "gather", half))
+            for micro_batch in range(mesh.micro_batches):
+                self._ops.append(Collective(self._whole(first.x), x, "gather", micro_batch))
                 for op in block:
                     self._place(op, mesh.ranks, self._rank)
-                self._ops.append(Exchange(partial := self._whole(out), partial, "scatter", half))
+                self._ops.append(
+                    Collective(partial := self._whole(out), partial, "scatter", micro_batch)
+                )
             self._rows = None
-            self._ops += [Exchange(self._whole(out), partial, "sum", h) for h in range(mesh.halves)]
-            self._within_group("rejoin", out)
+            self._ops += [
+                Collective(self._whole(out), partial, "sum", h) for h in range(mesh.micro_batches)
+            ]
+            self._within_group("all_gather_rows", out)
 
     def _dispatch(self, op: Experts) -> None:
         """Both halves set out before the first is awaited, and return before either is."""
-        halves, count = range(self._mesh.halves), op.down.count
+        micro_batches, count = range(self._mesh.micro_batches), op.down.count
         x, choices = self._whole(op.x), self._whole(op.choices)
-        self._ops.append(Exchange(choices, choices, "announce", 0, count))
-        self._ops += [Exchange(x, x, "dispatch", half) for half in halves]
+        self._ops.append(Collective(choices, choices, "announce", 0, count))
+        self._ops += [Collective(x, x, "dispatch", micro_batch) for micro_batch in micro_batches]
         self._rows = "gathered"
-        for half in halves:
-            self._ops.append(Exchange(self._whole(op.x), x, "receive", half))
-            self._ops.append(Exchange(self._whole(op.choices), choices, "label", half))
+        for micro_batch in micro_batches:
+            self._ops.append(Collective(self._whole(op.x), x, "receive", micro_batch))
+            self._ops.append(Collective(self._whole(op.choices), choices, "label", micro_batch))
             self._place(op, self._mesh.ranks, self._rank)
-            self._ops.append(Exchange(results := self._whole(op.out), results, "give_back", half))
+            self._ops.append(
+                Collective(results := self._whole(op.out), results, "give_back", micro_batch)
+            )
         self._rows = None
-        self._ops += [Exchange(self._whole(op.out), results, "collect", half) for half in halves]
+        self._ops += [
+            Collective(self._whole(op.out), results, "collect", micro_batch)
+            for micro_batch in micro_batches
+        ]
 
     def _place(self, op: Op, ranks: int, rank: int) -> bool:
         """Emits the op as one of so many ranks runs it. True if its output is a partial sum."""
@@ -165,9 +178,9 @@ class _Placer:
         if "out" not in changes:
             changes["out"] = self._value(op.out)
         self._ops.append(replace(op, **changes))
-        tallies = self._mesh.expert_sets > 1 and self._mesh.dispatch == "none" and not self._rank
+        tallies = self._mesh.ep_size > 1 and self._mesh.dispatch == "none" and not self._rank
         if isinstance(op, Route) and tallies:
-            self._ops.append(Exchange(changes["out"], changes["out"], "tally"))
+            self._ops.append(Collective(changes["out"], changes["out"], "tally"))
         return partial
 
     def _linear(self, op: Linear, ranks: int, rank: int) -> tuple[Weight, Value]:
@@ -189,8 +202,8 @@ class _Placer:
         return held, out
 
     def _experts(self, op: Experts) -> dict[str, Any]:
-        each = self._mesh.ranks // self._mesh.expert_sets
-        numbers = even_share(op.down.count, self._mesh.expert_sets, self._rank // each)
+        each = self._mesh.ranks // self._mesh.ep_size
+        numbers = even_share(op.down.count, self._mesh.ep_size, self._rank // each)
         inner, top_k = share_width(op.inner.head_dim, each, self._rank % each), op.inner.heads
         gate_up, down = _cut(op.gate_up.weight, (inner, inner)), _cut(op.down.weight, columns=inner)
         return {
@@ -230,9 +243,9 @@ class _Placer:
         key = value.buffer, Buffer(width, self._rows or self._program.rows_of(value))
         return Value(self._buffers.setdefault(key, len(self._buffers)), width)
 
-    def _within_group(self, move: Move, value: Value) -> None:
+    def _within_group(self, kind: CollectiveKind, value: Value) -> None:
         if self._mesh.group_size > 1:
-            self._ops.append(Exchange(self._whole(value), self._whole(value), move))
+            self._ops.append(Collective(self._whole(value), self._whole(value), kind))
 
 
 def _blocks(ops: Sequence[Op]) -> Iterator[Sequence[Op]]:

@@ -29,7 +29,7 @@ from ferrule.weights.sizes import weight_bytes
 
 MIB = 2**20
 LEAST_CONTEXT = 256
-LEAST_BERTHS = 64
+LEAST_STAGING_BUFFERS = 64
 # Two interpreters, the tokenizer, and the requests that wait.
 PROCESS_BYTES = 256 * MIB
 
@@ -114,9 +114,9 @@ def _without_pool(
         vocab,
         pages=0,
         context_length=context,
-        state_width=target.whole.state_width,
+        hidden_width=target.whole.hidden_width,
         mesh=mesh,
-        gathered_rows=gathers * mesh.ranks * rank_rows(mesh, limits.step_rows),
+        gathered_rows=gathers * mesh.ranks * rank_rows(mesh, limits.max_batch_tokens),
         **limits._asdict(),
     )
     element_bytes = KV_ELEMENT_BYTES[target.whole.dtype] if on_torch else 4
@@ -153,20 +153,22 @@ def _memory_beside_pool(
         if hardware.on_gpu:
             memory["exchange"] += gpu.collective_bytes(models[0].whole, mesh)
     if on_torch:
-        memory["seats"] = len(models) * gpu.seat_bytes(plan)
+        memory["max_running_requests"] = len(models) * gpu.sequence_state_bytes(plan)
         memory["workspace"] = sum(
             gpu.workspace_bytes(model.placed, model.kv, plan, settings) for model in models
         )
         memory["graphs"] = gpu.GRAPH_BYTES * len(plan.graph_rows)
     if transfers := plan.transfers:
-        memory["transfers"] = transfers.berths * transfers.page_bytes * (not hardware.on_gpu)
+        memory["transfers"] = (
+            transfers.staging_buffers * transfers.page_bytes * (not hardware.on_gpu)
+        )
     return memory
 
 
 def _with_pool(plan: Plan, models: list[_Model], settings: Settings, hardware: Hardware) -> Plan:
     """Gives the memory that is left to pages. One sequence must fit, so few shorten the context."""
     kv, context, set_by = plan.kv, plan.context_length, dict(plan.set_by)
-    page_bytes = sum(model.kv.page_bytes for model in models) + plan.page_state_bytes
+    page_bytes = sum(model.kv.page_bytes for model in models) + plan.page_hidden_bytes
     pages, bound = _pages(plan, page_bytes, settings, hardware)
     tokens, set_by["pages"] = max(pages, 0) * kv.page_size, bound
     least = _least_context(kv, settings, bound, tokens, context)
@@ -210,8 +212,12 @@ def _within_budget(plan: Plan, page_bytes: int, settings: Settings, hardware: Ha
 def _transfers(plan: Plan, whole: Program) -> Transfers:
     """Berths for one chunk, while the last is on its way."""
     kv, heads = plan.kv, whole.attentions[0].k.heads
-    berths = max(LEAST_BERTHS, 2 * plan.mesh.groups * kv.pages_for(plan.prefill_rows))
-    return Transfers(berths, heads, kv.page_bytes // kv.heads * heads + plan.page_state_bytes)
+    staging_buffers = max(
+        LEAST_STAGING_BUFFERS, 2 * plan.mesh.groups * kv.pages_for(plan.max_prefill_tokens)
+    )
+    return Transfers(
+        staging_buffers, heads, kv.page_bytes // kv.heads * heads + plan.page_hidden_bytes
+    )
 
 
 def _elastic(plan: Plan, models: list[_Model], hardware: Hardware) -> Elastic:
@@ -223,7 +229,7 @@ def _elastic(plan: Plan, models: list[_Model], hardware: Hardware) -> Elastic:
             _, heads = share_heads(first.q.heads, first.k.heads, size, rank)
             kv = replace(model.kv, heads=len(heads))
             strides.append(kv.native_stride if native else kv.page_bytes)
-        strides += [plan.page_state_bytes] if plan.state_width else []
+        strides += [plan.page_hidden_bytes] if plan.hidden_width else []
     spare = hardware.memory_bytes - sum(plan.memory_bytes.values()) + plan.memory_bytes["kv"]
     ranks = plan.mesh.ranks * plan.mesh.replicas
     budget = plan.memory_bytes["kv"] if hardware.on_gpu else spare * ranks // 2
@@ -277,7 +283,7 @@ def _pages(plan: Plan, page_bytes: int, settings: Settings, hardware: Hardware) 
         bounds.append((share // page_bytes, "--mem-fraction-static"))
     elif not (settings.max_total_tokens or hardware.on_gpu or settings.memory_pool):
         # The cache grows into its whole pool in time, and other programs share this memory.
-        bounds.append((max(spare // 2, plan.pages_per_seat), "half of the free memory"))
+        bounds.append((max(spare // 2, plan.pages_per_sequence), "half of the free memory"))
     return min(bounds)
 
 

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from ferrule.config.mesh import Mesh, mesh_of
 from ferrule.config.settings import Settings
-from ferrule.program.ops import Exchange, Experts, Linear, Program
+from ferrule.program.ops import Collective, Experts, Linear, Program
 from ferrule.protocol.plan import Plan
 from ferrule.utils.errors import StartError
 
 BOXES = 3
 """Exchanges in flight at once: the choices of experts, and the two halves of the rows."""
-FP32_MOVES = ("reduce", "assemble", "announce")  # of an embedding, logits and choices
+FP32_MOVES = ("all_reduce", "all_gather_columns", "announce")  # of an embedding, logits and choices
 
 
 def check_layout(programs: Sequence[Program], settings: Settings) -> None:
@@ -23,8 +23,8 @@ def check_layout(programs: Sequence[Program], settings: Settings) -> None:
 
     def obstacle(m: Mesh) -> str | None:
         mlp = m.ranks if m.dispatch == "none" else m.group_size
-        ranks = {"heads": m.group_size, "mlp": mlp, "experts": m.expert_sets}
-        ranks["expert"] = m.ranks // m.expert_sets
+        ranks = {"heads": m.group_size, "mlp": mlp, "experts": m.ep_size}
+        ranks["expert"] = m.ranks // m.ep_size
         unfit = (
             f"{ranks[by]} ranks cannot share {n} {what}" for by, n, what in counts if ranks[by] > n
         )
@@ -39,7 +39,7 @@ def check_layout(programs: Sequence[Program], settings: Settings) -> None:
         )
         flags = f"--tp-size {near.ranks}"
         flags += f" {groups} {near.groups}" * (near.groups != mesh.groups)
-        flags += f" --ep-size {near.expert_sets}" * (near.expert_sets != mesh.expert_sets)
+        flags += f" --ep-size {near.ep_size}" * (near.ep_size != mesh.ep_size)
         flags += f" --nnodes {math.gcd(near.ranks, settings.nnodes)}" * bool(
             near.ranks % settings.nnodes
         )
@@ -51,36 +51,36 @@ def sums_in_rings(settings: Settings, on_gpu: bool) -> bool:
     return on_gpu and not settings.enable_deterministic_inference
 
 
-def rank_rows(mesh: Mesh, step_rows: int) -> int:
+def rank_rows(mesh: Mesh, max_batch_tokens: int) -> int:
     """The most of its group's rows that one rank answers for, in one half."""
-    return -(-step_rows // (mesh.group_size * mesh.halves))
+    return -(-max_batch_tokens // (mesh.group_size * mesh.micro_batches))
 
 
 def box_bytes(
     programs: Sequence[Program], plan: Plan, element_bytes: int, rings: bool
 ) -> tuple[int, int]:
     """The most that a rank sends, and receives, in one exchange. With `rings`, sums use no box."""
-    mesh, step, logit = plan.mesh, plan.step_rows, plan.logit_rows
+    mesh, step, logit = plan.mesh, plan.max_batch_tokens, plan.logit_rows
     ops = [op for program in programs for op in program.ops]
     own, size, ranks = rank_rows(mesh, step), mesh.group_size, mesh.ranks
     mixtures = [op for op in ops if isinstance(op, Experts)]
     top_k = max((op.out.heads for op in mixtures), default=1)
     held = max((len(op.down.held) for op in mixtures), default=1)
     sent_and_received = {
-        "reduce": (0, 0) if rings else (step, step * size),
-        "assemble": (logit, logit * size),
-        "rejoin": (own * mesh.halves, own * mesh.halves * size),
+        "all_reduce": (0, 0) if rings else (step, step * size),
+        "all_gather_columns": (logit, logit * size),
+        "all_gather_rows": (own * mesh.micro_batches, own * mesh.micro_batches * size),
         "spread": (own, own * ranks),
         "scatter": (own * ranks, own * ranks),
-        "announce": (own * mesh.halves, own * mesh.halves * ranks),
+        "announce": (own * mesh.micro_batches, own * mesh.micro_batches * ranks),
         "dispatch": (own * min(top_k, ranks), own * ranks),
         "give_back": (own * ranks * min(top_k, held), own * top_k),
     }
     sent = received = 0
     for op in ops:
-        if isinstance(op, Exchange) and op.move in sent_and_received:
-            row_bytes = op.x.head_dim * (4 if op.move in FP32_MOVES else element_bytes)
-            out, into = sent_and_received[op.move]
+        if isinstance(op, Collective) and op.kind in sent_and_received:
+            row_bytes = op.x.head_dim * (4 if op.kind in FP32_MOVES else element_bytes)
+            out, into = sent_and_received[op.kind]
             sent, received = max(sent, out * row_bytes), max(received, into * row_bytes)
     return -(-sent // 64) * 64, -(-received // 64) * 64
 
@@ -102,5 +102,5 @@ def _neighbours(mesh: Mesh) -> Iterator[Mesh]:
         divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
         sets = divisors if mesh.dispatch == "none" else [ranks]
         pairs = [(groups, count) for groups in divisors for count in sets]
-        pairs.sort(key=lambda pair: abs(pair[0] - mesh.groups) + abs(pair[1] - mesh.expert_sets))
-        yield from (replace(mesh, ranks=ranks, groups=g, expert_sets=e) for g, e in pairs)
+        pairs.sort(key=lambda pair: abs(pair[0] - mesh.groups) + abs(pair[1] - mesh.ep_size))
+        yield from (replace(mesh, ranks=ranks, groups=g, ep_size=e) for g, e in pairs)

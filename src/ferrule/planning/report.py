@@ -9,22 +9,22 @@ def describe(plan: Plan) -> dict[str, Any]:
     limits = {
         "kv_tokens": (plan.usable_pages * plan.kv.page_size, "pages"),
         "context_length": (plan.context_length, "context_length"),
-        "running_requests": (plan.seats, "seats"),
-        "step_tokens": (plan.step_rows, "step_rows"),
-        "prefill_tokens": (plan.prefill_rows, "prefill_rows"),
+        "running_requests": (plan.max_running_requests, "max_running_requests"),
+        "step_tokens": (plan.max_batch_tokens, "max_batch_tokens"),
+        "prefill_tokens": (plan.max_prefill_tokens, "max_prefill_tokens"),
         "logit_rows": (plan.logit_rows, "logit_rows"),
     }
     if plan.graph_rows:
         limits["graph_rows"] = (plan.graph_rows[-1], "graph_rows")
     if plan.gathered_rows:
-        limits["gathered_tokens"] = (plan.gathered_rows, "step_rows")
+        limits["gathered_tokens"] = (plan.gathered_rows, "max_batch_tokens")
     mesh = plan.mesh
     return {
         "mesh": {
             "replicas": mesh.replicas,
             "tp_size": mesh.ranks,
             "attn_dp_size": mesh.groups,
-            "ep_size": mesh.expert_sets,
+            "ep_size": mesh.ep_size,
             "nnodes": mesh.hosts,
         },
         "memory_bytes": plan.memory_bytes,

@@ -3,12 +3,16 @@
 from ferrule.config.settings import Settings
 from ferrule.protocol.plan import KvLayout, Speculation
 
-BREADTH = 4
+TOP_K = 4
 MODEL_DEPTH = 8
 
 
 def plan_trees(
-    settings: Settings, on_gpu: bool, seats: int, draft_kv: KvLayout | None, most_rows: int
+    settings: Settings,
+    on_gpu: bool,
+    max_running_requests: int,
+    draft_kv: KvLayout | None,
+    most_rows: int,
 ) -> Speculation | None:
     if settings.speculative_algorithm == "NONE":
         return None
@@ -16,12 +20,12 @@ def plan_trees(
     tokens = settings.speculative_num_draft_tokens
     fixed = bool(steps or top or tokens)
     nodes = (tokens or (32 if on_gpu else 16)) - 1
-    breadth = top or (1 if steps and not tokens else BREADTH)
+    top_k = top or (1 if steps and not tokens else TOP_K)
     depth = steps or (min(nodes, MODEL_DEPTH) if draft_kv else nodes)
-    if breadth == 1:
+    if top_k == 1:
         nodes = depth
     # Beyond so many rows a step is bound by arithmetic, and a node costs as much as a token.
     rows, knee = (512, 128) if on_gpu else (128 if fixed else 31, 8)
-    slots = Speculation(depth, breadth, nodes, fixed, rows, knee, draft_kv).slots
-    rows = min(max(slots, min(rows, seats * slots)), most_rows)
-    return Speculation(depth, breadth, nodes, fixed, rows, knee, draft_kv)
+    slots = Speculation(depth, top_k, nodes, fixed, rows, knee, draft_kv).slots
+    rows = min(max(slots, min(rows, max_running_requests * slots)), most_rows)
+    return Speculation(depth, top_k, nodes, fixed, rows, knee, draft_kv)

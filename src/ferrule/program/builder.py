@@ -20,19 +20,19 @@ from ferrule.program.ops import (
     ExpertWeights,
     HeadLinear,
     HeadWeights,
-    Keep,
     Linear,
+    LoadHidden,
     Norm,
     Op,
     Part,
     Program,
-    Recall,
     Rope,
     Route,
     Routing,
     Rows,
     Scaled,
     Select,
+    StoreHidden,
     Value,
     Vector,
     Weight,
@@ -58,7 +58,7 @@ class ExpertNames:
     stacked_down: str = "experts.down_proj"
 
 
-class Stream:
+class Residual:
     """The residual stream. An addition waits for the next norm, which does both in one pass."""
 
     def __init__(self, value: Value) -> None:
@@ -96,18 +96,18 @@ class Builder:
         """Modules that a checkpoint may hold, and that play no part."""
         self._spare += (f"{self._path}{name}." for name in names)
 
-    def embed(self, name: str, vocab: int, width: int, scale: float = 1.0) -> Stream:
+    def embed(self, name: str, vocab: int, width: int, scale: float = 1.0) -> Residual:
         table = replace(self._weight({name: vocab}, width), role="vocabulary")
         return self.look_up(table, scale)
 
-    def look_up(self, table: Weight, scale: float = 1.0) -> Stream:
-        return Stream(self._emit(Embed(self._new(table.columns), table, scale)))
+    def look_up(self, table: Weight, scale: float = 1.0) -> Residual:
+        return Residual(self._emit(Embed(self._new(table.columns), table, scale)))
 
-    def recall(self, width: int) -> Stream:
+    def load_hidden(self, width: int) -> Residual:
         """The state that was kept for the token before."""
-        return Stream(self._emit(Recall(self._new(width))))
+        return Residual(self._emit(LoadHidden(self._new(width))))
 
-    def total(self, x: Stream) -> Value:
+    def total(self, x: Residual) -> Value:
         """The stream as it stands, where no norm follows an addition."""
         if branch := x.pending:
             self._emit(Add(x.value, x.value, branch.value, branch.factor))
@@ -125,12 +125,12 @@ class Builder:
     def select(self, x: Value) -> Value:
         return self._emit(Select(self._new(x.width, "logit"), x))
 
-    def keep(self, x: Value) -> Value:
-        return self._emit(Keep(x))
+    def store_hidden(self, x: Value) -> Value:
+        return self._emit(StoreHidden(x))
 
-    def norm(self, name: str, x: Stream | Value, eps: float | None = None) -> Value:
+    def norm(self, name: str, x: Residual | Value, eps: float | None = None) -> Value:
         """A stream's norm goes to a new value. Any other value's is in place, head by head."""
-        value = x.value if isinstance(x, Stream) else x
+        value = x.value if isinstance(x, Residual) else x
         gain = Vector(f"{self._path}{name}.weight", value.head_dim, self.norm_offset)
         eps = self._eps if eps is None else eps
         if isinstance(x, Value):
@@ -237,7 +237,7 @@ class Builder:
             self._angles[rope] = self._emit(Angles(self._new(2 * len(rope.frequencies)), rope))
         angles, layer = self._angles[rope], next(self._cache_layers)
         # A draft that recalls states has nothing to recall for position 0.
-        skips = any(isinstance(op, Recall) for op in self._ops)
+        skips = any(isinstance(op, LoadHidden) for op in self._ops)
         how = rope.interleaved, layer, scale, window, skips
         return self._emit(Attention(out, q, k, v, angles, *how, self._path.removesuffix(".")))
 

@@ -283,7 +283,7 @@ class Add:
 
 
 @dataclass(frozen=True)
-class Keep:
+class StoreHidden:
     """Stores each row of `out`, in bf16, as the state of that row's slot. It changes no buffer.
 
     A target and its draft share one pool of states. `out` may be in a buffer of logit rows.
@@ -293,35 +293,36 @@ class Keep:
 
 
 @dataclass(frozen=True)
-class Recall:
+class LoadHidden:
     """out = the state of the slot of the row's parent, or of the position before; zeros at 0."""
 
     out: Value
 
 
-Move = Literal[
-    "reduce", "assemble", "rejoin", "spread", "gather", "scatter", "sum", "tally", "announce",
+CollectiveKind = Literal[
+    "all_reduce", "all_gather_columns", "all_gather_rows",
+    "spread", "gather", "scatter", "sum", "tally", "announce",
     "dispatch", "receive", "label", "give_back", "collect",
 ]  # fmt: skip
 
 
 @dataclass(frozen=True)
-class Exchange:
-    """Values pass between ranks. Each move is a method of backends.ranks.exchange.Exchanger.
+class Collective:
+    """Values pass between ranks. Each kind is a method of backends.collectives.Communicator.
 
     A move that only sends, or works in place, has x as its `out`.
     """
 
     out: Value
     x: Value
-    move: Move
-    half: int = 0  # of the rank's rows, under two-batch overlap
+    kind: CollectiveKind
+    micro_batch: int = 0  # of the rank's rows, under two-batch overlap
     experts: int = 0  # of the layer, on all ranks together
 
 
 Op = (
     Embed | Angles | Norm | Linear | HeadLinear | Route | Experts | Combine | Attention | Select
-    | Add | Scale | Keep | Recall | Exchange
+    | Add | Scale | StoreHidden | LoadHidden | Collective
 )  # fmt: skip
 Parameter = Weight | ExpertWeights | HeadWeights | Vector
 
@@ -358,8 +359,8 @@ class Program:
         return next(op.table for op in self.ops if isinstance(op, Embed))
 
     @property
-    def state_width(self) -> int:
-        return next((op.out.width for op in self.ops if isinstance(op, Keep)), 0)
+    def hidden_width(self) -> int:
+        return next((op.out.width for op in self.ops if isinstance(op, StoreHidden)), 0)
 
     @property
     def weights(self) -> list[Parameter]:

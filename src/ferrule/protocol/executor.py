@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Outcome, Resize, Result, Step
+from ferrule.protocol.step import Resize, SequenceOutput, Step, StepOutput
 
 Masks = dict[int, NDArray[np.int32]]
 """For each constrained run, by its index in Step.runs: one bit a token id, set if allowed.
@@ -19,10 +19,10 @@ must stay unchanged until the step's outcome has been read.
 NOT_FINITE = "The model's values are not finite for this request, or no token is allowed."
 
 
-class Constraint(Protocol):
+class GrammarState(Protocol):
     """A sequence's place in its grammar."""
 
-    def copy(self) -> "Constraint": ...
+    def copy(self) -> "GrammarState": ...
 
     def advance(self, token_ids: Sequence[int]) -> None: ...
 
@@ -30,13 +30,13 @@ class Constraint(Protocol):
         """Raises FerruleError if the grammar cannot go on."""
 
 
-Constraints = Mapping[int, Constraint]
+GrammarStates = Mapping[int, GrammarState]
 """What gave each of the Masks. An executor that samples past the first token advances a copy."""
 
-UNCONSTRAINED: Constraints = {}
+UNCONSTRAINED: GrammarStates = {}
 
 
-class Image(NamedTuple):
+class PageBytes(NamedTuple):
     """A page as bytes. Each KV head's are apart, so that they suit any number of ranks."""
 
     kv: NDArray[np.uint8]  # [layer, KV head, byte]
@@ -56,8 +56,8 @@ class Executor(Protocol):
         """Check the step against the plan and start computing its logits."""
 
     def sample(
-        self, masks: Masks, constraints: Constraints = UNCONSTRAINED
-    ) -> Callable[[], Outcome]:
+        self, masks: Masks, constraints: GrammarStates = UNCONSTRAINED
+    ) -> Callable[[], StepOutput]:
         """Start sampling the step last given to `forward`. Call the result to wait for it.
 
         Each result is called once, in the order of the steps.
@@ -81,23 +81,23 @@ class Runner(Executor, Protocol):
     def idle(self) -> None:
         """In place of a step: a pass with no rows of its own, to serve those of other ranks."""
 
-    def follow(self, nodes: Mapping[int, int], masks: Masks) -> list[Result]:
+    def accept(self, nodes: Mapping[int, int], masks: Masks) -> list[SequenceOutput]:
         """For some runs of the step just sampled, by index: accept a node, and sample after it.
 
         The node holds the seat's newest token, and is a child of the node last accepted, or of
         the root. Its KV and kept state move to the next slot. Results are in the order of `nodes`.
         """
 
-    def guess(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
+    def top_logits(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
         """In place of `sample`: the best columns of each logit row and their logprobs, best first.
 
         No seat gets a token. A row that is not finite gives valid columns and FLOOR_LOGPROB.
         """
 
-    def read_pages(self, pages: list[tuple[int, Image]]) -> None:
+    def read_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
         """Fills each image from its page, after the work that has been started."""
 
-    def write_pages(self, pages: list[tuple[int, Image]]) -> None: ...
+    def write_pages(self, pages: list[tuple[int, PageBytes]]) -> None: ...
 
-    def read_states(self, pages: list[int]) -> NDArray[np.uint16]:
-        """What Keep stored in each slot of these pages, as the bits of bf16 values."""
+    def read_hidden(self, pages: list[int]) -> NDArray[np.uint16]:
+        """What StoreHidden stored in each slot of these pages, as the bits of bf16 values."""

@@ -7,7 +7,7 @@ from msgspec import Struct
 from ferrule.config.settings import Settings
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Request
-from ferrule.protocol.step import Score, Traffic
+from ferrule.protocol.step import CommStats, TokenLogprobs
 
 
 class Start(Struct, tag=True, array_like=True):
@@ -51,14 +51,14 @@ class Arrived(Struct, tag=True, array_like=True):
     """These berths hold the next pages of a sequence that imports."""
 
     sequence_id: int
-    berths: list[int]
+    staging_buffers: list[int]
     complete: bool = False
 
 
 class Sent(Struct, tag=True, array_like=True):
     """The front end is done with these exported pages."""
 
-    berths: list[int]
+    staging_buffers: list[int]
 
 
 Event = Submit | Abort | Flush | Arrived | Sent
@@ -78,14 +78,16 @@ class Update(Struct, array_like=True):
 
     sequence_id: int
     tokens: list[int] = []
-    scores: list[Score] = []
-    prompt_scores: list[Score] = []  # in order from Logprobs.prompt_start, each position once
+    scores: list[TokenLogprobs] = []
+    prompt_scores: list[
+        TokenLogprobs
+    ] = []  # in order from Logprobs.prompt_start, each position once
     cached_tokens: int = 0  # of the prompt, found in the cache when first admitted
     preemptions: int = 0  # so far
     finish: Finish | None = None
     drafted: int = 0  # guesses that the step verified
     wants: int | None = None  # it has pages for its import, and lacks the KV from this page on
-    berths: list[int] = []  # hold the next pages of its export
+    staging_buffers: list[int] = []  # hold the next pages of its export
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -106,7 +108,7 @@ class Report(Struct, tag=True, array_like=True):
     updates: list[Update]
     load: Load
     admitted: list[int] = []  # sequences that take a seat, also again after a pre-emption
-    traffic: Traffic | None = None
+    comm_stats: CommStats | None = None
     freed: list[int] = []  # berths whose pages have been imported, or dropped
     group_loads: list[Load] = []  # if there are several attention groups
 

@@ -51,7 +51,7 @@ class Speculation(Struct, frozen=True):
     """The largest tree that a sequence may draft, and the drafter's memory."""
 
     depth: int
-    breadth: int  # children of a node, and nodes of a level that get children
+    top_k: int  # children of a node, and nodes of a level that get children
     nodes: int  # verified, without the root
     fixed: bool  # flags ask for that very tree; otherwise it is chosen step by step
     rows: int  # of the plan's step rows and logit rows, so many are for all the trees of a step
@@ -61,13 +61,13 @@ class Speculation(Struct, frozen=True):
     @property
     def slots(self) -> int:
         """A draft model needs one for each node that it expands, verified or not."""
-        return max(self.nodes, (self.depth - 1) * self.breadth if self.kv else 0)
+        return max(self.nodes, (self.depth - 1) * self.top_k if self.kv else 0)
 
 
 class Transfers(Struct, frozen=True):
     """Pages between servers pass through berths, in memory that the front end shares."""
 
-    berths: int
+    staging_buffers: int
     heads: int  # of all ranks together, as a berth holds them
     page_bytes: int  # with the kept states
     identity: dict[str, str] = {}  # what a peer must have in common
@@ -90,16 +90,16 @@ class Plan(Struct, frozen=True):
     vocab: Vocab
     pages: int  # that the pool can address; always enough for one sequence of the full context
     context_length: int  # the most tokens in a sequence, prompt and output together
-    seats: int  # the most sequences that run at once
-    step_rows: int  # the most tokens that one step computes; at least `seats`
-    prefill_rows: int  # the most of those that go to prompts; at most `step_rows`
+    max_running_requests: int  # the most sequences that run at once
+    max_batch_tokens: int  # the most tokens that one step computes; at least `seats`
+    max_prefill_tokens: int  # the most of those that go to prompts; at most `max_batch_tokens`
     logit_rows: int  # the most rows that get logits in a step; at least `seats`
     set_by: dict[str, str] = {}  # for each limit above, the flag or fact that bounds it
     memory_bytes: dict[str, int] = {}  # by part: weights, KV pool, activations, ...
     graph_rows: list[int] = []  # rising; a step runs in the smallest graph that holds it, if any
     split_slots: int = 0  # on the torch executor: attention's partial results, one for a head
     speculation: Speculation | None = None
-    state_width: int = 0  # of the bf16 state that Keep stores for each slot
+    hidden_width: int = 0  # of the bf16 state that StoreHidden stores for each slot
     mesh: Mesh = Mesh()
     gathered_rows: int = 0  # the most that a rank takes in from all ranks at a time
     outbox_bytes: int = 0  # the most that a rank sends in one exchange
@@ -130,7 +130,7 @@ class Plan(Struct, frozen=True):
     def floor_bytes(self) -> int:
         """What one group needs for one request of the full context."""
         assert self.elastic
-        footprint, last = self.empty_footprint(), self.pages_per_seat - 1
+        footprint, last = self.empty_footprint(), self.pages_per_sequence - 1
         footprint.add(range(self.extent(last // self.elastic.extent_pages).stop))
         return footprint.bytes
 
@@ -139,7 +139,7 @@ class Plan(Struct, frozen=True):
         assert self.elastic
         share = budget_bytes // (self.mesh.groups * self.mesh.replicas)
         pages = (share - self.empty_footprint().bytes) // sum(self.elastic.strides)
-        return min(max(pages, self.pages_per_seat), self.pages)
+        return min(max(pages, self.pages_per_sequence), self.pages)
 
     @property
     def usable_pages(self) -> int:
@@ -148,23 +148,27 @@ class Plan(Struct, frozen=True):
         return self.pages_within(budget) if budget else self.pages
 
     def rows(self, kind: Rows) -> int:
-        sizes = {"step": self.step_rows, "logit": self.logit_rows, "gathered": self.gathered_rows}
+        sizes = {
+            "step": self.max_batch_tokens,
+            "logit": self.logit_rows,
+            "gathered": self.gathered_rows,
+        }
         return sizes[kind]
 
     @property
     def most_rows(self) -> int:
         """Of any op before the head."""
-        return max(self.step_rows, self.gathered_rows)
+        return max(self.max_batch_tokens, self.gathered_rows)
 
     @property
     def draft_rows(self) -> int:
         return self.speculation.rows if self.speculation else 0
 
     @property
-    def page_state_bytes(self) -> int:
+    def page_hidden_bytes(self) -> int:
         """Of the states that are kept for one page."""
-        return 2 * self.state_width * self.kv.page_size
+        return 2 * self.hidden_width * self.kv.page_size
 
     @property
-    def pages_per_seat(self) -> int:
+    def pages_per_sequence(self) -> int:
         return self.kv.pages_for(self.context_length)

@@ -1,28 +1,28 @@
-"""What the scheduler and an executor say to each other: a Step goes in, an Outcome comes out."""
+"""What the scheduler and an executor say to each other: a Step goes in, an StepOutput comes out."""
 
 from msgspec import Struct
 
 from ferrule.protocol.request import Request
 
 
-class Admit(Struct):
+class NewSequence(Struct):
     """A sequence takes a seat: the executor's row of state for it. Any earlier state is dropped."""
 
-    seat: int  # attention group g has the plan's number of seats, from g times that number
+    req_index: int  # attention group g has the plan's number of seats, from g times that number
     request: Request
     choice: int  # which of the request's `n` sequences this is; part of the sampler's key
     output: list[int]  # tokens generated before a pre-emption or a restart
-    cached: int  # leading tokens whose KV is already in the pages of its first Run
+    cached: int  # leading tokens whose KV is already in the pages of its first ScheduledSequence
 
 
-class Run(Struct):
+class ScheduledSequence(Struct):
     """One sequence's share of a step: compute its next `rows` tokens.
 
-    The executor knows the tokens. It got them from the Admit, or sampled them itself in an
-    earlier step, so a Run can be built before that step's Outcome has arrived.
+    The executor knows the tokens. It got them from the NewSequence, or sampled them itself in an
+    earlier step, so a ScheduledSequence can be built before that step's StepOutput has arrived.
     """
 
-    seat: int
+    req_index: int
     sequence_id: int
     rows: int
     pages: list[int] = []  # appended to the seat's page table
@@ -31,7 +31,7 @@ class Run(Struct):
     score_from: int = 0
     scored: int = 0
     # So many slots after its row have pages, and the step has as many more rows and logit rows.
-    spare: int = 0
+    lookahead_slots: int = 0
 
     # The scheduler leaves these two empty; speculation fills them in for its runners.
     tokens: list[int] = []  # appended to the seat's known tokens first
@@ -46,17 +46,17 @@ class Run(Struct):
         return self.scored + self.sample + len(self.tree)
 
 
-Berthing = tuple[int, int]
+PageCopy = tuple[int, int]
 """A page and a berth. Here group g's pages are numbered from g times the plan's pages."""
 
 
 class Step(Struct):
-    """One ragged batch. Executors run steps in order; a seat has at most one Run in each."""
+    """One ragged batch. Executors run steps in order; a sequence is at most once in each."""
 
-    admits: list[Admit]
-    runs: list[Run]
-    imports: list[Berthing] = []  # written to their pages before the runs
-    exports: list[Berthing] = []  # and read from them afterwards
+    new_sequences: list[NewSequence]
+    scheduled: list[ScheduledSequence]
+    imports: list[PageCopy] = []  # written to their pages before the runs
+    exports: list[PageCopy] = []  # and read from them afterwards
 
 
 class Resize(Struct, array_like=True):
@@ -68,7 +68,7 @@ class Resize(Struct, array_like=True):
     rest: bool = False  # no step is coming, so the memory that steps work in can go too
 
 
-class Score(Struct, array_like=True):
+class TokenLogprobs(Struct, array_like=True):
     """The logprobs at one position. All are finite: an impossible token gets FLOOR_LOGPROB."""
 
     logprob: float
@@ -79,17 +79,19 @@ class Score(Struct, array_like=True):
 FLOOR_LOGPROB = -9999.0
 
 
-class Result(Struct):
-    """What one Run gave."""
+class SequenceOutput(Struct):
+    """What one ScheduledSequence gave."""
 
-    tokens: list[int] = []  # a Run that samples gives one, and one more for each node accepted
-    scores: list[Score] = []  # aligned with tokens, when the request wants logprobs
-    prompt_scores: list[Score] = []  # one for each scored row
+    tokens: list[
+        int
+    ] = []  # a ScheduledSequence that samples gives one, and one more for each node accepted
+    scores: list[TokenLogprobs] = []  # aligned with tokens, when the request wants logprobs
+    prompt_scores: list[TokenLogprobs] = []  # one for each scored row
     fault: str | None = None  # values were not finite, after any `tokens`: cache nothing
     drafted: int = 0  # nodes that the step verified for it
 
 
-class Traffic(Struct, array_like=True):
+class CommStats(Struct, array_like=True):
     """What has gone between ranks since the worker started, in passes of a model or its draft."""
 
     expert_rows: list[int] = []  # by an expert's number, over all layers
@@ -100,7 +102,7 @@ class Traffic(Struct, array_like=True):
     gathered_rows: int = 0  # the most that all groups had in one pass
 
 
-class Outcome(Struct):
-    results: list[Result]  # aligned with Step.runs
+class StepOutput(Struct):
+    results: list[SequenceOutput]  # aligned with Step.runs
     seconds: float  # how long the executor worked on the step
-    traffic: Traffic | None = None  # under DP attention or expert parallelism
+    comm_stats: CommStats | None = None  # under DP attention or expert parallelism

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from threading import Thread
 
-from ferrule.protocol.executor import UNCONSTRAINED, Constraints, Executor, Masks
-from ferrule.protocol.step import Outcome, Resize, Step
+from ferrule.protocol.executor import UNCONSTRAINED, Executor, GrammarStates, Masks
+from ferrule.protocol.step import Resize, Step, StepOutput
 
 
 class Background:
@@ -13,8 +13,8 @@ class Background:
         self.inner = inner
         self.plan, self.description = inner.plan, inner.description
         self._steps: SimpleQueue[Step | Resize | None] = SimpleQueue()
-        self._masks: SimpleQueue[tuple[Masks, Constraints]] = SimpleQueue()
-        self._outcomes: SimpleQueue[Outcome | Exception] = SimpleQueue()
+        self._masks: SimpleQueue[tuple[Masks, GrammarStates]] = SimpleQueue()
+        self._step_outputs: SimpleQueue[StepOutput | Exception] = SimpleQueue()
         self._resized: SimpleQueue[bool | Exception] = SimpleQueue()
         self._thread = Thread(target=self._serve, args=[enter_thread], name="executor", daemon=True)
         self._thread.start()
@@ -23,10 +23,10 @@ class Background:
         self._steps.put(step)
 
     def sample(
-        self, masks: Masks, constraints: Constraints = UNCONSTRAINED
-    ) -> Callable[[], Outcome]:
+        self, masks: Masks, constraints: GrammarStates = UNCONSTRAINED
+    ) -> Callable[[], StepOutput]:
         self._masks.put((masks, constraints))
-        return self._outcome
+        return self._step_output
 
     def resize(self, change: Resize) -> bool:
         self._steps.put(change)
@@ -40,11 +40,11 @@ class Background:
         self._thread.join()
         self.inner.close()
 
-    def _outcome(self) -> Outcome:
-        outcome = self._outcomes.get()
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+    def _step_output(self) -> StepOutput:
+        step_output = self._step_outputs.get()
+        if isinstance(step_output, Exception):
+            raise step_output
+        return step_output
 
     def _serve(self, enter_thread: Callable[[], None]) -> None:
         try:
@@ -54,7 +54,7 @@ class Background:
                     self._resized.put(self.inner.resize(step))
                 else:
                     self.inner.forward(step)
-                    self._outcomes.put(self.inner.sample(*self._masks.get())())
+                    self._step_outputs.put(self.inner.sample(*self._masks.get())())
         except Exception as error:
-            self._outcomes.put(error)
+            self._step_outputs.put(error)
             self._resized.put(error)

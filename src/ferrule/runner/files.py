@@ -27,14 +27,14 @@ class Source(NamedTuple):
     weight_files: list[Path]
 
 
-class ModelFiles:
+class ModelPrograms:
     def __init__(
         self,
         settings: Settings,
         folder: Path,
         native: bool,
         has_weights: Callable[[str], bool] = lambda _: True,
-        keep_states: bool = False,
+        store_hidden: bool = False,
         config_file: str = "config.json",
     ) -> None:
         """Raises StartError. Random weights stand in for a model's unless `has_weights(name)`."""
@@ -47,7 +47,7 @@ class ModelFiles:
         draft = read_draft(settings, program, folder, config, native, real_draft)
         if draft:
             program = draft.target
-        elif keep_states:
+        elif store_hidden:
             program = keeping_states(program)
         self.programs = [program, *([draft.program] if draft else [])]
         check_layout(self.programs, settings)
@@ -79,7 +79,7 @@ class ModelFiles:
 
 def check_configs(settings: Settings, folder: Path) -> None:
     """Refuses what can be refused before any weights are downloaded."""
-    ModelFiles(settings, folder, native=False, has_weights=lambda _: False)
+    ModelPrograms(settings, folder, native=False, has_weights=lambda _: False)
 
 
 def fetch_model(settings: Settings) -> Path:

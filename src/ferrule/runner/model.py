@@ -18,14 +18,14 @@ from ferrule.planning.planner import draft_plan, make_plan, rank_plan
 from ferrule.program.ops import Program
 from ferrule.protocol.executor import Runner
 from ferrule.protocol.plan import Plan
-from ferrule.runner.files import ModelFiles
+from ferrule.runner.files import ModelPrograms
 from ferrule.utils.errors import StartError
 from ferrule.utils.version import VERSION
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.identity import digest_of, weights_digest
 
 if TYPE_CHECKING:
-    from ferrule.backends.collectives import Exchanger
+    from ferrule.backends.collectives import Communicator
 
 # Parts of the identity that the target's KV does not depend on, or that its layout says better.
 NOT_OF_KV = ("DeepEP", "the draft", "the token map", "--kv-cache-dtype")
@@ -37,7 +37,7 @@ class Model:
         settings: Settings,
         folder: Path,
         share: tuple[int, int],
-        keep_states: bool = False,
+        store_hidden: bool = False,
         heartbeat: NDArray[np.uint64] | None = None,
     ) -> None:
         """`share` is the rank's number among those on its host, and their count.
@@ -47,12 +47,12 @@ class Model:
         self.settings, self.folder, self.share = settings, folder, share
         self.mesh = mesh_of(settings)
         self.device, self.hardware = open_device(settings, share[0])
-        files = ModelFiles(settings, folder, not self.device, keep_states=keep_states)
+        files = ModelPrograms(settings, folder, not self.device, store_hidden=store_hidden)
         self.programs, self.draft_tokens = files.programs, files.draft_tokens
         self._checkpoints, self._sources = files.checkpoints, files.sources
         self.digests = files.digests
         if heartbeat is not None:
-            self.digests.progress = partial(_stir, heartbeat)
+            self.digests.progress = partial(_beat, heartbeat)
 
     def identity(self) -> dict[str, str]:
         """What two processes must agree on to compute the same values.
@@ -96,20 +96,20 @@ class Model:
             return plan
         kv, size, facts = plan.kv, plan.transfers.page_bytes, self.identity()
         identity = {
-            "the kept states' width (an EAGLE draft)": str(plan.state_width),
+            "the kept states' width (an EAGLE draft)": str(plan.hidden_width),
             "the KV layout": f"{self.hardware.executor}, {kv.element}, {size} bytes a page",
         } | {name: value for name, value in facts.items() if name not in NOT_OF_KV}
         return structs.replace(plan, transfers=structs.replace(plan.transfers, identity=identity))
 
     def start(
-        self, plan: Plan, heartbeat: NDArray[np.uint64], exchanger: "Exchanger | None" = None
+        self, plan: Plan, heartbeat: NDArray[np.uint64], communicator: "Communicator | None" = None
     ) -> list[Runner]:
         """Loads this rank's weights. Gives the runner of the target, then that of any draft."""
         runners: list[Runner] = []
         for program, checkpoint in zip(self.programs, self._checkpoints, strict=True):
-            placed = place(program, self.mesh, exchanger.rank if exchanger else 0)
+            placed = place(program, self.mesh, communicator.rank if communicator else 0)
             own = rank_plan(draft_plan(plan, program) if runners else plan, placed)
-            shared = heartbeat, runners[0] if runners else None, exchanger
+            shared = heartbeat, runners[0] if runners else None, communicator
             try:
                 runners.append(self._runner(placed, checkpoint, own, *shared))
             except MemoryError:
@@ -118,8 +118,8 @@ class Model:
                     "lower --max-total-tokens, or raise `ulimit -v`."
                 ) from None
         self.digests.check_unchanged()
-        if exchanger:
-            exchanger.forget_traffic()
+        if communicator:
+            communicator.reset_comm_stats()
         return runners
 
     def _runner(self, program: Program, checkpoint: Checkpoint, plan: Plan, *shared: Any) -> Runner:
@@ -132,5 +132,5 @@ class Model:
         return executor.start(program, checkpoint, plan, self.settings, self.device, *shared)
 
 
-def _stir(heartbeat: NDArray[np.uint64]) -> None:
+def _beat(heartbeat: NDArray[np.uint64]) -> None:
     heartbeat[0] += 1

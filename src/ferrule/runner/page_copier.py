@@ -6,11 +6,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ferrule.protocol.executor import UNCONSTRAINED, Constraints, Executor, Image, Masks, Runner
-from ferrule.protocol.step import Berthing, Outcome, Resize, Step
+from ferrule.protocol.executor import (
+    UNCONSTRAINED,
+    Executor,
+    GrammarStates,
+    Masks,
+    PageBytes,
+    Runner,
+)
+from ferrule.protocol.step import PageCopy, Resize, Step, StepOutput
 
 
-class Shipper:
+class PageCopier:
     """It waits for its copies, so the worker keeps it in the Background."""
 
     def __init__(
@@ -22,12 +29,15 @@ class Shipper:
         self._step = Step([], [])
         transfers = self.plan.transfers
         assert transfers
-        os.ftruncate(staging, transfers.berths * transfers.page_bytes)
-        berths = np.frombuffer(mmap.mmap(staging, 0), np.uint8).reshape(transfers.berths, -1)
-        kv_bytes = transfers.page_bytes - self.plan.page_state_bytes
+        os.ftruncate(staging, transfers.staging_buffers * transfers.page_bytes)
+        staging_buffers = np.frombuffer(mmap.mmap(staging, 0), np.uint8).reshape(
+            transfers.staging_buffers, -1
+        )
+        kv_bytes = transfers.page_bytes - self.plan.page_hidden_bytes
         shape = self.plan.kv.layers, transfers.heads, -1
-        self._images = [
-            Image(berth[:kv_bytes].reshape(shape), berth[kv_bytes:]) for berth in berths
+        self._staging = [
+            PageBytes(staging_buffer[:kv_bytes].reshape(shape), staging_buffer[kv_bytes:])
+            for staging_buffer in staging_buffers
         ]
 
     def forward(self, step: Step) -> None:
@@ -35,16 +45,18 @@ class Shipper:
         if step.imports:
             self._target.write_pages(self._by_page(step.imports))
             self._on_import([page for page, _ in step.imports])
-        if step.runs:
-            self._inner.forward(Step(step.admits, step.runs))
+        if step.scheduled:
+            self._inner.forward(Step(step.new_sequences, step.scheduled))
 
     def sample(
-        self, masks: Masks, constraints: Constraints = UNCONSTRAINED
-    ) -> Callable[[], Outcome]:
-        outcome = self._inner.sample(masks, constraints)() if self._step.runs else Outcome([], 0)
+        self, masks: Masks, constraints: GrammarStates = UNCONSTRAINED
+    ) -> Callable[[], StepOutput]:
+        step_output = (
+            self._inner.sample(masks, constraints)() if self._step.scheduled else StepOutput([], 0)
+        )
         if self._step.exports:
             self._target.read_pages(self._by_page(self._step.exports))
-        return lambda: outcome
+        return lambda: step_output
 
     def resize(self, change: Resize) -> bool:
         return self._inner.resize(change)
@@ -52,5 +64,5 @@ class Shipper:
     def close(self) -> None:
         self._inner.close()
 
-    def _by_page(self, berthings: list[Berthing]) -> list[tuple[int, Image]]:
-        return [(page, self._images[berth]) for page, berth in berthings]
+    def _by_page(self, copies: list[PageCopy]) -> list[tuple[int, PageBytes]]:
+        return [(page, self._staging[staging_buffer]) for page, staging_buffer in copies]

@@ -8,18 +8,18 @@ from msgspec import Struct
 from ferrule.config.settings import Settings
 from ferrule.protocol.messages import Arrived, Finish, Load, Submit, Update
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Admit, Result, Run, Step
+from ferrule.protocol.step import NewSequence, ScheduledSequence, SequenceOutput, Step
 from ferrule.scheduler.pages import FreeList, PagePool
-from ferrule.scheduler.prefill_budget import Pacer, work_of
+from ferrule.scheduler.prefill_budget import PrefillBudget, work_of
 from ferrule.scheduler.queue import WINDOW, Queue, by_order
-from ferrule.scheduler.sequence import NO_SEAT, Sequence
-from ferrule.scheduler.transfers import Dock
+from ferrule.scheduler.sequence import NO_REQ_INDEX, Sequence
+from ferrule.scheduler.transfers import TransferScheduler
 
 SHORT = 4
 """A prefill this many times shorter than the oldest one shares its steps instead of waiting."""
 
 
-class Flight(Struct):
+class InFlightStep(Struct):
     """A step that is built and not yet committed."""
 
     step: Step
@@ -30,7 +30,7 @@ class Flight(Struct):
     flush: bool = False  # it pins an ended sequence's pages, which a Flush must still forget
 
 
-class Group:
+class DpScheduler:
     """`next_step` may run one step ahead of `commit`, which takes the oldest step in flight.
 
     A sequence waits, then has a seat. With a seat, each step closes some of the gap between its
@@ -39,23 +39,23 @@ class Group:
     """
 
     def __init__(
-        self, plan: Plan, settings: Settings, number: int, dock: Dock, empty: bool
+        self, plan: Plan, settings: Settings, number: int, transfers: TransferScheduler, empty: bool
     ) -> None:
-        self._plan, self._dock = plan, dock
-        self._first_seat = number * plan.seats
+        self._plan, self._transfers = plan, transfers
+        self._first_req_index = number * plan.max_running_requests
         self._priority_sign = 1 if settings.schedule_low_priority_values_first else -1
         self.pool = PagePool(plan, not settings.disable_radix_cache, empty)
         self._queue = Queue(cache_aware=settings.schedule_policy == "lpm")
-        self._pacer = Pacer(plan)
+        self._prefill_budget = PrefillBudget(plan)
         self._depth = plan.speculation.depth if plan.speculation else 0
-        self._seats = FreeList(plan.seats)
+        self._req_indices = FreeList(plan.max_running_requests)
         self._arrivals = count()
         self._sequences: dict[int, Sequence] = {}  # all that have not stopped
         self._importing: dict[int, Sequence] = {}  # seated, and waiting for their KV
         self._exporting: dict[int, Sequence] = {}  # seated, and so among the next two as well
         self._prefilling: dict[int, Sequence] = {}  # in order of admission
         self._decoding: dict[int, Sequence] = {}  # every known token is planned, but the newest
-        self._flights: deque[Flight] = deque()
+        self._in_flight: deque[InFlightStep] = deque()
         self._pool_full = False  # nobody can be admitted until the queue changes or pages return
         self._preemptions = self._prefilled = 0
         self.draining = False  # it admits nobody, until it is down to its share of memory
@@ -78,18 +78,18 @@ class Group:
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences or self._flights)
+        return bool(self._sequences or self._in_flight)
 
     def need(self) -> int:
         """The pages that it would take in the next steps, if the pool had no end."""
         plan, pool = self._plan, self.pool
         spare = plan.speculation.slots if plan.speculation else 0
         pages = len(self._decoding) * (1 + plan.kv.pages_for(spare))
-        if self._seats and (front := self._queue.waiting[:WINDOW]):
+        if self._req_indices and (front := self._queue.waiting[:WINDOW]):
             running = (self._decoding | self._prefilling | self._importing).values()
-            prices = sorted(plan.kv.pages_for(len(s.tokens)) + pool.headroom(s) for s in front)
+            needs = sorted(plan.kv.pages_for(len(s.tokens)) + pool.headroom(s) for s in front)
             # The cache decides which of them go first, so it may be the largest.
-            pages += sum(map(pool.headroom, running)) + sum(prices[-len(self._seats) :])
+            pages += sum(map(pool.headroom, running)) + sum(needs[-len(self._req_indices) :])
         return pages
 
     def grant(self, pages: list[int]) -> None:
@@ -111,8 +111,8 @@ class Group:
 
     def take_import(self, arrived: Arrived) -> None:
         sequence = self._importing[arrived.sequence_id]
-        self._dock.unload(sequence, arrived.berths)
-        self.pool.publish(sequence)
+        self._transfers.unload(sequence, arrived.staging_buffers)
+        self.pool.insert(sequence)
         if arrived.complete:
             sequence.imports = False
             self._prefilling[sequence.id] = self._importing.pop(sequence.id)
@@ -120,8 +120,8 @@ class Group:
 
     def flush(self) -> None:
         self.pool.flush()
-        for flight in self._flights:
-            flight.flush = any(sequence.stopped for sequence in flight.sequences)
+        for in_flight_step in self._in_flight:
+            in_flight_step.flush = any(sequence.stopped for sequence in in_flight_step.sequences)
         self._pool_full = False
 
     def next_step(self, paced: bool) -> Step | None:
@@ -129,49 +129,53 @@ class Group:
 
         `paced` says that another group decodes, and would wait for a long step of ours.
         """
-        self._pacer.shares_steps = paced
+        self._prefill_budget.shares_steps = paced
         if self.pool.available < len(self._decoding) and not self._make_room():
             return None
-        flight = Flight(Step([], []), [])
-        self._decode(flight)
-        if self._queue.waiting and self._seats and not (self._pool_full or self.draining):
-            self._admit(flight.decoders)
+        in_flight_step = InFlightStep(Step([], []), [])
+        self._decode(in_flight_step)
+        if self._queue.waiting and self._req_indices and not (self._pool_full or self.draining):
+            self._admit(in_flight_step.decoders)
         if self._prefilling:
-            self._prefill(flight)
-        if self._depth and flight.decoders:
-            self._leave_room_for_drafts(flight)
+            self._prefill(in_flight_step)
+        if self._depth and in_flight_step.decoders:
+            self._leave_room_for_drafts(in_flight_step)
         if self._exporting:
-            self._export(flight)
-        if not (flight.sequences or flight.exports):
+            self._export(in_flight_step)
+        if not (in_flight_step.sequences or in_flight_step.exports):
             return None
-        self._flights.append(flight)
-        return flight.step
+        self._in_flight.append(in_flight_step)
+        return in_flight_step.step
 
-    def commit(self, results: list[Result], seconds: float) -> list[Update]:
-        flight = self._flights.popleft()
+    def commit(self, results: list[SequenceOutput], seconds: float) -> list[Update]:
+        in_flight_step = self._in_flight.popleft()
         page_size = self._plan.kv.page_size
         updates = []
-        for sequence, run, result in zip(flight.sequences, flight.step.runs, results, strict=True):
-            rows = run.rows
-            if run.spare:  # It was planned as if every guess were right.
+        for sequence, seq, result in zip(
+            in_flight_step.sequences, in_flight_step.step.scheduled, results, strict=True
+        ):
+            rows = seq.rows
+            if seq.lookahead_slots:  # It was planned as if every guess were right.
                 rows += max(0, len(result.tokens) - 1)
-                sequence.planned -= run.rows + min(run.spare, self._depth) - rows
+                sequence.planned -= seq.rows + min(seq.lookahead_slots, self._depth) - rows
             sequence.computed += rows
             if sequence.stopped:
-                self._unseat_unless_in_flight(sequence)
+                self._free_unless_in_flight(sequence)
                 continue
             update = sequence.accept(result)
             if sequence.computed % page_size < rows and result.fault is None:
-                self.pool.publish(sequence)
+                self.pool.insert(sequence)
             if update:
                 updates.append(update)
                 if update.finish:
                     self._stop(sequence)
-        if flight.exports:
-            updates += self._commit_exports(flight)
-        if flight.prefill_work:
-            self._pacer.record(flight.prefill_work, flight.decoders, seconds)
-        if flight.flush:
+        if in_flight_step.exports:
+            updates += self._commit_exports(in_flight_step)
+        if in_flight_step.prefill_work:
+            self._prefill_budget.record(
+                in_flight_step.prefill_work, in_flight_step.decoders, seconds
+            )
+        if in_flight_step.flush:
             self.pool.flush()
         return updates
 
@@ -188,7 +192,7 @@ class Group:
             if sequence.planned == len(sequence.pages) * page_size < sequence.max_length - 1
         }
         while len(needy) > self.pool.available:
-            if self._flights:
+            if self._in_flight:
                 return False
             victim = max((self._decoding | self._prefilling).values(), key=by_order)
             needy.discard(victim.id)
@@ -198,131 +202,148 @@ class Group:
             self._queue.add(victim)
         return True
 
-    def _decode(self, flight: Flight) -> None:
+    def _decode(self, in_flight_step: InFlightStep) -> None:
         """Give each decoder one row. The plan has a row and a logit row for every seat."""
         page_size = self._plan.kv.page_size
-        runs, sequences = flight.step.runs, flight.sequences
+        scheduled, sequences = in_flight_step.step.scheduled, in_flight_step.sequences
         for sequence in self._decoding.values():
             if sequence.planned >= sequence.max_length - 1:
                 continue  # its last token is in flight
-            run = Run(sequence.seat, sequence.id, 1, [], True)
+            seq = ScheduledSequence(sequence.req_index, sequence.id, 1, [], True)
             if sequence.planned == len(sequence.pages) * page_size:
-                run.pages.append(self.pool.take())
-                sequence.pages += run.pages
+                seq.pages.append(self.pool.take())
+                sequence.pages += seq.pages
             sequence.planned += 1
-            runs.append(run)
+            scheduled.append(seq)
             sequences.append(sequence)
-        flight.decoders = len(runs)
+        in_flight_step.decoders = len(scheduled)
 
-    def _leave_room_for_drafts(self, flight: Flight) -> None:
+    def _leave_room_for_drafts(self, in_flight_step: InFlightStep) -> None:
         """Give decoders spare slots from what is left, and plan as if every guess were right."""
         trees, kv = self._plan.speculation, self._plan.kv
         assert trees
-        share = min(trees.slots, trees.rows // flight.decoders)
-        for sequence, run in zip(
-            flight.sequences[: flight.decoders], flight.step.runs, strict=False
+        share = min(trees.slots, trees.rows // in_flight_step.decoders)
+        for sequence, seq in zip(
+            in_flight_step.sequences[: in_flight_step.decoders],
+            in_flight_step.step.scheduled,
+            strict=False,
         ):
             # The next step may need a page for every decoder.
             pages = len(sequence.pages) + max(0, self.pool.available - len(self._decoding))
             end = min(sequence.planned + share, sequence.max_length - 1, pages * kv.page_size)
             for _ in range(kv.pages_for(end) - len(sequence.pages)):
-                run.pages.append(self.pool.take())
-                sequence.pages.append(run.pages[-1])
-            run.spare = end - sequence.planned
-            sequence.planned += min(run.spare, trees.depth)
+                seq.pages.append(self.pool.take())
+                sequence.pages.append(seq.pages[-1])
+            seq.lookahead_slots = end - sequence.planned
+            sequence.planned += min(seq.lookahead_slots, trees.depth)
 
     def _admit(self, decoders: int) -> None:
         """Seat waiting sequences while this step has rows for them and the pool has room."""
-        if any(flight.flush for flight in self._flights):
+        if any(in_flight_step.flush for in_flight_step in self._in_flight):
             return
         pool = self.pool
         oldest = next(iter(self._prefilling.values()), None)
-        oldest_gap, position = (oldest.gap, oldest.planned) if oldest else (0, 0)
-        backlog = sum(sequence.gap for sequence in self._prefilling.values())
-        rows = self._pacer.rows(decoders, position, backlog)
+        oldest_remaining, position = (oldest.remaining_tokens, oldest.planned) if oldest else (0, 0)
+        backlog = sum(sequence.remaining_tokens for sequence in self._prefilling.values())
+        rows = self._prefill_budget.rows(decoders, position, backlog)
         running = (self._decoding | self._prefilling | self._importing).values()
         headroom = sum(map(pool.headroom, running))
         under_way = {pool.next_key(sequence, len(sequence.tokens)) for sequence in running}
         deferred = False
         for sequence in self._queue.candidates(pool.match):
-            gap = (len(sequence.tokens) - pool.match(sequence)) * (not sequence.imports)
+            remaining_tokens = (len(sequence.tokens) - pool.match(sequence)) * (
+                not sequence.imports
+            )
             wanted = pool.next_key(sequence, sequence.reusable)
             if wanted and wanted in under_way:
                 deferred = True  # another sequence is computing its next page
                 continue
-            shares = gap * SHORT <= oldest_gap and backlog - oldest_gap < rows // 2
-            if backlog >= rows and gap and not shares:
+            shares = (
+                remaining_tokens * SHORT <= oldest_remaining
+                and backlog - oldest_remaining < rows // 2
+            )
+            if backlog >= rows and remaining_tokens and not shares:
                 return
             headroom += pool.headroom(sequence)
             alone = not (self._prefilling or self._decoding or self._importing)
-            if pool.price(sequence) + (0 if alone else headroom) > pool.available:
+            if pool.pages_needed(sequence) + (0 if alone else headroom) > pool.available:
                 self._pool_full = not deferred
                 return
-            self._seat(sequence)
-            if not self._seats:
+            self._allocate(sequence)
+            if not self._req_indices:
                 return
             under_way.add(pool.next_key(sequence, len(sequence.tokens)))
-            backlog += gap
-            oldest_gap = oldest_gap or gap
+            backlog += remaining_tokens
+            oldest_remaining = oldest_remaining or remaining_tokens
 
-    def _prefill(self, flight: Flight) -> None:
+    def _prefill(self, in_flight_step: InFlightStep) -> None:
         """Share the rest of the step in order of admission. Up to half goes to short prefills."""
         oldest, *others = sequences = list(self._prefilling.values())
-        backlog = sum(sequence.gap for sequence in sequences)
+        backlog = sum(sequence.remaining_tokens for sequence in sequences)
         position = max(sequence.planned for sequence in sequences)
-        rows = self._pacer.rows(flight.decoders, position, backlog)
-        logit_rows = self._plan.logit_rows - self._plan.draft_rows - flight.decoders
-        short = sum(other.gap for other in others if other.gap * SHORT <= oldest.gap)
+        rows = self._prefill_budget.rows(in_flight_step.decoders, position, backlog)
+        logit_rows = self._plan.logit_rows - self._plan.draft_rows - in_flight_step.decoders
+        short = sum(
+            other.remaining_tokens
+            for other in others
+            if other.remaining_tokens * SHORT <= oldest.remaining_tokens
+        )
         for sequence in sequences:
             start = sequence.planned
             share = rows - min(short, rows // 2) if sequence is oldest else rows
-            run = sequence.plan_prefill(share, logit_rows)
-            if run is None:
+            seq = sequence.plan_prefill(share, logit_rows)
+            if seq is None:
                 continue
             if not sequence.pages_sent:
-                admit = Admit(run.seat, sequence.request, sequence.choice, sequence.output, start)
-                flight.step.admits.append(admit)
-            run.pages = sequence.pages[
+                new = NewSequence(
+                    seq.req_index, sequence.request, sequence.choice, sequence.output, start
+                )
+                in_flight_step.step.new_sequences.append(new)
+            seq.pages = sequence.pages[
                 sequence.pages_sent : self._plan.kv.pages_for(sequence.planned)
             ]
-            sequence.pages_sent += len(run.pages)
-            flight.step.runs.append(run)
-            flight.sequences.append(sequence)
-            flight.prefill_work += work_of(run.rows, start)
-            self._prefilled += run.rows - (not sequence.gap)
-            rows -= run.rows
-            logit_rows -= run.logit_rows
-            if not sequence.gap:
+            sequence.pages_sent += len(seq.pages)
+            in_flight_step.step.scheduled.append(seq)
+            in_flight_step.sequences.append(sequence)
+            in_flight_step.prefill_work += work_of(seq.rows, start)
+            self._prefilled += seq.rows - (not sequence.remaining_tokens)
+            rows -= seq.rows
+            logit_rows -= seq.logit_rows
+            if not sequence.remaining_tokens:
                 self._decoding[sequence.id] = self._prefilling.pop(sequence.id)
 
-    def _export(self, flight: Flight) -> None:
+    def _export(self, in_flight_step: InFlightStep) -> None:
         for sequence in self._exporting.values():
-            if exports := self._dock.load(sequence):
-                flight.step.exports += exports
+            if exports := self._transfers.load(sequence):
+                in_flight_step.step.exports += exports
                 last = sequence.next_page == len(sequence.pages)
-                flight.exports.append((sequence, [berth for _, berth in exports], last))
+                in_flight_step.exports.append(
+                    (sequence, [staging_buffer for _, staging_buffer in exports], last)
+                )
 
-    def _commit_exports(self, flight: Flight) -> list[Update]:
+    def _commit_exports(self, in_flight_step: InFlightStep) -> list[Update]:
         updates = []
-        for sequence, berths, last in flight.exports:
+        for sequence, staging_buffers, last in in_flight_step.exports:
             if sequence.stopped:
-                for berth in berths:
-                    self._dock.berths.give(berth)
+                for staging_buffer in staging_buffers:
+                    self._transfers.staging_buffers.give(staging_buffer)
                 continue
             counts = sequence.cached_tokens, sequence.preemptions
             finish = Finish("length") if last else None
-            updates.append(Update(sequence.id, [], [], [], *counts, finish, berths=berths))
+            updates.append(
+                Update(sequence.id, [], [], [], *counts, finish, staging_buffers=staging_buffers)
+            )
             if last:
                 self._stop(sequence)
         return updates
 
-    def _seat(self, sequence: Sequence) -> None:
+    def _allocate(self, sequence: Sequence) -> None:
         self._queue.admit(sequence)
         self.pool.acquire(sequence)
-        sequence.seat = self._first_seat + self._seats.take()
+        sequence.req_index = self._first_req_index + self._req_indices.take()
         (self._importing if sequence.imports else self._prefilling)[sequence.id] = sequence
         if sequence.imports:
-            self._dock.ask(sequence)
+            self._transfers.ask(sequence)
         if sequence.exports:
             self._exporting[sequence.id] = sequence
         if not sequence.preemptions:
@@ -331,20 +352,20 @@ class Group:
     def _stop(self, sequence: Sequence) -> None:
         sequence.stopped = True
         del self._sequences[sequence.id]
-        if sequence.seat == NO_SEAT:
+        if sequence.req_index == NO_REQ_INDEX:
             self._queue.remove(sequence)
         else:
             self._withdraw(sequence)
 
     def _withdraw(self, sequence: Sequence) -> None:
         """Plan no more runs for a sequence that has a seat."""
-        for seated in (self._importing, self._exporting, self._prefilling, self._decoding):
-            seated.pop(sequence.id, None)
-        self._unseat_unless_in_flight(sequence)
+        for admitted in (self._importing, self._exporting, self._prefilling, self._decoding):
+            admitted.pop(sequence.id, None)
+        self._free_unless_in_flight(sequence)
 
-    def _unseat_unless_in_flight(self, sequence: Sequence) -> None:
+    def _free_unless_in_flight(self, sequence: Sequence) -> None:
         if sequence.computed == sequence.planned:
             self.pool.release(sequence)
-            self._seats.give(sequence.seat - self._first_seat)
-            sequence.seat = NO_SEAT
+            self._req_indices.give(sequence.req_index - self._first_req_index)
+            sequence.req_index = NO_REQ_INDEX
             self._pool_full = False

@@ -80,11 +80,11 @@ class PagePool:
 
     def next_key(self, sequence: Sequence, within: int) -> Key | None:
         """The edge after a sequence's path, if its first `within` tokens fill that page."""
-        path = sequence.path
-        end = (len(path) + 1) * self._page_size
+        cached_prefix = sequence.cached_prefix
+        end = (len(cached_prefix) + 1) * self._page_size
         if end > within or not self._caching:
             return None
-        parent = path[-1] if path else sequence.request.cache_salt
+        parent = cached_prefix[-1] if cached_prefix else sequence.request.cache_salt
         return parent, sequence.tokens[end - self._page_size : end].tobytes()
 
     def match(self, sequence: Sequence) -> int:
@@ -92,16 +92,16 @@ class PagePool:
 
         The search carries on from the last one, so a long wait does not walk a long path again.
         """
-        path, reusable = sequence.path, sequence.reusable
-        while path and path[-1].page == EVICTED:
-            path.pop()
+        cached_prefix, reusable = sequence.cached_prefix, sequence.reusable
+        while cached_prefix and cached_prefix[-1].page == EVICTED:
+            cached_prefix.pop()
         while (key := self.next_key(sequence, reusable)) and (node := self.tree.nodes.get(key)):
-            path.append(node)
-        return len(path) * self._page_size
+            cached_prefix.append(node)
+        return len(cached_prefix) * self._page_size
 
-    def price(self, sequence: Sequence) -> int:
+    def pages_needed(self, sequence: Sequence) -> int:
         """By how much `available` falls if a matched sequence acquires its pages."""
-        shared = sum(1 for node in sequence.path if node.holders)
+        shared = sum(1 for node in sequence.cached_prefix if node.ref_count)
         return self._pages_for(len(sequence.tokens)) - shared
 
     def headroom(self, sequence: Sequence) -> int:
@@ -117,25 +117,25 @@ class PagePool:
 
     def acquire(self, sequence: Sequence) -> None:
         """Give a matched sequence a page for every token it has, so its prefill cannot stall."""
-        self.tree.hold(sequence.path)
-        missing = self._pages_for(len(sequence.tokens)) - len(sequence.path)
-        sequence.pages = [node.page for node in sequence.path]
+        self.tree.hold(sequence.cached_prefix)
+        missing = self._pages_for(len(sequence.tokens)) - len(sequence.cached_prefix)
+        sequence.pages = [node.page for node in sequence.cached_prefix]
         sequence.pages += [self.take() for _ in range(missing)]
-        sequence.computed = sequence.planned = len(sequence.path) * self._page_size
+        sequence.computed = sequence.planned = len(sequence.cached_prefix) * self._page_size
 
-    def publish(self, sequence: Sequence) -> None:
+    def insert(self, sequence: Sequence) -> None:
         """Enter the pages that a sequence has filled into the cache."""
         while key := self.next_key(sequence, sequence.computed):
-            node, spare = self.tree.insert(key, sequence.pages[len(sequence.path)])
-            sequence.path.append(node)
+            node, spare = self.tree.insert(key, sequence.pages[len(sequence.cached_prefix)])
+            sequence.cached_prefix.append(node)
             if spare is not None:
                 self.free.give(spare)
 
     def release(self, sequence: Sequence) -> None:
-        in_tree = {node.page for node in sequence.path}
+        in_tree = {node.page for node in sequence.cached_prefix}
         for page in sequence.pages:
             if page not in in_tree:
                 self.free.give(page)
-        self.tree.release(sequence.path)
-        sequence.pages, sequence.path = [], []
+        self.tree.release(sequence.cached_prefix)
+        sequence.pages, sequence.cached_prefix = [], []
         sequence.pages_sent = sequence.computed = sequence.planned = 0

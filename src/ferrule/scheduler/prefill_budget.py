@@ -18,7 +18,7 @@ def work_of(rows: int, position: int) -> float:
     return rows * (1 + (position + rows / 2) / DOUBLING_POSITION)
 
 
-class Pacer:
+class PrefillBudget:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.shares_steps = False  # with the decoders of other groups
@@ -33,7 +33,8 @@ class Pacer:
     def rows(self, decoders: int, position: int, backlog: int) -> int:
         """The prefill rows beside `decoders`, when `backlog` tokens from `position` on are due."""
         limit = min(
-            self._plan.prefill_rows, self._plan.step_rows - self._plan.draft_rows - decoders
+            self._plan.max_prefill_tokens,
+            self._plan.max_batch_tokens - self._plan.draft_rows - decoders,
         )
         if not (decoders or self.shares_steps):
             return limit

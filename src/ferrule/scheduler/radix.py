@@ -7,15 +7,15 @@ from msgspec import Struct
 EVICTED = -1
 
 
-class Node(Struct, eq=False, gc=False):
+class RadixNode(Struct, eq=False, gc=False):
     """One full page. Nodes point only at their parents, so the collector need not visit them."""
 
     key: "Key"
     page: int  # EVICTED once the node has left the tree
-    holders: int = 0
+    ref_count: int = 0
 
 
-Key = tuple[Node | str, bytes]
+Key = tuple[RadixNode | str, bytes]
 """An edge: the parent (for a first page, the cache salt) and the page's tokens."""
 
 
@@ -27,10 +27,10 @@ class RadixTree:
     """
 
     def __init__(self) -> None:
-        self.nodes: dict[Key, Node] = {}
-        self.idle: OrderedDict[Node, None] = OrderedDict()  # held by nobody, oldest first
+        self.nodes: dict[Key, RadixNode] = {}
+        self.idle: OrderedDict[RadixNode, None] = OrderedDict()  # held by nobody, oldest first
 
-    def insert(self, key: Key, page: int) -> tuple[Node, int | None]:
+    def insert(self, key: Key, page: int) -> tuple[RadixNode, int | None]:
         """Offer a page and hold its node. Also gives the page that this made spare, if any.
 
         Where the tokens are in the tree already, an idle copy gives way to the new one. A copy
@@ -38,23 +38,23 @@ class RadixTree:
         """
         node, spare = self.nodes.get(key), None
         if node is None:
-            node = self.nodes[key] = Node(key, page)
-        elif not node.holders:
+            node = self.nodes[key] = RadixNode(key, page)
+        elif not node.ref_count:
             del self.idle[node]
             spare, node.page = node.page, page
-        node.holders += 1
+        node.ref_count += 1
         return node, spare
 
-    def hold(self, path: list[Node]) -> None:
-        for node in path:
-            if not node.holders:
+    def hold(self, cached_prefix: list[RadixNode]) -> None:
+        for node in cached_prefix:
+            if not node.ref_count:
                 del self.idle[node]
-            node.holders += 1
+            node.ref_count += 1
 
-    def release(self, path: list[Node]) -> None:
-        for node in reversed(path):
-            node.holders -= 1
-            if not node.holders:
+    def release(self, cached_prefix: list[RadixNode]) -> None:
+        for node in reversed(cached_prefix):
+            node.ref_count -= 1
+            if not node.ref_count:
                 self.idle[node] = None
 
     def evict(self) -> int:

@@ -7,9 +7,9 @@ from msgspec.structs import astuple, replace
 from ferrule.config.settings import Settings
 from ferrule.protocol.messages import Abort, Arrived, Event, Flush, Load, Report, Sent, Submit
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Outcome, Step
-from ferrule.scheduler.dp_scheduler import Group
-from ferrule.scheduler.transfers import Dock
+from ferrule.protocol.step import Step, StepOutput
+from ferrule.scheduler.dp_scheduler import DpScheduler
+from ferrule.scheduler.transfers import TransferScheduler
 
 
 class Scheduler:
@@ -17,21 +17,23 @@ class Scheduler:
 
     def __init__(self, plan: Plan, settings: Settings, empty: bool = False) -> None:
         """If `empty`, each group has only the pages that it is granted."""
-        self._dock = Dock(plan)
-        self.groups = [Group(plan, settings, n, self._dock, empty) for n in range(plan.mesh.groups)]
+        self._transfers = TransferScheduler(plan)
+        self.groups = [
+            DpScheduler(plan, settings, n, self._transfers, empty) for n in range(plan.mesh.groups)
+        ]
         self.usable_pages = 0  # for the load; set by whoever knows a memory pool's size
-        self._homes: dict[int, Group] = {}  # of each sequence that has not stopped
+        self._homes: dict[int, DpScheduler] = {}  # of each sequence that has not stopped
         # Each step, and which groups have how many of its runs.
-        self._flights: deque[tuple[Step, list[tuple[Group, int]]]] = deque()
+        self._in_flight: deque[tuple[Step, list[tuple[DpScheduler, int]]]] = deque()
 
     @property
     def idle(self) -> bool:
-        return not (self._homes or self._flights or self._dock.imports)
+        return not (self._homes or self._in_flight or self._transfers.imports)
 
     @property
     def has_imports(self) -> bool:
         """The next step writes to pages that may be free again by now."""
-        return bool(self._dock.imports)
+        return bool(self._transfers.imports)
 
     @property
     def awaits_peer(self) -> bool:
@@ -52,46 +54,46 @@ class Scheduler:
             case Arrived() if event.sequence_id in self._homes:
                 self._homes[event.sequence_id].take_import(event)
             case Arrived():
-                self._dock.freed += event.berths
+                self._transfers.freed += event.staging_buffers
             case Sent():
-                for berth in event.berths:
-                    self._dock.berths.give(berth)
+                for staging_buffer in event.staging_buffers:
+                    self._transfers.staging_buffers.give(staging_buffer)
             case Flush():
                 for group in self.groups:
                     group.flush()
 
     def next_step(self) -> Step | None:
         """None means that nothing can run before the next commit or event."""
-        step, shares = Step([], [], self._dock.imports), []
-        self._dock.imports = []
+        step, shares = Step([], [], self._transfers.imports), []
+        self._transfers.imports = []
         decoding = sum(group.decoding for group in self.groups)
         for group in self.groups:
             if part := group.next_step(paced=decoding > group.decoding):
-                step.admits += part.admits
-                step.runs += part.runs
+                step.new_sequences += part.new_sequences
+                step.scheduled += part.scheduled
                 step.exports += part.exports
-                shares.append((group, len(part.runs)))
+                shares.append((group, len(part.scheduled)))
         if not (shares or step.imports):
             return None
-        self._flights.append((step, shares))
+        self._in_flight.append((step, shares))
         return step
 
-    def commit(self, outcome: Outcome) -> Report:
-        (step, shares), updates, first = self._flights.popleft(), [], 0
+    def commit(self, step_output: StepOutput) -> Report:
+        (step, shares), updates, first = self._in_flight.popleft(), [], 0
         for group, count in shares:
-            updates += group.commit(outcome.results[first : first + count], outcome.seconds)
+            updates += group.commit(step_output.results[first : first + count], step_output.seconds)
             first += count
         for update in updates:
             if update.finish:
                 del self._homes[update.sequence_id]
-        freed = [berth for _, berth in step.imports]
-        return Report(updates, self.load, traffic=outcome.traffic, freed=freed)
+        freed = [staging_buffer for _, staging_buffer in step.imports]
+        return Report(updates, self.load, comm_stats=step_output.comm_stats, freed=freed)
 
     def take_notices(self) -> Report | None:
         """What the front end should hear at once, with no step to wait for."""
-        dock = self._dock
-        if not (dock.notices or dock.freed):
+        transfers = self._transfers
+        if not (transfers.notices or transfers.freed):
             return None
-        report = Report(dock.notices, self.load, freed=dock.freed)
-        dock.notices, dock.freed = [], []
+        report = Report(transfers.notices, self.load, freed=transfers.freed)
+        transfers.notices, transfers.freed = [], []
         return report

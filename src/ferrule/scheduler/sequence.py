@@ -3,10 +3,10 @@
 from array import array
 
 from ferrule.protocol.messages import Finish, Submit, Update
-from ferrule.protocol.step import Result, Run
-from ferrule.scheduler.radix import Node
+from ferrule.protocol.step import ScheduledSequence, SequenceOutput
+from ferrule.scheduler.radix import RadixNode
 
-NO_SEAT = -1
+NO_REQ_INDEX = -1
 
 
 class Sequence:
@@ -30,10 +30,12 @@ class Sequence:
         self.exports = submit.exports_from is not None
         self.next_page = submit.exports_from or 0  # to come in, or to go out
 
-        self.seat = NO_SEAT
+        self.req_index = NO_REQ_INDEX
         self.pages: list[int] = []
         self.pages_sent = 0  # those that the executor knows of
-        self.path: list[Node] = []  # its leading pages in the tree; held only while it has a seat
+        self.cached_prefix: list[
+            RadixNode
+        ] = []  # its leading pages in the tree; held only while it has a seat
         self.computed = 0  # leading tokens whose KV is committed
         self.planned = 0  # the most that it can be, once the steps in flight have ended
         self.stopped = False
@@ -47,7 +49,7 @@ class Sequence:
         return self.tokens[self.prompt_length :].tolist()
 
     @property
-    def gap(self) -> int:
+    def remaining_tokens(self) -> int:
         """Tokens that its prefill has yet to plan."""
         return len(self.tokens) - self.planned
 
@@ -57,7 +59,7 @@ class Sequence:
         owes_scores = self.next_score < self.prompt_length
         return (self.next_score if owes_scores else len(self.tokens)) - 1
 
-    def plan_prefill(self, rows: int, logit_rows: int) -> Run | None:
+    def plan_prefill(self, rows: int, logit_rows: int) -> ScheduledSequence | None:
         """Plan the longest chunk within both limits. The caller adds the pages."""
         start = self.planned
         end = min(start + rows, len(self.tokens))
@@ -72,11 +74,11 @@ class Sequence:
             return None
         self.planned = end
         self.next_score += scored
-        return Run(
-            self.seat, self.id, end - start, [], sample, first - start if scored else 0, scored
+        return ScheduledSequence(
+            self.req_index, self.id, end - start, [], sample, first - start if scored else 0, scored
         )
 
-    def accept(self, result: Result) -> Update | None:
+    def accept(self, result: SequenceOutput) -> Update | None:
         """Take in the result of the run just computed, and say what the client should hear."""
         if result.fault is not None:
             failed = Finish("error", message=result.fault)

@@ -23,7 +23,7 @@ _INERT = (
 _NEUTRAL = dict.fromkeys(("num_beams", "num_return_sequences", "length_penalty", "typical_p"), 1)
 
 
-class SamplingOptions(Struct, kw_only=True):
+class SamplingFields(Struct, kw_only=True):
     """The options that have one name in requests and in generation_config.json."""
 
     temperature: Annotated[float, Meta(ge=0, le=1e30)] | None = None
@@ -35,7 +35,7 @@ class SamplingOptions(Struct, kw_only=True):
     presence_penalty: Penalty | None = None
 
 
-class GenerationDefaults(SamplingOptions, kw_only=True):
+class GenerationDefaults(SamplingFields, kw_only=True):
     suppress_tokens: list[int] = []
     stop_strings: str | list[str] = []
 

@@ -35,7 +35,7 @@ MOST_NAMED = 64  # Some files have a new key in every record.
 T = TypeVar("T")
 
 
-class Exchange(NamedTuple):
+class PromptAndAnswer(NamedTuple):
     prompt: str
     answer: str  # empty if the record has none
 
@@ -55,7 +55,7 @@ def read_texts(path: Path, field: str | None = None, *, prompts: bool = False) -
     return (text for _, text in _read(path, field, _documents))
 
 
-def read_exchanges(path: Path) -> Iterator[tuple[str, Exchange]]:
+def read_exchanges(path: Path) -> Iterator[tuple[str, PromptAndAnswer]]:
     """Each prompt with its answer, after its place, such as "a.jsonl, line 3"."""
     empty = True
     for found in _read(path, None, _exchanges):
@@ -197,7 +197,7 @@ def _documents(record: _Record) -> list[str]:
     return [document] if document.strip() else []
 
 
-def _exchanges(record: _Record) -> list[Exchange]:
+def _exchanges(record: _Record) -> list[PromptAndAnswer]:
     found = []
     if keys := record.filled(PROMPTS):
         found = _asked(record, keys[0])
@@ -212,16 +212,16 @@ def _exchanges(record: _Record) -> list[Exchange]:
     if not any(answers):
         answers = _answers(record, found)
     return [
-        Exchange("\n\n".join(filter(None, [prompt, *inputs])), answer)
+        PromptAndAnswer("\n\n".join(filter(None, [prompt, *inputs])), answer)
         for (prompt, _), answer in zip(found, answers, strict=True)
     ]
 
 
-def _asked(record: _Record, key: str) -> list[Exchange]:
+def _asked(record: _Record, key: str) -> list[PromptAndAnswer]:
     """A chat's first exchange, or each prompt of a list."""
     turns = record.take(key)
     if key not in CHATS and not any(turn.role for turn in turns):
-        return [Exchange(turn.text, "") for turn in turns if turn.text.strip()]
+        return [PromptAndAnswer(turn.text, "") for turn in turns if turn.text.strip()]
     first = next((i for i, turn in enumerate(turns) if turn.role in (*USERS, "")), None)
     if first is None or not turns[first].text.strip():
         return []
@@ -230,10 +230,10 @@ def _asked(record: _Record, key: str) -> list[Exchange]:
         record.note("the turns before the user's first")
     if len(turns) > first + 1 + len(replies):
         record.note("the turns after the first exchange")
-    return [Exchange(turns[first].text, "".join(replies))]
+    return [PromptAndAnswer(turns[first].text, "".join(replies))]
 
 
-def _answers(record: _Record, asked: list[Exchange]) -> list[str]:
+def _answers(record: _Record, asked: list[PromptAndAnswer]) -> list[str]:
     """One for each prompt: from an answer's column, or from a chat that repeats the prompt."""
     if keys := record.filled(ANSWERS):
         turns = record.take_if_text(keys[0])

@@ -28,13 +28,13 @@ def measure_limits(device: _native.Device, kernels: str) -> Limits:
         x, out = np.ones((rows, DEPTH), np.float32), np.zeros((rows, outputs), np.float32)
         limits = _native.Limits(1, rows, 1, rows, pages=1)
         cache, heartbeat = _native.Cache(1, 1, 2, 2), np.zeros(1, np.uint64)
-        machine = _native.Machine(device, kernels, limits, cache, out, 1, heartbeat)
+        cpu_model = _native.CpuModel(device, kernels, limits, cache, out, 1, heartbeat)
         weight = pack(device, matrix)
         for _ in range(ROUNDS):
-            machine.linear(out, x, weight)
-        machine.admit(0, _native.Admission([0] * rows, rows))
-        machine.forward([_native.Run(0, rows, [0] * rows, False, 0, 0)])
-        return min(machine.op_seconds())
+            cpu_model.linear(out, x, weight)
+        cpu_model.admit(0, _native.NewSequence([0] * rows, rows))
+        cpu_model.forward([_native.ScheduledSequence(0, rows, [0] * rows, False, 0, 0)])
+        return min(cpu_model.op_seconds())
 
     rng = np.random.default_rng(0)
     # Distinct values: a hypervisor may back equal pages with one frame, which then sits in cache.

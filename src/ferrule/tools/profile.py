@@ -8,14 +8,14 @@ import numpy as np
 from ferrule.backends.cpu.executor import CpuExecutor
 from ferrule.program.ops import Attention, Experts, HeadLinear, Linear, Op
 from ferrule.protocol.request import Request
-from ferrule.protocol.step import Admit, Run, Step
+from ferrule.protocol.step import NewSequence, ScheduledSequence, Step
 from ferrule.tools.limits import Limits
 from ferrule.utils.errors import StartError
 from ferrule.weights.schemes import Scheme
 
 
 @dataclass(frozen=True)
-class Shape:
+class ProfileShape:
     """So many sequences each compute `rows` tokens after `context` others, and sample."""
 
     name: str
@@ -34,15 +34,17 @@ class Line:
     least_seconds: float = 0  # what memory or arithmetic allows, whichever is slower
 
 
-def profile(executor: CpuExecutor, shape: Shape, limits: Limits, seconds: float) -> dict[str, Line]:
+def profile(
+    executor: CpuExecutor, shape: ProfileShape, limits: Limits, seconds: float
+) -> dict[str, Line]:
     """The step of median time, among those that fit into `seconds`. "rest" is outside any op."""
     step = _step(executor, shape)
     samples: list[tuple[float, list[float]]] = []
     while len(samples) < 3 or sum(total for total, _ in samples) < seconds:
-        before = np.array(executor.machine.op_seconds())
+        before = np.array(executor.cpu_model.op_seconds())
         executor.forward(step)
         total = executor.sample({})().seconds
-        samples.append((total, (executor.machine.op_seconds() - before).tolist()))
+        samples.append((total, (executor.cpu_model.op_seconds() - before).tolist()))
     total, op_seconds = sorted(samples)[len(samples) // 2]
 
     lines: defaultdict[str, Line] = defaultdict(Line)
@@ -57,13 +59,13 @@ def profile(executor: CpuExecutor, shape: Shape, limits: Limits, seconds: float)
     return lines | {"rest": Line(total - sum(op_seconds))}
 
 
-def _step(executor: CpuExecutor, shape: Shape) -> Step:
+def _step(executor: CpuExecutor, shape: ProfileShape) -> Step:
     plan, length = executor.plan, shape.context + shape.rows
     pages = plan.kv.pages_for(length)
     for needed, limit in [
         (length + 1, "context_length"),
-        (shape.sequences, "seats"),
-        (shape.sequences * shape.rows, "step_rows"),
+        (shape.sequences, "max_running_requests"),
+        (shape.sequences * shape.rows, "max_batch_tokens"),
         (shape.sequences * pages, "pages"),
     ]:
         if needed > getattr(plan, limit):
@@ -72,24 +74,30 @@ def _step(executor: CpuExecutor, shape: Shape) -> Step:
                 f"{plan.set_by[limit]} sets to {getattr(plan, limit)}."
             )
 
-    def seated(seat: int, context: int, rows: int, table: range) -> tuple[Admit, Run]:
-        prompt = np.random.default_rng(seat).integers(
+    def admitted(
+        req_index: int, context: int, rows: int, table: range
+    ) -> tuple[NewSequence, ScheduledSequence]:
+        prompt = np.random.default_rng(req_index).integers(
             plan.vocab.tokenizer_size, size=context + rows
         )
-        admit = Admit(seat, Request(prompt.tolist(), 1), 0, [], context)
-        return admit, Run(seat, seat, rows, list(table), sample=True)
+        new = NewSequence(req_index, Request(prompt.tolist(), 1), 0, [], context)
+        return new, ScheduledSequence(req_index, req_index, rows, list(table), sample=True)
 
-    def together(pairs: list[tuple[Admit, Run]]) -> Step:
-        return Step([admit for admit, _ in pairs], [run for _, run in pairs])
+    def together(pairs: list[tuple[NewSequence, ScheduledSequence]]) -> Step:
+        return Step([new for new, _ in pairs], [seq for _, seq in pairs])
 
     # A page that was never written is not backed by memory, and would read too fast.
     used = range(shape.sequences * pages)
-    for first in used[:: plan.seats]:
-        batch = enumerate(used[first : first + plan.seats])
-        executor.forward(together([seated(seat, 0, 1, used[p : p + 1]) for seat, p in batch]))
+    for first in used[:: plan.max_running_requests]:
+        batch = enumerate(used[first : first + plan.max_running_requests])
+        executor.forward(
+            together([admitted(req_index, 0, 1, used[p : p + 1]) for req_index, p in batch])
+        )
         executor.sample({})()
-    tables = [used[seat * pages : (seat + 1) * pages] for seat in range(shape.sequences)]
-    return together([seated(s, shape.context, shape.rows, t) for s, t in enumerate(tables)])
+    tables = [
+        used[req_index * pages : (req_index + 1) * pages] for req_index in range(shape.sequences)
+    ]
+    return together([admitted(s, shape.context, shape.rows, t) for s, t in enumerate(tables)])
 
 
 def _name(op: Op) -> str:
@@ -105,7 +113,9 @@ def _integer(scheme: Scheme, op: Op) -> bool:
     return bool(form and form.code != "e4m3")
 
 
-def _work(executor: CpuExecutor, op: Op, weight_bytes: int, shape: Shape) -> tuple[float, float]:
+def _work(
+    executor: CpuExecutor, op: Op, weight_bytes: int, shape: ProfileShape
+) -> tuple[float, float]:
     """The bytes that the op must read from memory, and its multiplications and additions."""
     on_logits = executor.program.rows_of(op.out) == "logit"
     rows = shape.sequences * (1 if on_logits else shape.rows)

@@ -25,7 +25,7 @@ from ferrule.weights.floats import DTYPES, Array, convert, to_float32
 from ferrule.weights.forms import Form, Matrix, Quantized
 from ferrule.weights.integers import IntegerQuantizer
 from ferrule.weights.quantize import Quantizer
-from ferrule.weights.readers import Gptq, Module, Need, Reader
+from ferrule.weights.readers import Gptq, Module, Need, QuantReader
 from ferrule.weights.schemes import FLOAT, Scheme
 from ferrule.weights.stored import FLOATS, NUMPY_TYPES, TYPES, Stored
 from ferrule.weights.tensors import list_tensors
@@ -60,7 +60,7 @@ class Checkpoint:
         stored = list_tensors(folder, load_format)
         self._prefix, tensors = _renamed(stored, program)
         self._tensors = tensors
-        self._readers: dict[str, Reader] = {}
+        self._readers: dict[str, QuantReader] = {}
         self._unclaimed = set(tensors)
         lent = filter(_is_borrowed, borrower.weights if borrower else [])
         for weight in [*filterfalse(_is_borrowed, program.weights), *lent]:

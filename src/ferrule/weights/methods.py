@@ -9,10 +9,10 @@ from msgspec import Struct, structs
 
 from ferrule.config.flags import either, quoted
 from ferrule.weights.forms import Code, Form
-from ferrule.weights.readers import Awq, Bytes, Fp4, Gptq, Packed, Reader
+from ferrule.weights.readers import Awq, Bytes, Fp4, Gptq, Packed, QuantReader
 from ferrule.weights.unapplied import Inert, any_value
 
-Readers = Callable[[str], Reader | None]
+Readers = Callable[[str], QuantReader | None]
 
 FP8_ROWS = Bytes(Form("e4m3", 0))
 NVFP4, MXFP4 = Form("e2m1", 16), Form("e2m1", 32)
@@ -149,7 +149,7 @@ class GptqMethod(Method, kw_only=True):
         ends = tuple(n for names in listed for n in ([names] if isinstance(names, str) else names))
         usual = self._reader(GptqOverride())
 
-        def reader(module: str) -> Reader | None:
+        def reader(module: str) -> QuantReader | None:
             if ends and not module.endswith((*ends, "lm_head")):
                 return None
             return next((reader for matches, reader in rules if matches(module)), usual)
@@ -159,7 +159,7 @@ class GptqMethod(Method, kw_only=True):
     def flag_values(self) -> tuple[str, ...]:
         return ("gptq", "gptq_marlin", "moe_wna16")
 
-    def _reader(self, override: GptqOverride) -> Reader:
+    def _reader(self, override: GptqOverride) -> QuantReader:
         own = structs.replace(
             self, **{key: v for key, v in structs.asdict(override).items() if v is not None}
         )
@@ -198,7 +198,7 @@ class ModelOptMethod(Method):
             return lambda module: None if left(module) else usual
         listed = {name: self._reader(layer) for name, layer in self.quantized_layers.items()}
 
-        def reader(module: str) -> Reader | None:
+        def reader(module: str) -> QuantReader | None:
             """A key covers the modules below it, but for those excluded or with a nearer key."""
             if module not in listed and left(module):
                 return None
@@ -219,7 +219,7 @@ class ModelOptMethod(Method):
         fp8 = ("modelopt_fp8", "fp8") if algo.startswith("FP8") else ()
         return ("modelopt", *fp8, *(("modelopt_fp4",) if "FP4" in algo else ()))
 
-    def _reader(self, layer: ModelOptLayer) -> Reader:
+    def _reader(self, layer: ModelOptLayer) -> QuantReader:
         nvfp4 = Fp4(NVFP4, "weight", "weight_scale_2")
         known = {
             "FP8": FP8_ROWS,
@@ -285,7 +285,7 @@ class CompressedMethod(Method):
         ignored = set(self.ignore)
         left = _any_of(key[3:] for key in self.ignore if key.startswith("re:"))
 
-        def reader(module: str) -> Reader | None:
+        def reader(module: str) -> QuantReader | None:
             """A name outranks a pattern, and a pattern a class."""
             kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
             if module in ignored or kind in ignored or left(module):
@@ -301,7 +301,7 @@ class CompressedMethod(Method):
         names = {("mxfp4",) if f == MXFP4 else by_code.get(f.code, ()) for f in forms}
         return ("compressed-tensors", *(names.pop() if len(names) == 1 else ()))
 
-    def _reader(self, group: CompressedGroup) -> Reader | None:
+    def _reader(self, group: CompressedGroup) -> QuantReader | None:
         if (w := group.weights) is None:
             return None
         layout = group.format or self.format

@@ -79,7 +79,7 @@ class Module:
 
 
 @dataclass(frozen=True)
-class Reader(ABC):
+class QuantReader(ABC):
     form: Form
     block_rows: int = field(default=1, kw_only=True)  # so many rows share their scales
 
@@ -121,7 +121,7 @@ class Reader(ABC):
 
 
 @dataclass(frozen=True)
-class Bytes(Reader):
+class Bytes(QuantReader):
     """FP8 or INT8, with a scale for the tensor, for each row, or for each block."""
 
     def needs(self, m: Module) -> dict[str, Need]:
@@ -150,7 +150,7 @@ class Bytes(Reader):
 
 
 @dataclass(frozen=True)
-class Fp4(Reader):
+class Fp4(QuantReader):
     """MXFP4 has an exponent for each group; NVFP4 an FP8 scale, and one more for the tensor."""
 
     codes: str
@@ -177,7 +177,7 @@ class Fp4(Reader):
 
 
 @dataclass(frozen=True)
-class Awq(Reader):
+class Awq(QuantReader):
     """AutoAWQ's GEMM layout: a word holds one input's codes for outputs 0, 2, 4, 6, 1, 3, 5, 7."""
 
     def needs(self, m: Module) -> dict[str, Need]:
@@ -211,7 +211,7 @@ class Awq(Reader):
 
 
 @dataclass(frozen=True)
-class Gptq(Reader):
+class Gptq(QuantReader):
     """A word holds one output's codes for consecutive inputs."""
 
     zero_offset: int  # the first version stores each zero less one
@@ -249,7 +249,7 @@ class Gptq(Reader):
 
 
 @dataclass(frozen=True)
-class Packed(Reader):
+class Packed(QuantReader):
     """compressed-tensors' pack-quantized: GPTQ's words, transposed."""
 
     def needs(self, m: Module) -> dict[str, Need]:

@@ -14,7 +14,7 @@ from ferrule.utils.files import read_json
 from ferrule.weights.forms import Form, is_aligned
 from ferrule.weights.methods import METHODS, Section, Unreadable
 from ferrule.weights.quantize import QUANTIZERS, Quantizer
-from ferrule.weights.readers import Reader
+from ferrule.weights.readers import QuantReader
 from ferrule.weights.unapplied import refuse_unapplied
 
 # Where older tools keep their settings, and whose they are unless they say.
@@ -29,7 +29,9 @@ SIDE_FILES = {
 class Scheme:
     """The default is a float checkpoint that stays so."""
 
-    reader: Callable[[str], Reader | None] = lambda _: None  # by a module's name; None for floats
+    reader: Callable[[str], QuantReader | None] = lambda _: (
+        None
+    )  # by a module's name; None for floats
     at_load: dict[str, Quantizer] = field(default_factory=dict)  # by a weight's role
     permutes: Callable[[Weight], bool] = lambda _: False  # it stores its columns out of order
     cache_bits: object = 8  # as in Method

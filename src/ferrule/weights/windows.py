@@ -8,7 +8,7 @@ import numpy as np
 from ferrule.weights.floats import Array
 from ferrule.weights.forms import Quantized
 from ferrule.weights.quantize import BLOCK
-from ferrule.weights.readers import Module, Reader
+from ferrule.weights.readers import Module, QuantReader
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Window:
         return Window(name, values, (_within(rows, high), _within(columns, wide)))
 
     @staticmethod
-    def read(name: str, reader: Reader, m: Module, rows: range, columns: range) -> "Window":
+    def read(name: str, reader: QuantReader, m: Module, rows: range, columns: range) -> "Window":
         if (len(rows), len(columns)) == (m.rows, m.columns):
             return Window(name, reader.read(m))
         high = _around(rows, math.lcm(BLOCK, reader.block_rows), m.rows)

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from ferrule.config import logs
-from ferrule.memory.budget import LostPool, Member
-from ferrule.memory.registry import Ledger
+from ferrule.memory.budget import LostPool, PoolMember
+from ferrule.memory.registry import PoolRegistry
 from ferrule.protocol.messages import Failed, Ready, Start
 from ferrule.protocol.plan import Plan
 from ferrule.scheduler.scheduler import Scheduler
@@ -25,7 +25,7 @@ from ferrule.worker.grammars import Grammars
 from ferrule.worker.link import Link
 from ferrule.worker.load import load_executor
 from ferrule.worker.loop import serve
-from ferrule.worker.pool_resizer import Keeper
+from ferrule.worker.pool_resizer import PoolResizer
 
 logger = logging.getLogger("ferrule")
 
@@ -60,25 +60,25 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
         return
     plan = executor.plan
     scheduler = Scheduler(plan, settings, empty=bool(plan.elastic))
-    keeper = Keeper(plan, scheduler, executor.resize, member) if plan.elastic else None
-    if keeper and member:
-        link.wake_on(member.bell, keeper.ring)
+    resizer = PoolResizer(plan, scheduler, executor.resize, member) if plan.elastic else None
+    if resizer and member:
+        link.wake_on(member.bell, resizer.ring)
     grammars = Grammars(start, plan, link.wake)
     gc.freeze()  # Full collections would otherwise walk every imported module between two steps.
     ready = True
     link.send(Ready(plan, executor.description, identity))
     overlap = not settings.disable_overlap_schedule
-    serve(link, scheduler, executor, grammars, keeper, memoryview(heartbeat).cast("Q"), overlap)
+    serve(link, scheduler, executor, grammars, resizer, memoryview(heartbeat).cast("Q"), overlap)
 
 
-def _join_pool(start: Start, plan: Plan) -> Member | None:
+def _join_pool(start: Start, plan: Plan) -> PoolMember | None:
     settings = start.settings
     if not (settings.memory_pool and plan.elastic):
         return None
     name, asked = settings.served_model_name or settings.model_path, settings.memory_pool_size
     sizes = plan.floor_bytes * plan.mesh.groups, asked or plan.elastic.usual_budget
     try:
-        member = Member(Ledger(settings.memory_pool), start.member, name, *sizes)
+        member = PoolMember(PoolRegistry(settings.memory_pool), start.member, name, *sizes)
     except OSError as error:
         raise StartError(f"Cannot join the memory pool {settings.memory_pool}: {error}.") from None
     if asked and asked != member.size:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from ferrule.protocol.executor import Constraint, Constraints, Masks
+from ferrule.protocol.executor import GrammarState, GrammarStates, Masks
 from ferrule.protocol.messages import Abort, Event, Finish, Start, Submit, Update
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Grammar
@@ -68,19 +68,19 @@ class Grammars:
             elif matcher := self._matchers.get(update.sequence_id):
                 matcher.advance(update.tokens)
 
-    def masks(self, step: Step) -> tuple[Masks, Constraints]:
+    def masks(self, step: Step) -> tuple[Masks, GrammarStates]:
         """Call once every earlier step's tokens have gone through `advance`."""
         masks: Masks = {}
-        matchers: dict[int, Constraint] = {}
+        matchers: dict[int, GrammarState] = {}
         if not self._starts:
             return masks, matchers
-        for index, run in enumerate(step.runs):
-            if run.sample and run.sequence_id in self._starts:
+        for index, seq in enumerate(step.scheduled):
+            if seq.sample and seq.sequence_id in self._starts:
                 try:
-                    matcher = self._matcher(run.sequence_id)
+                    matcher = self._matcher(seq.sequence_id)
                     masks[index], matchers[index] = matcher.mask(), matcher
                 except FerruleError as error:
-                    self._fail(run.sequence_id, error)
+                    self._fail(seq.sequence_id, error)
         return masks, matchers
 
     def take_endings(self) -> list[Update]:

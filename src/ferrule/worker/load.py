@@ -18,11 +18,11 @@ from ferrule.planning.planner import MIB
 from ferrule.protocol.executor import Executor, Runner
 from ferrule.runner.background import Background
 from ferrule.runner.model import Model
-from ferrule.runner.page_copier import Shipper
-from ferrule.runner.speculation.model import ModelDrafter
-from ferrule.runner.speculation.ngram import NgramDrafter
+from ferrule.runner.page_copier import PageCopier
+from ferrule.runner.speculation.model import ModelProposer
+from ferrule.runner.speculation.ngram import NgramProposer
 from ferrule.runner.speculation.speculator import Speculator
-from ferrule.runner.speculation.tree import Drafter
+from ferrule.runner.speculation.tree import Proposer
 from ferrule.utils.errors import StartError
 
 logger = logging.getLogger("ferrule")
@@ -56,15 +56,15 @@ def load_executor(
         on_identity(model.identity())
     model.digests.check_unchanged()  # Other ranks, and the hashing, may have ended after this rank.
     plan = target.plan
-    drafter: Drafter | None = None
+    proposer: Proposer | None = None
     if drafts:
-        drafter = ModelDrafter(drafts[0], model.draft_tokens, plan)
+        proposer = ModelProposer(drafts[0], model.draft_tokens, plan)
     elif plan.speculation:
-        drafter = NgramDrafter(plan.speculation.breadth)
-    executor: Executor = Speculator(target, drafter) if drafter else target
+        proposer = NgramProposer(plan.speculation.top_k)
+    executor: Executor = Speculator(target, proposer) if proposer else target
     if plan.transfers:
-        on_import = drafter.recycle if drafter else lambda _: None
-        executor = Shipper(executor, target, staging, on_import)
+        on_import = proposer.recycle if proposer else lambda _: None
+        executor = PageCopier(executor, target, staging, on_import)
     waits = target.waits or executor is not target
     return Background(executor, target.enter_thread) if waits else target
 
@@ -74,13 +74,13 @@ def load_runner(
     folder: Path,
     tokenizer_size: int | None,
     heartbeat: NDArray[np.uint64],
-    keep_states: bool = False,
+    store_hidden: bool = False,
 ) -> Runner:
     """The model alone, for a caller that makes its own steps and waits for each."""
     if settings.tp_size > 1:
         raise StartError("This command runs the model on one rank; remove --tp-size.")
     plain = replace(settings, speculative_algorithm="NONE")
-    return _start(Model(plain, folder, (0, 1), keep_states), tokenizer_size, heartbeat, None)[0]
+    return _start(Model(plain, folder, (0, 1), store_hidden), tokenizer_size, heartbeat, None)[0]
 
 
 def _start(

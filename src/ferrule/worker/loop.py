@@ -5,11 +5,11 @@ from typing import NoReturn
 
 from ferrule.protocol.executor import Executor
 from ferrule.protocol.messages import Abort, Report
-from ferrule.protocol.step import Outcome, Step
+from ferrule.protocol.step import Step, StepOutput
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.worker.grammars import Grammars
 from ferrule.worker.link import Link
-from ferrule.worker.pool_resizer import Keeper
+from ferrule.worker.pool_resizer import PoolResizer
 
 PULSE_S = 0.05
 
@@ -19,12 +19,12 @@ def serve(
     scheduler: Scheduler,
     executor: Executor,
     grammars: Grammars,
-    keeper: Keeper | None,
+    resizer: PoolResizer | None,
     heartbeat: memoryview,
     overlap: bool,
 ) -> NoReturn:
     """Run steps until the link closes. With overlap, step n+1 starts before n is committed."""
-    running: Callable[[], Outcome] | None = None
+    running: Callable[[], StepOutput] | None = None
     load = scheduler.load
     wait, timeout_s = False, None
 
@@ -39,12 +39,14 @@ def serve(
         for event in grammars.screen(link.receive(wait, timeout_s)):
             scheduler.handle(event)
         heartbeat[0] += 1
-        timeout_s = keeper.tend() if keeper else None
+        timeout_s = resizer.tend() if resizer else None
         step = scheduler.next_step() if overlap or not running else None
         if notices := scheduler.take_notices():
             send(notices)
         if step:
-            if step.admits:  # said first, so that the front end knows who was here if we crash
+            if (
+                step.new_sequences
+            ):  # said first, so that the front end knows who was here if we crash
                 send(Report([], load := scheduler.load, _admitted(step)))
             executor.forward(step)
         if running:
@@ -62,5 +64,5 @@ def serve(
 
 
 def _admitted(step: Step) -> list[int]:
-    seats = {admit.seat for admit in step.admits}
-    return [run.sequence_id for run in step.runs if run.seat in seats]
+    req_indices = {new.req_index for new in step.new_sequences}
+    return [seq.sequence_id for seq in step.scheduled if seq.req_index in req_indices]

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from time import monotonic
 
-from ferrule.memory.budget import Member, divide
-from ferrule.memory.registry import Claim
+from ferrule.memory.budget import PoolMember, divide
+from ferrule.memory.registry import MemoryDemand
 from ferrule.protocol.footprint import CHUNK_BYTES
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import Resize
-from ferrule.scheduler.dp_scheduler import Group
+from ferrule.scheduler.dp_scheduler import DpScheduler
 from ferrule.scheduler.scheduler import Scheduler
 
 AHEAD_EXTENTS = 4  # beyond the need, so that most steps ask for nothing
@@ -20,7 +20,7 @@ TRIM_S = 2.0  # for which vacant extents are kept
 class _Holding:
     """One group's extents."""
 
-    def __init__(self, plan: Plan, number: int, group: Group) -> None:
+    def __init__(self, plan: Plan, number: int, group: DpScheduler) -> None:
         assert plan.elastic
         self.number, self.group, self.pool = number, group, group.pool
         self._plan, self._strides = plan, plan.elastic.strides
@@ -36,7 +36,7 @@ class _Holding:
     @property
     def is_stuck(self) -> bool:
         """Extents that lie apart take more chunks, so a floor's worth may not hold a request."""
-        pages = min(self.need, self._plan.pages_per_seat)
+        pages = min(self.need, self._plan.pages_per_sequence)
         short = self.pool.available == self.pool.granted < pages
         return short and max(self.extents, default=-1) >= len(self.extents)
 
@@ -45,7 +45,7 @@ class _Holding:
         """The free pages to have."""
         return self.need + AHEAD_EXTENTS * self._extent_pages * (self.need > 0)
 
-    def claim(self, floor: int) -> Claim:
+    def demand(self, floor: int) -> MemoryDemand:
         def after(pages: int) -> int:
             pages = min(pages, self._plan.pages - self.pool.granted)
             edges = self._extent_pages * sum(self._strides) + 2 * CHUNK_BYTES * len(self._strides)
@@ -53,7 +53,7 @@ class _Holding:
 
         want = after(self.need - self.pool.available) if self.group.busy else 0
         keep = after(self.wished - len(self.pool.free) if self.lacks else 0)
-        return Claim(floor, self.footprint.bytes, want, max(want, keep))
+        return MemoryDemand(floor, self.footprint.bytes, want, max(want, keep))
 
     def add(self, most_bytes: float) -> list[int]:
         """The lowest extents that it lacks, as many as it wishes for and the bytes allow."""
@@ -75,13 +75,13 @@ class _Holding:
         self.extents.remove(extent)
 
 
-class Keeper:
+class PoolResizer:
     def __init__(
         self,
         plan: Plan,
         scheduler: Scheduler,
         resize: Callable[[Resize], bool],
-        member: Member | None,
+        member: PoolMember | None,
         clock: Callable[[], float] = monotonic,
     ) -> None:
         self._plan, self._scheduler, self._resize = plan, scheduler, resize
@@ -137,15 +137,17 @@ class Keeper:
                 self._grow(holding, float("inf"))
             return
         assert self._plan.elastic
-        claims, load = [h.claim(self._floor) for h in self._holdings], self._scheduler.load
-        whole = Claim(*(sum(getattr(c, name) for c in claims) for name in Claim.__struct_fields__))
+        demands, load = [h.demand(self._floor) for h in self._holdings], self._scheduler.load
+        whole = MemoryDemand(
+            *(sum(getattr(c, name) for c in demands) for name in MemoryDemand.__struct_fields__)
+        )
         page_bytes = sum(self._plan.elastic.strides)
         share, room = self._member.negotiate(
             whole, load.used_pages * page_bytes, load.cached_pages * page_bytes
         )
         budget = min(self._member.size, self._member.limit * self._plan.mesh.replicas)
         self._scheduler.usable_pages = self._plan.pages_within(budget)
-        shares = list(zip(self._holdings, divide(share, claims), strict=True))
+        shares = list(zip(self._holdings, divide(share, demands), strict=True))
         for holding, own in shares:
             self._shrink(holding, own, evict=True)
             holding.group.draining = holding.footprint.bytes > own

@@ -19,9 +19,13 @@ class Rig:
         self.device = _native.Device([-1] * threads)
         self.logits = np.zeros((rows, vocab), np.float32)
         limits = _native.Limits(
-            seats=rows, step_rows=rows, logit_rows=rows, context=4096, pages=pages
+            max_running_requests=rows,
+            max_batch_tokens=rows,
+            logit_rows=rows,
+            context=4096,
+            pages=pages,
         )
-        self.machine = _native.Machine(
+        self.cpu_model = _native.CpuModel(
             self.device,
             kernels,
             limits,
@@ -35,17 +39,21 @@ class Rig:
         """Full of NaN, so that a value that was never written shows."""
         return np.full((self.rows, width), np.nan, np.float32)
 
-    def seat(self, length, cached=0, seat=0, **options):
-        self.machine.admit(seat, _native.Admission([0] * length, length, cached, **options))
+    def req_index(self, length, cached=0, req_index=0, **options):
+        self.cpu_model.admit(
+            req_index, _native.NewSequence([0] * length, length, cached, **options)
+        )
 
     def step(self, *runs, masks=None):
-        self.machine.forward(list(runs))
-        return self.machine.sample(masks or {})
+        self.cpu_model.forward(list(runs))
+        return self.cpu_model.sample(masks or {})
 
     def run_rows(self, count):
-        self.seat(count)
+        self.req_index(count)
         return self.step(run(count, range(-(-count // 16))))
 
 
-def run(rows, pages=(), seat=0, sample=False, score_from=0, scored=0, tree=()):
-    return _native.Run(seat, rows, list(pages), sample, score_from, scored, list(tree))
+def run(rows, pages=(), req_index=0, sample=False, score_from=0, scored=0, tree=()):
+    return _native.ScheduledSequence(
+        req_index, rows, list(pages), sample, score_from, scored, list(tree)
+    )

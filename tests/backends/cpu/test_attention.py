@@ -64,9 +64,9 @@ class Layer(Rig):
         self.qkv = self.buffer(sum(shape.widths))
         self.out = self.buffer(shape.heads * shape.value_dim)
         angles = self.buffer(shape.rotary)
-        self.machine.angles(angles, shape.frequencies, 1.0)
+        self.cpu_model.angles(angles, shape.frequencies, 1.0)
         q, k, v = shape.split(self.qkv)
-        self.machine.attention(
+        self.cpu_model.attention(
             self.out,
             q,
             k,
@@ -86,7 +86,7 @@ class Layer(Rig):
 
     def chain(self, qkv, cuts=()):
         """One sequence on scattered pages, in chunks."""
-        self.seat(len(qkv))
+        self.req_index(len(qkv))
         pages = [np.random.default_rng(0).permutation(64).tolist()]
         chunks = np.split(qkv, cuts)
         return np.vstack([self.feed(c, run(len(c), pages.pop() if pages else ())) for c in chunks])
@@ -142,7 +142,7 @@ def test_a_tree_node_has_the_bits_of_its_path_run_as_a_chain(kernels, shape, con
     parents = [-1, -1, 0, 1, 1, 4, 2, 5, 7, 5, 8, 10, -1, 11]
     qkv = shape.draw(context + len(parents))
     layer = Layer(kernels, shape)
-    layer.seat(context)
+    layer.req_index(context)
 
     tree = layer.feed(qkv, run(context, range(40), tree=[(0, parent) for parent in parents]))
 
@@ -150,7 +150,7 @@ def test_a_tree_node_has_the_bits_of_its_path_run_as_a_chain(kernels, shape, con
         path = [node]
         while parents[path[0]] >= 0:
             path.insert(0, parents[path[0]])
-        layer.seat(context + len(path), cached=context)
+        layer.req_index(context + len(path), cached=context)
         chain = layer.feed(qkv[context:][path], run(len(path), range(40)))
         assert np.array_equal(chain[-1], tree[context + node])
 
@@ -172,10 +172,13 @@ def test_sequences_in_one_step_do_not_see_each_other(kernels):
     lengths = [300, 1, 22]
     inputs = [shape.draw(length, seed=length) for length in lengths]
     layer = Layer(kernels, shape)
-    for seat, length in enumerate(lengths):
-        layer.seat(length, seat=seat)
+    for req_index, length in enumerate(lengths):
+        layer.req_index(length, req_index=req_index)
 
-    runs = [run(n, range(20 * seat, 20 * seat + 20), seat) for seat, n in enumerate(lengths)]
+    runs = [
+        run(n, range(20 * req_index, 20 * req_index + 20), req_index)
+        for req_index, n in enumerate(lengths)
+    ]
     together = layer.feed(np.vstack(inputs), *runs)
 
     assert np.array_equal(together, np.vstack([Layer(kernels, shape).chain(x) for x in inputs]))

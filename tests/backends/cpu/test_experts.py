@@ -31,8 +31,8 @@ def mix(kernels, rule, rows=slice(None), logits=LOGITS, held=slice(0, COUNT)):
     out = rig.buffer(HIDDEN)
     choices, bias = rig.buffer(2 * rule.top_k), BIAS if rule.score == "sigmoid" else None
     results = np.full((count * rule.top_k, HIDDEN), np.nan, np.float32)
-    rig.machine.route(choices, logits[rows], native_routing(rule), bias)
-    rig.machine.experts(
+    rig.cpu_model.route(choices, logits[rows], native_routing(rule), bias)
+    rig.cpu_model.experts(
         results,
         np.zeros((count * rule.top_k, WIDTH), np.float32),
         X[rows],
@@ -42,7 +42,7 @@ def mix(kernels, rule, rows=slice(None), logits=LOGITS, held=slice(0, COUNT)):
         held.start,
         _native.Activation.silu,
     )
-    rig.machine.combine(out, results, choices, SHARED[rows])
+    rig.cpu_model.combine(out, results, choices, SHARED[rows])
     return out, rig.run_rows(count) == [None]
 
 
@@ -105,7 +105,7 @@ def test_each_head_goes_through_its_own_matrix(kernels, kept):
     out = rig.buffer(COUNT * (HIDDEN + kept))
 
     weights = [pack(rig.device, Matrix([weight])) for weight in DOWN]
-    rig.machine.head_linear(out, x.reshape(15, -1), weights, kept)
+    rig.cpu_model.head_linear(out, x.reshape(15, -1), weights, kept)
     rig.run_rows(15)
 
     expected = np.dstack([np.einsum("ehw,rew->reh", DOWN, x[..., :WIDTH]), x[..., WIDTH:]])

@@ -13,16 +13,16 @@ from tests.backends.cpu.rig import Rig, run
 @pytest.fixture
 def rig():
     rig = Rig("portable", rows=20, pages=4)
-    rig.seat(30)
+    rig.req_index(30)
     return rig
 
 
 @pytest.mark.parametrize(
-    ("runs", "rule"),
+    ("scheduled", "rule"),
     [
-        ([run(1, [0], seat=20)], "seat is outside"),
-        ([run(1, [0], seat=-1)], "seat is outside"),
-        ([run(1, [0], seat=1)], "known tokens"),
+        ([run(1, [0], req_index=20)], "seat is outside"),
+        ([run(1, [0], req_index=-1)], "seat is outside"),
+        ([run(1, [0], req_index=1)], "known tokens"),
         ([run(1, [0]), run(1)], "two runs"),
         ([run(0, [0])], "known tokens"),
         ([run(2**31 - 1, [0])], "known tokens"),
@@ -55,28 +55,28 @@ def test_a_step_outside_the_plan_is_refused_and_changes_nothing(rig, runs, rule)
     ],
 )
 def test_only_the_next_node_on_the_path_can_be_followed(rig, nodes, rule):
-    rig.seat(5)
+    rig.req_index(5)
     rig.logits[:, 3] = 1
     rig.step(run(5, [0], sample=True, tree=[(4, -1), (3, -1), (3, 1)]))
 
     with pytest.raises(ValueError, match=rule):
-        rig.machine.follow(nodes, {})
+        rig.cpu_model.accept(nodes, {})
 
-    assert [rig.machine.follow({0: node}, {}) for node in (1, 2)] == [[([3], [], [])]] * 2
+    assert [rig.cpu_model.accept({0: node}, {}) for node in (1, 2)] == [[([3], [], [])]] * 2
     with pytest.raises(ValueError, match="known tokens"):
         rig.step(run(0, tree=[(0, 2)]))
 
 
 def test_a_tree_grows_only_within_its_pages(rig):
-    rig.machine.forward([run(14, [0], tree=[(1, -1)])])
-    rig.machine.guess(1)
-    rig.machine.forward([run(0, tree=[(1, 0)])])
+    rig.cpu_model.forward([run(14, [0], tree=[(1, -1)])])
+    rig.cpu_model.top_logits(1)
+    rig.cpu_model.forward([run(0, tree=[(1, 0)])])
 
-    assert rig.machine.guess(2)[0] == [[0, 1]]
+    assert rig.cpu_model.top_logits(2)[0] == [[0, 1]]
     with pytest.raises(ValueError, match="passes its pages"):
-        rig.machine.forward([run(0, tree=[(1, 1)])])
+        rig.cpu_model.forward([run(0, tree=[(1, 1)])])
     with pytest.raises(ValueError, match="each slot needs a state"):
-        rig.machine.recall(rig.buffer(4), np.zeros((63, 4), np.uint16))
+        rig.cpu_model.load_hidden(rig.buffer(4), np.zeros((63, 4), np.uint16))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_tree_grows_only_within_its_pages(rig):
 )
 def test_an_admission_outside_the_plan_is_refused(rig, fields):
     with pytest.raises(ValueError, match=r"\w+"):
-        rig.machine.admit(0, _native.Admission(**{"tokens": [0], "prompt_length": 1} | fields))
+        rig.cpu_model.admit(0, _native.NewSequence(**{"tokens": [0], "prompt_length": 1} | fields))
 
 
 def test_buffers_and_weights_of_the_wrong_size_are_refused(rig):
@@ -113,9 +113,9 @@ def test_buffers_and_weights_of_the_wrong_size_are_refused(rig):
         (rig.buffer(5)[::-1], rig.buffer(3)),
     ]:
         with pytest.raises(ValueError, match=r"widths|buffer"):
-            rig.machine.linear(out, x, weight)
+            rig.cpu_model.linear(out, x, weight)
     with pytest.raises(ValueError, match="widths"):
-        rig.machine.embed(rig.buffer(3), weight, 1.0, first=-1)
+        rig.cpu_model.embed(rig.buffer(3), weight, 1.0, first=-1)
     with pytest.raises(ValueError, match="wrong shape"):
         rig.device.pack(_native.Format.float32, 4, [np.zeros((5, 12), np.uint8)])
     with pytest.raises(ValueError, match="mask"):
@@ -126,7 +126,7 @@ def test_the_machine_keeps_its_weights_and_buffers_alive(rig):
     out = rig.buffer(1)
     ones = np.ones((1, 50_000), np.float32)
     weight = _native.Device([-1]).pack(_native.Format.float32, 50_000, [ones.view(np.uint8)])
-    rig.machine.linear(out, ones.repeat(20, 0), weight)
+    rig.cpu_model.linear(out, ones.repeat(20, 0), weight)
     del weight
     gc.collect()
 
@@ -156,7 +156,7 @@ def test_a_kernel_set_that_gets_one_row_of_one_op_wrong_is_passed_over(monkeypat
 
 @pytest.mark.parametrize("product", range(1, 12))
 def test_a_kernel_set_whose_bits_depend_on_the_batch_is_passed_over(monkeypatch, product):
-    native = _native.Machine
+    native = _native.CpuModel
 
     class Machine:
         """The portable kernels, but for the last bit of one product when a row runs alone."""
@@ -176,11 +176,11 @@ def test_a_kernel_set_whose_bits_depend_on_the_batch_is_passed_over(monkeypatch,
             if self.name == "uneven" and rows == [1]:
                 self.outs[product][0, 0] = np.nextafter(self.outs[product][0, 0], np.inf)
 
-    def note_rows(seat, count, *rest):
+    def note_rows(req_index, count, *rest):
         rows[:] = [count]
-        return native_run(seat, count, *rest)
+        return native_run(req_index, count, *rest)
 
-    rows, native_run = [], _native.Run
+    rows, native_run = [], _native.ScheduledSequence
     monkeypatch.delenv("FERRULE_KERNELS", raising=False)
     monkeypatch.setattr(_native, "Run", note_rows)
     monkeypatch.setattr(_native, "Machine", Machine)

@@ -22,7 +22,7 @@ def pack(rig, weight, dtype, cuts=(), **options):
 def multiply(kernels, x, weight, dtype="bfloat16", threads=2):
     rig = Rig(kernels, rows=len(x), threads=threads)
     out = rig.buffer(len(weight))
-    rig.machine.linear(out, x.copy(), pack(rig, weight, dtype))
+    rig.cpu_model.linear(out, x.copy(), pack(rig, weight, dtype))
     rig.run_rows(len(x))
     return out
 
@@ -65,7 +65,7 @@ def test_a_gate_with_biases_matches_numpy_and_writes_only_its_columns(kernels, a
     out = rig.buffer(30)
     packed = pack(rig, weight, "bfloat16", cuts=[21], bias=bias, gated=True)
 
-    rig.machine.linear(out[:, 4:25], x, packed, _native.Activation[activation])
+    rig.cpu_model.linear(out[:, 4:25], x, packed, _native.Activation[activation])
     rig.run_rows(7)
 
     gate, up = np.hsplit(x.astype(np.float64) @ weight.T + bias, 2)
@@ -82,8 +82,8 @@ def test_an_embedding_reads_its_row_back_from_the_packed_table(kernels, dtype):
     rig = Rig(kernels, rows=4, vocab=70)
     out = rig.buffer(37)
 
-    rig.machine.embed(out, pack(rig, table, dtype), 2.0)
-    rig.machine.admit(0, _native.Admission(tokens, 4))
+    rig.cpu_model.embed(out, pack(rig, table, dtype), 2.0)
+    rig.cpu_model.admit(0, _native.NewSequence(tokens, 4))
     rig.step(run(4, [0]))
 
     assert np.array_equal(out, 2 * table[tokens].astype(np.float32))
@@ -99,7 +99,7 @@ def test_a_norm_adds_the_branch_and_matches_numpy(kernels, width, group):
     rig = Rig(kernels, rows=19)
     out = rig.buffer(width)
 
-    rig.machine.norm(out, x, add, 0.5, gain, 1e-3)
+    rig.cpu_model.norm(out, x, add, 0.5, gain, 1e-3)
     rig.run_rows(19)
 
     expected = gain * total / np.sqrt((total**2).mean(-1, keepdims=True) + 1e-3)
@@ -113,11 +113,11 @@ def test_a_row_that_is_not_finite_fails_its_own_run_even_without_logits(kernels,
     rig = Rig(kernels, rows=6)
     x = np.ones((6, 20), np.float32)
     x[3, 19] = bad
-    rig.machine.norm(x, x, None, 1.0, np.ones(20, np.float32), 1e-5)
-    rig.seat(3, seat=0)
-    rig.seat(3, seat=1)
+    rig.cpu_model.norm(x, x, None, 1.0, np.ones(20, np.float32), 1e-5)
+    rig.req_index(3, req_index=0)
+    rig.req_index(3, req_index=1)
 
-    assert rig.step(run(3, [0], seat=0), run(3, [1], seat=1)) == [([], [], []), None]
+    assert rig.step(run(3, [0], req_index=0), run(3, [1], req_index=1)) == [([], [], []), None]
 
 
 @every_kernel_set
@@ -135,9 +135,9 @@ def test_squeezed_weights_give_the_very_bits_of_bf16(kernels, shape):
     out, embedded = rig.buffer(outputs), rig.buffer(inputs)
     bits = weight.astype(ml_dtypes.bfloat16)
 
-    squeezed = rig.device.pack(_native.Format.bfloat12, inputs, [bits.view(np.uint8)])
-    rig.machine.linear(out, x, squeezed)
-    rig.machine.embed(embedded, squeezed, 1.0)
+    as_bf12 = rig.device.pack(_native.Format.bfloat12, inputs, [bits.view(np.uint8)])
+    rig.cpu_model.linear(out, x, as_bf12)
+    rig.cpu_model.embed(embedded, as_bf12, 1.0)
     rig.run_rows(rows)
 
     np.testing.assert_array_equal(out, multiply(kernels, x, weight))
@@ -147,6 +147,6 @@ def test_squeezed_weights_give_the_very_bits_of_bf16(kernels, shape):
 def test_squeezed_weights_take_about_12_bits():
     weight = np.random.default_rng(6).normal(0, 0.02, (256, 1024)).astype(ml_dtypes.bfloat16)
 
-    squeezed = _native.Device([-1]).pack(_native.Format.bfloat12, 1024, [weight.view(np.uint8)])
+    as_bf12 = _native.Device([-1]).pack(_native.Format.bfloat12, 1024, [weight.view(np.uint8)])
 
-    assert 12 < 8 * squeezed.nbytes / weight.size < 12.3
+    assert 12 < 8 * as_bf12.nbytes / weight.size < 12.3

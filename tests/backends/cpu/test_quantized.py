@@ -47,7 +47,7 @@ def random_weight(rows, columns, code, group, zeros=False, order=False):
 def multiply(kernels, x, weight, threads=2):
     rig = Rig(kernels, rows=len(x), threads=threads)
     out = rig.buffer(len(weight.codes))
-    rig.machine.linear(out, x.astype(np.float32), pack(rig.device, Matrix([weight])))
+    rig.cpu_model.linear(out, x.astype(np.float32), pack(rig.device, Matrix([weight])))
     rig.run_rows(len(x))
     return out
 
@@ -55,8 +55,8 @@ def multiply(kernels, x, weight, threads=2):
 def embed(kernels, table):
     rig = Rig(kernels, rows=40, vocab=40)
     out = rig.buffer(table.columns)
-    rig.machine.embed(out, pack(rig.device, Matrix([table])), 1.0)
-    rig.machine.admit(0, _native.Admission(range(40), 40))
+    rig.cpu_model.embed(out, pack(rig.device, Matrix([table])), 1.0)
+    rig.cpu_model.admit(0, _native.NewSequence(range(40), 40))
     rig.step(run(40, range(3)))
     return out
 

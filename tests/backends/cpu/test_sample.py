@@ -25,14 +25,18 @@ def draw(kernels, logits, seeds=(0,), output=(), allowed=None, admission=None, *
     rig = Rig(kernels, rows=len(seeds), vocab=len(logits))
     rig.logits[:] = logits
     tokens = [0, *output]
-    for seat, seed in enumerate(seeds):
+    for req_index, seed in enumerate(seeds):
         how = _native.Sampling(**NEUTRAL | sampling, key=noise_key(seed, 0))
-        rig.machine.admit(seat, _native.Admission(tokens, 1, len(output), how, **admission or {}))
+        rig.cpu_model.admit(
+            req_index, _native.NewSequence(tokens, 1, len(output), how, **admission or {})
+        )
     masks = {}
     if allowed is not None:
         bits = np.isin(np.arange(-(-len(logits) // 32) * 32), allowed)
         masks = {0: np.packbits(bits, bitorder="little").view(np.int32)}
-    return rig.step(*(run(1, [0], seat, sample=True) for seat in range(len(seeds))), masks=masks)
+    return rig.step(
+        *(run(1, [0], req_index, sample=True) for req_index in range(len(seeds))), masks=masks
+    )
 
 
 def token(*args, **options):

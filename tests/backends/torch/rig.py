@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ferrule.backends.torch.batch import Batch, Shape, Span, State, Tiling, batch_words, carve
+from ferrule.backends.torch.batch import Batch, Shape, Span, State, Tiling, batch_size_int32, carve
 from ferrule.backends.torch.cache import Cache
 from ferrule.protocol.plan import KvLayout, Plan, Vocab
 from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Form, Matrix
@@ -64,11 +64,22 @@ def held_bytes():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def make_plan(kv=None, vocab=50, seats=8, context=1024, split_slots=0):
+def make_plan(kv=None, vocab=50, max_running_requests=8, context=1024, split_slots=0):
     kv = kv or KvLayout(1, 1, 16, 16)
-    pages = seats * context // 16
+    pages = max_running_requests * context // 16
     return Plan(
-        kv, Vocab(vocab, vocab), pages, context, seats, 1024, 512, 64, {}, {}, [], split_slots
+        kv,
+        Vocab(vocab, vocab),
+        pages,
+        context,
+        max_running_requests,
+        1024,
+        512,
+        64,
+        {},
+        {},
+        [],
+        split_slots,
     )
 
 
@@ -86,9 +97,9 @@ class Scene:
         kv = KvLayout(2, kv_heads, key_dim, 0 if latent else value_dim, element)
         tiling = Tiling.choose(heads // kv_heads, key_dim * dtype.itemsize, invariant)
         spans, positions, parents = [], [], []
-        for seat, (start, plain, tree) in enumerate(runs):
+        for req_index, (start, plain, tree) in enumerate(runs):
             first = len(positions)
-            spans.append(Span(seat, first, plain + len(tree), plain, start, 0, len(parents)))
+            spans.append(Span(req_index, first, plain + len(tree), plain, start, 0, len(parents)))
             positions += range(start, start + plain)
             parents += tree
             for node in tree:
@@ -108,7 +119,7 @@ class Scene:
         slots = []
         for span in spans:
             at = np.arange(span.start + span.rows)
-            page, place = integers(pages[span.seat, at // 16]), integers(at % 16)
+            page, place = integers(pages[span.req_index, at // 16]), integers(at % 16)
             slots += (page * 16 + place)[span.start :].tolist()
             for seed, pool in enumerate([self.layer.keys, self.layer.values][: 2 - latent]):
                 drawn = normal(1024, kv_heads, pool.shape[3], dtype=dtype, seed=seed)
@@ -121,7 +132,7 @@ class Scene:
             tiling.cut(table[short:], tiling.wide),
         )
         shape = Shape(len(positions), short_rows, len(narrow), len(wide), 0, len(parents))
-        words = np.zeros(batch_words(shape), np.int32)
+        words = np.zeros(batch_size_int32(shape), np.int32)
         given = {"positions": positions, "parents": parents, "slots": slots}
         for name, values in (given | {"narrow_tiles": narrow, "wide_tiles": wide}).items():
             carve(words, shape)[name][: len(values)] = values

@@ -10,7 +10,7 @@ from ferrule.config.options import settings_from
 from ferrule.models import build_program
 from ferrule.planning.planner import make_plan
 from ferrule.protocol.request import Request
-from ferrule.protocol.step import Admit, Run, Step
+from ferrule.protocol.step import NewSequence, ScheduledSequence, Step
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 
@@ -31,7 +31,7 @@ def start_runner(program, checkpoint, target=None, **options):
     plan = make_plan(program, settings, hardware)
     if target:
         plan = replace(target.plan, kv=plan.kv, graph_rows=[])
-    plan = replace(plan, state_width=program.state_width)
+    plan = replace(plan, hidden_width=program.hidden_width)
     runner = start(program, checkpoint, plan, settings, device, np.zeros(1, np.uint64), target)
     runner.cache.pool.view(torch.uint8).fill_(0xFF)
     return runner
@@ -42,24 +42,26 @@ def start_model(folder, dtype="float32", **options):
     return start_runner(program, Checkpoint(folder, program), **options)
 
 
-def admit(tokens, seat=0, cached=0):
-    return Admit(seat, Request(tokens, 1), 0, [], cached)
+def new_sequence(tokens, req_index=0, cached=0):
+    return NewSequence(req_index, Request(tokens, 1), 0, [], cached)
 
 
-def step_once(runner, admits, runs, masks=None):
-    runner.forward(Step(admits, runs))
+def step_once(runner, new_sequences, scheduled, masks=None):
+    runner.forward(Step(new_sequences, scheduled))
     return runner.sample(masks or {})().results
 
 
-def logprobs(runner, admits, runs):
+def logprobs(runner, new_sequences, scheduled):
     """Those of every token, for each logit row of the step."""
-    runner.forward(Step(admits, runs))
-    columns, values = runner.guess(10**6)
+    runner.forward(Step(new_sequences, scheduled))
+    columns, values = runner.top_logits(10**6)
     return np.take_along_axis(np.array(values), np.argsort(columns), 1)
 
 
 def last_logprobs(runner, tokens):
-    return logprobs(runner, [admit(tokens)], [Run(0, 0, len(tokens), PAGES, True)])[0]
+    return logprobs(
+        runner, [new_sequence(tokens)], [ScheduledSequence(0, 0, len(tokens), PAGES, True)]
+    )[0]
 
 
 def path_to(tree, node):

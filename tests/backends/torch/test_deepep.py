@@ -33,4 +33,4 @@ def test_both_modes_with_overlap_give_what_our_own_transport_gives(
     assert np.median(np.abs(logprobs - expected)[:40]) < 0.02
     assert np.median(np.abs(logprobs - expected)[40:]) < 0.02
     assert one_row.finish.kind == "length"
-    assert sum(driver.traffic.expert_rows) == 48 * 3
+    assert sum(driver.comm_stats.expert_rows) == 48 * 3

@@ -10,15 +10,15 @@ from transformers import AutoConfig, LlamaModel
 
 from ferrule.backends.torch.device import Cpu
 from ferrule.models import drafts
-from ferrule.protocol.step import Run, Step
+from ferrule.protocol.step import ScheduledSequence, Step
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.dummy import DummyCheckpoint
 from tests.backends.torch.rig import ON_GPU, held_bytes
 from tests.backends.torch.runners import (
     BACKENDS,
     PAGES,
-    admit,
     logprobs,
+    new_sequence,
     path_to,
     program_of,
     start_runner,
@@ -37,7 +37,7 @@ def config_of(folder, **changes):
 
 def states_of(runner):
     """By their index in the sequence."""
-    return torch.from_numpy(runner.read_states(PAGES)).view(torch.bfloat16).float()
+    return torch.from_numpy(runner.read_hidden(PAGES)).view(torch.bfloat16).float()
 
 
 def assert_kept(got, expected):
@@ -68,7 +68,7 @@ def start_eagle(small_llama, folder, rows=(), **options):
     checkpoint = Checkpoint(folder, program)
     checkpoint.lender = lender
     target = start_runner(pair.target, lender, **options)
-    target.forward(Step([admit(TOKENS)], [Run(0, 0, len(TOKENS) - 1, PAGES)]))
+    target.forward(Step([new_sequence(TOKENS)], [ScheduledSequence(0, 0, len(TOKENS) - 1, PAGES)]))
     target.sample({})()
     return target, start_runner(program, checkpoint, target, **options)
 
@@ -78,11 +78,13 @@ def test_an_eagle_draft_computes_what_the_paper_says(small_llama, oracle, eagle,
     (folder, model), table, root = eagle, oracle.embed_tokens.weight, len(TOKENS) - 1
     target, draft = start_eagle(small_llama, folder, attention_backend=backend)
 
-    draft.forward(Step([admit(TOKENS[:9])], [Run(0, 0, 9, PAGES)]))
-    assert draft.guess(3) == ([], [])
-    runs = [Run(0, 0, 6, [], True, tokens=TOKENS[9:])]
-    runs += [Run(0, 0, 0, tree=level) for level in (TREE[:2], TREE[2:4], TREE[4:])]
-    got = np.concatenate([logprobs(draft, [], [run]) for run in runs])
+    draft.forward(Step([new_sequence(TOKENS[:9])], [ScheduledSequence(0, 0, 9, PAGES)]))
+    assert draft.top_logits(3) == ([], [])
+    scheduled = [ScheduledSequence(0, 0, 6, [], True, tokens=TOKENS[9:])]
+    scheduled += [
+        ScheduledSequence(0, 0, 0, tree=level) for level in (TREE[:2], TREE[2:4], TREE[4:])
+    ]
+    got = np.concatenate([logprobs(draft, [], [seq]) for seq in scheduled])
 
     states = states_of(target)
     assert_kept(states[:root], oracle(torch.tensor([TOKENS[:-1]])).last_hidden_state[0])
@@ -100,7 +102,7 @@ def test_position_0_recalls_zeros(small_llama, oracle, eagle):
     folder, model = eagle
     target, draft = start_eagle(small_llama, folder)
 
-    logprobs(draft, [admit([7])], [Run(0, 0, 1, PAGES, True)])
+    logprobs(draft, [new_sequence([7])], [ScheduledSequence(0, 0, 1, PAGES, True)])
 
     inputs = model.fc(torch.cat([oracle.embed_tokens.weight[7], torch.zeros(64)]))
     state = model(inputs_embeds=inputs[None, None]).last_hidden_state[0, 0]
@@ -111,7 +113,11 @@ def test_a_draft_shares_the_whole_head_and_a_token_map_picks_from_it(small_llama
     rows, got = (400, 3, 77, 3), []
     for picked in ((), rows):
         target, draft = start_eagle(small_llama, eagle[0], picked)
-        got.append(logprobs(draft, [admit(TOKENS)], [Run(0, 0, len(TOKENS), PAGES, True)]))
+        got.append(
+            logprobs(
+                draft, [new_sequence(TOKENS)], [ScheduledSequence(0, 0, len(TOKENS), PAGES, True)]
+            )
+        )
         shared = [w for w in draft._weights.values() if id(w) in map(id, target._weights.values())]
         assert len(shared) == 1
 
@@ -142,10 +148,12 @@ def test_eagle3_features_are_kept_and_move_with_their_nodes(
     options = {"attention_backend": "triton", "cuda_graph_max_bs": graphs} if graphs else {}
     target = start_runner(program, checkpoint, **options)
 
-    target.forward(Step([admit([3, 4])], [Run(0, 0, 2, PAGES, True, tree=TREE)]))
+    target.forward(
+        Step([new_sequence([3, 4])], [ScheduledSequence(0, 0, 2, PAGES, True, tree=TREE)])
+    )
     target.sample({})()
     for node in path_to(TREE, 4):
-        target.follow({0: node}, {})
+        target.accept({0: node}, {})
 
     streams = oracle(torch.tensor([[3, 4, 12, 13, 15]]), output_hidden_states=True).hidden_states
     (fc,) = (stack.values[0].cpu() for weight, stack in target._weights.items() if weight.borrowed)
@@ -171,9 +179,11 @@ def test_each_kind_of_draft_runs_in_16_bits_as_in_32(small_llama, tmp_path, kind
         checkpoint.lender = checkpoint
         target = start_runner(pair.target, checkpoint, **options)
         draft = start_runner(pair.draft, checkpoint, target, **options)
-        logprobs(target, [admit([3, 4])], [Run(0, 0, 2, PAGES, True)])
-        root = logprobs(draft, [admit([3, 4, 5])], [Run(0, 0, 3, PAGES, True)])
-        return np.concatenate([root, logprobs(draft, [], [Run(0, 0, 0, tree=TREE[:2])])])
+        logprobs(target, [new_sequence([3, 4])], [ScheduledSequence(0, 0, 2, PAGES, True)])
+        root = logprobs(draft, [new_sequence([3, 4, 5])], [ScheduledSequence(0, 0, 3, PAGES, True)])
+        return np.concatenate(
+            [root, logprobs(draft, [], [ScheduledSequence(0, 0, 0, tree=TREE[:2])])]
+        )
 
     got, expected = guesses("float16", attention_backend=backend), guesses("float32")
 

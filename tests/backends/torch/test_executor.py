@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from tests.backends.torch.comm_stats import assert_alike, request
 
 from ferrule.backends.torch import executor as torch_executor
 from ferrule.backends.torch import lowering
 from ferrule.program.ops import Op
 from ferrule.protocol.executor import NOT_FINITE
 from ferrule.protocol.request import Logprobs, Request, Sampling
-from ferrule.protocol.step import Admit, Run, Step
+from ferrule.protocol.step import NewSequence, ScheduledSequence, Step
 from ferrule.utils.errors import StartError
 from tests.backends.torch.rig import ON_GPU, TRITON, held_bytes
 from tests.backends.torch.runners import step_once
-from tests.backends.torch.traffic import assert_alike, request
 from tests.support.driver import Driver
 
 REQUEST = request(5, prompt_length=100, new_tokens=30)
@@ -41,7 +41,7 @@ def test_among_others(small_llama, alone):
     with start(small_llama, chunked_prefill_size=64) as driver:
         answers = driver.run(*others[:10], REQUEST, *others[10:])
 
-    assert any({1} < {run.rows for run in step.runs} for step in driver.steps)
+    assert any({1} < {seq.rows for seq in step.scheduled} for step in driver.steps)
     assert_alike(answers[10], alone)
 
 
@@ -103,11 +103,11 @@ def test_masks_reach_their_own_runs(small_llama):
     scored = Request([4, 5, 6], 1, logprobs=Logprobs(prompt_start=1))
     masks = np.zeros((3, 16), np.int32)
     masks[0, 1], masks[1, 15] = 1 << 3, -(2**31)
-    runs = [Run(i, i, 3, [i], True, 0, 2) for i in range(4)]
+    scheduled = [ScheduledSequence(i, i, 3, [i], True, 0, 2) for i in range(4)]
     with start(small_llama) as driver:
-        admits = [Admit(i, scored, 0, [], 0) for i in range(4)]
+        new_sequences = [NewSequence(i, scored, 0, [], 0) for i in range(4)]
         free, *masked = step_once(
-            driver.executor, admits, runs, {3: masks[2], 1: masks[0], 2: masks[1]}
+            driver.executor, new_sequences, scheduled, {3: masks[2], 1: masks[0], 2: masks[1]}
         )
 
     assert [result.tokens for result in masked] == [[35], [511], []]
@@ -119,48 +119,64 @@ def test_masks_reach_their_own_runs(small_llama):
 
 
 def test_a_chunk_without_logits_reports_its_fault_and_harms_no_other(small_llama):
-    admits = [Admit(i, Request([4] * 60, 1), 0, [], 16 * (i == 0)) for i in range(2)]
+    new_sequences = [NewSequence(i, Request([4] * 60, 1), 0, [], 16 * (i == 0)) for i in range(2)]
     with start(small_llama) as driver:
         driver.executor.cache.pool[0] = torch.nan
-        results = step_once(driver.executor, admits, [Run(0, 0, 30, [0, 1, 2]), Run(1, 1, 2, [3])])
+        results = step_once(
+            driver.executor,
+            new_sequences,
+            [ScheduledSequence(0, 0, 30, [0, 1, 2]), ScheduledSequence(1, 1, 2, [3])],
+        )
 
     assert [result.fault for result in results] == [NOT_FINITE, None]
 
 
 @pytest.mark.parametrize(
-    ("admits", "runs", "rule"),
+    ("new_sequences", "scheduled", "rule"),
     [
-        ([], [Run(32, 0, 1, [0])], "seat is outside"),
-        ([], [Run(-1, 0, 1, [0])], "seat is outside"),
-        ([], [Run(1, 0, 1, [0])], "known tokens"),
-        ([], [Run(0, 0, 0, [0])], "known tokens"),
-        ([], [Run(0, 0, 1, [0]), Run(0, 0, 1)], "two runs"),
-        ([], [Run(0, 0, 99, [0] * 7)], "more rows"),
-        ([], [Run(0, 0, 70, [0] * 5, scored=65)], "more logit rows"),
-        ([], [Run(0, 0, 17, [0])], "passes its pages"),
-        ([], [Run(0, 0, 1, [0] * 257)], "more pages"),
-        ([], [Run(0, 0, 1, [256])], "outside the pool"),
-        ([], [Run(0, 0, 1, [-1])], "outside the pool"),
-        ([], [Run(0, 0, 1, [0], True)], "cannot sample"),
-        ([], [Run(0, 0, 2, [0], False, 1, 2)], "cannot score"),
+        ([], [ScheduledSequence(32, 0, 1, [0])], "seat is outside"),
+        ([], [ScheduledSequence(-1, 0, 1, [0])], "seat is outside"),
+        ([], [ScheduledSequence(1, 0, 1, [0])], "known tokens"),
+        ([], [ScheduledSequence(0, 0, 0, [0])], "known tokens"),
+        ([], [ScheduledSequence(0, 0, 1, [0]), ScheduledSequence(0, 0, 1)], "two runs"),
+        ([], [ScheduledSequence(0, 0, 99, [0] * 7)], "more rows"),
+        ([], [ScheduledSequence(0, 0, 70, [0] * 5, scored=65)], "more logit rows"),
+        ([], [ScheduledSequence(0, 0, 17, [0])], "passes its pages"),
+        ([], [ScheduledSequence(0, 0, 1, [0] * 257)], "more pages"),
+        ([], [ScheduledSequence(0, 0, 1, [256])], "outside the pool"),
+        ([], [ScheduledSequence(0, 0, 1, [-1])], "outside the pool"),
+        ([], [ScheduledSequence(0, 0, 1, [0], True)], "cannot sample"),
+        ([], [ScheduledSequence(0, 0, 2, [0], False, 1, 2)], "cannot score"),
         ([], [], "empty"),
-        ([Admit(32, REQUEST, 0, [], 0)], [], "seat is outside"),
-        ([Admit(1, REQUEST, 0, [512], 0)], [], "vocabulary"),
-        ([Admit(1, Request([1], 1, Sampling(logit_bias={512: 1})), 0, [], 0)], [], "vocabulary"),
-        ([Admit(1, Request([1], 1, logprobs=Logprobs(129)), 0, [], 0)], [], "too many logprobs"),
-        ([Admit(1, REQUEST, 0, [], 100)], [], "cannot be cached"),
-        ([Admit(1, Request([1] * 4097, 1), 0, [], 0)], [], "longer than the context"),
+        ([NewSequence(32, REQUEST, 0, [], 0)], [], "seat is outside"),
+        ([NewSequence(1, REQUEST, 0, [512], 0)], [], "vocabulary"),
+        (
+            [NewSequence(1, Request([1], 1, Sampling(logit_bias={512: 1})), 0, [], 0)],
+            [],
+            "vocabulary",
+        ),
+        (
+            [NewSequence(1, Request([1], 1, logprobs=Logprobs(129)), 0, [], 0)],
+            [],
+            "too many logprobs",
+        ),
+        ([NewSequence(1, REQUEST, 0, [], 100)], [], "cannot be cached"),
+        ([NewSequence(1, Request([1] * 4097, 1), 0, [], 0)], [], "longer than the context"),
     ],
 )
-def test_a_step_outside_the_plan_is_refused_and_changes_nothing(small_llama, admits, runs, rule):
-    first = Admit(0, REQUEST, 0, [], 0)
+def test_a_step_outside_the_plan_is_refused_and_changes_nothing(
+    small_llama, new_sequences, scheduled, rule
+):
+    first = NewSequence(0, REQUEST, 0, [], 0)
     with start(small_llama, chunked_prefill_size=64, disable_cuda_graph=True) as driver:
         with pytest.raises(ValueError, match=rule):
-            driver.executor.forward(Step([first, *admits], runs))
+            driver.executor.forward(Step([first, *new_sequences], scheduled))
         with pytest.raises(ValueError, match="known tokens"):
-            driver.executor.forward(Step([], [Run(0, 0, 1, [0])]))
+            driver.executor.forward(Step([], [ScheduledSequence(0, 0, 1, [0])]))
 
-        assert step_once(driver.executor, [first], [Run(0, 0, 1, [0])])[0].fault is None
+        assert (
+            step_once(driver.executor, [first], [ScheduledSequence(0, 0, 1, [0])])[0].fault is None
+        )
 
 
 def test_the_plan_covers_all_that_the_executor_holds(small_llama):

@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves
 from tests.backends.torch.rig import ON_GPU, TRITON
 
 # isort: split
+from tests.backends.torch.comm_stats import assert_alike, request
 from triton.runtime import KernelInterface
 
 from ferrule.backends.torch.device import Cpu
-from tests.backends.torch.traffic import assert_alike, request
 from tests.support.driver import Driver
 from tests.support.families import write_family
 
@@ -84,7 +84,7 @@ def test_a_recorded_step_serves_every_later_step_of_its_size(start, monkeypatch)
         assert_alike(driver.run(*REQUESTS), expected)
 
         assert [graph.replayed for graph in graphs] == [True] * 3
-        assert 3 in [len(step.runs) for step in driver.steps]
+        assert 3 in [len(step.scheduled) for step in driver.steps]
         assert (pool[-1] != 0xFF).any()  # its padding row wrote to the scratch page
     # Nothing was allocated, so all memory dates from the start; and the graphs share all of it.
     memories = [{t.untyped_storage().data_ptr() for t in graph.tensors} for graph in graphs]

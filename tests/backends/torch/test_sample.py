@@ -11,33 +11,33 @@ from tests.backends.torch.rig import PLACE, integers, make_plan, normal
 # isort: split
 from ferrule.backends.torch import reference
 from ferrule.backends.torch.batch import FAULT, SAMPLE, SCORE_WIDTH, Rule, State, Tiling
-from ferrule.backends.torch.batch_builder import Seats
+from ferrule.backends.torch.batch_builder import BatchBuilder
 from ferrule.backends.torch.kernels import sample
 from ferrule.protocol.request import Logprobs, Request, Sampling
-from ferrule.protocol.step import Admit, Run, Step
+from ferrule.protocol.step import NewSequence, ScheduledSequence, Step
 
 
-def draw(kernel, requests, logits, allowed=None, outputs=None, targets=None, unsampled=0):
+def task(kernel, requests, logits, allowed=None, outputs=None, targets=None, unsampled=0):
     """One draw for each request. Returns the tokens, the scores and the seats' state."""
     count, vocab = logits.shape
-    plan = make_plan(vocab=vocab, seats=count)
+    plan = make_plan(vocab=vocab, max_running_requests=count)
     state = State(plan, PLACE)
     state.words[:, state.counts_at :] = 0
     outputs = outputs or [[]] * count
-    admits = [Admit(i, r, 0, outputs[i], 0) for i, r in enumerate(requests)]
-    layout = Seats(plan, state, Tiling(1, 16, 16, False)).lay_out(
-        Step(admits, [Run(0, 0, 1, [0])]), None
+    new_sequences = [NewSequence(i, r, 0, outputs[i], 0) for i, r in enumerate(requests)]
+    layout = BatchBuilder(plan, state, Tiling(1, 16, 16, False)).lay_out(
+        Step(new_sequences, [ScheduledSequence(0, 0, 1, [0])]), None
     )
-    seats, columns, values = integers(layout.patches).T
-    state.words[seats, columns] = values
+    max_running_requests, columns, values = integers(layout.patches).T
+    state.words[max_running_requests, columns] = values
     masks = np.zeros((count, -(-vocab // 32) * 32), bool)
     for index, ids in (allowed or {}).items():
         masks[index, ids] = True
     masks = integers(np.packbits(masks, axis=1, bitorder="little").view(np.int32))
     rows = integers([i if i in allowed else -1 for i in range(count)]) if allowed else None
-    draws = [(i, i, 1 + len(outputs[i]), (targets or {}).get(i, SAMPLE)) for i in range(count)]
+    tasks = [(i, i, 1 + len(outputs[i]), (targets or {}).get(i, SAMPLE)) for i in range(count)]
     tokens, scores = integers([7] * count), torch.zeros(count, SCORE_WIDTH, device=PLACE)
-    kernel(tokens, scores, logits.clone(), integers(draws), rows, masks, vocab - unsampled, state)
+    kernel(tokens, scores, logits.clone(), integers(tasks), rows, masks, vocab - unsampled, state)
     return tokens.tolist(), scores, state.words
 
 
@@ -74,8 +74,8 @@ def test_every_stage_in_random_combinations(vocab, count):
         "unsampled": 2,
     }
 
-    tokens, scores, state = draw(sample.sample, requests, logits, **options)
-    expected = draw(reference.sample, requests, logits, **options)
+    tokens, scores, state = task(sample.sample, requests, logits, **options)
+    expected = task(reference.sample, requests, logits, **options)
 
     assert tokens == expected[0]
     assert FAULT not in tokens
@@ -94,7 +94,7 @@ def test_a_row_that_cannot_be_sampled_is_a_fault_and_still_leaves_a_valid_token(
     )
     request = Request([1], 9, Sampling(1.2, temperature=1, top_p=0.5), logprobs=Logprobs(2))
 
-    tokens, scores, state = draw(kernel, [request] * 6, logits, {3: [], 5: [9]}, targets={4: 1})
+    tokens, scores, state = task(kernel, [request] * 6, logits, {3: [], 5: [9]}, targets={4: 1})
 
     assert tokens == [FAULT] * 5 + [9]
     assert state[:, Rule.NEWEST.value].tolist() == [0] * 5 + [9]
@@ -111,7 +111,7 @@ def test_extreme_settings_give_valid_tokens_and_finite_scores(kernel):
     ]
     requests = [Request([1], 9, s, logprobs=Logprobs(128)) for s in samplings]
 
-    tokens, scores, _ = draw(kernel, requests, normal(4, 9), outputs=[list(range(9))] * 4)
+    tokens, scores, _ = task(kernel, requests, normal(4, 9), outputs=[list(range(9))] * 4)
 
     assert all(0 <= token < 9 for token in tokens)
     assert tokens[1] == 3

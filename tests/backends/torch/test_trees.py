@@ -7,25 +7,25 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from tests.backends.torch.comm_stats import request
 
 from ferrule.protocol.executor import NOT_FINITE
 from ferrule.protocol.request import Logprobs, Request, Sampling
-from ferrule.protocol.step import FLOOR_LOGPROB, Admit, Run, Step
+from ferrule.protocol.step import FLOOR_LOGPROB, NewSequence, ScheduledSequence, Step
 from ferrule.weights.checkpoint import Checkpoint
 from tests.backends.torch.rig import TRITON
 from tests.backends.torch.runners import (
     BACKENDS,
     PAGES,
-    admit,
     last_logprobs,
     logprobs,
+    new_sequence,
     path_to,
     program_of,
     start_model,
     start_runner,
     step_once,
 )
-from tests.backends.torch.traffic import request
 from tests.support.checkpoints import write_llama
 from tests.support.families import write_family
 
@@ -68,7 +68,11 @@ def alone(model, tree):
 def test_a_node_has_the_logits_of_its_path(model, backend):
     runner = after_prompt(model, attention_backend=backend)
 
-    got = logprobs(runner, [admit(PROMPT, cached=59)], [Run(0, 0, 3, PAGES, True, tree=TREE)])
+    got = logprobs(
+        runner,
+        [new_sequence(PROMPT, cached=59)],
+        [ScheduledSequence(0, 0, 3, PAGES, True, tree=TREE)],
+    )
 
     np.testing.assert_allclose(got, alone(model, TREE), atol=1e-4)
 
@@ -76,13 +80,22 @@ def test_a_node_has_the_logits_of_its_path(model, backend):
 @each_backend
 def test_a_tree_grows_over_steps_beside_another_until_a_run_with_rows(model, backend):
     runner = after_prompt(model, attention_backend=backend)
-    admits = [admit([4], seat=1), admit(PROMPT[:-1], cached=60)]
-    runs = [Run(1, 1, 1, [9], tree=TREE[:3]), Run(0, 0, 2, PAGES, True, tokens=PROMPT[-1:])]
+    new_sequences = [new_sequence([4], req_index=1), new_sequence(PROMPT[:-1], cached=60)]
+    scheduled = [
+        ScheduledSequence(1, 1, 1, [9], tree=TREE[:3]),
+        ScheduledSequence(0, 0, 2, PAGES, True, tokens=PROMPT[-1:]),
+    ]
 
-    root = logprobs(runner, admits, runs)[3:]
-    first = logprobs(runner, [], [Run(0, 0, 0, tree=TREE[:2])])
-    rest = logprobs(runner, [], [Run(1, 1, 0, tree=[(5, 2)]), Run(0, 0, 0, tree=TREE[2:])])[1:]
-    again = logprobs(runner, [], [Run(0, 0, 1, [], True, tokens=[12], tree=[(13, -1)])])
+    root = logprobs(runner, new_sequences, scheduled)[3:]
+    first = logprobs(runner, [], [ScheduledSequence(0, 0, 0, tree=TREE[:2])])
+    rest = logprobs(
+        runner,
+        [],
+        [ScheduledSequence(1, 1, 0, tree=[(5, 2)]), ScheduledSequence(0, 0, 0, tree=TREE[2:])],
+    )[1:]
+    again = logprobs(
+        runner, [], [ScheduledSequence(0, 0, 1, [], True, tokens=[12], tree=[(13, -1)])]
+    )
 
     expected = alone(model, TREE)
     np.testing.assert_allclose(np.concatenate([root, first, rest]), expected, atol=1e-4)
@@ -90,27 +103,44 @@ def test_a_tree_grows_over_steps_beside_another_until_a_run_with_rows(model, bac
 
 
 def decode(runner, wanted, count):
-    results = step_once(runner, [Admit(0, wanted, 0, [], 0)], [whole(wanted, 0)])
-    return results + [step_once(runner, [], [Run(0, 0, 1, [], True)])[0] for _ in range(count - 1)]
+    results = step_once(runner, [NewSequence(0, wanted, 0, [], 0)], [whole(wanted, 0)])
+    return results + [
+        step_once(runner, [], [ScheduledSequence(0, 0, 1, [], True)])[0] for _ in range(count - 1)
+    ]
 
 
-def whole(wanted, seat):
-    return Run(seat, seat, len(wanted.prompt), [seat + 4, seat], True)
+def whole(wanted, req_index):
+    return ScheduledSequence(
+        req_index, req_index, len(wanted.prompt), [req_index + 4, req_index], True
+    )
 
 
 def speculate(runner, requests, answers):
     """For each request: a token, then a tree that holds its next three, then a plain step."""
-    admits = [Admit(seat, wanted, 0, [], 0) for seat, wanted in enumerate(requests)]
-    rounds = [step_once(runner, admits, [whole(a.request, a.seat) for a in admits])]
-    runs = []
-    for seat, answer in enumerate(answers):
+    new_sequences = [
+        NewSequence(req_index, wanted, 0, [], 0) for req_index, wanted in enumerate(requests)
+    ]
+    rounds = [
+        step_once(runner, new_sequences, [whole(a.request, a.req_index) for a in new_sequences])
+    ]
+    scheduled = []
+    for req_index, answer in enumerate(answers):
         a, b, c = (result.tokens[0] for result in answer[1:4])
         tree = [(9, -1), (a, -1), (b, 1), (8, 0), (7, 2), (c, 2)]
-        runs.append(Run(seat, seat, 1, [], True, tree=tree if seat else [(a, -1), (b, 0), (c, 1)]))
-    rounds.append(step_once(runner, [], runs))
+        scheduled.append(
+            ScheduledSequence(
+                req_index,
+                req_index,
+                1,
+                [],
+                True,
+                tree=tree if req_index else [(a, -1), (b, 0), (c, 1)],
+            )
+        )
+    rounds.append(step_once(runner, [], scheduled))
     for chain, bush in [(0, 1), (1, 2), (2, 5)]:
-        rounds.append(runner.follow({1: bush, 0: chain}, {})[::-1])
-    rounds.append(step_once(runner, [], [replace(run, tree=[]) for run in runs]))
+        rounds.append(runner.accept({1: bush, 0: chain}, {})[::-1])
+    rounds.append(step_once(runner, [], [replace(seq, tree=[]) for seq in scheduled]))
     return [list(results) for results in zip(*rounds, strict=True)]
 
 
@@ -145,8 +175,12 @@ def test_with_deterministic_inference_a_node_has_the_very_bits_of_its_path(tmp_p
     path = path_to(TREE, 6)
     tokens = [TREE[node][0] for node in path]
 
-    tree = logprobs(runner, [admit(PROMPT, cached=61)], [Run(0, 0, 1, PAGES, True, tree=TREE)])
-    line = logprobs(runner, [], [Run(0, 0, len(path), [], True, tokens=tokens)])
+    tree = logprobs(
+        runner,
+        [new_sequence(PROMPT, cached=61)],
+        [ScheduledSequence(0, 0, 1, PAGES, True, tree=TREE)],
+    )
+    line = logprobs(runner, [], [ScheduledSequence(0, 0, len(path), [], True, tokens=tokens)])
 
     assert (line[0] == tree[1 + path[-1]]).all()
 
@@ -159,20 +193,28 @@ def only(token):
 
 def test_masks_reach_their_own_runs_beside_a_scored_prompt(small_llama):
     runner = start_model(small_llama)
-    scored = Admit(1, Request([4, 5, 6], 1, logprobs=Logprobs(prompt_start=1)), 0, [], 0)
-    (expected,) = step_once(runner, [scored], [Run(1, 1, 3, [1], True, 0, 2)])
-    runs = [Run(seat, seat, 1, [seat], True, tree=TREE) for seat in (0, 2)]
-    runs.insert(1, Run(1, 1, 3, [1], True, 0, 2))
+    scored = NewSequence(1, Request([4, 5, 6], 1, logprobs=Logprobs(prompt_start=1)), 0, [], 0)
+    (expected,) = step_once(runner, [scored], [ScheduledSequence(1, 1, 3, [1], True, 0, 2)])
+    scheduled = [
+        ScheduledSequence(req_index, req_index, 1, [req_index], True, tree=TREE)
+        for req_index in (0, 2)
+    ]
+    scheduled.insert(1, ScheduledSequence(1, 1, 3, [1], True, 0, 2))
 
-    roots = step_once(runner, [admit([3]), scored, admit([3], 2)], runs, {0: only(11), 2: only(12)})
-    followed = runner.follow({2: 1, 0: 0}, {0: only(40), 1: only(41), 2: only(42)})
+    roots = step_once(
+        runner,
+        [new_sequence([3]), scored, new_sequence([3], 2)],
+        scheduled,
+        {0: only(11), 2: only(12)},
+    )
+    followed = runner.accept({2: 1, 0: 0}, {0: only(40), 1: only(41), 2: only(42)})
 
     assert [result.tokens for result in roots] == [[11], expected.tokens, [12]]
     assert [s.logprob for s in roots[1].prompt_scores] == pytest.approx(
         [s.logprob for s in expected.prompt_scores], abs=1e-4
     )
     assert [result.tokens for result in followed] == [[42], [40]]
-    assert runner.follow({}, {}) == []
+    assert runner.accept({}, {}) == []
 
 
 def with_a_bad_token(folder, token, **options):
@@ -189,11 +231,16 @@ def with_a_bad_token(folder, token, **options):
 @each_backend
 def test_a_node_that_is_not_finite_is_a_fault_only_if_it_is_followed(small_llama, backend):
     runner = with_a_bad_token(small_llama, 11, attention_backend=backend)
-    runs = [Run(seat, seat, 1, [seat], True, tree=TREE[:3]) for seat in range(2)]
+    scheduled = [
+        ScheduledSequence(req_index, req_index, 1, [req_index], True, tree=TREE[:3])
+        for req_index in range(2)
+    ]
 
-    roots = step_once(runner, [admit([3]), admit([3], 1)], runs, {0: only(11), 1: only(12)})
-    followed = runner.follow({0: 0, 1: 1}, {})
-    later = step_once(runner, [], [Run(1, 1, 1, [], True)])
+    roots = step_once(
+        runner, [new_sequence([3]), new_sequence([3], 1)], scheduled, {0: only(11), 1: only(12)}
+    )
+    followed = runner.accept({0: 0, 1: 1}, {})
+    later = step_once(runner, [], [ScheduledSequence(1, 1, 1, [], True)])
 
     assert [r.fault for r in roots + followed + later] == [None, None, NOT_FINITE, None, None]
 
@@ -203,17 +250,17 @@ def test_guesses_are_the_top_logprobs_and_valid_for_any_row(small_llama):
     wanted = Request([3, 4], 1, Sampling(temperature=0), logprobs=Logprobs(5))
     (plain,) = decode(runner, wanted, 1)
 
-    runner.forward(Step([admit([3, 4])], [Run(0, 0, 1, [0])]))
-    assert runner.guess(5) == ([], [])
-    runner.forward(Step([], [Run(0, 0, 1, [], True, tree=TREE[:1])]))
-    columns, values = runner.guess(5)
+    runner.forward(Step([new_sequence([3, 4])], [ScheduledSequence(0, 0, 1, [0])]))
+    assert runner.top_logits(5) == ([], [])
+    runner.forward(Step([], [ScheduledSequence(0, 0, 1, [], True, tree=TREE[:1])]))
+    columns, values = runner.top_logits(5)
 
     assert columns[0] == [token for token, _ in plain.scores[0].top]
     assert values[0] == pytest.approx([value for _, value in plain.scores[0].top], abs=1e-4)
     assert len(set(columns[1]) & set(range(512))) == 5
     assert values[1] == [FLOOR_LOGPROB] * 5
     with pytest.raises(ValueError, match="known tokens"):
-        runner.forward(Step([], [Run(0, 0, 1)]))
+        runner.forward(Step([], [ScheduledSequence(0, 0, 1)]))
 
 
 def test_another_thread_can_take_over(small_llama):
@@ -227,34 +274,39 @@ def test_another_thread_can_take_over(small_llama):
 @pytest.mark.parametrize(
     ("run", "rule"),
     [
-        (Run(0, 0, 1, [0], tree=[(512, -1)]), "vocabulary"),
-        (Run(0, 0, 1, [0], tokens=[-1]), "vocabulary"),
-        (Run(0, 0, 1, [0], tokens=[1] * 256), "longer than the context"),
-        (Run(0, 0, 1, [0], tree=[(1, 0)]), "before its parent"),
-        (Run(0, 0, 1, [0], tree=[(1, -2)]), "before its parent"),
-        (Run(0, 0, 1, [0], tree=[(1, -1)] * 16), "passes its pages"),
-        (Run(0, 0, 1, PAGES * 2, tree=[(1, -1)] * 100), "more logit rows"),
-        (Run(0, 0, 0, [0], tree=[(1, -1)]), "no tree to add to"),
+        (ScheduledSequence(0, 0, 1, [0], tree=[(512, -1)]), "vocabulary"),
+        (ScheduledSequence(0, 0, 1, [0], tokens=[-1]), "vocabulary"),
+        (ScheduledSequence(0, 0, 1, [0], tokens=[1] * 256), "longer than the context"),
+        (ScheduledSequence(0, 0, 1, [0], tree=[(1, 0)]), "before its parent"),
+        (ScheduledSequence(0, 0, 1, [0], tree=[(1, -2)]), "before its parent"),
+        (ScheduledSequence(0, 0, 1, [0], tree=[(1, -1)] * 16), "passes its pages"),
+        (ScheduledSequence(0, 0, 1, PAGES * 2, tree=[(1, -1)] * 100), "more logit rows"),
+        (ScheduledSequence(0, 0, 0, [0], tree=[(1, -1)]), "no tree to add to"),
     ],
 )
-def test_a_tree_outside_the_plan_is_refused(small_llama, run, rule):
+def test_a_tree_outside_the_plan_is_refused(small_llama, seq, rule):
     with pytest.raises(ValueError, match=rule):
-        start_model(small_llama).forward(Step([admit([3])], [run]))
+        start_model(small_llama).forward(Step([new_sequence([3])], [seq]))
 
 
 def test_only_a_child_of_the_newest_row_can_be_followed(small_llama):
     runner = start_model(small_llama)
     with pytest.raises(ValueError, match="no step"):
-        runner.follow({0: 0}, {})
-    step_once(runner, [admit([3])], [Run(0, 0, 1, [0], True, tree=TREE)], {0: only(12)})
+        runner.accept({0: 0}, {})
+    step_once(
+        runner,
+        [new_sequence([3])],
+        [ScheduledSequence(0, 0, 1, [0], True, tree=TREE)],
+        {0: only(12)},
+    )
 
     for nodes, rule in [({0: 2}, "parent"), ({0: 7}, "no such node"), ({0: 1, 1: 0}, "outside")]:
         with pytest.raises(ValueError, match=rule):
-            runner.follow(nodes, {})
-    assert runner.follow({0: 1}, {})[0].tokens == [
+            runner.accept(nodes, {})
+    assert runner.accept({0: 1}, {})[0].tokens == [
         last_logprobs(start_model(small_llama), [3, 12]).argmax()
     ]
     with pytest.raises(ValueError, match="parent"):
-        runner.follow({0: 1}, {})
+        runner.accept({0: 1}, {})
     with pytest.raises(ValueError, match="no tree to add to"):
-        runner.forward(Step([], [Run(0, 0, 0, tree=[(1, 0)])]))
+        runner.forward(Step([], [ScheduledSequence(0, 0, 0, tree=[(1, 0)])]))

@@ -52,7 +52,7 @@ def offer():
 
         async def start(receiver, fill):
             ours, theirs = (Wire(stack.enter_context(end)) for end in socket.socketpair())
-            sending = asyncio.create_task(importer().carrier.send(theirs, staging(fill), [0], 0))
+            sending = asyncio.create_task(importer().backend.send(theirs, staging(fill), [0], 0))
             pages = await ours.receive(Pages)
 
             def land(into):
@@ -77,20 +77,20 @@ async def test_a_late_read_does_not_land_in_another_request_s_page(offer):
     receiver, into = importer(), staging()
     _, late = await abandon(offer, receiver, into)
     *_, land = await offer(receiver, 2)
-    (berth,) = await land(into)
+    (staging_buffer,) = await land(into)
 
     late.stopped = False
     late.progress()
 
-    assert set(into.berth(berth)) == {2}
-    assert await into.take(1) == [1 - berth]
+    assert set(into.staging_buffer(staging_buffer)) == {2}
+    assert await into.take(1) == [1 - staging_buffer]
 
 
 @pytest.mark.full
 async def test_the_real_nixl_lands_a_read_that_was_given_up(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     receiver, into, source = importer(), staging(), staging(1)
-    sender = await importer().carrier._agent(source)
+    sender = await importer().backend._agent(source)
     pages = Pages(0, [0], sender.card, sender.places([0]))
 
     with pytest.raises(TimeoutError):  # The sender is not polling, as if it were stopped.
@@ -101,7 +101,7 @@ async def test_the_real_nixl_lands_a_read_that_was_given_up(monkeypatch):
 
     with sender.serving():
         assert await into.take(1) == [1 - other]
-    assert (set(into.berth(1 - other)), set(into.berth(other))) == ({1}, {0})
+    assert (set(into.staging_buffer(1 - other)), set(into.staging_buffer(other))) == ({1}, {0})
 
 
 async def test_stalled_reads_fail_others_at_once_until_their_senders_wake_or_die(offer):
@@ -138,10 +138,10 @@ async def test_agents_are_made_at_start_or_off_the_event_loop_and_rest_when_idle
     senders = []
     for fill in 1, 2:  # The second memory is a restarted worker's.
         sending, sender, land = await offer(receiver, fill)
-        (berth,) = await land(into := staging())
+        (staging_buffer,) = await land(into := staging())
         await sending
         senders.append(sender)
-        assert set(into.berth(berth)) == {fill}
+        assert set(into.staging_buffer(staging_buffer)) == {fill}
 
     await until(lambda: len(asyncio.all_tasks()) == 1)  # Nothing is left to poll.
     assert not any(agent.config.enable_prog_thread for agent in nixl.AGENTS.values())

@@ -11,13 +11,13 @@ from msgspec import msgpack
 
 from ferrule.engine.disagg.hosts import is_allowed
 from ferrule.engine.disagg.wire import HEADER, Declined, Pages, Pull, Reply, Scores, Wire
-from ferrule.protocol.step import Score
+from ferrule.protocol.step import TokenLogprobs
 from ferrule.utils.channel import Refused
 
 MESSAGES = [
     Pull({"the config": "1"}, "tcp", "someone", 7, [1, 2, 3], 0, "salt", -1, 1, 2, (4,)),
     Pages(3, [5, 6], b"agent", [7, 8]),
-    Scores([Score(-0.5, [(1, -0.1)], [-2.0])]),
+    Scores([TokenLogprobs(-0.5, [(1, -0.1)], [-2.0])]),
     Declined("no", aborted=True),
 ]
 
@@ -73,7 +73,7 @@ async def test_each_side_checks_the_other_s_key(keys, trust):
         sides = Wire(ours).authenticate(keys[0], True), Wire(theirs).authenticate(keys[1], False)
         outcomes = await asyncio.gather(*sides, return_exceptions=True)
 
-    assert [isinstance(outcome, Refused) for outcome in outcomes] == [not trust] * 2
+    assert [isinstance(step_output, Refused) for step_output in outcomes] == [not trust] * 2
 
 
 def test_only_loopback_and_listed_hosts_are_allowed():

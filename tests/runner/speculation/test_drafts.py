@@ -19,27 +19,27 @@ TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_nu
 PROMPT = random.Random(0).choices(range(VOCAB), k=37)
 
 
-def spy_on(drafter):
+def spy_on(proposer):
     """A list that fills with the known tokens, the path and all logprobs of each guessed node."""
     seen, rows = [], []
-    guess, guess_columns = drafter.guess, drafter.runner.guess
+    top_logits, top_columns = proposer.draft_token, proposer.runner.draft_token
 
     def all_columns(top):
-        rows[:] = zip(*guess_columns(VOCAB), strict=True)
+        rows[:] = zip(*top_columns(VOCAB), strict=True)
         return [columns for columns, _ in rows], [logprobs for _, logprobs in rows]
 
     def recorded(trees):
-        guesses = guess(trees)
+        draft_tokens = top_logits(trees)
         nodes = [(tree, node) for tree in trees for node in tree.frontier]
         for (tree, node), (columns, logprobs) in zip(nodes, rows, strict=True):
             path = []
             while node.parent:
                 path, node = [node.token, *path], node.parent
-            tokens = [drafter._token_ids[column] for column in columns]
-            seen.append((list(tree.seat.tokens), path, tokens, logprobs))
-        return guesses
+            tokens = [proposer._token_ids[column] for column in columns]
+            seen.append((list(tree.seq_state.tokens), path, tokens, logprobs))
+        return draft_tokens
 
-    drafter.guess, drafter.runner.guess = recorded, all_columns
+    proposer.draft_token, proposer.runner.draft_token = recorded, all_columns
     return seen
 
 
@@ -51,7 +51,7 @@ def test_logits_follow_the_equations(pairs, kind, executor, monkeypatch):
     options = TREE | {"speculative_draft_model_quantization": "unquant", "executor": executor}
     options |= {"dtype": "float32"}
     with Driver(pair.folder, **pair.options, **options, chunked_prefill_size=16) as driver:
-        seen = spy_on(driver.executor.inner.drafter)
+        seen = spy_on(driver.executor.inner.proposer)
         (first,) = driver.run(Request(PROMPT, 20, Sampling(temperature=2.0)))
         prompts = [PROMPT[:32] + PROMPT[:3], PROMPT + first.tokens]
         others = driver.run(*(Request(prompt, 6) for prompt in prompts))
@@ -72,7 +72,7 @@ def test_a_recycled_page_does_not_pass_for_drafted(pairs):
     pair = pairs("eagle")
     options = {"speculative_draft_model_quantization": "unquant", "max_total_tokens": 64}
     with Driver(pair.folder, **pair.options, **TREE, **options) as driver:
-        seen = spy_on(driver.executor.inner.drafter)
+        seen = spy_on(driver.executor.inner.proposer)
         driver.run(Request(PROMPT[::-1], 26))
         driver.run(Request(PROMPT, 1))  # too short to draft for
         seen.clear()

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from ferrule.protocol.request import Logprobs, Request, Sampling
-from ferrule.runner.speculation.tree_policy import Grower
+from ferrule.runner.speculation.tree_policy import TreePolicy
 from tests.support import driver as real
 from tests.support.drafts import KINDS, VOCAB
 from tests.support.families import write_family
@@ -79,7 +79,9 @@ def test_together_in_small_chunks_and_again_from_the_cache(pair):
 
 
 def test_with_the_tree_left_to_the_engine(pair, monkeypatch):
-    monkeypatch.setattr(Grower, "_rate", lambda *_: 1e-3)  # Time is cheap, whatever the clock says.
+    monkeypatch.setattr(
+        TreePolicy, "_rate", lambda *_: 1e-3
+    )  # Time is cheap, whatever the clock says.
     with Driver(pair.folder, **pair.options) as driver:
         answers = [*driver.run(*REQUESTS[:2]), *driver.run(*REQUESTS[2:])]
 

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from ferrule.protocol.plan import Speculation
 from ferrule.protocol.request import Request
-from ferrule.protocol.step import Admit, Outcome, Result, Run, Step
+from ferrule.protocol.step import NewSequence, ScheduledSequence, SequenceOutput, Step, StepOutput
 from ferrule.runner.speculation.speculator import Speculator
 from tests.simulation.rig import make_plan
 
-SHAPE = Speculation(depth=8, breadth=4, nodes=15, fixed=False, rows=31, knee=8)
+SHAPE = Speculation(depth=8, top_k=4, nodes=15, fixed=False, rows=31, knee=8)
 
 
 class Machine:
@@ -20,7 +20,9 @@ class Machine:
     description = ""
 
     def __init__(self, free_rows, draft_share, right):
-        self.plan = replace(make_plan(seats=32, prefill_rows=512), speculation=SHAPE)
+        self.plan = replace(
+            make_plan(max_running_requests=32, max_prefill_tokens=512), speculation=SHAPE
+        )
         self.free_rows, self.draft_share, self.right = free_rows, draft_share, right
         self.seconds, self.lengths, self.drafted = 0.0, {}, {}
         self.rng = random.Random(0)
@@ -29,49 +31,71 @@ class Machine:
         return max(1, rows / self.free_rows)
 
     def forward(self, step):
-        self.runs = step.runs
-        work = self.cost(sum(run.rows + len(run.tree) for run in step.runs))
+        self.scheduled = step.scheduled
+        work = self.cost(sum(seq.rows + len(seq.tree) for seq in step.scheduled))
         self.seconds += work * self.rng.uniform(0.95, 1.05)
 
     def sample(self, masks):
-        return lambda: Outcome(self.follow(range(len(self.runs)), masks), 0)
+        return lambda: StepOutput(self.accept(range(len(self.scheduled)), masks), 0)
 
-    def follow(self, nodes, masks):
-        seats = [self.runs[index].seat for index in nodes]
-        self.lengths |= {seat: self.lengths.get(seat, 0) + 1 for seat in seats}
-        return [Result([self.lengths[seat]]) for seat in seats]
+    def accept(self, nodes, masks):
+        max_running_requests = [self.scheduled[index].seq_state for index in nodes]
+        self.lengths |= {
+            seq_state: self.lengths.get(seq_state, 0) + 1 for seq_state in max_running_requests
+        }
+        return [SequenceOutput([self.lengths[seq_state]]) for seq_state in max_running_requests]
 
-    def admit(self, seat):
-        self.drafted[seat.number] = 0
+    def admit(self, seq_state):
+        self.drafted[seq_state.number] = 0
 
-    def backlog(self, seat):
-        return seat.computed - self.drafted[seat.number]
+    def backlog(self, seq_state):
+        return seq_state.computed - self.drafted[seq_state.number]
 
-    def catch_up(self, seats, rows):
+    def catch_up(self, max_running_requests, rows):
         self.seconds += self.draft_share * self.cost(rows)
-        for seat in seats:
-            share = min(rows, self.backlog(seat))
-            self.drafted[seat.number] += share
+        for seq_state in max_running_requests:
+            share = min(rows, self.backlog(seq_state))
+            self.drafted[seq_state.number] += share
             rows -= share
 
-    def guess(self, trees):
+    def propose(self, trees):
         """It is always fairly sure, whether or not it has reason to be."""
-        nodes = [(tree.seat, node) for tree in trees for node in tree.frontier]
-        rows = len(nodes) + sum(self.backlog(seat) for seat, node in nodes if not node.depth)
+        nodes = [(tree.seq_state, node) for tree in trees for node in tree.frontier]
+        rows = len(nodes) + sum(
+            self.backlog(seq_state) for seq_state, node in nodes if not node.depth
+        )
         self.seconds += self.draft_share * self.cost(rows)
-        self.drafted |= {seat.number: seat.computed + 1 for seat, node in nodes if not node.depth}
-        tokens = [len(seat.tokens) + node.depth for seat, node in nodes]
+        self.drafted |= {
+            seq_state.number: seq_state.computed + 1 for seq_state, node in nodes if not node.depth
+        }
+        tokens = [len(seq_state.tokens) + node.depth for seq_state, node in nodes]
         return [[(t if self.rng.random() < self.right else -1, 0.7), (-2, 0.2)] for t in tokens]
 
 
 def start(machine, streams):
     """Gives a function that runs so many steps, and says how much faster than plain they were."""
     speculator = Speculator(machine, machine, lambda: machine.seconds)
-    admits = [Admit(seat, Request([0], 10**6), 0, [], 0) for seat in range(streams)]
-    speculator.forward(Step(admits, [Run(seat, seat, 1, sample=True) for seat in range(streams)]))
+    new_sequences = [
+        NewSequence(seq_state, Request([0], 10**6), 0, [], 0) for seq_state in range(streams)
+    ]
+    speculator.forward(
+        Step(
+            new_sequences,
+            [
+                ScheduledSequence(seq_state, seq_state, 1, sample=True)
+                for seq_state in range(streams)
+            ],
+        )
+    )
     speculator.sample({})
     spare = min(SHAPE.slots, SHAPE.rows // streams)
-    step = Step([], [Run(seat, seat, 1, sample=True, spare=spare) for seat in range(streams)])
+    step = Step(
+        [],
+        [
+            ScheduledSequence(seq_state, seq_state, 1, sample=True, spare=spare)
+            for seq_state in range(streams)
+        ],
+    )
 
     def speedup(steps):
         began, tokens = machine.seconds, 0

@@ -30,7 +30,10 @@ def test_more_sequences_draft_in_all_groups_than_one_group_has_rows(pairs):
     with Driver(pair.folder, **options, **pair.options, speculative_num_steps=1) as driver:
         answers = driver.run(*requests)
 
-        assert max(len(step.runs) for step in driver.steps) > driver.executor.plan.step_rows
+        assert (
+            max(len(step.scheduled) for step in driver.steps)
+            > driver.executor.plan.max_batch_tokens
+        )
     assert {len(answer.tokens) for answer in answers} == {12}
     assert all(answer.most_drafted for answer in answers)
 

@@ -5,8 +5,8 @@ import uuid
 from ferrule.api.openai.chat_body import ChatBody
 from ferrule.api.openai.common import OpenAiCall
 from ferrule.engine.input.call import Json
-from ferrule.engine.input.jobs import Delta
 from ferrule.engine.input.parser import Parser
+from ferrule.engine.input.types import Delta
 from ferrule.protocol.request import Logprobs
 from ferrule.text.parsers import ReplyFormat, ReplyParser
 from ferrule.utils.errors import BadRequest
@@ -39,14 +39,14 @@ class ChatCall(OpenAiCall):
             separate_reasoning=body.separate_reasoning is not False,
         )
         logprobs = Logprobs(body.top_logprobs or 0) if body.logprobs else None
-        n = self.add_prompt(parser.recipe(body, reply), prompt, logprobs)
+        n = self.add_prompt(parser.sampling_options(body, reply), prompt, logprobs)
         self._readers = [_Reader(reply, body.stream_reasoning is not False) for _ in range(n)]
 
     def choices(self, delta: Delta, first: bool) -> list[Json]:
         reader = self._readers[delta.index]
         said = reader.read(delta.text, last=delta.finish is not None)
         logprobs = None
-        if self.jobs[delta.index].request.logprobs:
+        if self.seq_inputs[delta.index].request.logprobs:
             logprobs = {"content": self._logprobs_of(delta)}
         stopped = delta.finish and delta.finish.kind == "stop"
         reason = "tool_calls" if stopped and reader.calls and not reader.cut_off else None

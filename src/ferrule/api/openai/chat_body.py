@@ -16,7 +16,7 @@ from ferrule.text.conversation import Conversation, ParsedArguments
 from ferrule.utils.errors import BadRequest
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: Literal["text", "input_text", "output_text"]
     text: str
 
@@ -34,7 +34,7 @@ class ToolCall(Struct):
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     name: Name | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's name for it

@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from ferrule.engine.disagg.routed import Hosts, Ports, RoomIds
 from ferrule.engine.input.call import Call, Json
-from ferrule.engine.input.jobs import Delta
 from ferrule.engine.input.options import Constraint, Count, Integer, Name, Options
-from ferrule.engine.input.parser import Parser, Recipe
+from ferrule.engine.input.parser import Parser, SamplingOptions
+from ferrule.engine.input.types import Delta
 from ferrule.protocol.request import Logprobs
 from ferrule.utils.errors import BadRequest
 
@@ -104,9 +104,11 @@ class OpenAiCall(Call):
     def choices(self, delta: Delta, first: bool) -> list[Json]:
         """One choice for each chunk, or just one for a whole reply. The last takes the finish."""
 
-    def add_prompt(self, recipe: Recipe, prompt: list[int], logprobs: Logprobs | None) -> int:
+    def add_prompt(
+        self, sampling_options: SamplingOptions, prompt: list[int], logprobs: Logprobs | None
+    ) -> int:
         return self.add(
-            recipe,
+            sampling_options,
             prompt,
             request_id=self._envelope["id"],
             logprobs=logprobs,
@@ -130,7 +132,7 @@ class OpenAiCall(Call):
             chunks.append(chunk)
         if delta.finish:
             self._ended.append(delta)
-            if self._usage.include_usage and len(self._ended) == len(self.jobs):
+            if self._usage.include_usage and len(self._ended) == len(self.seq_inputs):
                 chunks.append(self._envelope | {"choices": [], "usage": self.usage(self._ended)})
         return chunks
 
@@ -139,7 +141,9 @@ class OpenAiCall(Call):
         for delta in deltas:
             completion += delta.completion_tokens
             reasoning += delta.reasoning_tokens
-            if alone or self.jobs[delta.index].choice == 0:  # a prompt counts once, whatever `n`
+            if (
+                alone or self.seq_inputs[delta.index].choice == 0
+            ):  # a prompt counts once, whatever `n`
                 prompt += delta.prompt_tokens
                 cached += delta.cached_tokens
         return {
@@ -159,5 +163,5 @@ class OpenAiCall(Call):
         if self._body.return_token_ids:
             choices[-1]["token_ids"] = delta.token_ids
             if first:
-                choices[0]["prompt_token_ids"] = self.jobs[delta.index].request.prompt
+                choices[0]["prompt_token_ids"] = self.seq_inputs[delta.index].request.prompt
         return choices

@@ -4,11 +4,11 @@ from itertools import accumulate
 
 from ferrule.api.openai.common import OpenAiBody, OpenAiCall
 from ferrule.engine.input.call import Json
-from ferrule.engine.input.jobs import Delta
 from ferrule.engine.input.options import Count, TopLogprobs
 from ferrule.engine.input.parser import Parser, split_prompts
+from ferrule.engine.input.types import Delta
 from ferrule.protocol.request import Logprobs
-from ferrule.protocol.step import Score
+from ferrule.protocol.step import TokenLogprobs
 
 
 class CompletionBody(OpenAiBody, kw_only=True):
@@ -26,7 +26,7 @@ class CompletionCall(OpenAiCall):
         super().__init__(parser, body)
         self._echo = bool(body.echo)
         self._echoes: list[str] = []  # for each job, the text that comes before its output
-        recipe = parser.recipe(body)
+        sampling_options = parser.sampling_options(body)
         for value, field in split_prompts(body.prompt, "prompt")[0]:
             prompt = parser.prompt(value, field, body)
             logprobs = None
@@ -37,9 +37,9 @@ class CompletionCall(OpenAiCall):
             if self._echo:
                 echo = value if isinstance(value, str) else ""
                 if not echo or parser.settings.allow_auto_truncate:
-                    echo = parser.decode(prompt, "echo", recipe.text.skip_special_tokens)
-            self._echoes += [echo] * self.add_prompt(recipe, prompt, logprobs)
-        self._offsets = [0] * len(self.jobs)
+                    echo = parser.decode(prompt, "echo", sampling_options.text.skip_special_tokens)
+            self._echoes += [echo] * self.add_prompt(sampling_options, prompt, logprobs)
+        self._offsets = [0] * len(self.seq_inputs)
 
     def choices(self, delta: Delta, first: bool) -> list[Json]:
         text = self._echoes[delta.index] + delta.text if first else delta.text
@@ -47,11 +47,11 @@ class CompletionCall(OpenAiCall):
         return [{"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": None}]
 
     def _logprobs_of(self, delta: Delta, first: bool) -> Json | None:
-        request = self.jobs[delta.index].request
+        request = self.seq_inputs[delta.index].request
         if not request.logprobs:
             return None
         token_ids = delta.token_ids
-        scores: list[Score | None] = [*delta.scores]
+        scores: list[TokenLogprobs | None] = [*delta.scores]
         if first and self._echo:
             token_ids = request.prompt[: 1 + len(delta.prompt_scores)] + token_ids
             scores = [None, *delta.prompt_scores, *scores]
@@ -65,7 +65,7 @@ class CompletionCall(OpenAiCall):
             "top_logprobs": [self._top(score) if score else None for score in scores],
         }
 
-    def _top(self, score: Score) -> dict[str, float]:
+    def _top(self, score: TokenLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
         for token_id, logprob in score.top:
             key = self._key(token_id)  # A byte's token can spell the same as a letter's.

@@ -1,4 +1,4 @@
-"""Runs steps on the native Machine. Each call returns when its work is done."""
+"""Runs steps on the native CpuModel. Each call returns when its work is done."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -7,17 +7,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.backends.collectives import Exchanger
+from ferrule.backends.collectives import Communicator
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import choose_kernels
 from ferrule.backends.cpu.lowering import Shared, lower
 from ferrule.config.settings import Settings
 from ferrule.memory.pool_memory import HostSpace, PoolMemory
 from ferrule.program.ops import Program
-from ferrule.protocol.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Image, Masks
+from ferrule.protocol.executor import NOT_FINITE, UNCONSTRAINED, GrammarStates, Masks, PageBytes
 from ferrule.protocol.noise import noise_key
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Admit, Outcome, Resize, Result, Score, Step
+from ferrule.protocol.step import (
+    NewSequence,
+    Resize,
+    SequenceOutput,
+    Step,
+    StepOutput,
+    TokenLogprobs,
+)
 from ferrule.utils.system import discard_memory, run_on, running_on, thread_cpus, trim_heap
 from ferrule.weights.checkpoint import Checkpoint
 
@@ -34,7 +41,7 @@ class CpuExecutor:
         share: tuple[int, int],
         heartbeat: NDArray[np.uint64],
         target: "CpuExecutor | None" = None,
-        exchanger: Exchanger | None = None,
+        communicator: Communicator | None = None,
     ) -> None:
         """A draft's runner shares the threads, states and vocabulary of its `target`.
 
@@ -47,14 +54,14 @@ class CpuExecutor:
         self.description = f"cpu, {self.kernels} kernels, {len(self._cpus)} threads"
         with running_on(self._home):  # Memory comes from the NUMA node that first touches it.
             self.shared: Shared = (
-                target.shared if target else Shared.new(self._cpus, plan, exchanger)
+                target.shared if target else Shared.new(self._cpus, plan, communicator)
             )
-            self.machine, self.logits, self.weight_bytes, self._buffers = lower(
+            self.cpu_model, self.logits, self.weight_bytes, self._buffers = lower(
                 program, checkpoint, plan, self.shared, self.kernels, heartbeat
             )
             self._memory = PoolMemory(plan)
-            regions: list[NDArray[Any]] = [self.machine.pool()]
-            regions += [self.shared.states] if plan.state_width and not target else []
+            regions: list[NDArray[Any]] = [self.cpu_model.pool()]
+            regions += [self.shared.states] if plan.hidden_width and not target else []
             for region in regions:
                 space = HostSpace(region.reshape(-1).view(np.uint8))
                 self._memory.add(space, region.nbytes // plan.pages)
@@ -68,75 +75,79 @@ class CpuExecutor:
 
     def forward(self, step: Step) -> None:
         self._began = time.perf_counter()
-        for admit in step.admits:
-            self.machine.admit(admit.seat, _admission(admit))
-        self.machine.forward(
+        for new in step.new_sequences:
+            self.cpu_model.admit(new.req_index, _admission(new))
+        self.cpu_model.forward(
             [
-                _native.Run(
-                    r.seat, r.rows, r.pages, r.sample, r.score_from, r.scored, r.tree, r.tokens
+                _native.ScheduledSequence(
+                    r.req_index, r.rows, r.pages, r.sample, r.score_from, r.scored, r.tree, r.tokens
                 )
-                for r in step.runs
+                for r in step.scheduled
             ]
         )
 
     def sample(
-        self, masks: Masks, constraints: Constraints = UNCONSTRAINED
-    ) -> Callable[[], Outcome]:
-        results = _results(self.machine.sample(masks))
-        outcome = Outcome(results, time.perf_counter() - self._began)
-        return lambda: outcome
+        self, masks: Masks, constraints: GrammarStates = UNCONSTRAINED
+    ) -> Callable[[], StepOutput]:
+        results = _results(self.cpu_model.sample(masks))
+        step_output = StepOutput(results, time.perf_counter() - self._began)
+        return lambda: step_output
 
     def idle(self) -> None:
-        self.machine.forward([])
+        self.cpu_model.forward([])
 
-    def follow(self, nodes: Mapping[int, int], masks: Masks) -> list[Result]:
-        results = dict(zip(sorted(nodes), _results(self.machine.follow(nodes, masks)), strict=True))
+    def accept(self, nodes: Mapping[int, int], masks: Masks) -> list[SequenceOutput]:
+        results = dict(
+            zip(sorted(nodes), _results(self.cpu_model.accept(nodes, masks)), strict=True)
+        )
         return [results[index] for index in nodes]
 
-    def guess(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
-        return self.machine.guess(top)
+    def top_logits(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
+        return self.cpu_model.top_logits(top)
 
-    def read_pages(self, pages: list[tuple[int, Image]]) -> None:
-        for page, image in pages:
-            image.kv[:], image.states[:] = self._image(page)
+    def read_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
+        for page, page_bytes in pages:
+            page_bytes.kv[:], page_bytes.states[:] = self._page_bytes(page)
 
-    def write_pages(self, pages: list[tuple[int, Image]]) -> None:
-        for page, image in pages:
-            own = self._image(page)
-            own.kv[:], own.states[:] = image
+    def write_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
+        for page, page_bytes in pages:
+            own = self._page_bytes(page)
+            own.kv[:], own.states[:] = page_bytes
 
-    def read_states(self, pages: list[int]) -> NDArray[np.uint16]:
-        width = self.plan.state_width
+    def read_hidden(self, pages: list[int]) -> NDArray[np.uint16]:
+        width = self.plan.hidden_width
         return self.shared.states.reshape(self.plan.pages, -1, width)[pages].reshape(-1, width)
 
     def resize(self, change: Resize) -> bool:
         if change.rest:
-            self.machine.discard_scratch()
+            self.cpu_model.discard_scratch()
             for buffer in self._buffers:
                 discard_memory(buffer.ctypes.data, buffer.nbytes)
             trim_heap()
         return self._memory.resize(change)
 
     def close(self) -> None:
-        del self.machine, self.shared, self._memory
+        del self.cpu_model, self.shared, self._memory
 
-    def _image(self, page: int) -> Image:
+    def _page_bytes(self, page: int) -> PageBytes:
         kv, states = self.plan.kv, self.shared.states.reshape(self.plan.pages, -1)[page]
-        heads = self.machine.pool()[page, : kv.page_bytes].reshape(kv.layers, kv.heads, -1)
-        return Image(heads, states.view(np.uint8))
+        heads = self.cpu_model.pool()[page, : kv.page_bytes].reshape(kv.layers, kv.heads, -1)
+        return PageBytes(heads, states.view(np.uint8))
 
 
-def _results(native: list[Any]) -> list[Result]:
+def _results(native: list[Any]) -> list[SequenceOutput]:
     return [
-        Result(got[0], [Score(*s) for s in got[1]], [Score(*s) for s in got[2]])
+        SequenceOutput(
+            got[0], [TokenLogprobs(*s) for s in got[1]], [TokenLogprobs(*s) for s in got[2]]
+        )
         if got
-        else Result(fault=NOT_FINITE)
+        else SequenceOutput(fault=NOT_FINITE)
         for got in native
     ]
 
 
-def _admission(admit: Admit) -> _native.Admission:
-    request = admit.request
+def _admission(new: NewSequence) -> _native.NewSequence:
+    request = new.request
     s, logprobs = request.sampling, request.logprobs
     sampling = _native.Sampling(
         s.temperature,
@@ -146,12 +157,12 @@ def _admission(admit: Admit) -> _native.Admission:
         s.repetition_penalty,
         s.frequency_penalty,
         s.presence_penalty,
-        noise_key(s.seed, admit.choice),
+        noise_key(s.seed, new.choice),
     )
-    return _native.Admission(
-        request.prompt + admit.output,
+    return _native.NewSequence(
+        request.prompt + new.output,
         len(request.prompt),
-        admit.cached,
+        new.cached,
         sampling,
         list(s.logit_bias),
         list(s.logit_bias.values()),

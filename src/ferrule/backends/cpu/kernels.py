@@ -19,9 +19,9 @@ from ferrule.weights.forms import CODE_BITS, Form, Matrix
 logger = logging.getLogger("ferrule")
 
 FORCE_VARIABLE = "FERRULE_KERNELS"
-SQUEEZE_VARIABLE = "FERRULE_SQUEEZE"
+BF12_VARIABLE = "FERRULE_SQUEEZE"
 # Those on which 12-bit weights were measured to decode faster.
-SQUEEZING_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2")
+BF12_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2")
 
 # Every set gets tiles of its full height and a short one, and rows enough to expand a panel first.
 PROBE_ROWS = 67
@@ -46,45 +46,49 @@ def choose_kernels() -> str:
         found = _probe(name)
         close = (np.abs(found - expected) <= tolerances).all()
         # An answer must not depend on what else runs, so a row alone must give the same bits.
-        if close and found.tobytes() == _probe(name, step_rows=1).tobytes():
+        if close and found.tobytes() == _probe(name, max_batch_tokens=1).tobytes():
             return name
         logger.warning("The %s kernels failed their self-test, and are not used.", name)
     return portable
 
 
-def squeezes(kernels: str) -> bool:
+def packs_bf12(kernels: str) -> bool:
     """Whether to hold bf16 weights in 12 bits. The results are the same either way."""
-    if forced := os.environ.get(SQUEEZE_VARIABLE):
+    if forced := os.environ.get(BF12_VARIABLE):
         return not is_off(forced)
-    return kernels in SQUEEZING_SETS
+    return kernels in BF12_SETS
 
 
-def _probe(kernels: str, step_rows: int = PROBE_ROWS) -> NDArray[np.float32]:
+def _probe(kernels: str, max_batch_tokens: int = PROBE_ROWS) -> NDArray[np.float32]:
     """Attention and a product in each weight format on fixed values, as [op, row, column]."""
     rows, width, depth = PROBE_ROWS, PROBE_WIDTH, PROBE_DEPTH
     values = np.sin(np.arange(depth * depth, dtype=np.float32) ** 1.5).reshape(-1, depth)
     device = _native.Device([-1])
-    weights = [pack(device, Matrix([part]), squeeze=s) for part, s in _formats(values[-width:])]
+    weights = [pack(device, Matrix([part]), pack_bf12=s) for part, s in _formats(values[-width:])]
     x, qkv, angles = (np.zeros((rows, n), np.float32) for n in (depth, 3 * width, width))
     outs = np.zeros((1 + len(weights), rows, width), np.float32)
     pages = list(range(-(-rows // 16)))
-    limits = _native.Limits(seats=1, step_rows=rows, logit_rows=1, context=rows, pages=len(pages))
+    limits = _native.Limits(
+        max_running_requests=1, max_batch_tokens=rows, logit_rows=1, context=rows, pages=len(pages)
+    )
     cache = _native.Cache(layers=1, heads=1, key_dim=width, value_dim=width)
-    machine = _native.Machine(device, kernels, limits, cache, outs[0], 1, np.zeros(1, np.uint64))
-    machine.norm(x, x, None, 1.0, np.ones(depth, np.float32), 1e-5)
-    machine.linear(qkv, x, pack(device, Matrix([convert(values / 14, BF16)])))
-    machine.angles(angles, values[0, : width // 2], 1.0)
+    cpu_model = _native.CpuModel(device, kernels, limits, cache, outs[0], 1, np.zeros(1, np.uint64))
+    cpu_model.norm(x, x, None, 1.0, np.ones(depth, np.float32), 1e-5)
+    cpu_model.linear(qkv, x, pack(device, Matrix([convert(values / 14, BF16)])))
+    cpu_model.angles(angles, values[0, : width // 2], 1.0)
     q, k, v = np.hsplit(qkv, 3)
-    machine.attention(outs[0], q, k, v, angles, 0, 1, width**-0.5, 0, False)
+    cpu_model.attention(outs[0], q, k, v, angles, 0, 1, width**-0.5, 0, False)
     for out, weight in zip(outs[1:], weights, strict=True):
-        machine.linear(out, x, weight)
-    machine.admit(0, _native.Admission([0] * rows, prompt_length=rows))
+        cpu_model.linear(out, x, weight)
+    cpu_model.admit(0, _native.NewSequence([0] * rows, prompt_length=rows))
     steps = []
-    for first in range(0, rows, step_rows):
-        x[:step_rows] = values[first : first + step_rows]
-        machine.forward([_native.Run(0, step_rows, [] if first else pages, False, 0, 0)])
-        machine.sample({})
-        steps.append(outs[:, :step_rows].copy())
+    for first in range(0, rows, max_batch_tokens):
+        x[:max_batch_tokens] = values[first : first + max_batch_tokens]
+        cpu_model.forward(
+            [_native.ScheduledSequence(0, max_batch_tokens, [] if first else pages, False, 0, 0)]
+        )
+        cpu_model.sample({})
+        steps.append(outs[:, :max_batch_tokens].copy())
     return np.concatenate(steps, axis=1)
 
 

@@ -1,4 +1,4 @@
-"""Turns a program into a native Machine: allocates its buffers, packs its weights, adds its ops."""
+"""Turns a program into a CpuModel: allocates its buffers, packs its weights, adds its ops."""
 
 from functools import cache
 from typing import NamedTuple, assert_never
@@ -6,9 +6,9 @@ from typing import NamedTuple, assert_never
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.backends.collectives import BY_PICK, Exchanger
+from ferrule.backends.collectives import BY_PICK, Communicator
 from ferrule.backends.cpu import _native
-from ferrule.backends.cpu.kernels import squeezes
+from ferrule.backends.cpu.kernels import packs_bf12
 from ferrule.backends.cpu.mailboxes import SharedMemory
 from ferrule.backends.cpu.packing import NativeSearch, pack
 from ferrule.backends.progress import loading
@@ -17,22 +17,22 @@ from ferrule.program.ops import (
     Add,
     Angles,
     Attention,
+    Collective,
     Combine,
     Embed,
-    Exchange,
     Experts,
     ExpertWeights,
     HeadLinear,
     HeadWeights,
-    Keep,
     Linear,
+    LoadHidden,
     Norm,
     Program,
-    Recall,
     Route,
     Routing,
     Scale,
     Select,
+    StoreHidden,
     Value,
     Weight,
 )
@@ -48,17 +48,17 @@ class Shared(NamedTuple):
     device: _native.Device
     states: NDArray[np.uint16]  # bf16, for each slot
     vocabulary: dict[Weight, _native.Weight]  # the target's embedding and head
-    exchanger: Exchanger | None
+    communicator: Communicator | None
 
     @classmethod
-    def new(cls, cpus: list[int], plan: Plan, exchanger: Exchanger | None) -> "Shared":
-        slots, width = plan.pages * plan.kv.page_size, plan.state_width
+    def new(cls, cpus: list[int], plan: Plan, communicator: Communicator | None) -> "Shared":
+        slots, width = plan.pages * plan.kv.page_size, plan.hidden_width
         states = HostSpace.reserve(2 * slots * width).memory.view(np.uint16).reshape(slots, width)
-        return cls(_native.Device(cpus), states, {}, exchanger)
+        return cls(_native.Device(cpus), states, {}, communicator)
 
 
 class Lowered(NamedTuple):
-    machine: _native.Machine
+    cpu_model: _native.CpuModel
     logits: NDArray[np.float32]  # the last step's, in the order of its runs
     weight_bytes: list[int]  # of each op's packed matrices
     buffers: list[NDArray[np.float32]]
@@ -74,7 +74,7 @@ def lower(
 ) -> Lowered:
     device = shared.device
     checkpoint.adapt = NativeSearch(device, kernels).adapt
-    squeeze = squeezes(kernels)
+    pack_bf12 = packs_bf12(kernels)
     buffers = [_buffer(plan.rows(buffer.rows), buffer.width) for buffer in program.buffers]
 
     def rows(value: Value) -> NDArray[np.float32]:
@@ -95,19 +95,19 @@ def lower(
     def packed(weight: Weight, gated: bool) -> _native.Weight:
         if weight.original:
             return shared.vocabulary[weight.original]
-        matrix = pack(device, checkpoint.matrix(weight), gated, squeeze)
+        matrix = pack(device, checkpoint.matrix(weight), gated, pack_bf12)
         if weight.role == "vocabulary":
             shared.vocabulary.setdefault(weight, matrix)
         return matrix
 
     @cache
     def each_packed(weights: ExpertWeights | HeadWeights, gated: bool) -> list[_native.Weight]:
-        return [pack(device, m, gated, squeeze) for m in checkpoint.matrices(weights)]
+        return [pack(device, m, gated, pack_bf12) for m in checkpoint.matrices(weights)]
 
     kv, logits = plan.kv, rows(program.logits)
     limits = _native.Limits(
-        plan.seats,
-        plan.step_rows,
+        plan.max_running_requests,
+        plan.max_batch_tokens,
         plan.logit_rows,
         plan.context_length,
         plan.pages,
@@ -118,7 +118,7 @@ def lower(
         kv.layers, kv.heads, kv.key_dim, value_dim, not kv.value_dim, kv.element == "fp8_e4m3"
     )
     sampled, known = plan.vocab.tokenizer_size, plan.vocab.config_size
-    m = _native.Machine(device, kernels, limits, shape, logits, sampled, heartbeat, known)
+    m = _native.CpuModel(device, kernels, limits, shape, logits, sampled, heartbeat, known)
     for op in loading(program.ops, heartbeat):
         out, over = rows(op.out), _native.Over[program.rows_of(op.out)]
         weight_bytes.append(0)
@@ -149,10 +149,10 @@ def lower(
             case Combine():
                 branch = rows(op.shared) if op.shared else None
                 m.combine(out, picks(op.results), rows(op.choices), branch, over)
-            case Exchange():
-                assert shared.exchanger
-                view = picks if op.move in BY_PICK else rows
-                _exchange(m, shared.exchanger, op, view(op.out), view(op.x), over)
+            case Collective():
+                assert shared.communicator
+                view = picks if op.kind in BY_PICK else rows
+                _exchange(m, shared.communicator, op, view(op.out), view(op.x), over)
             case Attention():
                 q, k, angles = map(rows, (op.q, op.k, op.angles))
                 v = rows(op.v) if op.v else None
@@ -164,31 +164,35 @@ def lower(
                 m.add(out, rows(op.x), rows(op.add) if op.add else None, op.scale)
             case Scale():  # x + (factor - 1) x, which keeps 11 bits or more of a factor from 2^-14
                 m.add(out, out, out, op.factor - 1)
-            case Keep():
-                m.keep(out, shared.states, over == _native.Over.logit)
-            case Recall():
-                m.recall(out, shared.states)
+            case StoreHidden():
+                m.store_hidden(out, shared.states, over == _native.Over.logit)
+            case LoadHidden():
+                m.load_hidden(out, shared.states)
             case _:
                 assert_never(op)
     return Lowered(m, logits, weight_bytes, buffers)
 
 
 def _exchange(
-    m: _native.Machine,
-    exchanger: Exchanger,
-    op: Exchange,
+    m: _native.CpuModel,
+    communicator: Communicator,
+    op: Collective,
     out: NDArray[np.float32],
     x: NDArray[np.float32],
     over: _native.Over,
 ) -> None:
-    transport, group, move = exchanger.transport, exchanger.group, exchanger.bind(op, out, x)
+    transport, group, kind = (
+        communicator.transport,
+        communicator.group,
+        communicator.bind(op, out, x),
+    )
 
     def call(rows: int) -> int:
-        move(rows)
-        return exchanger.gathered
+        kind(rows)
+        return communicator.gathered
 
-    if op.move == "reduce" and isinstance(transport, SharedMemory):
-        m.reduce(x, transport.boxes, group.start, len(group))
+    if op.kind == "all_reduce" and isinstance(transport, SharedMemory):
+        m.all_reduce(x, transport.boxes, group.start, len(group))
     else:
         m.call(call, over)
 

@@ -13,13 +13,13 @@ FORMATS = {dtype: _native.Format[name] for name, dtype in DTYPES.items()}
 
 
 def pack(
-    device: _native.Device, matrix: Matrix, gated: bool = False, squeeze: bool = False
+    device: _native.Device, matrix: Matrix, gated: bool = False, pack_bf12: bool = False
 ) -> _native.Weight:
     """With `squeeze`, bf16 weights take about 12 bits each and give the same results."""
     dense = [part for part in matrix.parts if not isinstance(part, Quantized)]
     if dense:
         dtype, values = dense[0].dtype, [part.view(np.uint8) for part in dense]
-        form = _native.Format.bfloat12 if squeeze and dtype == BF16 else FORMATS[dtype]
+        form = _native.Format.bfloat12 if pack_bf12 and dtype == BF16 else FORMATS[dtype]
         return device.pack(form, dense[0].shape[1], values, matrix.bias, gated)
 
     parts = [part for part in matrix.parts if isinstance(part, Quantized)]

@@ -13,8 +13,8 @@ from torch import Tensor
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import MAX_TOP_LOGPROBS
 
-Words = NDArray[np.int32]
-Memory = TypeVar("Memory", Tensor, Words)
+Int32Array = NDArray[np.int32]
+Memory = TypeVar("Memory", Tensor, Int32Array)
 
 
 class Rule(IntEnum):
@@ -40,7 +40,7 @@ class Rule(IntEnum):
 
 NO_LIMIT = 2**30
 STOP_BIT = 2**30  # set in the count of a stop token
-DRAW_WORDS = 4
+TASK_SIZE = 4
 SAMPLE = -1  # a draw's target, if it has no token to score
 FAULT = -1  # a draw's token, if its logits were not finite or none was allowed
 # A row of scores: the logprob, then the top ids (exact as floats), their logprobs, the named ones.
@@ -53,10 +53,10 @@ class State:
     def __init__(self, plan: Plan, place: torch.device) -> None:
         vocab = plan.vocab.config_size
         self.pages_at = len(Rule) + MAX_TOP_LOGPROBS
-        self.counts_at = self.pages_at + padded(plan.pages_per_seat)
+        self.counts_at = self.pages_at + padded(plan.pages_per_sequence)
         self.biases_at = self.counts_at + padded(vocab)
         width = self.biases_at + padded(vocab)
-        self.words = torch.empty(plan.seats, width, dtype=torch.int32, device=place)
+        self.words = torch.empty(plan.max_running_requests, width, dtype=torch.int32, device=place)
         self.words[:, : self.counts_at] = 0
         self.pages = self.words[:, self.pages_at : self.counts_at]
         self.counts = self.words[:, self.counts_at : self.counts_at + vocab]
@@ -70,7 +70,7 @@ class Span(NamedTuple):
     the sequence's end, whose node n has its KV at index `start + plain + n`.
     """
 
-    seat: int
+    req_index: int
     first: int
     rows: int
     plain: int
@@ -106,7 +106,7 @@ class Tiling:
     def is_short(self, rows: int) -> bool:
         return rows == 1 or rows * max(self.group, self.widest_group) <= 2 * self.narrow
 
-    def cut(self, spans: Words, lanes: int) -> Words:
+    def cut(self, spans: Int32Array, lanes: int) -> Int32Array:
         counts = -(-spans[:, 2] * self.group // lanes)
         first_lanes = places_within(counts) * lanes
         return np.column_stack([spans.repeat(counts, axis=0), first_lanes]).astype(np.int32)
@@ -129,14 +129,14 @@ class Batch:
     tokens: Tensor  # -1 - seat stands for that seat's newest token
     positions: Tensor
     slots: Tensor  # page * page size + place in the page
-    recalls: Tensor  # the slot of the row's parent, or of the position before
+    parent_slots: Tensor  # the slot of the row's parent, or of the position before
     faults: Tensor  # zeros; kernels set a row's to 1
     narrow_tiles: Tensor
     wide_tiles: Tensor
     parents: Tensor  # for each node, its parent's number in their tree; -1 is the root
-    picks: Tensor  # for each logit row, its row
-    picked_slots: Tensor  # and that row's slot
-    draws: Tensor  # (logit row, seat, position of the token to draw, target); nodes have none
+    logits_indices: Tensor  # for each logit row, its row
+    logits_slots: Tensor  # and that row's slot
+    tasks: Tensor  # (logit row, seat, position of the token to draw, target); nodes have none
     spans: list[Span] | None  # None under a graph, which may depend on nothing but the shape
 
     @staticmethod
@@ -174,18 +174,20 @@ class Picks(NamedTuple):
 
 
 def _fields(shape: Shape) -> dict[str, tuple[int, ...]]:
-    by_row = dict.fromkeys(("tokens", "positions", "slots", "recalls", "faults"), (shape.rows,))
+    by_row = dict.fromkeys(
+        ("tokens", "positions", "slots", "parent_slots", "faults"), (shape.rows,)
+    )
     return by_row | {
         "narrow_tiles": (shape.narrow_tiles, TILE_WORDS),
         "wide_tiles": (shape.wide_tiles, TILE_WORDS),
         "parents": (shape.nodes or 1,),  # a kernel needs an address, even one that it never reads
-        "picks": (shape.logit_rows,),
-        "picked_slots": (shape.logit_rows,),
-        "draws": (shape.logit_rows, DRAW_WORDS),
+        "logits_indices": (shape.logit_rows,),
+        "logits_slots": (shape.logit_rows,),
+        "tasks": (shape.logit_rows, TASK_SIZE),
     }
 
 
-def batch_words(shape: Shape) -> int:
+def batch_size_int32(shape: Shape) -> int:
     return sum(padded(math.prod(size)) for size in _fields(shape).values())
 
 

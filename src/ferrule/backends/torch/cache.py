@@ -34,8 +34,8 @@ def zero_slot(plan: Plan) -> int:
     return scratch_slot(plan) + 1
 
 
-def allocate_states(plan: Plan, pools: Pools) -> Tensor:
-    size, width = plan.kv.page_size, plan.state_width
+def allocate_hidden(plan: Plan, pools: Pools) -> Tensor:
+    size, width = plan.kv.page_size, plan.hidden_width
     states = pools.empty(((plan.pages + 1) * size, width), torch.bfloat16, 2 * size * width)
     states[zero_slot(plan)] = 0
     return states

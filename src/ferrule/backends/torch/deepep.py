@@ -14,10 +14,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, distributed
 
-from ferrule.backends.collectives import Exchanger
+from ferrule.backends.collectives import Communicator
 from ferrule.backends.torch.batch import Batch, Picks
 from ferrule.config.mesh import Mesh
-from ferrule.program.ops import Combine, Exchange, Experts, Op
+from ferrule.program.ops import Collective, Combine, Experts, Op
 
 if TYPE_CHECKING:
     from ferrule.backends.torch.lowering import Call, Lowering
@@ -83,68 +83,70 @@ class _Link:
             hook()
 
 
-_links: WeakKeyDictionary[Exchanger, dict[tuple[int, int], _Link]] = WeakKeyDictionary()
+_links: WeakKeyDictionary[Communicator, dict[tuple[int, int], _Link]] = WeakKeyDictionary()
 
 
 class DeepEp:
     def __init__(self, low: "Lowering", width: int, experts: int) -> None:
-        assert low.exchanger
-        mesh, self._exchanger = low.plan.mesh, low.exchanger
+        assert low.communicator
+        mesh, self._communicator = low.plan.mesh, low.communicator
         self._shape, quick = (mesh.dispatch_rows, width, experts), mesh.dispatch != "normal"
-        links = _links.setdefault(low.exchanger, {})
+        links = _links.setdefault(low.communicator, {})
         if (width, experts) not in links:
             links[width, experts] = _Link(mesh, width, experts)
         self._link = links[width, experts]
         slots = quick * experts * mesh.dispatch_rows  # ranks * M for each of this rank's experts
         count = max(slots, low.plan.gathered_rows * low.program.top_k)
         self._picks = Picks.allocate(count, experts // mesh.ranks, low.place)
-        self._tally = self._exchanger.arrays.counters(experts)
+        self._tally = self._communicator.arrays.counters(experts)
         self._choices = torch.empty(0)
-        self._flights: dict[int, Any] = {}  # by half: what the last call returned
-        self._half = 0  # of the op that is being lowered
+        self._in_flight: dict[int, Any] = {}  # by half: what the last call returned
+        self._micro_batch = 0  # of the op that is being lowered
 
     def lower(self, low: "Lowering", op: Op) -> "Call | None":
         """None for an op that DeepEP has no part in."""
         if isinstance(op, Experts):
-            return self._experts(low, op, self._half)
+            return self._experts(low, op, self._micro_batch)
         if isinstance(op, Combine):
             return self._combine(low, op)
-        if not (isinstance(op, Exchange) and op.move in MOVES):
+        if not (isinstance(op, Collective) and op.kind in MOVES):
             return None
-        self._half = op.half
-        if op.move == "announce":
+        self._micro_batch = op.micro_batch
+        if op.kind == "announce":
             choices = low.read(op.x)
             return lambda _: self._announce(choices)
-        if op.move == "dispatch":
+        if op.kind == "dispatch":
             x = low.read(op.x)
-            return lambda _: self._dispatch(self._exchanger.own(x, op.half), op.half)
+            return lambda _: self._dispatch(
+                self._communicator.own(x, op.micro_batch), op.micro_batch
+            )
         return lambda _: None
 
     def end_pass(self, batch: Batch) -> None:
         """Each rank has counted its own rows' choices."""
         distributed.all_reduce(self._tally)
-        self._exchanger.expert_rows += self._tally
+        self._communicator.expert_rows += self._tally
         self._tally.zero_()
 
     def _announce(self, choices: Tensor) -> None:
         self._choices = choices
-        self._exchanger.arrays.tally(self._tally, self._exchanger.own(choices).chunk(2, 1)[0])
+        self._communicator.arrays.tally(self._tally, self._communicator.own(choices).chunk(2, 1)[0])
 
-    def _routing(self, half: int) -> tuple[Tensor, Tensor]:
-        numbers, weights = self._exchanger.own(self._choices, half).chunk(2, 1)
+    def _routing(self, micro_batch: int) -> tuple[Tensor, Tensor]:
+        numbers, weights = self._communicator.own(self._choices, micro_batch).chunk(2, 1)
         return numbers.long().contiguous(), weights.contiguous()
 
-    def _dispatch(self, x: Tensor, half: int) -> None:
+    def _dispatch(self, x: Tensor, micro_batch: int) -> None:
         link, buffer, (most, _, experts) = self._link, self._link.buffer, self._shape
-        numbers, weights = self._routing(half)
-        if self._exchanger.low_latency:
+        numbers, weights = self._routing(micro_batch)
+        if self._communicator.low_latency:
             if link.dirty:
                 buffer.clean_low_latency_buffer(*self._shape)
             call = buffer.low_latency_dispatch
-            self._flights[half] = link.send(call, x, numbers, most, experts, use_fp8=False)
+            self._in_flight[micro_batch] = link.send(call, x, numbers, most, experts, use_fp8=False)
         else:
             by_rank, by_host, by_expert, in_rank, _ = buffer.get_dispatch_layout(numbers, experts)
-            self._flights[half] = buffer.dispatch(
+            self._in_flight[micro_batch] = buffer.dispatch(
                 x,
                 num_tokens_per_rank=by_rank,
                 num_tokens_per_rdma_rank=by_host,
@@ -154,9 +156,9 @@ class DeepEp:
                 topk_weights=weights,
                 async_finish=True,
             )
-        link.dirty = not self._exchanger.low_latency
+        link.dirty = not self._communicator.low_latency
 
-    def _experts(self, low: "Lowering", op: Experts, half: int) -> "Call":
+    def _experts(self, low: "Lowering", op: Experts, micro_batch: int) -> "Call":
         kit, picks, link, buffer = low.kit, self._picks, self._link, self._link.buffer
         gate_up, down = low.weight(op.gate_up), low.weight(op.down)
 
@@ -169,17 +171,21 @@ class DeepEp:
             return results
 
         def low_latency() -> tuple[Tensor, Callable[[], None]]:
-            x, counts, handle = self._flights[half]
-            if low.plan.mesh.halves == 1:  # Else it came before the other half's call went out.
+            x, counts, handle = self._in_flight[micro_batch]
+            if (
+                low.plan.mesh.micro_batches == 1
+            ):  # Else it came before the other half's call went out.
                 link.arrive()
             experts, slots = (torch.arange(size, device=x.device) for size in x.shape[:2])
             numbers = torch.where(slots < counts[:, None], experts[:, None], -1)
             results = compute(x.flatten(0, 1), numbers.flatten()).view(x.shape)
-            (out,) = link.send(buffer.low_latency_combine, results, *self._routing(half), handle)
+            (out,) = link.send(
+                buffer.low_latency_combine, results, *self._routing(micro_batch), handle
+            )
             return out, link.arrive
 
         def normal() -> tuple[Tensor, Callable[[], None]]:
-            x, numbers, weights, _, handle, event = self._flights[half]
+            x, numbers, weights, _, handle, event = self._in_flight[micro_batch]
             event.current_stream_wait()
             results, sums = compute(x, numbers.flatten()), torch.empty_like(x)
             if len(x):
@@ -189,18 +195,22 @@ class DeepEp:
             return out, event.current_stream_wait
 
         def call(batch: Batch) -> None:
-            self._flights[half] = low_latency() if self._exchanger.low_latency else normal()
+            self._in_flight[micro_batch] = (
+                low_latency() if self._communicator.low_latency else normal()
+            )
 
         return call
 
     def _combine(self, low: "Lowering", op: Combine) -> "Call":
-        shared, own = low.read(op.shared) if op.shared else None, self._exchanger.own
+        shared, own = low.read(op.shared) if op.shared else None, self._communicator.own
         out = low.write(op.out)
 
         def call(batch: Batch) -> None:
-            for half in range(low.plan.mesh.halves):
-                total, arrive = self._flights.pop(half)
+            for micro_batch in range(low.plan.mesh.micro_batches):
+                total, arrive = self._in_flight.pop(micro_batch)
                 arrive()
-                own(out, half).copy_(total if shared is None else total + own(shared, half))
+                own(out, micro_batch).copy_(
+                    total if shared is None else total + own(shared, micro_batch)
+                )
 
         return call

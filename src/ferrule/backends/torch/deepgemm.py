@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ferrule.backends.torch.cache import FP8
-from ferrule.backends.torch.kernel_set import Kernel, Toolkit
+from ferrule.backends.torch.kernel_set import Kernel, KernelSet
 from ferrule.backends.torch.weights import Stack
 from ferrule.program.ops import Linear, Program
 
@@ -18,7 +18,7 @@ logger = logging.getLogger("ferrule")
 BLOCK = 128
 
 
-def find_deepgemm(kit: Toolkit, program: Program, place: torch.device) -> Kernel | None:
+def find_deepgemm(kit: KernelSet, program: Program, place: torch.device) -> Kernel | None:
     """Its product; or None, and a log line that says why it cannot serve."""
     if kit.invariant:
         obstacle = "it does not combine with --enable-deterministic-inference"
@@ -44,7 +44,7 @@ class DeepGemm:
     def __init__(
         self,
         multiply: Kernel,
-        kit: Toolkit,
+        kit: KernelSet,
         size: tuple[int, int],  # the most rows and columns of an input
         place: torch.device,
         heartbeat: NDArray[np.uint64],

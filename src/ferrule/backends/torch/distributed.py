@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import Store, TCPStore
 
-from ferrule.backends.collectives import Exchanger
+from ferrule.backends.collectives import Communicator
 from ferrule.backends.transport import Arrays, Index, Rows
 from ferrule.config.mesh import Mesh
 from ferrule.planning.ranks import BOXES
-from ferrule.program.ops import Exchange
+from ferrule.program.ops import Collective
 from ferrule.protocol.plan import Plan
 from ferrule.utils.system import interface_of
 
@@ -68,9 +68,9 @@ class Distributed:
         self._in = into.view(dtype)
         return self._out.numpy() if self._is_numpy else self._out
 
-    def post(self, team: range, spans: Sequence[range], counts: Sequence[int]) -> None:
+    def post(self, ranks: range, spans: Sequence[range], counts: Sequence[int]) -> None:
         width, used, calls, parts = self._out.shape[1], 0, [], []
-        for peer, span, count in zip(team, spans, counts, strict=True):
+        for peer, span, count in zip(ranks, spans, counts, strict=True):
             sent = part = self._out[span.start : span.stop]
             if peer != self._rank:
                 part = self._in[used : (used := used + count * width)].view(count, width)
@@ -124,12 +124,12 @@ class Tensors(Arrays):
         torch.index_select(x, 0, torch.from_numpy(index).to(self._place), out=out)
 
 
-class RingExchanger(Exchanger):
+class RingCommunicator(Communicator):
     """Sums with the library's all-reduce, which moves far less, in an order of its own."""
 
     def __init__(self, mesh: Mesh, rank: int, *more: Any) -> None:
         super().__init__(mesh, rank, *more)
         self._ring, _ = distributed.new_subgroups(mesh.group_size, timeout=PATIENCE)
 
-    def reduce(self, op: Exchange, out: Rows, x: Rows, rows: int) -> None:
+    def all_reduce(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         distributed.all_reduce(x[:rows], group=self._ring)

@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.backends.collectives import Exchanger
+from ferrule.backends.collectives import Communicator
 from ferrule.backends.torch.batch import (
-    DRAW_WORDS,
     FAULT,
     NAMED_SCORES,
     SCORE_WIDTH,
+    TASK_SIZE,
     TOP_IDS,
     TOP_SCORES,
     Batch,
@@ -23,22 +23,29 @@ from ferrule.backends.torch.batch import (
     Span,
     State,
     Tiling,
-    batch_words,
+    batch_size_int32,
 )
-from ferrule.backends.torch.batch_builder import Layout, Seats, step_rows
-from ferrule.backends.torch.cache import Cache, allocate_states
+from ferrule.backends.torch.batch_builder import BatchBuilder, BatchLayout, max_batch_tokens
+from ferrule.backends.torch.cache import Cache, allocate_hidden
 from ferrule.backends.torch.device import Device
 from ferrule.backends.torch.flashinfer import use_flashinfer
-from ferrule.backends.torch.kernel_set import choose_toolkit
+from ferrule.backends.torch.kernel_set import choose_kernel_set
 from ferrule.backends.torch.lowering import Lowering, Stacks
 from ferrule.backends.torch.pools import Pools
 from ferrule.config.settings import Settings
 from ferrule.planning.gpu import PATCHES
 from ferrule.program.ops import Program
-from ferrule.protocol.executor import NOT_FINITE, UNCONSTRAINED, Constraints, Image, Masks
+from ferrule.protocol.executor import NOT_FINITE, UNCONSTRAINED, GrammarStates, Masks, PageBytes
 from ferrule.protocol.plan import KV_ELEMENT_BYTES, Plan
 from ferrule.protocol.request import Logprobs
-from ferrule.protocol.step import FLOOR_LOGPROB, Outcome, Resize, Result, Score, Step
+from ferrule.protocol.step import (
+    FLOOR_LOGPROB,
+    Resize,
+    SequenceOutput,
+    Step,
+    StepOutput,
+    TokenLogprobs,
+)
 from ferrule.utils.errors import StartError
 from ferrule.weights.checkpoint import Checkpoint
 
@@ -53,11 +60,11 @@ def start(
     device: Device,
     heartbeat: NDArray[np.uint64],
     target: "TorchExecutor | None" = None,
-    exchanger: Exchanger | None = None,
+    communicator: Communicator | None = None,
 ) -> "TorchExecutor":
     """A draft uses the kept states of its `target`, and the matrices that they have in common."""
     try:
-        shared = device, heartbeat, target, exchanger
+        shared = device, heartbeat, target, communicator
         return TorchExecutor(program, checkpoint, plan, settings, *shared)
     except torch.OutOfMemoryError:
         raise StartError(
@@ -78,11 +85,11 @@ class TorchExecutor:
         device: Device,
         heartbeat: NDArray[np.uint64],
         target: "TorchExecutor | None",
-        exchanger: Exchanger | None,
+        communicator: Communicator | None,
     ) -> None:
         self.plan, self._device, self._heartbeat = plan, device, heartbeat
         program = checkpoint.for_cache(program, plan.kv.element)
-        kit = choose_toolkit(settings, program, device.hardware.on_gpu, plan.graph_rows)
+        kit = choose_kernel_set(settings, program, device.hardware.on_gpu, plan.graph_rows)
         attention = program.attentions[0]
         key_bytes = plan.kv.key_dim * KV_ELEMENT_BYTES[program.dtype]  # FP8 is widened for use
         group = attention.q.heads // plan.kv.heads
@@ -90,12 +97,12 @@ class TorchExecutor:
         self.state = State(plan, device.place)
         self._pools = Pools(plan, device.place)
         self.cache = Cache(plan, self.state.pages, tiling, attention.out.head_dim, self._pools)
-        self._seats = Seats(plan, self.state, tiling)
+        self._batch_builder = BatchBuilder(plan, self.state, tiling)
         if kit.attention_backend == "flashinfer":
-            use_flashinfer(kit, program, plan.kv, self._seats.pages, device.place)
-        self._states: Tensor = target._states if target else allocate_states(plan, self._pools)
+            use_flashinfer(kit, program, plan.kv, self._batch_builder.pages, device.place)
+        self._states: Tensor = target._states if target else allocate_hidden(plan, self._pools)
         memory = self.state, self.cache, self._states, target._weights if target else {}
-        lowering = Lowering(program, checkpoint, plan, kit, *memory, exchanger)
+        lowering = Lowering(program, checkpoint, plan, kit, *memory, communicator)
         self._calls, self._kit = lowering.lower(heartbeat), kit
         self._weights: Stacks = lowering.weights
         self._logits = lowering.read(program.logits)
@@ -105,16 +112,16 @@ class TorchExecutor:
             return Shape(rows, rows, tiles, 0, min(rows, plan.logit_rows), rows)
 
         words = partial(torch.zeros, dtype=torch.int32, device=device.place)
-        largest = shape(plan.step_rows)._replace(nodes=self._seats.most_nodes)
+        largest = shape(plan.max_batch_tokens)._replace(nodes=self._batch_builder.most_nodes)
         # The 16 are for the padding of one more array, when a step has wide tiles too.
-        self._inputs = words(batch_words(largest) + 16 + 3 * PATCHES)
+        self._inputs = words(batch_size_int32(largest) + 16 + 3 * PATCHES)
         self._masks = words(plan.logit_rows, -(-plan.vocab.config_size // 32))
         self._mask_rows, self._tokens = words(plan.logit_rows), words(plan.logit_rows)
         self._scores = torch.zeros(plan.logit_rows, SCORE_WIDTH, device=device.place)
-        self._warm_up(exchanger)
+        self._warm_up(communicator)
         self._graphs = {shape(rows): self._capture(shape(rows)) for rows in plan.graph_rows}
-        self._running: tuple[Layout, Batch, list[Any]] | None = None
-        self._sampled: tuple[Layout, Tensor] | None = None  # and its rows' faults, on the host
+        self._running: tuple[BatchLayout, Batch, list[Any]] | None = None
+        self._sampled: tuple[BatchLayout, Tensor] | None = None  # and its rows' faults, on the host
         graphs = f"graphs up to {plan.graph_rows[-1]} rows" if self._graphs else "no graphs"
         self.description = f"{device.name}, torch, {kit.attention_backend} attention, {graphs}"
 
@@ -124,10 +131,12 @@ class TorchExecutor:
     def forward(self, step: Step) -> None:
         if self._running:
             raise ValueError("the last step has not been sampled")
-        rows, bucket = step_rows(step.runs), None
-        if all(run.rows for run in step.runs):  # A graph has no room for a tree's earlier nodes.
+        rows, bucket = max_batch_tokens(step.scheduled), None
+        if all(
+            seq.rows for seq in step.scheduled
+        ):  # A graph has no room for a tree's earlier nodes.
             bucket = next((shape for shape in self._graphs if shape.rows >= rows), None)
-        layout = self._seats.lay_out(step, bucket)
+        layout = self._batch_builder.lay_out(step, bucket)
         began = self._device.mark()
         self._send(layout)
         if bucket:
@@ -140,45 +149,47 @@ class TorchExecutor:
         self._running, self._sampled = (layout, batch, [began, self._device.mark()]), None
 
     def sample(
-        self, masks: Masks, constraints: Constraints = UNCONSTRAINED
-    ) -> Callable[[], Outcome]:
+        self, masks: Masks, constraints: GrammarStates = UNCONSTRAINED
+    ) -> Callable[[], StepOutput]:
         assert self._running, "no step has been started"
         (layout, batch, marks), self._running = self._running, None
-        device, runs = self._device, layout.runs
-        self._seats.note_samples(runs)
-        ends = list(accumulate(run.scored + run.sample for run in runs))
+        device, scheduled = self._device, layout.scheduled
+        self._batch_builder.note_samples(scheduled)
+        ends = list(accumulate(seq.scored + seq.sample for seq in scheduled))
         marks.append(device.mark())
-        by_draw = {ends[index] - 1: mask for index, mask in masks.items() if runs[index].sample}
-        tokens, scores = self._draw(batch.draws[: ends[-1]], by_draw, any(layout.logprobs))
+        by_task = {
+            ends[index] - 1: mask for index, mask in masks.items() if scheduled[index].sample
+        }
+        tokens, scores = self._sample_tasks(batch.tasks[: ends[-1]], by_task, any(layout.logprobs))
         faults = device.download(batch.faults)
         marks.append(device.mark())
         self._sampled = layout, faults
-        return partial(self._outcome, layout, marks, faults, tokens, scores)
+        return partial(self._step_output, layout, marks, faults, tokens, scores)
 
-    def follow(self, nodes: Mapping[int, int], masks: Masks) -> list[Result]:
+    def accept(self, nodes: Mapping[int, int], masks: Masks) -> list[SequenceOutput]:
         if not self._sampled:
             raise ValueError("no step has just been sampled")
         (layout, faults), device = self._sampled, self._device
-        draws, moves = self._seats.accept(layout, nodes)
+        tasks, moves = self._batch_builder.accept(layout, nodes)
         # The step's batch has served its purpose, so these take its place.
-        size = DRAW_WORDS * len(draws)
-        device.upload(self._inputs, np.append(np.ravel(draws), moves).astype(np.int32))
+        size = TASK_SIZE * len(tasks)
+        device.upload(self._inputs, np.append(np.ravel(tasks), moves).astype(np.int32))
         if moves.size:
             slots = self._inputs[size : size + moves.size].view(2, -1)
             self.cache.copy(slots)
             self._states[slots[1]] = self._states[slots[0]]
-        by_draw = {draw: masks[index] for draw, index in enumerate(nodes) if index in masks}
-        words = self._inputs[:size].view(-1, DRAW_WORDS)
-        tokens, scores = self._draw(words, by_draw, any(layout.logprobs))
+        by_task = {task: masks[index] for task, index in enumerate(nodes) if index in masks}
+        words = self._inputs[:size].view(-1, TASK_SIZE)
+        tokens, scores = self._sample_tasks(words, by_task, any(layout.logprobs))
         device.wait()
         faulty, drawn, rows, results = faults.numpy(), tokens.tolist(), scores.numpy(), []
         for at, (index, node) in enumerate(nodes.items()):
-            fault = faulty[layout.firsts[index] + layout.runs[index].rows + node]
+            fault = faulty[layout.firsts[index] + layout.scheduled[index].rows + node]
             own, wanted = slice(at, at + 1), layout.logprobs[index]
             results.append(self._result(fault, drawn[own], rows[own], wanted, 0))
         return results
 
-    def guess(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
+    def top_logits(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
         assert self._running, "no step has been started"
         (layout, _, _), self._running = self._running, None
         logits = self._logits[: layout.logit_ends[-1]]
@@ -189,15 +200,15 @@ class TorchExecutor:
         logprobs = logprobs.where((peaks - lowest).isfinite(), FLOOR_LOGPROB)
         return columns.tolist(), logprobs.tolist()
 
-    def read_pages(self, pages: list[tuple[int, Image]]) -> None:
+    def read_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
         for own, host in self._pieces(pages):
             host.copy_(own)
 
-    def write_pages(self, pages: list[tuple[int, Image]]) -> None:
+    def write_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
         for own, host in self._pieces(pages):
             own.copy_(host)
 
-    def read_states(self, pages: list[int]) -> NDArray[np.uint16]:
+    def read_hidden(self, pages: list[int]) -> NDArray[np.uint16]:
         if not all(0 <= page < self.plan.pages for page in pages):
             raise ValueError("a page is outside the pool")
         size = self.plan.kv.page_size
@@ -216,38 +227,40 @@ class TorchExecutor:
     def idle(self) -> None:
         self._run(self._blank(ONE_ROW, []))
 
-    def _pieces(self, pages: list[tuple[int, Image]]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _pieces(self, pages: list[tuple[int, PageBytes]]) -> Iterator[tuple[Tensor, Tensor]]:
         """Each part of each page: on the device, and in its image."""
         size = self.plan.kv.page_size
-        for page, image in pages:
+        for page, page_bytes in pages:
             if not 0 <= page < self.plan.pages:
                 raise ValueError("a page is outside the pool")
             parts = self.cache.by_head(page)
             widths = [part.shape[2] for part in parts]
-            yield from zip(parts, torch.from_numpy(image.kv).split(widths, 2), strict=True)
-            if self.plan.state_width:
+            yield from zip(parts, torch.from_numpy(page_bytes.kv).split(widths, 2), strict=True)
+            if self.plan.hidden_width:
                 states = self._states[page * size : (page + 1) * size]
-                yield states.view(-1).view(torch.uint8), torch.from_numpy(image.states)
+                yield states.view(-1).view(torch.uint8), torch.from_numpy(page_bytes.states)
 
-    def _send(self, layout: Layout) -> None:
+    def _send(self, layout: BatchLayout) -> None:
         """The batch and the changes to the seats go up together."""
-        for seat in layout.cleared:
-            self.state.words[seat, self.state.counts_at :].zero_()
+        for req_index in layout.cleared:
+            self.state.words[req_index, self.state.counts_at :].zero_()
         for start in range(0, len(layout.patches) or 1, PATCHES):
             patches = layout.patches[start : start + PATCHES]
             self._device.upload(self._inputs, np.concatenate([layout.words, patches.T.ravel()]))
             if len(patches):
-                seats, columns, values = self._inputs[len(layout.words) :][: patches.size].chunk(3)
-                self.state.words[seats, columns] = values
+                req_indices, columns, values = self._inputs[len(layout.words) :][
+                    : patches.size
+                ].chunk(3)
+                self.state.words[req_indices, columns] = values
 
     def _run(self, batch: Batch) -> None:
         for call in self._calls:
             call(batch)
             self._heartbeat += 1
 
-    def _draw(self, draws: Tensor, masks: Masks, scored: bool) -> tuple[Tensor, Tensor]:
+    def _sample_tasks(self, tasks: Tensor, masks: Masks, scored: bool) -> tuple[Tensor, Tensor]:
         """Starts the draws, and the download of their tokens and scores. Masks are by draw."""
-        device, count = self._device, len(draws)
+        device, count = self._device, len(tasks)
         if masks:
             if any(mask.shape != self._masks.shape[1:] for mask in masks.values()):
                 raise ValueError("a mask does not have one bit for each token")
@@ -260,7 +273,7 @@ class TorchExecutor:
                 self._tokens,
                 self._scores,
                 self._logits,
-                draws,
+                tasks,
                 self._mask_rows if masks else None,
                 self._masks,
                 self.plan.vocab.tokenizer_size,
@@ -270,38 +283,42 @@ class TorchExecutor:
         return device.download(tokens), device.download(scores)
 
     def _blank(self, shape: Shape, spans: list[Span] | None) -> Batch:
-        self._device.upload(self._inputs, self._seats.padding(shape))
+        self._device.upload(self._inputs, self._batch_builder.padding(shape))
         return Batch.view(self._inputs, shape, spans)
 
-    def _warm_up(self, exchanger: Exchanger | None) -> None:
+    def _warm_up(self, communicator: Communicator | None) -> None:
         """Compiles every kernel, FlashInfer's too, on a batch that is all padding."""
-        if exchanger:
-            exchanger.begin([1] * self.plan.mesh.groups)
-        batch = self._blank(ONE_ROW, [Span(seat=0, first=0, rows=1, plain=1, start=0)])
+        if communicator:
+            communicator.begin([1] * self.plan.mesh.groups)
+        batch = self._blank(ONE_ROW, [Span(req_index=0, first=0, rows=1, plain=1, start=0)])
         self._run(batch)
         for masks in ({}, {0: np.zeros(self._masks.shape[1], np.int32)}):
-            self._draw(batch.draws, masks, scored=False)
+            self._sample_tasks(batch.tasks, masks, scored=False)
         if self._device.hardware.on_gpu:  # Products have other tiles for many rows.
-            largest = ONE_ROW._replace(rows=self.plan.step_rows, logit_rows=self.plan.logit_rows)
+            largest = ONE_ROW._replace(
+                rows=self.plan.max_batch_tokens, logit_rows=self.plan.logit_rows
+            )
             self._run(self._blank(largest, []))
 
     def _capture(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:
         batch = self._blank(shape, None)
         return batch, self._device.capture(partial(self._run, batch))
 
-    def _outcome(
-        self, layout: Layout, marks: list[Any], faults: Tensor, tokens: Tensor, scores: Tensor
-    ) -> Outcome:
+    def _step_output(
+        self, layout: BatchLayout, marks: list[Any], faults: Tensor, tokens: Tensor, scores: Tensor
+    ) -> StepOutput:
         # Any wait for the masks, between the two phases, is no work of the device.
         seconds = self._device.seconds(*marks[2:]) + self._device.seconds(*marks[:2])
         self._heartbeat += 1
         faulty, drawn, rows = faults.numpy(), tokens.tolist(), scores.numpy()
         any_faulty, results, own = faulty.any(), [], slice(0)
-        for run, first, wanted in zip(layout.runs, layout.firsts, layout.logprobs, strict=True):
-            own = slice(own.stop, own.stop + run.scored + run.sample)
-            fault = bool(any_faulty and faulty[first : first + run.rows].any())
-            results.append(self._result(fault, drawn[own], rows[own], wanted, run.scored))
-        return Outcome(results, seconds)
+        for seq, first, wanted in zip(
+            layout.scheduled, layout.firsts, layout.logprobs, strict=True
+        ):
+            own = slice(own.stop, own.stop + seq.scored + seq.sample)
+            fault = bool(any_faulty and faulty[first : first + seq.rows].any())
+            results.append(self._result(fault, drawn[own], rows[own], wanted, seq.scored))
+        return StepOutput(results, seconds)
 
     def _result(
         self,
@@ -310,15 +327,15 @@ class TorchExecutor:
         scores: NDArray[np.float32],
         wanted: Logprobs | None,
         scored: int,
-    ) -> Result:
+    ) -> SequenceOutput:
         """From a run's draws, of which the first `scored` are for its prompt."""
         if fault or FAULT in tokens:
-            return Result(fault=NOT_FINITE)
+            return SequenceOutput(fault=NOT_FINITE)
         read = [self._score(row, wanted) for row in scores] if wanted else []
-        return Result(tokens[scored:], read[scored:], read[:scored])
+        return SequenceOutput(tokens[scored:], read[scored:], read[:scored])
 
-    def _score(self, row: NDArray[np.float32], wanted: Logprobs) -> Score:
+    def _score(self, row: NDArray[np.float32], wanted: Logprobs) -> TokenLogprobs:
         top = min(wanted.top, self.plan.vocab.config_size)
         ids, logprobs = row[TOP_IDS:][:top].astype(int).tolist(), row[TOP_SCORES:][:top].tolist()
         named = row[NAMED_SCORES:][: len(wanted.token_ids)].tolist()
-        return Score(float(row[0]), list(zip(ids, logprobs, strict=True)), named)
+        return TokenLogprobs(float(row[0]), list(zip(ids, logprobs, strict=True)), named)

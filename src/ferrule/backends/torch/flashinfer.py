@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ferrule.backends.torch.batch import Batch, Span, Words
+from ferrule.backends.torch.batch import Batch, Int32Array, Span
 from ferrule.backends.torch.cache import Layer
-from ferrule.backends.torch.kernel_set import Kernel, Toolkit
+from ferrule.backends.torch.kernel_set import Kernel, KernelSet
 from ferrule.planning.gpu import FLASHINFER_BYTES
 from ferrule.program.ops import Program
 from ferrule.protocol.plan import KvLayout
@@ -24,7 +24,7 @@ HEAD_DIMS = (64, 128, 256)
 
 
 def use_flashinfer(
-    kit: Toolkit, program: Program, kv: KvLayout, pages: Words, place: torch.device
+    kit: KernelSet, program: Program, kv: KvLayout, pages: Int32Array, place: torch.device
 ) -> None:
     """Leaves Triton's attention in the toolkit, and says why, if FlashInfer cannot serve."""
     dims = {dim for op in program.attentions for dim in (op.k.head_dim, op.out.head_dim)}
@@ -56,7 +56,7 @@ class Planned:
 @dataclass(frozen=True)
 class FlashInfer:
     planned: dict[tuple[float, int], Planned]  # by scale and window, which a plan fixes
-    pages: Words  # the host's copy of the page tables
+    pages: Int32Array  # the host's copy of the page tables
     otherwise: Kernel
 
     def __call__(
@@ -94,7 +94,9 @@ class FlashInfer:
         """On the host, where planning reads them: row offsets, page offsets, pages, last fills."""
         lengths = np.array([span.start + span.rows for span in spans])
         counts = -(-lengths // page_size)
-        pages = [self.pages[span.seat, :count] for span, count in zip(spans, counts, strict=True)]
+        pages = [
+            self.pages[span.req_index, :count] for span, count in zip(spans, counts, strict=True)
+        ]
         tables = (
             np.cumsum([0, *(span.rows for span in spans)]),
             np.cumsum([0, *counts]),

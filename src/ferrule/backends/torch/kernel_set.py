@@ -21,7 +21,7 @@ Kernel = Callable[..., None]
 
 
 @dataclass
-class Toolkit:
+class KernelSet:
     """Each kernel has the signature of its namesake in `reference`."""
 
     attention_backend: str = "torch_native"
@@ -67,10 +67,10 @@ class Toolkit:
                 self.gate(out, product, gate)
 
 
-def choose_toolkit(
+def choose_kernel_set(
     settings: Settings, program: Program, on_gpu: bool, buckets: list[int]
-) -> Toolkit:
-    kit = Toolkit(settings.attention_backend, settings.enable_deterministic_inference)
+) -> KernelSet:
+    kit = KernelSet(settings.attention_backend, settings.enable_deterministic_inference)
     if kit.attention_backend == "auto":
         kit.attention_backend = "triton" if on_gpu or kit.invariant else "torch_native"
     if kit.invariant and (kit.attention_backend != "triton" or settings.enable_torch_compile):
@@ -98,7 +98,7 @@ def choose_toolkit(
     return kit
 
 
-def _use_triton(kit: Toolkit) -> None:
+def _use_triton(kit: KernelSet) -> None:
     from ferrule.backends.torch.kernels import attention, experts, product, rowwise, sample
 
     kit.embed, kit.norm, kit.gate = rowwise.embed, rowwise.norm, rowwise.gate

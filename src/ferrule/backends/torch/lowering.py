@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.backends.collectives import BY_PICK, Exchanger
+from ferrule.backends.collectives import BY_PICK, Communicator
 from ferrule.backends.progress import loading
 from ferrule.backends.torch.batch import Batch, Picks, State
 from ferrule.backends.torch.cache import ELEMENTS, Cache
 from ferrule.backends.torch.deepep import find_deepep
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
-from ferrule.backends.torch.kernel_set import Toolkit
+from ferrule.backends.torch.kernel_set import KernelSet
 from ferrule.backends.torch.weights import Stack, upload
 from ferrule.config.settings import asks_for_deepgemm
 from ferrule.planning.gpu import widest_input
@@ -23,22 +23,22 @@ from ferrule.program.ops import (
     Add,
     Angles,
     Attention,
+    Collective,
     Combine,
     Embed,
-    Exchange,
     Experts,
     ExpertWeights,
     HeadLinear,
     HeadWeights,
-    Keep,
     Linear,
+    LoadHidden,
     Norm,
     Op,
     Program,
-    Recall,
     Route,
     Scale,
     Select,
+    StoreHidden,
     Value,
     Vector,
     Weight,
@@ -61,14 +61,14 @@ class Lowering:
         program: Program,
         checkpoint: Checkpoint,
         plan: Plan,
-        kit: Toolkit,
+        kit: KernelSet,
         state: State,
         cache: Cache,
         states: Tensor,
         lent: Stacks,  # for a draft, the target's weights
-        exchanger: Exchanger | None,
+        communicator: Communicator | None,
     ) -> None:
-        self.exchanger = exchanger
+        self.communicator = communicator
         self.program, self.checkpoint, self.plan = program, checkpoint, plan
         self.kit, self.state, self.cache, self.states = kit, state, cache, states
         self.place, self.dtype = state.words.device, ELEMENTS[program.dtype]
@@ -81,7 +81,7 @@ class Lowering:
         gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
         self._scratch = self._empty(plan.most_rows * max(gated, default=0), self.dtype)
         # Torch's gathers and scatters cannot convert, so states pass through here.
-        self.staged = states.new_empty(plan.step_rows, plan.state_width)
+        self.staged = states.new_empty(plan.max_batch_tokens, plan.hidden_width)
         self.deepgemm: DeepGemm | None = None
 
     def lower(self, heartbeat: NDArray[np.uint64]) -> list[Call]:
@@ -117,9 +117,9 @@ class Lowering:
 
     def count(self, value: Value) -> Callable[[Batch], int]:
         """Tells how many of a value's rows are in use."""
-        kind, exchanger = self.program.rows_of(value), self.exchanger
-        if kind == "gathered" and exchanger:
-            return lambda _: exchanger.gathered
+        kind, communicator = self.program.rows_of(value), self.communicator
+        if kind == "gathered" and communicator:
+            return lambda _: communicator.gathered
         return attrgetter("shape.logit_rows" if kind == "logit" else "shape.rows")
 
     def weight(self, weight: Weight | ExpertWeights | HeadWeights) -> Stack:
@@ -209,7 +209,7 @@ def _route(low: Lowering, op: Route) -> Call:
     """The choices stay in the Picks. Only ranks that share the experts need them as a value."""
     logits, out, top_k = low.read(op.logits), low.write(op.out, torch.float32), op.routing.top_k
     bias, picks = low.vector(op.bias) if op.bias else None, low.picks(top_k, op.logits.width)
-    count, route, shares = low.count(op.out), low.kit.route, low.plan.mesh.expert_sets > 1
+    count, route, shares = low.count(op.out), low.kit.route, low.plan.mesh.ep_size > 1
     # Another rank's row takes a NaN home, where the next norm finds it.
     unread = picks.experts.new_zeros(len(out)) if low.program.rows_of(op.out) != "step" else None
 
@@ -257,14 +257,14 @@ def _combine(low: Lowering, op: Combine) -> Call:
     return call
 
 
-def _exchange(low: Lowering, op: Exchange) -> Call:
-    assert low.exchanger
+def _exchange(low: Lowering, op: Collective) -> Call:
+    assert low.communicator
     x = low.read(op.x)
     out = low.write(op.out, x.dtype)
-    if op.move in BY_PICK:
+    if op.kind in BY_PICK:
         out, x = _by_pick(out, op.out), _by_pick(x, op.x)
-    move, count = low.exchanger.bind(op, out, x), low.count(op.out)
-    return lambda batch: move(count(batch))
+    kind, count = low.communicator.bind(op, out, x), low.count(op.out)
+    return lambda batch: kind(count(batch))
 
 
 def _attention(low: Lowering, op: Attention) -> Call:
@@ -286,7 +286,7 @@ def _select(low: Lowering, op: Select) -> Call:
     out = low.write(op.out, x.dtype)
 
     def call(batch: Batch) -> None:
-        torch.index_select(x, 0, batch.picks, out=out[: batch.shape.logit_rows])
+        torch.index_select(x, 0, batch.logits_indices, out=out[: batch.shape.logit_rows])
 
     return call
 
@@ -314,23 +314,23 @@ def _scale(low: Lowering, op: Scale) -> Call:
     return call
 
 
-def _keep(low: Lowering, op: Keep) -> Call:
+def _keep(low: Lowering, op: StoreHidden) -> Call:
     x, states, staged = low.read(op.out), low.states, low.staged
     on_logits = low.program.rows_of(op.out) == "logit"
 
     def call(batch: Batch) -> None:
-        slots = batch.picked_slots if on_logits else batch.slots
+        slots = batch.logits_slots if on_logits else batch.slots
         states.index_put_((slots,), staged[: len(slots)].copy_(x[: len(slots)]))
 
     return call
 
 
-def _recall(low: Lowering, op: Recall) -> Call:
+def _recall(low: Lowering, op: LoadHidden) -> Call:
     out, states, staged = low.write(op.out, torch.float32), low.states, low.staged
 
     def call(batch: Batch) -> None:
         n = batch.shape.rows
-        out[:n].copy_(torch.index_select(states, 0, batch.recalls, out=staged[:n]))
+        out[:n].copy_(torch.index_select(states, 0, batch.parent_slots, out=staged[:n]))
 
     return call
 
@@ -352,11 +352,11 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     Route: _route,
     Experts: _experts,
     Combine: _combine,
-    Exchange: _exchange,
+    Collective: _exchange,
     Attention: _attention,
     Select: _select,
     Add: _add,
     Scale: _scale,
-    Keep: _keep,
-    Recall: _recall,
+    StoreHidden: _keep,
+    LoadHidden: _recall,
 }

@@ -196,7 +196,7 @@ def attend(
     assert batch.spans is not None
     for span in batch.spans:
         length = span.start + span.earlier + span.rows
-        pages = layer.pages[span.seat, : -(-length // layer.keys.shape[2])]
+        pages = layer.pages[span.req_index, : -(-length // layer.keys.shape[2])]
         keys, values = (
             _loaded(pool[pages].transpose(0, 1).flatten(1, 2)[None, :, :length])
             for pool in (layer.keys, layer.values)
@@ -233,7 +233,7 @@ def sample(
     tokens: Tensor,
     scores: Tensor,
     logits: Tensor,
-    draws: Tensor,
+    tasks: Tensor,
     mask_rows: Tensor | None,
     masks: Tensor,
     sampled_vocab: int,
@@ -244,44 +244,49 @@ def sample(
     A draw's mask is `masks[mask_rows[draw]]`, unless that index is negative. Its logits may
     change.
     """
-    for index, (logit_row, seat, position, target) in enumerate(draws.tolist()):
-        rules, row = state.words[seat, : len(Rule)].clone(), logits[logit_row]
+    for index, (logit_row, req_index, position, target) in enumerate(tasks.tolist()):
+        rules, row = state.words[req_index, : len(Rule)].clone(), logits[logit_row]
         integers, floats = rules.tolist(), rules.view(torch.float32).tolist()
         sound = bool(row.isfinite().all())
         if sound and target == SAMPLE:
             mask_row = -1 if mask_rows is None else int(mask_rows[index])
             mask = masks[mask_row] if mask_row >= 0 else None
-            row = _adjusted(row, mask, sampled_vocab, state, seat, position)
+            row = _adjusted(row, mask, sampled_vocab, state, req_index, position)
             sound = bool(row.max() > -math.inf)
         token = 0
         if sound:
             row = (row - row.max()) * (floats[Rule.COLDNESS] if target == SAMPLE else 1)
             token = _drawn(row, integers, floats, position) if target == SAMPLE else target
             if integers[Rule.SCORED]:
-                named = state.words[seat, len(Rule) : len(Rule) + integers[Rule.NAMED]]
+                named = state.words[req_index, len(Rule) : len(Rule) + integers[Rule.NAMED]]
                 _score(scores[index], row, token, integers[Rule.TOP], named)
         tokens[index] = token if sound else FAULT
         if target == SAMPLE:
-            state.words[seat, Rule.NEWEST.value] = token
-            state.counts[seat, token] += integers[Rule.ADJUSTED]
+            state.words[req_index, Rule.NEWEST.value] = token
+            state.counts[req_index, token] += integers[Rule.ADJUSTED]
 
 
 def _adjusted(
-    row: Tensor, mask: Tensor | None, sampled_vocab: int, state: State, seat: int, position: int
+    row: Tensor,
+    mask: Tensor | None,
+    sampled_vocab: int,
+    state: State,
+    req_index: int,
+    position: int,
 ) -> Tensor:
-    rules, ids = state.words[seat], torch.arange(len(row), device=row.device)
+    rules, ids = state.words[req_index], torch.arange(len(row), device=row.device)
     floats, adjusted = rules.view(torch.float32), bool(rules[Rule.ADJUSTED])
     if adjusted:
-        counts, repetition = state.counts[seat] % STOP_BIT, floats[Rule.REPETITION]
+        counts, repetition = state.counts[req_index] % STOP_BIT, floats[Rule.REPETITION]
         lowered = torch.where(row > 0, row / repetition, row * repetition)
         lowered = lowered - counts * floats[Rule.FREQUENCY] - floats[Rule.PRESENCE]
         row = torch.where(counts > 0, lowered.clamp(-LARGEST_LOGIT, LARGEST_LOGIT), row)
-        row = (row + state.biases[seat]).clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
+        row = (row + state.biases[req_index]).clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
     allowed = ids < sampled_vocab
     if mask is not None:
         allowed &= (mask[ids // 32] >> ids % 32 & 1).bool()
     if adjusted and position < rules[Rule.BAN_UNTIL]:
-        others = allowed & (state.counts[seat] < STOP_BIT)
+        others = allowed & (state.counts[req_index] < STOP_BIT)
         allowed = others if others.any() else allowed  # a grammar that can only end wins
     return torch.where(allowed, row, -math.inf)
 

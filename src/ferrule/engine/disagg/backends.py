@@ -16,31 +16,37 @@ from ferrule.utils.channel import Refused
 from ferrule.utils.errors import StartError
 
 
-class Carrier(Protocol):
+class TransferBackend(Protocol):
     """Both calls raise OSError. However they end, the caller may give the berths back."""
 
-    async def send(self, wire: Wire, staging: Staging, berths: list[int], first: int) -> None: ...
+    async def send(
+        self, wire: Wire, staging: Staging, staging_buffers: list[int], first: int
+    ) -> None: ...
 
     async def fetch(
-        self, wire: Wire, staging: Staging, berths: list[int], pages: Pages
+        self, wire: Wire, staging: Staging, staging_buffers: list[int], pages: Pages
     ) -> None: ...
 
 
-def checksums(staging: Staging, berths: list[int]) -> list[int]:
-    return [zlib.crc32(staging.berth(number)) for number in berths]
+def checksums(staging: Staging, staging_buffers: list[int]) -> list[int]:
+    return [zlib.crc32(staging.staging_buffer(number)) for number in staging_buffers]
 
 
 class Tcp:
     """The socket reads and writes the berths themselves."""
 
-    async def send(self, wire: Wire, staging: Staging, berths: list[int], first: int) -> None:
-        await wire.send(Pages(first, checksums(staging, berths)))
-        for number in berths:
-            await wire.write(staging.berth(number))
+    async def send(
+        self, wire: Wire, staging: Staging, staging_buffers: list[int], first: int
+    ) -> None:
+        await wire.send(Pages(first, checksums(staging, staging_buffers)))
+        for number in staging_buffers:
+            await wire.write(staging.staging_buffer(number))
 
-    async def fetch(self, wire: Wire, staging: Staging, berths: list[int], pages: Pages) -> None:
-        for number in berths:
-            await wire.fill(staging.berth(number))
+    async def fetch(
+        self, wire: Wire, staging: Staging, staging_buffers: list[int], pages: Pages
+    ) -> None:
+        for number in staging_buffers:
+            await wire.fill(staging.staging_buffer(number))
 
 
 class Nixl:
@@ -57,19 +63,23 @@ class Nixl:
         self._unused = [Agent() for _ in range(mesh_of(settings).replicas)]
         self._agents: WeakKeyDictionary[Staging, asyncio.Task[Agent]] = WeakKeyDictionary()
 
-    async def send(self, wire: Wire, staging: Staging, berths: list[int], first: int) -> None:
+    async def send(
+        self, wire: Wire, staging: Staging, staging_buffers: list[int], first: int
+    ) -> None:
         """If this fails, the peer may still read the berths. Their checksums then fail there."""
         agent = await self._agent(staging)
         with agent.serving():
-            sums = checksums(staging, berths)
-            await wire.send(Pages(first, sums, agent.card, agent.places(berths)))
+            sums = checksums(staging, staging_buffers)
+            await wire.send(Pages(first, sums, agent.card, agent.places(staging_buffers)))
             await wire.receive(Taken)
 
-    async def fetch(self, wire: Wire, staging: Staging, berths: list[int], pages: Pages) -> None:
-        if len(pages.addresses) != len(berths):
+    async def fetch(
+        self, wire: Wire, staging: Staging, staging_buffers: list[int], pages: Pages
+    ) -> None:
+        if len(pages.addresses) != len(staging_buffers):
             raise Refused("its pages have no addresses")
-        read = (await self._agent(staging)).read(pages.agent, pages.addresses, berths)
-        staging.hold(berths, read)
+        read = (await self._agent(staging)).read(pages.agent, pages.addresses, staging_buffers)
+        staging.hold(staging_buffers, read)
         if (state := await asyncio.shield(read)) != "DONE":
             raise ConnectionError(f"NIXL gave {state:.80}")
         await wire.send(Taken())
@@ -93,4 +103,7 @@ def _attached(unused: Agent | None, memory: memoryview, page_bytes: int) -> Agen
     return agent
 
 
-CARRIERS: dict[str, Callable[[Settings], Carrier]] = {"tcp": lambda _: Tcp(), "nixl": Nixl}
+TRANSFER_BACKENDS: dict[str, Callable[[Settings], TransferBackend]] = {
+    "tcp": lambda _: Tcp(),
+    "nixl": Nixl,
+}

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from ferrule.config.peer_keys import transfer_key
-from ferrule.engine.disagg.backends import CARRIERS
+from ferrule.engine.disagg.backends import TRANSFER_BACKENDS
 from ferrule.engine.disagg.rooms import Rooms
 from ferrule.engine.disagg.staging import Staging
 from ferrule.engine.disagg.wire import (
@@ -27,7 +27,7 @@ from ferrule.engine.disagg.wire import (
     Wire,
     explain,
 )
-from ferrule.engine.input.jobs import Job
+from ferrule.engine.input.types import SequenceInput
 from ferrule.protocol.messages import Submit, Update
 from ferrule.protocol.request import Logprobs, Request
 from ferrule.utils.channel import disagreement
@@ -36,7 +36,7 @@ from ferrule.utils.listening import listen
 
 if TYPE_CHECKING:
     from ferrule.engine.dispatch import Dispatcher
-    from ferrule.engine.output.state import Sequence
+    from ferrule.engine.output.state import OutputState
     from ferrule.engine.service import Service
 
 log = logging.getLogger("ferrule")
@@ -61,12 +61,12 @@ class Export:
     def amend(self, submit: Submit) -> None:
         submit.exports_from = self.next_page
 
-    def hear(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None:
-        for start in range(0, len(update.berths), BATCH_PAGES):
+    def hear(self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher") -> None:
+        for start in range(0, len(update.staging_buffers), BATCH_PAGES):
             assert dispatcher.staging
-            berths = update.berths[start : start + BATCH_PAGES]
-            self.ready.append((dispatcher.staging, berths, self.next_page))
-            self.next_page += len(berths)
+            staging_buffers = update.staging_buffers[start : start + BATCH_PAGES]
+            self.ready.append((dispatcher.staging, staging_buffers, self.next_page))
+            self.next_page += len(staging_buffers)
             self.changed.set()
 
     def stop(self) -> None:
@@ -78,7 +78,7 @@ class Exporter:
         """Takes the port at once. Raises StartError."""
         self._service, self._stats = service, service.stats.transfers
         self._settings = settings = service.settings
-        self._carrier = CARRIERS[settings.disaggregation_transfer_backend](settings)
+        self._backend = TRANSFER_BACKENDS[settings.disaggregation_transfer_backend](settings)
         port = settings.disaggregation_bootstrap_port
         self._listener = listen(settings.host, port, "--host", "--disaggregation-bootstrap-port")
         self._tasks: dict[asyncio.Task[None], str] = {}  # with the caller, once that is known
@@ -145,11 +145,11 @@ class Exporter:
             self._stats.active -= 1
 
     def _fault(self, pull: Pull) -> str:
-        plan, carrier = self._service.plan, self._settings.disaggregation_transfer_backend
+        plan, backend = self._service.plan, self._settings.disaggregation_transfer_backend
         assert plan.transfers
         flag = "--disaggregation-transfer-backend"  # The words are for the peer's log.
-        theirs = pull.identity | {flag: pull.carrier}
-        ours = plan.transfers.identity | {flag: carrier}
+        theirs = pull.identity | {flag: pull.backend}
+        ours = plan.transfers.identity | {flag: backend}
         if differences := disagreement(theirs, ours):
             return differences
         if len(pull.prompt) > plan.context_length:
@@ -171,15 +171,15 @@ class Exporter:
         )
         export, began_s = Export(pull.first_page), monotonic()
         try:
-            with self._service.submit([Job(name, request)], export) as stream:
+            with self._service.submit([SequenceInput(name, request)], export) as stream:
                 while export.ready or stream.running:
                     await self._send_next(wire, export)
                 (delta,) = await stream.collect()
         except FerruleError as error:
             return Declined(str(error))
         finally:
-            for staging, berths, _ in export.ready:
-                staging.sent(berths)
+            for staging, staging_buffers, _ in export.ready:
+                staging.sent(staging_buffers)
         assert delta.finish
         if delta.finish.kind != "length":
             # A shutdown is an error, after which the decode server computes the prompt itself.
@@ -191,13 +191,13 @@ class Exporter:
 
     async def _send_next(self, wire: Wire, export: Export) -> None:
         if export.ready:
-            staging, berths, first = export.ready[0]
+            staging, staging_buffers, first = export.ready[0]
             try:
-                await self._carrier.send(wire, staging, berths, first)
+                await self._backend.send(wire, staging, staging_buffers, first)
             except TimeoutError:  # Each of its other calls would hold the berths for as long.
                 self._drop(self._tasks[_this_task()])
                 raise
-            self._stats.bytes += len(berths) * staging.page_bytes
+            self._stats.bytes += len(staging_buffers) * staging.page_bytes
             staging.sent(export.ready.popleft()[1])
             return
         export.changed.clear()

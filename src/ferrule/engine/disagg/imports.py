@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from ferrule.config.peer_keys import transfer_key
 from ferrule.config.settings import Settings
-from ferrule.engine.disagg.backends import CARRIERS, checksums
+from ferrule.engine.disagg.backends import TRANSFER_BACKENDS, checksums
 from ferrule.engine.disagg.staging import Staging
 from ferrule.engine.disagg.wire import (
     SILENCE_S,
@@ -26,17 +26,17 @@ from ferrule.engine.disagg.wire import (
     Wire,
     explain,
 )
-from ferrule.engine.input.jobs import Bootstrap
+from ferrule.engine.input.types import Bootstrap
 from ferrule.engine.stats import TransferStats
 from ferrule.protocol.messages import Arrived, Finish, Submit, Update
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Logprobs, Request
-from ferrule.protocol.step import Score
+from ferrule.protocol.step import TokenLogprobs
 from ferrule.utils.channel import Refused
 
 if TYPE_CHECKING:
     from ferrule.engine.dispatch import Dispatcher
-    from ferrule.engine.output.state import Sequence
+    from ferrule.engine.output.state import OutputState
 
 log = logging.getLogger("ferrule")
 
@@ -46,7 +46,7 @@ ABORTED = Finish("abort", message="The request was aborted on the prefill server
 class Importer:
     def __init__(self, settings: Settings, stats: TransferStats) -> None:
         self.settings, self.stats = settings, stats
-        self.carrier = CARRIERS[settings.disaggregation_transfer_backend](settings)
+        self.backend = TRANSFER_BACKENDS[settings.disaggregation_transfer_backend](settings)
         self.name = secrets.token_hex(8)
         self._complaint = ""
 
@@ -66,7 +66,7 @@ class Import:
     def amend(self, submit: Submit) -> None:
         submit.imports = not submit.output
 
-    def hear(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None:
+    def hear(self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher") -> None:
         if update.wants is not None:
             self._task = asyncio.create_task(self._run(update, sequence, dispatcher))
 
@@ -74,7 +74,7 @@ class Import:
         if task := self._task:
             task.cancel()
 
-    async def _run(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None:
+    async def _run(self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher") -> None:
         importer, began_s = self._importer, monotonic()
         importer.stats.active += 1
         try:
@@ -117,11 +117,11 @@ class Import:
         raise failure
 
     async def _fetch(
-        self, wire: Wire, update: Update, sequence: "Sequence", dispatcher: "Dispatcher"
+        self, wire: Wire, update: Update, sequence: "OutputState", dispatcher: "Dispatcher"
     ) -> Declined | None:
         plan, staging = dispatcher.plan, dispatcher.staging
         assert staging
-        pull = self._pull(sequence.job.request, update.wants or 0, plan)
+        pull = self._pull(sequence.seq_input.request, update.wants or 0, plan)
         try:
             await wire.authenticate(transfer_key(self._importer.settings), listening=False)
         except Refused as error:
@@ -130,7 +130,7 @@ class Import:
         await wire.send(pull)
         length = len(pull.prompt)
         page, pages = pull.first_page, plan.kv.pages_for(length)
-        scores: list[Score] = []
+        scores: list[TokenLogprobs] = []
         owed = length - (pull.score_from or length)
         while not isinstance(reply := await wire.receive(Reply), End | Declined):
             if isinstance(reply, Scores):
@@ -154,7 +154,7 @@ class Import:
         wanted = request.logprobs or Logprobs()
         return Pull(
             identity=plan.transfers.identity,
-            carrier=self._importer.settings.disaggregation_transfer_backend,
+            backend=self._importer.settings.disaggregation_transfer_backend,
             caller=self._importer.name,
             room=self._source.room,
             prompt=request.prompt,
@@ -167,14 +167,14 @@ class Import:
         )
 
     async def _land(self, wire: Wire, staging: Staging, pages: Pages) -> list[int]:
-        berths = await staging.take(len(pages.checksums))
+        staging_buffers = await staging.take(len(pages.checksums))
         try:
-            async with asyncio.timeout(SILENCE_S * len(berths)):
-                await self._importer.carrier.fetch(wire, staging, berths, pages)
-            if checksums(staging, berths) != pages.checksums:
+            async with asyncio.timeout(SILENCE_S * len(staging_buffers)):
+                await self._importer.backend.fetch(wire, staging, staging_buffers, pages)
+            if checksums(staging, staging_buffers) != pages.checksums:
                 raise Refused("a page was damaged")
         except BaseException:
-            staging.give(berths)
+            staging.give(staging_buffers)
             raise
-        self._importer.stats.bytes += len(berths) * staging.page_bytes
-        return berths
+        self._importer.stats.bytes += len(staging_buffers) * staging.page_bytes
+        return staging_buffers

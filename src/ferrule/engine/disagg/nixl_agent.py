@@ -82,15 +82,17 @@ class Agent:
         self._nixl.register_memory([(self._memory.ctypes.data, len(memory), 0, "")], "DRAM")
         self.card = self._nixl.get_agent_metadata()
 
-    def places(self, berths: list[int]) -> list[int]:
-        return [self._memory.ctypes.data + number * self._page_bytes for number in berths]
+    def places(self, staging_buffers: list[int]) -> list[int]:
+        return [self._memory.ctypes.data + number * self._page_bytes for number in staging_buffers]
 
-    def read(self, card: bytes, addresses: list[int], berths: list[int]) -> "asyncio.Task[str]":
+    def read(
+        self, card: bytes, addresses: list[int], staging_buffers: list[int]
+    ) -> "asyncio.Task[str]":
         """The task gives "DONE", or the failure. Never cancel it: NIXL cannot cancel a read.
 
         Releasing a handle that is under way succeeds, and the bytes still land when they come.
         """
-        return _spawn(self._read(card, addresses, berths))
+        return _spawn(self._read(card, addresses, staging_buffers))
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -115,14 +117,14 @@ class Agent:
         finally:
             self._polling = False
 
-    async def _read(self, card: bytes, addresses: list[int], berths: list[int]) -> str:
+    async def _read(self, card: bytes, addresses: list[int], staging_buffers: list[int]) -> str:
         nixl, handle, began_s = self._nixl, None, monotonic()
         try:
             if card not in self._peers:
                 self._peers[card] = nixl.add_remote_agent(card)
             local, remote = (
                 nixl.get_xfer_descs([(place, self._page_bytes, 0) for place in places], "DRAM")
-                for places in (self.places(berths), addresses)
+                for places in (self.places(staging_buffers), addresses)
             )
             handle = nixl.initialize_xfer("READ", local, remote, self._peers[card])
             state: str = nixl.transfer(handle)

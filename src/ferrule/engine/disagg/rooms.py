@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ferrule.engine.input.jobs import Delta, Job
+from ferrule.engine.input.types import Delta, SequenceInput
 from ferrule.protocol.messages import Finish
 
 GRACE_S = 1.0  # the router's request waits so long for a room's first transfer
@@ -30,12 +30,12 @@ class Rooms:
         held = self._held
         return [name for name, room in self._transfers.items() if held.get(room) == request_id]
 
-    async def attend(self, job: Job) -> Delta:
+    async def attend(self, seq_input: SequenceInput) -> Delta:
         """Stands for a job of the router's: it ends when its room's transfers have."""
-        assert job.bootstrap
-        room, changed = job.bootstrap.room, asyncio.Event()
+        assert seq_input.bootstrap
+        room, changed = seq_input.bootstrap.room, asyncio.Event()
         self._watchers.setdefault(room, set()).add(changed)
-        self._held[room] = job.request_id
+        self._held[room] = seq_input.request_id
         try:
             if room not in self._seen:
                 with suppress(TimeoutError):
@@ -48,7 +48,7 @@ class Rooms:
             self._watchers[room].remove(changed)
             if not self._watchers[room]:
                 del self._watchers[room], self._held[room]
-        return Delta(0, prompt_tokens=len(job.request.prompt), finish=Finish("length"))
+        return Delta(0, prompt_tokens=len(seq_input.request.prompt), finish=Finish("length"))
 
     @contextmanager
     def transfer(self, room: int) -> Iterator[str]:

@@ -6,8 +6,8 @@ from msgspec import Meta
 
 from ferrule.config.settings import Settings
 from ferrule.engine.disagg.hosts import NO_TRANSFER, is_allowed
-from ferrule.engine.input.jobs import Bootstrap
 from ferrule.engine.input.options import Count, Name
+from ferrule.engine.input.types import Bootstrap
 from ferrule.utils.errors import BadRequest
 
 _Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -25,15 +25,15 @@ class Routed(Protocol):
     bootstrap_room: RoomIds
 
 
-def lane_of(body: Routed, count: int) -> int | None:
+def dp_rank_of(body: Routed, count: int) -> int | None:
     for field in ("routed_dp_rank", "data_parallel_rank"):
-        lane: int | None = getattr(body, field)
-        if lane is not None:
-            if lane >= count:
+        dp_rank: int | None = getattr(body, field)
+        if dp_rank is not None:
+            if dp_rank >= count:
                 raise BadRequest(
-                    f"{lane} is no DP rank of this server. Use 0 to {count - 1}.", field
+                    f"{dp_rank} is no DP rank of this server. Use 0 to {count - 1}.", field
                 )
-            return lane
+            return dp_rank
     return None
 
 

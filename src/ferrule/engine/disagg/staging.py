@@ -14,15 +14,15 @@ class Staging:
     def __init__(
         self, descriptor: int, plan: Transfers, send: Callable[[list[Event]], None]
     ) -> None:
-        self.memory = memoryview(mmap.mmap(descriptor, plan.berths * plan.page_bytes))
+        self.memory = memoryview(mmap.mmap(descriptor, plan.staging_buffers * plan.page_bytes))
         self.page_bytes, self.send = plan.page_bytes, send
-        self._free = list(range(plan.berths))[::-1]
-        self._count = plan.berths
+        self._free = list(range(plan.staging_buffers))[::-1]
+        self._count = plan.staging_buffers
         self._written: set[int] = set()  # by reads that have not ended
         self._abandoned: set[int] = set()  # of those, the ones that have been given back
         self._returned = asyncio.Event()
 
-    def berth(self, number: int) -> memoryview:
+    def staging_buffer(self, number: int) -> memoryview:
         return self.memory[number * self.page_bytes : (number + 1) * self.page_bytes]
 
     async def take(self, count: int) -> list[int]:
@@ -34,24 +34,32 @@ class Staging:
             await self._returned.wait()
         return [self._free.pop() for _ in range(count)]
 
-    def give(self, berths: list[int]) -> None:
-        self._abandoned.update(self._written.intersection(berths))
-        self._free += [berth for berth in berths if berth not in self._written]
+    def give(self, staging_buffers: list[int]) -> None:
+        self._abandoned.update(self._written.intersection(staging_buffers))
+        self._free += [
+            staging_buffer
+            for staging_buffer in staging_buffers
+            if staging_buffer not in self._written
+        ]
         self._returned.set()
 
-    def hold(self, berths: list[int], read: "asyncio.Task[str]") -> None:
+    def hold(self, staging_buffers: list[int], read: "asyncio.Task[str]") -> None:
         """Until the read ends, these berths are not reused, and the memory stays mapped."""
 
         def release(_: object) -> None:
-            self._written.difference_update(berths)
-            abandoned = [berth for berth in berths if berth in self._abandoned]
-            self._abandoned.difference_update(berths)
+            self._written.difference_update(staging_buffers)
+            abandoned = [
+                staging_buffer
+                for staging_buffer in staging_buffers
+                if staging_buffer in self._abandoned
+            ]
+            self._abandoned.difference_update(staging_buffers)
             self.give(abandoned)
 
-        self._written.update(berths)
+        self._written.update(staging_buffers)
         read.add_done_callback(release)
 
-    def sent(self, berths: list[int]) -> None:
+    def sent(self, staging_buffers: list[int]) -> None:
         """For pages that have gone out, or never will."""
-        if berths:
-            self.send([Sent(berths)])
+        if staging_buffers:
+            self.send([Sent(staging_buffers)])

@@ -18,7 +18,7 @@ from typing import Annotated, Any
 from msgspec import Meta, MsgspecError, Struct, msgpack
 
 from ferrule.protocol.request import MAX_TOP_LOGPROBS
-from ferrule.protocol.step import Score
+from ferrule.protocol.step import TokenLogprobs
 from ferrule.utils.channel import NONCE_BYTES, Handshake, Refused
 
 PURPOSE = "ferrule transfer 1"
@@ -33,7 +33,7 @@ Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 class Pull(Struct, tag=True):
     identity: dict[str, str]
-    carrier: str
+    backend: str
     caller: str  # the same in all of one server's calls
     room: Natural
     prompt: Annotated[list[Natural], Meta(min_length=1)]
@@ -62,7 +62,7 @@ class Taken(Struct, tag=True):
 
 
 class Scores(Struct, tag=True):
-    scores: list[Score]
+    scores: list[TokenLogprobs]
 
 
 class End(Struct, tag=True):

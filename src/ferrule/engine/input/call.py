@@ -10,9 +10,9 @@ from msgspec import structs
 
 from ferrule.engine import limits
 from ferrule.engine.disagg.rooms import Rooms
-from ferrule.engine.disagg.routed import Routed, bootstrap_of, lane_of
-from ferrule.engine.input.jobs import SHUT_DOWN, Delta, Job
-from ferrule.engine.input.parser import Parser, Recipe
+from ferrule.engine.disagg.routed import Routed, bootstrap_of, dp_rank_of
+from ferrule.engine.input.parser import Parser, SamplingOptions
+from ferrule.engine.input.types import SHUT_DOWN, Delta, SequenceInput
 from ferrule.engine.output.stream import Stream
 from ferrule.protocol.request import Logprobs
 from ferrule.utils.errors import BadRequest, FerruleError, Unavailable
@@ -25,11 +25,11 @@ class Call(ABC):
     """A route's subclass parses its body into `jobs`, on any thread, and formats their Deltas."""
 
     def __init__(self, parser: Parser, streams: bool, body: Routed) -> None:
-        self._routed, self._lane = body, lane_of(body, len(parser.service.lanes))
+        self._routed, self._dp_rank = body, dp_rank_of(body, len(parser.service.dp_ranks))
         self._prompts = 0
         self.parser = parser
         self.streams = streams
-        self.jobs: list[Job] = []
+        self.seq_inputs: list[SequenceInput] = []
         self._number = next(_numbers)
         self._input_items = self._token_rules = self._logprobs = 0
 
@@ -43,7 +43,7 @@ class Call(ABC):
 
     def add(
         self,
-        recipe: Recipe,
+        sampling_options: SamplingOptions,
         prompt: list[int],
         *,
         request_id: str,
@@ -53,13 +53,14 @@ class Call(ABC):
     ) -> int:
         """Add a job for each of one prompt's choices, and say how many there are."""
         request = structs.replace(
-            self.parser.request(recipe, prompt),
+            self.parser.request(sampling_options, prompt),
             logprobs=logprobs,
-            grammar=recipe.grammar and structs.replace(recipe.grammar, owner=self._number),
+            grammar=sampling_options.grammar
+            and structs.replace(sampling_options.grammar, owner=self._number),
             priority=priority or 0,
             cache_salt=repr([key or "" for key in cache_keys]) if any(cache_keys) else "",
         )
-        n = recipe.options.n or 1
+        n = sampling_options.options.n or 1
         # Each sequence has its own copy of these in the executor, and its own logprobs here.
         grammar = request.grammar.source if request.grammar else ""
         self._input_items += n * (len(prompt) + len(grammar))
@@ -69,7 +70,7 @@ class Call(ABC):
             positions += min(request.max_new_tokens, limits.USUAL_OUTPUT_TOKENS)
             self._logprobs += n * positions * (1 + logprobs.top + len(logprobs.token_ids))
         for total, limit, what in (
-            (len(self.jobs) + n, limits.MAX_SEQUENCES, "sequences"),
+            (len(self.seq_inputs) + n, limits.MAX_SEQUENCES, "sequences"),
             (self._input_items, limits.MAX_INPUT_ITEMS, "tokens and grammar characters"),
             (self._token_rules, limits.MAX_TOKEN_RULES, "biases and stop tokens"),
             (self._logprobs, limits.MAX_LOGPROBS, "logprobs"),
@@ -81,8 +82,16 @@ class Call(ABC):
         bootstrap = bootstrap_of(self._routed, self._prompts, self.parser.settings)
         self._prompts += 1
         for choice in range(n):
-            job = Job(request_id, request, choice, recipe.text, self._lane, bootstrap, self.streams)
-            self.jobs.append(job)
+            seq_input = SequenceInput(
+                request_id,
+                request,
+                choice,
+                sampling_options.text,
+                self._dp_rank,
+                bootstrap,
+                self.streams,
+            )
+            self.seq_inputs.append(seq_input)
         return n
 
     async def collect(self, stream: Stream) -> Json | list[Json]:
@@ -95,11 +104,11 @@ class Call(ABC):
 
     async def attend(self, rooms: Rooms) -> Json | list[Json]:
         """A prefill server's reply to the router: it has no token, and no logprob."""
-        self.jobs = [
-            structs.replace(job, request=structs.replace(job.request, logprobs=None))
-            for job in self.jobs
+        self.seq_inputs = [
+            structs.replace(seq_input, request=structs.replace(seq_input.request, logprobs=None))
+            for seq_input in self.seq_inputs
         ]
-        deltas = await asyncio.gather(*map(rooms.attend, self.jobs))
+        deltas = await asyncio.gather(*map(rooms.attend, self.seq_inputs))
         return self.whole([structs.replace(delta, index=n) for n, delta in enumerate(deltas)])
 
     async def follow(self, stream: Stream) -> AsyncIterator[list[Json]]:

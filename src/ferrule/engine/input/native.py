@@ -8,13 +8,13 @@ from msgspec import Meta, Struct, field
 
 from ferrule.engine.disagg.routed import Hosts, Ports, RoomIds
 from ferrule.engine.input.call import Call, Json
-from ferrule.engine.input.jobs import Delta, Job
 from ferrule.engine.input.options import Count, Integer, Name, Options, TopLogprobs
 from ferrule.engine.input.parser import Parser, split_prompts
+from ferrule.engine.input.types import Delta, SequenceInput
 from ferrule.engine.limits import MAX_GRAMMARS
 from ferrule.protocol.messages import Finish
 from ferrule.protocol.request import MAX_TOP_LOGPROBS, Logprobs
-from ferrule.protocol.step import Score
+from ferrule.protocol.step import TokenLogprobs
 from ferrule.utils.errors import BadRequest
 
 Value = TypeVar("Value")
@@ -84,9 +84,9 @@ class GenerateCall(Call):
             if len({repr(p.constraints()) for p in listed}) > MAX_GRAMMARS:
                 message = f"A batch may have {MAX_GRAMMARS} different grammars."
                 raise BadRequest(message, "sampling_params")
-            recipes = [parser.recipe(p) for p in listed]
+            recipes = [parser.sampling_options(p) for p in listed]
         else:
-            recipes = [parser.recipe(params)] * len(prompts)
+            recipes = [parser.sampling_options(params)] * len(prompts)
         ids = body.token_ids_logprob or []
         named: list[Any] = [ids] * len(prompts)
         if any(type(value) is not int for value in ids):
@@ -102,7 +102,7 @@ class GenerateCall(Call):
         for i, (value, name) in enumerate(prompts):
             prompt = parser.prompt(value, name, recipes[i].options)
             logprobs = _logprobs(parser, prompt, starts[i], tops[i], named[i])
-            jobs = self.add(
+            seq_inputs = self.add(
                 recipes[i],
                 prompt,
                 request_id=rids[i] or uuid.uuid4().hex,
@@ -110,8 +110,8 @@ class GenerateCall(Call):
                 priority=body.priority,
                 cache_keys=(salts[i], keys[i], None),
             )
-            self._starts += [starts[i]] * jobs
-        self._is_list = is_batch or len(self.jobs) > 1
+            self._starts += [starts[i]] * seq_inputs
+        self._is_list = is_batch or len(self.seq_inputs) > 1
 
     def whole(self, deltas: list[Delta]) -> Json | list[Json]:
         replies = [self._reply(delta, None) for delta in deltas]
@@ -124,9 +124,9 @@ class GenerateCall(Call):
         return [reply | {"index": delta.index} if self._is_list else reply.copy()]
 
     def _reply(self, delta: Delta, previous: Json | None) -> Json:
-        job = self.jobs[delta.index]
+        seq_input = self.seq_inputs[delta.index]
         meta: Json = {
-            "id": job.request_id,
+            "id": seq_input.request_id,
             "finish_reason": delta.finish and _finish_reason(delta.finish, delta.completion_tokens),
             "prompt_tokens": delta.prompt_tokens,
             "completion_tokens": delta.completion_tokens,
@@ -137,16 +137,16 @@ class GenerateCall(Call):
         }
         if delta.finish:
             meta["e2e_latency"] = time.perf_counter() - self._began_s
-        if delta.finish and (steps := delta.guesses.steps):
-            meta["spec_verify_ct"], meta["spec_accept_rate"] = steps, delta.guesses.rate
+        if delta.finish and (steps := delta.speculation.steps):
+            meta["spec_verify_ct"], meta["spec_accept_rate"] = steps, delta.speculation.rate
             meta["spec_accept_length"] = delta.completion_tokens / steps
         reply: Json = {"text": delta.text, "output_ids": delta.token_ids, "meta_info": meta}
         columns: dict[str, list[Any]] = {}
-        if job.request.logprobs:
+        if seq_input.request.logprobs:
             start = self._starts[delta.index]
-            scored = job.request.prompt[start:] if start >= 0 and previous is None else []
-            columns = self._columns("input", job, scored, [None, *delta.prompt_scores])
-            columns |= self._columns("output", job, delta.token_ids, [*delta.scores])
+            scored = seq_input.request.prompt[start:] if start >= 0 and previous is None else []
+            columns = self._columns("input", seq_input, scored, [None, *delta.prompt_scores])
+            columns |= self._columns("output", seq_input, delta.token_ids, [*delta.scores])
             meta |= columns
         if previous and self._cumulative:
             reply["text"] = previous.get("text", "") + delta.text
@@ -157,12 +157,16 @@ class GenerateCall(Call):
         return reply
 
     def _columns(
-        self, side: str, job: Job, token_ids: list[int], scores: list[Score | None]
+        self,
+        side: str,
+        seq_input: SequenceInput,
+        token_ids: list[int],
+        scores: list[TokenLogprobs | None],
     ) -> dict[str, list[Any]]:
         def entry(logprob: float | None, token_id: int) -> list[Any]:
             return [logprob, token_id, self.token_text(token_id) if self._with_text else None]
 
-        asked = job.request.logprobs
+        asked = seq_input.request.logprobs
         assert asked
         pairs = list(zip(token_ids, scores, strict=False))  # an abort can cut a prompt's scores
         columns: dict[str, list[Any]] = {

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from ferrule.engine import limits
 from ferrule.protocol.request import MAX_TOP_LOGPROBS
-from ferrule.text.generation import SamplingOptions
+from ferrule.text.generation import SamplingFields
 
 ConstraintKind = Literal["json_schema", "regex", "ebnf", "structural_tag"]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -24,7 +24,7 @@ class Constraint(NamedTuple):
     value: str | dict[str, Any]
 
 
-class Options(SamplingOptions, kw_only=True):
+class Options(SamplingFields, kw_only=True):
     """How to continue a prompt. Null means the default, but no limit for `max_tokens`."""
 
     max_tokens: Count | None = None

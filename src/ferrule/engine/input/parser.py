@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct, convert, structs
 
 from ferrule.engine import limits
-from ferrule.engine.input.jobs import TextOptions
 from ferrule.engine.input.options import Options
+from ferrule.engine.input.types import TextOptions
 from ferrule.engine.service import Service
 from ferrule.protocol.request import Grammar, Request, Sampling
 from ferrule.text import grammar as grammars
@@ -31,7 +31,7 @@ _LEAST_DIVISOR = 1e-6
 _SUPPRESSING_BIAS = -1e30
 
 
-class Recipe(Struct, frozen=True):
+class SamplingOptions(Struct, frozen=True):
     """Options that are checked once, however many prompts they serve."""
 
     options: Options
@@ -127,7 +127,9 @@ class Parser:
         context, asked = self.service.plan.context_length, options.output_limit()[0]
         return context - (context // 2 if asked is None else min(asked, context // 2))
 
-    def recipe(self, options: Options, reply: ReplyFormat | None = None) -> Recipe:
+    def sampling_options(
+        self, options: Options, reply: ReplyFormat | None = None
+    ) -> SamplingOptions:
         """A chat passes the format of its `reply`, whose grammar includes that of the options."""
         self.check_token_ids(options.stop_token_ids or (), "stop_token_ids")
         stop_token_ids = frozenset(options.stop_token_ids or ())
@@ -151,10 +153,10 @@ class Parser:
             keep_special=reply.keep if reply else frozenset(),
             reasoning=reply if reply and reply.thinking != "off" else None,
         )
-        return Recipe(options, sampling, stop_token_ids, grammar, text)
+        return SamplingOptions(options, sampling, stop_token_ids, grammar, text)
 
-    def request(self, recipe: Recipe, prompt: list[int]) -> Request:
-        options = recipe.options
+    def request(self, sampling_options: SamplingOptions, prompt: list[int]) -> Request:
+        options = sampling_options.options
         context = self.service.plan.context_length
         room = context - len(prompt)
         asked, field = options.output_limit()
@@ -171,8 +173,8 @@ class Parser:
             prompt,
             max_new_tokens=min(most, room),
             min_new_tokens=min(least, room),
-            sampling=structs.replace(recipe.sampling, seed=seed),
-            stop_token_ids=recipe.stop_token_ids,
+            sampling=structs.replace(sampling_options.sampling, seed=seed),
+            stop_token_ids=sampling_options.stop_token_ids,
         )
 
     def _sampling(self, options: Options) -> Sampling:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace
 
-from ferrule.engine.input.jobs import Delta, Guesses, Job
-from ferrule.engine.router import Lane
+from ferrule.engine.input.types import Delta, SequenceInput, SpeculationStats
+from ferrule.engine.router import DpRank
 from ferrule.protocol.messages import Finish, Submit, Update
-from ferrule.protocol.step import Score
+from ferrule.protocol.step import TokenLogprobs
 from ferrule.text.parsers import ReasoningCounter
 from ferrule.text.stop import StopStrings
 
@@ -23,45 +23,57 @@ class Transfer(Protocol):
 
     def amend(self, submit: Submit) -> None: ...
 
-    def hear(self, update: Update, sequence: "Sequence", dispatcher: "Dispatcher") -> None: ...
+    def hear(self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher") -> None: ...
 
     def stop(self) -> None:
         """The sequence has left its worker, for now or for good."""
 
 
-class Sequence:
+class OutputState:
     """Takes Updates and gives Deltas. It holds all that a new worker needs to carry on."""
 
-    def __init__(self, job: Job, index: int, lane: Lane, detokenizer: "Detokenizer | None") -> None:
-        self.job = job
-        self.lane = lane
+    def __init__(
+        self,
+        seq_input: SequenceInput,
+        index: int,
+        dp_rank: DpRank,
+        detokenizer: "Detokenizer | None",
+    ) -> None:
+        self.seq_input = seq_input
+        self.dp_rank = dp_rank
         self.transfer: Transfer | None = None
         self.index = index
         self.tokens: list[int] = []
         self.taken = 0  # tokens that the reader has had
         self.cached_tokens = 0
-        self.guesses = Guesses()
+        self.speculation = SpeculationStats()
         self.finish: Finish | None = None
-        self.on_change: Callable[[Sequence], None] = _ignore  # tells the reader
+        self.on_change: Callable[[OutputState], None] = _ignore  # tells the reader
         self.sequence_id: int | None = None  # while a worker has it
-        self.seated = False  # in that worker
+        self.admitted = False  # in that worker
         self.crashes = 0  # that it may have caused since its last token
         self.arrived_s = monotonic()
         self.queued = True  # until it first takes a seat
         self.last_token_s: float | None = None
         self._detokenizer = detokenizer
-        self._stops = StopStrings(job.text.stop, job.text.no_stop_trim) if job.text.stop else None
-        self._reasoning = ReasoningCounter(job.text.reasoning) if job.text.reasoning else None
+        self._stops = (
+            StopStrings(seq_input.text.stop, seq_input.text.no_stop_trim)
+            if seq_input.text.stop
+            else None
+        )
+        self._reasoning = (
+            ReasoningCounter(seq_input.text.reasoning) if seq_input.text.reasoning else None
+        )
         self._preemptions = self._earlier_preemptions = 0
         self._text: list[str] = []
-        self._scores: list[Score] = []
-        self._prompt_scores: list[Score] = []
+        self._scores: list[TokenLogprobs] = []
+        self._prompt_scores: list[TokenLogprobs] = []
 
     def submit(self, sequence_id: int, context_length: int) -> Submit:
         """The event that starts this sequence, or resumes it after its last token."""
-        self.sequence_id, self.seated = sequence_id, False
+        self.sequence_id, self.admitted = sequence_id, False
         self._earlier_preemptions = self._preemptions
-        request = self.job.request
+        request = self.seq_input.request
         if not self.tokens:
             self._prompt_scores = []  # The reader has had none, so they can all come again.
         elif request.logprobs:
@@ -70,14 +82,16 @@ class Sequence:
         if (room := context_length - len(request.prompt)) < request.max_new_tokens:
             least = min(request.min_new_tokens, room)
             request = replace(request, max_new_tokens=room, min_new_tokens=least)
-        submit = Submit(sequence_id, request, self.job.choice, self.tokens, self.lane.group)
+        submit = Submit(
+            sequence_id, request, self.seq_input.choice, self.tokens, self.dp_rank.group
+        )
         if self.transfer:
             self.transfer.amend(submit)
         return submit
 
     def fits(self, context_length: int) -> bool:
         """Whether there is room to go on."""
-        request = self.job.request
+        request = self.seq_input.request
         more = min(request.max_new_tokens, 1)
         return len(request.prompt) + len(self.tokens) + more <= context_length
 
@@ -91,7 +105,7 @@ class Sequence:
         finish = update.finish
         tokens = update.tokens
         if self._detokenizer:
-            trim = finish and finish.matched is not None and not self.job.text.no_stop_trim
+            trim = finish and finish.matched is not None and not self.seq_input.text.no_stop_trim
             for count, token in enumerate(tokens[:-1] if trim else tokens, 1):
                 text = self._detokenizer.push(token)
                 if self._reasoning:
@@ -125,13 +139,13 @@ class Sequence:
             self.tokens[self.taken :],
             self._scores,
             self._prompt_scores,
-            len(self.job.request.prompt),
+            len(self.seq_input.request.prompt),
             len(self.tokens),
             self.cached_tokens,
             self._preemptions,
             self.finish,
             self._reasoning.tokens if self._reasoning else 0,
-            self.guesses,
+            self.speculation,
         )
         self.taken = len(self.tokens)
         self._text, self._scores, self._prompt_scores = [], [], []
@@ -143,10 +157,10 @@ class Sequence:
 
     def _write(self, text: str, tokens: int) -> bool:
         """Add the text that makes so many tokens, and say whether a stop string has ended it."""
-        stops, too_soon = self._stops, tokens <= self.job.request.min_new_tokens
+        stops, too_soon = self._stops, tokens <= self.seq_input.request.min_new_tokens
         self._text.append(text if stops is None else stops.push(text, too_soon))
         return stops is not None and stops.matched is not None
 
 
-def _ignore(sequence: Sequence) -> None:
+def _ignore(sequence: OutputState) -> None:
     pass

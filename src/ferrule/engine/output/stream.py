@@ -6,8 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Self
 
-from ferrule.engine.input.jobs import Delta
-from ferrule.engine.output.state import Sequence
+from ferrule.engine.input.types import Delta
+from ferrule.engine.output.state import OutputState
 
 
 class Stream:
@@ -19,7 +19,10 @@ class Stream:
     """
 
     def __init__(
-        self, sequences: list[Sequence], interval: int, abort: Callable[[list[Sequence]], None]
+        self,
+        sequences: list[OutputState],
+        interval: int,
+        abort: Callable[[list[OutputState]], None],
     ) -> None:
         self.express: Callable[[Callable[[], Delta]], bool] | None = None
         """While the reader waits, this may take a Delta in its place, and says whether it did.
@@ -71,7 +74,7 @@ class Stream:
         if self._running:
             self._abort(self._sequences)
 
-    def _offer(self, sequence: Sequence) -> None:
+    def _offer(self, sequence: OutputState) -> None:
         reader = None if self._reader is None or self._reader.done() else self._reader
         if sequence.finish:
             self._running -= 1

@@ -3,7 +3,7 @@
 import sys
 
 from ferrule.protocol.step import Resize
-from ferrule.runner.speculation.tree import Guesses, Node, Seat, Tree
+from ferrule.runner.speculation.tree import DraftState, DraftTokens, Node, Tree
 
 LENGTHS = (16, 8, 5, 3, 2, 1)
 WINDOW = 2**15  # tokens searched, so that a guess costs no more in a longer context
@@ -14,29 +14,31 @@ def _spell(tokens: list[int]) -> str:
     return "".join([chr(token % sys.maxunicode) for token in tokens])
 
 
-class NgramDrafter:
+class NgramProposer:
     """It reads a sequence's own tokens only, so no request's speed tells of another's text."""
 
-    def __init__(self, breadth: int) -> None:
-        self._breadth = breadth
+    def __init__(self, top_k: int) -> None:
+        self._top_k = top_k
         self._texts: dict[int, str] = {}
 
-    def admit(self, seat: Seat) -> None:
-        self._texts[seat.number] = ""
+    def admit(self, seq_state: DraftState) -> None:
+        self._texts[seq_state.number] = ""
 
     def recycle(self, pages: list[int]) -> None:
         pass
 
-    def backlog(self, seat: Seat) -> int:
+    def backlog(self, seq_state: DraftState) -> int:
         return 0
 
-    def catch_up(self, seats: list[Seat], rows: int) -> None:
+    def catch_up(self, seq_states: list[DraftState], rows: int) -> None:
         pass
 
-    def guess(self, trees: list[Tree]) -> list[Guesses]:
-        for seat in (tree.seat for tree in trees):
-            self._texts[seat.number] += _spell(seat.tokens[len(self._texts[seat.number]) :])
-        return [self._after(tree.seat, node) for tree in trees for node in tree.frontier]
+    def propose(self, trees: list[Tree]) -> list[DraftTokens]:
+        for seq_state in (tree.seq_state for tree in trees):
+            self._texts[seq_state.number] += _spell(
+                seq_state.tokens[len(self._texts[seq_state.number]) :]
+            )
+        return [self._after(tree.seq_state, node) for tree in trees for node in tree.frontier]
 
     def resize(self, change: Resize) -> bool:
         return True
@@ -44,21 +46,21 @@ class NgramDrafter:
     def close(self) -> None:
         pass
 
-    def _after(self, seat: Seat, node: Node) -> Guesses:
+    def _after(self, seq_state: DraftState, node: Node) -> DraftTokens:
         """What followed the latest matches of each length. A longer one is more to be trusted."""
         path: list[int] = []
         while node.parent:
             path.insert(0, node.token)
             node = node.parent
-        text = self._texts[seat.number]
+        text = self._texts[seq_state.number]
         tail = text[-LENGTHS[0] :] + _spell(path)
-        guesses: dict[int, float] = {}
+        draft_tokens: dict[int, float] = {}
         for length in LENGTHS:
             end = len(text) - 1
-            for _ in range(self._breadth if length <= len(tail) else 0):
+            for _ in range(self._top_k if length <= len(tail) else 0):
                 if (found := text.rfind(tail[-length:], -WINDOW, end)) < 0:
                     break
-                confidence = (1 - sum(guesses.values())) * length / (length + 2)
-                guesses.setdefault(seat.tokens[found + length], confidence)
+                confidence = (1 - sum(draft_tokens.values())) * length / (length + 2)
+                draft_tokens.setdefault(seq_state.tokens[found + length], confidence)
                 end = found + length - 1
-        return list(guesses.items())[: self._breadth]
+        return list(draft_tokens.items())[: self._top_k]

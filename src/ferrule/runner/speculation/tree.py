@@ -5,20 +5,20 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ferrule.protocol.noise import noise_key
-from ferrule.protocol.step import Admit, Resize
+from ferrule.protocol.step import NewSequence, Resize
 
 
-class Seat:
+class DraftState:
     """It follows the target's seat, so the scheduler need tell speculation nothing more."""
 
-    def __init__(self, admit: Admit, first_page: int = 0) -> None:
-        self.number = admit.seat
+    def __init__(self, new: NewSequence, first_page: int = 0) -> None:
+        self.number = new.req_index
         self.first_page = first_page  # of its group, among the pages of all
-        self.request = admit.request
-        self.key = noise_key(admit.request.sampling.seed, admit.choice)
-        self.tokens = admit.request.prompt + admit.output
+        self.request = new.request
+        self.key = noise_key(new.request.sampling.seed, new.choice)
+        self.tokens = new.request.prompt + new.output
         self.pages: list[int] = []
-        self.computed = admit.cached
+        self.computed = new.cached
         self.ended = False  # it has stopped, though a step that was built ahead may still run it
 
     @property
@@ -47,16 +47,16 @@ class Node:
 
 
 class Tree:
-    def __init__(self, seat: Seat, slots: int) -> None:
-        self.seat = seat
+    def __init__(self, seq_state: DraftState, slots: int) -> None:
+        self.seq_state = seq_state
         self.slots = slots
-        self.root = Node(seat.tokens[-1])
+        self.root = Node(seq_state.tokens[-1])
         self.frontier = [self.root]  # the nodes whose children are to be guessed next
         self.expanded = 0  # nodes that have been on the frontier, but for the root
         self.nodes: list[Node] = []  # all but the root, parents first
 
     def lay_out(self) -> list[tuple[int, int]]:
-        """Number the verified nodes for a Run. The likeliest path comes first: it needs no move."""
+        """Numbers the verified nodes. The likeliest path comes first: its KV needs no move."""
 
         def below(parent: Node) -> Iterator[tuple[Node, Node]]:
             for node in parent.children:
@@ -70,26 +70,26 @@ class Tree:
         return [(node.token, parent.number) for node, parent in pairs]
 
 
-Guesses = list[tuple[int, float]]
+DraftTokens = list[tuple[int, float]]
 """Distinct tokens that may follow a node, best first, each with a confidence between 0 and 1."""
 
 
-class Drafter(Protocol):
+class Proposer(Protocol):
     """A wrong guess costs time and nothing else."""
 
-    def admit(self, seat: Seat) -> None:
+    def admit(self, seq_state: DraftState) -> None:
         """A sequence takes the seat of this number."""
 
     def recycle(self, pages: list[int]) -> None:
         """These pages, numbered over all groups, are about to hold other tokens."""
 
-    def backlog(self, seat: Seat) -> int:
+    def backlog(self, seq_state: DraftState) -> int:
         """The rows that it must compute, beside the root's, before it can guess for the seat."""
 
-    def catch_up(self, seats: list[Seat], rows: int) -> None:
+    def catch_up(self, seq_states: list[DraftState], rows: int) -> None:
         """Compute up to so many rows of their backlogs."""
 
-    def guess(self, trees: list[Tree]) -> list[Guesses]:
+    def propose(self, trees: list[Tree]) -> list[DraftTokens]:
         """For each node of each frontier, in order. All the frontiers are at one depth."""
 
     def resize(self, change: Resize) -> bool:

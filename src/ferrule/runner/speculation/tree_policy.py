@@ -12,10 +12,10 @@ from operator import attrgetter
 
 from ferrule.protocol.plan import Plan
 from ferrule.runner.speculation.estimates import Acceptance, StepCost
-from ferrule.runner.speculation.tree import Drafter, Node, Seat, Tree
+from ferrule.runner.speculation.tree import DraftState, Node, Proposer, Tree
 
 CATCH_UP_ROWS = 128  # in a step of decoding, so that a drafter's return from rest stalls no stream
-FEW_SEATS = 4  # with more, prompts are left until it is clear that drafting will pay
+FEW_SEQUENCES = 4  # with more, prompts are left until it is clear that drafting will pay
 PROBE_SHARE = 0.02  # of the time goes to finding out whether a resting drafter has become useful
 PROBE_STEPS = 16
 # Now and then a step's rows are scaled by one of these, to learn what other sizes cost.
@@ -24,13 +24,13 @@ EXPLORE_EVERY, EXPLORATIONS = 16, (0, 1.3, 0.7, 1.3, 0.7, 1.3)
 _by_chance = attrgetter("chance")
 
 
-class Grower:
-    def __init__(self, drafter: Drafter, plan: Plan, clock: Callable[[], float]) -> None:
+class TreePolicy:
+    def __init__(self, proposer: Proposer, plan: Plan, clock: Callable[[], float]) -> None:
         assert plan.speculation
         self.acceptance = Acceptance()
-        self._drafter = drafter
+        self._proposer = proposer
         self._shape = plan.speculation
-        self._step_rows = plan.step_rows
+        self._step_rows = plan.max_batch_tokens
         self._clock = clock
         self._verify_s = StepCost(self._shape.knee, 1.0)
         self._draft_s = StepCost(self._shape.knee, 1e-3)
@@ -46,7 +46,7 @@ class Grower:
         if not trees or (prefills and not self._shape.fixed):  # Such a step has no idle arithmetic.
             return
         rate = self._rate(decoders)
-        if not self._starts([tree.seat for tree in trees], decoders, rate):
+        if not self._starts([tree.seq_state for tree in trees], decoders, rate):
             return
         growing = self._ready(trees)
         while growing:
@@ -68,13 +68,14 @@ class Grower:
         for node in nodes[:count]:
             node.verified = True
 
-    def follow_prompts(self, seats: list[Seat], rows: int, running: int) -> None:
+    def follow_prompts(self, seq_states: list[DraftState], rows: int, running: int) -> None:
         """Let the drafter read what the target has just read, if it is likely to be asked."""
         rate = self._rate(running)
         pays = self.acceptance.promise(1, self._price(running, rate)) > rate * self._draft_s(1)
-        if self._shape.fixed or (running <= FEW_SEATS and pays):
+        if self._shape.fixed or (running <= FEW_SEQUENCES and pays):
             self._catch_up(
-                [seat for seat in seats if seat.remaining > 1], min(rows, self._step_rows)
+                [seq_state for seq_state in seq_states if seq_state.remaining > 1],
+                min(rows, self._step_rows),
             )
 
     def record(self, decoders: int, nodes: int, tokens: int, verify_s: float) -> None:
@@ -98,49 +99,56 @@ class Grower:
         """Of one more row. Tiles make some rows free, so it is the mean of two."""
         return rate * max(0, self._verify_s(rows + 2) - self._verify_s(rows)) / 2
 
-    def _starts(self, seats: list[Seat], decoders: int, rate: float) -> bool:
-        backlogs = [self._drafter.backlog(seat) for seat in seats]
+    def _starts(self, seq_states: list[DraftState], decoders: int, rate: float) -> bool:
+        backlogs = [self._proposer.backlog(seq_state) for seq_state in seq_states]
         # A backlog is paid once. An answer is likely to go on for as long as it has.
-        steps = [max(1, min(seat.remaining / 2, 64 + seat.generated)) for seat in seats]
-        rows = len(seats) + sum(late / left for late, left in zip(backlogs, steps, strict=True))
-        promise = len(seats) * self.acceptance.promise(1, self._price(decoders, rate))
+        steps = [
+            max(1, min(seq_state.remaining / 2, 64 + seq_state.generated))
+            for seq_state in seq_states
+        ]
+        rows = len(seq_states) + sum(
+            late / left for late, left in zip(backlogs, steps, strict=True)
+        )
+        promise = len(seq_states) * self.acceptance.promise(1, self._price(decoders, rate))
         if promise >= rate * self._draft_s(rows):
             self._probing = False
             return True
-        probe_s = self._draft_s(sum(backlogs)) + PROBE_STEPS * self._draft_s(len(seats))
+        probe_s = self._draft_s(sum(backlogs)) + PROBE_STEPS * self._draft_s(len(seq_states))
         self._probing |= self._credit_s > probe_s
         return self._probing
 
     def _ready(self, trees: list[Tree]) -> list[Tree]:
         """Those whose backlog fits into this step. The others get a little nearer."""
         ready, late, most = [], [], CATCH_UP_ROWS + self._shape.rows
-        groups = Counter(tree.seat.first_page for tree in trees)  # Each has the plan's rows.
+        groups = Counter(tree.seq_state.first_page for tree in trees)  # Each has the plan's rows.
         rooms = {group: min(most, self._step_rows - count) for group, count in groups.items()}
         for tree in trees:
-            if (backlog := self._drafter.backlog(tree.seat)) <= rooms[tree.seat.first_page]:
+            if (backlog := self._proposer.backlog(tree.seq_state)) <= rooms[
+                tree.seq_state.first_page
+            ]:
                 ready.append(tree)
-                rooms[tree.seat.first_page] -= backlog
+                rooms[tree.seq_state.first_page] -= backlog
             else:
-                late.append(tree.seat)
-        self._catch_up(late, min((rooms[seat.first_page] for seat in late), default=0))
+                late.append(tree.seq_state)
+        self._catch_up(late, min((rooms[seq_state.first_page] for seq_state in late), default=0))
         return ready
 
-    def _catch_up(self, seats: list[Seat], rows: int) -> None:
-        if rows := min(rows, sum(map(self._drafter.backlog, seats))):
+    def _catch_up(self, seq_states: list[DraftState], rows: int) -> None:
+        if rows := min(rows, sum(map(self._proposer.backlog, seq_states))):
             began = self._clock()
-            self._drafter.catch_up(seats, rows)
+            self._proposer.catch_up(seq_states, rows)
             self._drafted(rows, began)
 
     def _expand(self, trees: list[Tree]) -> None:
         """Gives each frontier its children, which become the frontier."""
         rows = sum(len(tree.frontier) for tree in trees)
-        rows += sum(self._drafter.backlog(tree.seat) for tree in trees if not tree.expanded)
+        rows += sum(self._proposer.backlog(tree.seq_state) for tree in trees if not tree.expanded)
         began = self._clock()
-        guesses = iter(self._drafter.guess(trees))
+        draft_tokens = iter(self._proposer.propose(trees))
         for tree in trees:
             for parent in tree.frontier:
                 parent.expanded = True
-                for index, (token, confidence) in enumerate(next(guesses)):
+                for index, (token, confidence) in enumerate(next(draft_tokens)):
                     chance = parent.chance * self.acceptance.chance(confidence, index)
                     parent.children.append(
                         Node(token, parent, parent.depth + 1, confidence, chance)
@@ -157,7 +165,7 @@ class Grower:
     def _advance(self, tree: Tree, price: float) -> float:
         """Cuts the frontier down to the nodes worth expanding, and gives what they promise."""
         depth = min(self._shape.depth, tree.slots)
-        most = min(self._shape.breadth, tree.slots - tree.expanded)
+        most = min(self._shape.top_k, tree.slots - tree.expanded)
         best = sorted(tree.frontier, key=_by_chance, reverse=True)[:most]
         tree.frontier = [node for node in best if node.depth < depth and node.chance >= price]
         tree.expanded += len(tree.frontier)

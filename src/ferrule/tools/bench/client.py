@@ -26,7 +26,7 @@ _PORTS = {"http": 80, "https": 443}
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-class Failed(StartError):
+class BenchFailed(StartError):
     """A request got no usable answer. `status` is 0 unless the server refused it."""
 
     def __init__(self, message: str, status: int = 0) -> None:
@@ -102,13 +102,13 @@ class Client:
                                 return
                             yield _object(data)
                 if len(pending) > LARGEST_MESSAGE_BYTES:
-                    raise Failed(f"The reply is over {LARGEST_MESSAGE_BYTES:,} bytes")
+                    raise BenchFailed(f"The reply is over {LARGEST_MESSAGE_BYTES:,} bytes")
         if not reply.streams:
             yield _object(pending)
         elif is_error:
             raise _reported(pending)
         elif pending.removeprefix(b"data:").strip() not in (b"", b"[DONE]"):
-            raise Failed("The stream was cut off in the middle of an event")
+            raise BenchFailed("The stream was cut off in the middle of an event")
 
     async def post(self, path: str) -> None:
         """Calls a route whose reply says nothing but its status."""
@@ -120,7 +120,7 @@ class Client:
             async with asyncio.timeout(LOOKUP_TIMEOUT_S):
                 found = [item async for item in self.objects(path)]
         except TimeoutError:
-            raise Failed(f"{self.url}{path} gave no answer in {LOOKUP_TIMEOUT_S} s") from None
+            raise BenchFailed(f"{self.url}{path} gave no answer in {LOOKUP_TIMEOUT_S} s") from None
         return found[0] if found else {}
 
     async def models(self) -> list[str]:
@@ -131,7 +131,7 @@ class Client:
     async def first_model(self) -> str:
         if names := await self.models():
             return names[0]
-        raise Failed(f"{self.url}/v1/models lists no model; name one with --model")
+        raise BenchFailed(f"{self.url}/v1/models lists no model; name one with --model")
 
     async def _exchange(
         self, path: str, body: object, reply: "_Reply"
@@ -146,14 +146,14 @@ class Client:
                     self._host, self._port, ssl=self._tls
                 )
         except OSError as error:
-            raise Failed(f"Cannot connect to {self.url} ({_reason(error)})") from None
+            raise BenchFailed(f"Cannot connect to {self.url} ({_reason(error)})") from None
         parser, refusal = httptools.HttpResponseParser(reply), b""
         try:
             writer.write(f"{head}\r\n".encode() + data)
             while not reply.complete and len(refusal) < 2**16:
                 if not (received := await reader.read(2**16)):
                     if reply.sized or not reply.began:
-                        raise Failed("The server closed the connection before its reply ended")
+                        raise BenchFailed("The server closed the connection before its reply ended")
                     break
                 parser.feed_data(received)
                 piece, reply.body = reply.body, b""
@@ -162,14 +162,14 @@ class Client:
                 else:
                     refusal += piece
         except OSError as error:
-            raise Failed(f"The connection to {self.url} broke ({_reason(error)})") from None
+            raise BenchFailed(f"The connection to {self.url} broke ({_reason(error)})") from None
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            raise Failed(f"{self.url} does not answer in HTTP") from None
+            raise BenchFailed(f"{self.url} does not answer in HTTP") from None
         finally:
             writer.transport.abort()
         if (status := parser.get_status_code()) != 200:
             hint = " (see --api-key)" * (status in (401, 403))
-            raise Failed(f"{path} gave HTTP {status}{hint}: {_complaint(refusal)}", status)
+            raise BenchFailed(f"{path} gave HTTP {status}{hint}: {_complaint(refusal)}", status)
 
 
 class _Reply:
@@ -197,14 +197,14 @@ def _object(data: bytes) -> dict[str, Any]:
     try:
         value = msgspec.json.decode(data, type=dict[str, Any])
     except (ValueError, msgspec.DecodeError, RecursionError):
-        raise Failed(f"The server sent {quoted(data)}, not a JSON object") from None
+        raise BenchFailed(f"The server sent {quoted(data)}, not a JSON object") from None
     if value.get("error") or value.get("object") == "error":
         raise _reported(data)
     return value
 
 
-def _reported(data: bytes) -> Failed:
-    return Failed(f"The server reported an error: {_complaint(data)}")
+def _reported(data: bytes) -> BenchFailed:
+    return BenchFailed(f"The server reported an error: {_complaint(data)}")
 
 
 def _complaint(data: bytes) -> str:

@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ferrule.tools.bench.load import Run
-from ferrule.tools.bench.protocols import Request
-from ferrule.tools.corpus import Exchange, read_exchanges
+from ferrule.tools.bench.load import BenchRun
+from ferrule.tools.bench.protocols import BenchRequest
+from ferrule.tools.corpus import PromptAndAnswer, read_exchanges
 from ferrule.utils.errors import StartError
 
 STOP = ("Question", "Assistant:", "<|separator|>")
@@ -23,7 +23,7 @@ def last_number(text: str) -> Decimal | None:
 
 def read_questions(
     path: Path, shots: int, count: int, output_tokens: int
-) -> tuple[list[Request], list[Decimal]]:
+) -> tuple[list[BenchRequest], list[Decimal]]:
     """The first problems are the shots. No question is a shot, even if the file repeats it."""
     problems = _problems(path)
     solved = [problem for problem, _ in islice(problems, shots)]
@@ -34,18 +34,18 @@ def read_questions(
         raise StartError(f"{path} has no question left after {shots} shots; lower --num-shots.")
     examples = "".join(f"Question: {q}\nAnswer: {a}\n\n" for q, a in solved)
     prompts = (f"{examples}Question: {problem.prompt}\nAnswer:" for problem, _ in asked)
-    requests = [Request(prompt, 0, output_tokens, STOP) for prompt in prompts]
+    requests = [BenchRequest(prompt, 0, output_tokens, STOP) for prompt in prompts]
     return requests, [label for _, label in asked]
 
 
-def _problems(path: Path) -> Iterator[tuple[Exchange, Decimal]]:
+def _problems(path: Path) -> Iterator[tuple[PromptAndAnswer, Decimal]]:
     for place, problem in read_exchanges(path):
         if (label := last_number(problem.answer)) is None:
             raise StartError(f'{place}: GSM8K needs an "answer" that ends with a number.')
         yield problem, label
 
 
-def mark(run: Run, labels: list[Decimal]) -> dict[str, Any]:
+def mark(run: BenchRun, labels: list[Decimal]) -> dict[str, Any]:
     """A failed request counts as a wrong and invalid answer."""
     answers = [None if outcome.error else last_number(outcome.text) for outcome in run.outcomes]
     tokens = sum(outcome.output_tokens or 0 for outcome in run.successes)

@@ -10,14 +10,14 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from time import perf_counter
 
-from ferrule.tools.bench.client import Client, Failed
-from ferrule.tools.bench.protocols import Protocol, Request, generate
+from ferrule.tools.bench.client import BenchFailed, Client
+from ferrule.tools.bench.protocols import BenchRequest, Protocol, generate
 
 BAR_WIDTH = 30
 
 
 @dataclass
-class Outcome:
+class BenchOutcome:
     """Its clock starts when it is sent, so a wait under the concurrency cap is not latency."""
 
     prompt_tokens: int
@@ -31,20 +31,20 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Load:
+class BenchLoad:
     rate: float = math.inf
     concurrency: int | None = None
 
 
 @dataclass(frozen=True)
-class Run:
-    outcomes: list[Outcome]  # in the order of the requests
+class BenchRun:
+    outcomes: list[BenchOutcome]  # in the order of the requests
     duration_s: float
     peak_concurrency: int
     first_error: str | None
 
     @property
-    def successes(self) -> list[Outcome]:
+    def successes(self) -> list[BenchOutcome]:
         return [outcome for outcome in self.outcomes if not outcome.error]
 
 
@@ -54,14 +54,16 @@ class Sender:
     protocol: Protocol
     timeout_s: float
 
-    async def run(self, requests: Sequence[Request], load: Load, seed: int = 0) -> Run:
+    async def run(
+        self, requests: Sequence[BenchRequest], load: BenchLoad, seed: int = 0
+    ) -> BenchRun:
         """Arrivals are a Poisson process, kept to its schedule however slow the server is."""
         slots = asyncio.Semaphore(load.concurrency or len(requests))
         terminal, rng = sys.stderr.isatty(), random.Random(seed)
         errors: list[str] = []
         done = running = peak = 0
 
-        async def when_free(request: Request) -> Outcome:
+        async def when_free(request: BenchRequest) -> BenchOutcome:
             nonlocal done, running, peak
             async with slots:
                 running += 1
@@ -94,10 +96,10 @@ class Sender:
             progress.cancel()
             print("\r\033[K" * terminal, end="", file=sys.stderr)
         outcomes = [task.result() for task in tasks]
-        return Run(outcomes, perf_counter() - start_s, peak, next(iter(errors), None))
+        return BenchRun(outcomes, perf_counter() - start_s, peak, next(iter(errors), None))
 
-    async def send(self, request: Request) -> Outcome:
-        outcome, texts = Outcome(request.prompt_tokens), []
+    async def send(self, request: BenchRequest) -> BenchOutcome:
+        outcome, texts = BenchOutcome(request.prompt_tokens), []
         pieces = generate(self.client, self.protocol.route, self.protocol.body(request))
         start_s, last_s = perf_counter(), None
         try:
@@ -118,7 +120,7 @@ class Sender:
                     outcome.truncated |= piece.truncated
                     outcome.output_tokens = before if total is None else total
                     outcome.prompt_tokens = piece.counts.prompt_tokens or outcome.prompt_tokens
-        except Failed as error:
+        except BenchFailed as error:
             outcome.error = str(error)
         except TimeoutError:
             outcome.error = f"The answer took over {self.timeout_s:g} s, the limit of --timeout."

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from ferrule.config.flags import quoted
-from ferrule.tools.bench.client import Client, Failed
+from ferrule.tools.bench.client import BenchFailed, Client
 
 NATIVE, COMPLETIONS, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
 ROUTES = {"sglang": NATIVE, "sglang-native": NATIVE}
@@ -20,7 +20,7 @@ TRUNCATED = ("length", "model_length", "max_tokens")
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchRequest:
     prompt: str | list[int]
     prompt_tokens: int  # by our own count, for a server that reports none
     output_tokens: int
@@ -57,7 +57,7 @@ class _Chunk(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Piece:
+class BenchPiece:
     """The text that one event adds, and the counts up to it."""
 
     text: str
@@ -76,7 +76,7 @@ class Protocol:
     extra: dict[str, Any] = field(default_factory=dict)
     one_of_several: bool = False  # Only then does /generate need the model's name.
 
-    def body(self, request: Request) -> dict[str, Any]:
+    def body(self, request: BenchRequest) -> dict[str, Any]:
         sampling: dict[str, Any] = {"temperature": self.temperature}
         sampling |= {"ignore_eos": True} if self.ignore_eos else {}
         sampling |= {"stop": request.stop} if request.stop else {}
@@ -97,8 +97,10 @@ class Protocol:
         return body | sampling | self.extra
 
 
-async def generate(client: Client, route: str, body: dict[str, Any]) -> AsyncGenerator[Piece, None]:
-    """Raises Failed unless the answer comes to a proper end."""
+async def generate(
+    client: Client, route: str, body: dict[str, Any]
+) -> AsyncGenerator[BenchPiece, None]:
+    """Raises BenchFailed unless the answer comes to a proper end."""
     seen = ""
     finishes: dict[int, str | None] = {}  # by choice
     async with aclosing(client.objects(route, body)) as objects:
@@ -106,7 +108,7 @@ async def generate(client: Client, route: str, body: dict[str, Any]) -> AsyncGen
             try:
                 chunk = msgspec.convert(item, _Chunk)
             except msgspec.ValidationError as error:
-                raise Failed(f"The reply of {route} has another shape ({error})") from None
+                raise BenchFailed(f"The reply of {route} has another shape ({error})") from None
             counts, reasoning = chunk.meta_info or chunk.usage or Counts(), ""
             if route == NATIVE:  # Unless the server streams increments, each text is the whole.
                 text = chunk.text.removeprefix(seen)
@@ -120,9 +122,11 @@ async def generate(client: Client, route: str, body: dict[str, Any]) -> AsyncGen
                 reasons = {each.index or 0: each.finish_reason for each in chunk.choices or ()}
             ends = {index: _finish(reason) for index, reason in reasons.items()}
             finishes |= {index: end or finishes.get(index) for index, end in ends.items()}
-            yield Piece(text, reasoning, counts, any(end in TRUNCATED for end in ends.values()))
+            yield BenchPiece(
+                text, reasoning, counts, any(end in TRUNCATED for end in ends.values())
+            )
     if not finishes or not all(finishes.values()):
-        raise Failed("The answer ended with no finish reason, so it was cut off")
+        raise BenchFailed("The answer ended with no finish reason, so it was cut off")
 
 
 def _finish(reason: object) -> str | None:
@@ -134,4 +138,4 @@ def _finish(reason: object) -> str | None:
     if name in STOPPED or name in TRUNCATED:
         return str(name)
     what = "aborted the request" if name == "abort" else f"ended the answer with {quoted(name)}"
-    raise Failed(f"The server {what}: {why}" if why else f"The server {what}")
+    raise BenchFailed(f"The server {what}: {why}" if why else f"The server {what}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.tools.bench.load import Run
+from ferrule.tools.bench.load import BenchRun
 
 WIDTH = 51
 TOTALS = {
@@ -35,7 +35,7 @@ TIMES = {
 PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 
 
-def summarize(run: Run) -> dict[str, Any]:
+def summarize(run: BenchRun) -> dict[str, Any]:
     """Failed requests add to the duration, and to no other figure."""
     good = run.successes
     inputs = sum(outcome.prompt_tokens for outcome in good)

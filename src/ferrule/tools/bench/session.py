@@ -13,12 +13,12 @@ from typing import Any
 from urllib.parse import urlencode
 
 from ferrule.tools.bench import gsm8k, report
-from ferrule.tools.bench.client import Client, Failed, printable
-from ferrule.tools.bench.load import Load, Sender
+from ferrule.tools.bench.client import BenchFailed, Client, printable
+from ferrule.tools.bench.load import BenchLoad, Sender
 from ferrule.tools.bench.plot import plot
-from ferrule.tools.bench.protocols import CHAT, ROUTES, Protocol, Request
+from ferrule.tools.bench.protocols import CHAT, ROUTES, BenchRequest, Protocol
 from ferrule.tools.bench.workloads import Workloads
-from ferrule.tools.corpus import Exchange, read_exchanges
+from ferrule.tools.corpus import PromptAndAnswer, read_exchanges
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import append_line, write_whole
 from ferrule.weights.hub import find_model
@@ -32,7 +32,7 @@ async def measure_accuracy(client: Client, o: Namespace) -> None:
     )
     backend, protocol, _ = await _identify(client, o)
     model, protocol = protocol.model, replace(protocol, stream=False)
-    run = await Sender(client, protocol, o.timeout).run(requests, Load(concurrency=o.parallel))
+    run = await Sender(client, protocol, o.timeout).run(requests, BenchLoad(concurrency=o.parallel))
     result = {"backend": backend, "model": model, "dataset_name": "gsm8k", "num_shots": o.num_shots}
     result |= gsm8k.mark(run, labels)
     _publish(result, gsm8k.table(result), o)
@@ -51,7 +51,7 @@ async def measure_speed(client: Client, o: Namespace) -> None:
             await _warm_up(sender, requests[0], o.warmup_requests)
         if o.flush_cache:
             await client.post("/flush_cache")
-        run = await sender.run(requests, Load(rate, concurrency), o.seed)
+        run = await sender.run(requests, BenchLoad(rate, concurrency), o.seed)
         for outcome in run.successes:
             if outcome.output_tokens is None:
                 outcome.output_tokens = workloads.count(outcome.text)
@@ -81,7 +81,7 @@ async def _identify(client: Client, o: Namespace) -> tuple[str, Protocol, str]:
     model = o.model or await client.first_model()
     one_of_several = False
     if o.model and is_sglang:
-        with suppress(Failed):
+        with suppress(BenchFailed):
             one_of_several = len(await client.models()) > 1
     protocol = Protocol(
         ROUTES[backend],
@@ -102,7 +102,7 @@ async def _identify(client: Client, o: Namespace) -> tuple[str, Protocol, str]:
 async def _sglang_info(client: Client, name: str, model: str | None = None) -> dict[str, Any]:
     query = f"?{urlencode({'model': model})}" if model else ""
     for path in (f"/{name}", f"/get_{name}"):
-        with suppress(Failed):
+        with suppress(BenchFailed):
             return await client.get(path + query)
     return {}
 
@@ -126,7 +126,9 @@ def _workloads(tokenizer: str, seed: int) -> Workloads:
         raise StartError(f"Name the model's tokenizer with --tokenizer ({reason}).") from None
 
 
-def _requests(make: Workloads, o: Namespace, source: list[Exchange], route: str) -> list[Request]:
+def _requests(
+    make: Workloads, o: Namespace, source: list[PromptAndAnswer], route: str
+) -> list[BenchRequest]:
     if o.dataset_name == "generated-shared-prefix":
         lengths = o.gsp_system_prompt_len, o.gsp_question_len, o.gsp_output_len
         requests = make.shared_prefix(o.gsp_num_groups, o.gsp_prompts_per_group, *lengths)
@@ -144,9 +146,9 @@ def _requests(make: Workloads, o: Namespace, source: list[Exchange], route: str)
     return make.as_chats(requests) if o.apply_chat_template and route != CHAT else requests
 
 
-async def _warm_up(sender: Sender, request: Request, count: int) -> None:
+async def _warm_up(sender: Sender, request: BenchRequest, count: int) -> None:
     short = replace(request, output_tokens=min(request.output_tokens, WARMUP_OUTPUT_TOKENS))
-    run = await sender.run([short] * count, Load())
+    run = await sender.run([short] * count, BenchLoad())
     if not run.successes:
         raise StartError(f"The warm-up request failed: {run.first_error}")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ferrule.text.template import ChatTemplate
 from ferrule.text.tokenizer import Tokenizer
-from ferrule.tools.bench.protocols import Request
-from ferrule.tools.corpus import Exchange
+from ferrule.tools.bench.protocols import BenchRequest
+from ferrule.tools.corpus import PromptAndAnswer
 from ferrule.utils.errors import StartError
 
 UNANSWERED_OUTPUT_TOKENS = 256
@@ -28,15 +28,15 @@ class Workloads:
     def lengths(self, count: int, longest: int, ratio: float) -> list[int]:
         return [self._rng.randint(max(1, int(longest * ratio)), longest) for _ in range(count)]
 
-    def random_ids(self, inputs: list[int], outputs: list[int]) -> list[Request]:
+    def random_ids(self, inputs: list[int], outputs: list[int]) -> list[BenchRequest]:
         return [
-            Request(self._rng.choices(self._ordinary_ids, k=length), length, output)
+            BenchRequest(self._rng.choices(self._ordinary_ids, k=length), length, output)
             for length, output in zip(inputs, outputs, strict=True)
         ]
 
     def random_text(
-        self, inputs: list[int], outputs: list[int], source: list[Exchange]
-    ) -> list[Request]:
+        self, inputs: list[int], outputs: list[int], source: list[PromptAndAnswer]
+    ) -> list[BenchRequest]:
         """Random words; or the prompts of `source`, each repeated or cut to its length."""
         requests = []
         for length, output in zip(inputs, outputs, strict=True):
@@ -45,34 +45,40 @@ class Workloads:
                 text = self._tokenizer.backend.decode(list(islice(cycle(ids), length)))
             else:
                 text = self._random_words(length)
-            requests.append(Request(text, length, output))
+            requests.append(BenchRequest(text, length, output))
         return requests
 
     def shared_prefix(
         self, groups: int, each: int, prefix_tokens: int, question_tokens: int, output_tokens: int
-    ) -> list[Request]:
+    ) -> list[BenchRequest]:
         prefixes = [self._random_words(prefix_tokens) for _ in range(groups)]
         texts = [prefix + self._random_words(question_tokens) for prefix in prefixes * each]
         self._rng.shuffle(texts)
-        return [Request(text, prefix_tokens + question_tokens, output_tokens) for text in texts]
+        return [
+            BenchRequest(text, prefix_tokens + question_tokens, output_tokens) for text in texts
+        ]
 
     def from_file(
-        self, source: list[Exchange], count: int, output_tokens: int | None, context: int | None
-    ) -> list[Request]:
+        self,
+        source: list[PromptAndAnswer],
+        count: int,
+        output_tokens: int | None,
+        context: int | None,
+    ) -> list[BenchRequest]:
         """A sample with no repeats. An output is as long as the file's own answer."""
         requests = []
         for prompt, answer in self._rng.sample(source, len(source)):
             output = output_tokens or self.count(answer) or UNANSWERED_OUTPUT_TOKENS
             length = self.count(prompt)
             if not context or length + output <= context:
-                requests.append(Request(prompt, length, output))
+                requests.append(BenchRequest(prompt, length, output))
             if len(requests) == count:
                 break
         if not requests:
             raise StartError(f"No prompt and its answer fit in --sharegpt-context-len {context}.")
         return requests
 
-    def as_chats(self, requests: list[Request]) -> list[Request]:
+    def as_chats(self, requests: list[BenchRequest]) -> list[BenchRequest]:
         template, chats = ChatTemplate(self._tokenizer), []
         start = self._tokenizer.named_tokens.get("bos_token") or ""
         adds_start = bool(self._tokenizer.encode(""))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ferrule.tools.training.batches import Batch
+from ferrule.tools.training.batches import TrainBatch
 from ferrule.tools.training.network import Network
 
 DEPTH = 3
@@ -14,7 +14,7 @@ CHUNK_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Acceptance:
+class TrainAcceptance:
     loss: float  # the cross-entropy of the target's choice, where the token map has it
     rates: list[float]  # at each depth, of the chains that were right so far
 
@@ -26,7 +26,7 @@ class Acceptance:
 class HeldOut:
     """The text must be greedy, so that a right guess is also the next row's token."""
 
-    def __init__(self, batches: list[Batch], head: Tensor, token_map: Tensor) -> None:
+    def __init__(self, batches: list[TrainBatch], head: Tensor, token_map: Tensor) -> None:
         self._batches, self._head = batches, head[token_map]
         columns = token_map.new_full([len(head)], -1)
         columns[token_map] = torch.arange(len(token_map)).to(token_map)
@@ -36,7 +36,7 @@ class HeldOut:
         ]
 
     @torch.no_grad()
-    def measure(self, network: Network) -> Acceptance:
+    def measure(self, network: Network) -> TrainAcceptance:
         loss, mapped = 0.0, 0
         tried, accepted = [0] * DEPTH, [0] * DEPTH
         for batch, choices in zip(self._batches, self._choices, strict=True):
@@ -55,4 +55,4 @@ class HeldOut:
                 accepted[depth] += int(right.sum())
                 alive = right.roll(1) & (batch.ranks > depth)
         rates = [hits / max(1, count) for hits, count in zip(accepted, tried, strict=True)]
-        return Acceptance(loss / max(1, mapped), rates)
+        return TrainAcceptance(loss / max(1, mapped), rates)

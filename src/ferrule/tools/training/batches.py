@@ -11,7 +11,7 @@ from ferrule.tools.training.shards import Example
 
 
 @dataclass(frozen=True)
-class Batch:
+class TrainBatch:
     # A row for each position but the first of each example:
     tokens: Tensor
     before: Tensor  # the target's state at the position before
@@ -37,12 +37,12 @@ def groups(examples: Iterable[Example], rows: int) -> Iterator[list[Example]]:
         yield group
 
 
-def make_batch(examples: list[Example], place: torch.device) -> Batch:
+def make_batch(examples: list[Example], place: torch.device) -> TrainBatch:
     states = [torch.from_numpy(e.states().view(np.int16)).view(torch.bfloat16) for e in examples]
     wanted = [own[example.first :] for own, example in zip(states, examples, strict=True)]
     places = [torch.arange(1, len(example.tokens)) for example in examples]
     ranks = torch.cat([own - example.first for own, example in zip(places, examples, strict=True)])
-    return Batch(
+    return TrainBatch(
         tokens=torch.from_numpy(np.concatenate([e.tokens[1:] for e in examples])).long().to(place),
         before=torch.cat([own[:-1] for own in states]).to(place).float(),
         positions=torch.cat(places).to(place),

@@ -55,13 +55,13 @@ class Generator:
         self._next_task = shards.next_task
         self._ids = count()
         self._dialogues: dict[int, _Dialogue] = {}
-        self._seat_pages: dict[int, list[int]] = {}
+        self._page_tables: dict[int, list[int]] = {}
 
     def run(self, budget: Budget) -> None:
         shards, sampled, ending = self._shards, 0, False
         try:
             while not ending:
-                while len(self._dialogues) < self._runner.plan.seats:
+                while len(self._dialogues) < self._runner.plan.max_running_requests:
                     self._begin()
                 updates = self._step()
                 budget.tick()
@@ -79,11 +79,11 @@ class Generator:
         """Each update, with the pages that hold its sequence's states until the next step."""
         step = self._scheduler.next_step()
         assert step
-        for admit in step.admits:
-            self._seat_pages[admit.seat] = []
-        for run in step.runs:
-            self._seat_pages[run.seat] += run.pages
-        pages = {run.sequence_id: self._seat_pages[run.seat] for run in step.runs}
+        for new in step.new_sequences:
+            self._page_tables[new.req_index] = []
+        for seq in step.scheduled:
+            self._page_tables[seq.req_index] += seq.pages
+        pages = {seq.sequence_id: self._page_tables[seq.req_index] for seq in step.scheduled}
         self._runner.forward(step)
         report = self._scheduler.commit(self._runner.sample({})())
         return [(update, pages[update.sequence_id]) for update in report.updates]
@@ -149,5 +149,5 @@ class Generator:
     def _keep(self, dialogue: _Dialogue, pages: list[int]) -> None:
         tokens = np.array(dialogue.tokens[:-1], np.int32)  # The newest has no state yet.
         if len(tokens) > dialogue.first:
-            states = self._runner.read_states(pages)[: len(tokens)].copy()
+            states = self._runner.read_hidden(pages)[: len(tokens)].copy()
             self._shards.add(Example(tokens, dialogue.first, dialogue.held_out, states))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
-from ferrule.tools.training.batches import Batch
+from ferrule.tools.training.batches import TrainBatch
 
 HEAD_DIM = 64
 EPS = 1e-6
@@ -37,7 +37,7 @@ class Network(nn.Module):
         self.gate, self.up = zeros(self.inner, hidden), zeros(self.inner, hidden)
         self.down = zeros(hidden, self.inner)
 
-    def unroll(self, batch: Batch, depth: int) -> Iterator[Tensor]:
+    def unroll(self, batch: TrainBatch, depth: int) -> Iterator[Tensor]:
         """The states of the scored rows, at each depth of a chain.
 
         At depth 0 a row reads the target's state. At depth d it reads the draft's own from the

@@ -30,7 +30,7 @@ from ferrule.worker.load import load_runner
 # A token costs several times as much to generate as to train on, so this makes several passes.
 GENERATING_SHARE = 0.5
 # More sequences are no faster on a CPU, and a larger cache is never read again.
-CPU_SEATS = 64
+CPU_RUNNING_REQUESTS = 64
 CPU_KV_TOKENS = 2**16
 HELD_OUT_TOKENS = 8192
 
@@ -76,7 +76,7 @@ def _limited(settings: Settings, place: torch.device) -> Settings:
         return settings
     return structs.replace(
         settings,
-        max_running_requests=settings.max_running_requests or CPU_SEATS,
+        max_running_requests=settings.max_running_requests or CPU_RUNNING_REQUESTS,
         max_total_tokens=settings.max_total_tokens or CPU_KV_TOKENS,
     )
 
@@ -88,7 +88,7 @@ def _generate(
         print(f"Answering {len(prompts.given):,} prompts; if time is left, the model writes more.")
     heartbeat = np.zeros(1, np.uint64)
     runner = load_runner(
-        settings, target.folder, target.tokenizer.size, heartbeat, keep_states=True
+        settings, target.folder, target.tokenizer.size, heartbeat, store_hidden=True
     )
     try:
         Generator(runner, settings, target, prompts, shards).run(Budget(total_s, shards.spent_s))

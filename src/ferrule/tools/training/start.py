@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ferrule.tools.training.batches import Batch
+from ferrule.tools.training.batches import TrainBatch
 from ferrule.tools.training.network import Network
 
 RIDGE = 0.05
@@ -21,7 +21,7 @@ class Moments:
     covariance: Tensor
 
     @classmethod
-    def measure(cls, embedding: Tensor, batches: Iterable[Batch]) -> "Moments":
+    def measure(cls, embedding: Tensor, batches: Iterable[TrainBatch]) -> "Moments":
         width, count = 3 * embedding.shape[1], 0
         sums = embedding.new_zeros(width, dtype=torch.float64)
         products = sums.new_zeros(width, width)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ferrule.tools.training.acceptance import HeldOut
-from ferrule.tools.training.batches import Batch, groups, make_batch
+from ferrule.tools.training.batches import TrainBatch, groups, make_batch
 from ferrule.tools.training.budget import SAVES, Budget
 from ferrule.tools.training.folder import FORMAT_VERSION, check_version
 from ferrule.tools.training.network import Network
@@ -76,7 +76,7 @@ class Trainer:
         while True:
             yield from self._rng.sample(self._examples, len(self._examples))
 
-    def _disturb(self, batch: Batch) -> Batch:
+    def _disturb(self, batch: TrainBatch) -> TrainBatch:
         """Adds noise against overfitting, and gaps in the positions that stand for long prompts."""
         positions = batch.positions.clone()
         for own in positions.split(batch.lengths):
@@ -85,7 +85,7 @@ class Trainer:
         noise = torch.randn(batch.before.shape, generator=self._generator).to(batch.before)
         return replace(batch, positions=positions, before=batch.before + self._noise * noise)
 
-    def _step(self, batch: Batch, share: float) -> float:
+    def _step(self, batch: TrainBatch, share: float) -> float:
         """Gives the loss at the first depth."""
         head = self._head[self._contenders(batch)]
         teacher = (batch.wanted @ head.T).softmax(1)
@@ -104,7 +104,7 @@ class Trainer:
         self._optimizer.step(RATE / self._network.hidden**0.5 * warmth * decay)
         return losses[0].item()
 
-    def _contenders(self, batch: Batch) -> Tensor:
+    def _contenders(self, batch: TrainBatch) -> Tensor:
         """The tokens that both softmaxes run over: frequent ones, the batch's, and some others.
 
         The whole head would cost many times as much as the layer.

@@ -114,12 +114,12 @@ def _attend(
     # A run's last tiles have the most keys, so they start first.
     tile = tiles + (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE
     kv_head, split = tl.program_id(1), tl.program_id(2)
-    seat, first, rows = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    req_index, first, rows = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     plain, start, earlier = tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
     tree, first_lane = tl.load(tile + 6), tl.load(tile + 7)
     if rows == 0:
         return
-    pages += seat.to(tl.int64) * pages_stride
+    pages += req_index.to(tl.int64) * pages_stride
     keys += kv_head * (PAGE * KEY_DIM)
     values += kv_head * (PAGE * VALUE_STRIDE)
 

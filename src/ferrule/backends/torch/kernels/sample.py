@@ -26,14 +26,14 @@ NAMED_SCORES, SCORE_WIDTH = tl.constexpr(batch.NAMED_SCORES), tl.constexpr(batch
 SAMPLE, FAULT = tl.constexpr(batch.SAMPLE), tl.constexpr(batch.FAULT)
 STOP_BIT, NO_LIMIT = tl.constexpr(batch.STOP_BIT), tl.constexpr(batch.NO_LIMIT)
 LARGEST, LEAST_LOGPROB = tl.constexpr(LARGEST_LOGIT), tl.constexpr(FLOOR_LOGPROB)
-DRAW_WORDS, INFINITY = tl.constexpr(batch.DRAW_WORDS), tl.constexpr(math.inf)
+TASK_SIZE, INFINITY = tl.constexpr(batch.TASK_SIZE), tl.constexpr(math.inf)
 
 
 def sample(
     tokens: Tensor,
     scores: Tensor,
     logits: Tensor,
-    draws: Tensor,
+    tasks: Tensor,
     mask_rows: Tensor | None,
     masks: Tensor,
     sampled_vocab: int,
@@ -41,8 +41,8 @@ def sample(
 ) -> None:
     vocab = logits.shape[1]
     block = min(4096, triton.next_power_of_2(vocab))
-    _sample[(len(draws),)](
-        tokens, scores, logits, draws, mask_rows, masks, state.words, state.counts, state.biases,
+    _sample[(len(tasks),)](
+        tokens, scores, logits, tasks, mask_rows, masks, state.words, state.counts, state.biases,
         logits.stride(0), state.words.stride(0), sampled_vocab,
         VOCAB=vocab, BLOCK=block, num_warps=max(1, block // 256),
     )  # fmt: skip
@@ -138,20 +138,20 @@ def _logprob(logit, peak, coldness, total):
 
 @triton.jit
 def _sample(
-    tokens, scores, logits, draws, mask_rows, masks, state, counts, biases,
+    tokens, scores, logits, tasks, mask_rows, masks, state, counts, biases,
     logits_stride, state_stride, sampled_vocab, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    draw = tl.program_id(0).to(tl.int64)
-    words = draws + draw * DRAW_WORDS
+    task = tl.program_id(0).to(tl.int64)
+    words = tasks + task * TASK_SIZE
     row = logits + tl.load(words).to(tl.int64) * logits_stride
-    seat = tl.load(words + 1).to(tl.int64) * state_stride
+    req_index = tl.load(words + 1).to(tl.int64) * state_stride
     position, target = tl.load(words + 2), tl.load(words + 3)
-    rules, counts, sampling = state + seat, counts + seat, target == SAMPLE
+    rules, counts, sampling = state + req_index, counts + req_index, target == SAMPLE
     adjusted = sampling & (tl.load(rules + ADJUSTED) != 0)
-    mask_row = tl.load(mask_rows + draw) if mask_rows is not None else tl.full((), -1, tl.int32)
+    mask_row = tl.load(mask_rows + task) if mask_rows is not None else tl.full((), -1, tl.int32)
 
     sound, free = _adjust(
-        row, rules, counts, biases + seat, masks + mask_row * ((VOCAB + 31) // 32),
+        row, rules, counts, biases + req_index, masks + mask_row * ((VOCAB + 31) // 32),
         sampling & (mask_row >= 0), adjusted, tl.where(sampling, sampled_vocab, VOCAB),
         VOCAB, BLOCK,
     )  # fmt: skip
@@ -184,7 +184,7 @@ def _sample(
             token = tl.where(doubtful, rival, token)
 
         if scored:
-            out = scores + draw * SCORE_WIDTH
+            out = scores + task * SCORE_WIDTH
             tl.store(out, _logprob(tl.load(row + token), peak, coldness, total))
             places = tl.arange(0, MOST_NAMED)
             wanted = places < tl.load(rules + NAMED)
@@ -197,6 +197,6 @@ def _sample(
                 tl.store(out + TOP_IDS + rank, which.to(tl.float32))
                 tl.store(out + TOP_SCORES + rank, _logprob(value, peak, coldness, total))
 
-    tl.store(tokens + draw, tl.where(sound, token, FAULT))
+    tl.store(tokens + task, tl.where(sound, token, FAULT))
     tl.store(rules + NEWEST, token, sampling)
     tl.atomic_add(counts + token, 1, adjusted, sem="relaxed")

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from ferrule.protocol.messages import Finish, Update
 from ferrule.protocol.request import Request
-from ferrule.protocol.step import Score
+from ferrule.protocol.step import TokenLogprobs
 from ferrule.text.parsers import ReplyFormat
 
 SHUT_DOWN = Finish("error", message="The server is shutting down.")
@@ -29,28 +29,28 @@ class Bootstrap(Struct, frozen=True):
     room: int
 
 
-class Job(Struct, frozen=True):
+class SequenceInput(Struct, frozen=True):
     """One sequence to generate. The `n` choices of a request share its id and its Request."""
 
     request_id: str
     request: Request
     choice: int = 0
     text: TextOptions = TextOptions()
-    lane: int | None = None  # if the client chose one
+    dp_rank: int | None = None  # if the client chose one
     bootstrap: Bootstrap | None = None
     streams: bool = False
 
 
-class Guesses(Struct, frozen=True):
+class SpeculationStats(Struct, frozen=True):
     """How speculation has fared."""
 
     steps: int = 0  # of decoding
     drafted: int = 0
     accepted: int = 0
 
-    def after(self, update: Update) -> "Guesses":
+    def after(self, update: Update) -> "SpeculationStats":
         accepted = self.accepted + len(update.tokens) - 1
-        return Guesses(self.steps + 1, self.drafted + update.drafted, accepted)
+        return SpeculationStats(self.steps + 1, self.drafted + update.drafted, accepted)
 
     @property
     def length(self) -> float:
@@ -68,12 +68,12 @@ class Delta(Struct):
     index: int  # the job's place among those submitted with it
     text: str = ""
     token_ids: list[int] = []  # ends with the stop token, or the token that ended a stop string
-    scores: list[Score] = []  # aligned with token_ids, when the request wants logprobs
-    prompt_scores: list[Score] = []  # all of them, in the sequence's first Delta
+    scores: list[TokenLogprobs] = []  # aligned with token_ids, when the request wants logprobs
+    prompt_scores: list[TokenLogprobs] = []  # all of them, in the sequence's first Delta
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
     finish: Finish | None = None  # set in the sequence's last Delta
     reasoning_tokens: int = 0  # among completion_tokens
-    guesses: Guesses = Guesses()
+    speculation: SpeculationStats = SpeculationStats()

@@ -18,7 +18,7 @@ or read a path."""
 ACCESS = "ferrule.access"  # where a request's scope holds that of its route
 
 
-class Guard:
+class AuthMiddleware:
     """Checks the site, then answers CORS preflights, which carry no key, then checks the key."""
 
     def __init__(self, app: ASGIApp, settings: Settings, address: str) -> None:
