@@ -96,7 +96,7 @@ def test_earlier_calls_reach_each_template_in_the_form_that_it_needs(chat, token
             {"role": "assistant", "content": None, "tool_calls": [call]},
             {"role": "tool", "tool_call_id": call["id"], "content": "2"},
         ]
-        return tokenizer.decode(chat(template, messages=messages).jobs[0].request.prompt)
+        return tokenizer.decode(chat(template, messages=messages).seq_inputs[0].request.prompt)
 
     arguments = "messages[0].tool_calls[0].function.arguments"
     frame = "{{ %s if messages[0].tool_calls }}{{ messages | join('', 'content') }}"
@@ -113,7 +113,7 @@ def test_earlier_calls_reach_each_template_in_the_form_that_it_needs(chat, token
 
 def test_template_variables(chat, tokenizer):
     def ending(**body):
-        return tokenizer.decode(chat(**body).jobs[0].request.prompt).rpartition("]")[2]
+        return tokenizer.decode(chat(**body).seq_inputs[0].request.prompt).rpartition("]")[2]
 
     assert ending(reasoning_effort="none") == "False"
     assert ending(reasoning_effort="none", chat_template_kwargs={"enable_thinking": 7}) == "7"
@@ -132,7 +132,7 @@ def test_template_variables(chat, tokenizer):
 )
 def test_usage_counts_the_tokens_of_reasoning(chat, tokenizer, template, reasoning, rest):
     call = chat(template)
-    sequence = OutputState(call.jobs[0], 0, DpRank(0, 0), Detokenizer(tokenizer))
+    sequence = OutputState(call.seq_inputs[0], 0, DpRank(0, 0), Detokenizer(tokenizer))
     sequence.add(Update(0, tokenizer.encode(reasoning) + tokenizer.encode(rest)))
     sequence.end(Finish("length"))
     usage = call.whole([sequence.take()])["usage"]
@@ -141,5 +141,7 @@ def test_usage_counts_the_tokens_of_reasoning(chat, tokenizer, template, reasoni
 
 
 def test_only_the_sequences_of_one_call_share_a_grammar(chat):
-    first, second = ([job.request.grammar for job in chat(regex="a", n=2).jobs] for _ in range(2))
+    first, second = (
+        [one.request.grammar for one in chat(regex="a", n=2).seq_inputs] for _ in range(2)
+    )
     assert first[0] == first[1] != second[0]

@@ -24,7 +24,7 @@ def assign(router, prompt, salt=""):
     return router.dp_ranks.index(dp_rank)
 
 
-def test_a_prefix_draws_a_sequence_until_its_lane_is_much_the_busier():
+def test_a_cached_prefix_is_preferred_until_its_rank_is_much_busier():
     router, chat = Router(1, 3, caching=True), list(range(200))
 
     turns = [assign(router, chat + [7] * turn) for turn in range(SLACK + 2)]

@@ -115,7 +115,7 @@ async def test_an_abort_hits_its_target_only_running_or_waiting(service):
         await until(lambda: (service.load.running, service.load.waiting) == (4, 2))
         assert [(dp_rank.sequences, dp_rank.running) for dp_rank in service.dp_ranks] == [(6, 4)]
         assert not service.flush_cache()
-        for request_id in ("job-0", "job-5", "job-", "unknown"):
+        for request_id in ("request-0", "request-5", "request-", "unknown"):
             service.abort(request_id)
         await until(lambda: (service.load.running, service.load.waiting) == (4, 0))
         ended = set()
@@ -131,7 +131,7 @@ async def test_a_group_is_taken_whole_or_not_at_all(service):
     with service.submit([seq_input(seed, ENDLESS) for seed in range(7)]):
         with pytest.raises(Overloaded, match="--max-queued-requests"):
             service.submit([seq_input(7), seq_input(8)])
-        with pytest.raises(BadRequest, match="rid: 'job-0'"):
+        with pytest.raises(BadRequest, match="rid: 'request-0'"):
             service.submit([seq_input(8), seq_input(0)])
         with pytest.raises(BadRequest, match="The most is 8"):
             service.submit([seq_input(seed) for seed in range(10, 19)])
@@ -220,12 +220,12 @@ async def test_a_crowd_on_a_small_pool_is_served_and_frees_every_page(tiny_llama
     leavers = set(rng.sample(range(2028), 1014))
     pool = {"max_total_tokens": 512, "context_length": 128, "max_running_requests": 32}
 
-    def crowd_job(seed):
+    def crowd_input(seed):
         return seq_input(seed % 12, 50 if seed % 12 == 0 else 4, 30, request_id=str(seed))
 
     async with running(tiny_llama, **pool) as service:
-        expected = await generate(service, *map(crowd_job, range(12)))
-        clients = [asyncio.create_task(generate(service, crowd_job(n))) for n in range(2028)]
+        expected = await generate(service, *map(crowd_input, range(12)))
+        clients = [asyncio.create_task(generate(service, crowd_input(n))) for n in range(2028)]
         await until(lambda: service.load.waiting > 1000)
         for count, seed in enumerate(rng.sample(sorted(leavers), len(leavers))):
             clients[seed].cancel()

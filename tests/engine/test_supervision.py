@@ -180,12 +180,12 @@ async def test_the_worker_outlives_its_spawning_thread_and_the_terminals_signals
 PARENT = """
 import asyncio, sys
 from ferrule.engine import process
-from tests.support.service import job, running, until
+from tests.support.service import seq_input, running, until
 
 async def main(folder, salt, *command):
     process.COMMAND = [sys.executable, *command]
     async with running(folder, skip_server_warmup=True) as service:
-        service.submit([job(0, 8000, cache_salt=salt)])
+        service.submit([seq_input(0, 8000, cache_salt=salt)])
         await until(lambda: service.load.running)
         print(service.worker_pid, flush=True)
         await asyncio.sleep(60)

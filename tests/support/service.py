@@ -1,4 +1,4 @@
-"""Runs a real Service for a test, and makes jobs for it."""
+"""Runs a real Service for a test, and makes inputs for it."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -24,10 +24,10 @@ async def running(folder, **settings):
 
 
 def seq_input(seed, tokens=24, prompt_tokens=20, text=None, request_id=None, **fields):
-    """A sampled job. Its prompt and its output both follow from the seed."""
+    """A sampled sequence. Its prompt and its output both follow from the seed."""
     prompt = [100 + (seed * 131 + 17 * place) % 9000 for place in range(prompt_tokens)]
     request = Request(prompt, tokens, Sampling(temperature=1.0, seed=seed), **fields)
-    return SequenceInput(request_id or f"job-{seed}", request, text=text or TextOptions())
+    return SequenceInput(request_id or f"request-{seed}", request, text=text or TextOptions())
 
 
 async def generate(service, *seq_inputs):

@@ -1,4 +1,4 @@
-"""Runs sglang-router on a private address, behind the guard that a server has.
+"""Runs sglang-router on a private address, behind a server's AuthMiddleware.
 
 The router itself answers to any host name, and serves other sites' pages whatever their origin.
 """
@@ -35,7 +35,7 @@ _INFO = "/v1/models /model_info /get_model_info /server_info /get_server_info"
 
 
 def serve_router(settings: Settings, public: RouterArgs) -> None:
-    """Serve at the addresses in `public` until a signal comes. `settings` are the guard's."""
+    """Serve at the addresses in `public` until a signal comes. `settings` hold the keys."""
     log = logs.configure(settings)
     raise_open_file_limit()
     tls = load_certificate(settings, "--tls-cert-path", "--tls-key-path")

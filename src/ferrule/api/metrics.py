@@ -104,7 +104,7 @@ class Metrics:
                 (
                     "spec_accept_rate",
                     stats.speculation.rate,
-                    "The share of guesses that were right.",
+                    "The share of draft tokens that were accepted.",
                 ),
             ]
         if plan.transfers:

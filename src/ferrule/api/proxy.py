@@ -1,4 +1,4 @@
-"""Passes the requests that the guard admits on to sglang-router, and its replies back."""
+"""Passes the requests that AuthMiddleware admits on to sglang-router, and its replies back."""
 
 import asyncio
 from contextlib import suppress
@@ -16,7 +16,7 @@ from ferrule.api.routes import INLINE_BYTES
 from ferrule.engine import limits
 from ferrule.engine.input.carried import carry_fields
 
-# These are about one connection, or about the site that the guard has already judged.
+# These are about one connection, or about the site that AuthMiddleware has checked.
 _OWN_HEADERS = (
     *("connection", "keep-alive", "transfer-encoding", "upgrade", "expect", "date"),
     *("host", "origin", "sec-fetch-", "access-control-", "vary"),

@@ -1,4 +1,4 @@
-"""A table of routes, and the app that serves it behind the guard."""
+"""A table of routes, and the app that serves it behind AuthMiddleware."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ class AuthenticatedApp:
         if self._prefix:  # The page's addresses are relative, so they need the slash.
             routes.append(Route(self._prefix, RedirectResponse(f"{self._prefix}/")))
         app = Starlette(routes=routes, exception_handlers={HTTPException: handle_error})
-        self._guard = AuthMiddleware(app, settings, address)
+        self._auth = AuthMiddleware(app, settings, address)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         access = self._access(scope)
@@ -50,7 +50,7 @@ class AuthenticatedApp:
         elif access is None and self._prefix and scope["path"].startswith(f"{self._prefix}/"):
             scope = {**scope, "root_path": self._prefix}
             access = self._access(scope)
-        await self._guard({**scope, ACCESS: access or "user"}, receive, send)
+        await self._auth({**scope, ACCESS: access or "user"}, receive, send)
 
     def _access(self, scope: Scope) -> Access | None:
         """By Starlette's own matching, so that no spelling of a path reaches another route."""

@@ -55,7 +55,7 @@ class Dispatcher:
             self.live[sequence] = None
             self.by_request.setdefault(sequence.seq_input.request_id, set()).add(sequence)
             self.stats_logger.arrived(sequence)
-        self._end_misfits(sequences)
+        self._end_too_long(sequences)
         if not self._suspect:
             self._submit(sequence for sequence in sequences if not sequence.finish)
 
@@ -107,7 +107,7 @@ class Dispatcher:
     def resume(self, plan: Plan, send: Callable[[list[Event]], None]) -> None:
         """A new worker is ready."""
         self.plan, self._send, self._ids = plan, send, count()
-        self._end_misfits(self.live)
+        self._end_too_long(self.live)
         self._next_turn()
 
     def pause(self) -> None:
@@ -143,7 +143,7 @@ class Dispatcher:
 
     def _update(self, sequence: OutputState, update: Update, now_s: float) -> None:
         if sequence.transfer:
-            sequence.transfer.hear(update, sequence, self)
+            sequence.transfer.on_update(update, sequence, self)
         before = len(sequence.tokens)
         if self.plan.speculation and before and update.tokens:
             sequence.speculation = sequence.speculation.after(update)
@@ -193,8 +193,8 @@ class Dispatcher:
         if self._send:
             self._send(events)
 
-    def _end_misfits(self, sequences: Iterable[OutputState]) -> None:
+    def _end_too_long(self, sequences: Iterable[OutputState]) -> None:
         length = self.plan.context_length
-        if misfits := [sequence for sequence in sequences if not sequence.fits(length)]:
+        if too_long := [sequence for sequence in sequences if not sequence.fits(length)]:
             message = f"The engine restarted with a context of {length} tokens, which is too short."
-            self.end(misfits, Finish("error", message=message))
+            self.end(too_long, Finish("error", message=message))

@@ -45,9 +45,9 @@ class TextFiles:
             if settings.chat_template:
                 check_override(settings.chat_template, template_kwargs)
             return
-        words = find_tokenizer(settings, self.folder)
-        self.tokenizer_digest = tokenizer_digest(words)
-        self.tokenizer = Tokenizer(words)
+        folder = find_tokenizer(settings, self.folder)
+        self.tokenizer_digest = tokenizer_digest(folder)
+        self.tokenizer = Tokenizer(folder)
         if isinstance(rows := self.config.get("vocab_size"), int):
             check_embedding_rows(self.tokenizer.backend, rows)
         self.template = ChatTemplate(self.tokenizer, settings.chat_template, template_kwargs)

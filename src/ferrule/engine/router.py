@@ -1,6 +1,6 @@
 """Sends each sequence to one attention group of one replica, by cached prefix and by load.
 
-The pools' radix trees are in the workers. The router keeps a likeness of each: the prompts that it
+The pools' radix trees are in the workers. The router approximates each: the prompts that it
 sent there last, as many as the pool would hold.
 """
 
@@ -12,7 +12,7 @@ from ferrule.protocol.request import Request
 
 SPAN_TOKENS = 64  # prefixes are matched so many at a time
 SLACK = 4
-"""A prefix draws a sequence to a lane with up to this many, or a quarter, more than another."""
+"""Prefer a cached prefix unless that rank exceeds the least load by more than max(4, 25%)."""
 
 
 class DpRank:
@@ -36,21 +36,21 @@ class Router:
         self._caching = caching and len(self.dp_ranks) > 1
 
     def assign(self, request: Request, plan: Plan, dp_ranks: list[DpRank]) -> DpRank:
-        """Chooses among these lanes. Call its `release` when the sequence ends."""
+        """Chooses among these ranks. Call its `release` when the sequence ends."""
         prefixes = _prefixes(request) if self._caching else []
         least = min(dp_rank.sequences for dp_rank in dp_ranks)
         near = (
             dp_rank for dp_rank in dp_ranks if dp_rank.sequences <= least + max(SLACK, least // 4)
         )
 
-        def merit(dp_rank: DpRank) -> tuple[int, int, int]:
+        def score(dp_rank: DpRank) -> tuple[int, int, int]:
             known = next(
                 (i for i, p in enumerate(prefixes) if p not in dp_rank.prefixes), len(prefixes)
             )
-            # A system prompt that all requests share must not draw them all to one place.
+            # A system prompt that all requests share must not send them all to one rank.
             return known * (2 * known > len(prefixes)), -dp_rank.sequences, -len(dp_rank.prefixes)
 
-        dp_rank = max(near, key=merit)
+        dp_rank = max(near, key=score)
         dp_rank.sequences += 1
         dp_rank.prompt_tokens += len(request.prompt)
         for prefix in reversed(prefixes):  # so that a prefix outlives what follows it

@@ -127,7 +127,7 @@ class Service:
         return not self._refusal and bool(self._open_dp_ranks())
 
     def submit(self, seq_inputs: list[SequenceInput], transfer: Transfer | None = None) -> Stream:
-        """Start all of the jobs, or none: raises Overloaded, BadRequest or Unavailable."""
+        """Start all of the sequences, or none: raises Overloaded, BadRequest or Unavailable."""
         if refusal := self._failure() or self._refusal:
             raise Unavailable(refusal)
         for seq_input in seq_inputs:
@@ -167,7 +167,7 @@ class Service:
         return True
 
     async def drain(self) -> None:
-        """Refuse new jobs, and wait for the rest to end. `shutdown` cuts the wait short."""
+        """Refuse new requests, and wait for the rest to end. `shutdown` cuts the wait short."""
         self._refusal = SHUT_DOWN.message
         for dispatcher in self._dispatchers:
             await dispatcher.empty.wait()

@@ -1,4 +1,4 @@
-"""NIXL never cancels a read, so its berths and its memory must outlast whoever asked for it."""
+"""NIXL never cancels a read, so its buffers and its memory must outlast whoever asked for it."""
 
 import asyncio
 import gc
@@ -82,7 +82,7 @@ async def test_a_late_read_does_not_land_in_another_request_s_page(offer):
     late.stopped = False
     late.progress()
 
-    assert set(into.staging_buffer(staging_buffer)) == {2}
+    assert set(into.buffer(staging_buffer)) == {2}
     assert await into.take(1) == [1 - staging_buffer]
 
 
@@ -101,7 +101,7 @@ async def test_the_real_nixl_lands_a_read_that_was_given_up(monkeypatch):
 
     with sender.serving():
         assert await into.take(1) == [1 - other]
-    assert (set(into.staging_buffer(1 - other)), set(into.staging_buffer(other))) == ({1}, {0})
+    assert (set(into.buffer(1 - other)), set(into.buffer(other))) == ({1}, {0})
 
 
 async def test_stalled_reads_fail_others_at_once_until_their_senders_wake_or_die(offer):
@@ -141,7 +141,7 @@ async def test_agents_are_made_at_start_or_off_the_event_loop_and_rest_when_idle
         (staging_buffer,) = await land(into := staging())
         await sending
         senders.append(sender)
-        assert set(into.staging_buffer(staging_buffer)) == {fill}
+        assert set(into.buffer(staging_buffer)) == {fill}
 
     await until(lambda: len(asyncio.all_tasks()) == 1)  # Nothing is left to poll.
     assert not any(agent.config.enable_prog_thread for agent in nixl.AGENTS.values())

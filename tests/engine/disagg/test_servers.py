@@ -139,7 +139,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_broken_transfer_is_only_a_delay(servers, fault):
     plain, prefill, decode = servers
-    (body,), (*how, complaint) = prompts(400 + len(fault), [3000]), FAULTS[fault]
+    (body,), (*how, warning) = prompts(400 + len(fault), [3000]), FAULTS[fault]
     scored = body | {"logprob_start_len": 2990}
 
     with (
@@ -155,7 +155,7 @@ def test_a_broken_transfer_is_only_a_delay(servers, fault):
     )
     assert counts["kv_transfer_fallbacks"] == 1
     assert (counts["prefilled_tokens"] < 2999) == (fault != "proof")  # What did arrive is kept.
-    assert complaint in decode.log
+    assert warning in decode.log
     prefill.wait_until_idle()
     decode.wait_until_idle()
 
@@ -317,7 +317,7 @@ def test_a_transfer_between_layouts(tmp_path, name):
         assert decode.metric("prefilled_tokens_total") == 0
         assert decode.http.post("/flush_cache?timeout=5").status_code == 200
         alone = [decode.post("/generate", **body) for body in bodies]
-        # This one has drafted nothing yet, so it learns which guesses to trust as the other did.
+        # This one has drafted nothing yet, so it learns which drafts to trust as the other did.
         assert prefill.http.post("/flush_cache?timeout=5").status_code == 200
         fresh = [prefill.post("/generate", **body) for body in bodies]
 
@@ -325,7 +325,7 @@ def test_a_transfer_between_layouts(tmp_path, name):
     for got, expected in zip(outputs(replies), outputs(alone), strict=True):
         assert got == expected or not same_bits
         assert got[0][0] == pytest.approx(expected[0][0], abs=0.02)
-    # The draft got the very states, so it guesses the same, if it has the rows to catch up at once.
+    # The draft got the same hidden states, so it drafts the same if it can catch up in one step.
     if "EAGLE" in both and same_bits and "low_latency" not in receiver:
         rates = [each[1]["meta_info"]["spec_accept_rate"] for each in (replies, fresh)]
         assert rates[0] == rates[1] > 0
@@ -360,7 +360,7 @@ def test_between_hosts_a_killed_server_and_a_cut_link_cost_no_token_and_no_page(
         places[1].link("up")
         wait_until(lambda: not cut.metric("num_transfer_queue_reqs"))
         cut.wait_until_idle()
-        with growth(decode, "kv_transfer_fallbacks") as counts:  # No berth was lost either.
+        with growth(decode, "kv_transfer_fallbacks") as counts:  # No buffer was lost either.
             routed = [sent_to(cut.bootstrap_port, b, cut.host) for b in prompts(950, [4000] * 3)]
             crowd(decode.port, routed, decode.host)
         assert counts == {"kv_transfer_fallbacks": 0}

@@ -17,40 +17,34 @@ from ferrule.utils.errors import StartError
 
 
 class TransferBackend(Protocol):
-    """Both calls raise OSError. However they end, the caller may give the berths back."""
+    """Both calls raise OSError. However they end, the caller may give the buffers back."""
 
-    async def send(
-        self, wire: Wire, staging: Staging, staging_buffers: list[int], first: int
-    ) -> None: ...
+    async def send(self, wire: Wire, staging: Staging, buffers: list[int], first: int) -> None: ...
 
     async def fetch(
-        self, wire: Wire, staging: Staging, staging_buffers: list[int], pages: Pages
+        self, wire: Wire, staging: Staging, buffers: list[int], pages: Pages
     ) -> None: ...
 
 
-def checksums(staging: Staging, staging_buffers: list[int]) -> list[int]:
-    return [zlib.crc32(staging.staging_buffer(number)) for number in staging_buffers]
+def checksums(staging: Staging, buffers: list[int]) -> list[int]:
+    return [zlib.crc32(staging.buffer(number)) for number in buffers]
 
 
 class Tcp:
-    """The socket reads and writes the berths themselves."""
+    """The socket reads and writes the buffers themselves."""
 
-    async def send(
-        self, wire: Wire, staging: Staging, staging_buffers: list[int], first: int
-    ) -> None:
-        await wire.send(Pages(first, checksums(staging, staging_buffers)))
-        for number in staging_buffers:
-            await wire.write(staging.staging_buffer(number))
+    async def send(self, wire: Wire, staging: Staging, buffers: list[int], first: int) -> None:
+        await wire.send(Pages(first, checksums(staging, buffers)))
+        for number in buffers:
+            await wire.write(staging.buffer(number))
 
-    async def fetch(
-        self, wire: Wire, staging: Staging, staging_buffers: list[int], pages: Pages
-    ) -> None:
-        for number in staging_buffers:
-            await wire.fill(staging.staging_buffer(number))
+    async def fetch(self, wire: Wire, staging: Staging, buffers: list[int], pages: Pages) -> None:
+        for number in buffers:
+            await wire.fill(staging.buffer(number))
 
 
 class Nixl:
-    """The receiver reads the sender's berths through UCX: by RDMA, where there is any."""
+    """The receiver reads the sender's buffers through UCX: by RDMA, where there is any."""
 
     def __init__(self, settings: Settings) -> None:
         """Blocks, to make each worker's first agent. Raises StartError."""
@@ -63,23 +57,19 @@ class Nixl:
         self._unused = [Agent() for _ in range(mesh_of(settings).replicas)]
         self._agents: WeakKeyDictionary[Staging, asyncio.Task[Agent]] = WeakKeyDictionary()
 
-    async def send(
-        self, wire: Wire, staging: Staging, staging_buffers: list[int], first: int
-    ) -> None:
-        """If this fails, the peer may still read the berths. Their checksums then fail there."""
+    async def send(self, wire: Wire, staging: Staging, buffers: list[int], first: int) -> None:
+        """If this fails, the peer may still read the buffers. Their checksums then fail there."""
         agent = await self._agent(staging)
         with agent.serving():
-            sums = checksums(staging, staging_buffers)
-            await wire.send(Pages(first, sums, agent.card, agent.places(staging_buffers)))
+            sums = checksums(staging, buffers)
+            await wire.send(Pages(first, sums, agent.metadata, agent.addresses(buffers)))
             await wire.receive(Taken)
 
-    async def fetch(
-        self, wire: Wire, staging: Staging, staging_buffers: list[int], pages: Pages
-    ) -> None:
-        if len(pages.addresses) != len(staging_buffers):
+    async def fetch(self, wire: Wire, staging: Staging, buffers: list[int], pages: Pages) -> None:
+        if len(pages.addresses) != len(buffers):
             raise Refused("its pages have no addresses")
-        read = (await self._agent(staging)).read(pages.agent, pages.addresses, staging_buffers)
-        staging.hold(staging_buffers, read)
+        read = (await self._agent(staging)).read(pages.agent, pages.addresses, buffers)
+        staging.hold(buffers, read)
         if (state := await asyncio.shield(read)) != "DONE":
             raise ConnectionError(f"NIXL gave {state:.80}")
         await wire.send(Taken())

@@ -51,7 +51,7 @@ def _this_task() -> "asyncio.Task[None]":
 
 
 class Export:
-    """The pages of one sequence, from the worker's berths to whoever sends them."""
+    """The pages of one sequence, from the worker's buffers to whoever sends them."""
 
     def __init__(self, first_page: int) -> None:
         self.next_page = first_page
@@ -61,12 +61,12 @@ class Export:
     def amend(self, submit: Submit) -> None:
         submit.exports_from = self.next_page
 
-    def hear(self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher") -> None:
+    def on_update(self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher") -> None:
         for start in range(0, len(update.staging_buffers), BATCH_PAGES):
             assert dispatcher.staging
-            staging_buffers = update.staging_buffers[start : start + BATCH_PAGES]
-            self.ready.append((dispatcher.staging, staging_buffers, self.next_page))
-            self.next_page += len(staging_buffers)
+            buffers = update.staging_buffers[start : start + BATCH_PAGES]
+            self.ready.append((dispatcher.staging, buffers, self.next_page))
+            self.next_page += len(buffers)
             self.changed.set()
 
     def stop(self) -> None:
@@ -147,7 +147,7 @@ class Exporter:
     def _fault(self, pull: Pull) -> str:
         plan, backend = self._service.plan, self._settings.disaggregation_transfer_backend
         assert plan.transfers
-        flag = "--disaggregation-transfer-backend"  # The words are for the peer's log.
+        flag = "--disaggregation-transfer-backend"  # The peer logs the difference by this name.
         theirs = pull.identity | {flag: pull.backend}
         ours = plan.transfers.identity | {flag: backend}
         if differences := disagreement(theirs, ours):
@@ -178,8 +178,8 @@ class Exporter:
         except FerruleError as error:
             return Declined(str(error))
         finally:
-            for staging, staging_buffers, _ in export.ready:
-                staging.sent(staging_buffers)
+            for staging, buffers, _ in export.ready:
+                staging.sent(buffers)
         assert delta.finish
         if delta.finish.kind != "length":
             # A shutdown is an error, after which the decode server computes the prompt itself.
@@ -191,13 +191,13 @@ class Exporter:
 
     async def _send_next(self, wire: Wire, export: Export) -> None:
         if export.ready:
-            staging, staging_buffers, first = export.ready[0]
+            staging, buffers, first = export.ready[0]
             try:
-                await self._backend.send(wire, staging, staging_buffers, first)
-            except TimeoutError:  # Each of its other calls would hold the berths for as long.
+                await self._backend.send(wire, staging, buffers, first)
+            except TimeoutError:  # Each of its other calls would hold the buffers for as long.
                 self._drop(self._tasks[_this_task()])
                 raise
-            self._stats.bytes += len(staging_buffers) * staging.page_bytes
+            self._stats.bytes += len(buffers) * staging.page_bytes
             staging.sent(export.ready.popleft()[1])
             return
         export.changed.clear()

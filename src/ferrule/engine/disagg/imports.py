@@ -48,14 +48,14 @@ class Importer:
         self.settings, self.stats = settings, stats
         self.backend = TRANSFER_BACKENDS[settings.disaggregation_transfer_backend](settings)
         self.name = secrets.token_hex(8)
-        self._complaint = ""
+        self._last_warning = ""
 
-    def complain(self, source: Bootstrap, reason: str) -> None:
+    def log_fallback(self, source: Bootstrap, reason: str) -> None:
         self.stats.fallbacks += 1
-        complaint = f"No KV from {source.host!r:.80}, port {source.port}: {reason!a:.1500}."
-        if complaint != self._complaint:
-            log.warning("%s Computing the prompt here.", complaint)
-        self._complaint = complaint
+        warning = f"No KV from {source.host!r:.80}, port {source.port}: {reason!a:.1500}."
+        if warning != self._last_warning:
+            log.warning("%s Computing the prompt here.", warning)
+        self._last_warning = warning
 
 
 class Import:
@@ -66,7 +66,7 @@ class Import:
     def amend(self, submit: Submit) -> None:
         submit.imports = not submit.output
 
-    def hear(self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher") -> None:
+    def on_update(self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher") -> None:
         if update.wants is not None:
             self._task = asyncio.create_task(self._run(update, sequence, dispatcher))
 
@@ -94,7 +94,7 @@ class Import:
         elif declined.aborted:
             dispatcher.end([sequence], ABORTED)
         else:
-            importer.complain(self._source, declined.reason)
+            importer.log_fallback(self._source, declined.reason)
             sequence.transfer = None
             dispatcher.resubmit(sequence)
 
@@ -138,7 +138,9 @@ class Import:
             elif isinstance(reply, Pages):
                 if reply.first != page or (page := page + len(reply.checksums)) > pages:
                     raise Refused("its pages are out of order")
-                staging.send([Arrived(update.sequence_id, await self._land(wire, staging, reply))])
+                staging.send(
+                    [Arrived(update.sequence_id, await self._receive_pages(wire, staging, reply))]
+                )
             if len(scores) > owed:
                 raise Refused("it sent too many logprobs")
         if isinstance(reply, Declined):
@@ -166,15 +168,15 @@ class Import:
             named=wanted.token_ids,
         )
 
-    async def _land(self, wire: Wire, staging: Staging, pages: Pages) -> list[int]:
-        staging_buffers = await staging.take(len(pages.checksums))
+    async def _receive_pages(self, wire: Wire, staging: Staging, pages: Pages) -> list[int]:
+        buffers = await staging.take(len(pages.checksums))
         try:
-            async with asyncio.timeout(SILENCE_S * len(staging_buffers)):
-                await self._importer.backend.fetch(wire, staging, staging_buffers, pages)
-            if checksums(staging, staging_buffers) != pages.checksums:
+            async with asyncio.timeout(SILENCE_S * len(buffers)):
+                await self._importer.backend.fetch(wire, staging, buffers, pages)
+            if checksums(staging, buffers) != pages.checksums:
                 raise Refused("a page was damaged")
         except BaseException:
-            staging.give(staging_buffers)
+            staging.give(buffers)
             raise
-        self._importer.stats.bytes += len(staging_buffers) * staging.page_bytes
-        return staging_buffers
+        self._importer.stats.bytes += len(buffers) * staging.page_bytes
+        return buffers

@@ -52,7 +52,7 @@ def _devices_of(host: str) -> list[str]:
 class Agent:
     """It is attached to one memory for life, so that what a peer knows of it stays true."""
 
-    card: bytes  # tells a peer how to reach it
+    metadata: bytes  # tells a peer how to reach it
 
     def __init__(self) -> None:
         """Blocks for up to a second. Raises StartError."""
@@ -80,19 +80,19 @@ class Agent:
 
         self._memory, self._page_bytes = np.frombuffer(memory, np.uint8), page_bytes
         self._nixl.register_memory([(self._memory.ctypes.data, len(memory), 0, "")], "DRAM")
-        self.card = self._nixl.get_agent_metadata()
+        self.metadata = self._nixl.get_agent_metadata()
 
-    def places(self, staging_buffers: list[int]) -> list[int]:
-        return [self._memory.ctypes.data + number * self._page_bytes for number in staging_buffers]
+    def addresses(self, buffers: list[int]) -> list[int]:
+        return [self._memory.ctypes.data + number * self._page_bytes for number in buffers]
 
     def read(
-        self, card: bytes, addresses: list[int], staging_buffers: list[int]
+        self, metadata: bytes, addresses: list[int], buffers: list[int]
     ) -> "asyncio.Task[str]":
         """The task gives "DONE", or the failure. Never cancel it: NIXL cannot cancel a read.
 
         Releasing a handle that is under way succeeds, and the bytes still land when they come.
         """
-        return _spawn(self._read(card, addresses, staging_buffers))
+        return _spawn(self._read(metadata, addresses, buffers))
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -103,7 +103,7 @@ class Agent:
             _spawn(self._poll())
         try:
             yield
-        except BaseException:  # The peer holds its berths until its read ends, so let it end.
+        except BaseException:  # The peer holds its buffers until its read ends, so let it end.
             self._linger_until_s = monotonic() + LINGER_S
             raise
         finally:
@@ -117,16 +117,16 @@ class Agent:
         finally:
             self._polling = False
 
-    async def _read(self, card: bytes, addresses: list[int], staging_buffers: list[int]) -> str:
+    async def _read(self, metadata: bytes, addresses: list[int], buffers: list[int]) -> str:
         nixl, handle, began_s = self._nixl, None, monotonic()
         try:
-            if card not in self._peers:
-                self._peers[card] = nixl.add_remote_agent(card)
+            if metadata not in self._peers:
+                self._peers[metadata] = nixl.add_remote_agent(metadata)
             local, remote = (
                 nixl.get_xfer_descs([(place, self._page_bytes, 0) for place in places], "DRAM")
-                for places in (self.places(staging_buffers), addresses)
+                for places in (self.addresses(buffers), addresses)
             )
-            handle = nixl.initialize_xfer("READ", local, remote, self._peers[card])
+            handle = nixl.initialize_xfer("READ", local, remote, self._peers[metadata])
             state: str = nixl.transfer(handle)
             while state == "PROC":
                 stalled = monotonic() - began_s > STALLED_AFTER_S
@@ -137,7 +137,7 @@ class Agent:
         if handle:
             nixl.release_xfer_handle(handle)
         if state != "DONE":
-            self._peers.pop(card, None)
+            self._peers.pop(metadata, None)
         return state
 
 

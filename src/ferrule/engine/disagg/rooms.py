@@ -19,7 +19,7 @@ REMEMBERED_ROOMS = 2**14
 
 class Rooms:
     def __init__(self) -> None:
-        self._transfers: dict[str, int] = {}  # each one's room, by its job's id
+        self._transfers: dict[str, int] = {}  # each one's room, by its request id
         self._running: Counter[int] = Counter()  # the same, counted by room
         self._seen: OrderedDict[int, None] = OrderedDict()
         self._watchers: dict[int, set[asyncio.Event]] = {}
@@ -31,7 +31,7 @@ class Rooms:
         return [name for name, room in self._transfers.items() if held.get(room) == request_id]
 
     async def attend(self, seq_input: SequenceInput) -> Delta:
-        """Stands for a job of the router's: it ends when its room's transfers have."""
+        """Waits, in place of a sequence of the router's, until its room's transfers end."""
         assert seq_input.bootstrap
         room, changed = seq_input.bootstrap.room, asyncio.Event()
         self._watchers.setdefault(room, set()).add(changed)
@@ -52,7 +52,7 @@ class Rooms:
 
     @contextmanager
     def transfer(self, room: int) -> Iterator[str]:
-        """A transfer runs in the room during this block. Gives an id for its job."""
+        """A transfer runs in the room during this block. Gives its request id."""
         self._seen[room] = None
         if len(self._seen) > REMEMBERED_ROOMS:
             self._seen.popitem(last=False)

@@ -1,4 +1,4 @@
-"""Memory that a worker shares with its front end: berths, each for a page on its way in or out."""
+"""Staging buffers, which a worker shares with its front end. Each holds a page in transit."""
 
 import asyncio
 import mmap
@@ -9,7 +9,7 @@ from ferrule.protocol.plan import Transfers
 
 
 class Staging:
-    """It lasts as long as its worker. The side that writes to the berths keeps the free ones."""
+    """It lasts as long as its worker. The side that writes to the buffers has the free list."""
 
     def __init__(
         self, descriptor: int, plan: Transfers, send: Callable[[list[Event]], None]
@@ -22,7 +22,7 @@ class Staging:
         self._abandoned: set[int] = set()  # of those, the ones that have been given back
         self._returned = asyncio.Event()
 
-    def staging_buffer(self, number: int) -> memoryview:
+    def buffer(self, number: int) -> memoryview:
         return self.memory[number * self.page_bytes : (number + 1) * self.page_bytes]
 
     async def take(self, count: int) -> list[int]:
@@ -34,32 +34,24 @@ class Staging:
             await self._returned.wait()
         return [self._free.pop() for _ in range(count)]
 
-    def give(self, staging_buffers: list[int]) -> None:
-        self._abandoned.update(self._written.intersection(staging_buffers))
-        self._free += [
-            staging_buffer
-            for staging_buffer in staging_buffers
-            if staging_buffer not in self._written
-        ]
+    def give(self, buffers: list[int]) -> None:
+        self._abandoned.update(self._written.intersection(buffers))
+        self._free += [number for number in buffers if number not in self._written]
         self._returned.set()
 
-    def hold(self, staging_buffers: list[int], read: "asyncio.Task[str]") -> None:
-        """Until the read ends, these berths are not reused, and the memory stays mapped."""
+    def hold(self, buffers: list[int], read: "asyncio.Task[str]") -> None:
+        """Until the read ends, these buffers are not reused, and the memory stays mapped."""
 
         def release(_: object) -> None:
-            self._written.difference_update(staging_buffers)
-            abandoned = [
-                staging_buffer
-                for staging_buffer in staging_buffers
-                if staging_buffer in self._abandoned
-            ]
-            self._abandoned.difference_update(staging_buffers)
+            self._written.difference_update(buffers)
+            abandoned = [number for number in buffers if number in self._abandoned]
+            self._abandoned.difference_update(buffers)
             self.give(abandoned)
 
-        self._written.update(staging_buffers)
+        self._written.update(buffers)
         read.add_done_callback(release)
 
-    def sent(self, staging_buffers: list[int]) -> None:
+    def sent(self, buffers: list[int]) -> None:
         """For pages that have gone out, or never will."""
-        if staging_buffers:
-            self.send([Sent(staging_buffers)])
+        if buffers:
+            self.send([Sent(buffers)])

@@ -52,13 +52,13 @@ class Waiting(Struct, tag=True):
 class Pages(Struct, tag=True):
     first: Natural
     checksums: Annotated[list[Natural], Meta(min_length=1, max_length=BATCH_PAGES)]
-    # For a carrier that reads the sender's memory: how to reach it, and where the pages are.
+    # For a backend that reads the sender's memory: how to reach it, and where the pages are.
     agent: bytes = b""
     addresses: list[Natural] = []
 
 
 class Taken(Struct, tag=True):
-    """Such a carrier is done with the last Pages."""
+    """Such a backend is done with the last Pages."""
 
 
 class Scores(Struct, tag=True):

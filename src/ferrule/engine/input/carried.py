@@ -9,7 +9,7 @@ from typing import Any
 # Each route's prompt stays where it is: the router chooses a server by it, and it may be long.
 _PROMPTS = {"/generate": ("text", "input_ids"), "/v1/chat/completions": ("messages",)}
 _MESSAGE_FIELDS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id"}
-_CARRIER, _KEY = "session_params", "ferrule_fields"
+_FIELD, _KEY = "session_params", "ferrule_fields"
 
 ROUTER_FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room", "data_parallel_rank")
 """The router's value for these wins over a client's."""
@@ -25,7 +25,7 @@ def carry_fields(path: str, data: bytes) -> bytes:
         messages = body.get("messages", ()) if "messages" in _PROMPTS[path] else ()
         if any(message.keys() - _MESSAGE_FIELDS for message in messages):
             fields["messages"] = messages
-        body[_CARRIER] = {_KEY: json.dumps(fields, ensure_ascii=False)}
+        body[_FIELD] = {_KEY: json.dumps(fields, ensure_ascii=False)}
         # Half of a surrogate pair goes as JSON's escape for it, which the router refuses.
         return json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
     except (AttributeError, TypeError, ValueError, RecursionError):
@@ -34,7 +34,7 @@ def carry_fields(path: str, data: bytes) -> bytes:
 
 def take_carried(body: dict[str, Any]) -> str | None:
     """Removes the carried fields from a body, and gives them as JSON."""
-    carrier = body.get(_CARRIER)
-    if isinstance(carrier, dict) and isinstance(carrier.get(_KEY), str):
-        return str(body.pop(_CARRIER)[_KEY])
+    holder = body.get(_FIELD)
+    if isinstance(holder, dict) and isinstance(holder.get(_KEY), str):
+        return str(body.pop(_FIELD)[_KEY])
     return None

@@ -76,9 +76,9 @@ def _attributes(kind: type[Struct]) -> dict[str, str]:
 def _advice(name: str, known: dict[str, str]) -> str:
     if name in _HOMES and "messages" in known:
         return f"Send it {_HOMES[name]}."
-    guess = "".join(
+    suggestion = "".join(
         f"Did you mean {near}? " for near in get_close_matches(name[:80], known, 1, 0.8)
     )
     if "sampling_params" in known:
-        return f"{guess}Options such as temperature and max_new_tokens go in sampling_params."
-    return f"{guess}/openapi.json lists the options."
+        return f"{suggestion}Options such as temperature and max_new_tokens go in sampling_params."
+    return f"{suggestion}/openapi.json lists the options."

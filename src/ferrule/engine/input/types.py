@@ -65,7 +65,7 @@ class SpeculationStats(Struct, frozen=True):
 class Delta(Struct):
     """What one sequence has added since its last Delta. The counts are totals so far."""
 
-    index: int  # the job's place among those submitted with it
+    index: int  # the sequence's place among those submitted with it
     text: str = ""
     token_ids: list[int] = []  # ends with the stop token, or the token that ended a stop string
     scores: list[TokenLogprobs] = []  # aligned with token_ids, when the request wants logprobs

@@ -23,7 +23,9 @@ class Transfer(Protocol):
 
     def amend(self, submit: Submit) -> None: ...
 
-    def hear(self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher") -> None: ...
+    def on_update(
+        self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher"
+    ) -> None: ...
 
     def stop(self) -> None:
         """The sequence has left its worker, for now or for good."""
@@ -53,7 +55,7 @@ class OutputState:
         self.admitted = False  # in that worker
         self.crashes = 0  # that it may have caused since its last token
         self.arrived_s = monotonic()
-        self.queued = True  # until it first takes a seat
+        self.queued = True  # until it is first admitted
         self.last_token_s: float | None = None
         self._detokenizer = detokenizer
         self._stops = (

@@ -62,7 +62,7 @@ class Stream:
         return self._sequences[index].take()
 
     async def collect(self) -> list[Delta]:
-        """Instead of iterating: wait for the end, and give one whole Delta a job, in order."""
+        """Instead of iterating: wait for the end, and give one whole Delta a sequence, in order."""
         self._interval = math.inf
         while self._running:
             await self._change()
