@@ -153,7 +153,7 @@ async def test_2028_connections_are_open_at_once():
         run = await sender.run([BenchRequest("x", 1, 2)] * 2028, BenchLoad())
 
     assert totals(summarize(run)) == (2028, 2028, 4056)
-    assert {len(outcome.gaps_s) for outcome in run.outcomes} == {1}
+    assert {len(outcome.itl_s) for outcome in run.outcomes} == {1}
 
 
 async def test_tokens_that_come_together_share_a_gap_and_a_cut_stream_fails():
@@ -165,7 +165,7 @@ async def test_tokens_that_come_together_share_a_gap_and_a_cut_stream_fails():
             BenchRequest("x", 1, 9)
         )
 
-    assert (outcome.text, len(outcome.gaps_s), len(set(outcome.gaps_s))) == ("aaaa", 3, 1)
+    assert (outcome.text, len(outcome.itl_s), len(set(outcome.itl_s))) == ("aaaa", 3, 1)
     assert "cut off" in outcome.error
 
 

@@ -26,9 +26,9 @@ from ferrule.protocol.step import ScheduledSequence, Step
 from ferrule.tools.training import budget, seeds
 from ferrule.tools.training.acceptance import HeldOut
 from ferrule.tools.training.batches import make_batch
-from ferrule.tools.training.folder import claim
+from ferrule.tools.training.folder import lock_output
 from ferrule.tools.training.network import Network
-from ferrule.tools.training.pipeline import publish
+from ferrule.tools.training.pipeline import write_draft
 from ferrule.tools.training.prompts import Prompts
 from ferrule.tools.training.shards import Example, Shards
 from ferrule.tools.training.soap import Soap
@@ -172,7 +172,7 @@ def test_the_network_computes_what_the_engine_does_at_each_depth(tmp_path, famil
     torch.manual_seed(0)
     for weight in network.parameters():
         weight.normal_(0, 0.1)
-    publish(tmp_path, network, target)
+    write_draft(tmp_path, network, target)
     pair = eagle(target.program, read_config(tmp_path), bias=True)
     checkpoint = Checkpoint(tmp_path, pair.draft)
     checkpoint.lender = Checkpoint(folder, pair.target)
@@ -201,10 +201,10 @@ def test_the_network_computes_what_the_engine_does_at_each_depth(tmp_path, famil
 
 
 def test_deeper_acceptance_counts_only_chains_that_were_right_so_far():
-    class Guesses:
+    class FixedDraft:
         def unroll(self, batch, depth):
-            guesses = ([1, 2, 0, 1, 2, 1], [1, 2, 0, 1, 0, 0], [1, 2, 0, 0, 0, 0])
-            return (torch.eye(4)[tokens] for tokens in guesses)
+            draft_tokens = ([1, 2, 0, 1, 2, 1], [1, 2, 0, 1, 0, 0], [1, 2, 0, 0, 0, 0])
+            return (torch.eye(4)[tokens] for tokens in draft_tokens)
 
     def example(choices):
         states = torch.eye(4)[[0, *choices]].bfloat16().view(torch.uint16).numpy()
@@ -212,7 +212,7 @@ def test_deeper_acceptance_counts_only_chains_that_were_right_so_far():
 
     batch = make_batch([example([1, 2, 3, 1]), example([2, 1])], CPU)
 
-    measured = HeldOut([batch], torch.eye(4), torch.tensor([2, 0, 1])).measure(Guesses())
+    measured = HeldOut([batch], torch.eye(4), torch.tensor([2, 0, 1])).measure(FixedDraft())
 
     assert measured.rates == [5 / 6, 1 / 3, 0]
 
@@ -363,7 +363,7 @@ def test_a_folder_with_other_files_is_left_alone(model):
 
 
 def test_two_runs_cannot_share_a_folder(model, tmp_path):
-    with claim(tmp_path, "", None, str):
+    with lock_output(tmp_path, "", None, str):
         assert "Another `ferrule train-draft` is at work" in refusal(model, tmp_path)
 
 

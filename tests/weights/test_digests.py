@@ -108,7 +108,7 @@ def test_a_memo_that_cannot_be_written_costs_only_time(path, tmp_path):
 
 
 def test_the_memo_is_bounded(path, memo, monkeypatch):
-    monkeypatch.setattr(digests, "MOST_REMEMBERED", 2)
+    monkeypatch.setattr(digests, "MAX_CACHE_ENTRIES", 2)
     for size in range(1, 5):
         path.write_bytes(bytes(size))
         take(path)

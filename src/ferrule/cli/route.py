@@ -1,4 +1,4 @@
-"""`ferrule route`: starts sglang-router in front of some servers, and guards it as they are."""
+"""`ferrule route`: starts sglang-router in front of some servers, with the same access checks."""
 
 import json
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def run(arguments: Sequence[str]) -> None:
 
     parser = CommandParser("route", "")
     RouterArgs.add_cli_args(parser)
-    _add_guard_flags(parser)
+    _add_auth_flags(parser)
     options = parser.parse_flags(command)
     settings = Settings(
         model_path="",
@@ -52,7 +52,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def router_arguments(arguments: Sequence[str]) -> list[str]:
-    """The router's flags and the guard's, completed from the servers and the environment."""
+    """The router's flags and the access flags, completed from the servers and the environment."""
     parser = CommandParser(
         "route",
         "Start sglang-router in front of servers that are running. It asks each whether it "
@@ -66,7 +66,7 @@ def router_arguments(arguments: Sequence[str]) -> list[str]:
     parser.add_argument("--api-key", help="The servers' key, which clients must then send too.")
     origins = ("--allowed-origins", "--cors-allowed-origins")
     parser.add_argument(*origins, nargs="*", metavar="NAMES", help=FLAGS["allowed_origins"].help)
-    _add_guard_flags(parser)
+    _add_auth_flags(parser)
     own, rest = parser.parse_known_args(arguments)
     keys = {name: _key(name, getattr(own, name)) for name in ("api_key", "admin_api_key")}
     urls = [(url if "://" in url else f"http://{url}").rstrip("/") for url in own.URL]
@@ -82,7 +82,7 @@ def router_arguments(arguments: Sequence[str]) -> list[str]:
     return [*_workers(servers), *flags, *rest]
 
 
-def _add_guard_flags(parser: CommandParser) -> None:
+def _add_auth_flags(parser: CommandParser) -> None:
     """A server's flags that the router itself lacks."""
     for name, shape in (
         ("admin_api_key", {}),

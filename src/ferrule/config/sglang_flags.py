@@ -49,7 +49,7 @@ _IGNORED = {
         --nccl-port X  --disable-custom-all-reduce  --enable-p2p-check  --enable-nccl-nvls
         --enable-symm-mem  --enable-mscclpp  --numa-node X...
     """,
-    "the drafters have no such control": """
+    "the proposers have no such control": """
         --speculative-draft-load-format X  --speculative-attention-mode X
         --speculative-draft-attention-backend X  --speculative-ngram-min-match-window-size X
         --speculative-ngram-max-match-window-size X  --speculative-ngram-min-bfs-breadth X

@@ -97,7 +97,7 @@ def _step(executor: CpuExecutor, shape: ProfileShape) -> Step:
     tables = [
         used[req_index * pages : (req_index + 1) * pages] for req_index in range(shape.sequences)
     ]
-    return together([admitted(s, shape.context, shape.rows, t) for s, t in enumerate(tables)])
+    return together([admitted(i, shape.context, shape.rows, t) for i, t in enumerate(tables)])
 
 
 def _name(op: Op) -> str:

@@ -18,11 +18,11 @@ from typing import NamedTuple
 from ferrule.utils.errors import StartError, unreadable
 from ferrule.utils.files import write_whole
 
-FORMAT_VERSION = 1  # of the memo, and of how a digest is taken
+FORMAT_VERSION = 1  # of a cache entry, and of how a digest is taken
 PIECE_BYTES = 2**26  # Pieces are hashed apart, so that one large file can use many cores.
 READ_BYTES = 2**20
 MOST_THREADS = 16
-MOST_REMEMBERED = 4096
+MAX_CACHE_ENTRIES = 4096
 # A write within one tick of the last leaves a file's times as they were. Linux ticks at least
 # every 10 ms, and file systems that keep whole seconds at least every 2 s.
 FINE_TICK_NS, COARSE_TICK_NS = 20 * 10**6, 2 * 10**9
@@ -41,7 +41,7 @@ class Stamp(NamedTuple):
 
 
 class FileDigests:
-    """Of some files, each as it is when it is added."""
+    """The digests of some files, each as it was when it was added."""
 
     def __init__(self, paths: Iterable[Path] = ()) -> None:
         self.progress: Callable[[], None] = lambda: None
@@ -58,7 +58,7 @@ class FileDigests:
         """Starts hashing in the background. True if there is nothing to wait for."""
         if not self._digests:
             self._digests = Future()
-            known = {p: d for p, stamp in self._stamps.items() if (d := _recall(p, stamp))}
+            known = {p: d for p, stamp in self._stamps.items() if (d := _read_cached(p, stamp))}
             if len(known) == len(self._stamps):
                 self._digests.set_result(known)
             else:
@@ -97,8 +97,8 @@ class FileDigests:
                 for path, stamp in stamps.items():
                     digests[path] = hashlib.sha256(b"".join(pieces[path])).hexdigest()
                     if settled[path] and _stamp(path) == stamp:
-                        _remember(path, stamp, digests[path])
-            _forget_oldest()
+                        _write_cached(path, stamp, digests[path])
+            _evict_oldest()
         except BaseException as error:
             self._digests.set_exception(error)
         else:
@@ -137,7 +137,7 @@ def _settle(stamp: Stamp) -> bool:
     return True
 
 
-def _memo_folder() -> Path:
+def _cache_folder() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(cache, "ferrule", "digests")
 
@@ -145,32 +145,32 @@ def _memo_folder() -> Path:
 def _entry(path: Path, stamp: Stamp) -> Path:
     """Each digest has a file of its own, so that servers that start together need no lock."""
     key = repr((os.path.realpath(path), *stamp))
-    return _memo_folder() / f"v{FORMAT_VERSION}-{hashlib.sha256(key.encode()).hexdigest()}"
+    return _cache_folder() / f"v{FORMAT_VERSION}-{hashlib.sha256(key.encode()).hexdigest()}"
 
 
-def _sealed(entry: Path, digest: str) -> bytes:
+def _with_checksum(entry: Path, digest: str) -> bytes:
     """With a checksum, so that a damaged entry cannot pass for another digest."""
     return f"{digest} {hashlib.sha256((entry.name + digest).encode()).hexdigest()}\n".encode()
 
 
-def _recall(path: Path, stamp: Stamp) -> str | None:
+def _read_cached(path: Path, stamp: Stamp) -> str | None:
     entry = _entry(path, stamp)
     with suppress(OSError, UnicodeError):
         content = entry.read_bytes()
-        if content == _sealed(entry, digest := content[:64].decode()):
+        if content == _with_checksum(entry, digest := content[:64].decode()):
             with suppress(OSError):
                 os.utime(entry)
             return digest
     return None
 
 
-def _remember(path: Path, stamp: Stamp, digest: str) -> None:
+def _write_cached(path: Path, stamp: Stamp, digest: str) -> None:
     with suppress(StartError):  # The next start then hashes again.
-        write_whole(entry := _entry(path, stamp), _sealed(entry, digest))
+        write_whole(entry := _entry(path, stamp), _with_checksum(entry, digest))
 
 
-def _forget_oldest() -> None:
+def _evict_oldest() -> None:
     with suppress(OSError):
-        entries = sorted(_memo_folder().iterdir(), key=lambda entry: entry.stat().st_mtime_ns)
-        for entry in entries[:-MOST_REMEMBERED]:
+        entries = sorted(_cache_folder().iterdir(), key=lambda entry: entry.stat().st_mtime_ns)
+        for entry in entries[:-MAX_CACHE_ENTRIES]:
             entry.unlink(missing_ok=True)

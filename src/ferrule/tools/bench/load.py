@@ -25,7 +25,7 @@ class BenchOutcome:
     text: str = ""
     ttft_s: float = 0.0
     latency_s: float = 0.0
-    gaps_s: "array[float]" = field(default_factory=lambda: array("d"))
+    itl_s: "array[float]" = field(default_factory=lambda: array("d"))
     error: str | None = None
     truncated: bool = False
 
@@ -114,7 +114,7 @@ class Sender:
                         if last_s is None:
                             outcome.ttft_s = now_s - start_s
                         else:  # Tokens that come together, as drafted ones do, share the gap.
-                            outcome.gaps_s.extend([(now_s - last_s) / new] * new)
+                            outcome.itl_s.extend([(now_s - last_s) / new] * new)
                         last_s = now_s
                     texts.append(text)
                     outcome.truncated |= piece.truncated

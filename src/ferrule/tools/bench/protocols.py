@@ -1,4 +1,4 @@
-"""Words a request for each of the three generation routes, and reads their replies alike."""
+"""Builds a request for each of the three generation routes, and reads their replies alike."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing

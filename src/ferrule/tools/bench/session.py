@@ -35,7 +35,7 @@ async def measure_accuracy(client: Client, o: Namespace) -> None:
     run = await Sender(client, protocol, o.timeout).run(requests, BenchLoad(concurrency=o.parallel))
     result = {"backend": backend, "model": model, "dataset_name": "gsm8k", "num_shots": o.num_shots}
     result |= gsm8k.mark(run, labels)
-    _publish(result, gsm8k.table(result), o)
+    _write_result(result, gsm8k.table(result), o)
 
 
 async def measure_speed(client: Client, o: Namespace) -> None:
@@ -67,7 +67,7 @@ async def measure_speed(client: Client, o: Namespace) -> None:
             if "sglang" in backend
             else None,
         }
-        _publish(result, report.table(result), o)
+        _write_result(result, report.table(result), o)
         results.append(result)
         if o.plot:
             write_whole(Path(o.plot), plot(results).encode())
@@ -153,7 +153,7 @@ async def _warm_up(sender: Sender, request: BenchRequest, count: int) -> None:
         raise StartError(f"The warm-up request failed: {run.first_error}")
 
 
-def _publish(result: dict[str, Any], table: str, o: Namespace) -> None:
+def _write_result(result: dict[str, Any], table: str, o: Namespace) -> None:
     print(json.dumps(result) if o.json else table, flush=True)
     if o.output_file:
         append_line(Path(o.output_file), json.dumps(result))

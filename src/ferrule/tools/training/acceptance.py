@@ -24,7 +24,7 @@ class TrainAcceptance:
 
 
 class HeldOut:
-    """The text must be greedy, so that a right guess is also the next row's token."""
+    """The text must be greedy, so that an accepted draft token is also the next row's token."""
 
     def __init__(self, batches: list[TrainBatch], head: Tensor, token_map: Tensor) -> None:
         self._batches, self._head = batches, head[token_map]

@@ -1,4 +1,4 @@
-"""The output folder: whose it is, and how a file enters it whole or not at all."""
+"""Locks the output folder, and checks that it was begun with the same model and prompts."""
 
 import fcntl
 import json
@@ -13,16 +13,16 @@ FORMAT_VERSION = 1
 """Of the shards and the checkpoint, which only training reads."""
 
 RUN_VERSION = 2
-"""Of run.json, which says whose they are."""
+"""Of run.json, which names the model and the prompts that they come from."""
 
 WORK = "training"
 
 
 @contextmanager
-def claim(
+def lock_output(
     output: Path, model: str, prompts: str | None, sampled_digest: Callable[[], str]
 ) -> Iterator[Path]:
-    """Holds `output` for one run, and gives its folder of work.
+    """Locks `output` for one run, and yields its training/ folder.
 
     `model` and `prompts` are digests, which must be those of any earlier run there.
     """

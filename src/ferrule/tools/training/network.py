@@ -75,7 +75,7 @@ class Network(nn.Module):
             "bias": True,
         }
 
-    def published(self) -> dict[str, Tensor]:
+    def eagle_weights(self) -> dict[str, Tensor]:
         """The weights under EAGLE's names."""
         return {
             "fc.weight": torch.cat([self.fc_token, self.fc_state], 1),

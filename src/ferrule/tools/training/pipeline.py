@@ -1,4 +1,4 @@
-"""The whole job: generate, train, and write the draft with its token map."""
+"""`ferrule train-draft`: generates answers, trains on them, and writes the draft with its token map."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ from ferrule.tools.token_counts import rank_tokens
 from ferrule.tools.training.acceptance import HeldOut
 from ferrule.tools.training.batches import groups, make_batch
 from ferrule.tools.training.budget import Budget
-from ferrule.tools.training.folder import claim
+from ferrule.tools.training.folder import lock_output
 from ferrule.tools.training.generation import Generator
 from ferrule.tools.training.network import Network
 from ferrule.tools.training.prompts import Prompts
@@ -41,7 +41,7 @@ def make_draft(settings: Settings, output: Path, file: Path | None, total_s: flo
     prompts = Prompts(target.tokenizer, settings, file)
     device, _ = open_device(settings)
     place = device.place if device else torch.device("cpu")
-    with claim(output, target.identity(), prompts.fingerprint, target.sampled_digest) as work:
+    with lock_output(output, target.identity(), prompts.fingerprint, target.sampled_digest) as work:
         shards, generating_s = Shards(work), total_s * GENERATING_SHARE
         if shards.examples:
             print(f"Resuming with the {shards.tokens:,} tokens in {work}.")
@@ -65,7 +65,7 @@ def make_draft(settings: Settings, output: Path, file: Path | None, total_s: flo
         judge = HeldOut(batches, head, token_map)
         trainer.run(total_s - generating_s, judge, work / "checkpoint.pt")
 
-        publish(output, network, target)
+        write_draft(output, network, target)
         path = output / f"freq_{len(ranked)}.pt"
         write_token_map(path, ranked, target.tokenizer.folder)
         return path
@@ -111,7 +111,7 @@ def _rank(target: Target, examples: list[Example]) -> list[int]:
     return rank_tokens(counts, target.end_tokens)[: rows // 4]
 
 
-def publish(output: Path, network: Network, target: Target) -> None:
+def write_draft(output: Path, network: Network, target: Target) -> None:
     program = target.program
     config = network.config() | {
         "vocab_size": program.embedding.rows,
@@ -120,6 +120,6 @@ def publish(output: Path, network: Network, target: Target) -> None:
         "ferrule_format_version": FORMAT_VERSION,
     }
     dtype = getattr(torch, program.dtype)
-    weights = {name: w.detach().to("cpu", dtype) for name, w in network.published().items()}
+    weights = {name: w.detach().to("cpu", dtype) for name, w in network.eagle_weights().items()}
     write_whole(output / "model.safetensors", save(weights, {"format": "pt"}))
     write_whole(output / "config.json", json.dumps(config, indent=2).encode() + b"\n")

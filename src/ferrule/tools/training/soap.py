@@ -7,10 +7,10 @@ In float32, a step here costs a third of Muon's.
 import torch
 from torch import Tensor
 
-MOMENTUM = 0.9
-MEMORY = 0.95
+BETA1 = 0.9
+BETA2 = 0.95
 COVARIANCE_EVERY = 3
-COVARIANCE_MEMORY = 0.95
+COVARIANCE_BETA = 0.95
 WEIGHT_DECAY = 0.1
 
 
@@ -29,29 +29,29 @@ class Soap:
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        """Uses up the gradients."""
+        """Updates the weights, and clears their gradients."""
         self.steps += 1
-        unbias = (1 - MEMORY**self.steps) ** 0.5 / (1 - MOMENTUM**self.steps)
+        bias_correction = (1 - BETA2**self.steps) ** 0.5 / (1 - BETA1**self.steps)
         for name, weight in self._weights.items():
             state, gradient, sides = self.state[name], weight.grad, _sides(weight)
             assert gradient is not None
-            turned = gradient
+            rotated = gradient
             for side in sides:
                 self._learn_basis(state, side, gradient.T if side else gradient)
-                turned = _along(side, state[f"basis{side}"].T, turned)
-            state["mean"].lerp_(turned, 1 - MOMENTUM)
-            state["square"].lerp_(turned.square(), 1 - MEMORY)
+                rotated = _along(side, state[f"basis{side}"].T, rotated)
+            state["mean"].lerp_(rotated, 1 - BETA1)
+            state["square"].lerp_(rotated.square(), 1 - BETA2)
             update = state["mean"] / state["square"].sqrt().add_(1e-12)
             for side in sides:
                 update = _along(side, state[f"basis{side}"], update)
             weight.mul_(1 - rate * WEIGHT_DECAY * bool(sides))
-            weight.sub_(update, alpha=rate * unbias * self._step_sizes[name])
+            weight.sub_(update, alpha=rate * bias_correction * self._step_sizes[name])
             weight.grad = None
 
     def _learn_basis(self, state: dict[str, Tensor], side: int, gradient: Tensor) -> None:
         covariance = state[f"covariance{side}"]
         if self.steps % COVARIANCE_EVERY == 0 or self.steps < 16:
-            covariance.addmm_(gradient, gradient.T, beta=COVARIANCE_MEMORY)
+            covariance.addmm_(gradient, gradient.T, beta=COVARIANCE_BETA)
         # The bases settle, so they are renewed ever more rarely: four times in each doubling.
         if self.steps % max(1, 2 ** self.steps.bit_length() // 8) == 0:
             # The identity keeps the solver off subnormal numbers, and changes no eigenvector.
@@ -65,7 +65,7 @@ class Soap:
 
 
 def _sides(weight: Tensor) -> list[int]:
-    """The longer side of a matrix would cost more than it gains."""
+    """The sides to precondition. The longer side of a matrix would cost more than it gains."""
     shortest = min(weight.shape)
     return [side for side in (0, 1) if weight.ndim == 2 and weight.shape[side] == shortest]
 

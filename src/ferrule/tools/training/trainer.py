@@ -62,7 +62,7 @@ class Trainer:
         for group in groups(self._epochs(), self._batch_rows):
             if budget.share == 1:
                 return
-            loss = self._step(self._disturb(make_batch(group, self._head.device)), budget.share)
+            loss = self._step(self._augment(make_batch(group, self._head.device)), budget.share)
             rows += sum(example.scored for example in group)
             budget.tick()
             budget.report("Training", rows, f"{rows / supply:.1f} passes, loss {loss:.3f}")
@@ -76,7 +76,7 @@ class Trainer:
         while True:
             yield from self._rng.sample(self._examples, len(self._examples))
 
-    def _disturb(self, batch: TrainBatch) -> TrainBatch:
+    def _augment(self, batch: TrainBatch) -> TrainBatch:
         """Adds noise against overfitting, and gaps in the positions that stand for long prompts."""
         positions = batch.positions.clone()
         for own in positions.split(batch.lengths):
@@ -87,32 +87,36 @@ class Trainer:
 
     def _step(self, batch: TrainBatch, share: float) -> float:
         """Gives the loss at the first depth."""
-        head = self._head[self._contenders(batch)]
+        head = self._head[self._candidate_tokens(batch)]
         teacher = (batch.wanted @ head.T).softmax(1)
         weights = DEPTH_WEIGHTS[: 1 if share < ONE_DEPTH_SHARE else None]
         losses = []
         for depth, states in enumerate(self._network.unroll(batch, len(weights))):
             error = ((states - batch.wanted) @ self._whitener).square().sum(1)
-            surprise = cross_entropy(states @ head.T, teacher, reduction="none")
-            losses.append(((surprise + REGRESSION_WEIGHT * error) * (batch.ranks >= depth)).mean())
+            token_loss = cross_entropy(states @ head.T, teacher, reduction="none")
+            losses.append(
+                ((token_loss + REGRESSION_WEIGHT * error) * (batch.ranks >= depth)).mean()
+            )
         total = torch.stack(losses) @ head.new_tensor(weights) / sum(weights)
         if not math.isfinite(total.item()):
             raise StartError("The loss is not finite; run again to go on from the last checkpoint.")
         torch.autograd.backward(total)
-        warmth = min(1, (self._optimizer.steps + 1) / WARM_UP_STEPS)
+        warm_up = min(1, (self._optimizer.steps + 1) / WARM_UP_STEPS)
         decay = min(1, (1 - share) / (1 - STEADY_SHARE))
-        self._optimizer.step(RATE / self._network.hidden**0.5 * warmth * decay)
+        self._optimizer.step(RATE / self._network.hidden**0.5 * warm_up * decay)
         return losses[0].item()
 
-    def _contenders(self, batch: TrainBatch) -> Tensor:
+    def _candidate_tokens(self, batch: TrainBatch) -> Tensor:
         """The tokens that both softmaxes run over: frequent ones, the batch's, and some others.
 
         The whole head would cost many times as much as the layer.
         """
         hidden, ranked = self._network.hidden, self._ranked
-        drawn = torch.randint(len(ranked), [hidden], generator=self._generator).to(ranked)
-        contenders: Tensor = torch.cat([ranked[: 3 * hidden], batch.tokens, ranked[drawn]]).unique()
-        return contenders
+        sampled = torch.randint(len(ranked), [hidden], generator=self._generator).to(ranked)
+        candidates: Tensor = torch.cat(
+            [ranked[: 3 * hidden], batch.tokens, ranked[sampled]]
+        ).unique()
+        return candidates
 
     def _save(self, path: Path, spent_s: float) -> None:
         saved = {
