@@ -32,7 +32,7 @@ void BatchBuilder::admit(int req_index, NewSequence a) {
   const auto length = std::ssize(a.tokens);
   require(!open_, "the last step has not been sampled");
   require(0 <= req_index && req_index < limits_.max_running_requests,
-          "the seat is outside the plan");
+          "the request index is outside the plan");
   require(length <= limits_.context, "the sequence is longer than the context");
   require(0 < a.prompt_length && a.prompt_length <= length, "the prompt's length is wrong");
   require(0 <= a.cached && a.cached < length, "the last token cannot be cached");
@@ -52,26 +52,27 @@ void BatchBuilder::check(const std::vector<ScheduledSequence>& scheduled) const 
   int64_t rows = 0, logit_rows = 0;
   for (const ScheduledSequence& seq : scheduled) {
     require(0 <= seq.req_index && seq.req_index < limits_.max_running_requests,
-            "the seat is outside the plan");
-    require(!taken[seq.req_index], "a seat has two runs");
+            "the request index is outside the plan");
+    require(!taken[seq.req_index], "a sequence is scheduled twice");
     taken[seq.req_index] = true;
     const SequenceState& seq_state = states_[seq.req_index];
     const int64_t known = std::ssize(seq_state.tokens) + std::ssize(seq.tokens);
     const int64_t nodes = std::ssize(seq.tree), end = int64_t{seq_state.computed} + seq.rows;
     const int64_t earlier = seq.rows ? 0 : std::ssize(seq_state.parents);
     const bool extends = !seq.rows && !seq.sample && nodes && 0 < end && seq_state.root == end - 1;
-    require((0 < seq.rows || extends) && end <= known, "a run passes the known tokens");
+    require((0 < seq.rows || extends) && end <= known, "a sequence passes the known tokens");
     require(known <= limits_.context, "the sequence is longer than the context");
     require(are_tokens(seq.tokens), "a token id is outside the vocabulary");
-    require(!seq.sample || (end == known && known < limits_.context), "a run cannot sample here");
+    require(!seq.sample || (end == known && known < limits_.context),
+            "a sequence cannot sample here");
     const int64_t score_end = int64_t{seq.score_from} + seq.scored;
     require(seq.scored == 0 || (seq.scored > 0 && seq.score_from >= 0 && score_end <= seq.rows &&
                                 seq_state.computed + score_end < known && seq_state.top),
-            "a run cannot score these rows");
+            "a sequence cannot score these rows");
     for (int32_t page : seq.pages)
       require(0 <= page && page < limits_.pages, "a page is outside the pool");
     require(end + earlier + nodes <= kPage * (std::ssize(seq_state.pages) + std::ssize(seq.pages)),
-            "a run passes its pages");
+            "a sequence passes its pages");
     for (int64_t node = 0; node < nodes; ++node) {
       const auto [token, parent] = seq.tree[node];
       require(0 <= token && token < vocab_, "a token id is outside the vocabulary");
@@ -214,7 +215,7 @@ std::vector<SampleTask>& BatchBuilder::accept(Rows logits, const std::vector<Acc
     const SequenceState& seq_state = states_[scheduled_[index].req_index];
     require(scheduled_[index].tree[node] == std::pair(seq_state.tokens.back(), seq_state.accepted),
             "a node is not the next on its path");
-    require(std::ssize(seq_state.tokens) < limits_.context, "a run cannot sample here");
+    require(std::ssize(seq_state.tokens) < limits_.context, "a sequence cannot sample here");
   }
   tasks_.clear();
   for (const auto& [index, node, mask] : nodes) {

@@ -10,7 +10,7 @@
 
 namespace ferrule {
 
-// What a sequence brings when it takes a seat.
+// What a sequence brings when it starts to run.
 struct NewSequence {
   std::vector<int32_t> tokens;  // the prompt, then any output
   int prompt_length = 0;
@@ -34,7 +34,7 @@ struct ScheduledSequence {
   std::vector<int32_t> tokens;
 };
 
-// A run of the last step, and the node of its tree that holds the seat's newest token.
+// A run of the last step, and the node of its tree that holds the sequence's newest token.
 struct Acceptance {
   size_t seq;
   int node;
@@ -47,7 +47,7 @@ class BatchBuilder {
 
   void admit(int req_index, NewSequence admission);
 
-  // Throws, and changes nothing, unless the runs fit the limits and the seats.
+  // Throws, and changes nothing, unless the runs fit the limits and the sequences.
   Batch lay_out(std::vector<ScheduledSequence> scheduled);
 
   // Fills a SampleTask for each scored or sampled row of the batch. `masks` has an entry for each

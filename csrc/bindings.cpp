@@ -204,8 +204,8 @@ struct PyCpuModel : Holdings {
   }
   Rows step(const Buffer& buffer) { return over(buffer, Over::kStep); }
   Rows step(const std::optional<Buffer>& buffer) { return buffer ? step(*buffer) : Rows{}; }
-  Rows picked(const Buffer& buffer) { return over(buffer, Over::kLogit); }
-  Rows picks(const Buffer& buffer, const Buffer& choices, Over kind) {
+  Rows logit(const Buffer& buffer) { return over(buffer, Over::kLogit); }
+  Rows assignments(const Buffer& buffer, const Buffer& choices, Over kind) {
     const size_t count = cpu_model.limits().count(kind) * (choices.shape(1) / 2);
     require(count < 1 << 26, "a step has too many rows for so many experts");
     return rows(buffer, count);
@@ -230,10 +230,10 @@ struct PyCpuModel : Holdings {
 
   std::vector<const uint32_t*> by_sequence(const std::map<size_t, Mask>& masks) const {
     std::vector<const uint32_t*> by_sequence(cpu_model.sequence_count());
-    for (const auto& [run, mask] : masks) {
-      require(run < by_sequence.size() && mask.size() >= ceil_div<size_t>(cpu_model.vocab(), 32),
-              "a mask has no run, or is shorter than the vocabulary");
-      by_sequence[run] = reinterpret_cast<const uint32_t*>(mask.data());
+    for (const auto& [seq, mask] : masks) {
+      require(seq < by_sequence.size() && mask.size() >= ceil_div<size_t>(cpu_model.vocab(), 32),
+              "a mask has no sequence, or is shorter than the vocabulary");
+      by_sequence[seq] = reinterpret_cast<const uint32_t*>(mask.data());
     }
     return by_sequence;
   }
@@ -248,8 +248,8 @@ struct PyCpuModel : Holdings {
     const auto lock = device->claim();
     const auto bits = by_sequence(masks);
     std::vector<Acceptance> accepted;
-    for (const auto& [run, node] : nodes)
-      accepted.push_back({run, node, run < bits.size() ? bits[run] : nullptr});
+    for (const auto& [seq, node] : nodes)
+      accepted.push_back({seq, node, seq < bits.size() ? bits[seq] : nullptr});
     return to_python(without_gil([&] { return cpu_model.accept(accepted); }));
   }
 
@@ -347,8 +347,8 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
       },
       out, x, "add"_a.noconvert().none(), "scale"_a, "gain"_a, "eps"_a);
   cpu_model.def(
-      "select",
-      [](PyCpuModel& m, Buffer out, Buffer x) { m.add(Select{m.picked(out), m.step(x)}); }, out, x);
+      "select", [](PyCpuModel& m, Buffer out, Buffer x) { m.add(Select{m.logit(out), m.step(x)}); },
+      out, x);
   cpu_model.def(
       "add",
       [](PyCpuModel& m, Buffer out, Buffer x, std::optional<Buffer> add, float scale) {
@@ -358,8 +358,7 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   cpu_model.def(
       "store_hidden",
       [](PyCpuModel& m, Buffer x, HiddenPool states, bool on_logit_rows) {
-        m.add(
-            StoreHidden{on_logit_rows ? m.picked(x) : m.step(x), m.states(states), on_logit_rows});
+        m.add(StoreHidden{on_logit_rows ? m.logit(x) : m.step(x), m.states(states), on_logit_rows});
       },
       x, "states"_a.noconvert(), "on_logit_rows"_a);
   cpu_model.def(
@@ -397,7 +396,7 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
       [](PyCpuModel& m, Buffer results, Buffer inner, Buffer x, Buffer choices,
          const std::vector<Weight>& gate_up, const std::vector<Weight>& down, int first,
          Activation activation, Over over) {
-        m.add(Experts{m.picks(results, choices, over), m.picks(inner, choices, over),
+        m.add(Experts{m.assignments(results, choices, over), m.assignments(inner, choices, over),
                       m.over(x, over), m.over(choices, over), m.matrices(gate_up), m.matrices(down),
                       first, activation, over});
       },
@@ -407,8 +406,8 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
       "combine",
       [](PyCpuModel& m, Buffer out, Buffer results, Buffer choices, std::optional<Buffer> shared,
          Over over) {
-        m.add(Combine{m.over(out, over), m.picks(results, choices, over), m.over(choices, over),
-                      shared ? m.over(*shared, over) : Rows{}, over});
+        m.add(Combine{m.over(out, over), m.assignments(results, choices, over),
+                      m.over(choices, over), shared ? m.over(*shared, over) : Rows{}, over});
       },
       out, results, choices, "shared"_a.noconvert().none(), over);
   cpu_model.def(

@@ -194,14 +194,14 @@ void CpuModel::forward(std::vector<ScheduledSequence> scheduled) {
 
 std::vector<BatchBuilder::SequenceOutput> CpuModel::sample(
     const std::vector<const uint32_t*>& masks) {
-  require(logits_.width == vocab_, "a head that scores part of the vocabulary can only guess");
-  task(batch_builder_.tasks(logits_, masks));
+  require(logits_.width == vocab_, "a head that scores part of the vocabulary cannot sample");
+  run_sampler(batch_builder_.tasks(logits_, masks));
   return batch_builder_.settle();
 }
 
 std::vector<BatchBuilder::SequenceOutput> CpuModel::accept(const std::vector<Acceptance>& nodes) {
   std::vector<Move> moves;
-  task(batch_builder_.accept(logits_, nodes, moves));
+  run_sampler(batch_builder_.accept(logits_, nodes, moves));
   for (const Move& move : moves) {
     kernels_.move.run(move, context_);
     const auto [states, width] = states_;
@@ -212,11 +212,11 @@ std::vector<BatchBuilder::SequenceOutput> CpuModel::accept(const std::vector<Acc
 
 const std::vector<SampleTask>& CpuModel::top_logits(int top) {
   std::vector<SampleTask>& tasks = batch_builder_.top_logits_tasks(logits_, top);
-  task(tasks);
+  run_sampler(tasks);
   return tasks;
 }
 
-void CpuModel::task(std::vector<SampleTask>& tasks) {
+void CpuModel::run_sampler(std::vector<SampleTask>& tasks) {
   const Sample op{tasks.data(), static_cast<int>(tasks.size()), logits_.width, sampled_vocab_};
   kernels_.sample.run(op, context_);
 }

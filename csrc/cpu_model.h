@@ -71,7 +71,7 @@ class CpuModel {
   template <class Op>
   void append(const Kernel<Op>& kernel, const Op& op);
   void append(std::function<void(const Context&)> op);
-  void task(std::vector<SampleTask>& tasks);
+  void run_sampler(std::vector<SampleTask>& tasks);
 
   const Kernels& kernels_;
   const Limits limits_;

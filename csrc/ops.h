@@ -221,7 +221,7 @@ struct Sampling {
 struct SampleTask {
   const float* logits;
   const Sampling* sampling;  // null: score `token`
-  int position;              // of the token drawn
+  int position;              // of the token sampled
   List<int32_t> output, bias_ids, banned, named;
   const float* biases;
   const uint32_t* mask;  // a bit for each token, or null

@@ -97,7 +97,8 @@ INLINE void rotate(float* head, int dim, const float* angles, int count, bool in
   }
 }
 
-// The rows before it in a tile multiply a node's values by zero. A wrong guess must not harm them.
+// The rows before it in a tile multiply a node's values by zero. A wrong draft token must not harm
+// them.
 inline void defuse(float* values, int count, uint8_t& fault) {
   Vec zeros{};
   for (int i = 0; i < count; i += kLanes) zeros += load_some(values + i, count - i) * 0;

@@ -95,33 +95,35 @@ inline Needs route_needs(const Route& op, const Context&, const Limits&) {
   return {0, own.bytes()};
 }
 
-// A pick is one row's use of one expert; row r's are numbered from r * top_k, best first.
-struct Picks {
+// An assignment is one row's use of one expert; row r's are numbered from r * top_k, best first.
+struct Assignments {
   int32_t *experts, *sorted, *sorted_rows, *ends;
   Product* products;
 
-  Picks(Carver& memory, size_t picks, size_t expert_count)
-      : experts(memory.take<int32_t>(picks)),
-        sorted(memory.take<int32_t>(picks)),
-        sorted_rows(memory.take<int32_t>(picks)),
+  Assignments(Carver& memory, size_t assignments, size_t expert_count)
+      : experts(memory.take<int32_t>(assignments)),
+        sorted(memory.take<int32_t>(assignments)),
+        sorted_rows(memory.take<int32_t>(assignments)),
         ends(memory.take<int32_t>(expert_count + 2)),
         products(memory.take<Product>(expert_count)) {}
 
-  // Afterwards expert e's picks end at ends[e], where the next one's begin. Picks of experts that
-  // are not here come last, as those of one expert more.
-  void sort(const Experts& op, int picks) const {
+  // Afterwards expert e's assignments end at ends[e], where the next one's begin. Assignments of
+  // experts that are not here come last, as those of one expert more.
+  void sort(const Experts& op, int assignments) const {
     const int count = op.down.size, top_k = op.choices.width / 2;
     for (int e = 0; e <= count + 1; ++e) ends[e] = 0;
-    for (int pick = 0; pick < picks; ++pick) {
-      const float own = op.choices[pick / top_k][pick % top_k] - static_cast<float>(op.first);
-      experts[pick] = 0 <= own && own < static_cast<float>(count) ? static_cast<int>(own) : count;
-      ++ends[experts[pick] + 1];
+    for (int assignment = 0; assignment < assignments; ++assignment) {
+      const float own =
+          op.choices[assignment / top_k][assignment % top_k] - static_cast<float>(op.first);
+      experts[assignment] =
+          0 <= own && own < static_cast<float>(count) ? static_cast<int>(own) : count;
+      ++ends[experts[assignment] + 1];
     }
     for (int e = 0; e < count; ++e) ends[e + 1] += ends[e];
-    for (int pick = 0; pick < picks; ++pick) {
-      const int at = ends[experts[pick]]++;
-      sorted[at] = pick;
-      sorted_rows[at] = pick / top_k;
+    for (int assignment = 0; assignment < assignments; ++assignment) {
+      const int at = ends[experts[assignment]]++;
+      sorted[at] = assignment;
+      sorted_rows[at] = assignment / top_k;
     }
   }
 };
@@ -129,33 +131,39 @@ struct Picks {
 inline void experts(const Experts& op, const Context& context) {
   const int total = context.batch.count(op.over) * (op.choices.width / 2), count = op.down.size;
   Carver scratch(context.shared);
-  const Picks picks(scratch, total, count);
-  picks.sort(op, total);
+  const Assignments assignments(scratch, total, count);
+  assignments.sort(op, total);
 
   const auto apply = [&](List<Matrix> weights, Rows out, Rows x, const int32_t* x_rows) {
     int used = 0;
-    for (int e = 0, first = 0; e < count; first = picks.ends[e++]) {
-      if (picks.ends[e] == first) continue;
-      picks.products[used++] = {weights.data + e,      out,           x,
-                                picks.ends[e] - first, op.activation, 1,
-                                picks.sorted + first,  x_rows + first};
+    for (int e = 0, first = 0; e < count; first = assignments.ends[e++]) {
+      if (assignments.ends[e] == first) continue;
+      assignments.products[used++] = {weights.data + e,
+                                      out,
+                                      x,
+                                      assignments.ends[e] - first,
+                                      op.activation,
+                                      1,
+                                      assignments.sorted + first,
+                                      x_rows + first};
     }
-    multiply(picks.products, used, scratch, context);
+    multiply(assignments.products, used, scratch, context);
   };
-  apply(op.gate_up, op.inner, op.x, picks.sorted_rows);
-  apply(op.down, op.results, op.inner, picks.sorted);
+  apply(op.gate_up, op.inner, op.x, assignments.sorted_rows);
+  apply(op.down, op.results, op.inner, assignments.sorted);
 
-  const int here = picks.ends[count - 1];
+  const int here = assignments.ends[count - 1];
   for_rows(context, total - here, [&](int at) {
-    __builtin_memset(op.results[picks.sorted[here + at]], 0, op.results.width * sizeof(float));
+    __builtin_memset(op.results[assignments.sorted[here + at]], 0,
+                     op.results.width * sizeof(float));
   });
 }
 
 inline Needs experts_needs(const Experts& op, const Context&, const Limits& limits) {
-  const size_t picks = static_cast<size_t>(limits.count(op.over)) * (op.choices.width / 2);
+  const size_t assignments = static_cast<size_t>(limits.count(op.over)) * (op.choices.width / 2);
   Carver shared;
-  Picks(shared, picks, op.down.size);
-  return product_needs(shared, picks, op.down.size, greater(op.x.width, op.inner.width));
+  Assignments(shared, assignments, op.down.size);
+  return product_needs(shared, assignments, op.down.size, greater(op.x.width, op.inner.width));
 }
 
 inline void combine(const Combine& op, const Context& context) {

@@ -24,8 +24,8 @@ struct Product {
   int band = 0, first_tile = 0, first_task = 0;
 };
 
-// Scratch for so many rows in all, after `taken`. A tile may have a spare row, and the matrix unit
-// reads past it. Each thread may expand a panel, with a scale for every block.
+// Scratch for so many rows in all, after `taken`. A tile may have a padding row, and the matrix
+// unit reads past it. Each thread may expand a panel, with a scale for every block.
 inline Needs product_needs(const Carver& taken, size_t rows, size_t products, int columns) {
   const size_t depth = round_up(columns, kSpan);
   return {taken.bytes() + (rows + products) * depth * sizeof(float) + 64 * products + 4096,

@@ -10,14 +10,14 @@ namespace ferrule::FERRULE_ISA {
 // Each lane has a group of its own, so that no sum crosses lanes. Returns the scales, and leaves
 // each value's code in its low bits.
 template <bool kNibbles>
-INLINE Vec quantize_groups(const Quantize& job, Vec (&x)[kSpan]) {
+INLINE Vec quantize_groups(const Quantize& op, Vec (&x)[kSpan]) {
   constexpr float kHalf = kNibbles ? 8 : 128;
   const Vec rounder = splat(0x1.8p23f);
-  const Bytes table = load_table(reinterpret_cast<const uint8_t*>(job.table));
+  const Bytes table = load_table(reinterpret_cast<const uint8_t*>(op.table));
   const auto code = [&](Vec value, Vec stretch) INLINE_LAMBDA {
     Vec steps = value * stretch;
     if constexpr (kNibbles)
-      steps *= fma(max(steps, -steps), splat(-job.bend), splat(1 + 8 * job.bend));
+      steps *= fma(max(steps, -steps), splat(-op.bend), splat(1 + 8 * op.bend));
     return min(splat(kHalf - 1), max(splat(-kHalf), steps)) + (rounder + (kNibbles ? 8.0f : 0.0f));
   };
   const auto value_of = [&](Vec coded) INLINE_LAMBDA {
@@ -33,8 +33,8 @@ INLINE Vec quantize_groups(const Quantize& job, Vec (&x)[kSpan]) {
   UNROLLED (i, kSpan) x[i] *= unit;
 
   Vec best{}, best_stretch{}, best_scale{};
-  for (int c = 0; c < job.reaches.size; ++c) {
-    const Vec stretch = splat(-job.reaches.data[c]);
+  for (int c = 0; c < op.reaches.size; ++c) {
+    const Vec stretch = splat(-op.reaches.data[c]);
     Vec cross[2] = {}, square[2] = {};
     UNROLLED (i, kSpan) {
       const Vec q = value_of(code(x[i], stretch));
@@ -53,19 +53,19 @@ INLINE Vec quantize_groups(const Quantize& job, Vec (&x)[kSpan]) {
 
 // The matrix is a run of whole groups. Words move to and from lanes through memory.
 template <class Element>
-void quantize_run(const Quantize& job, size_t first, int count) {
+void quantize_run(const Quantize& op, size_t first, int count) {
   constexpr int kWords = kSpan * sizeof(Element) / 4;
-  const int bits = job.bits, code_words = kSpan * bits / 32;
+  const int bits = op.bits, code_words = kSpan * bits / 32;
   alignas(64) uint32_t words[kSpan][kLanes] = {};
   for (int lane = 0; lane < count; ++lane)
     UNROLLED (i, kWords)
-      words[i][lane] = load<uint32_t>(job.values + 4 * ((first + lane) * kWords + i));
+      words[i][lane] = load<uint32_t>(op.values + 4 * ((first + lane) * kWords + i));
   Vec x[kSpan];
   UNROLLED (i, kWords) {
     const Words w = load<Words>(words[i]);
     if constexpr (sizeof(Element) == 4) {
       x[i] = bits_as<Vec>(w);
-    } else if (job.format == Format::kBf16) {
+    } else if (op.format == Format::kBf16) {
       x[2 * i] = bits_as<Vec>(w << 16), x[2 * i + 1] = bits_as<Vec>(w & 0xFFFF0000);
     } else {
       const NarrowHalves halves[] = {__builtin_convertvector(w, NarrowHalves),
@@ -73,29 +73,29 @@ void quantize_run(const Quantize& job, size_t first, int count) {
       UNROLLED (h, 2) x[2 * i + h] = widen(reinterpret_cast<const Fp16*>(halves + h));
     }
   }
-  if (job.rotated) hadamard_across(x);
-  const Vec scales = bits == 4 ? quantize_groups<true>(job, x) : quantize_groups<false>(job, x);
-  store_some(job.scales + first, count, scales * (job.rotated ? 1.0f / kSpan : 1));
+  if (op.rotated) hadamard_across(x);
+  const Vec scales = bits == 4 ? quantize_groups<true>(op, x) : quantize_groups<false>(op, x);
+  store_some(op.scales + first, count, scales * (op.rotated ? 1.0f / kSpan : 1));
   for (int w = 0, i = 0; w < code_words; ++w) {
     Words word{};
     for (int shift = 0; shift < 32; shift += bits) {
       word |= (bits_as<Words>(x[i++]) & ((1u << bits) - 1)) << shift;
     }
     for (int lane = 0; lane < count; ++lane)
-      store(job.codes + 4 * ((first + lane) * code_words + w), word[lane]);
+      store(op.codes + 4 * ((first + lane) * code_words + w), word[lane]);
   }
 }
 
-inline void quantize(const Quantize& job, Pool& pool) {
+inline void quantize(const Quantize& op, Pool& pool) {
   constexpr size_t kRun = 1024;
-  pool.run(static_cast<int>(ceil_div(job.groups, kRun)), [&](int task, int) {
-    for (size_t first = task * kRun; first < lesser(job.groups, (task + 1) * kRun);
+  pool.run(static_cast<int>(ceil_div(op.groups, kRun)), [&](int task, int) {
+    for (size_t first = task * kRun; first < lesser(op.groups, (task + 1) * kRun);
          first += kLanes) {
-      const int count = static_cast<int>(lesser<size_t>(kLanes, job.groups - first));
-      if (job.format == Format::kFp32)
-        quantize_run<float>(job, first, count);
+      const int count = static_cast<int>(lesser<size_t>(kLanes, op.groups - first));
+      if (op.format == Format::kFp32)
+        quantize_run<float>(op, first, count);
       else
-        quantize_run<Fp16>(job, first, count);
+        quantize_run<Fp16>(op, first, count);
     }
   });
 }

@@ -6,7 +6,7 @@
 
 namespace ferrule::FERRULE_ISA {
 
-// Tiles are compiled for 1, 2, 3 and every even number of rows. A spare row's result is dropped.
+// Tiles are compiled for 1, 2, 3 and every even number of rows. A padding row's result is dropped.
 constexpr int tile_height(int rows) { return rows <= 3 ? rows : round_up(rows, 2); }
 
 // A short tile has registers to spare, and takes up to `most` vectors in one pass.

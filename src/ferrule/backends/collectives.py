@@ -1,8 +1,8 @@
-"""The moves of a program's Collective ops, for every executor and transport.
+"""Each kind of Collective op, for every executor and transport.
 
 A group's rows are whole on each of its ranks. Each rank *owns* a stretch of them: it sends those
-to the MLP or the experts, gets their results, and `rejoin` hands them round. Sums are taken in rank
-order and experts' results return one by one, so no batch or mode changes a row's bits.
+to the MLP or the experts, gets their results, and `all_gather_rows` shares them. Sums are taken in
+rank order and experts' results return one by one, so no batch or mode changes a row's bits.
 """
 
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from ferrule.config.mesh import Mesh, even_share
 from ferrule.program.ops import Collective
 from ferrule.protocol.step import CommStats
 
-BY_PICK = ("give_back", "collect")
-"""These moves see their values with a row for each head: one for each row's pick of an expert."""
+BY_ASSIGNMENT = ("give_back", "collect")
+"""These kinds see their values with a row for each head: one for each expert that a row chose."""
 
 
 class Communicator:
@@ -34,7 +34,7 @@ class Communicator:
         self.expert_rows = arrays.counters(experts if mesh.ep_size > 1 else 0)
         self._comm_stats = CommStats()
         self._owned: list[range] = []  # by rank, among its group's rows
-        self._micro_batches: list[list[range]] = []  # by half and rank, among the rows that it owns
+        self._micro_batches: list[list[range]] = []  # by micro-batch and rank, among its rows
         # For each rank's rows: the experts that they chose, and the ranks that hold those.
         self._choices: list[Index] = []
         self._holders: list[Index] = []
@@ -126,7 +126,7 @@ class Communicator:
 
     # A row goes to the ranks that hold its experts. In normal mode the choices go ahead, and then
     # only the rows that a rank needs. Low-latency mode saves that round: all of a rank's few rows
-    # go out behind their choices at once, and each receiver picks its own.
+    # go out behind their choices at once, and each receiver selects its own.
 
     def announce(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         self._broadcast(self.own(x), self._all, list(map(len, self._owned)))
@@ -138,7 +138,7 @@ class Communicator:
             return
         sent = [self._rows_for(self.rank, rank, op.micro_batch) for rank in self._all]
         counts = [len(self._rows_for(rank, self.rank, op.micro_batch)) for rank in self._all]
-        self._send_picked(self.own(x, op.micro_batch), sent, counts)
+        self._send_rows(self.own(x, op.micro_batch), sent, counts)
 
     def receive(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         if not self.low_latency:
@@ -149,7 +149,7 @@ class Communicator:
         spans = _spans(list(map(len, wanted)))
         for part, index, span in zip(self.transport.take(), wanted, spans, strict=True):
             if span:
-                self.arrays.pick(out[span.start : span.stop], part, index)
+                self.arrays.take_rows(out[span.start : span.stop], part, index)
         self.gathered = spans[-1].stop
 
     def label(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
@@ -164,7 +164,7 @@ class Communicator:
             s.start + np.flatnonzero(h == self.rank) for h, s in zip(holders, firsts, strict=True)
         ]
         own = self._micro_batch(self._holders, self.rank, op.micro_batch)
-        self._send_picked(x, sent, np.bincount(own.ravel(), minlength=len(self._all)).tolist())
+        self._send_rows(x, sent, np.bincount(own.ravel(), minlength=len(self._all)).tolist())
 
     def collect(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         holders = self._micro_batch(self._holders, self.rank, op.micro_batch)
@@ -174,7 +174,7 @@ class Communicator:
                 results[np.flatnonzero(holders == rank)] = part
 
     def _rows_for(self, source: int, holder: int, micro_batch: int) -> Index:
-        """Which rows of one rank's half chose any expert of another."""
+        """Which rows of one rank's micro-batch chose any expert of another."""
         if not self._choices:
             self._hear_choices()
         return np.flatnonzero(
@@ -203,11 +203,11 @@ class Communicator:
         self.transport.outbox(len(x), x)[:] = x
         self.transport.post(ranks, [range(len(x))] * len(ranks), counts)
 
-    def _send_picked(self, x: Rows, rows: list[Index], counts: list[int]) -> None:
+    def _send_rows(self, x: Rows, rows: list[Index], counts: list[int]) -> None:
         index = np.concatenate(rows)
         outbox = self.transport.outbox(len(index), x)
         if len(index):
-            self.arrays.pick(outbox, x, index)
+            self.arrays.take_rows(outbox, x, index)
         self.transport.post(self._all, _spans(list(map(len, rows))), counts)
 
 

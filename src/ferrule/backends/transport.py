@@ -17,8 +17,8 @@ class Transport(Protocol):
     def outbox(self, rows: int, like: Rows) -> Rows:
         """Room for what this rank sends in the next exchange, of the width and type of `like`."""
 
-    def post(self, team: range, spans: Sequence[range], counts: Sequence[int]) -> None:
-        """Never waits. The team's i-th rank gets spans[i] of it, and gives counts[i] rows."""
+    def post(self, ranks: range, spans: Sequence[range], counts: Sequence[int]) -> None:
+        """Never waits. The i-th of the ranks gets spans[i] of it, and gives counts[i] rows."""
 
     def take(self) -> list[Rows]:
         """Waits for the oldest open exchange. Its parts last until the next `outbox` or `take`."""
@@ -40,6 +40,6 @@ class Arrays:
     def write_numbers(self, out: Rows, numbers: Index) -> None:
         out[:] = numbers
 
-    def pick(self, out: Rows, x: Rows, index: Index) -> None:
+    def take_rows(self, out: Rows, x: Rows, index: Index) -> None:
         """out = x[index]"""
         np.take(x, index, 0, out, "clip")

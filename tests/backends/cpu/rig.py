@@ -1,4 +1,4 @@
-"""A native Machine around buffers that a test fills by hand."""
+"""A native CpuModel around buffers that a test fills by hand."""
 
 import ml_dtypes
 import numpy as np

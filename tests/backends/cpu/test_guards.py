@@ -20,10 +20,10 @@ def rig():
 @pytest.mark.parametrize(
     ("scheduled", "rule"),
     [
-        ([run(1, [0], req_index=20)], "seat is outside"),
-        ([run(1, [0], req_index=-1)], "seat is outside"),
+        ([run(1, [0], req_index=20)], "index is outside"),
+        ([run(1, [0], req_index=-1)], "index is outside"),
         ([run(1, [0], req_index=1)], "known tokens"),
-        ([run(1, [0]), run(1)], "two runs"),
+        ([run(1, [0]), run(1)], "scheduled twice"),
         ([run(0, [0])], "known tokens"),
         ([run(2**31 - 1, [0])], "known tokens"),
         ([run(21, [0, 1])], "more rows"),
@@ -37,9 +37,9 @@ def rig():
         ([run(1, [0], tree=[(0, 0)])], "before its parent"),
     ],
 )
-def test_a_step_outside_the_plan_is_refused_and_changes_nothing(rig, runs, rule):
+def test_a_step_outside_the_plan_is_refused_and_changes_nothing(rig, scheduled, rule):
     with pytest.raises(ValueError, match=rule):
-        rig.step(*runs)
+        rig.step(*scheduled)
 
     assert rig.step(run(20, [0, 1])) == [([], [], [])]
 
@@ -54,7 +54,7 @@ def test_a_step_outside_the_plan_is_refused_and_changes_nothing(rig, runs, rule)
         ({0: 2}, "not the next"),  # a grandchild
     ],
 )
-def test_only_the_next_node_on_the_path_can_be_followed(rig, nodes, rule):
+def test_only_the_next_node_on_the_path_can_be_accepted(rig, nodes, rule):
     rig.req_index(5)
     rig.logits[:, 3] = 1
     rig.step(run(5, [0], sample=True, tree=[(4, -1), (3, -1), (3, 1)]))
@@ -122,7 +122,7 @@ def test_buffers_and_weights_of_the_wrong_size_are_refused(rig):
         rig.step(run(1, [0]), masks={0: np.zeros(0, np.int32)})
 
 
-def test_the_machine_keeps_its_weights_and_buffers_alive(rig):
+def test_the_model_keeps_its_weights_and_buffers_alive(rig):
     out = rig.buffer(1)
     ones = np.ones((1, 50_000), np.float32)
     weight = _native.Device([-1]).pack(_native.Format.float32, 50_000, [ones.view(np.uint8)])
@@ -158,7 +158,7 @@ def test_a_kernel_set_that_gets_one_row_of_one_op_wrong_is_passed_over(monkeypat
 def test_a_kernel_set_whose_bits_depend_on_the_batch_is_passed_over(monkeypatch, product):
     native = _native.CpuModel
 
-    class Machine:
+    class UnevenModel:
         """The portable kernels, but for the last bit of one product when a row runs alone."""
 
         def __init__(self, device, name, *rest):
@@ -182,8 +182,8 @@ def test_a_kernel_set_whose_bits_depend_on_the_batch_is_passed_over(monkeypatch,
 
     rows, native_run = [], _native.ScheduledSequence
     monkeypatch.delenv("FERRULE_KERNELS", raising=False)
-    monkeypatch.setattr(_native, "Run", note_rows)
-    monkeypatch.setattr(_native, "Machine", Machine)
+    monkeypatch.setattr(_native, "ScheduledSequence", note_rows)
+    monkeypatch.setattr(_native, "CpuModel", UnevenModel)
     monkeypatch.setattr(_native, "kernel_sets", lambda: ["uneven", "even", "portable"])
 
     assert kernels.choose_kernels() == "even"

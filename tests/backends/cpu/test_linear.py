@@ -109,7 +109,7 @@ def test_a_norm_adds_the_branch_and_matches_numpy(kernels, width, group):
 
 @every_kernel_set
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
-def test_a_row_that_is_not_finite_fails_its_own_run_even_without_logits(kernels, bad):
+def test_a_row_that_is_not_finite_fails_its_own_sequence_even_without_logits(kernels, bad):
     rig = Rig(kernels, rows=6)
     x = np.ones((6, 20), np.float32)
     x[3, 19] = bad
@@ -122,7 +122,7 @@ def test_a_row_that_is_not_finite_fails_its_own_run_even_without_logits(kernels,
 
 @every_kernel_set
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 33, 203), (29, 70, 1000), (53, 40, 99)], ids=str)
-def test_squeezed_weights_give_the_very_bits_of_bf16(kernels, shape):
+def test_bf12_weights_give_the_very_bits_of_bf16(kernels, shape):
     rows, outputs, inputs = shape
     rng = np.random.default_rng(5)
     x = rng.normal(size=(rows, inputs)).astype(np.float32)
@@ -144,7 +144,7 @@ def test_squeezed_weights_give_the_very_bits_of_bf16(kernels, shape):
     np.testing.assert_array_equal(embedded[0], bits[0].astype(np.float32))
 
 
-def test_squeezed_weights_take_about_12_bits():
+def test_bf12_weights_take_about_12_bits():
     weight = np.random.default_rng(6).normal(0, 0.02, (256, 1024)).astype(ml_dtypes.bfloat16)
 
     as_bf12 = _native.Device([-1]).pack(_native.Format.bfloat12, 1024, [weight.view(np.uint8)])

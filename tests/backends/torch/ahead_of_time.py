@@ -13,13 +13,13 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from tests.backends.torch.comm_stats import request
 from triton.backends.compiler import GPUTarget
 
 from ferrule.backends.torch.kernels import product, rowwise
 from ferrule.backends.torch.weights import upload
 from ferrule.runner import model
 from tests.backends.torch.rig import normal, random_matrix
+from tests.backends.torch.traffic import request
 from tests.support.driver import Driver
 
 LLAMA = {

@@ -132,11 +132,11 @@ class Scene:
             tiling.cut(table[short:], tiling.wide),
         )
         shape = Shape(len(positions), short_rows, len(narrow), len(wide), 0, len(parents))
-        words = np.zeros(batch_size_int32(shape), np.int32)
+        data = np.zeros(batch_size_int32(shape), np.int32)
         given = {"positions": positions, "parents": parents, "slots": slots}
         for name, values in (given | {"narrow_tiles": narrow, "wide_tiles": wide}).items():
-            carve(words, shape)[name][: len(values)] = values
-        self.batch = Batch.view(integers(words), shape, spans)
+            carve(data, shape)[name][: len(values)] = values
+        self.batch = Batch.view(integers(data), shape, spans)
         self.q = normal(shape.rows, heads + 1, key_dim, dtype=dtype, seed=7)[:, :heads]
         self._value_dim = value_dim
 

@@ -1,4 +1,4 @@
-"""A draft beside its target: kept states, shared weights, and the ops that only they use."""
+"""A draft beside its target: hidden states, shared weights, and the ops that only they use."""
 
 import json
 
@@ -98,7 +98,7 @@ def test_an_eagle_draft_computes_what_the_paper_says(small_llama, oracle, eagle,
         np.testing.assert_allclose(got[1 + node], (table @ state).log_softmax(0), atol=1e-4)
 
 
-def test_position_0_recalls_zeros(small_llama, oracle, eagle):
+def test_position_0_loads_zeros(small_llama, oracle, eagle):
     folder, model = eagle
     target, draft = start_eagle(small_llama, folder)
 
@@ -109,7 +109,7 @@ def test_position_0_recalls_zeros(small_llama, oracle, eagle):
     assert_kept(states_of(target)[0], state)
 
 
-def test_a_draft_shares_the_whole_head_and_a_token_map_picks_from_it(small_llama, eagle):
+def test_a_draft_shares_the_whole_head_and_a_token_map_assignments_from_it(small_llama, eagle):
     rows, got = (400, 3, 77, 3), []
     for picked in ((), rows):
         target, draft = start_eagle(small_llama, eagle[0], picked)
@@ -173,7 +173,7 @@ def test_each_kind_of_draft_runs_in_16_bits_as_in_32(small_llama, tmp_path, kind
         folder = write_family(tmp_path, "deepseek_v3", **sizes)
         raw = config_of(folder, num_nextn_predict_layers=1)
 
-    def guesses(dtype, **options):
+    def draft_logprobs(dtype, **options):
         pair = getattr(drafts, kind)(program_of(folder, dtype), raw, **variant)
         checkpoint = DummyCheckpoint(pair.target)
         checkpoint.lender = checkpoint
@@ -185,6 +185,6 @@ def test_each_kind_of_draft_runs_in_16_bits_as_in_32(small_llama, tmp_path, kind
             [root, logprobs(draft, [], [ScheduledSequence(0, 0, 0, tree=TREE[:2])])]
         )
 
-    got, expected = guesses("float16", attention_backend=backend), guesses("float32")
+    got, expected = draft_logprobs("float16", attention_backend=backend), draft_logprobs("float32")
 
     assert np.abs(got - expected).max() < 0.02 * np.ptp(expected)

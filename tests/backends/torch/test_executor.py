@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
-from tests.backends.torch.comm_stats import assert_alike, request
 
 from ferrule.backends.torch import executor as torch_executor
 from ferrule.backends.torch import lowering
@@ -18,6 +17,7 @@ from ferrule.protocol.step import NewSequence, ScheduledSequence, Step
 from ferrule.utils.errors import StartError
 from tests.backends.torch.rig import ON_GPU, TRITON, held_bytes
 from tests.backends.torch.runners import step_once
+from tests.backends.torch.traffic import assert_alike, request
 from tests.support.driver import Driver
 
 REQUEST = request(5, prompt_length=100, new_tokens=30)
@@ -73,13 +73,13 @@ def test_prompt_logprobs_in_chunks(small_llama):
     assert_alike(answer, expected)
 
 
-def test_changes_to_the_seats_that_take_several_copies(small_llama, alone, monkeypatch):
+def test_changes_to_the_sampler_state_that_take_several_copies(small_llama, alone, monkeypatch):
     monkeypatch.setattr(torch_executor, "PATCHES", 5)
     with start(small_llama) as driver:
         assert_alike(driver.run(REQUEST)[0], alone)
 
 
-def test_a_seat_forgets_its_last_sequence_and_a_page_its_nans(small_llama, alone):
+def test_a_request_index_forgets_its_last_sequence_and_a_page_its_nans(small_llama, alone):
     biased = Request([3] * 40, 9, Sampling(1.5, logit_bias={alone.tokens[0]: -90}))
     with start(small_llama, max_running_requests=1, disable_radix_cache=True) as driver:
         driver.run(biased)
@@ -99,7 +99,7 @@ def test_both_executors_draw_the_same_tokens(small_llama):
     assert max(abs(a.scores[0].logprob - b.scores[0].logprob) for a, b in same) < 0.1
 
 
-def test_masks_reach_their_own_runs(small_llama):
+def test_masks_reach_their_own_sequences(small_llama):
     scored = Request([4, 5, 6], 1, logprobs=Logprobs(prompt_start=1))
     masks = np.zeros((3, 16), np.int32)
     masks[0, 1], masks[1, 15] = 1 << 3, -(2**31)
@@ -134,11 +134,11 @@ def test_a_chunk_without_logits_reports_its_fault_and_harms_no_other(small_llama
 @pytest.mark.parametrize(
     ("new_sequences", "scheduled", "rule"),
     [
-        ([], [ScheduledSequence(32, 0, 1, [0])], "seat is outside"),
-        ([], [ScheduledSequence(-1, 0, 1, [0])], "seat is outside"),
+        ([], [ScheduledSequence(32, 0, 1, [0])], "index is outside"),
+        ([], [ScheduledSequence(-1, 0, 1, [0])], "index is outside"),
         ([], [ScheduledSequence(1, 0, 1, [0])], "known tokens"),
         ([], [ScheduledSequence(0, 0, 0, [0])], "known tokens"),
-        ([], [ScheduledSequence(0, 0, 1, [0]), ScheduledSequence(0, 0, 1)], "two runs"),
+        ([], [ScheduledSequence(0, 0, 1, [0]), ScheduledSequence(0, 0, 1)], "scheduled twice"),
         ([], [ScheduledSequence(0, 0, 99, [0] * 7)], "more rows"),
         ([], [ScheduledSequence(0, 0, 70, [0] * 5, scored=65)], "more logit rows"),
         ([], [ScheduledSequence(0, 0, 17, [0])], "passes its pages"),
@@ -148,7 +148,7 @@ def test_a_chunk_without_logits_reports_its_fault_and_harms_no_other(small_llama
         ([], [ScheduledSequence(0, 0, 1, [0], True)], "cannot sample"),
         ([], [ScheduledSequence(0, 0, 2, [0], False, 1, 2)], "cannot score"),
         ([], [], "empty"),
-        ([NewSequence(32, REQUEST, 0, [], 0)], [], "seat is outside"),
+        ([NewSequence(32, REQUEST, 0, [], 0)], [], "index is outside"),
         ([NewSequence(1, REQUEST, 0, [512], 0)], [], "vocabulary"),
         (
             [NewSequence(1, Request([1], 1, Sampling(logit_bias={512: 1})), 0, [], 0)],
@@ -210,7 +210,7 @@ def test_deterministic_inference_changes_no_bit(small_llama):
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("options", "message"),
     [
         ({"device": "cuda", "executor": "native"}, "--executor native.*--device cuda"),
         ({"device": "cpu", "attention_backend": "triton", "dtype": "bfloat16"}, "--dtype float16"),
@@ -224,8 +224,8 @@ def test_deterministic_inference_changes_no_bit(small_llama):
         ),
     ],
 )
-def test_settings_that_do_not_combine_are_named(small_llama, options, words):
-    with pytest.raises(StartError, match=words):
+def test_settings_that_do_not_combine_are_named(small_llama, options, message):
+    with pytest.raises(StartError, match=message):
         start(small_llama, **options)
 
 

@@ -10,10 +10,9 @@ import torch
 from tests.backends.torch.rig import TRITON, Scene, assert_close
 
 # isort: split
-from tests.backends.torch.comm_stats import assert_alike, request
-
 from ferrule.backends.torch import reference
 from ferrule.backends.torch.flashinfer import FlashInfer, Planned
+from tests.backends.torch.traffic import assert_alike, request
 from tests.support.checkpoints import write_llama
 from tests.support.driver import Driver
 
@@ -21,7 +20,7 @@ from tests.support.driver import Driver
 class Wrapper:
     """BatchPrefillWithPagedKVCacheWrapper. An argument that it does not list is a TypeError."""
 
-    plans = scheduled = 0
+    plans = runs = 0
 
     def __init__(self, float_workspace_buffer, kv_layout="NHD"):
         assert float_workspace_buffer.nbytes >= 128 * 2**20
@@ -66,7 +65,7 @@ class Wrapper:
             behind = at[-len(q[here]) :, None] - at  # the last query lines up with the last key
             scores[:, (causal & (behind < 0)) | ((left >= 0) & (behind > left))] = -torch.inf
             out[here] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values.float())
-        Wrapper.scheduled += 1
+        Wrapper.runs += 1
 
 
 @pytest.mark.parametrize("window", [0, 1, 20])
@@ -91,7 +90,7 @@ def test_trees_and_drafts_go_to_the_other_kernel(tree, skips_first):
 def test_it_serves_eager_steps_with_one_plan_each_and_triton_serves_graphs(tmp_path, monkeypatch):
     module = SimpleNamespace(BatchPrefillWithPagedKVCacheWrapper=Wrapper)
     monkeypatch.setitem(sys.modules, "flashinfer", module)
-    Wrapper.plans = Wrapper.scheduled = 0
+    Wrapper.plans = Wrapper.runs = 0
     write_llama(tmp_path, hidden_size=128, num_attention_heads=2, num_key_value_heads=1)
     options = TRITON | {"dtype": "float16", "cuda_graph_max_bs": 1, "max_total_tokens": 256}
     answers = []
@@ -101,7 +100,7 @@ def test_it_serves_eager_steps_with_one_plan_each_and_triton_serves_graphs(tmp_p
 
     assert_alike(*answers, tolerance=0.03)
     assert [len(step.scheduled) for step in driver.steps] == [2, 2, 1]
-    assert (Wrapper.plans, Wrapper.scheduled) == (3, 6)  # with the warm-up
+    assert (Wrapper.plans, Wrapper.runs) == (3, 6)  # with the warm-up
 
 
 @pytest.mark.parametrize(("heads", "reason"), [(1, "not installed"), (2, "heads of 64")])

@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves
 from tests.backends.torch.rig import ON_GPU, TRITON
 
 # isort: split
-from tests.backends.torch.comm_stats import assert_alike, request
 from triton.runtime import KernelInterface
 
 from ferrule.backends.torch.device import Cpu
+from tests.backends.torch.traffic import assert_alike, request
 from tests.support.driver import Driver
 from tests.support.families import write_family
 

@@ -29,7 +29,7 @@ MIXED = [(0, 1, []), (200, 1, []), (15, 2, []), (63, 1, []), (0, 37, []), (70, 5
 @each_dtype
 def test_embedding_takes_given_tokens_and_those_that_the_device_sampled(dtype):
     state, table = State(make_plan(), PLACE), normal(50, 1100, dtype=dtype)
-    state.words[3, Rule.NEWEST.value] = 17
+    state.data[3, Rule.NEWEST.value] = 17
     batch = SimpleNamespace(tokens=integers([49, -4, 0]))
 
     for kernel in (rowwise.embed, reference.embed):

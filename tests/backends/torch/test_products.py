@@ -20,7 +20,7 @@ from tests.backends.torch.rig import (
 
 # isort: split
 from ferrule.backends.torch import reference
-from ferrule.backends.torch.batch import Picks, State
+from ferrule.backends.torch.batch import Assignments, State
 from ferrule.backends.torch.kernels import experts, product, rowwise
 from ferrule.backends.torch.weights import Stack, upload
 from ferrule.program.ops import Routing
@@ -37,10 +37,10 @@ ROUTINGS = {
 
 
 def routed(kernel, logits, routing, bias=None):
-    picks = Picks.allocate(len(logits) * routing.top_k, logits.shape[1], PLACE)
+    assignments = Assignments.allocate(len(logits) * routing.top_k, logits.shape[1], PLACE)
     faults = integers([0] * len(logits))
-    kernel(picks, logits, bias, routing, faults)
-    return picks, faults.tolist()
+    kernel(assignments, logits, bias, routing, faults)
+    return assignments, faults.tolist()
 
 
 def assert_same_product(size, x, weight, **options):
@@ -122,9 +122,9 @@ def test_any_logits_choose_valid_and_distinct_experts(kernel, name):
     logits[0], logits[1], logits[2] = 0, torch.nan, -torch.inf
     logits[3, 1], logits[4, 2] = torch.inf, torch.nan
 
-    picks, faults = routed(kernel, logits, routing)
+    assignments, faults = routed(kernel, logits, routing)
 
-    chosen = picks.experts.view(6, -1).tolist()
+    chosen = assignments.experts.view(6, -1).tolist()
     assert all(len(set(row) & set(range(count))) == routing.top_k for row in chosen)
     assert chosen[0] == chosen[1] == list(range(routing.top_k))  # ties go to the lower number
     assert faults == ([0, 1, 0, 0, 0, 0] if routing.score == "sigmoid" else [0, 1, 1, 1, 1, 0])
@@ -136,7 +136,7 @@ def test_any_logits_choose_valid_and_distinct_experts(kernel, name):
 def test_experts(dtype, form, rows):
     logits = normal(rows, 5)
     logits[:, 1], logits[:, 3] = -9, 9  # One expert has no row, and one has more than a tile.
-    picks, _ = routed(reference.route, logits, Routing(2))
+    assignments, _ = routed(reference.route, logits, Routing(2))
     if form == "dense":
         weight = Stack(50, normal(5, 22, 50, dtype=dtype) / 7)
     else:
@@ -144,8 +144,10 @@ def test_experts(dtype, form, rows):
     (weight.row_scales if weight.code else weight.values)[1] = torch.nan
     x = normal(2 * rows, 50, dtype=dtype)
 
-    assert_same_product((2 * rows, 11), x[:rows], weight, activation="silu", picks=picks)
-    assert_same_product((2 * rows, 22), x, weight, picks=picks)
+    assert_same_product(
+        (2 * rows, 11), x[:rows], weight, activation="silu", assignments=assignments
+    )
+    assert_same_product((2 * rows, 22), x, weight, assignments=assignments)
 
 
 @each_dtype
@@ -155,9 +157,9 @@ def test_an_invariant_expert_gives_a_row_the_same_bits_in_any_batch(dtype):
     x, logits = normal(110, 300, dtype=dtype), normal(110, 3)
 
     def last_row(rows):
-        picks, _ = routed(reference.route, logits[-rows:], Routing(2))
+        assignments, _ = routed(reference.route, logits[-rows:], Routing(2))
         out = normal(2 * rows, 12, dtype=dtype)
-        product.product(out, x[-rows:], weight, 1.0, "silu", picks, invariant=True)
+        product.product(out, x[-rows:], weight, 1.0, "silu", assignments, invariant=True)
         return out[-2:]
 
     assert torch.equal(last_row(1), last_row(110))
@@ -165,12 +167,12 @@ def test_an_invariant_expert_gives_a_row_the_same_bits_in_any_batch(dtype):
 
 @each_dtype
 def test_the_sum_of_a_rows_results(dtype):
-    picks, _ = routed(reference.route, normal(2, 5), Routing(3))
+    assignments, _ = routed(reference.route, normal(2, 5), Routing(3))
     results = normal(6, 1030, dtype=dtype)
     for shared in (None, normal(2, 1031, dtype=dtype)[:, 1:]):
         got, expected = normal(2, 2, 1030, dtype=dtype)
 
-        experts.combine(got, results, picks, shared)
-        reference.combine(expected, results, picks, shared)
+        experts.combine(got, results, assignments, shared)
+        reference.combine(expected, results, assignments, shared)
 
         assert_close(got, expected)

@@ -18,18 +18,18 @@ from ferrule.protocol.step import NewSequence, ScheduledSequence, Step
 
 
 def task(kernel, requests, logits, allowed=None, outputs=None, targets=None, unsampled=0):
-    """One draw for each request. Returns the tokens, the scores and the seats' state."""
+    """One task for each request. Returns the tokens, the scores and the sequences' state."""
     count, vocab = logits.shape
     plan = make_plan(vocab=vocab, max_running_requests=count)
     state = State(plan, PLACE)
-    state.words[:, state.counts_at :] = 0
+    state.data[:, state.counts_at :] = 0
     outputs = outputs or [[]] * count
     new_sequences = [NewSequence(i, r, 0, outputs[i], 0) for i, r in enumerate(requests)]
     layout = BatchBuilder(plan, state, Tiling(1, 16, 16, False)).lay_out(
         Step(new_sequences, [ScheduledSequence(0, 0, 1, [0])]), None
     )
-    max_running_requests, columns, values = integers(layout.patches).T
-    state.words[max_running_requests, columns] = values
+    req_indices, columns, values = integers(layout.patches).T
+    state.data[req_indices, columns] = values
     masks = np.zeros((count, -(-vocab // 32) * 32), bool)
     for index, ids in (allowed or {}).items():
         masks[index, ids] = True
@@ -38,7 +38,7 @@ def task(kernel, requests, logits, allowed=None, outputs=None, targets=None, uns
     tasks = [(i, i, 1 + len(outputs[i]), (targets or {}).get(i, SAMPLE)) for i in range(count)]
     tokens, scores = integers([7] * count), torch.zeros(count, SCORE_WIDTH, device=PLACE)
     kernel(tokens, scores, logits.clone(), integers(tasks), rows, masks, vocab - unsampled, state)
-    return tokens.tolist(), scores, state.words
+    return tokens.tolist(), scores, state.data
 
 
 def random_request(rng, vocab):

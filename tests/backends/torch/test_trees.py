@@ -1,4 +1,4 @@
-"""Trees on the target: a node's logits, following nodes, and guessing."""
+"""Trees on the target: a node's logits, accepting nodes, and top logits."""
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
-from tests.backends.torch.comm_stats import request
 
 from ferrule.protocol.executor import NOT_FINITE
 from ferrule.protocol.request import Logprobs, Request, Sampling
@@ -26,6 +25,7 @@ from tests.backends.torch.runners import (
     start_runner,
     step_once,
 )
+from tests.backends.torch.traffic import request
 from tests.support.checkpoints import write_llama
 from tests.support.families import write_family
 
@@ -78,7 +78,7 @@ def test_a_node_has_the_logits_of_its_path(model, backend):
 
 
 @each_backend
-def test_a_tree_grows_over_steps_beside_another_until_a_run_with_rows(model, backend):
+def test_a_tree_grows_over_steps_beside_another_until_a_step_with_rows(model, backend):
     runner = after_prompt(model, attention_backend=backend)
     new_sequences = [new_sequence([4], req_index=1), new_sequence(PROMPT[:-1], cached=60)]
     scheduled = [
@@ -152,7 +152,7 @@ def numbers(results):
 @pytest.mark.parametrize(
     "options", [{}, {"attention_backend": "triton", "cuda_graph_max_bs": 16}], ids=BACKENDS
 )
-def test_following_nodes_gives_what_plain_decoding_does(small_llama, options):
+def test_accepting_nodes_gives_what_plain_decoding_does(small_llama, options):
     # Its bias makes it repeat tokens, so each logprob shows the counts. The stop token is banned
     # until the middle of the tree.
     sampling = Sampling(1.1, 0.5, 0.2, {20: 9, 21: 9, 30: 30}, 0.9, seed=3)
@@ -191,7 +191,7 @@ def only(token):
     return mask
 
 
-def test_masks_reach_their_own_runs_beside_a_scored_prompt(small_llama):
+def test_masks_reach_their_own_sequences_beside_a_scored_prompt(small_llama):
     runner = start_model(small_llama)
     scored = NewSequence(1, Request([4, 5, 6], 1, logprobs=Logprobs(prompt_start=1)), 0, [], 0)
     (expected,) = step_once(runner, [scored], [ScheduledSequence(1, 1, 3, [1], True, 0, 2)])
@@ -207,13 +207,13 @@ def test_masks_reach_their_own_runs_beside_a_scored_prompt(small_llama):
         scheduled,
         {0: only(11), 2: only(12)},
     )
-    followed = runner.accept({2: 1, 0: 0}, {0: only(40), 1: only(41), 2: only(42)})
+    accepted = runner.accept({2: 1, 0: 0}, {0: only(40), 1: only(41), 2: only(42)})
 
     assert [result.tokens for result in roots] == [[11], expected.tokens, [12]]
     assert [s.logprob for s in roots[1].prompt_scores] == pytest.approx(
         [s.logprob for s in expected.prompt_scores], abs=1e-4
     )
-    assert [result.tokens for result in followed] == [[42], [40]]
+    assert [result.tokens for result in accepted] == [[42], [40]]
     assert runner.accept({}, {}) == []
 
 
@@ -229,7 +229,7 @@ def with_a_bad_token(folder, token, **options):
 
 
 @each_backend
-def test_a_node_that_is_not_finite_is_a_fault_only_if_it_is_followed(small_llama, backend):
+def test_a_node_that_is_not_finite_is_a_fault_only_if_it_is_accepted(small_llama, backend):
     runner = with_a_bad_token(small_llama, 11, attention_backend=backend)
     scheduled = [
         ScheduledSequence(req_index, req_index, 1, [req_index], True, tree=TREE[:3])
@@ -239,13 +239,13 @@ def test_a_node_that_is_not_finite_is_a_fault_only_if_it_is_followed(small_llama
     roots = step_once(
         runner, [new_sequence([3]), new_sequence([3], 1)], scheduled, {0: only(11), 1: only(12)}
     )
-    followed = runner.accept({0: 0, 1: 1}, {})
+    accepted = runner.accept({0: 0, 1: 1}, {})
     later = step_once(runner, [], [ScheduledSequence(1, 1, 1, [], True)])
 
-    assert [r.fault for r in roots + followed + later] == [None, None, NOT_FINITE, None, None]
+    assert [r.fault for r in roots + accepted + later] == [None, None, NOT_FINITE, None, None]
 
 
-def test_guesses_are_the_top_logprobs_and_valid_for_any_row(small_llama):
+def test_top_logits_are_the_top_logprobs_and_valid_for_any_row(small_llama):
     runner = with_a_bad_token(small_llama, 11)
     wanted = Request([3, 4], 1, Sampling(temperature=0), logprobs=Logprobs(5))
     (plain,) = decode(runner, wanted, 1)
@@ -272,7 +272,7 @@ def test_another_thread_can_take_over(small_llama):
 
 
 @pytest.mark.parametrize(
-    ("run", "rule"),
+    ("seq", "rule"),
     [
         (ScheduledSequence(0, 0, 1, [0], tree=[(512, -1)]), "vocabulary"),
         (ScheduledSequence(0, 0, 1, [0], tokens=[-1]), "vocabulary"),
@@ -289,7 +289,7 @@ def test_a_tree_outside_the_plan_is_refused(small_llama, seq, rule):
         start_model(small_llama).forward(Step([new_sequence([3])], [seq]))
 
 
-def test_only_a_child_of_the_newest_row_can_be_followed(small_llama):
+def test_only_a_child_of_the_newest_row_can_be_accepted(small_llama):
     runner = start_model(small_llama)
     with pytest.raises(ValueError, match="no step"):
         runner.accept({0: 0}, {})

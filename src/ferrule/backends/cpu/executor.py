@@ -43,7 +43,7 @@ class CpuExecutor:
         target: "CpuExecutor | None" = None,
         communicator: Communicator | None = None,
     ) -> None:
-        """A draft's runner shares the threads, states and vocabulary of its `target`.
+        """A draft's executor shares the threads, states and vocabulary of its `target`.
 
         `share` is this rank's number among those on the host, and their count.
         """

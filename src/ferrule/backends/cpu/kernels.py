@@ -1,4 +1,4 @@
-"""Picks the kernel set: the fastest that this CPU has and that passes a self-test."""
+"""Chooses the kernel set: the fastest that this CPU has and that passes a self-test."""
 
 import logging
 import os
@@ -93,7 +93,7 @@ def _probe(kernels: str, max_batch_tokens: int = PROBE_ROWS) -> NDArray[np.float
 
 
 def _formats(values: NDArray[np.float32]) -> Iterator[tuple[Any, bool]]:
-    """A matrix for each reader that the kernels have, and whether to squeeze it."""
+    """A matrix for each reader that the kernels have, and whether to pack it as bf12."""
     yield from ((convert(values, dtype), False) for dtype in DTYPES.values())
     yield convert(values, BF16), True
     columns = values.shape[1]

@@ -6,7 +6,7 @@ from typing import NamedTuple, assert_never
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.backends.collectives import BY_PICK, Communicator
+from ferrule.backends.collectives import BY_ASSIGNMENT, Communicator
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import packs_bf12
 from ferrule.backends.cpu.mailboxes import SharedMemory
@@ -59,7 +59,7 @@ class Shared(NamedTuple):
 
 class Lowered(NamedTuple):
     cpu_model: _native.CpuModel
-    logits: NDArray[np.float32]  # the last step's, in the order of its runs
+    logits: NDArray[np.float32]  # the last step's, in the order of its sequences
     weight_bytes: list[int]  # of each op's packed matrices
     buffers: list[NDArray[np.float32]]
 
@@ -80,7 +80,7 @@ def lower(
     def rows(value: Value) -> NDArray[np.float32]:
         return buffers[value.buffer][:, value.offset : value.offset + value.width]
 
-    def picks(value: Value) -> NDArray[np.float32]:
+    def assignments(value: Value) -> NDArray[np.float32]:
         """The same memory, with a row for each head."""
         buffer = buffers[value.buffer]
         return buffer.reshape(-1)[: len(buffer) * value.width].reshape(-1, value.head_dim)
@@ -141,18 +141,18 @@ def lower(
                 bias = checkpoint.vector(op.bias) if op.bias else None
                 m.route(out, rows(op.logits), native_routing(op.routing), bias, over)
             case Experts():
-                values = picks(op.out), picks(op.inner), rows(op.x), rows(op.choices)
+                values = assignments(op.out), assignments(op.inner), rows(op.x), rows(op.choices)
                 gate_up = list(map(counted, each_packed(op.gate_up, True)))
                 down = list(map(counted, each_packed(op.down, False)))
                 activation = _native.Activation[op.activation]
                 m.experts(*values, gate_up, down, op.down.held.start, activation, over)
             case Combine():
                 branch = rows(op.shared) if op.shared else None
-                m.combine(out, picks(op.results), rows(op.choices), branch, over)
+                m.combine(out, assignments(op.results), rows(op.choices), branch, over)
             case Collective():
                 assert shared.communicator
-                view = picks if op.kind in BY_PICK else rows
-                _exchange(m, shared.communicator, op, view(op.out), view(op.x), over)
+                view = assignments if op.kind in BY_ASSIGNMENT else rows
+                _collective(m, shared.communicator, op, view(op.out), view(op.x), over)
             case Attention():
                 q, k, angles = map(rows, (op.q, op.k, op.angles))
                 v = rows(op.v) if op.v else None
@@ -173,7 +173,7 @@ def lower(
     return Lowered(m, logits, weight_bytes, buffers)
 
 
-def _exchange(
+def _collective(
     m: _native.CpuModel,
     communicator: Communicator,
     op: Collective,

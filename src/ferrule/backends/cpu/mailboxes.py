@@ -22,7 +22,7 @@ class SharedMemory:
         size = _native.Mailboxes.bytes_for(ranks, 4 * self._box)
         os.ftruncate(descriptor, size)
         self._floats = np.frombuffer(mmap.mmap(descriptor, size), np.float32)
-        self._words = self._floats.view(np.int32)
+        self._integers = self._floats.view(np.int32)
         self.boxes = _native.Mailboxes(self._floats.view(np.uint8), ranks, rank, 4 * self._box)
         self._at = self._width = 0
         self._open: deque[tuple[range, Sequence[int], int]] = deque()
@@ -32,21 +32,21 @@ class SharedMemory:
         room = self._floats[self._at : self._at + self._room]
         return room[: rows * self._width].reshape(rows, self._width)
 
-    def post(self, team: range, spans: Sequence[range], counts: Sequence[int]) -> None:
+    def post(self, ranks: range, spans: Sequence[range], counts: Sequence[int]) -> None:
         table = self._at + self._room
-        self._words[table + team.start : table + team.stop] = [span.start for span in spans]
+        self._integers[table + ranks.start : table + ranks.stop] = [span.start for span in spans]
         self.boxes.post()
-        self._open.append((team, counts, self._width))
+        self._open.append((ranks, counts, self._width))
 
     def take(self) -> list[Rows]:
-        team, counts, width = self._open.popleft()
-        first, parts = self.boxes.take(team.start, len(team)) // 4, []
+        ranks, counts, width = self._open.popleft()
+        first, parts = self.boxes.take(ranks.start, len(ranks)) // 4, []
         for member, count in enumerate(counts):
             box = first + member * self._box
-            start = box + width * self._words.item(box + self._room + self._rank)
+            start = box + width * self._integers.item(box + self._room + self._rank)
             parts.append(self._floats[start : start + count * width].reshape(count, width))
         return parts
 
     def close(self) -> None:
         """Every rank's waits now fail."""
-        self._words[0] = -1
+        self._integers[0] = -1

@@ -15,7 +15,7 @@ FORMATS = {dtype: _native.Format[name] for name, dtype in DTYPES.items()}
 def pack(
     device: _native.Device, matrix: Matrix, gated: bool = False, pack_bf12: bool = False
 ) -> _native.Weight:
-    """With `squeeze`, bf16 weights take about 12 bits each and give the same results."""
+    """With `pack_bf12`, bf16 weights take about 12 bits each and give the same results."""
     dense = [part for part in matrix.parts if not isinstance(part, Quantized)]
     if dense:
         dtype, values = dense[0].dtype, [part.view(np.uint8) for part in dense]

@@ -1,4 +1,4 @@
-"""What kernels read: a step as flat arrays, and a row of state for each seat."""
+"""What kernels read: a step as flat arrays, and a row of state for each sequence."""
 
 import math
 from dataclasses import dataclass
@@ -18,17 +18,17 @@ Memory = TypeVar("Memory", Tensor, Int32Array)
 
 
 class Rule(IntEnum):
-    """The first words of a seat's state. Floats are stored as their bits."""
+    """The first columns of a sequence's state. Floats are stored as their bits."""
 
     NEWEST = 0  # the token sampled last
     RANDOM = auto()  # 0 is greedy
-    COLDNESS = auto()  # 1 / temperature
+    INV_TEMPERATURE = auto()  # 1 / temperature
     TOP_K = auto()  # NO_LIMIT is off
     TOP_P = auto()  # infinity is off
     FLOOR = auto()  # log(min_p)
     KEY_LOW = auto()
     KEY_HIGH = auto()
-    ADJUSTED = auto()  # unless set, the next four and the seat's counts and biases mean nothing
+    ADJUSTED = auto()  # unless set, the next four and the sequence's counts and biases mean nothing
     REPETITION = auto()
     FREQUENCY = auto()
     PRESENCE = auto()
@@ -41,14 +41,14 @@ class Rule(IntEnum):
 NO_LIMIT = 2**30
 STOP_BIT = 2**30  # set in the count of a stop token
 TASK_SIZE = 4
-SAMPLE = -1  # a draw's target, if it has no token to score
-FAULT = -1  # a draw's token, if its logits were not finite or none was allowed
+SAMPLE = -1  # a task's target, if it has no token to score
+FAULT = -1  # a task's token, if its logits were not finite or none was allowed
 # A row of scores: the logprob, then the top ids (exact as floats), their logprobs, the named ones.
 TOP_IDS, TOP_SCORES, NAMED_SCORES, SCORE_WIDTH = (1 + i * MAX_TOP_LOGPROBS for i in range(4))
 
 
 class State:
-    """A row for each seat: rules, named ids, page table, and a count and a bias for each token."""
+    """A row a sequence: rules, named ids, page table, and a count and a bias for each token."""
 
     def __init__(self, plan: Plan, place: torch.device) -> None:
         vocab = plan.vocab.config_size
@@ -56,15 +56,15 @@ class State:
         self.counts_at = self.pages_at + padded(plan.pages_per_sequence)
         self.biases_at = self.counts_at + padded(vocab)
         width = self.biases_at + padded(vocab)
-        self.words = torch.empty(plan.max_running_requests, width, dtype=torch.int32, device=place)
-        self.words[:, : self.counts_at] = 0
-        self.pages = self.words[:, self.pages_at : self.counts_at]
-        self.counts = self.words[:, self.counts_at : self.counts_at + vocab]
-        self.biases = self.words.view(torch.float32)[:, self.biases_at : self.biases_at + vocab]
+        self.data = torch.empty(plan.max_running_requests, width, dtype=torch.int32, device=place)
+        self.data[:, : self.counts_at] = 0
+        self.pages = self.data[:, self.pages_at : self.counts_at]
+        self.counts = self.data[:, self.counts_at : self.counts_at + vocab]
+        self.biases = self.data.view(torch.float32)[:, self.biases_at : self.biases_at + vocab]
 
 
 class Span(NamedTuple):
-    """A run's rows. Row `first + i` has its KV at index `start + earlier + i` of the seat's pages.
+    """A sequence's rows. Row `first + i` has its KV at index `start + earlier + i` of its pages.
 
     The first `plain` rows continue the sequence. The others are the newest nodes of a tree under
     the sequence's end, whose node n has its KV at index `start + plain + n`.
@@ -79,14 +79,14 @@ class Span(NamedTuple):
     tree: int = 0  # where its nodes, those too, begin in the batch's `parents`
 
 
-TILE_WORDS = len(Span._fields) + 1
+TILE_SIZE = len(Span._fields) + 1
 
 
 @dataclass(frozen=True)
 class Tiling:
     """Attention's units of work. A lane is one row's query head, among those of one KV head.
 
-    A tile is a Span and the first of its lanes. Short runs get narrow tiles, whose context may be
+    A tile is a Span and the first of its lanes. Short spans get narrow tiles, whose context may be
     split among programs; the others get wide ones.
     """
 
@@ -126,7 +126,7 @@ class Shape(NamedTuple):
 @dataclass(frozen=True)
 class Batch:
     shape: Shape
-    tokens: Tensor  # -1 - seat stands for that seat's newest token
+    tokens: Tensor  # -1 - req_index stands for that sequence's newest token
     positions: Tensor
     slots: Tensor  # page * page size + place in the page
     parent_slots: Tensor  # the slot of the row's parent, or of the position before
@@ -136,34 +136,34 @@ class Batch:
     parents: Tensor  # for each node, its parent's number in their tree; -1 is the root
     logits_indices: Tensor  # for each logit row, its row
     logits_slots: Tensor  # and that row's slot
-    tasks: Tensor  # (logit row, seat, position of the token to draw, target); nodes have none
+    tasks: Tensor  # (logit row, sequence, position of the token to sample, target); nodes have none
     spans: list[Span] | None  # None under a graph, which may depend on nothing but the shape
 
     @staticmethod
-    def view(words: Tensor, shape: Shape, spans: list[Span] | None) -> "Batch":
-        return Batch(shape, **carve(words, shape), spans=spans)
+    def view(data: Tensor, shape: Shape, spans: list[Span] | None) -> "Batch":
+        return Batch(shape, **carve(data, shape), spans=spans)
 
 
 LARGEST_RANK = 1e30  # Ranks are held within this, and NaN ranks last, so every choice is valid.
 
 
-class Picks(NamedTuple):
-    """A pick is one row's use of one expert. Row r's are numbered from r * top_k, best first."""
+class Assignments(NamedTuple):
+    """Each is one row's use of one expert. Row r's are numbered from r * top_k, best first."""
 
     experts: Tensor
     weights: Tensor
-    sorted: Tensor  # the picks' numbers, by expert
-    ends: Tensor  # for each expert, where its picks end in `sorted`
+    sorted: Tensor  # the assignments' numbers, by expert
+    ends: Tensor  # for each expert, where its assignments end in `sorted`
 
     @staticmethod
-    def allocate(count: int, experts: int, place: torch.device) -> "Picks":
+    def allocate(count: int, experts: int, place: torch.device) -> "Assignments":
         chosen, ordered, ends = (
             torch.zeros(size, dtype=torch.int32, device=place) for size in (count, count, experts)
         )
-        return Picks(chosen, torch.zeros(count, device=place), ordered, ends)
+        return Assignments(chosen, torch.zeros(count, device=place), ordered, ends)
 
     def choose(self, experts: Tensor) -> None:
-        """Takes each pick's expert. Those out of range come last, as the picks of one more."""
+        """Takes each assignment's expert. Those whose expert is out of range are sorted last."""
         count, numbers = len(self.ends), torch.arange(len(self.ends), device=experts.device)
         chosen = self.experts[: len(experts)].copy_(
             experts.where(experts >= 0, count).clamp(max=count)
@@ -178,8 +178,8 @@ def _fields(shape: Shape) -> dict[str, tuple[int, ...]]:
         ("tokens", "positions", "slots", "parent_slots", "faults"), (shape.rows,)
     )
     return by_row | {
-        "narrow_tiles": (shape.narrow_tiles, TILE_WORDS),
-        "wide_tiles": (shape.wide_tiles, TILE_WORDS),
+        "narrow_tiles": (shape.narrow_tiles, TILE_SIZE),
+        "wide_tiles": (shape.wide_tiles, TILE_SIZE),
         "parents": (shape.nodes or 1,),  # a kernel needs an address, even one that it never reads
         "logits_indices": (shape.logit_rows,),
         "logits_slots": (shape.logit_rows,),
@@ -191,18 +191,18 @@ def batch_size_int32(shape: Shape) -> int:
     return sum(padded(math.prod(size)) for size in _fields(shape).values())
 
 
-def carve(words: Memory, shape: Shape) -> dict[str, Memory]:
-    """A batch's arrays, as views of the words that travel in one copy."""
+def carve(data: Memory, shape: Shape) -> dict[str, Memory]:
+    """A batch's arrays, as views of the one buffer that travel in one copy."""
     arrays, at = {}, 0
     for name, size in _fields(shape).items():
-        arrays[name] = words[at : at + math.prod(size)].reshape(size)
+        arrays[name] = data[at : at + math.prod(size)].reshape(size)
         at += padded(math.prod(size))
     return arrays
 
 
-def padded(words: int) -> int:
+def padded(count: int) -> int:
     """Triton compiles a kernel again for a pointer or a stride that is aligned differently."""
-    return -(-words // 16) * 16
+    return -(-count // 16) * 16
 
 
 def places_within(counts: NDArray[np.integer]) -> NDArray[np.integer]:

@@ -1,4 +1,4 @@
-"""The host's record of each seat: it checks a step against the plan, and turns it into words."""
+"""The host's record of each sequence: it checks a step against the plan, and turns it into data."""
 
 import math
 from collections import Counter
@@ -35,7 +35,9 @@ SampleTask = tuple[int, int, int, int]  # a row of Batch.draws
 
 @dataclass
 class SequenceState:
-    tokens: list[int] = field(default_factory=list)  # -1 - seat for those that the device sampled
+    tokens: list[int] = field(
+        default_factory=list
+    )  # -1 - sequence for those that the device sampled
     computed: int = 0
     pages: int = 0
     logprobs: Logprobs | None = None
@@ -53,7 +55,7 @@ class Lists:
     parents: list[int] = field(default_factory=list)
     logits_indices: list[int] = field(default_factory=list)
     tasks: list[SampleTask] = field(default_factory=list)
-    # For each row that is a node: its position, and its parent's index in the seat's pages.
+    # For each row that is a node: its position, and its parent's index in the sequence's pages.
     node_positions: list[int] = field(default_factory=list)
     parent_indexes: list[int] = field(default_factory=list)
 
@@ -64,9 +66,9 @@ class BatchLayout:
 
     scheduled: list[ScheduledSequence]
     shape: Shape
-    words: Int32Array  # the batch's arrays
-    patches: Int32Array  # (seat, column, value): changes to the State
-    cleared: list[int]  # seats whose counts and biases must be zeroed before the patches
+    data: Int32Array  # the batch's arrays
+    patches: Int32Array  # (sequence, column, value): changes to the State
+    cleared: list[int]  # sequences whose counts and biases must be zeroed before the patches
     spans: Int32Array  # in the order of the rows
     firsts: list[int]  # for each run, in the step's order: its first row,
     logit_ends: list[int]  # where its logit rows end,
@@ -83,9 +85,9 @@ class BatchBuilder:
         self.most_nodes = plan.max_batch_tokens + earlier
 
     def lay_out(self, step: Step, bucket: Shape | None) -> BatchLayout:
-        """Raises ValueError, and changes nothing, unless the step fits the plan and the seats."""
+        """Raises ValueError, and changes nothing, unless the step fits the plan."""
         admitted = {new.req_index: self._state_for(new) for new in step.new_sequences}
-        _require(len(admitted) == len(step.new_sequences), "a seat is taken twice")
+        _require(len(admitted) == len(step.new_sequences), "a request index is taken twice")
         self._check(step.scheduled, admitted)
         for index, seq_state in admitted.items():
             self._seq_states[index] = seq_state
@@ -135,7 +137,9 @@ class BatchBuilder:
                 seq_state.parents[node] == seq_state.accepted,
                 "a node's parent is not the newest row",
             )
-            _require(len(seq_state.tokens) < self._plan.context_length, "a run cannot sample here")
+            _require(
+                len(seq_state.tokens) < self._plan.context_length, "a sequence cannot sample here"
+            )
         tasks, moves = [], []
         for index, node in nodes.items():
             seq = layout.scheduled[index]
@@ -151,10 +155,10 @@ class BatchBuilder:
 
     def padding(self, shape: Shape) -> Int32Array:
         """A batch of nothing: its rows write to the scratch page, and its tiles are empty."""
-        words = np.zeros(batch_size_int32(shape), np.int32)
-        arrays = carve(words, shape)
+        data = np.zeros(batch_size_int32(shape), np.int32)
+        arrays = carve(data, shape)
         arrays["slots"][:] = arrays["logits_slots"][:] = scratch_slot(self._plan)
-        return words
+        return data
 
     def _pack(
         self, spans: Int32Array, short: int, lists: Lists, bucket: Shape | None
@@ -169,8 +173,8 @@ class BatchBuilder:
         wide = self._tiling.cut(spans[short:], self._tiling.wide)
         counts = len(narrow), len(wide), len(lists.logits_indices), len(lists.parents)
         shape = bucket or Shape(len(slots), int(rows[:short].sum()), *counts)
-        words = self.padding(shape)
-        arrays = carve(words, shape)
+        data = self.padding(shape)
+        arrays = carve(data, shape)
         for name, values in {
             "tokens": np.array(lists.tokens),
             "positions": positions,
@@ -186,7 +190,7 @@ class BatchBuilder:
             "tasks": np.array(lists.tasks).reshape(-1, TASK_SIZE),
         }.items():
             arrays[name][: len(values)] = values
-        return shape, words
+        return shape, data
 
     def _slots(self, req_indices: Int32Array, indexes: NDArray[np.integer]) -> Int32Array:
         pages, places = np.divmod(indexes, self._plan.kv.page_size)
@@ -194,7 +198,7 @@ class BatchBuilder:
         return slots
 
     def _advance(self, seq: ScheduledSequence, lists: Lists) -> Span:
-        """Lists the run's rows and nodes, and gives them to its seat."""
+        """Lists the run's rows and nodes, and gives them to its sequence."""
         seq_state = self._seq_states[seq.req_index]
         if seq.rows:
             seq_state.parents, seq_state.depths, seq_state.accepted = [], [], -1
@@ -249,7 +253,7 @@ class BatchBuilder:
             Rule.NAMED: len(logprobs.token_ids),
         }
         floats = {
-            Rule.COLDNESS: 1 / min(s.temperature, 1e30) if s.temperature > 0 else 1,
+            Rule.INV_TEMPERATURE: 1 / min(s.temperature, 1e30) if s.temperature > 0 else 1,
             Rule.TOP_P: s.top_p if s.top_p < 1 else math.inf,
             Rule.FLOOR: math.log(s.min_p) if s.min_p > 1e-37 else -math.inf,
             Rule.REPETITION: s.repetition_penalty,
@@ -273,7 +277,9 @@ class BatchBuilder:
     def _state_for(self, new: NewSequence) -> SequenceState:
         plan, request = self._plan, new.request
         tokens, logprobs = request.prompt + new.output, request.logprobs or Logprobs()
-        _require(0 <= new.req_index < plan.max_running_requests, "the seat is outside the plan")
+        _require(
+            0 <= new.req_index < plan.max_running_requests, "the request index is outside the plan"
+        )
         _require(len(tokens) <= plan.context_length, "the sequence is longer than the context")
         _require(0 <= new.cached < len(tokens), "the last token cannot be cached")
         ids = [*tokens, *request.sampling.logit_bias, *request.stop_token_ids, *logprobs.token_ids]
@@ -288,10 +294,16 @@ class BatchBuilder:
         self, scheduled: list[ScheduledSequence], admitted: dict[int, SequenceState]
     ) -> None:
         plan = self._plan
-        _require(len({seq.req_index for seq in scheduled}) == len(scheduled), "a seat has two runs")
+        _require(
+            len({seq.req_index for seq in scheduled}) == len(scheduled),
+            "a sequence is scheduled twice",
+        )
         nodes = 0
         for seq in scheduled:
-            _require(0 <= seq.req_index < plan.max_running_requests, "the seat is outside the plan")
+            _require(
+                0 <= seq.req_index < plan.max_running_requests,
+                "the request index is outside the plan",
+            )
             seq_state = admitted.get(seq.req_index) or self._seq_states[seq.req_index]
             end, pages = seq_state.computed + seq.rows, seq_state.pages + len(seq.pages)
             known, size = len(seq_state.tokens) + len(seq.tokens), _tree_size(seq, seq_state)
@@ -301,17 +313,17 @@ class BatchBuilder:
                 _are_below(ids, plan.vocab.config_size), "a token id is outside the vocabulary"
             )
             has_rows = seq.rows > 0 or (seq.rows == 0 and seq.tree)
-            _require(has_rows and end <= known, "a run passes the known tokens")
+            _require(has_rows and end <= known, "a sequence passes the known tokens")
             can_sample = seq.rows and end == known < plan.context_length
-            _require(can_sample or not seq.sample, "a run cannot sample here")
+            _require(can_sample or not seq.sample, "a sequence cannot sample here")
             last = min(seq.rows, known - seq_state.computed - 1)
             can_score = (
                 seq_state.logprobs and 0 <= seq.score_from < seq.score_from + seq.scored <= last
             )
-            _require(can_score or not seq.scored, "a run cannot score these rows")
+            _require(can_score or not seq.scored, "a sequence cannot score these rows")
             _require(_are_below(seq.pages, plan.pages), "a page is outside the pool")
-            _require(end + size <= pages * plan.kv.page_size, "a run passes its pages")
-            _require(pages <= plan.pages_per_sequence, "a seat has more pages than the context")
+            _require(end + size <= pages * plan.kv.page_size, "a sequence passes its pages")
+            _require(pages <= plan.pages_per_sequence, "a sequence has more pages than the context")
             nodes += size
         rows, logit_rows = max_batch_tokens(scheduled), sum(seq.logit_rows for seq in scheduled)
         _require(rows > 0, "the step is empty")
@@ -325,11 +337,12 @@ def max_batch_tokens(scheduled: list[ScheduledSequence]) -> int:
 
 
 def _tree_size(seq: ScheduledSequence, seq_state: SequenceState) -> int:
-    """The seat's nodes, once it has the run's."""
+    """The sequence's nodes, once it has the run's."""
     if not seq.tree:
         return 0
     _require(
-        seq.rows or (seq_state.computed and seq_state.accepted < 0), "a seat has no tree to add to"
+        seq.rows or (seq_state.computed and seq_state.accepted < 0),
+        "a sequence has no tree to add to",
     )
     earlier = 0 if seq.rows else len(seq_state.parents)
     in_order = all(-1 <= parent < node for node, (_, parent) in enumerate(seq.tree, earlier))
@@ -358,5 +371,5 @@ def _bits(values: list[float]) -> Int32Array:
 
 
 def _patch(seq_state: int, columns: ArrayLike, values: ArrayLike) -> Int32Array:
-    words = np.asarray(values, np.int64)
-    return np.column_stack([np.full_like(words, seq_state), columns, words]).astype(np.int32)
+    data = np.asarray(values, np.int64)
+    return np.column_stack([np.full_like(data, seq_state), columns, data]).astype(np.int32)

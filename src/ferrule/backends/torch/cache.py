@@ -1,4 +1,4 @@
-"""The KV pool and the kept states on the device, and what attention needs beside it."""
+"""The KV pool and the hidden states on the device, and what attention needs beside it."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Layer(NamedTuple):
 
     keys: Tensor  # [page, KV head, slot, dim]
     values: Tensor  # in a latent cache, a view of the keys
-    pages: Tensor  # each seat's page table
+    pages: Tensor  # each sequence's page table
     tiling: Tiling
     partials: Tensor  # [plan.split_slots, value dim]: the outputs of a split context's parts
     log_sums: Tensor  # [plan.split_slots]: the log of each part's sum of weights
@@ -30,7 +30,7 @@ def scratch_slot(plan: Plan) -> int:
 
 
 def zero_slot(plan: Plan) -> int:
-    """Its state is the zeros that position 0 recalls."""
+    """Its state is the zeros that position 0 loads."""
     return scratch_slot(plan) + 1
 
 

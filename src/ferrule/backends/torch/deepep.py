@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, distributed
 
 from ferrule.backends.collectives import Communicator
-from ferrule.backends.torch.batch import Batch, Picks
+from ferrule.backends.torch.batch import Assignments, Batch
 from ferrule.config.mesh import Mesh
 from ferrule.program.ops import Collective, Combine, Experts, Op
 
@@ -26,7 +26,7 @@ logger = logging.getLogger("ferrule")
 
 RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 LOW_LATENCY_WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
-MOVES = ("announce", "dispatch", "receive", "label", "give_back", "collect")
+KINDS = ("announce", "dispatch", "receive", "label", "give_back", "collect")
 
 
 def find_deepep(low: "Lowering") -> "DeepEp | None":
@@ -35,7 +35,7 @@ def find_deepep(low: "Lowering") -> "DeepEp | None":
         return None
     width = program.embedding.columns
     obstacles = {
-        "--enable-deterministic-inference is set": low.kit.invariant,
+        "--enable-deterministic-inference is set": low.kernels.invariant,
         "it needs --dtype bfloat16": program.dtype != "bfloat16",
         f"it cannot run on {mesh.ranks} ranks": mesh.ranks not in RANKS,
         "it needs 8 ranks on each host": mesh.ranks // mesh.hosts != min(8, mesh.ranks),
@@ -97,10 +97,10 @@ class DeepEp:
         self._link = links[width, experts]
         slots = quick * experts * mesh.dispatch_rows  # ranks * M for each of this rank's experts
         count = max(slots, low.plan.gathered_rows * low.program.top_k)
-        self._picks = Picks.allocate(count, experts // mesh.ranks, low.place)
+        self._assignments = Assignments.allocate(count, experts // mesh.ranks, low.place)
         self._tally = self._communicator.arrays.counters(experts)
         self._choices = torch.empty(0)
-        self._in_flight: dict[int, Any] = {}  # by half: what the last call returned
+        self._in_flight: dict[int, Any] = {}  # by micro-batch: what the last call returned
         self._micro_batch = 0  # of the op that is being lowered
 
     def lower(self, low: "Lowering", op: Op) -> "Call | None":
@@ -109,7 +109,7 @@ class DeepEp:
             return self._experts(low, op, self._micro_batch)
         if isinstance(op, Combine):
             return self._combine(low, op)
-        if not (isinstance(op, Collective) and op.kind in MOVES):
+        if not (isinstance(op, Collective) and op.kind in KINDS):
             return None
         self._micro_batch = op.micro_batch
         if op.kind == "announce":
@@ -159,22 +159,29 @@ class DeepEp:
         link.dirty = not self._communicator.low_latency
 
     def _experts(self, low: "Lowering", op: Experts, micro_batch: int) -> "Call":
-        kit, picks, link, buffer = low.kit, self._picks, self._link, self._link.buffer
+        kernels, assignments, link, buffer = (
+            low.kernels,
+            self._assignments,
+            self._link,
+            self._link.buffer,
+        )
         gate_up, down = low.weight(op.gate_up), low.weight(op.down)
 
         def compute(x: Tensor, numbers: Tensor) -> Tensor:
             inner, results = (x.new_zeros(len(numbers), v.head_dim) for v in (op.inner, op.out))
             if len(numbers):
-                picks.choose(numbers)
-                kit.product(inner, x, gate_up, activation=op.activation, picks=picks)
-                kit.product(results, inner, down, picks=picks)
+                assignments.choose(numbers)
+                kernels.product(
+                    inner, x, gate_up, activation=op.activation, assignments=assignments
+                )
+                kernels.product(results, inner, down, assignments=assignments)
             return results
 
         def low_latency() -> tuple[Tensor, Callable[[], None]]:
             x, counts, handle = self._in_flight[micro_batch]
             if (
                 low.plan.mesh.micro_batches == 1
-            ):  # Else it came before the other half's call went out.
+            ):  # Else it came before the other micro-batch's call.
                 link.arrive()
             experts, slots = (torch.arange(size, device=x.device) for size in x.shape[:2])
             numbers = torch.where(slots < counts[:, None], experts[:, None], -1)
@@ -189,8 +196,8 @@ class DeepEp:
             event.current_stream_wait()
             results, sums = compute(x, numbers.flatten()), torch.empty_like(x)
             if len(x):
-                picks.weights[: len(results)] = weights.flatten()
-                kit.combine(sums, results, picks, None)
+                assignments.weights[: len(results)] = weights.flatten()
+                kernels.combine(sums, results, assignments, None)
             out, _, event = buffer.combine(sums, handle, async_finish=True)
             return out, event.current_stream_wait
 

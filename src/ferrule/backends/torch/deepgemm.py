@@ -18,9 +18,9 @@ logger = logging.getLogger("ferrule")
 BLOCK = 128
 
 
-def find_deepgemm(kit: KernelSet, program: Program, place: torch.device) -> Kernel | None:
+def find_deepgemm(kernels: KernelSet, program: Program, place: torch.device) -> Kernel | None:
     """Its product; or None, and a log line that says why it cannot serve."""
-    if kit.invariant:
+    if kernels.invariant:
         obstacle = "it does not combine with --enable-deterministic-inference"
     elif program.dtype != "bfloat16":
         obstacle = "it needs --dtype bfloat16"
@@ -44,12 +44,12 @@ class DeepGemm:
     def __init__(
         self,
         multiply: Kernel,
-        kit: KernelSet,
+        kernels: KernelSet,
         size: tuple[int, int],  # the most rows and columns of an input
         place: torch.device,
         heartbeat: NDArray[np.uint64],
     ) -> None:
-        self._multiply, self._kit, self._heartbeat = multiply, kit, heartbeat
+        self._multiply, self._kernels, self._heartbeat = multiply, kernels, heartbeat
         rows, columns = size
         steps = (16, 64, 128, 256, *range(512, rows, 512))
         self._sizes = [*(step for step in steps if step < rows), rows]
@@ -72,10 +72,10 @@ class DeepGemm:
             codes = self._codes[: size * columns].view(size, columns)
             # Column by column, each aligned to 16 bytes; it would copy any other layout.
             scales = self._scales.as_strided((size, columns // BLOCK), (1, -(-size // 4) * 4))
-            self._kit.to_fp8(codes[:rows], scales[:rows], x[:rows])
+            self._kernels.to_fp8(codes[:rows], scales[:rows], x[:rows])
             self._multiply((codes.view(torch.float8_e4m3fn), scales), blocks, product[:size])
             if op.gate:
-                self._kit.gate(out[:rows], product[:rows], op.gate)
+                self._kernels.gate(out[:rows], product[:rows], op.gate)
 
         if weight.values.shape not in self._compiled:
             self._compiled.add(weight.values.shape)

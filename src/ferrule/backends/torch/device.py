@@ -28,9 +28,9 @@ class Cpu:
         """Sets what torch keeps for each thread."""
         torch.set_num_threads(self._threads)
 
-    def upload(self, to: Tensor, words: NDArray[np.int32]) -> None:
-        """Fills the front of `to`, without waiting. The caller may change `words` at once."""
-        to[: len(words)].copy_(torch.from_numpy(words))
+    def upload(self, to: Tensor, data: NDArray[np.int32]) -> None:
+        """Fills the front of `to`, without waiting. The caller may change `data` at once."""
+        to[: len(data)].copy_(torch.from_numpy(data))
 
     def download(self, values: Tensor) -> Tensor:
         """A copy on the host, which is filled once a later mark has been waited for."""
@@ -83,10 +83,10 @@ class Gpu(Cpu):
         torch.cuda.set_device(self.place)
 
     # Torch caches pinned blocks, and hands one out again only after its copies have run.
-    def upload(self, to: Tensor, words: NDArray[np.int32]) -> None:
-        staged = torch.empty(len(words), dtype=torch.int32, pin_memory=True)
-        staged.numpy()[:] = words
-        to[: len(words)].copy_(staged, non_blocking=True)
+    def upload(self, to: Tensor, data: NDArray[np.int32]) -> None:
+        staged = torch.empty(len(data), dtype=torch.int32, pin_memory=True)
+        staged.numpy()[:] = data
+        to[: len(data)].copy_(staged, non_blocking=True)
 
     def download(self, values: Tensor) -> Tensor:
         staged = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)

@@ -120,7 +120,7 @@ class Tensors(Arrays):
     def write_numbers(self, out: Rows, numbers: Index) -> None:
         out.copy_(torch.from_numpy(numbers))
 
-    def pick(self, out: Rows, x: Rows, index: Index) -> None:
+    def take_rows(self, out: Rows, x: Rows, index: Index) -> None:
         torch.index_select(x, 0, torch.from_numpy(index).to(self._place), out=out)
 
 

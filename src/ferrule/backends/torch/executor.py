@@ -62,7 +62,7 @@ def start(
     target: "TorchExecutor | None" = None,
     communicator: Communicator | None = None,
 ) -> "TorchExecutor":
-    """A draft uses the kept states of its `target`, and the matrices that they have in common."""
+    """A draft uses the hidden states of its `target`, and the matrices that they have in common."""
     try:
         shared = device, heartbeat, target, communicator
         return TorchExecutor(program, checkpoint, plan, settings, *shared)
@@ -89,21 +89,21 @@ class TorchExecutor:
     ) -> None:
         self.plan, self._device, self._heartbeat = plan, device, heartbeat
         program = checkpoint.for_cache(program, plan.kv.element)
-        kit = choose_kernel_set(settings, program, device.hardware.on_gpu, plan.graph_rows)
+        kernels = choose_kernel_set(settings, program, device.hardware.on_gpu, plan.graph_rows)
         attention = program.attentions[0]
         key_bytes = plan.kv.key_dim * KV_ELEMENT_BYTES[program.dtype]  # FP8 is widened for use
         group = attention.q.heads // plan.kv.heads
-        tiling = Tiling.choose(group, key_bytes, kit.invariant, program.widest_group)
+        tiling = Tiling.choose(group, key_bytes, kernels.invariant, program.widest_group)
         self.state = State(plan, device.place)
         self._pools = Pools(plan, device.place)
         self.cache = Cache(plan, self.state.pages, tiling, attention.out.head_dim, self._pools)
         self._batch_builder = BatchBuilder(plan, self.state, tiling)
-        if kit.attention_backend == "flashinfer":
-            use_flashinfer(kit, program, plan.kv, self._batch_builder.pages, device.place)
+        if kernels.attention_backend == "flashinfer":
+            use_flashinfer(kernels, program, plan.kv, self._batch_builder.pages, device.place)
         self._states: Tensor = target._states if target else allocate_hidden(plan, self._pools)
         memory = self.state, self.cache, self._states, target._weights if target else {}
-        lowering = Lowering(program, checkpoint, plan, kit, *memory, communicator)
-        self._calls, self._kit = lowering.lower(heartbeat), kit
+        lowering = Lowering(program, checkpoint, plan, kernels, *memory, communicator)
+        self._calls, self._kernels = lowering.lower(heartbeat), kernels
         self._weights: Stacks = lowering.weights
         self._logits = lowering.read(program.logits)
 
@@ -111,19 +111,19 @@ class TorchExecutor:
             tiles = rows * -(-tiling.group // tiling.narrow)
             return Shape(rows, rows, tiles, 0, min(rows, plan.logit_rows), rows)
 
-        words = partial(torch.zeros, dtype=torch.int32, device=device.place)
+        zeros = partial(torch.zeros, dtype=torch.int32, device=device.place)
         largest = shape(plan.max_batch_tokens)._replace(nodes=self._batch_builder.most_nodes)
         # The 16 are for the padding of one more array, when a step has wide tiles too.
-        self._inputs = words(batch_size_int32(largest) + 16 + 3 * PATCHES)
-        self._masks = words(plan.logit_rows, -(-plan.vocab.config_size // 32))
-        self._mask_rows, self._tokens = words(plan.logit_rows), words(plan.logit_rows)
+        self._inputs = zeros(batch_size_int32(largest) + 16 + 3 * PATCHES)
+        self._masks = zeros(plan.logit_rows, -(-plan.vocab.config_size // 32))
+        self._mask_rows, self._tokens = zeros(plan.logit_rows), zeros(plan.logit_rows)
         self._scores = torch.zeros(plan.logit_rows, SCORE_WIDTH, device=device.place)
         self._warm_up(communicator)
         self._graphs = {shape(rows): self._capture(shape(rows)) for rows in plan.graph_rows}
         self._running: tuple[BatchLayout, Batch, list[Any]] | None = None
         self._sampled: tuple[BatchLayout, Tensor] | None = None  # and its rows' faults, on the host
         graphs = f"graphs up to {plan.graph_rows[-1]} rows" if self._graphs else "no graphs"
-        self.description = f"{device.name}, torch, {kit.attention_backend} attention, {graphs}"
+        self.description = f"{device.name}, torch, {kernels.attention_backend} attention, {graphs}"
 
     def enter_thread(self) -> None:
         self._device.enter_thread()
@@ -143,7 +143,7 @@ class TorchExecutor:
             batch, replay = self._graphs[bucket]
             replay()
         else:
-            spans = [Span(*words) for words in layout.spans.tolist()]
+            spans = [Span(*data) for data in layout.spans.tolist()]
             batch = Batch.view(self._inputs, layout.shape, spans)
             self._run(batch)
         self._running, self._sampled = (layout, batch, [began, self._device.mark()]), None
@@ -179,8 +179,8 @@ class TorchExecutor:
             self.cache.copy(slots)
             self._states[slots[1]] = self._states[slots[0]]
         by_task = {task: masks[index] for task, index in enumerate(nodes) if index in masks}
-        words = self._inputs[:size].view(-1, TASK_SIZE)
-        tokens, scores = self._sample_tasks(words, by_task, any(layout.logprobs))
+        data = self._inputs[:size].view(-1, TASK_SIZE)
+        tokens, scores = self._sample_tasks(data, by_task, any(layout.logprobs))
         device.wait()
         faulty, drawn, rows, results = faults.numpy(), tokens.tolist(), scores.numpy(), []
         for at, (index, node) in enumerate(nodes.items()):
@@ -241,17 +241,17 @@ class TorchExecutor:
                 yield states.view(-1).view(torch.uint8), torch.from_numpy(page_bytes.states)
 
     def _send(self, layout: BatchLayout) -> None:
-        """The batch and the changes to the seats go up together."""
+        """The batch and the changes to the sequences go up together."""
         for req_index in layout.cleared:
-            self.state.words[req_index, self.state.counts_at :].zero_()
+            self.state.data[req_index, self.state.counts_at :].zero_()
         for start in range(0, len(layout.patches) or 1, PATCHES):
             patches = layout.patches[start : start + PATCHES]
-            self._device.upload(self._inputs, np.concatenate([layout.words, patches.T.ravel()]))
+            self._device.upload(self._inputs, np.concatenate([layout.data, patches.T.ravel()]))
             if len(patches):
-                req_indices, columns, values = self._inputs[len(layout.words) :][
+                req_indices, columns, values = self._inputs[len(layout.data) :][
                     : patches.size
                 ].chunk(3)
-                self.state.words[req_indices, columns] = values
+                self.state.data[req_indices, columns] = values
 
     def _run(self, batch: Batch) -> None:
         for call in self._calls:
@@ -259,7 +259,7 @@ class TorchExecutor:
             self._heartbeat += 1
 
     def _sample_tasks(self, tasks: Tensor, masks: Masks, scored: bool) -> tuple[Tensor, Tensor]:
-        """Starts the draws, and the download of their tokens and scores. Masks are by draw."""
+        """Starts the tasks, and the download of their tokens and scores. Masks are by task."""
         device, count = self._device, len(tasks)
         if masks:
             if any(mask.shape != self._masks.shape[1:] for mask in masks.values()):
@@ -269,7 +269,7 @@ class TorchExecutor:
             device.upload(self._mask_rows, mask_rows)
             device.upload(self._masks.view(-1), np.concatenate(list(masks.values())))
         if count:
-            self._kit.sample(
+            self._kernels.sample(
                 self._tokens,
                 self._scores,
                 self._logits,
@@ -328,7 +328,7 @@ class TorchExecutor:
         wanted: Logprobs | None,
         scored: int,
     ) -> SequenceOutput:
-        """From a run's draws, of which the first `scored` are for its prompt."""
+        """From a sequence's tasks, of which the first `scored` are for its prompt."""
         if fault or FAULT in tokens:
             return SequenceOutput(fault=NOT_FINITE)
         read = [self._score(row, wanted) for row in scores] if wanted else []

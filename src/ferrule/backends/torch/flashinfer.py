@@ -24,9 +24,9 @@ HEAD_DIMS = (64, 128, 256)
 
 
 def use_flashinfer(
-    kit: KernelSet, program: Program, kv: KvLayout, pages: Int32Array, place: torch.device
+    kernels: KernelSet, program: Program, kv: KvLayout, pages: Int32Array, place: torch.device
 ) -> None:
-    """Leaves Triton's attention in the toolkit, and says why, if FlashInfer cannot serve."""
+    """Leaves Triton's attention in the kernel set, and says why, if FlashInfer cannot serve."""
     dims = {dim for op in program.attentions for dim in (op.k.head_dim, op.out.head_dim)}
     if not kv.value_dim:
         obstacle = "it does not serve latent attention here"
@@ -41,10 +41,10 @@ def use_flashinfer(
             workspace = torch.zeros(FLASHINFER_BYTES, dtype=torch.uint8, device=place)
             kinds = {(op.scale, op.window) for op in program.attentions}
             planned = {kind: Planned(Wrapper(workspace, kv_layout="HND")) for kind in kinds}
-            kit.attend = FlashInfer(planned, pages, kit.attend)
+            kernels.attend = FlashInfer(planned, pages, kernels.attend)
             return
     logger.warning("Ignoring --attention-backend flashinfer: %s. Using triton.", obstacle)
-    kit.attention_backend = "triton"
+    kernels.attention_backend = "triton"
 
 
 @dataclass

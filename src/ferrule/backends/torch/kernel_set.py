@@ -51,7 +51,7 @@ class KernelSet:
     ) -> None:
         """The Linear op. With a gate, `wide` has room for the product before it."""
         values, bias = weight.values[0], None if weight.bias is None else weight.bias[0]
-        # Torch's products need one type throughout, and pick their order of sums by the batch.
+        # Torch's products need one type throughout, and choose their order of sums by the batch.
         uniform = out.dtype == x.dtype == values.dtype
         if uniform and self.compiled and len(x) in self.compiled_rows:
             self.compiled(out, x, values, bias, scale, gate)
@@ -70,43 +70,47 @@ class KernelSet:
 def choose_kernel_set(
     settings: Settings, program: Program, on_gpu: bool, buckets: list[int]
 ) -> KernelSet:
-    kit = KernelSet(settings.attention_backend, settings.enable_deterministic_inference)
-    if kit.attention_backend == "auto":
-        kit.attention_backend = "triton" if on_gpu or kit.invariant else "torch_native"
-    if kit.invariant and (kit.attention_backend != "triton" or settings.enable_torch_compile):
+    kernels = KernelSet(settings.attention_backend, settings.enable_deterministic_inference)
+    if kernels.attention_backend == "auto":
+        kernels.attention_backend = "triton" if on_gpu or kernels.invariant else "torch_native"
+    if kernels.invariant and (
+        kernels.attention_backend != "triton" or settings.enable_torch_compile
+    ):
         compiles = settings.enable_torch_compile
-        other = "enable-torch-compile" if compiles else f"attention-backend {kit.attention_backend}"
+        other = (
+            "enable-torch-compile" if compiles else f"attention-backend {kernels.attention_backend}"
+        )
         raise StartError(
             f"--enable-deterministic-inference and --{other} do not combine; remove one."
         )
     # Torch's 16-bit products are very slow on most CPUs.
-    kit.own_products = kit.invariant or not (on_gpu or program.dtype == "float32")
-    if on_gpu or kit.attention_backend != "torch_native":
+    kernels.own_products = kernels.invariant or not (on_gpu or program.dtype == "float32")
+    if on_gpu or kernels.attention_backend != "torch_native":
         if not on_gpu and (os.getenv("TRITON_INTERPRET") != "1" or program.dtype == "bfloat16"):
             raise StartError(
                 "Triton's kernels run on the CPU device only in its interpreter: "
                 "set TRITON_INTERPRET=1, and use --dtype float16 or float32."
             )
-        _use_triton(kit)
+        _use_triton(kernels)
     if settings.enable_torch_compile:
         # Each shape is compiled while its graph is captured, and never while serving.
-        kit.compiled_rows = frozenset(b for b in buckets if b <= settings.torch_compile_max_bs)
-        if kit.compiled_rows:
-            kit.compiled = _compile_linear()
+        kernels.compiled_rows = frozenset(b for b in buckets if b <= settings.torch_compile_max_bs)
+        if kernels.compiled_rows:
+            kernels.compiled = _compile_linear()
         else:
             logger.warning("Ignoring --enable-torch-compile: it serves graphs, which are off.")
-    return kit
+    return kernels
 
 
-def _use_triton(kit: KernelSet) -> None:
+def _use_triton(kernels: KernelSet) -> None:
     from ferrule.backends.torch.kernels import attention, experts, product, rowwise, sample
 
-    kit.embed, kit.norm, kit.gate = rowwise.embed, rowwise.norm, rowwise.gate
-    kit.product = partial(product.product, invariant=kit.invariant)
-    kit.route, kit.combine, kit.sample = experts.route, experts.combine, sample.sample
-    kit.rotate_and_store, kit.to_fp8 = rowwise.rotate_and_store, rowwise.to_fp8
-    if kit.attention_backend != "torch_native":
-        kit.attend = attention.attend
+    kernels.embed, kernels.norm, kernels.gate = rowwise.embed, rowwise.norm, rowwise.gate
+    kernels.product = partial(product.product, invariant=kernels.invariant)
+    kernels.route, kernels.combine, kernels.sample = experts.route, experts.combine, sample.sample
+    kernels.rotate_and_store, kernels.to_fp8 = rowwise.rotate_and_store, rowwise.to_fp8
+    if kernels.attention_backend != "torch_native":
+        kernels.attend = attention.attend
 
 
 def _compile_linear() -> Kernel:

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.backends.collectives import BY_PICK, Communicator
+from ferrule.backends.collectives import BY_ASSIGNMENT, Communicator
 from ferrule.backends.progress import loading
-from ferrule.backends.torch.batch import Batch, Picks, State
+from ferrule.backends.torch.batch import Assignments, Batch, State
 from ferrule.backends.torch.cache import ELEMENTS, Cache
 from ferrule.backends.torch.deepep import find_deepep
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
@@ -61,7 +61,7 @@ class Lowering:
         program: Program,
         checkpoint: Checkpoint,
         plan: Plan,
-        kit: KernelSet,
+        kernels: KernelSet,
         state: State,
         cache: Cache,
         states: Tensor,
@@ -70,14 +70,14 @@ class Lowering:
     ) -> None:
         self.communicator = communicator
         self.program, self.checkpoint, self.plan = program, checkpoint, plan
-        self.kit, self.state, self.cache, self.states = kit, state, cache, states
-        self.place, self.dtype = state.words.device, ELEMENTS[program.dtype]
+        self.kernels, self.state, self.cache, self.states = kernels, state, cache, states
+        self.place, self.dtype = state.data.device, ELEMENTS[program.dtype]
         self._memory: dict[tuple[int, torch.dtype], Tensor] = {}
         self._current: dict[int, Tensor] = {}
         self.weights: Stacks = {
             w: lent[w.original] for w in program.weights if isinstance(w, Weight) and w.original
         }
-        self._picks: dict[tuple[int, int, bool], Picks] = {}
+        self._assignments: dict[tuple[int, int, bool], Assignments] = {}
         gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
         self._scratch = self._empty(plan.most_rows * max(gated, default=0), self.dtype)
         # Torch's gathers and scatters cannot convert, so states pass through here.
@@ -85,9 +85,11 @@ class Lowering:
         self.deepgemm: DeepGemm | None = None
 
     def lower(self, heartbeat: NDArray[np.uint64]) -> list[Call]:
-        if asks_for_deepgemm() and (multiply := find_deepgemm(self.kit, self.program, self.place)):
+        if asks_for_deepgemm() and (
+            multiply := find_deepgemm(self.kernels, self.program, self.place)
+        ):
             size = self.plan.most_rows, widest_input(self.program)
-            self.deepgemm = DeepGemm(multiply, self.kit, size, self.place, heartbeat)
+            self.deepgemm = DeepGemm(multiply, self.kernels, size, self.place, heartbeat)
         deepep, ops = find_deepep(self), loading(self.program.ops, heartbeat)
         calls = [(deepep and deepep.lower(self, op)) or OPS[type(op)](self, op) for op in ops]
         return [*calls, deepep.end_pass] if deepep else calls
@@ -109,11 +111,13 @@ class Lowering:
         """Rows that last for one op."""
         return self._scratch[: self.plan.most_rows * width].view(self.plan.most_rows, width)
 
-    def picks(self, top_k: int, experts: int, held: bool = False) -> Picks:
+    def assignments(self, top_k: int, experts: int, held: bool = False) -> Assignments:
         """Layers share them. `held` asks for a second set, among the experts of this rank."""
-        if (key := (top_k, experts, held)) not in self._picks:
-            self._picks[key] = Picks.allocate(self.plan.most_rows * top_k, experts, self.place)
-        return self._picks[key]
+        if (key := (top_k, experts, held)) not in self._assignments:
+            self._assignments[key] = Assignments.allocate(
+                self.plan.most_rows * top_k, experts, self.place
+            )
+        return self._assignments[key]
 
     def count(self, value: Value) -> Callable[[Batch], int]:
         """Tells how many of a value's rows are in use."""
@@ -143,7 +147,7 @@ class Lowering:
 
 def _embed(low: Lowering, op: Embed) -> Call:
     out, table, state = low.write(op.out, torch.float32), low.weight(op.table), low.state
-    embed, first = low.kit.embed, op.table.held.rows[0].start
+    embed, first = low.kernels.embed, op.table.held.rows[0].start
     return lambda batch: embed(out[: batch.shape.rows], table, op.scale, batch, state, first)
 
 
@@ -164,7 +168,7 @@ def _angles(low: Lowering, op: Angles) -> Call:
 
 
 def _norm(low: Lowering, op: Norm) -> Call:
-    x, add, norm = low.read(op.x), low.read(op.add) if op.add else None, low.kit.norm
+    x, add, norm = low.read(op.x), low.read(op.add) if op.add else None, low.kernels.norm
     out = low.write(op.out, x.dtype if op.out.buffer == op.x.buffer else None)
     gain = low.vector(op.gain)
 
@@ -176,7 +180,7 @@ def _norm(low: Lowering, op: Norm) -> Call:
 
 
 def _linear(low: Lowering, op: Linear) -> Call:
-    x, weight, kit = low.read(op.x), low.weight(op.weight), low.kit
+    x, weight, kernels = low.read(op.x), low.weight(op.weight), low.kernels
     out = low.write(op.out, None if op.weight.role == "hidden" else torch.float32)
     count = low.count(op.out)
     wide = low.scratch(op.weight.rows if op.gate else 0)
@@ -185,13 +189,13 @@ def _linear(low: Lowering, op: Linear) -> Call:
 
     def call(batch: Batch) -> None:
         if n := count(batch):
-            kit.linear(out[:n], x[:n], weight, op.scale, op.gate, wide[:n])
+            kernels.linear(out[:n], x[:n], weight, op.scale, op.gate, wide[:n])
 
     return call
 
 
 def _head_linear(low: Lowering, op: HeadLinear) -> Call:
-    x, weight, product = _by_head(low.read(op.x), op.x), low.weight(op.weights), low.kit.product
+    x, weight, product = _by_head(low.read(op.x), op.x), low.weight(op.weights), low.kernels.product
     out = _by_head(low.write(op.out), op.out)
     x, x_kept = x.tensor_split([op.x.head_dim - op.kept], dim=2)
     out, out_kept = out.tensor_split([op.out.head_dim - op.kept], dim=2)
@@ -206,63 +210,72 @@ def _head_linear(low: Lowering, op: HeadLinear) -> Call:
 
 
 def _route(low: Lowering, op: Route) -> Call:
-    """The choices stay in the Picks. Only ranks that share the experts need them as a value."""
+    """The choices stay in the Assignments. Only expert parallelism needs them as a value."""
     logits, out, top_k = low.read(op.logits), low.write(op.out, torch.float32), op.routing.top_k
-    bias, picks = low.vector(op.bias) if op.bias else None, low.picks(top_k, op.logits.width)
-    count, route, shares = low.count(op.out), low.kit.route, low.plan.mesh.ep_size > 1
+    bias, assignments = (
+        low.vector(op.bias) if op.bias else None,
+        low.assignments(top_k, op.logits.width),
+    )
+    count, route, shares = low.count(op.out), low.kernels.route, low.plan.mesh.ep_size > 1
     # Another rank's row takes a NaN home, where the next norm finds it.
-    unread = picks.experts.new_zeros(len(out)) if low.program.rows_of(op.out) != "step" else None
+    unread = (
+        assignments.experts.new_zeros(len(out)) if low.program.rows_of(op.out) != "step" else None
+    )
 
     def call(batch: Batch) -> None:
         if n := count(batch):
             faults = batch.faults if unread is None else unread[:n]
-            route(picks, logits[:n], bias, op.routing, faults)
+            route(assignments, logits[:n], bias, op.routing, faults)
             if shares:
-                out[:n, :top_k] = picks.experts[: n * top_k].view(n, top_k)
-                out[:n, top_k:] = picks.weights[: n * top_k].view(n, top_k)
+                out[:n, :top_k] = assignments.experts[: n * top_k].view(n, top_k)
+                out[:n, top_k:] = assignments.weights[: n * top_k].view(n, top_k)
 
     return call
 
 
 def _experts(low: Lowering, op: Experts) -> Call:
-    x, choices, kit, top_k = low.read(op.x), low.read(op.choices), low.kit, op.out.heads
+    x, choices, kernels, top_k = low.read(op.x), low.read(op.choices), low.kernels, op.out.heads
     gate_up, down, held = low.weight(op.gate_up), low.weight(op.down), op.down.held
-    inner, results = (_by_pick(low.write(value), value) for value in (op.inner, op.out))
+    inner, results = (_by_assignment(low.write(value), value) for value in (op.inner, op.out))
     count, shares = low.count(op.out), len(held) < op.down.count
-    picks = low.picks(top_k, len(held), shares)
+    assignments = low.assignments(top_k, len(held), shares)
 
     def call(batch: Batch) -> None:
         if not (n := count(batch)):
             return
-        picked = n * top_k
+        used = n * top_k
         if shares:
-            picks.choose(choices[:n, :top_k].flatten() - held.start)
-            results[:picked].zero_()
-        kit.product(inner[:picked], x[:n], gate_up, activation=op.activation, picks=picks)
-        kit.product(results[:picked], inner[:picked], down, picks=picks)
+            assignments.choose(choices[:n, :top_k].flatten() - held.start)
+            results[:used].zero_()
+        kernels.product(
+            inner[:used], x[:n], gate_up, activation=op.activation, assignments=assignments
+        )
+        kernels.product(results[:used], inner[:used], down, assignments=assignments)
 
     return call
 
 
 def _combine(low: Lowering, op: Combine) -> Call:
-    results, top_k = _by_pick(low.read(op.results), op.results), op.results.heads
+    results, top_k = _by_assignment(low.read(op.results), op.results), op.results.heads
     shared = low.read(op.shared) if op.shared else None
-    picks = low.picks(top_k, low.program.experts)
-    out, count, combine = low.write(op.out), low.count(op.out), low.kit.combine
+    assignments = low.assignments(top_k, low.program.experts)
+    out, count, combine = low.write(op.out), low.count(op.out), low.kernels.combine
 
     def call(batch: Batch) -> None:
         if n := count(batch):
-            combine(out[:n], results[: n * top_k], picks, None if shared is None else shared[:n])
+            combine(
+                out[:n], results[: n * top_k], assignments, None if shared is None else shared[:n]
+            )
 
     return call
 
 
-def _exchange(low: Lowering, op: Collective) -> Call:
+def _collective(low: Lowering, op: Collective) -> Call:
     assert low.communicator
     x = low.read(op.x)
     out = low.write(op.out, x.dtype)
-    if op.kind in BY_PICK:
-        out, x = _by_pick(out, op.out), _by_pick(x, op.x)
+    if op.kind in BY_ASSIGNMENT:
+        out, x = _by_assignment(out, op.out), _by_assignment(x, op.x)
     kind, count = low.communicator.bind(op, out, x), low.count(op.out)
     return lambda batch: kind(count(batch))
 
@@ -271,12 +284,12 @@ def _attention(low: Lowering, op: Attention) -> Call:
     q, k = _by_head(low.read(op.q), op.q), _by_head(low.read(op.k), op.k)
     v = _by_head(low.read(op.v), op.v) if op.v else k[:, :, :0]  # a latent's key holds its value
     angles, out = low.read(op.angles), _by_head(low.write(op.out), op.out)
-    layer, kit = low.cache.layer(op.layer), low.kit
+    layer, kernels = low.cache.layer(op.layer), low.kernels
 
     def call(batch: Batch) -> None:
         n = batch.shape.rows
-        kit.rotate_and_store(q[:n], k[:n], v[:n], angles[:n], op.interleaved, layer, batch)
-        kit.attend(out[:n], q[:n], op.scale, op.window, op.skips_first, layer, batch)
+        kernels.rotate_and_store(q[:n], k[:n], v[:n], angles[:n], op.interleaved, layer, batch)
+        kernels.attend(out[:n], q[:n], op.scale, op.window, op.skips_first, layer, batch)
 
     return call
 
@@ -314,7 +327,7 @@ def _scale(low: Lowering, op: Scale) -> Call:
     return call
 
 
-def _keep(low: Lowering, op: StoreHidden) -> Call:
+def _store_hidden(low: Lowering, op: StoreHidden) -> Call:
     x, states, staged = low.read(op.out), low.states, low.staged
     on_logits = low.program.rows_of(op.out) == "logit"
 
@@ -325,7 +338,7 @@ def _keep(low: Lowering, op: StoreHidden) -> Call:
     return call
 
 
-def _recall(low: Lowering, op: LoadHidden) -> Call:
+def _load_hidden(low: Lowering, op: LoadHidden) -> Call:
     out, states, staged = low.write(op.out, torch.float32), low.states, low.staged
 
     def call(batch: Batch) -> None:
@@ -339,7 +352,7 @@ def _by_head(rows: Tensor, value: Value) -> Tensor:
     return rows.view(len(rows), value.heads, value.head_dim)
 
 
-def _by_pick(rows: Tensor, value: Value) -> Tensor:
+def _by_assignment(rows: Tensor, value: Value) -> Tensor:
     return rows.view(-1, value.head_dim)
 
 
@@ -352,11 +365,11 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     Route: _route,
     Experts: _experts,
     Combine: _combine,
-    Collective: _exchange,
+    Collective: _collective,
     Attention: _attention,
     Select: _select,
     Add: _add,
     Scale: _scale,
-    StoreHidden: _keep,
-    LoadHidden: _recall,
+    StoreHidden: _store_hidden,
+    LoadHidden: _load_hidden,
 }

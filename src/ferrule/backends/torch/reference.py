@@ -20,8 +20,8 @@ from ferrule.backends.torch.batch import (
     STOP_BIT,
     TOP_IDS,
     TOP_SCORES,
+    Assignments,
     Batch,
-    Picks,
     Rule,
     Span,
     State,
@@ -40,7 +40,7 @@ def embed(
     out: Tensor, table: Stack, scale: float, batch: Batch, state: State, first: int = 0
 ) -> None:
     """The table's rows are those of the tokens from `first` on. One that it lacks gives zeros."""
-    newest = state.words[(-1 - batch.tokens).clamp(min=0), Rule.NEWEST.value]
+    newest = state.data[(-1 - batch.tokens).clamp(min=0), Rule.NEWEST.value]
     own = torch.where(batch.tokens < 0, newest, batch.tokens) - first
     held = own.clamp(0, table.values.shape[1] - 1)
     out.copy_((table.expand(0, held).float() * scale).where((own == held)[:, None], 0))
@@ -71,11 +71,11 @@ def product(
     weight: Stack,
     scale: float = 1.0,
     activation: Activation | None = None,
-    picks: Picks | None = None,
+    assignments: Assignments | None = None,
 ) -> None:
     """out = scale * (x W^T + bias), gated if there is an activation, and rounded only then.
 
-    With `picks`, `out` has a row for each pick, and `x` one for each pick or each row of the step.
+    With `assignments`, `out` has a row for each, and `x` one for each or for each row of the step.
     Else both are [row, column] for one matrix, or [row, head, column] for several.
     """
 
@@ -84,9 +84,9 @@ def product(
         total = scale * (total if weight.bias is None else total + weight.bias[matrix])
         return (_gated(total, activation) if activation else total).to(out.dtype)
 
-    if picks:
-        chosen = picks.experts[: len(out)]
-        for expert in sorted(set(chosen.tolist()) - {len(picks.ends)}):
+    if assignments:
+        chosen = assignments.experts[: len(out)]
+        for expert in sorted(set(chosen.tolist()) - {len(assignments.ends)}):
             own = (chosen == expert).nonzero()[:, 0]
             out[own] = through(expert, x[own // (len(out) // len(x))])
     elif x.dim() == 3:
@@ -97,7 +97,7 @@ def product(
 
 
 def route(
-    picks: Picks, logits: Tensor, bias: Tensor | None, routing: Routing, faults: Tensor
+    assignments: Assignments, logits: Tensor, bias: Tensor | None, routing: Routing, faults: Tensor
 ) -> None:
     """Whatever the logits hold, a row's experts are valid and distinct. NaN weights are a fault."""
 
@@ -114,13 +114,13 @@ def route(
     total = weights.sum(1, keepdim=True)
     faults.masked_fill_(total[:, 0].isnan(), 1)
     weights = weights / (total + 1e-20) if routing.normalize else weights
-    picks.choose(chosen.flatten())
-    picks.weights[: chosen.numel()] = routing.scale * weights.view(-1)
+    assignments.choose(chosen.flatten())
+    assignments.weights[: chosen.numel()] = routing.scale * weights.view(-1)
 
 
-def combine(out: Tensor, results: Tensor, picks: Picks, shared: Tensor | None) -> None:
+def combine(out: Tensor, results: Tensor, assignments: Assignments, shared: Tensor | None) -> None:
     """out = the weighted sum of a row's results, best first, plus `shared`."""
-    weighted = results.float() * picks.weights[: len(results), None]
+    weighted = results.float() * assignments.weights[: len(results), None]
     total = reduce(torch.add, weighted.view(len(out), -1, out.shape[1]).unbind(1))
     out.copy_(total if shared is None else total + shared)
 
@@ -239,13 +239,13 @@ def sample(
     sampled_vocab: int,
     state: State,
 ) -> None:
-    """Fills a token and a row of scores for each draw, and tells a sampled token to its seat.
+    """Fills a token and a row of scores for each task, and tells a sampled token to its sequence.
 
-    A draw's mask is `masks[mask_rows[draw]]`, unless that index is negative. Its logits may
+    A task's mask is `masks[mask_rows[task]]`, unless that index is negative. Its logits may
     change.
     """
     for index, (logit_row, req_index, position, target) in enumerate(tasks.tolist()):
-        rules, row = state.words[req_index, : len(Rule)].clone(), logits[logit_row]
+        rules, row = state.data[req_index, : len(Rule)].clone(), logits[logit_row]
         integers, floats = rules.tolist(), rules.view(torch.float32).tolist()
         sound = bool(row.isfinite().all())
         if sound and target == SAMPLE:
@@ -255,14 +255,14 @@ def sample(
             sound = bool(row.max() > -math.inf)
         token = 0
         if sound:
-            row = (row - row.max()) * (floats[Rule.COLDNESS] if target == SAMPLE else 1)
+            row = (row - row.max()) * (floats[Rule.INV_TEMPERATURE] if target == SAMPLE else 1)
             token = _drawn(row, integers, floats, position) if target == SAMPLE else target
             if integers[Rule.SCORED]:
-                named = state.words[req_index, len(Rule) : len(Rule) + integers[Rule.NAMED]]
+                named = state.data[req_index, len(Rule) : len(Rule) + integers[Rule.NAMED]]
                 _score(scores[index], row, token, integers[Rule.TOP], named)
         tokens[index] = token if sound else FAULT
         if target == SAMPLE:
-            state.words[req_index, Rule.NEWEST.value] = token
+            state.data[req_index, Rule.NEWEST.value] = token
             state.counts[req_index, token] += integers[Rule.ADJUSTED]
 
 
@@ -274,7 +274,7 @@ def _adjusted(
     req_index: int,
     position: int,
 ) -> Tensor:
-    rules, ids = state.words[req_index], torch.arange(len(row), device=row.device)
+    rules, ids = state.data[req_index], torch.arange(len(row), device=row.device)
     floats, adjusted = rules.view(torch.float32), bool(rules[Rule.ADJUSTED])
     if adjusted:
         counts, repetition = state.counts[req_index] % STOP_BIT, floats[Rule.REPETITION]

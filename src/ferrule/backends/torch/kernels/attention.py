@@ -1,7 +1,7 @@
 """Paged attention over a ragged step: one kernel for prompts, decoding and trees.
 
 A program takes a tile (see Tiling), one KV head and one part of the context, so each key is read
-once for all the query heads that share it. Slots past a run's end are never loaded.
+once for all the query heads that share it. Slots past a sequence's end are never loaded.
 """
 
 import math
@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ferrule.backends.torch.batch import NO_LIMIT, TILE_WORDS, Batch
+from ferrule.backends.torch.batch import NO_LIMIT, TILE_SIZE, Batch
 from ferrule.backends.torch.cache import Layer
 from ferrule.backends.torch.kernels.codes import from_e4m3
 from ferrule.backends.torch.kernels.tuning import stages
 
 MOST_SPLITS = 32
 LEAST_SPAN = 64  # keys in a part of a context
-TILE = tl.constexpr(TILE_WORDS)
+TILE = tl.constexpr(TILE_SIZE)
 NOTHING = tl.constexpr(-math.inf)
 
 
@@ -111,7 +111,7 @@ def _attend(
     VALUE_DIM: tl.constexpr, VALUE_STRIDE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    # A run's last tiles have the most keys, so they start first.
+    # A sequence's last tiles have the most keys, so they start first.
     tile = tiles + (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE
     kv_head, split = tl.program_id(1), tl.program_id(2)
     req_index, first, rows = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
@@ -125,7 +125,7 @@ def _attend(
 
     lanes = first_lane + tl.arange(0, LANES)
     used = lanes < rows * GROUP
-    own = tl.minimum(lanes // GROUP, rows - 1)  # the lane's row, counted within the run
+    own = tl.minimum(lanes // GROUP, rows - 1)  # the lane's row, counted within the span
     row, head = (first + own).to(tl.int64), kv_head * GROUP + lanes % GROUP
     q_starts = queries + row * q_stride + head * KEY_DIM
     q = _columns(q_starts, used, 0, MAIN, KEY_DIM)

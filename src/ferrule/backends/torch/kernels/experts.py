@@ -1,4 +1,4 @@
-"""What surrounds the experts' products: routing, sorting the picks by expert, and the final sum."""
+"""What surrounds the experts' products: routing, sorting by expert, and the final sum."""
 
 import math
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ferrule.backends.torch.batch import LARGEST_RANK, Picks
+from ferrule.backends.torch.batch import LARGEST_RANK, Assignments
 from ferrule.program.ops import Routing
 
 BLOCK = 1024
@@ -15,17 +15,20 @@ LARGEST = tl.constexpr(LARGEST_RANK)
 
 
 def route(
-    picks: Picks, logits: Tensor, bias: Tensor | None, routing: Routing, faults: Tensor
+    assignments: Assignments, logits: Tensor, bias: Tensor | None, routing: Routing, faults: Tensor
 ) -> None:
     (rows, experts), power = logits.shape, triton.next_power_of_2
     _route[(rows,)](
-        picks.experts, picks.weights, logits, bias, faults, logits.stride(0), routing.scale,
+        assignments.experts, assignments.weights, logits, bias, faults, logits.stride(0),
+        routing.scale,
         TOP_K=routing.top_k, SIGMOID=routing.score == "sigmoid", NORMALIZE=routing.normalize,
         GROUPS=routing.groups, SIZE=experts // routing.groups, KEPT=routing.kept_groups,
         BEST=routing.group_best, GROUP_BLOCK=power(routing.groups),
         SIZE_BLOCK=power(experts // routing.groups), TOP_BLOCK=power(routing.top_k), num_warps=1,
     )  # fmt: skip
-    _sort[(experts,)](picks.sorted, picks.ends, picks.experts, rows * routing.top_k, BLOCK=BLOCK)
+    _sort[(experts,)](
+        assignments.sorted, assignments.ends, assignments.experts, rows * routing.top_k, BLOCK=BLOCK
+    )
 
 
 @triton.jit
@@ -81,25 +84,25 @@ def _route(
 
 @triton.jit(do_not_specialize=["count"])
 def _sort(ordered, ends, chosen, count, BLOCK: tl.constexpr):
-    """A program counts the picks of lower experts, and lists its own expert's after those."""
+    """A program counts the assignments of lower experts, and lists its own expert's after those."""
     expert = tl.program_id(0)
     lower = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, count, BLOCK):
-        picks = start + tl.arange(0, BLOCK)
-        lower += (tl.load(chosen + picks, picks < count, expert) < expert).to(tl.int32)
+        assignments = start + tl.arange(0, BLOCK)
+        lower += (tl.load(chosen + assignments, assignments < count, expert) < expert).to(tl.int32)
     end = tl.sum(lower)
     for start in range(0, count, BLOCK):
-        picks = start + tl.arange(0, BLOCK)
-        own = tl.load(chosen + picks, picks < count, -1) == expert
-        tl.store(ordered + end + tl.cumsum(own.to(tl.int32), 0) - 1, picks, own)
+        assignments = start + tl.arange(0, BLOCK)
+        own = tl.load(chosen + assignments, assignments < count, -1) == expert
+        tl.store(ordered + end + tl.cumsum(own.to(tl.int32), 0) - 1, assignments, own)
         end += tl.sum(own.to(tl.int32))
     tl.store(ends + expert, end)
 
 
-def combine(out: Tensor, results: Tensor, picks: Picks, shared: Tensor | None) -> None:
+def combine(out: Tensor, results: Tensor, assignments: Assignments, shared: Tensor | None) -> None:
     rows, width = out.shape
     _combine[rows, triton.cdiv(width, BLOCK)](
-        out, results, picks.weights, shared, out.stride(0),
+        out, results, assignments.weights, shared, out.stride(0),
         0 if shared is None else shared.stride(0),
         WIDTH=width, TOP_K=len(results) // rows, BLOCK=BLOCK,
     )  # fmt: skip
@@ -114,9 +117,9 @@ def _combine(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live, total = columns < WIDTH, tl.zeros((BLOCK,), tl.float32)
     for place in tl.static_range(TOP_K):
-        pick = row * TOP_K + place
-        result = tl.load(results + pick * WIDTH + columns, live).to(tl.float32)
-        total += result * tl.load(weights + pick)
+        assignment = row * TOP_K + place
+        result = tl.load(results + assignment * WIDTH + columns, live).to(tl.float32)
+        total += result * tl.load(weights + assignment)
     if shared is not None:
         total += tl.load(shared + row * shared_stride + columns, live).to(tl.float32)
     tl.store(out + row * out_stride + columns, total, live)

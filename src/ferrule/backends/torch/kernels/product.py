@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ferrule.backends.torch.batch import Picks
+from ferrule.backends.torch.batch import Assignments
 from ferrule.backends.torch.kernels.codes import expand
 from ferrule.backends.torch.kernels.rowwise import activate
 from ferrule.backends.torch.kernels.tuning import stages
@@ -22,14 +22,14 @@ def product(
     weight: Stack,
     scale: float = 1.0,
     activation: Activation | None = None,
-    picks: Picks | None = None,
+    assignments: Assignments | None = None,
     *,
     invariant: bool = False,
 ) -> None:
-    """If `invariant`, the weight alone picks the tiles, so no batch can change a row's bits."""
+    """If `invariant`, the weight alone chooses the tiles, so no batch can change a row's bits."""
     (matrices, outputs, _), count = weight.values.shape, len(out)
-    heads, experts = (1, matrices) if picks else (matrices, 1)
-    many = count > (FEW_ROWS * experts if picks else 2 * FEW_ROWS) and not invariant
+    heads, experts = (1, matrices) if assignments else (matrices, 1)
+    many = count > (FEW_ROWS * experts if assignments else 2 * FEW_ROWS) and not invariant
     rows = MANY_ROWS if many or invariant else FEW_ROWS
     # A narrow weight gets narrow tiles, so that one row still gives every multiprocessor work.
     width = outputs * matrices
@@ -38,11 +38,11 @@ def product(
     depth = (128 if lanes > 64 or (element == 4 and rows == MANY_ROWS) else 256) // element
     if weight.code and lanes <= 32 and rows == FEW_ROWS:  # Keep enough bytes in flight.
         depth *= 2
-    # Each expert that has a pick may end in a tile that is not full.
+    # Each expert that has an assignment may end in a tile that is not full.
     tiles = min(count, triton.cdiv(count, rows) + experts - 1)
     _product[tiles, triton.cdiv(outputs, lanes), heads](
         out, x, weight.values, weight.scales, weight.row_scales, weight.zeros, weight.order,
-        weight.bias, picks and picks.sorted, picks and picks.ends, count,
+        weight.bias, assignments and assignments.sorted, assignments and assignments.ends, count,
         out.stride(0), x.stride(0), out.stride(-2), x.stride(-2), scale,
         OUTPUTS=outputs, INPUTS=weight.columns, CODE=weight.code, GROUP=weight.group,
         GATE=activation, EXPERTS=experts, EXPERT_BLOCK=triton.next_power_of_2(experts),
@@ -51,8 +51,8 @@ def product(
 
 
 @triton.jit
-def _own_picks(ends, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
-    """This program's expert and its range of the sorted picks, which is empty for a spare one."""
+def _own_assignments(ends, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+    """This program's expert and its range of the sorted assignments, which may be empty."""
     expert = tl.arange(0, BLOCK)
     end = tl.load(ends + expert, expert < EXPERTS, 0)
     begin = tl.load(ends + expert - 1, (expert > 0) & (expert < EXPERTS), 0)
@@ -64,20 +64,20 @@ def _own_picks(ends, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.conste
 
 @triton.jit(do_not_specialize=["count"])
 def _product(
-    out, x, values, scales, row_scales, zeros, order, bias, picks, ends, count,
+    out, x, values, scales, row_scales, zeros, order, bias, assignments, ends, count,
     out_stride, x_stride, out_head_stride, x_head_stride, scale,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
     GATE: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, SHARING: tl.constexpr,
     ROWS: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A tile is LANES rows of one matrix by ROWS of `out`. SHARING of those read one row of x."""
-    if picks is not None:
-        matrix, first, end = _own_picks(ends, EXPERTS, EXPERT_BLOCK, ROWS)
+    if assignments is not None:
+        matrix, first, end = _own_assignments(ends, EXPERTS, EXPERT_BLOCK, ROWS)
         if first >= end:
             return
         places = first + tl.arange(0, ROWS)
         live = places < end
-        rows = tl.load(picks + places, live, 0).to(tl.int64)
+        rows = tl.load(assignments + places, live, 0).to(tl.int64)
     else:
         matrix = tl.program_id(2)
         rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)

@@ -20,7 +20,7 @@ def embed(
     rows, width = out.shape
     _embed[rows, triton.cdiv(width, BLOCK)](
         out, table.values, table.scales, table.row_scales, table.zeros, table.order, batch.tokens,
-        state.words, out.stride(0), state.words.stride(0), scale,
+        state.data, out.stride(0), state.data.stride(0), scale,
         FIRST=first, HELD=table.values.shape[1], WIDTH=width, CODE=table.code, GROUP=table.group,
         BLOCK=BLOCK,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Sampling and logprobs with no sort: one program a draw, a few passes over its logits.
+"""Sampling and logprobs with no sort: one program a task, a few passes over its logits.
 
 Each token waits an exponential time at the rate of its weight, and the first to arrive is drawn.
 If top-k or top-p excludes that one, it excludes every less likely token too, so the race is run
@@ -18,8 +18,8 @@ from ferrule.protocol.request import MAX_TOP_LOGPROBS
 from ferrule.protocol.step import FLOOR_LOGPROB
 
 # A kernel may read only globals that are constexpr.
-(NEWEST, RANDOM, COLDNESS, TOP_K, TOP_P, FLOOR, KEY_LOW, KEY_HIGH, ADJUSTED, REPETITION, FREQUENCY,
- PRESENCE, BAN_UNTIL, SCORED, TOP, NAMED) = (tl.constexpr(rule.value) for rule in Rule)  # fmt: skip
+(NEWEST, RANDOM, INV_TEMPERATURE, TOP_K, TOP_P, FLOOR, KEY_LOW, KEY_HIGH, ADJUSTED, REPETITION,
+ FREQUENCY, PRESENCE, BAN_UNTIL, SCORED, TOP, NAMED) = (tl.constexpr(rule.value) for rule in Rule)  # fmt: skip
 RULES, MOST_NAMED = tl.constexpr(len(Rule)), tl.constexpr(MAX_TOP_LOGPROBS)
 TOP_IDS, TOP_SCORES = tl.constexpr(batch.TOP_IDS), tl.constexpr(batch.TOP_SCORES)
 NAMED_SCORES, SCORE_WIDTH = tl.constexpr(batch.NAMED_SCORES), tl.constexpr(batch.SCORE_WIDTH)
@@ -42,8 +42,8 @@ def sample(
     vocab = logits.shape[1]
     block = min(4096, triton.next_power_of_2(vocab))
     _sample[(len(tasks),)](
-        tokens, scores, logits, tasks, mask_rows, masks, state.words, state.counts, state.biases,
-        logits.stride(0), state.words.stride(0), sampled_vocab,
+        tokens, scores, logits, tasks, mask_rows, masks, state.data, state.counts, state.biases,
+        logits.stride(0), state.data.stride(0), sampled_vocab,
         VOCAB=vocab, BLOCK=block, num_warps=max(1, block // 256),
     )  # fmt: skip
 
@@ -142,10 +142,10 @@ def _sample(
     logits_stride, state_stride, sampled_vocab, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     task = tl.program_id(0).to(tl.int64)
-    words = tasks + task * TASK_SIZE
-    row = logits + tl.load(words).to(tl.int64) * logits_stride
-    req_index = tl.load(words + 1).to(tl.int64) * state_stride
-    position, target = tl.load(words + 2), tl.load(words + 3)
+    fields = tasks + task * TASK_SIZE
+    row = logits + tl.load(fields).to(tl.int64) * logits_stride
+    req_index = tl.load(fields + 1).to(tl.int64) * state_stride
+    position, target = tl.load(fields + 2), tl.load(fields + 3)
     rules, counts, sampling = state + req_index, counts + req_index, target == SAMPLE
     adjusted = sampling & (tl.load(rules + ADJUSTED) != 0)
     mask_row = tl.load(mask_rows + task) if mask_rows is not None else tl.full((), -1, tl.int32)
@@ -169,7 +169,10 @@ def _sample(
 
     random, scored = sampling & (tl.load(rules + RANDOM) != 0), tl.load(rules + SCORED) != 0
     if sound & (random | scored):
-        coldness, floor = tl.where(sampling, _float(rules + COLDNESS), 1.0), _float(rules + FLOOR)
+        coldness, floor = (
+            tl.where(sampling, _float(rules + INV_TEMPERATURE), 1.0),
+            _float(rules + FLOOR),
+        )
         a = _scramble(tl.load(rules + KEY_LOW).to(tl.uint32) + position.to(tl.uint32) * 0x9E3779B9)
         b = _scramble(tl.load(rules + KEY_HIGH).to(tl.uint32) ^ a)
         _, total, winner = _race(row, -INFINITY, peak, coldness, floor, a, b, VOCAB, BLOCK)
