@@ -94,16 +94,16 @@ def test_a_draft_s_experts_count_for_the_dispatch_limit():
     assert made.max_batch_tokens == 256
 
 
-def test_under_overlap_each_half_travels_while_the_other_is_computed():
+def test_under_overlap_each_micro_batch_is_sent_while_the_other_is_computed():
     mesh = mesh_of(settings(tp_size=2, enable_two_batch_overlap=True, **DEEPEP))
 
     ops = place(build_program(MOE | {"num_hidden_layers": 1}), mesh, 1).ops
 
-    moves = ("dispatch", "receive", "give_back", "collect")
+    kinds = ("dispatch", "receive", "give_back", "collect")
     assert [
         "compute" if isinstance(op, Experts) else f"{op.kind} {op.micro_batch}"
         for op in ops
-        if isinstance(op, Experts) or (isinstance(op, Collective) and op.kind in moves)
+        if isinstance(op, Experts) or (isinstance(op, Collective) and op.kind in kinds)
     ] == [
         *("dispatch 0", "dispatch 1", "receive 0", "compute", "give_back 0"),
         *("receive 1", "compute", "give_back 1", "collect 0", "collect 1"),

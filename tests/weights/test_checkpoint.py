@@ -109,7 +109,7 @@ def test_a_cut_off_shard_is_named(folder, kept):
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.uint32])
 def test_a_table_of_a_type_that_is_not_read_is_named(folder, dtype):
     edit_tensors(folder, {"d2t": np.zeros(2, dtype), "offsets": np.int32([3, -1])})
-    program = replace(build_program(read_config(folder)), spare=("d2t", "offsets"))
+    program = replace(build_program(read_config(folder)), ignored=("d2t", "offsets"))
     checkpoint = Checkpoint(folder, program)
 
     assert checkpoint.integers("offsets").tolist() == [3, -1]
@@ -153,7 +153,7 @@ def test_a_config_saved_on_windows_reads_like_a_clean_one(folder, encoding):
 
 def test_names_may_all_lie_under_a_prefix_beside_spare_ones(folder):
     plain = build_program(read_config(folder))
-    program = replace(plain, prefixes=("other.", "text."), spare=("vision.",))
+    program = replace(plain, prefixes=("other.", "text."), ignored=("vision.",))
     table = Checkpoint(folder, plain).matrix(plain.ops[0].table).parts[0].tobytes()
     path = folder / "model.safetensors"
     tensors = {f"text.{name}": tensor for name, tensor in load_file(path).items()}
@@ -162,4 +162,4 @@ def test_names_may_all_lie_under_a_prefix_beside_spare_ones(folder):
 
     assert Checkpoint(folder, program).matrix(plain.ops[0].table).parts[0].tobytes() == table
     with pytest.raises(StartError, match=r"vision\.weight is left over"):
-        Checkpoint(folder, replace(program, spare=()))
+        Checkpoint(folder, replace(program, ignored=()))

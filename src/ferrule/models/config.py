@@ -12,9 +12,8 @@ from ferrule.weights.spellings import ROPE_KEYS, read_ropes, rope_name
 from ferrule.weights.unapplied import Inert, refuse_unapplied
 
 LARGEST_SIZE = 2**24
-LARGEST_COUNT = (
-    4096  # of layers, experts and a head's dims, which the start goes through one by one
-)
+# Of layers, experts and a head's dims. Start-up loops over each, so this bounds its time.
+LARGEST_COUNT = 4096
 # Far past any model's, and close enough to 1 that no formula over them overflows.
 SMALLEST_NUMBER, LARGEST_NUMBER = 1e-20, 1e20
 

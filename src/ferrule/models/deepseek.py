@@ -21,11 +21,11 @@ def deepseek(b: Builder, c: Config, version: int) -> None:
     for index, layer in enumerate(b.each("model.layers", c.layers)):
         block(layer, c, x, version, sparse=index >= dense and index % period == 0)
     b.logits("lm_head", b.norm("model.norm", x), c.vocab, c.tied)
-    b.spare(*(f"model.layers.{c.layers + index}" for index in range(further_layers(c))))
+    b.ignore(*(f"model.layers.{c.layers + index}" for index in range(mtp_layers(c))))
 
 
-def further_layers(c: Config) -> int:
-    """Those that predict further tokens. They follow the model's own."""
+def mtp_layers(c: Config) -> int:
+    """How many multi-token prediction layers the checkpoint holds after the model's own."""
     key = c.spelling("num_mtp_layers", "num_nextn_predict_layers")
     return min(c.size(key, 0, least=0), c.layers)
 
@@ -86,7 +86,7 @@ def _routing(c: Config, experts: int, method: str) -> Routing:
 
 
 def _rope(c: Config) -> tuple[Rope, float]:
-    """The rope, and what YaRN multiplies the scores by, in the dims that do not turn as well."""
+    """The rope, and what YaRN multiplies the scores by, in the unrotated dims too."""
     keys, gain = rope_keys(c), 1.0
     if keys.raw["rope_type"] == "yarn":
         gain = yarn_gain(keys, keys.number("mscale_all_dim", 0))

@@ -1,7 +1,7 @@
 """Draft models as programs: EAGLE, EAGLE-3, DeepSeek's MTP layer, and an ordinary small model.
 
-The first three read the target's state at one position with the token at the next. Their rows
-stand at that next position, one further than in the papers, which a rotary code cannot tell.
+The first three read the target's hidden state at one position with the token at the next. Their
+rows take that next position, one more than in the papers. RoPE is relative, so nothing changes.
 """
 
 from dataclasses import dataclass, replace
@@ -33,8 +33,8 @@ FORMAT_VERSION = 1
 # What a draft's checkpoint may repeat from the target, or hold for training only.
 COPIES = ("embed_tokens", "model.embed_tokens", "lm_head", "t2d", "d2t")
 
-# An EAGLE draft's config begins as a copy of its target's, and its layer is dense and has no window
-# all the same. Its tensors tell which biases, norms and head it has.
+# An EAGLE draft's config is often a copy of its target's, so it may name experts and windows that
+# its dense layer does not have. Its tensors tell which biases, norms and head it has.
 EAGLE_INERT: Inert = {
     **inert.EXPERTS,
     **any_value("""
@@ -53,7 +53,7 @@ EAGLE_INERT: Inert = {
 
 @dataclass(frozen=True)
 class Pair:
-    target: Program  # with the ops that keep what the draft reads
+    target: Program  # with the ops that store what the draft reads
     draft: Program
 
 
@@ -70,7 +70,7 @@ def eagle(target: Program, raw: dict[str, Any], bias: bool) -> Pair:
         x += gated_mlp(layer.at("mlp"), c, layer.norm("post_attention_layernorm", x))
     _borrow_head(b, target, b.store_hidden(b.select(b.total(x))))
     _finish_eagle(c)
-    return Pair(keeping_states(target), _finish(b, target))
+    return Pair(storing_hidden(target), _finish(b, target))
 
 
 def eagle3(target: Program, raw: dict[str, Any], own_head: bool) -> Pair:
@@ -94,7 +94,7 @@ def eagle3(target: Program, raw: dict[str, Any], own_head: bool) -> Pair:
     else:
         _borrow_head(b, target, b.select(normed))
     draft = replace(_finish(b, target), renames=(("layers.0.", "midlayer."),))
-    pair = Pair(_keeping_features(target, c), draft)
+    pair = Pair(_storing_features(target, c), draft)
     _finish_eagle(c)
     return pair
 
@@ -104,7 +104,7 @@ def nextn(target: Program, raw: dict[str, Any]) -> Pair:
     name = architecture(raw).removesuffix("NextN")
     b, c = _begin(target, raw, target.embedding.columns, FAMILIES[name].defaults)
     c.no_windows()
-    if not deepseek.further_layers(c):
+    if not deepseek.mtp_layers(c):
         c.refuse("num_nextn_predict_layers", "1 or more for NEXTN")
     index = 0 if architecture(raw).endswith("NextN") else c.layers
     layer = b.at(f"model.layers.{index}")
@@ -113,9 +113,9 @@ def nextn(target: Program, raw: dict[str, Any]) -> Pair:
     x = Residual(layer.linear("eh_proj", inputs, c.hidden))
     deepseek.block(layer, c, x, 2 if "V2" in name else 3, sparse=True)
     _borrow_head(b, target, b.store_hidden(b.select(layer.norm("shared_head.norm", x))))
-    b.spare("model")
+    b.ignore("model")
     c.finish({**FAMILIES[name].inert, **any_value("max_position_embeddings")}, overridable=False)
-    return Pair(keeping_states(target), _finish(b, target))
+    return Pair(storing_hidden(target), _finish(b, target))
 
 
 def is_deepseek(raw: dict[str, Any]) -> bool:
@@ -132,19 +132,19 @@ def with_head_rows(draft: Program, rows: tuple[int, ...]) -> Program:
     head = _head(draft)
     out, buffers = replace(head.out, width=len(rows)), list(draft.buffers)
     buffers[out.buffer] = Buffer(len(rows), "logit")
-    head = replace(head, out=out, weight=replace(head.weight, picks=rows))
+    head = replace(head, out=out, weight=replace(head.weight, row_ids=rows))
     return replace(draft, ops=(*draft.ops[:-1], head), buffers=tuple(buffers), logits=out)
 
 
-def keeping_states(target: Program) -> Program:
-    """The target, which now keeps each token's state after the final norm."""
+def storing_hidden(target: Program) -> Program:
+    """The target, extended to store each token's hidden state after the final norm."""
     *body, select, head = target.ops
     assert isinstance(select, Select)
     return replace(target, ops=(*body, StoreHidden(select.x), select, head))
 
 
-def _keeping_features(target: Program, c: Config) -> Program:
-    """The target, which now keeps EAGLE-3's mix of the stream that enters three of its layers."""
+def _storing_features(target: Program, c: Config) -> Program:
+    """The target, extended to store EAGLE-3's mix of the inputs of three of its layers."""
     norms = [op for op in target.ops if isinstance(op, Norm)]
     entries = [op for op in norms if op.gain.name.endswith(".input_layernorm.weight")]
     count, width, key = len(entries), target.embedding.columns, "eagle_aux_hidden_state_layer_ids"
@@ -201,5 +201,5 @@ def _borrow_head(b: Builder, target: Program, selected: Value) -> None:
 
 def _finish(b: Builder, target: Program) -> Program:
     program = b.finish(target.context_length, target.dtype)
-    prefixes = () if program.spare else ("model.",)
-    return replace(program, spare=program.spare + COPIES, prefixes=prefixes)
+    prefixes = () if program.ignored else ("model.",)
+    return replace(program, ignored=program.ignored + COPIES, prefixes=prefixes)

@@ -11,8 +11,8 @@ VISION = ("vision_tower", "multi_modal_projector")
 
 
 def gemma3(b: Builder, c: Config) -> None:
-    b.spare(*VISION)
-    b.at("model").spare(*VISION)
+    b.ignore(*VISION)
+    b.at("model").ignore(*VISION)
     b.norm_offset = 1.0
     local_rope, global_rope = _ropes(c)
     period = c.size("sliding_window_pattern", 6)

@@ -1,4 +1,4 @@
-"""Places a program on one rank of a mesh: cuts its weights, and puts in the exchanges.
+"""Places a program on one rank of a mesh: cuts its weights, and inserts the collectives.
 
 Within an attention group, the residual stream is whole on every rank. Heads, the vocabulary and
 an MLP's inner width are split, and the product that reads a split value gives a partial sum.
@@ -44,14 +44,15 @@ def share_heads(queries: int, keys: int, ranks: int, rank: int) -> tuple[range, 
         own = even_share(keys, ranks, rank)
         return range(own.start * group, own.stop * group), own
     # Counted from the end, so that the first head gets the fewest ranks.
-    teams = [even_share(ranks, keys, keys - 1 - head) for head in range(keys)]
-    head = next(head for head, team in enumerate(teams) if ranks - 1 - rank in team)
-    own = even_share(group, len(teams[head]), rank - (ranks - teams[head].stop))
+    sharers = [even_share(ranks, keys, keys - 1 - head) for head in range(keys)]
+    head = next(head for head, own in enumerate(sharers) if ranks - 1 - rank in own)
+    own = even_share(group, len(sharers[head]), rank - (ranks - sharers[head].stop))
     return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
 
 
 def share_width(width: int, ranks: int, rank: int) -> range:
     """Cuts at the edges of quantization blocks, or else of kernels' spans, where that is fair."""
+    # A coarser edge may cost the slowest rank 3% more columns; the figure is a judgement.
     fair = -(-width // ranks) * 1.03
     coarse = (unit for unit in (128, 64) if len(even_share(width, ranks, 0, unit)) <= fair)
     units = (unit for unit in (*coarse, 32, 1) if even_share(width, ranks, ranks - 1, unit))
@@ -132,7 +133,7 @@ class _Placer:
             self._within_group("all_gather_rows", out)
 
     def _dispatch(self, op: Experts) -> None:
-        """Both halves set out before the first is awaited, and return before either is."""
+        """Sends every micro-batch before it waits for one, so transfers overlap the experts."""
         micro_batches, count = range(self._mesh.micro_batches), op.down.count
         x, choices = self._whole(op.x), self._whole(op.choices)
         self._ops.append(Collective(choices, choices, "announce", 0, count))
@@ -261,10 +262,10 @@ def _blocks(ops: Sequence[Op]) -> Iterator[Sequence[Op]]:
 
 
 def _vocabulary(weight: Weight, ranks: int, rank: int) -> Weight:
-    """A token map picks its rows from the whole head, and the ranks share out the picks."""
+    """With a token map, the ranks divide its rows, which come from the whole head."""
     own = even_share(weight.rows, ranks, rank)
-    if weight.picks:
-        return replace(weight, picks=weight.picks[own.start : own.stop])
+    if weight.row_ids:
+        return replace(weight, row_ids=weight.row_ids[own.start : own.stop])
     return _cut(weight, (own,))
 
 

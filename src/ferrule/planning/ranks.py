@@ -12,8 +12,8 @@ from ferrule.protocol.plan import Plan
 from ferrule.utils.errors import StartError
 
 BOXES = 3
-"""Exchanges in flight at once: the choices of experts, and the two halves of the rows."""
-FP32_MOVES = ("all_reduce", "all_gather_columns", "announce")  # of an embedding, logits and choices
+"""Collectives that may be open at once: one for the chosen experts, and one a micro-batch."""
+FP32_KINDS = ("all_reduce", "all_gather_columns", "announce")  # of an embedding, logits and choices
 
 
 def check_layout(programs: Sequence[Program], settings: Settings) -> None:
@@ -52,14 +52,14 @@ def sums_in_rings(settings: Settings, on_gpu: bool) -> bool:
 
 
 def rank_rows(mesh: Mesh, max_batch_tokens: int) -> int:
-    """The most of its group's rows that one rank answers for, in one half."""
+    """The most of its group's rows that one rank owns in one micro-batch."""
     return -(-max_batch_tokens // (mesh.group_size * mesh.micro_batches))
 
 
 def box_bytes(
     programs: Sequence[Program], plan: Plan, element_bytes: int, rings: bool
 ) -> tuple[int, int]:
-    """The most that a rank sends, and receives, in one exchange. With `rings`, sums use no box."""
+    """The most that a rank sends, and receives, in one collective. With `rings`, sums use no box."""
     mesh, step, logit = plan.mesh, plan.max_batch_tokens, plan.logit_rows
     ops = [op for program in programs for op in program.ops]
     own, size, ranks = rank_rows(mesh, step), mesh.group_size, mesh.ranks
@@ -79,7 +79,7 @@ def box_bytes(
     sent = received = 0
     for op in ops:
         if isinstance(op, Collective) and op.kind in sent_and_received:
-            row_bytes = op.x.head_dim * (4 if op.kind in FP32_MOVES else element_bytes)
+            row_bytes = op.x.head_dim * (4 if op.kind in FP32_KINDS else element_bytes)
             out, into = sent_and_received[op.kind]
             sent, received = max(sent, out * row_bytes), max(received, into * row_bytes)
     return -(-sent // 64) * 64, -(-received // 64) * 64

@@ -82,7 +82,7 @@ class Builder:
         self._buffers: list[Buffer] = []
         self._angles: dict[Rope, Value] = {}
         self._cache_layers = itertools.count()
-        self._spare: list[str] = []
+        self._ignored: list[str] = []
 
     def at(self, name: str) -> "Builder":
         inner = copy(self)
@@ -92,9 +92,9 @@ class Builder:
     def each(self, name: str, count: int) -> Iterator["Builder"]:
         return (self.at(f"{name}.{index}") for index in range(count))
 
-    def spare(self, *names: str) -> None:
-        """Modules that a checkpoint may hold, and that play no part."""
-        self._spare += (f"{self._path}{name}." for name in names)
+    def ignore(self, *names: str) -> None:
+        """Modules that a checkpoint may hold, and that the program does not read."""
+        self._ignored += (f"{self._path}{name}." for name in names)
 
     def embed(self, name: str, vocab: int, width: int, scale: float = 1.0) -> Residual:
         table = replace(self._weight({name: vocab}, width), role="vocabulary")
@@ -104,18 +104,18 @@ class Builder:
         return Residual(self._emit(Embed(self._new(table.columns), table, scale)))
 
     def load_hidden(self, width: int) -> Residual:
-        """The state that was kept for the token before."""
+        """The hidden state that was stored for the previous token."""
         return Residual(self._emit(LoadHidden(self._new(width))))
 
     def total(self, x: Residual) -> Value:
-        """The stream as it stands, where no norm follows an addition."""
+        """The residual with its pending addition applied, for when no norm follows."""
         if branch := x.pending:
             self._emit(Add(x.value, x.value, branch.value, branch.factor))
             x.pending = None
         return x.value
 
     def join(self, *values: Value) -> Value:
-        """The values side by side."""
+        """Concatenates the values' columns."""
         whole, offset = self._new(sum(value.width for value in values)), 0
         for value in values:
             self._emit(Add(Value(whole.buffer, value.width, offset), value))
@@ -129,7 +129,7 @@ class Builder:
         return self._emit(StoreHidden(x))
 
     def norm(self, name: str, x: Residual | Value, eps: float | None = None) -> Value:
-        """A stream's norm goes to a new value. Any other value's is in place, head by head."""
+        """A residual's norm goes to a new value. Any other value's is in place, head by head."""
         value = x.value if isinstance(x, Residual) else x
         gain = Vector(f"{self._path}{name}.weight", value.head_dim, self.norm_offset)
         eps = self._eps if eps is None else eps
@@ -228,7 +228,7 @@ class Builder:
     def finish(self, context_length: int, dtype: Dtype) -> Program:
         """The program, whose last op gives the logits."""
         ops, buffers = _share_buffers(self._ops, self._buffers)
-        return Program(ops, buffers, ops[-1].out, context_length, dtype, tuple(self._spare))
+        return Program(ops, buffers, ops[-1].out, context_length, dtype, tuple(self._ignored))
 
     def _attend(
         self, out: Value, q: Value, k: Value, v: Value | None, rope: Rope, scale: float, window: int
@@ -236,7 +236,7 @@ class Builder:
         if rope not in self._angles:
             self._angles[rope] = self._emit(Angles(self._new(2 * len(rope.frequencies)), rope))
         angles, layer = self._angles[rope], next(self._cache_layers)
-        # A draft that recalls states has nothing to recall for position 0.
+        # A draft that loads the previous token's hidden state has none at position 0.
         skips = any(isinstance(op, LoadHidden) for op in self._ops)
         how = rope.interleaved, layer, scale, window, skips
         return self._emit(Attention(out, q, k, v, angles, *how, self._path.removesuffix(".")))

@@ -47,7 +47,7 @@ class Part:
 
     module: str
     rows: int
-    heads: int = 0  # if any, ranks may split it between them
+    heads: int = 0  # if not 0, ranks may split the rows at the edges of heads
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Weight:
     # A router is kept in float32: rounding there would choose other experts.
     role: Literal["hidden", "vocabulary", "router"] = "hidden"
     borrowed: bool = False  # a draft's weight that the target's checkpoint holds, or the reverse
-    picks: tuple[int, ...] = ()  # if any, only these rows of its one part
+    row_ids: tuple[int, ...] = ()  # if any, only these rows of its one part (a token map)
     shard: Shard | None = None
 
     @property
@@ -77,13 +77,13 @@ class Weight:
 
     @property
     def rows(self) -> int:
-        """Those that are held."""
-        return len(self.picks) or sum(map(len, self.held.rows))
+        """How many rows this rank holds."""
+        return len(self.row_ids) or sum(map(len, self.held.rows))
 
     @property
     def original(self) -> "Weight | None":
         """The target's weight, if this is a draft's use of the very same matrix in memory."""
-        shared = self.borrowed and self.role == "vocabulary" and not self.picks
+        shared = self.borrowed and self.role == "vocabulary" and not self.row_ids
         return replace(self, borrowed=False) if shared else None
 
 
@@ -127,7 +127,7 @@ class Vector:
 
 @dataclass(frozen=True)
 class Rope:
-    """Turns a head's last 2 * len(frequencies) dims: pair j by position * frequencies[j]."""
+    """Rotates a head's last 2 * len(frequencies) dims: pair j by position * frequencies[j]."""
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0  # multiplies both cosine and sine
@@ -251,7 +251,7 @@ class Attention:
     interleaved: bool
     layer: int
     scale: float
-    window: int = 0  # a row sees so many positions, its own included; 0 is all
+    window: int = 0  # a row attends to this many positions, its own included; 0 is all
     skips_first: bool = False  # no row but its own sees position 0
     module: str = ""  # the checkpoint's, which may hold scales for the cache
 
@@ -284,9 +284,9 @@ class Add:
 
 @dataclass(frozen=True)
 class StoreHidden:
-    """Stores each row of `out`, in bf16, as the state of that row's slot. It changes no buffer.
+    """Stores each row of `out`, in bf16, as the hidden state of its slot. It changes no buffer.
 
-    A target and its draft share one pool of states. `out` may be in a buffer of logit rows.
+    A target and its draft share one pool of hidden states. `out` may be in a buffer of logit rows.
     """
 
     out: Value
@@ -294,7 +294,7 @@ class StoreHidden:
 
 @dataclass(frozen=True)
 class LoadHidden:
-    """out = the state of the slot of the row's parent, or of the position before; zeros at 0."""
+    """out = the stored hidden state of the row's parent token; zeros at position 0."""
 
     out: Value
 
@@ -310,7 +310,7 @@ CollectiveKind = Literal[
 class Collective:
     """Values pass between ranks. Each kind is a method of backends.collectives.Communicator.
 
-    A move that only sends, or works in place, has x as its `out`.
+    A kind that only sends, or works in place, has x as its `out`.
     """
 
     out: Value
@@ -334,7 +334,7 @@ class Program:
     logits: Value
     context_length: int  # what the model was trained for
     dtype: Dtype
-    spare: tuple[str, ...] = ()  # tensors whose names start so may be left over
+    ignored: tuple[str, ...] = ()  # prefixes of the checkpoint's tensors that no op reads
     prefixes: tuple[str, ...] = ()  # a checkpoint may hold all the names under one of these
     renames: tuple[tuple[str, str], ...] = ()  # a piece of a stored name, and what it stands for
     widest_group: int = 0  # once placed: the most query heads for a KV head, on any rank
@@ -364,12 +364,12 @@ class Program:
 
     @property
     def weights(self) -> list[Parameter]:
-        """Each once, in the order of first use."""
+        """Each parameter once, in the order of first use."""
         fields = (field for op in self.ops for field in vars(op).values())
         return list(dict.fromkeys(f for f in fields if isinstance(f, Parameter)))
 
     def parameters(self, active: bool = False) -> int:
-        """How many there are; if `active`, without the experts that a token does not choose."""
+        """The parameter count; if `active`, without the experts that a token does not choose."""
         mixtures = (op for op in self.ops if isinstance(op, Experts))
         chosen = {w: op.out.heads for op in mixtures for w in (op.gate_up, op.down)}
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ferrule.config.settings import Settings
 from ferrule.models import build_program
-from ferrule.models.drafts import keeping_states
+from ferrule.models.drafts import storing_hidden
 from ferrule.planning.ranks import check_layout
 from ferrule.runner.speculation.drafts import open_draft, read_draft
 from ferrule.weights.checkpoint import Checkpoint
@@ -48,7 +48,7 @@ class ModelPrograms:
         if draft:
             program = draft.target
         elif store_hidden:
-            program = keeping_states(program)
+            program = storing_hidden(program)
         self.programs = [program, *([draft.program] if draft else [])]
         check_layout(self.programs, settings)
         scheme = read_scheme(folder, config, settings.quantization)

@@ -68,7 +68,7 @@ class Checkpoint:
         self._cache_scales = self._claim_cache_scales(program, scheme)
         for name in sorted(self._unclaimed):
             own = name.removeprefix(self._prefix)
-            if own.startswith(program.spare) or own.endswith(TABLES + ACTIVATION_SCALES):
+            if own.startswith(program.ignored) or own.endswith(TABLES + ACTIVATION_SCALES):
                 continue
             if not own.startswith(f"{HEAD}.weight"):
                 raise StartError(f"The tensor {name} is left over: config.json has no use for it.")
@@ -143,8 +143,8 @@ class Checkpoint:
             source._require_no_bias(weight)
         parts = source._parts(weight)
         dtype = DTYPES["float32"] if weight.role == "router" else self._dtype
-        if weight.picks or weight.borrowed:  # It takes this checkpoint's form, not its own.
-            parts = [self._picked(part, weight.picks, dtype) for part in parts]
+        if weight.row_ids or weight.borrowed:  # It takes this checkpoint's form, not its own.
+            parts = [self._picked(part, weight.row_ids, dtype) for part in parts]
         return Matrix(self._pieces(parts, weight.role, form, dtype), bias)
 
     def _require_no_bias(self, weight: Weight) -> None:

@@ -35,7 +35,7 @@ class DummyCheckpoint(Checkpoint):
         return np.full(vector.size, vector.name.endswith(".weight"), np.float32)
 
     def _matrix(self, weight: Weight, form: Form | None) -> Matrix:
-        if not form or weight.picks:
+        if not form or weight.row_ids:
             return super()._matrix(weight, form)
         held, columns = zip(weight.parts, weight.held.rows, strict=True), weight.held.columns
         parts = [
