@@ -22,7 +22,7 @@ class Answer:
     finish: object = None
     cached_tokens: int = field(default=0, compare=False)
     preemptions: int = field(default=0, compare=False)
-    accepted: int = field(default=0, compare=False)  # guesses
+    accepted: int = field(default=0, compare=False)  # draft tokens
     most_drafted: int = field(default=0, compare=False)  # in a step
 
 
@@ -44,13 +44,13 @@ class Driver:
         self.executor.close()
 
     def run(self, *requests, output=(), grammar=None):
-        """Submits them together. Steps overlap, as in the worker. `grammar` makes a Constraint."""
+        """Submits them together. Steps overlap as in the worker. `grammar()` is a GrammarState."""
         ids = range(self._ids, self._ids + len(requests))
         self._ids = ids.stop
         for sequence_id, request in zip(ids, requests, strict=True):
             group = sequence_id % self.executor.plan.mesh.groups
             self.scheduler.handle(Submit(sequence_id, request, 0, list(output), group))
-        places = {sequence_id: grammar() for sequence_id in ids if grammar}
+        states = {sequence_id: grammar() for sequence_id in ids if grammar}
         answers, running = defaultdict(Answer), None
         while not self.scheduler.idle:
             if step := self.scheduler.next_step():
@@ -68,11 +68,11 @@ class Driver:
                 answer.accepted += len(update.tokens[1:])
                 answer.most_drafted = max(answer.most_drafted, update.drafted)
                 if grammar:
-                    places[update.sequence_id].advance(update.tokens)
+                    states[update.sequence_id].advance(update.tokens)
             scheduled = enumerate(step.scheduled if step and grammar else ())
-            constraints = {index: places[seq.sequence_id] for index, seq in scheduled if seq.sample}
-            masks = {index: place.mask() for index, place in constraints.items()}
-            running = self.executor.sample(masks, constraints) if step else None
+            sampled = {index: states[seq.sequence_id] for index, seq in scheduled if seq.sample}
+            masks = {index: state.mask() for index, state in sampled.items()}
+            running = self.executor.sample(masks, sampled) if step else None
         return [answers[sequence_id] for sequence_id in ids]
 
     def score(self, tokens):

@@ -1,7 +1,7 @@
 """The real worker, with faults that a test asks for.
 
 A request's cache salt names what happens when the executor is handed it: "crash" or "hang", with
-"@N" to wait for the run that samples its Nth token. The file named by FAULTS may hold a JSON
+"@N" to wait for the step that samples its Nth token. The file named by FAULTS may hold a JSON
 object that changes the next start: {"fail": message}, {"exit": code} or {"settings": {...}}.
 """
 
@@ -24,16 +24,16 @@ class FaultyExecutor:
         self.executor = executor
         self.plan, self.description = executor.plan, executor.description
         self.sample, self.resize = executor.sample, executor.resize
-        self.max_running_requests = {}
+        self.sequences = {}
 
     def forward(self, step):
         for new in step.new_sequences:
-            self.max_running_requests[new.req_index] = [new.request.cache_salt, len(new.output)]
+            self.sequences[new.req_index] = [new.request.cache_salt, len(new.output)]
         for seq in step.scheduled:
-            req_index = self.max_running_requests[seq.req_index]
-            req_index[1] += seq.sample
-            fault, _, token = req_index[0].partition("@")
-            if fault in ("crash", "hang") and req_index[1] >= int(token or 0):
+            state = self.sequences[seq.req_index]
+            state[1] += seq.sample
+            fault, _, token = state[0].partition("@")
+            if fault in ("crash", "hang") and state[1] >= int(token or 0):
                 if fault == "crash":
                     os.kill(os.getpid(), signal.SIGUSR1)  # fatal, and leaves no core file
                 ctypes.PyDLL(None).sleep(600)  # in native code, holding the GIL

@@ -1,1 +1,1 @@
-"""Several ranks as one runner: their processes, their meeting, and what passes between them."""
+"""Runs a model on several ranks: their processes, their rendezvous and their messages."""

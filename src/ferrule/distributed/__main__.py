@@ -16,7 +16,7 @@ from ferrule.utils.errors import StartError
 from ferrule.utils.system import die_with_parent
 
 
-def _pulse(starter: Channel) -> None:
+def _send_heartbeats(starter: Channel) -> None:
     """A rank that is stopped, or stuck with the GIL, cannot see rank 0 go. Its host must end it."""
     with suppress(OSError):
         while True:
@@ -29,7 +29,7 @@ def main() -> None:
     starter = Channel(socket.socket(fileno=int(sys.argv[1])), ToFollower)
     try:
         if (join := starter.receive()).address:
-            threading.Thread(target=_pulse, args=[starter], daemon=True).start()
+            threading.Thread(target=_send_heartbeats, args=[starter], daemon=True).start()
         follow(join, starter)
     except StartError as error:
         starter.send(Failed(str(error)))

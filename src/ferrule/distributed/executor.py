@@ -28,7 +28,7 @@ from ferrule.protocol.step import Resize, SequenceOutput, Step, StepOutput
 
 T = TypeVar("T")
 Place = tuple[int, int]
-"""A run's group, and its index in that group's part."""
+"""A scheduled sequence's group, and its index in that group's part."""
 
 
 def split_step(step: Step, plan: Plan) -> tuple[list[Step], list[Place]]:
@@ -64,13 +64,13 @@ class DistributedExecutor:
         rows = [sum(seq.rows + len(seq.tree) for seq in part.scheduled) for part in parts]
         if max(rows) > self.plan.max_batch_tokens:
             raise ValueError("the step has more rows than the plan")
-        self._give({group: Forward(self._model, part, rows) for group, part in enumerate(parts)})
+        self._send({group: Forward(self._model, part, rows) for group, part in enumerate(parts)})
 
     def sample(
         self, masks: Masks, constraints: GrammarStates = UNCONSTRAINED
     ) -> Callable[[], StepOutput]:
         places, shares = self._places, self._share(_as_bytes(masks))
-        pending = self._give({group: Sample(self._model, own) for group, own in shares.items()})
+        pending = self._send({group: Sample(self._model, own) for group, own in shares.items()})
 
         def step_output() -> StepOutput:
             answers = pending()
@@ -86,11 +86,11 @@ class DistributedExecutor:
     def accept(self, nodes: Mapping[int, int], masks: Masks) -> list[SequenceOutput]:
         bits, shares = self._share(_as_bytes(masks)), self._share(nodes)
         commands = {g: Accept(self._model, bits[g], own) for g, own in shares.items() if own}
-        results = {group: iter(answer.results) for group, answer in self._give(commands)().items()}
+        results = {group: iter(answer.results) for group, answer in self._send(commands)().items()}
         return [next(results[self._places[index][0]]) for index in nodes]
 
     def top_logits(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
-        answers = self._give({group: TopLogits(self._model, top) for group, _ in self._places})()
+        answers = self._send({group: TopLogits(self._model, top) for group, _ in self._places})()
         rows = {group: zip(a.columns, a.logprobs, strict=True) for group, a in answers.items()}
         scheduled = zip(self._step.scheduled, self._places, strict=True)
         merged = [
@@ -161,14 +161,14 @@ class DistributedExecutor:
                 yield rank, [(page, PageBytes(kv[:, heads], states)) for page, (kv, states) in own]
 
     def _share(self, by_sequence: Mapping[int, T]) -> dict[int, dict[int, T]]:
-        """For each group that has runs: the entries of those, by their index there."""
+        """For each group that has sequences: the entries of those, by their index there."""
         shares: dict[int, dict[int, T]] = {group: {} for group, _ in self._places}
         for index, value in by_sequence.items():
             group, own = self._places[index]
             shares[group][own] = value
         return shares
 
-    def _give(self, commands: Mapping[int, Command]) -> Callable[[], dict[int, Answer]]:
+    def _send(self, commands: Mapping[int, Command]) -> Callable[[], dict[int, Answer]]:
         size, followers = self.plan.mesh.group_size, self._followers
         for group, command in commands.items():
             followers.send(range(group * size or 1, (group + 1) * size), command)

@@ -1,4 +1,4 @@
-"""The life of a rank other than the first: it greets rank 0, loads, and then does as it is told."""
+"""A rank other than the first: it connects to rank 0, loads, and then executes its commands."""
 
 import gc
 import logging
@@ -18,7 +18,7 @@ from ferrule.config import logs
 from ferrule.distributed import rendezvous
 from ferrule.distributed.followers import HANG_UP
 from ferrule.distributed.messages import Go, Hello, Join, Loading, Read, ResizePool
-from ferrule.distributed.rank_worker import RankWorker, by_memory, by_network
+from ferrule.distributed.rank_worker import RankWorker, connect_by_memory, connect_by_network
 from ferrule.protocol.messages import Failed
 from ferrule.runner.model import Model
 from ferrule.utils.channel import Channel
@@ -43,7 +43,7 @@ def follow(join: Join, starter: Channel | None) -> None:
     threading.Thread(target=_exit_with, args=[leader], daemon=True).start()
 
     try:
-        with _telling_progress(leader) as heartbeat:
+        with _reporting_progress(leader) as heartbeat:
             rank_worker = RankWorker(model, go.plan, _connect(model, join, go, leader), heartbeat)
     except StartError as error:
         leader.send(Failed(str(error)))
@@ -54,25 +54,25 @@ def follow(join: Join, starter: Channel | None) -> None:
 
 def _connect(model: Model, join: Join, go: Go, leader: Channel) -> Communicator:
     if not go.store:
-        return by_memory(model, go.plan, join.rank, join.boxes)
+        return connect_by_memory(model, go.plan, join.rank, join.boxes)
     from ferrule.backends.torch.distributed import reach_store
 
     host = leader.socket.getsockname()[0] if join.address else go.store[0]
-    return by_network(model, go.plan, join.rank, reach_store(*go.store), host)
+    return connect_by_network(model, go.plan, join.rank, reach_store(*go.store), host)
 
 
 def _serve(rank_worker: RankWorker, leader: Channel) -> None:
     gc.freeze()
     rank_worker.runners[0].enter_thread()
-    speaks = rank_worker.communicator.rank == rank_worker.communicator.group.start
+    answers_for_group = rank_worker.communicator.rank == rank_worker.communicator.group.start
     while True:
         answer = rank_worker.execute(command := leader.receive())
-        if answer and (speaks or isinstance(command, Read | ResizePool)):
+        if answer and (answers_for_group or isinstance(command, Read | ResizePool)):
             leader.send(answer())
 
 
 @contextmanager
-def _telling_progress(leader: Channel) -> Iterator[NDArray[np.uint64]]:
+def _reporting_progress(leader: Channel) -> Iterator[NDArray[np.uint64]]:
     """Gives a heartbeat. Until the block ends, a thread tells rank 0 whenever that has moved."""
     heartbeat, done = np.zeros(1, np.uint64), threading.Event()
 
@@ -92,7 +92,7 @@ def _telling_progress(leader: Channel) -> Iterator[NDArray[np.uint64]]:
 
 
 def _exit_with(leader: Channel) -> None:
-    """The main thread may be waiting for rank 0 in an exchange, which would never end."""
+    """The main thread may be waiting for rank 0 in a collective, which would never end."""
     poll = select.poll()
     poll.register(leader.socket, HANG_UP)
     poll.poll()

@@ -1,4 +1,4 @@
-"""Rank 0's hold on the other ranks: it talks to them, and notices at once when one is gone."""
+"""Rank 0's connections to the other ranks, and a thread that notices when one is lost."""
 
 import select
 import signal
@@ -29,7 +29,7 @@ def spawn_rank(join: Join, types: Any) -> tuple[subprocess.Popen[bytes], Channel
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "ferrule.distributed", str(theirs.fileno())],
-            stdin=subprocess.PIPE,  # the lifeline
+            stdin=subprocess.PIPE,  # closes when this process ends; see die_with_parent
             pass_fds=[fd for fd in (theirs.fileno(), join.boxes) if fd >= 0],
         )
     channel = Channel(ours, types)
@@ -69,7 +69,7 @@ class Followers:
         return message
 
     def watch(self, beat: Callable[[], None], on_loss: OnLoss) -> None:
-        """From now on, `on_loss` hears of a rank that fails, and `stir` that loading goes on."""
+        """From now on, `on_loss` hears of a rank that fails, and `beat` of progress in loading."""
         self._watcher = threading.Thread(target=self._watch, args=[beat, on_loss], daemon=True)
         self._watcher.start()
 
@@ -93,9 +93,9 @@ class Followers:
     def _lost(self, rank: int | None = None) -> StartError:
         if self._watcher and self._watcher is not threading.current_thread():
             self._watcher.join()
-        return StartError(self._failure or self._fate(rank)[0])
+        return StartError(self._failure or self._exit_reason(rank)[0])
 
-    def _fate(self, rank: int | None) -> tuple[str, bool]:
+    def _exit_reason(self, rank: int | None) -> tuple[str, bool]:
         code = self.processes[rank].wait() if rank in self.processes else None
         if code is None:
             return f"The link to {f'rank {rank}' if rank else 'a rank'} is gone.", True
@@ -120,6 +120,8 @@ class Followers:
             if not loading:
                 self._loaded.set()
         if not self._closing:
-            self._failure, killed = (self._failure, False) if self._failure else self._fate(rank)
+            self._failure, killed = (
+                (self._failure, False) if self._failure else self._exit_reason(rank)
+            )
             on_loss(self._failure, killed)
         self._loaded.set()

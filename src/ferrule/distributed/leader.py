@@ -14,7 +14,12 @@ from ferrule.distributed import rendezvous
 from ferrule.distributed.executor import DistributedExecutor
 from ferrule.distributed.followers import Followers, OnLoss, spawn_rank
 from ferrule.distributed.messages import Go, Hello, Join, ToLeader
-from ferrule.distributed.rank_worker import RankWorker, by_memory, by_network, shares_memory
+from ferrule.distributed.rank_worker import (
+    RankWorker,
+    connect_by_memory,
+    connect_by_network,
+    shares_memory,
+)
 from ferrule.protocol.executor import Runner
 from ferrule.runner.model import Model
 from ferrule.utils.listening import listen
@@ -36,7 +41,7 @@ def lead(
         hellos, host = _gather(model, followers, boxes, beat)
         plan = model.plan(_least_memory(model, hellos), tokenizer_size)
         if shares_memory(model):
-            communicator = by_memory(model, plan, 0, boxes)
+            communicator = connect_by_memory(model, plan, 0, boxes)
             followers.send(followers.channels, Go(plan, None))
             followers.watch(beat, on_loss or (lambda *_: communicator.transport.close()))
         else:
@@ -48,7 +53,7 @@ def lead(
             store = server if model.hardware.on_gpu else reach_store(host, server.port)
             followers.send(followers.channels, Go(plan, (host, server.port)))
             followers.watch(beat, on_loss or (lambda *_: None))
-            communicator = by_network(model, plan, 0, store, host)
+            communicator = connect_by_network(model, plan, 0, store, host)
         rank_worker = RankWorker(model, plan, communicator, heartbeat)
         followers.await_loading()
     except BaseException:

@@ -41,7 +41,7 @@ class Loading(Struct, tag=True, array_like=True):
 
 class Forward(Struct, tag=True, array_like=True):
     model: int  # 0 is the target, and 1 its draft
-    step: Step  # the group's part, with its own numbers for seats
+    step: Step  # the group's part, with its own request indices
     rows: list[int]  # of every group
 
 
@@ -70,7 +70,9 @@ class Read(Struct, tag=True, array_like=True):
 
 class Write(Struct, tag=True, array_like=True):
     model: int
-    contents: list[tuple[int, bytearray, bytearray]]  # a page, the rank's KV heads, the kept states
+    contents: list[
+        tuple[int, bytearray, bytearray]
+    ]  # a page, the rank's KV heads, the hidden states
 
 
 class ResizePool(Struct, tag=True, array_like=True):
@@ -81,7 +83,7 @@ class ResizePool(Struct, tag=True, array_like=True):
 
 
 class Answer(Struct, tag=True, array_like=True):
-    """A group's ranks all draw the same tokens. The first of them says which."""
+    """A group's ranks all sample the same tokens, so only the first of them answers."""
 
     results: list[SequenceOutput] = []
     seconds: float = 0.0

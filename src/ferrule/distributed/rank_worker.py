@@ -1,4 +1,4 @@
-"""What every rank does, the first one too: it joins the transport, loads, and obeys orders."""
+"""What every rank does, the first one too: it joins the transport, loads, and executes commands."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,13 +29,13 @@ def shares_memory(model: Model) -> bool:
     return model.mesh.hosts == 1 and not model.device
 
 
-def by_memory(model: Model, plan: Plan, rank: int, boxes: int) -> Communicator:
+def connect_by_memory(model: Model, plan: Plan, rank: int, boxes: int) -> Communicator:
     from ferrule.backends.cpu.mailboxes import SharedMemory
 
     return Communicator(plan.mesh, rank, SharedMemory(boxes, plan, rank), Arrays(), _experts(model))
 
 
-def by_network(model: Model, plan: Plan, rank: int, store: Any, host: str) -> Communicator:
+def connect_by_network(model: Model, plan: Plan, rank: int, store: Any, host: str) -> Communicator:
     from ferrule.backends.torch.distributed import Distributed, RingCommunicator, Tensors
 
     place = model.device.place if model.device else None

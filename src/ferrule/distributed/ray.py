@@ -25,7 +25,7 @@ Resources = Mapping[str, float]
 def start_ranks(
     model: Model, ranks: range, beat: Callable[[], None]
 ) -> tuple[socket.socket, Callable[[], None]]:
-    """Gives the socket that they will call, and a `stir` that raises StartError if one fails.
+    """Gives the socket that they will call, and a `beat` that raises StartError if one fails.
 
     Ray ends them when this process ends.
     """

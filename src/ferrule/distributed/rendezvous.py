@@ -45,7 +45,7 @@ def admit(
 ) -> dict[int, tuple[Channel, Hello]]:
     """Waits for these ranks. Whoever else calls is turned away, and the wait goes on.
 
-    `stir` is called several times a second, and may end the wait with a StartError.
+    `beat` is called several times a second, and may end the wait with a StartError.
     """
     ours, settings, refusal = identity(model), model.settings, ""
     deadline_s = time.monotonic() + settings.dist_timeout

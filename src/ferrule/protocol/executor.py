@@ -10,10 +10,10 @@ from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import Resize, SequenceOutput, Step, StepOutput
 
 Masks = dict[int, NDArray[np.int32]]
-"""For each constrained run, by its index in Step.runs: one bit a token id, set if allowed.
+"""For each constrained sequence, by index in Step.scheduled: one bit a token id, set if allowed.
 
 Token t is bit t % 32 of word t // 32, and there are ceil(vocab.config_size / 32) words. An array
-must stay unchanged until the step's outcome has been read.
+must stay unchanged until the step's output has been read.
 """
 
 NOT_FINITE = "The model's values are not finite for this request, or no token is allowed."
@@ -82,20 +82,20 @@ class Runner(Executor, Protocol):
         """In place of a step: a pass with no rows of its own, to serve those of other ranks."""
 
     def accept(self, nodes: Mapping[int, int], masks: Masks) -> list[SequenceOutput]:
-        """For some runs of the step just sampled, by index: accept a node, and sample after it.
+        """For sequences of the step just sampled, by index: accept a node, and sample after it.
 
-        The node holds the seat's newest token, and is a child of the node last accepted, or of
-        the root. Its KV and kept state move to the next slot. Results are in the order of `nodes`.
+        The node holds the sequence's newest token, and is a child of the node last accepted, or
+        of the root. Its KV and hidden state move to the next slot. Results follow `nodes`.
         """
 
     def top_logits(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
         """In place of `sample`: the best columns of each logit row and their logprobs, best first.
 
-        No seat gets a token. A row that is not finite gives valid columns and FLOOR_LOGPROB.
+        No sequence gets a token. A row that is not finite gives valid columns and FLOOR_LOGPROB.
         """
 
     def read_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
-        """Fills each image from its page, after the work that has been started."""
+        """Copies each page out of the pool, after the work that has been started."""
 
     def write_pages(self, pages: list[tuple[int, PageBytes]]) -> None: ...
 

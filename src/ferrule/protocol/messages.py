@@ -34,7 +34,7 @@ class Submit(Struct, tag=True, array_like=True):
     output: list[int] = []
     group: int = 0  # under DP attention
     imports: bool = False  # reserve pages, and wait for the prompt's KV and logprobs to arrive
-    exports_from: int | None = None  # put the prompt's pages in berths, from this one on
+    exports_from: int | None = None  # put the prompt's pages in staging buffers, from this one
 
 
 class Abort(Struct, tag=True, array_like=True):
@@ -48,7 +48,7 @@ class Flush(Struct, tag=True, array_like=True):
 
 
 class Arrived(Struct, tag=True, array_like=True):
-    """These berths hold the next pages of a sequence that imports."""
+    """These staging buffers hold the next pages of a sequence that imports."""
 
     sequence_id: int
     staging_buffers: list[int]
@@ -79,13 +79,11 @@ class Update(Struct, array_like=True):
     sequence_id: int
     tokens: list[int] = []
     scores: list[TokenLogprobs] = []
-    prompt_scores: list[
-        TokenLogprobs
-    ] = []  # in order from Logprobs.prompt_start, each position once
+    prompt_scores: list[TokenLogprobs] = []  # from Logprobs.prompt_start on, each position once
     cached_tokens: int = 0  # of the prompt, found in the cache when first admitted
     preemptions: int = 0  # so far
     finish: Finish | None = None
-    drafted: int = 0  # guesses that the step verified
+    drafted: int = 0  # draft tokens that the step verified
     wants: int | None = None  # it has pages for its import, and lacks the KV from this page on
     staging_buffers: list[int] = []  # hold the next pages of its export
 
@@ -107,9 +105,9 @@ class Report(Struct, tag=True, array_like=True):
 
     updates: list[Update]
     load: Load
-    admitted: list[int] = []  # sequences that take a seat, also again after a pre-emption
+    admitted: list[int] = []  # sequences that start to run, also again after a pre-emption
     comm_stats: CommStats | None = None
-    freed: list[int] = []  # berths whose pages have been imported, or dropped
+    freed: list[int] = []  # staging buffers whose pages have been imported, or dropped
     group_loads: list[Load] = []  # if there are several attention groups
 
 

@@ -1,4 +1,4 @@
-"""An executor that also copies pages between the pool and the berths that the front end reads."""
+"""An executor that also copies pages between the pool and the staging buffers."""
 
 import mmap
 import os

@@ -90,7 +90,7 @@ def _join_pool(start: Start, plan: Plan) -> PoolMember | None:
 
 
 def _end_with_rank(reason: str, killed: bool) -> None:
-    """The ranks live and die together. The front end sees this process end as that one did."""
+    """Losing one rank ends them all. Exit the way it did, so the front end sees the cause."""
     logger.error("%s", reason)
     if killed:
         os.kill(os.getpid(), signal.SIGKILL)

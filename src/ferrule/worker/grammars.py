@@ -30,7 +30,7 @@ class Grammars:
         self._threads = ThreadPoolExecutor(COMPILE_THREADS, "grammar")
         self._lock = threading.Lock()
         self._compiler: GrammarCompiler | None = None
-        # One owner's sequences compile their grammar once. Each takes a copy only when it first
+        # Sequences with an equal grammar compile it once. Each takes a copy only when it first
         # samples, so a long queue holds no copies.
         self._compiling: dict[Grammar, tuple[Future[Matcher], dict[int, Submit]]] = {}
         self._compiled: WeakValueDictionary[Grammar, Matcher] = WeakValueDictionary()

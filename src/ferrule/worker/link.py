@@ -69,16 +69,16 @@ class Link:
         self._connection = connection
         self._frames = FrameReader(Start | Event | _Sibling)
         self._request: Request | None = None  # of the newest Submit
-        self._alarm, self._bell = socket.socketpair()
-        self._bell.setblocking(False)
-        self._hearers: dict[int, Callable[[], None]] = {}
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._callbacks: dict[int, Callable[[], None]] = {}
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
-        self.wake_on(self._alarm.fileno(), lambda: None)
+        self.wake_on(self._wake_reader.fileno(), lambda: None)
 
-    def wake_on(self, descriptor: int, hear: Callable[[], None]) -> None:
-        """Bytes there end a wait. They are dropped, and `hear` is called."""
-        self._hearers[descriptor] = hear
+    def wake_on(self, descriptor: int, callback: Callable[[], None]) -> None:
+        """Bytes there end a wait. They are dropped, and `callback` is called."""
+        self._callbacks[descriptor] = callback
         self._poll.register(descriptor, select.POLLIN)
 
     def send(self, message: Struct) -> None:
@@ -86,14 +86,14 @@ class Link:
 
     def receive(self, wait: bool, timeout_s: float | None = None) -> list[Any]:
         """The messages that have arrived. With `wait`, sleep until one does, or until `wake`."""
-        patience_ms = None if timeout_s is None else 1000 * timeout_s
+        timeout_ms = None if timeout_s is None else 1000 * timeout_s
         messages: list[Any] = []
         woken = False
-        while ready := self._poll.poll(patience_ms if wait and not (messages or woken) else 0):
+        while ready := self._poll.poll(timeout_ms if wait and not (messages or woken) else 0):
             for descriptor, _ in ready:
-                if hear := self._hearers.get(descriptor):
+                if callback := self._callbacks.get(descriptor):
                     woken = bool(os.read(descriptor, 4096))
-                    hear()
+                    callback()
                 elif data := self._connection.recv(1 << 16):
                     messages += map(self._expand, self._frames.feed(data))
                 else:
@@ -102,8 +102,8 @@ class Link:
 
     def wake(self) -> None:
         """End the current or the next wait. Any thread may call this."""
-        with suppress(BlockingIOError):  # A full buffer is alarm enough.
-            self._bell.send(b"\0")
+        with suppress(BlockingIOError):  # A full buffer will end the wait anyway.
+            self._wake_writer.send(b"\0")
 
     def _expand(self, message: Start | Event | _Sibling) -> Start | Event:
         if isinstance(message, _Sibling):

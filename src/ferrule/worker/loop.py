@@ -11,7 +11,7 @@ from ferrule.worker.grammars import Grammars
 from ferrule.worker.link import Link
 from ferrule.worker.pool_resizer import PoolResizer
 
-PULSE_S = 0.05
+TRANSFER_WAKE_S = 0.05
 
 
 def serve(
@@ -34,8 +34,9 @@ def serve(
         link.send(report)
 
     while True:
-        if wait and scheduler.awaits_peer:  # That is no stall, so the heart goes on beating.
-            timeout_s = PULSE_S
+        if wait and scheduler.awaits_peer:
+            # Wake often during a KV transfer, or the watchdog will restart us.
+            timeout_s = TRANSFER_WAKE_S
         for event in grammars.screen(link.receive(wait, timeout_s)):
             scheduler.handle(event)
         heartbeat[0] += 1
@@ -44,9 +45,8 @@ def serve(
         if notices := scheduler.take_notices():
             send(notices)
         if step:
-            if (
-                step.new_sequences
-            ):  # said first, so that the front end knows who was here if we crash
+            if step.new_sequences:
+                # Sent first, so that the front end knows which sequences ran if the step crashes.
                 send(Report([], load := scheduler.load, _admitted(step)))
             executor.forward(step)
         if running:

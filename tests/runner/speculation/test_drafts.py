@@ -20,26 +20,26 @@ PROMPT = random.Random(0).choices(range(VOCAB), k=37)
 
 
 def spy_on(proposer):
-    """A list that fills with the known tokens, the path and all logprobs of each guessed node."""
+    """A list that fills with the known tokens, the path and all logprobs of each expanded node."""
     seen, rows = [], []
-    top_logits, top_columns = proposer.draft_token, proposer.runner.draft_token
+    propose, top_logits = proposer.propose, proposer.runner.top_logits
 
     def all_columns(top):
-        rows[:] = zip(*top_columns(VOCAB), strict=True)
+        rows[:] = zip(*top_logits(VOCAB), strict=True)
         return [columns for columns, _ in rows], [logprobs for _, logprobs in rows]
 
     def recorded(trees):
-        draft_tokens = top_logits(trees)
+        draft_tokens = propose(trees)
         nodes = [(tree, node) for tree in trees for node in tree.frontier]
         for (tree, node), (columns, logprobs) in zip(nodes, rows, strict=True):
             path = []
             while node.parent:
                 path, node = [node.token, *path], node.parent
             tokens = [proposer._token_ids[column] for column in columns]
-            seen.append((list(tree.seq_state.tokens), path, tokens, logprobs))
+            seen.append((list(tree.state.tokens), path, tokens, logprobs))
         return draft_tokens
 
-    proposer.draft_token, proposer.runner.draft_token = recorded, all_columns
+    proposer.propose, proposer.runner.top_logits = recorded, all_columns
     return seen
 
 
@@ -83,8 +83,8 @@ def test_a_recycled_page_does_not_pass_for_drafted(pairs):
     assert np.abs(pair.logits(known, path).log_softmax(-1).numpy()[tokens] - logprobs).mean() < 0.03
 
 
-def test_a_draft_that_is_the_model_guesses_its_samples(pairs):
-    """It can only by drawing the same noise."""
+def test_a_draft_that_is_the_model_drafts_its_samples(pairs):
+    """It can only by sampling with the same noise."""
     folder = pairs("ngram").folder
     options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(folder)}
     options |= {"speculative_draft_model_quantization": "unquant", "speculative_num_steps": 4}
@@ -160,7 +160,7 @@ def test_a_missing_draft_is_asked_for(pairs, algorithm):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_dummy_weights_serve_every_drafter(pairs, kind):
+def test_dummy_weights_serve_every_proposer(pairs, kind):
     pair = pairs(kind)
     with Driver(pair.folder, **pair.options, **TREE, load_format="dummy") as driver:
         (answer,) = driver.run(Request(PROMPT, 12))

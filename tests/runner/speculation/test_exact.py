@@ -79,9 +79,7 @@ def test_together_in_small_chunks_and_again_from_the_cache(pair):
 
 
 def test_with_the_tree_left_to_the_engine(pair, monkeypatch):
-    monkeypatch.setattr(
-        TreePolicy, "_rate", lambda *_: 1e-3
-    )  # Time is cheap, whatever the clock says.
+    monkeypatch.setattr(TreePolicy, "_rate", lambda *_: 1e-3)  # Drafting always pays.
     with Driver(pair.folder, **pair.options) as driver:
         answers = [*driver.run(*REQUESTS[:2]), *driver.run(*REQUESTS[2:])]
 
@@ -157,7 +155,7 @@ def test_under_a_sliding_window(tmp_path, family):
 
 
 @pytest.mark.parametrize("tree", TREES)
-def test_a_guess_that_is_not_finite_harms_nobody_unless_it_is_right(pairs, tmp_path, tree):
+def test_a_draft_token_that_is_not_finite_is_harmless_unless_accepted(pairs, tmp_path, tree):
     pair = pairs("standalone")
     tensors = load_file(pair.folder / "model.safetensors")
     tensors["model.embed_tokens.weight"][9] = float("nan")

@@ -15,7 +15,7 @@ SHAPE = Speculation(depth=8, top_k=4, nodes=15, fixed=False, rows=31, knee=8)
 
 
 class Machine:
-    """Both the target and its drafter. The right token at position p is p."""
+    """Both the target and its proposer. The right token at position p is p."""
 
     description = ""
 
@@ -39,62 +39,50 @@ class Machine:
         return lambda: StepOutput(self.accept(range(len(self.scheduled)), masks), 0)
 
     def accept(self, nodes, masks):
-        max_running_requests = [self.scheduled[index].seq_state for index in nodes]
-        self.lengths |= {
-            seq_state: self.lengths.get(seq_state, 0) + 1 for seq_state in max_running_requests
-        }
-        return [SequenceOutput([self.lengths[seq_state]]) for seq_state in max_running_requests]
+        req_indices = [self.scheduled[index].req_index for index in nodes]
+        self.lengths |= {i: self.lengths.get(i, 0) + 1 for i in req_indices}
+        return [SequenceOutput([self.lengths[i]]) for i in req_indices]
 
-    def admit(self, seq_state):
-        self.drafted[seq_state.number] = 0
+    def admit(self, state):
+        self.drafted[state.req_index] = 0
 
-    def backlog(self, seq_state):
-        return seq_state.computed - self.drafted[seq_state.number]
+    def backlog(self, state):
+        return state.computed - self.drafted[state.req_index]
 
-    def catch_up(self, max_running_requests, rows):
+    def catch_up(self, states, rows):
         self.seconds += self.draft_share * self.cost(rows)
-        for seq_state in max_running_requests:
-            share = min(rows, self.backlog(seq_state))
-            self.drafted[seq_state.number] += share
+        for state in states:
+            share = min(rows, self.backlog(state))
+            self.drafted[state.req_index] += share
             rows -= share
 
     def propose(self, trees):
         """It is always fairly sure, whether or not it has reason to be."""
-        nodes = [(tree.seq_state, node) for tree in trees for node in tree.frontier]
-        rows = len(nodes) + sum(
-            self.backlog(seq_state) for seq_state, node in nodes if not node.depth
-        )
+        nodes = [(tree.state, node) for tree in trees for node in tree.frontier]
+        rows = len(nodes) + sum(self.backlog(state) for state, node in nodes if not node.depth)
         self.seconds += self.draft_share * self.cost(rows)
         self.drafted |= {
-            seq_state.number: seq_state.computed + 1 for seq_state, node in nodes if not node.depth
+            state.req_index: state.computed + 1 for state, node in nodes if not node.depth
         }
-        tokens = [len(seq_state.tokens) + node.depth for seq_state, node in nodes]
+        tokens = [len(state.tokens) + node.depth for state, node in nodes]
         return [[(t if self.rng.random() < self.right else -1, 0.7), (-2, 0.2)] for t in tokens]
 
 
 def start(machine, streams):
     """Gives a function that runs so many steps, and says how much faster than plain they were."""
     speculator = Speculator(machine, machine, lambda: machine.seconds)
-    new_sequences = [
-        NewSequence(seq_state, Request([0], 10**6), 0, [], 0) for seq_state in range(streams)
-    ]
+    new_sequences = [NewSequence(i, Request([0], 10**6), 0, [], 0) for i in range(streams)]
     speculator.forward(
         Step(
             new_sequences,
-            [
-                ScheduledSequence(seq_state, seq_state, 1, sample=True)
-                for seq_state in range(streams)
-            ],
+            [ScheduledSequence(i, i, 1, sample=True) for i in range(streams)],
         )
     )
     speculator.sample({})
-    spare = min(SHAPE.slots, SHAPE.rows // streams)
+    slots = min(SHAPE.slots, SHAPE.rows // streams)
     step = Step(
         [],
-        [
-            ScheduledSequence(seq_state, seq_state, 1, sample=True, spare=spare)
-            for seq_state in range(streams)
-        ],
+        [ScheduledSequence(i, i, 1, sample=True, lookahead_slots=slots) for i in range(streams)],
     )
 
     def speedup(steps):
@@ -126,7 +114,7 @@ def test_it_is_never_slower_and_comes_near_the_best_chain(free_rows, draft_share
     assert speedup(500) > max(0.95, 0.85 * best)
 
 
-def test_a_resting_drafter_returns_when_it_becomes_useful():
+def test_a_paused_proposer_returns_when_it_becomes_useful():
     machine = Machine(free_rows=6, draft_share=0.05, right=0)
     speedup = start(machine, streams=1)
     assert speedup(300) < 1.01

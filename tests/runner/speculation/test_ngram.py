@@ -1,4 +1,4 @@
-"""What the n-gram drafter guesses."""
+"""What the n-gram proposer drafts."""
 
 from ferrule.protocol.request import Request
 from ferrule.protocol.step import NewSequence
@@ -7,12 +7,12 @@ from ferrule.runner.speculation.tree import DraftState, Node, Tree
 
 
 def draft_tokens(tokens, path=(), top_k=4):
-    proposer, seq_state = (
+    proposer, state = (
         NgramProposer(top_k),
         DraftState(NewSequence(0, Request(tokens, 9), 0, [], 0)),
     )
-    proposer.admit(seq_state)
-    tree = Tree(seq_state, 9)
+    proposer.admit(state)
+    tree = Tree(state, 9)
     for token in path:
         tree.frontier = [Node(token, tree.frontier[0])]
     (found,) = proposer.propose([tree])
@@ -27,11 +27,11 @@ def test_the_longest_match_comes_first_and_then_the_latest():
     assert draft_tokens(tokens, top_k=1) == [10]
 
 
-def test_a_guessed_path_counts_as_text():
+def test_a_drafted_path_counts_as_text():
     assert draft_tokens([5, 6, 7, 8, 7, 9, 5], path=[6, 7]) == [8, 9]
 
 
-def test_a_new_token_gives_no_guess():
+def test_a_new_token_gives_no_draft_token():
     assert draft_tokens([1, 2, 3]) == draft_tokens([7]) == []
 
 

@@ -1,4 +1,4 @@
-"""Speculation on several ranks changes no bit, and guesses as well as on one."""
+"""Speculation on several ranks changes no bit, and drafts as well as on one."""
 
 import pytest
 
@@ -50,7 +50,7 @@ def test_more_sequences_draft_in_all_groups_than_one_group_has_rows(pairs):
         pytest.param("nextn", "normal", "torch", marks=pytest.mark.full),
     ],
 )
-def test_a_drafter_under_a_layout(pairs, kind, layout, executor):
+def test_a_proposer_under_a_layout(pairs, kind, layout, executor):
     pair, options = pairs(kind), LAYOUTS[layout] | {"executor": executor, "dtype": "float32"}
 
     with Driver(pair.folder, **options) as driver:

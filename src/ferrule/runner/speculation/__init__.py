@@ -1,1 +1,1 @@
-"""Speculative decoding: drafters guess a tree of tokens, and one step of the model verifies it."""
+"""Speculative decoding: a proposer drafts a tree of tokens, and one target pass verifies it."""

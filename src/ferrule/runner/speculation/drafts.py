@@ -23,7 +23,7 @@ from ferrule.weights.token_map import read_token_map, vocabulary_fingerprint
 class Draft:
     folder: Path
     config: dict[str, Any]
-    target: Program  # with the ops that keep what the draft reads
+    target: Program  # with the ops that store the hidden states that the draft reads
     program: Program
     scheme: Scheme
     token_map: tuple[int, ...]
@@ -32,7 +32,7 @@ class Draft:
 def find_draft(settings: Settings, weights: bool) -> Path | None:
     if not (name := settings.speculative_draft_model_path):
         return None
-    with _blamed():
+    with _as_draft_error():
         revision = settings.speculative_draft_model_revision
         return find_model(name, revision, settings.download_dir, weights)
 
@@ -56,22 +56,22 @@ def read_draft(
             f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path for this "
             "model; `ferrule train-draft` makes an EAGLE draft, and NGRAM needs none."
         )
-    folder, words = own or target_folder, find_tokenizer(settings, target_folder)
-    with _blamed():
+    folder, tokenizer = own or target_folder, find_tokenizer(settings, target_folder)
+    with _as_draft_error():
         config = read_config(folder) if own else target_config
         names = list_tensors(folder, settings.load_format) if weights else None
         pair = _pair(algorithm, target, config, names)
         if algorithm == "STANDALONE":
-            prints = {vocabulary_fingerprint(folder), vocabulary_fingerprint(words)}
-            if len(prints - {None}) > 1:
-                raise StartError("Its tokenizer is not the model's, so its guesses mean nothing.")
+            fingerprints = {vocabulary_fingerprint(folder), vocabulary_fingerprint(tokenizer)}
+            if len(fingerprints - {None}) > 1:
+                raise StartError("Its tokenizer is not the model's, so it cannot draft for it.")
         asked = settings.speculative_draft_model_quantization
         scheme = read_scheme(folder, config, "auto" if asked == "unquant" else asked)
         if asked == "auto" and native and scheme == FLOAT:
             scheme = read_scheme(folder, config, "int8")
     program, ids = pair.draft, tuple[int, ...]()
     if name := settings.speculative_token_map:
-        ids = read_token_map(name, target.logits.width, words)
+        ids = read_token_map(name, target.logits.width, tokenizer)
         ids = tuple(i for i in ids if i < program.logits.width)
         if not ids:
             raise StartError(f"--speculative-token-map: the draft knows no token of {name}.")
@@ -84,7 +84,7 @@ def open_draft(
 ) -> tuple[Checkpoint, Sequence[int]]:
     """The draft's checkpoint, and the token that each column of its logits stands for."""
     width, vocab = draft.program.logits.width, draft.program.embedding.rows
-    with _blamed():
+    with _as_draft_error():
         checkpoint = (
             DummyCheckpoint(draft.program, draft.scheme)
             if load_format == "dummy"
@@ -125,7 +125,7 @@ def _pair(
 
 
 @contextmanager
-def _blamed() -> Iterator[None]:
+def _as_draft_error() -> Iterator[None]:
     try:
         yield
     except StartError as error:

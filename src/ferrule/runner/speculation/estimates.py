@@ -1,4 +1,4 @@
-"""What speculation measures as it runs: how long steps take, and how often guesses are right."""
+"""What speculation measures as it runs: the time of a step, and the acceptance rate."""
 
 import math
 from collections import deque
@@ -9,7 +9,7 @@ from ferrule.runner.speculation.tree import Node
 
 LEARNED_ROWS = 64
 
-# Variances, in the logarithm of a step's seconds.
+# The filter's variances, in the logarithm of a step's seconds. A noise of 4e-3 is 6% of a step.
 _SIZES = np.log1p(np.arange(LEARNED_ROWS + 1))
 _SHAPE = 0.1 * np.outer(_SIZES, _SIZES) + 0.02 * np.exp(-abs(_SIZES[:, None] - _SIZES))
 _DRIFT = 1e-3 + 1e-4 * _SHAPE
@@ -50,11 +50,11 @@ class StepCost:
 
 
 class Acceptance:
-    """Turns a drafter's confidence into the chance that the model agrees."""
+    """Turns a proposer's confidence into the chance that the model agrees."""
 
     BINS = 16
-    PRIOR = 4  # the drafter's word counts for so many trials
-    MEMORY = 0.99
+    PRIOR = 4  # the proposer's own confidence weighs as much as this many trials
+    MEMORY = 0.99  # a bin remembers about its last 100 trials
 
     def __init__(self) -> None:
         self._trials = [0.0] * (2 * self.BINS)
@@ -62,21 +62,21 @@ class Acceptance:
         self._best = deque([0.3, 0.5, 0.7, 0.9], maxlen=48)  # of the first child of recent nodes
 
     def chance(self, confidence: float, index: int) -> float:
-        """`index` is the guess's among its siblings, best first."""
+        """`index` is the draft token's rank among its siblings, best first."""
         at = self._bin(confidence, index)
         return min(1, (self._hits[at] + self.PRIOR * confidence) / (self._trials[at] + self.PRIOR))
 
     def record(self, node: Node, token: int) -> None:
-        """The model put `token` after `node`. Guesses that were not verified teach as much."""
+        """The model put `token` after `node`. Unverified children are counted too."""
         for index, child in enumerate(node.children):
             at = self._bin(child.confidence, index)
             self._trials[at] = self.MEMORY * self._trials[at] + 1
             self._hits[at] = self.MEMORY * self._hits[at] + (child.token == token)
         self._best.append(self.chance(node.children[0].confidence, 0) if node.children else 0)
 
-    def promise(self, chance: float, price: float) -> float:
-        """The tokens that guessing after a node should gain, when a row costs `price` tokens."""
-        gains = [gain for best in self._best if (gain := chance * best - price) > 0]
+    def expected_gain(self, chance: float, row_cost: float) -> float:
+        """The tokens that drafting after a node should gain, when a row costs `row_cost` tokens."""
+        gains = [gain for best in self._best if (gain := chance * best - row_cost) > 0]
         return sum(gains) / len(self._best)
 
     def _bin(self, confidence: float, index: int) -> int:

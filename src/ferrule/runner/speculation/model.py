@@ -1,4 +1,4 @@
-"""The drafter that runs a model: EAGLE, EAGLE-3, DeepSeek's MTP layer or a small model alike."""
+"""The proposer that runs a model: EAGLE, EAGLE-3, DeepSeek's MTP layer or a small model alike."""
 
 import math
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ SAMPLED_CANDIDATES = 32
 
 
 @dataclass
-class _Place:
-    """How far the draft has come with a seat."""
+class _Progress:
+    """How much of a sequence the draft model has been sent, and has computed."""
 
     computed: int = 0
     tokens_sent: int = 0
@@ -39,30 +39,30 @@ class ModelProposer:
         self._last_token = runner.plan.vocab.config_size - 1
         self._sampled = min(plan.vocab.tokenizer_size, self._last_token + 1)
         self._filled = bytearray(plan.pages * plan.mesh.groups)  # a page has all of its draft KV
-        self._places: dict[int, _Place] = {}
+        self._progress: dict[int, _Progress] = {}
 
-    def admit(self, seq_state: DraftState) -> None:
-        self._places[seq_state.number] = _Place()
+    def admit(self, state: DraftState) -> None:
+        self._progress[state.req_index] = _Progress()
 
     def recycle(self, pages: list[int]) -> None:
         for page in pages:
             self._filled[page] = False
 
-    def backlog(self, seq_state: DraftState) -> int:
-        place, size = self._places[seq_state.number], self._page_size
+    def backlog(self, state: DraftState) -> int:
+        progress, size = self._progress[state.req_index], self._page_size
         while (
-            not place.tokens_sent
-            and place.computed + size <= seq_state.computed
-            and self._filled[seq_state.first_page + seq_state.pages[place.computed // size]]
+            not progress.tokens_sent
+            and progress.computed + size <= state.computed
+            and self._filled[state.first_page + state.pages[progress.computed // size]]
         ):
-            place.computed += size
-        return seq_state.computed - place.computed
+            progress.computed += size
+        return state.computed - progress.computed
 
-    def catch_up(self, seq_states: list[DraftState], rows: int) -> None:
+    def catch_up(self, states: list[DraftState], rows: int) -> None:
         step = Step([], [])
-        for seq_state in seq_states:
-            if share := min(rows, self.backlog(seq_state)):
-                self._advance(step, seq_state, share)
+        for state in states:
+            if share := min(rows, self.backlog(state)):
+                self._advance(step, state, share)
                 rows -= share
         if step.scheduled:
             self.runner.forward(step)
@@ -72,19 +72,19 @@ class ModelProposer:
         step = Step([], [])
         for tree in trees:
             if tree.frontier == [tree.root]:
-                self._advance(step, tree.seq_state, self.backlog(tree.seq_state) + 1).sample = True
+                self._advance(step, tree.state, self.backlog(tree.state) + 1).sample = True
                 continue
             for number, node in enumerate(tree.frontier, tree.expanded - len(tree.frontier)):
                 node.number = number
             nodes = [(node.token, node.parent.number) for node in tree.frontier if node.parent]
-            step.scheduled.append(ScheduledSequence(tree.seq_state.number, 0, 0, tree=nodes))
+            step.scheduled.append(ScheduledSequence(tree.state.req_index, 0, 0, tree=nodes))
         self.runner.forward(step)
-        random = any(_temperature(tree.seq_state) for tree in trees)
+        random = any(_temperature(tree.state) for tree in trees)
         rows = zip(
             *self.runner.top_logits(SAMPLED_CANDIDATES if random else self._top_k), strict=True
         )
         return [
-            self._best(tree.seq_state, len(tree.seq_state.tokens) + node.depth, *next(rows))
+            self._best(tree.state, len(tree.state.tokens) + node.depth, *next(rows))
             for tree in trees
             for node in tree.frontier
         ]
@@ -95,40 +95,38 @@ class ModelProposer:
     def close(self) -> None:
         self.runner.close()
 
-    def _advance(self, step: Step, seq_state: DraftState, rows: int) -> ScheduledSequence:
-        place, size = self._places[seq_state.number], self._page_size
+    def _advance(self, step: Step, state: DraftState, rows: int) -> ScheduledSequence:
+        progress, size = self._progress[state.req_index], self._page_size
         # Models with one tokenizer may pad their embeddings to different sizes.
-        tokens = [min(token, self._last_token) for token in seq_state.tokens[place.tokens_sent :]]
-        seq = ScheduledSequence(seq_state.number, 0, rows, seq_state.pages[place.pages_sent :])
-        if place.tokens_sent:
+        tokens = [min(token, self._last_token) for token in state.tokens[progress.tokens_sent :]]
+        seq = ScheduledSequence(state.req_index, 0, rows, state.pages[progress.pages_sent :])
+        if progress.tokens_sent:
             seq.tokens = tokens
         else:
             step.new_sequences.append(
-                NewSequence(seq_state.number, Request(tokens, 1), 0, [], place.computed)
+                NewSequence(state.req_index, Request(tokens, 1), 0, [], progress.computed)
             )
-        for page in seq_state.pages[place.computed // size : (place.computed + rows) // size]:
-            self._filled[seq_state.first_page + page] = True
-        place.computed += rows
-        place.tokens_sent, place.pages_sent = len(seq_state.tokens), len(seq_state.pages)
+        for page in state.pages[progress.computed // size : (progress.computed + rows) // size]:
+            self._filled[state.first_page + page] = True
+        progress.computed += rows
+        progress.tokens_sent, progress.pages_sent = len(state.tokens), len(state.pages)
         step.scheduled.append(seq)
         return seq
 
     def _best(
-        self, seq_state: DraftState, at: int, columns: list[int], logprobs: list[float]
+        self, state: DraftState, position: int, columns: list[int], logprobs: list[float]
     ) -> DraftTokens:
-        """The draft draws with the very noise that the target will use, so the two agree more."""
+        """The draft samples with the noise that the target will use, so they agree more often."""
         tokens = [self._token_ids[column] for column in columns]
         chances = [math.exp(logprob) for logprob in logprobs]
-        if temperature := _temperature(seq_state):
-            scores = np.divide(logprobs, temperature) + gumbel_noise(seq_state.key, at, tokens)
+        if temperature := _temperature(state):
+            scores = np.divide(logprobs, temperature) + gumbel_noise(state.key, position, tokens)
             weights = np.exp((scores - scores.max()) * min(temperature, 1))
             chances = (weights * (sum(chances) / weights.sum())).tolist()
-        ranked = sorted(zip(tokens, chances, strict=True), key=lambda draft_token: -draft_token[1])
-        return [draft_token for draft_token in ranked if draft_token[0] < self._sampled][
-            : self._top_k
-        ]
+        ranked = sorted(zip(tokens, chances, strict=True), key=lambda pair: -pair[1])
+        return [pair for pair in ranked if pair[0] < self._sampled][: self._top_k]
 
 
-def _temperature(seq_state: DraftState) -> float:
-    sampling = seq_state.request.sampling
+def _temperature(state: DraftState) -> float:
+    sampling = state.request.sampling
     return 0 if sampling.top_k == 1 else sampling.temperature

@@ -1,4 +1,4 @@
-"""The drafter with no model: it guesses that the text goes on as it did before."""
+"""The n-gram proposer: it drafts what followed earlier matches of the newest tokens."""
 
 import sys
 
@@ -6,10 +6,10 @@ from ferrule.protocol.step import Resize
 from ferrule.runner.speculation.tree import DraftState, DraftTokens, Node, Tree
 
 LENGTHS = (16, 8, 5, 3, 2, 1)
-WINDOW = 2**15  # tokens searched, so that a guess costs no more in a longer context
+WINDOW = 2**15  # tokens searched, so that drafting costs no more in a longer context
 
 
-def _spell(tokens: list[int]) -> str:
+def _as_text(tokens: list[int]) -> str:
     """A character a token, since str.rfind searches far faster than any loop of ours."""
     return "".join([chr(token % sys.maxunicode) for token in tokens])
 
@@ -21,24 +21,24 @@ class NgramProposer:
         self._top_k = top_k
         self._texts: dict[int, str] = {}
 
-    def admit(self, seq_state: DraftState) -> None:
-        self._texts[seq_state.number] = ""
+    def admit(self, state: DraftState) -> None:
+        self._texts[state.req_index] = ""
 
     def recycle(self, pages: list[int]) -> None:
         pass
 
-    def backlog(self, seq_state: DraftState) -> int:
+    def backlog(self, state: DraftState) -> int:
         return 0
 
-    def catch_up(self, seq_states: list[DraftState], rows: int) -> None:
+    def catch_up(self, states: list[DraftState], rows: int) -> None:
         pass
 
     def propose(self, trees: list[Tree]) -> list[DraftTokens]:
-        for seq_state in (tree.seq_state for tree in trees):
-            self._texts[seq_state.number] += _spell(
-                seq_state.tokens[len(self._texts[seq_state.number]) :]
+        for state in (tree.state for tree in trees):
+            self._texts[state.req_index] += _as_text(
+                state.tokens[len(self._texts[state.req_index]) :]
             )
-        return [self._after(tree.seq_state, node) for tree in trees for node in tree.frontier]
+        return [self._after(tree.state, node) for tree in trees for node in tree.frontier]
 
     def resize(self, change: Resize) -> bool:
         return True
@@ -46,14 +46,14 @@ class NgramProposer:
     def close(self) -> None:
         pass
 
-    def _after(self, seq_state: DraftState, node: Node) -> DraftTokens:
+    def _after(self, state: DraftState, node: Node) -> DraftTokens:
         """What followed the latest matches of each length. A longer one is more to be trusted."""
         path: list[int] = []
         while node.parent:
             path.insert(0, node.token)
             node = node.parent
-        text = self._texts[seq_state.number]
-        tail = text[-LENGTHS[0] :] + _spell(path)
+        text = self._texts[state.req_index]
+        tail = text[-LENGTHS[0] :] + _as_text(path)
         draft_tokens: dict[int, float] = {}
         for length in LENGTHS:
             end = len(text) - 1
@@ -61,6 +61,6 @@ class NgramProposer:
                 if (found := text.rfind(tail[-length:], -WINDOW, end)) < 0:
                     break
                 confidence = (1 - sum(draft_tokens.values())) * length / (length + 2)
-                draft_tokens.setdefault(seq_state.tokens[found + length], confidence)
+                draft_tokens.setdefault(state.tokens[found + length], confidence)
                 end = found + length - 1
         return list(draft_tokens.items())[: self._top_k]

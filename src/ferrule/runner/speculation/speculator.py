@@ -26,32 +26,30 @@ class Speculator:
         self.target, self.proposer = target, proposer
         self._policy = TreePolicy(proposer, self.plan, clock)
         self._clock = clock
-        self._seq_states: dict[int, DraftState] = {}
+        self._states: dict[int, DraftState] = {}
         self._step = Step([], [])
-        self._trees: dict[int, Tree] = {}  # by the index of the run
+        self._trees: dict[int, Tree] = {}  # by index in Step.scheduled
         self._prefilling: list[DraftState] = []
         self._began = self._forward_s = 0.0
 
     def forward(self, step: Step) -> None:
         self._began = self._clock()
         for new in step.new_sequences:
-            self._seq_states[new.req_index] = DraftState(
+            self._states[new.req_index] = DraftState(
                 new, new.req_index // self.plan.max_running_requests * self.plan.pages
             )
-            self.proposer.admit(self._seq_states[new.req_index])
+            self.proposer.admit(self._states[new.req_index])
         self._trees, self._prefilling = {}, []
         for index, seq in enumerate(step.scheduled):
-            seq_state = self._seq_states[seq.req_index]
+            state = self._states[seq.req_index]
             if seq.pages:
-                cached = seq_state.computed // self.plan.kv.page_size - len(seq_state.pages)
-                self.proposer.recycle(
-                    [seq_state.first_page + p for p in seq.pages[max(cached, 0) :]]
-                )
-                seq_state.pages += seq.pages
-            if seq.lookahead_slots and not seq_state.ended:
-                self._trees[index] = Tree(seq_state, seq.lookahead_slots)
+                cached = state.computed // self.plan.kv.page_size - len(state.pages)
+                self.proposer.recycle([state.first_page + p for p in seq.pages[max(cached, 0) :]])
+                state.pages += seq.pages
+            if seq.lookahead_slots and not state.ended:
+                self._trees[index] = Tree(state, seq.lookahead_slots)
             elif seq.rows > 1 or not seq.sample:
-                self._prefilling.append(seq_state)
+                self._prefilling.append(state)
         decoders = len(step.scheduled) - len(self._prefilling)
         self._policy.grow(list(self._trees.values()), decoders, bool(self._prefilling))
         self._step = Step(step.new_sequences, list(step.scheduled))
@@ -63,21 +61,19 @@ class Speculator:
         self._forward_s = self._clock() - began
 
     def sample(
-        self, masks: Masks, constraints: GrammarStates = UNCONSTRAINED
+        self, masks: Masks, grammar_states: GrammarStates = UNCONSTRAINED
     ) -> Callable[[], StepOutput]:
         began, scheduled = self._clock(), self._step.scheduled
         step_output = self.target.sample(masks)()
         results = step_output.results
         for seq, result in zip(scheduled, results, strict=True):
-            _take(self._seq_states[seq.req_index], seq.rows, result)
+            _advance(self._states[seq.req_index], seq.rows, result)
             result.drafted = len(seq.tree)
         verify_s = self._forward_s + self._clock() - began
-        self._walk(results, constraints)
+        self._walk(results, grammar_states)
         if self._prefilling:
-            seq_states = [seq_state for seq_state in self._prefilling if not seq_state.ended]
-            self._policy.follow_prompts(
-                seq_states, sum(seq.rows for seq in scheduled), len(scheduled)
-            )
+            states = [state for state in self._prefilling if not state.ended]
+            self._policy.prefill_draft(states, sum(seq.rows for seq in scheduled), len(scheduled))
         else:
             nodes = sum(result.drafted for result in results)
             tokens = sum(len(result.tokens) for result in results)
@@ -92,41 +88,41 @@ class Speculator:
         self.proposer.close()
         self.target.close()
 
-    def _walk(self, results: list[SequenceOutput], constraints: GrammarStates) -> None:
+    def _walk(self, results: list[SequenceOutput], grammar_states: GrammarStates) -> None:
         """Follow each sampled token into its tree, and sample again, until it leaves the tree."""
-        places = {index: tree.root for index, tree in self._trees.items()}
+        nodes = {index: tree.root for index, tree in self._trees.items()}
         copies: dict[int, GrammarState] = {}
-        while places := self._descend(places):
+        while nodes := self._descend(nodes):
             masks: Masks = {}
-            for index in places.keys() & constraints.keys():
+            for index in nodes.keys() & grammar_states.keys():
                 if index not in copies:
-                    copies[index] = constraints[index].copy()
+                    copies[index] = grammar_states[index].copy()
                 try:
-                    copies[index].advance([places[index].token])
+                    copies[index].advance([nodes[index].token])
                     masks[index] = copies[index].mask()
                 except FerruleError:  # The worker meets it again at the next step, and says so.
-                    del places[index]
-            numbers = {index: node.number for index, node in places.items()}
+                    del nodes[index]
+            numbers = {index: node.number for index, node in nodes.items()}
             for index, more in zip(numbers, self.target.accept(numbers, masks), strict=True):
-                _take(self._trees[index].seq_state, 1, more)
+                _advance(self._trees[index].state, 1, more)
                 results[index].tokens += more.tokens
                 results[index].scores += more.scores
                 results[index].fault = more.fault
 
-    def _descend(self, places: dict[int, Node]) -> dict[int, Node]:
+    def _descend(self, nodes: dict[int, Node]) -> dict[int, Node]:
         """The verified children that hold the newest tokens."""
         children = {}
-        for index, node in places.items():
-            seq_state = self._trees[index].seq_state
-            if node.expanded and not seq_state.ended:
-                self._policy.acceptance.record(node, seq_state.tokens[-1])
-                if (child := node.child(seq_state.tokens[-1])) and child.verified:
+        for index, node in nodes.items():
+            state = self._trees[index].state
+            if node.expanded and not state.ended:
+                self._policy.acceptance.record(node, state.tokens[-1])
+                if (child := node.child(state.tokens[-1])) and child.verified:
                     children[index] = child
         return children
 
 
-def _take(seq_state: DraftState, rows: int, result: SequenceOutput) -> None:
-    seq_state.computed += rows
-    seq_state.tokens += result.tokens
-    stops = not seq_state.request.stop_token_ids.isdisjoint(result.tokens)
-    seq_state.ended |= stops or result.fault is not None
+def _advance(state: DraftState, rows: int, result: SequenceOutput) -> None:
+    state.computed += rows
+    state.tokens += result.tokens
+    stops = not state.request.stop_token_ids.isdisjoint(result.tokens)
+    state.ended |= stops or result.fault is not None

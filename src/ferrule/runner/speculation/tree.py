@@ -1,4 +1,4 @@
-"""A sequence as speculation sees it, the tree of guesses that grows from it, and what guesses."""
+"""A sequence as speculation sees it, its tree of draft tokens, and the Proposer protocol."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,10 +9,10 @@ from ferrule.protocol.step import NewSequence, Resize
 
 
 class DraftState:
-    """It follows the target's seat, so the scheduler need tell speculation nothing more."""
+    """A copy of the target's state for one sequence, kept up to date from the steps alone."""
 
     def __init__(self, new: NewSequence, first_page: int = 0) -> None:
-        self.number = new.req_index
+        self.req_index = new.req_index
         self.first_page = first_page  # of its group, among the pages of all
         self.request = new.request
         self.key = noise_key(new.request.sampling.seed, new.choice)
@@ -35,11 +35,11 @@ class Node:
     token: int
     parent: "Node | None" = None
     depth: int = 0
-    confidence: float = 1.0  # the drafter's own, that it follows its parent
+    confidence: float = 1.0  # the proposer's own, that it follows its parent
     chance: float = 1.0  # that the model takes the whole path to it
     children: list["Node"] = field(default_factory=list)  # best first
     number: int = -1  # in the draft's tree while that grows, then in the target's
-    expanded: bool = False  # the drafter was asked for its children
+    expanded: bool = False  # the proposer was asked for its children
     verified: bool = False
 
     def child(self, token: int) -> "Node | None":
@@ -47,11 +47,11 @@ class Node:
 
 
 class Tree:
-    def __init__(self, seq_state: DraftState, slots: int) -> None:
-        self.seq_state = seq_state
+    def __init__(self, state: DraftState, slots: int) -> None:
+        self.state = state
         self.slots = slots
-        self.root = Node(seq_state.tokens[-1])
-        self.frontier = [self.root]  # the nodes whose children are to be guessed next
+        self.root = Node(state.tokens[-1])
+        self.frontier = [self.root]  # the nodes whose children are to be drafted next
         self.expanded = 0  # nodes that have been on the frontier, but for the root
         self.nodes: list[Node] = []  # all but the root, parents first
 
@@ -75,18 +75,18 @@ DraftTokens = list[tuple[int, float]]
 
 
 class Proposer(Protocol):
-    """A wrong guess costs time and nothing else."""
+    """A wrong draft token costs time and nothing else."""
 
-    def admit(self, seq_state: DraftState) -> None:
-        """A sequence takes the seat of this number."""
+    def admit(self, state: DraftState) -> None:
+        """A new sequence replaces any earlier one at its `req_index`."""
 
     def recycle(self, pages: list[int]) -> None:
         """These pages, numbered over all groups, are about to hold other tokens."""
 
-    def backlog(self, seq_state: DraftState) -> int:
-        """The rows that it must compute, beside the root's, before it can guess for the seat."""
+    def backlog(self, state: DraftState) -> int:
+        """The rows to compute, beside the root's, before it can draft for the sequence."""
 
-    def catch_up(self, seq_states: list[DraftState], rows: int) -> None:
+    def catch_up(self, states: list[DraftState], rows: int) -> None:
         """Compute up to so many rows of their backlogs."""
 
     def propose(self, trees: list[Tree]) -> list[DraftTokens]:

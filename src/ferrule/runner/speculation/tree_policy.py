@@ -1,8 +1,8 @@
 """Grows each step's trees level by level, for as long as that is expected to pay.
 
-Time is priced in tokens, at the rate that the server has lately been giving them. A level of the
-draft is run, and a node is verified, when the tokens that it should add exceed its price. A fixed
-tree is the case in which time costs nothing.
+Time is converted to tokens at the server's recent rate of output. A level of the draft is run,
+and a node is verified, when the tokens that it should add exceed the tokens that it costs.
+A fixed tree is the case in which time costs nothing.
 """
 
 from collections import Counter
@@ -14,9 +14,9 @@ from ferrule.protocol.plan import Plan
 from ferrule.runner.speculation.estimates import Acceptance, StepCost
 from ferrule.runner.speculation.tree import DraftState, Node, Proposer, Tree
 
-CATCH_UP_ROWS = 128  # in a step of decoding, so that a drafter's return from rest stalls no stream
+CATCH_UP_ROWS = 128  # a decode step's most draft prefill, so that resuming stalls no stream
 FEW_SEQUENCES = 4  # with more, prompts are left until it is clear that drafting will pay
-PROBE_SHARE = 0.02  # of the time goes to finding out whether a resting drafter has become useful
+PROBE_SHARE = 0.02  # of the time goes to finding out whether a paused proposer has become useful
 PROBE_STEPS = 16
 # Now and then a step's rows are scaled by one of these, to learn what other sizes cost.
 EXPLORE_EVERY, EXPLORATIONS = 16, (0, 1.3, 0.7, 1.3, 0.7, 1.3)
@@ -43,21 +43,21 @@ class TreePolicy:
     def grow(self, trees: list[Tree], decoders: int, prefills: bool) -> None:
         """Leaves each tree with the nodes to verify marked."""
         self._drafting_s = 0.0
-        if not trees or (prefills and not self._shape.fixed):  # Such a step has no idle arithmetic.
+        if not trees or (prefills and not self._shape.fixed):  # A prefill is compute-bound.
             return
         rate = self._rate(decoders)
-        if not self._starts([tree.seq_state for tree in trees], decoders, rate):
+        if not self._starts([tree.state for tree in trees], decoders, rate):
             return
         growing = self._ready(trees)
         while growing:
             self._expand(growing)
             nodes, count = self._choose(trees, decoders, rate)
-            price = self._price(decoders + count, rate)
+            row_cost = self._row_cost(decoders + count, rate)
             if count:  # A new node may also take the row of the worst.
-                price = min(price, nodes[count - 1].chance)
-            promise = sum(self._advance(tree, price) for tree in growing)
+                row_cost = min(row_cost, nodes[count - 1].chance)
+            expected_gain = sum(self._advance(tree, row_cost) for tree in growing)
             growing = [tree for tree in growing if tree.frontier]
-            if promise < rate * self._draft_s(sum(len(tree.frontier) for tree in growing)):
+            if expected_gain < rate * self._draft_s(sum(len(tree.frontier) for tree in growing)):
                 break
         nodes, count = self._choose(trees, decoders, rate)
         turn, phase = divmod(self._steps, EXPLORE_EVERY)
@@ -68,13 +68,15 @@ class TreePolicy:
         for node in nodes[:count]:
             node.verified = True
 
-    def follow_prompts(self, seq_states: list[DraftState], rows: int, running: int) -> None:
-        """Let the drafter read what the target has just read, if it is likely to be asked."""
+    def prefill_draft(self, states: list[DraftState], rows: int, running: int) -> None:
+        """Let the proposer read what the target has just read, if it is likely to be asked."""
         rate = self._rate(running)
-        pays = self.acceptance.promise(1, self._price(running, rate)) > rate * self._draft_s(1)
+        pays = self.acceptance.expected_gain(
+            1, self._row_cost(running, rate)
+        ) > rate * self._draft_s(1)
         if self._shape.fixed or (running <= FEW_SEQUENCES and pays):
             self._catch_up(
-                [seq_state for seq_state in seq_states if seq_state.remaining > 1],
+                [state for state in states if state.remaining > 1],
                 min(rows, self._step_rows),
             )
 
@@ -95,54 +97,49 @@ class TreePolicy:
         gain = max(1, self._tokens / self._plain_tokens)
         return 0 if self._shape.fixed else gain * decoders / self._verify_s(decoders)
 
-    def _price(self, rows: int, rate: float) -> float:
-        """Of one more row. Tiles make some rows free, so it is the mean of two."""
+    def _row_cost(self, rows: int, rate: float) -> float:
+        """In tokens, of one more row. Tiles make some rows free, so it is the mean of two."""
         return rate * max(0, self._verify_s(rows + 2) - self._verify_s(rows)) / 2
 
-    def _starts(self, seq_states: list[DraftState], decoders: int, rate: float) -> bool:
-        backlogs = [self._proposer.backlog(seq_state) for seq_state in seq_states]
+    def _starts(self, states: list[DraftState], decoders: int, rate: float) -> bool:
+        backlogs = [self._proposer.backlog(state) for state in states]
         # A backlog is paid once. An answer is likely to go on for as long as it has.
-        steps = [
-            max(1, min(seq_state.remaining / 2, 64 + seq_state.generated))
-            for seq_state in seq_states
-        ]
-        rows = len(seq_states) + sum(
-            late / left for late, left in zip(backlogs, steps, strict=True)
+        steps = [max(1, min(state.remaining / 2, 64 + state.generated)) for state in states]
+        rows = len(states) + sum(late / left for late, left in zip(backlogs, steps, strict=True))
+        expected_gain = len(states) * self.acceptance.expected_gain(
+            1, self._row_cost(decoders, rate)
         )
-        promise = len(seq_states) * self.acceptance.promise(1, self._price(decoders, rate))
-        if promise >= rate * self._draft_s(rows):
+        if expected_gain >= rate * self._draft_s(rows):
             self._probing = False
             return True
-        probe_s = self._draft_s(sum(backlogs)) + PROBE_STEPS * self._draft_s(len(seq_states))
+        probe_s = self._draft_s(sum(backlogs)) + PROBE_STEPS * self._draft_s(len(states))
         self._probing |= self._credit_s > probe_s
         return self._probing
 
     def _ready(self, trees: list[Tree]) -> list[Tree]:
         """Those whose backlog fits into this step. The others get a little nearer."""
         ready, late, most = [], [], CATCH_UP_ROWS + self._shape.rows
-        groups = Counter(tree.seq_state.first_page for tree in trees)  # Each has the plan's rows.
+        groups = Counter(tree.state.first_page for tree in trees)  # Each has the plan's rows.
         rooms = {group: min(most, self._step_rows - count) for group, count in groups.items()}
         for tree in trees:
-            if (backlog := self._proposer.backlog(tree.seq_state)) <= rooms[
-                tree.seq_state.first_page
-            ]:
+            if (backlog := self._proposer.backlog(tree.state)) <= rooms[tree.state.first_page]:
                 ready.append(tree)
-                rooms[tree.seq_state.first_page] -= backlog
+                rooms[tree.state.first_page] -= backlog
             else:
-                late.append(tree.seq_state)
-        self._catch_up(late, min((rooms[seq_state.first_page] for seq_state in late), default=0))
+                late.append(tree.state)
+        self._catch_up(late, min((rooms[state.first_page] for state in late), default=0))
         return ready
 
-    def _catch_up(self, seq_states: list[DraftState], rows: int) -> None:
-        if rows := min(rows, sum(map(self._proposer.backlog, seq_states))):
+    def _catch_up(self, states: list[DraftState], rows: int) -> None:
+        if rows := min(rows, sum(map(self._proposer.backlog, states))):
             began = self._clock()
-            self._proposer.catch_up(seq_states, rows)
+            self._proposer.catch_up(states, rows)
             self._drafted(rows, began)
 
     def _expand(self, trees: list[Tree]) -> None:
         """Gives each frontier its children, which become the frontier."""
         rows = sum(len(tree.frontier) for tree in trees)
-        rows += sum(self._proposer.backlog(tree.seq_state) for tree in trees if not tree.expanded)
+        rows += sum(self._proposer.backlog(tree.state) for tree in trees if not tree.expanded)
         began = self._clock()
         draft_tokens = iter(self._proposer.propose(trees))
         for tree in trees:
@@ -162,14 +159,14 @@ class TreePolicy:
         self._draft_s.record(rows, seconds)
         self._drafting_s += seconds
 
-    def _advance(self, tree: Tree, price: float) -> float:
-        """Cuts the frontier down to the nodes worth expanding, and gives what they promise."""
+    def _advance(self, tree: Tree, row_cost: float) -> float:
+        """Cuts the frontier down to the nodes worth expanding, and gives what they should gain."""
         depth = min(self._shape.depth, tree.slots)
         most = min(self._shape.top_k, tree.slots - tree.expanded)
         best = sorted(tree.frontier, key=_by_chance, reverse=True)[:most]
-        tree.frontier = [node for node in best if node.depth < depth and node.chance >= price]
+        tree.frontier = [node for node in best if node.depth < depth and node.chance >= row_cost]
         tree.expanded += len(tree.frontier)
-        return sum(self.acceptance.promise(node.chance, price) for node in tree.frontier)
+        return sum(self.acceptance.expected_gain(node.chance, row_cost) for node in tree.frontier)
 
     def _choose(self, trees: list[Tree], decoders: int, rate: float) -> tuple[list[Node], int]:
         """The nodes that fit, best first, and how many to verify. A parent precedes its child."""
