@@ -27,7 +27,7 @@ class Bench:
     def __init__(
         self, max_running_requests: int = 256, pages: int = 65536, groups: int = 1
     ) -> None:
-        kv, vocab = KvLayout(1, 1, 1, 1), Vocab(50000, 50000)
+        kv, vocab = KvLayout(), Vocab(50000, 50000)
         plan = Plan(
             kv,
             vocab,

@@ -13,7 +13,7 @@ from ferrule.protocol.messages import Abort, Finish, Load, Report, Update
 from ferrule.protocol.plan import KvLayout, Plan, Vocab
 from tests.support.service import seq_input
 
-PLAN = Plan(KvLayout(1, 1, 8, 8), Vocab(10000, 10000), 64, 1024, 3, 64, 64, 64)
+PLAN = Plan(KvLayout(), Vocab(10000, 10000), 64, 1024, 3, 64, 64, 64)
 
 
 class World:

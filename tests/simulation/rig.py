@@ -19,7 +19,7 @@ def make_plan(pages=64, page_size=4, max_running_requests=8, max_prefill_tokens=
         "max_batch_tokens": max_prefill_tokens + max_running_requests,
         "logit_rows": max_running_requests,
     }
-    kv = KvLayout(1, 1, 1, 1, page_size=page_size)
+    kv = KvLayout(page_size=page_size)
     sizes = {
         "pages": pages,
         "max_running_requests": max_running_requests,

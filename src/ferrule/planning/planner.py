@@ -9,13 +9,15 @@ from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
 from ferrule.memory.registry import ENLARGE_POOL
 from ferrule.planning import gpu
-from ferrule.planning.placement import place, share_heads
+from ferrule.planning.caches import on_rank, one_group
+from ferrule.planning.placement import place
 from ferrule.planning.ranks import BOXES, box_bytes, check_layout, rank_rows, sums_in_rings
 from ferrule.planning.steps import step_limits
 from ferrule.program.ops import Program
 from ferrule.protocol.footprint import CHUNK_BYTES
 from ferrule.protocol.plan import (
     KV_ELEMENT_BYTES,
+    CacheGroup,
     Elastic,
     KvLayout,
     KvType,
@@ -79,7 +81,8 @@ def make_plan(
     models = []
     for whole, form in wholes:
         placed = place(whole, mesh, 0)
-        models.append(_Model(whole, form, placed, _kv_layout(placed, settings, hardware)))
+        kv = _kv_layout(whole, one_group(whole), settings, hardware)
+        models.append(_Model(whole, form, placed, on_rank(kv, placed)))
 
     plan = _without_pool(models, vocab, settings, hardware)
     plan = replace(plan, memory_bytes=_memory_beside_pool(plan, models, settings, hardware))
@@ -88,14 +91,14 @@ def make_plan(
 
 def draft_plan(plan: Plan, draft: Program) -> Plan:
     """A draft model has the target's seats, rows and page numbers."""
-    kv, size = plan.speculation and plan.speculation.kv, draft.embedding.rows
+    kv, size = plan.speculation and plan.speculation.kv, draft.inputs["token_ids"].size
     assert kv
     return replace(plan, kv=kv, vocab=Vocab(size, size), graph_rows=[])
 
 
 def rank_plan(plan: Plan, placed: Program) -> Plan:
     """The plan counts rank 0's KV heads. Another rank may have fewer."""
-    return replace(plan, kv=replace(plan.kv, heads=placed.attentions[0].k.heads))
+    return replace(plan, kv=on_rank(plan.kv, placed))
 
 
 def _without_pool(
@@ -225,9 +228,7 @@ def _elastic(plan: Plan, models: list[_Model], hardware: Hardware) -> Elastic:
     size, strides, native = plan.mesh.group_size, [], hardware.executor == "native"
     for rank in range(1 if hardware.on_gpu else size):
         for model in models:
-            first = model.whole.attentions[0]
-            _, heads = share_heads(first.q.heads, first.k.heads, size, rank)
-            kv = replace(model.kv, heads=len(heads))
+            kv = on_rank(model.kv, place(model.whole, plan.mesh, rank)) if rank else model.kv
             strides.append(kv.native_stride if native else kv.page_bytes)
         strides += [plan.page_hidden_bytes] if plan.hidden_width else []
     spare = hardware.memory_bytes - sum(plan.memory_bytes.values()) + plan.memory_bytes["kv"]
@@ -237,20 +238,20 @@ def _elastic(plan: Plan, models: list[_Model], hardware: Hardware) -> Elastic:
 
 
 def _vocab(program: Program, tokenizer_size: int | None) -> Vocab:
-    size = program.logits.width
+    size = program.inputs["token_ids"].size
     # Added tokens may lack an embedding row, as Gemma 3 1B's image token does. They are never
     # sampled, and the front end refuses a prompt that holds one.
     return Vocab(size, min(tokenizer_size or size, size))
 
 
-def _kv_layout(program: Program, settings: Settings, hardware: Hardware) -> KvLayout:
-    first = program.attentions[0]
-    dims = (first.k.head_dim, first.v.head_dim if first.v else 0)
+def _kv_layout(
+    whole: Program, groups: tuple[CacheGroup, ...], settings: Settings, hardware: Hardware
+) -> KvLayout:
     # A GPU's matrix units need keys of the queries' type.
-    element: KvType = program.dtype if hardware.executor == "torch" else "bfloat16"
+    element: KvType = whole.dtype if hardware.executor == "torch" else "bfloat16"
     if settings.kv_cache_dtype != "auto":
         element = settings.kv_cache_dtype
-    return KvLayout(len(program.attentions), first.k.heads, *dims, element)
+    return KvLayout(groups, element)
 
 
 def _native_activation_bytes(program: Program, plan: Plan) -> int:

@@ -8,7 +8,7 @@ CHUNK_BYTES = 2**21
 
 
 class Footprint:
-    """A region has so many bytes, its stride, for each page. Extents may share its chunks."""
+    """A region has a fixed number of bytes, its stride, for each page. Extents may share its chunks."""
 
     def __init__(self, strides: Sequence[int]) -> None:
         self._users = [(stride, Counter[int]()) for stride in strides]
@@ -27,13 +27,13 @@ class Footprint:
 
     def remove(self, pages: range) -> list[list[int]]:
         """For each region, the chunks that are needed no more."""
-        spare = []
+        unused = []
         for stride, users in self._users:
             users.subtract(chunks := _chunks(pages, stride))
-            spare.append([chunk for chunk in chunks if not users[chunk]])
-            for chunk in spare[-1]:
+            unused.append([chunk for chunk in chunks if not users[chunk]])
+            for chunk in unused[-1]:
                 del users[chunk]
-        return spare
+        return unused
 
 
 def _chunks(pages: range, stride: int) -> range:

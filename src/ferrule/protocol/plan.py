@@ -1,10 +1,11 @@
 """The Plan: every size and limit, fixed at start. Buffers and the scheduler both read it."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from ferrule.config.mesh import Mesh
+from ferrule.program.cache import PagedSpec, RecurrentState
 from ferrule.program.ops import Rows
 from ferrule.protocol.footprint import Footprint
 
@@ -12,32 +13,96 @@ KvType = Literal["bfloat16", "float16", "float32", "fp8_e4m3"]
 KV_ELEMENT_BYTES: dict[KvType, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8_e4m3": 1}
 
 
-class KvLayout(Struct, frozen=True):
-    """The shape of the cache. A page holds `page_size` slots of every layer."""
+class CacheGroup(Struct, frozen=True):
+    """Layers that share one page table a sequence. A page holds their slots, layer after layer."""
 
-    layers: int
-    heads: int
-    key_dim: int
-    value_dim: int  # 0 in a latent cache, whose values are the front of its keys
+    specs: tuple[PagedSpec, ...] = ()
+    window: int = 0  # pages wholly behind this many positions are freed; 0 keeps them all
+
+
+class LayerPlace(NamedTuple):
+    spec: PagedSpec
+    group: int
+    offset: int  # in bytes, from the start of a page
+
+
+class KvLayout(Struct, frozen=True):
+    """The paged caches. All groups take their pages from one pool, so all pages are of one size."""
+
+    groups: tuple[CacheGroup, ...] = (CacheGroup(),)  # by rising window, so full groups are first
     element: KvType = "bfloat16"
     page_size: int = 16
 
+    def bytes_of(self, *specs: PagedSpec) -> int:
+        """For one token."""
+        return sum(spec.token_elements for spec in specs) * KV_ELEMENT_BYTES[self.element]
+
+    @property
+    def places(self) -> dict[int, LayerPlace]:
+        """By layer."""
+        return {
+            spec.layer: LayerPlace(spec, number, self.page_size * self.bytes_of(*group.specs[:i]))
+            for number, group in enumerate(self.groups)
+            for i, spec in enumerate(group.specs)
+        }
+
+    @property
+    def layers(self) -> int:
+        """The most in one page."""
+        return max(len(group.specs) for group in self.groups)
+
+    @property
+    def heads(self) -> int:
+        """Of every layer. A page that is split or joined by heads needs them to be alike."""
+        (heads,) = {spec.heads for group in self.groups for spec in group.specs}
+        return heads
+
+    @property
+    def key_dim(self) -> int:
+        (dim,) = {spec.key_dim for group in self.groups for spec in group.specs}
+        return dim
+
+    @property
+    def value_dim(self) -> int:
+        (dim,) = {spec.value_dim for group in self.groups for spec in group.specs}
+        return dim
+
     @property
     def token_bytes(self) -> int:
-        width = self.heads * (self.key_dim + self.value_dim)
-        return self.layers * width * KV_ELEMENT_BYTES[self.element]
+        """Of a token that every layer holds."""
+        return sum(self.bytes_of(*group.specs) for group in self.groups)
 
     @property
     def page_bytes(self) -> int:
-        return self.page_size * self.token_bytes
+        return self.page_size * max(self.bytes_of(*group.specs) for group in self.groups)
 
     @property
     def native_stride(self) -> int:
-        """From page to page on the native executor, which spreads them over the cache's sets."""
+        """Bytes from page to page on a CPU: an odd multiple of 2 KiB, to use all cache sets."""
         return -(-self.page_bytes // 2048) * 2048 | 2048
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def first_page(self, window: int, position: int) -> int:
+        """The first entry of a page table that rows from `position`'s page on can read."""
+        edge = position // self.page_size * self.page_size
+        return max(0, edge - window + 1) // self.page_size if window else 0
+
+    def tokens_in(self, pages: int) -> int:
+        """Counted as if every layer held each token, as it does in a short sequence."""
+        return pages * self.page_size // len(self.groups)
+
+
+class StatePool(Struct, frozen=True):
+    """Recurrent state: a live entry for each req_index, and checkpoints, which are exact copies."""
+
+    specs: tuple[RecurrentState, ...]  # an entry holds them one after the other
+    checkpoints: int  # at least 2
+
+    @property
+    def entry_bytes(self) -> int:
+        return 4 * sum(spec.elements for spec in self.specs)
 
 
 class Vocab(Struct, frozen=True):
@@ -48,15 +113,15 @@ class Vocab(Struct, frozen=True):
 
 
 class Speculation(Struct, frozen=True):
-    """The largest tree that a sequence may draft, and the drafter's memory."""
+    """The largest tree that a sequence may draft, and the draft model's memory."""
 
     depth: int
     top_k: int  # children of a node, and nodes of a level that get children
     nodes: int  # verified, without the root
     fixed: bool  # flags ask for that very tree; otherwise it is chosen step by step
-    rows: int  # of the plan's step rows and logit rows, so many are for all the trees of a step
+    rows: int  # of max_batch_tokens and logit_rows, this many are for all the trees of a step
     knee: int  # until steps are measured: the rows that take as long as reading the weights
-    kv: KvLayout | None = None  # a draft model's, in a pool with the same page numbers
+    kv: KvLayout | None = None  # a draft model's, in a pool with cache group 0's page numbers
 
     @property
     def slots(self) -> int:
@@ -65,19 +130,20 @@ class Speculation(Struct, frozen=True):
 
 
 class Transfers(Struct, frozen=True):
-    """Pages between servers pass through berths, in memory that the front end shares."""
+    """Pages between servers pass through staging buffers, in memory that the front end shares."""
 
     staging_buffers: int
-    heads: int  # of all ranks together, as a berth holds them
-    page_bytes: int  # with the kept states
+    heads: int  # of all ranks together, as a staging buffer holds them
+    page_bytes: int  # with the stored hidden states
     identity: dict[str, str] = {}  # what a peer must have in common
+    state_parts: int = 0  # the staging buffers that one checkpoint of recurrent state fills
 
 
 class Elastic(Struct, frozen=True):
     """The pool's pages are address space. The scheduler uses those of the extents it is granted."""
 
     extent_pages: int
-    strides: list[int]  # of each region that has a part for each page: KV, a draft's, kept states
+    strides: list[int]  # of each region that has a part for each page: KV, a draft's, hidden states
     usual_budget: int  # in bytes, for a memory pool that names no size
     pads: bool = False  # a step has padding rows, which read the first page and write past the last
     budget: int | None = None  # in bytes, of its memory pool at the start
@@ -91,9 +157,9 @@ class Plan(Struct, frozen=True):
     pages: int  # that the pool can address; always enough for one sequence of the full context
     context_length: int  # the most tokens in a sequence, prompt and output together
     max_running_requests: int  # the most sequences that run at once
-    max_batch_tokens: int  # the most tokens that one step computes; at least `seats`
+    max_batch_tokens: int  # the most tokens that one step computes; at least one a sequence
     max_prefill_tokens: int  # the most of those that go to prompts; at most `max_batch_tokens`
-    logit_rows: int  # the most rows that get logits in a step; at least `seats`
+    logit_rows: int  # the most rows that get logits in a step; at least one a sequence
     set_by: dict[str, str] = {}  # for each limit above, the flag or fact that bounds it
     memory_bytes: dict[str, int] = {}  # by part: weights, KV pool, activations, ...
     graph_rows: list[int] = []  # rising; a step runs in the smallest graph that holds it, if any
@@ -102,10 +168,39 @@ class Plan(Struct, frozen=True):
     hidden_width: int = 0  # of the bf16 state that StoreHidden stores for each slot
     mesh: Mesh = Mesh()
     gathered_rows: int = 0  # the most that a rank takes in from all ranks at a time
-    outbox_bytes: int = 0  # the most that a rank sends in one exchange
+    outbox_bytes: int = 0  # the most that a rank sends in one collective
     inbox_bytes: int = 0  # and the most that it receives
     transfers: Transfers | None = None
     elastic: Elastic | None = None
+    states: StatePool | None = None
+
+    @property
+    def caches(self) -> tuple[CacheGroup, ...]:
+        return self.kv.groups
+
+    def window_pages(self, window: int, rows: int) -> int:
+        """The most pages that a window group holds while steps compute `rows` rows each."""
+        return self.kv.pages_for(window - 1) + self.kv.pages_for(2 * rows) + 1  # two steps overlap
+
+    def pages_to_run(self, tokens: int) -> int:
+        """The most pages, over all cache groups, that one sequence of this length needs."""
+        whole, chunk = self.kv.pages_for(tokens), self.max_prefill_tokens
+        return sum(
+            min(whole, self.window_pages(group.window, chunk)) if group.window else whole
+            for group in self.caches
+        )
+
+    def transfer_order(self, length: int) -> list[tuple[int, int]]:
+        """What a prompt's transfer holds, as (index in the page table, cache group), in order.
+
+        The receiver computes the last token itself. So it gets only the window pages that this
+        token reads, and the recurrent state from before it, as (pages of the prompt, part).
+        """
+        assert self.transfers
+        kv, pages = self.kv, self.kv.pages_for(length)
+        firsts = list(enumerate(kv.first_page(group.window, length - 1) for group in self.caches))
+        order = [(page, group) for page in range(pages) for group, first in firsts if page >= first]
+        return order + [(pages, part) for part in range(self.transfers.state_parts) if length > 1]
 
     def extent(self, number: int) -> range:
         assert self.elastic
@@ -119,7 +214,7 @@ class Plan(Struct, frozen=True):
         return [range(1), range(self.pages, self.pages + 1)] if pads else []
 
     def empty_footprint(self) -> Footprint:
-        """What one group takes with no extent."""
+        """What one attention group takes with no extent."""
         assert self.elastic
         footprint = Footprint(self.elastic.strides)
         for pages in self.padding_pages:
@@ -128,18 +223,18 @@ class Plan(Struct, frozen=True):
 
     @property
     def floor_bytes(self) -> int:
-        """What one group needs for one request of the full context."""
+        """What one attention group needs for one request of the full context."""
         assert self.elastic
-        footprint, last = self.empty_footprint(), self.pages_per_sequence - 1
+        footprint, last = self.empty_footprint(), self.pages_to_run(self.context_length) - 1
         footprint.add(range(self.extent(last // self.elastic.extent_pages).stop))
         return footprint.bytes
 
     def pages_within(self, budget_bytes: int) -> int:
-        """The pages of one group that fit, if all groups of all replicas share these bytes."""
+        """One attention group's pages, if all of them, in all replicas, share these bytes."""
         assert self.elastic
         share = budget_bytes // (self.mesh.groups * self.mesh.replicas)
         pages = (share - self.empty_footprint().bytes) // sum(self.elastic.strides)
-        return min(max(pages, self.pages_per_sequence), self.pages)
+        return min(max(pages, self.pages_to_run(self.context_length)), self.pages)
 
     @property
     def usable_pages(self) -> int:
@@ -166,9 +261,10 @@ class Plan(Struct, frozen=True):
 
     @property
     def page_hidden_bytes(self) -> int:
-        """Of the states that are kept for one page."""
+        """Of the hidden states that are stored for one page."""
         return 2 * self.hidden_width * self.kv.page_size
 
     @property
     def pages_per_sequence(self) -> int:
+        """The length of a page table. With windows it may be more than the pool has."""
         return self.kv.pages_for(self.context_length)

@@ -1,18 +1,22 @@
-"""What the scheduler and an executor say to each other: a Step goes in, an StepOutput comes out."""
+"""What the scheduler and an executor say to each other: a Step goes in, a StepOutput comes out."""
 
 from msgspec import Struct
 
 from ferrule.protocol.request import Request
 
+NULL_PAGE = -1
+"""In a page table: a page behind its group's window, which the sequence never had."""
+
 
 class NewSequence(Struct):
-    """A sequence takes a seat: the executor's row of state for it. Any earlier state is dropped."""
+    """A sequence takes a row of the executor's per-request state, and drops what was in it."""
 
-    req_index: int  # attention group g has the plan's number of seats, from g times that number
+    req_index: int  # attention group g's start at g times max_running_requests
     request: Request
     choice: int  # which of the request's `n` sequences this is; part of the sampler's key
     output: list[int]  # tokens generated before a pre-emption or a restart
     cached: int  # leading tokens whose KV is already in the pages of its first ScheduledSequence
+    checkpoint: int | None = None  # holds the recurrent state after those tokens; None is zeros
 
 
 class ScheduledSequence(Struct):
@@ -25,20 +29,27 @@ class ScheduledSequence(Struct):
     req_index: int
     sequence_id: int
     rows: int
-    pages: list[int] = []  # appended to the seat's page table
+    # Appended to its page tables, which are all of one length: for each new index, one page for
+    # each cache group. Entries wholly behind the window of the first row may be another
+    # sequence's by now, so the executor must treat them as NULL_PAGE.
+    pages: list[int] = []
     sample: bool = False  # the last row is the newest known token: sample the one after it
     # Rows [score_from, score_from + scored) of this run each score the prompt token after them.
     score_from: int = 0
     scored: int = 0
-    # So many slots after its row have pages, and the step has as many more rows and logit rows.
+    # This many slots after its row have pages, and the step has as many more rows and logit rows.
     lookahead_slots: int = 0
 
     # The scheduler leaves these two empty; speculation fills them in for its runners.
-    tokens: list[int] = []  # appended to the seat's known tokens first
+    tokens: list[int] = []  # appended to the sequence's known tokens first
     # Nodes, as (token, parent's number), which get logits and do not join the sequence. A run
     # with rows starts a new tree, whose root, -1, is its last row. A run of no rows adds to the
-    # seat's tree. Node n keeps its KV n + 1 slots after the root's.
+    # last tree. Node n keeps its KV n + 1 slots after the root's.
     tree: list[tuple[int, int]] = []
+
+    # As (position, checkpoint). If this run, with the nodes that it accepts, computes the token
+    # before that position, the recurrent state just after that token is copied to the checkpoint.
+    checkpoints: tuple[tuple[int, int], ...] = ()
 
     @property
     def logit_rows(self) -> int:
@@ -47,7 +58,10 @@ class ScheduledSequence(Struct):
 
 
 PageCopy = tuple[int, int]
-"""A page and a berth. Here group g's pages are numbered from g times the plan's pages."""
+"""A page, of any cache group, and a staging buffer. Attention group g's start at g * Plan.pages."""
+
+StateCopy = tuple[int, int, int]
+"""A checkpoint (numbered likewise), which part of its bytes, and a staging buffer."""
 
 
 class Step(Struct):
@@ -57,9 +71,11 @@ class Step(Struct):
     scheduled: list[ScheduledSequence]
     imports: list[PageCopy] = []  # written to their pages before the runs
     exports: list[PageCopy] = []  # and read from them afterwards
+    state_imports: list[StateCopy] = []  # before any NewSequence reads its checkpoint
+    state_exports: list[StateCopy] = []
 
 
-class Resize(Struct, array_like=True):
+class Resize(Struct, tag=True, array_like=True):
     """A change to the memory behind one group's pool, in extents."""
 
     group: int
@@ -82,9 +98,7 @@ FLOOR_LOGPROB = -9999.0
 class SequenceOutput(Struct):
     """What one ScheduledSequence gave."""
 
-    tokens: list[
-        int
-    ] = []  # a ScheduledSequence that samples gives one, and one more for each node accepted
+    tokens: list[int] = []  # one if it samples, and one more for each node accepted
     scores: list[TokenLogprobs] = []  # aligned with tokens, when the request wants logprobs
     prompt_scores: list[TokenLogprobs] = []  # one for each scored row
     fault: str | None = None  # values were not finite, after any `tokens`: cache nothing
@@ -103,6 +117,6 @@ class CommStats(Struct, array_like=True):
 
 
 class StepOutput(Struct):
-    results: list[SequenceOutput]  # aligned with Step.runs
+    results: list[SequenceOutput]  # aligned with Step.scheduled
     seconds: float  # how long the executor worked on the step
     comm_stats: CommStats | None = None  # under DP attention or expert parallelism

@@ -8,7 +8,8 @@ import torch
 
 from ferrule.backends.torch.batch import Batch, Shape, Span, State, Tiling, batch_size_int32, carve
 from ferrule.backends.torch.cache import Cache
-from ferrule.protocol.plan import KvLayout, Plan, Vocab
+from ferrule.program.cache import FullKV
+from ferrule.protocol.plan import CacheGroup, KvLayout, Plan, Vocab
 from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Form, Matrix
 
 pytest.importorskip("triton", reason="Triton has no build for this system")
@@ -64,8 +65,13 @@ def held_bytes():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
+def kv_layout(layers, heads, key_dim, value_dim, element="bfloat16"):
+    specs = tuple(FullKV(layer, heads, key_dim, value_dim) for layer in range(layers))
+    return KvLayout((CacheGroup(specs),), element)
+
+
 def make_plan(kv=None, vocab=50, max_running_requests=8, context=1024, split_slots=0):
-    kv = kv or KvLayout(1, 1, 16, 16)
+    kv = kv or kv_layout(1, 1, 16, 16)
     pages = max_running_requests * context // 16
     return Plan(
         kv,
@@ -94,7 +100,7 @@ class Scene:
     ):
         key_dim, value_dim = dims
         element = "fp8_e4m3" if fp8 else str(dtype).removeprefix("torch.")
-        kv = KvLayout(2, kv_heads, key_dim, 0 if latent else value_dim, element)
+        kv = kv_layout(2, kv_heads, key_dim, 0 if latent else value_dim, element)
         tiling = Tiling.choose(heads // kv_heads, key_dim * dtype.itemsize, invariant)
         spans, positions, parents = [], [], []
         for req_index, (start, plain, tree) in enumerate(runs):

@@ -1,0 +1,60 @@
+"""Packs a program's layers into cache groups, whose pages are about equal and share one pool."""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from ferrule.program.cache import PagedSpec, RecurrentState, WindowKV, cache_specs
+from ferrule.program.ops import Program
+from ferrule.protocol.plan import CacheGroup, KvLayout
+
+# The share of a lifetime's pages that may stay empty. Less would give Gemma 3 1B (4 full and 22
+# window layers) 13 page tables in place of 7.
+MOST_PADDING = 0.1
+
+
+def paged_specs(program: Program) -> list[PagedSpec]:
+    return [spec for spec in cache_specs(program) if not isinstance(spec, RecurrentState)]
+
+
+def state_specs(program: Program) -> tuple[RecurrentState, ...]:
+    return tuple(spec for spec in cache_specs(program) if isinstance(spec, RecurrentState))
+
+
+def one_group(whole: Program) -> tuple[CacheGroup, ...]:
+    """Every layer keeps every position, so a window only masks."""
+    return (CacheGroup(tuple(paged_specs(whole))),)
+
+
+def cache_groups(whole: Program, context_length: int) -> tuple[CacheGroup, ...]:
+    """The fewest groups that waste little, full ones first. `whole` is not placed on a rank."""
+    by_window = defaultdict[int, list[PagedSpec]](list)
+    for spec in paged_specs(whole):
+        slides = isinstance(spec, WindowKV) and spec.window < context_length
+        by_window[spec.window if isinstance(spec, WindowKV) and slides else 0].append(spec)
+    # The prefix cache ties a draft's KV, stored hidden states and checkpoints to a full group.
+    if not by_window or (whole.hidden_width and 0 not in by_window):
+        return one_group(whole)
+    widths = {w: max(spec.token_elements for spec in specs) for w, specs in by_window.items()}
+
+    def padding(capacity: int) -> float:
+        return max(
+            -(-len(specs) // (capacity // widths[w])) * capacity / (len(specs) * widths[w]) - 1
+            for w, specs in by_window.items()
+        )
+
+    sizes = {widths[w] * (n + 1) for w, specs in by_window.items() for n in range(len(specs))}
+    capacities = [size for size in sorted(sizes, reverse=True) if size >= max(widths.values())]
+    capacity = min(capacities, key=lambda size: max(round(padding(size), 6), MOST_PADDING))
+    return tuple(
+        CacheGroup(tuple(specs[first : first + capacity // widths[window]]), window)
+        for window, specs in sorted(by_window.items())
+        for first in range(0, len(specs), capacity // widths[window])
+    )
+
+
+def on_rank(kv: KvLayout, placed: Program) -> KvLayout:
+    """The same groups, with the heads that one rank holds."""
+    own = {spec.layer: spec for spec in paged_specs(placed)}
+    groups = (replace(g, specs=tuple(own[spec.layer] for spec in g.specs)) for g in kv.groups)
+    return replace(kv, groups=tuple(groups))

@@ -1,0 +1,47 @@
+"""Cache specs: what each layer of a program keeps from one step to the next."""
+
+from msgspec import Struct
+
+from ferrule.program.ops import Attention, Program
+
+
+class _KV(Struct, frozen=True, tag=True):
+    layer: int
+    heads: int
+    key_dim: int
+    value_dim: int  # 0 in a latent cache, whose values are the front of its keys
+
+    @property
+    def token_elements(self) -> int:
+        return self.heads * (self.key_dim + self.value_dim)
+
+
+class FullKV(_KV, frozen=True):
+    """The keys and values of every position."""
+
+
+class WindowKV(_KV, frozen=True):
+    """The keys and values of the last `window` positions, a row's own included."""
+
+    window: int
+
+
+class RecurrentState(Struct, frozen=True, tag=True):
+    """One fp32 state for a whole sequence, with any convolution's last inputs."""
+
+    layer: int
+    elements: int
+
+
+PagedSpec = FullKV | WindowKV
+CacheSpec = PagedSpec | RecurrentState
+
+
+def cache_specs(program: Program) -> list[CacheSpec]:
+    """In the order of the ops. An op that keeps a new kind of cache adds its spec here."""
+    return [_kv_spec(op) for op in program.attentions]
+
+
+def _kv_spec(op: Attention) -> PagedSpec:
+    shape = op.layer, op.k.heads, op.k.head_dim, op.v.head_dim if op.v else 0
+    return WindowKV(*shape, op.window) if op.window else FullKV(*shape)
