@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shlex
 import socket
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 
 from ferrule.cli.main import main
 from ferrule.text.tokenizer import Tokenizer
-from ferrule.tools.bench.client import Client
+from ferrule.tools.bench.client import BenchFailed, Client
 from ferrule.tools.bench.load import BenchLoad, BenchOutcome, BenchRun, Sender
 from ferrule.tools.bench.protocols import COMPLETIONS, NATIVE, BenchRequest, Protocol
 from ferrule.tools.bench.report import summarize
@@ -57,7 +58,7 @@ async def scripted(answer, heads=None):
         head = await reader.readuntil(b"\r\n\r\n")
         if heads is not None:
             heads.append(head.decode())
-        body = json.loads(await reader.readexactly(int(head.split()[-1])))
+        body = json.loads(await reader.readexactly(int(re.search(rb"Length: (\d+)", head)[1])))
         writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
         writer.writelines(map(wire, await answer(body)))
         writer.close()
@@ -218,6 +219,61 @@ async def test_a_server_gets_only_a_key_that_was_given_for_it(
 
     lines = {line for head in heads for line in head.splitlines() if "Authorization" in line}
     assert lines == ({f"Authorization: Bearer {sent}"} if sent else set())
+
+
+async def test_a_proxy_in_the_environment_gets_nothing(monkeypatch):
+    async with scripted(one_word) as url, scripted(one_word, proxied := []) as proxy:
+        for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
+            monkeypatch.setenv(name, proxy)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        sender = Sender(Client(url, "sesame"), Protocol(COMPLETIONS, "m"), 120)
+        outcome = await sender.send(BenchRequest("x", 1, 1))
+
+    assert (outcome.text, proxied) == ("a", [])
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (b"", "closed the connection"),
+        (b"SSH-2.0\r\n\r\n", "does not answer in HTTP"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{", "closed the connection"),
+        (b"HTTP/1.1 307 Moved\r\nLocation: /elsewhere\r\n\r\n", "HTTP 307"),
+        (b"HTTP/1.1 500 Bad\r\n\r\n" + b"long " * 20_000, "HTTP 500: long long"),
+    ],
+    ids=["nothing", "not HTTP", "short", "redirect", "long refusal"],
+)
+async def test_a_broken_reply_is_one_sentence_after_one_request(reply, words):
+    heads = []
+
+    async def serve(reader, writer):
+        heads.append(await reader.readuntil(b"{}"))
+        writer.write(reply)
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        client = Client(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", "sesame")
+        with pytest.raises(BenchFailed, match=words):
+            await anext(client.objects(NATIVE, {}))
+
+    assert len(heads) == 1
+
+
+async def test_an_event_is_seen_before_the_reply_ends_and_leaving_hangs_up():
+    hung_up = asyncio.Event()
+
+    async def serve(reader, writer):
+        writer.write(b'HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: {"a": 1}\n')
+        await reader.read()
+        hung_up.set()
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        events = Client(f"127.0.0.1:{server.sockets[0].getsockname()[1]}").objects(NATIVE, {})
+        assert await anext(events) == {"a": 1}
+        await events.aclose()
+        await hung_up.wait()
 
 
 # A limit on a file's size fails a write halfway, as a full disk does.

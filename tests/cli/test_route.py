@@ -38,8 +38,8 @@ def test_an_address_may_lack_its_scheme_and_end_in_a_slash(address):
     assert arguments[:2] == ["--worker-urls", f"http://{address}"]
 
 
-def test_the_key_does_not_follow_a_redirect(address):
-    with pytest.raises(StartError, match="401"):
+def test_no_redirect_is_followed(address):
+    with pytest.raises(StartError, match="HTTP 302"):
         router_arguments([f"{address}/moved", "--api-key", "sesame"])
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm import tqdm
 
 logger = logging.getLogger("ferrule")
 T = TypeVar("T")
@@ -16,17 +17,15 @@ LOG_INTERVAL_S = 2.0
 
 
 def loading(items: Sequence[T], heartbeat: NDArray[np.uint64]) -> Iterator[T]:
-    """Yields the items: under a bar on a terminal, else with a log line now and then."""
-    bar = sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)
+    """Yields the items: under a bar on a terminal, else with a log line now and then.
+
+    Each item advances the heartbeat, so that the watchdog does not take a long load for a stall.
+    """
+    has_bar = sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)
     shown = time.monotonic()
-    for done, item in enumerate(items):
+    for done, item in enumerate(tqdm(items, "Loading weights", leave=False) if has_bar else items):
         heartbeat += 1
-        if not bar and time.monotonic() - shown > LOG_INTERVAL_S:
+        if not has_bar and time.monotonic() - shown > LOG_INTERVAL_S:
             logger.info("Loading weights: %d%%", 100 * done // len(items))
             shown = time.monotonic()
-        if bar:
-            filled = 30 * done // len(items)
-            sys.stderr.write(f"\rLoading weights {'#' * filled:.<30} {done / len(items):4.0%}")
         yield item
-    if bar:
-        sys.stderr.write("\r\033[K")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ferrule.cli.command import CommandParser
 from ferrule.config.flags import Flag, dashed, either, quoted
-from ferrule.tools.bench.client import KEY_HELP, Client
+from ferrule.tools.bench.client import KEY_HELP, Client, key_from_environment
 from ferrule.tools.bench.protocols import ROUTES
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import check_writable
@@ -24,7 +24,8 @@ def run(arguments: Sequence[str]) -> None:
     o = _options(arguments)
     is_bare_ipv6 = ":" in o.host and "://" not in o.host and not o.host.startswith("[")
     host = f"[{o.host}]" if is_bare_ipv6 else o.host
-    client = Client(o.base_url or f"{host}:{o.port}", o.api_key)
+    url = o.base_url or f"{host}:{o.port}"
+    client = Client(url, o.api_key or key_from_environment(url))
 
     import uvloop
 

@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from contextlib import aclosing, suppress
 
 from ferrule.cli.command import CommandParser
-from ferrule.tools.bench.client import KEY_HELP, BenchFailed, Client, printable
+from ferrule.tools.bench.client import (
+    KEY_HELP,
+    BenchFailed,
+    Client,
+    key_from_environment,
+    printable,
+)
 from ferrule.tools.bench.protocols import CHAT, generate
 
 
@@ -19,7 +25,7 @@ def run(arguments: Sequence[str]) -> None:
     parser.add_argument("--model", help="Default: the first that the server lists.")
     parser.add_argument("--system", metavar="TEXT", help="A system prompt.")
     own = parser.parse_flags(arguments)
-    client = Client(own.url, own.api_key)
+    client = Client(own.url, own.api_key or key_from_environment(own.url))
     model = own.model or asyncio.run(client.first_model())
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):

@@ -1,19 +1,18 @@
 """`ferrule route`: starts sglang-router in front of some servers, with the same access checks."""
 
-import json
+import asyncio
 from collections.abc import Sequence
-from http.client import HTTPException
 from importlib.util import find_spec
-from urllib.error import HTTPError
-from urllib.parse import urlsplit
-from urllib.request import ProxyHandler, Request, build_opener
 
 import msgspec
 
 from ferrule.cli.command import CommandParser
 from ferrule.config.flags import dashed, quoted
 from ferrule.config.settings import FLAGS, Settings
+from ferrule.tools.bench.client import BenchFailed, Client
 from ferrule.utils.errors import StartError
+
+ASK_TIMEOUT_S = 600  # A server that is still loading its model may answer late.
 
 
 class _ServerInfo(msgspec.Struct):
@@ -70,6 +69,7 @@ def router_arguments(arguments: Sequence[str]) -> list[str]:
     own, rest = parser.parse_known_args(arguments)
     keys = {name: _key(name, getattr(own, name)) for name in ("api_key", "admin_api_key")}
     urls = [(url if "://" in url else f"http://{url}").rstrip("/") for url in own.URL]
+    urls = [url.removesuffix("/v1") for url in urls]
     servers = {url: _ask(url, keys["api_key"]) for url in urls}
     flags = ["--host", own.host, "--prometheus-host", own.host]
     flags += [f"{dashed(name)}={key}" for name, key in keys.items() if key]
@@ -122,17 +122,15 @@ def _workers(servers: dict[str, _ServerInfo]) -> list[str]:
 
 def _ask(url: str, key: str | None) -> _ServerInfo:
     try:
-        if urlsplit(url).scheme not in ("http", "https"):
-            raise ValueError("it is not an HTTP address")
-        request = Request(f"{url}/server_info")
-        if key:  # urllib would send an ordinary header on to wherever a redirect points.
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        with build_opener(ProxyHandler({})).open(request, timeout=600) as reply:
-            return msgspec.convert(json.load(reply), _ServerInfo)
-    except (OSError, HTTPException, ValueError) as error:
-        advice = "start it first"
-        if isinstance(error, HTTPError):
-            error.close()
-            known = {401: "give its --api-key", 403: "add that name to its --allowed-hosts"}
-            advice = known.get(error.code, "check the address")
-        raise StartError(f"Cannot ask {quoted(url)} what it is ({error}); {advice}.") from None
+        info = asyncio.run(Client(url, key).get("/server_info", ASK_TIMEOUT_S))
+        return msgspec.convert(info, _ServerInfo)
+    except (BenchFailed, msgspec.ValidationError) as error:
+        advice = "check the address"
+        if isinstance(error, BenchFailed):
+            advice = {
+                0: "start it first",
+                401: "give its --api-key",
+                403: "add that name to its --allowed-hosts",
+            }.get(error.status, advice)
+        reason = str(error).rstrip(".")
+        raise StartError(f"Cannot ask {quoted(url)} what it is ({reason}); {advice}.") from None

@@ -9,6 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from ferrule.cli.command import CommandParser
 from ferrule.config.flags import Flag
 from ferrule.utils.errors import StartError
@@ -125,22 +127,16 @@ def _check_writable(output: Path) -> None:
 
 def _with_progress(texts: Iterable[str], most: int) -> Iterator[str]:
     """Up to `most` texts: under one changing line on a terminal, else a line now and then."""
-    terminal = sys.stderr.isatty()
-    started = shown = time.monotonic()
+    shown = time.monotonic()
     documents = chars = 0
-    try:
-        for text in islice(texts, most):
+    with tqdm(islice(texts, most), unit=" documents", leave=False, disable=None) as bar:
+        for text in bar:
             documents += 1
             chars += len(text)
-            if (now := time.monotonic()) - shown > (0.2 if terminal else LOG_INTERVAL_S):
-                rate = chars / 1e6 / (now - started)
-                line = f"{documents:,} documents, {chars / 1e6:,.1f}M characters, {rate:.1f}M/s"
-                sys.stderr.write(f"\r{line}\033[K" if terminal else f"{line}\n")
-                shown = now
+            if bar.disable and time.monotonic() - shown > LOG_INTERVAL_S:
+                print(f"{documents:,} documents, {chars / 1e6:,.1f}M characters", file=sys.stderr)
+                shown = time.monotonic()
             yield text
-    finally:
-        if terminal:
-            sys.stderr.write("\r\033[K")
     if not documents:
         raise StartError("The corpus holds no text.")
     print(f"Read {documents:,} documents{', the limit of --num-lines' * (documents == most)}.")

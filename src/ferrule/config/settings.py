@@ -67,7 +67,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         _model(
-            "The type of the weights; auto follows the checkpoint.",
+            "The type of the weights. auto keeps a checkpoint's bfloat16 or float16, and turns "
+            "float32 into bfloat16.",
             synonyms={"half": "float16", "float": "float32"},
         ),
     ] = "auto"

@@ -1,16 +1,16 @@
-"""A small HTTP client: a connection for each request, and events as soon as they arrive."""
+"""Calls a server for `ferrule bench`, `chat` and `route`, and yields its events as they arrive."""
 
 import asyncio
 import json
 import os
 import re
 import ssl
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
-import httptools
+import aiohttp
 import msgspec
 
 from ferrule.config.flags import quoted
@@ -19,6 +19,7 @@ from ferrule.utils.errors import StartError
 CONNECT_TIMEOUT_S = 120  # A full backlog makes the kernel retry, for up to about this long.
 LOOKUP_TIMEOUT_S = 30
 LARGEST_MESSAGE_BYTES = 2**26
+LARGEST_REFUSAL_BYTES = 2**16
 OPENAI_URL = "https://api.openai.com/v1"
 KEY_HELP = "The server's key. Default: $OPENAI_API_KEY, if $OPENAI_BASE_URL names this server."
 _PORTS = {"http": 80, "https": 443}
@@ -58,13 +59,13 @@ def _address(url: str) -> _Address | None:
     return _Address(parts.scheme, host, port, prefix)
 
 
-def _key_from_environment(address: _Address) -> str | None:
+def key_from_environment(url: str) -> str | None:
     """$OPENAI_API_KEY, if this is the server to which OpenAI's own client would send it.
 
     $FERRULE_API_KEY is never sent: it says what a server accepts, and not where that server is.
     """
     owner = _address(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
-    return os.environ.get("OPENAI_API_KEY") if address == owner else None
+    return os.environ.get("OPENAI_API_KEY") if _address(url) == owner else None
 
 
 class Client:
@@ -73,24 +74,24 @@ class Client:
             raise StartError(
                 f"{quoted(url)} is not a server's address, such as http://127.0.0.1:30000."
             )
-        scheme, self._host, self._port, self._prefix = address
-        api_key = api_key or _key_from_environment(address)
+        scheme, host, port, prefix = address
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise StartError("The API key must be printable ASCII; check how it was pasted.")
-        self._tls = ssl.create_default_context() if scheme == "https" else None
-        authority = f"[{self._host}]" if ":" in self._host else self._host
-        authority += f":{self._port}" if self._port != _PORTS[scheme] else ""
-        self.url = f"{scheme}://{authority}{self._prefix}"
-        self._headers = f"Host: {authority}\r\nConnection: close\r\n"
-        self._headers += f"Authorization: Bearer {api_key}\r\n" if api_key else ""
+        authority = f"[{host}]" if ":" in host else host
+        authority += f":{port}" if port != _PORTS[scheme] else ""
+        self.url = f"{scheme}://{authority}{prefix}"
+        self._headers = {"Accept-Encoding": "identity"}  # A compressor would hold tokens back.
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
 
     async def objects(self, path: str, body: object = None) -> AsyncGenerator[dict[str, Any], None]:
         """A stream's events, or a plain reply's one object. With no `body` this is a GET."""
-        reply, pending, is_error = _Reply(), b"", False
-        async with aclosing(self._exchange(path, body, reply)) as pieces:
-            async for piece in pieces:
+        pending, is_error = b"", False
+        async with self._request(path, body) as reply:
+            streams = "event-stream" in reply.headers.get("Content-Type", "").lower()
+            async for piece in reply.content.iter_any():
                 pending += piece
-                if reply.streams:
+                if streams:
                     *lines, pending = pending.split(b"\n")
                     for line in lines:
                         field, _, data = (part.strip() for part in line.partition(b":"))
@@ -103,7 +104,7 @@ class Client:
                             yield _object(data)
                 if len(pending) > LARGEST_MESSAGE_BYTES:
                     raise BenchFailed(f"The reply is over {LARGEST_MESSAGE_BYTES:,} bytes")
-        if not reply.streams:
+        if not streams:
             yield _object(pending)
         elif is_error:
             raise _reported(pending)
@@ -112,15 +113,15 @@ class Client:
 
     async def post(self, path: str) -> None:
         """Calls a route whose reply says nothing but its status."""
-        async for _ in self._exchange(path, {}, _Reply()):
+        async with self._request(path, {}):
             pass
 
-    async def get(self, path: str) -> dict[str, Any]:
+    async def get(self, path: str, timeout_s: float = LOOKUP_TIMEOUT_S) -> dict[str, Any]:
         try:
-            async with asyncio.timeout(LOOKUP_TIMEOUT_S):
+            async with asyncio.timeout(timeout_s):
                 found = [item async for item in self.objects(path)]
         except TimeoutError:
-            raise BenchFailed(f"{self.url}{path} gave no answer in {LOOKUP_TIMEOUT_S} s") from None
+            raise BenchFailed(f"{self.url}{path} gave no answer in {timeout_s:g} s") from None
         return found[0] if found else {}
 
     async def models(self) -> list[str]:
@@ -133,64 +134,49 @@ class Client:
             return names[0]
         raise BenchFailed(f"{self.url}/v1/models lists no model; name one with --model")
 
-    async def _exchange(
-        self, path: str, body: object, reply: "_Reply"
-    ) -> AsyncGenerator[bytes, None]:
-        """The pieces of a successful reply's body. Closing this early drops the connection."""
-        data = b"" if body is None else json.dumps(body).encode()
-        head = f"{'POST' if data else 'GET'} {self._prefix}{path} HTTP/1.1\r\n{self._headers}"
-        head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n" * bool(data)
+    @asynccontextmanager
+    async def _request(self, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A reply of status 200, on a connection of its own. Leaving drops the connection.
+
+        The key goes to `self.url` alone: no redirect is followed, and no proxy is used.
+        """
         try:
-            async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                reader, writer = await asyncio.open_connection(
-                    self._host, self._port, ssl=self._tls
-                )
-        except OSError as error:
-            raise BenchFailed(f"Cannot connect to {self.url} ({_reason(error)})") from None
-        parser, refusal = httptools.HttpResponseParser(reply), b""
-        try:
-            writer.write(f"{head}\r\n".encode() + data)
-            while not reply.complete and len(refusal) < 2**16:
-                if not (received := await reader.read(2**16)):
-                    if reply.sized or not reply.began:
-                        raise BenchFailed("The server closed the connection before its reply ended")
-                    break
-                parser.feed_data(received)
-                piece, reply.body = reply.body, b""
-                if parser.get_status_code() == 200:
-                    yield piece
-                else:
-                    refusal += piece
-        except OSError as error:
-            raise BenchFailed(f"The connection to {self.url} broke ({_reason(error)})") from None
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            async with (
+                aiohttp.ClientSession(
+                    connector=aiohttp.TCPConnector(force_close=True),
+                    timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S),
+                    headers=self._headers,
+                    trust_env=False,
+                ) as session,
+                session.request(
+                    "GET" if body is None else "POST",
+                    self.url + path,
+                    json=body,
+                    allow_redirects=False,
+                ) as reply,
+            ):
+                if reply.status != 200:
+                    raise await _refusal(path, reply)
+                yield reply
+        except aiohttp.ClientConnectorError as error:
+            raise BenchFailed(f"Cannot connect to {self.url} ({_reason(error.os_error)})") from None
+        except aiohttp.ConnectionTimeoutError:
+            raise BenchFailed(f"Cannot connect to {self.url} (timed out)") from None
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientPayloadError):
+            raise BenchFailed("The server closed the connection before its reply ended") from None
+        except (aiohttp.ClientResponseError, aiohttp.http.HttpProcessingError):
             raise BenchFailed(f"{self.url} does not answer in HTTP") from None
-        finally:
-            writer.transport.abort()
-        if (status := parser.get_status_code()) != 200:
-            hint = " (see --api-key)" * (status in (401, 403))
-            raise BenchFailed(f"{path} gave HTTP {status}{hint}: {_complaint(refusal)}", status)
+        except aiohttp.ClientError as error:
+            raise BenchFailed(f"The connection to {self.url} broke ({error})") from None
 
 
-class _Reply:
-    """What httptools has found so far."""
-
-    def __init__(self) -> None:
-        self.began = self.complete = self.streams = self.sized = False
-        self.body = b""
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self.streams |= name.lower() == b"content-type" and b"event-stream" in value.lower()
-        self.sized |= name.lower() in (b"content-length", b"transfer-encoding")
-
-    def on_headers_complete(self) -> None:
-        self.began = True
-
-    def on_body(self, body: bytes) -> None:
-        self.body += body
-
-    def on_message_complete(self) -> None:
-        self.complete = True
+async def _refusal(path: str, reply: aiohttp.ClientResponse) -> BenchFailed:
+    try:
+        data = await reply.content.readexactly(LARGEST_REFUSAL_BYTES)
+    except asyncio.IncompleteReadError as short:
+        data = short.partial
+    hint = " (see --api-key)" if reply.status in (401, 403) else ""
+    return BenchFailed(f"{path} gave HTTP {reply.status}{hint}: {_complaint(data)}", reply.status)
 
 
 def _object(data: bytes) -> dict[str, Any]:

@@ -3,17 +3,18 @@
 import asyncio
 import math
 import random
-import sys
 from array import array
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from time import perf_counter
 
+from tqdm import tqdm
+
 from ferrule.tools.bench.client import BenchFailed, Client
 from ferrule.tools.bench.protocols import BenchRequest, Protocol, generate
 
-BAR_WIDTH = 30
+REFRESH_S = 0.2
 
 
 @dataclass
@@ -59,7 +60,8 @@ class Sender:
     ) -> BenchRun:
         """Arrivals are a Poisson process, kept to its schedule however slow the server is."""
         slots = asyncio.Semaphore(load.concurrency or len(requests))
-        terminal, rng = sys.stderr.isatty(), random.Random(seed)
+        rng = random.Random(seed)
+        bar = tqdm(total=len(requests), unit="req", leave=False, disable=None)  # only on a terminal
         errors: list[str] = []
         done = running = peak = 0
 
@@ -76,11 +78,10 @@ class Sender:
             return outcome
 
         async def show_progress() -> None:
-            while terminal:
-                bar = ("#" * (BAR_WIDTH * done // len(requests))).ljust(BAR_WIDTH, ".")
-                state = f"{running} running, {len(errors)} failed, {perf_counter() - start_s:.0f} s"
-                print(f"\r{bar} {done}/{len(requests)}, {state}\033[K", end="", file=sys.stderr)
-                await asyncio.sleep(0.2)
+            while not bar.disable:
+                bar.n = done
+                bar.set_postfix_str(f"{running} running, {len(errors)} failed")
+                await asyncio.sleep(REFRESH_S)
 
         due_s = start_s = perf_counter()
         tasks, progress = [], asyncio.create_task(show_progress())
@@ -94,7 +95,7 @@ class Sender:
                     due_s += rng.expovariate(load.rate)
         finally:
             progress.cancel()
-            print("\r\033[K" * terminal, end="", file=sys.stderr)
+            bar.close()
         outcomes = [task.result() for task in tasks]
         return BenchRun(outcomes, perf_counter() - start_s, peak, next(iter(errors), None))
 

@@ -1,8 +1,8 @@
 """Draws latency against throughput as an SVG, with a point for each run of a sweep."""
 
-import math
-from collections.abc import Iterator
 from typing import Any
+
+import leather
 
 PANELS = {
     "e2e_latency": "End-to-end latency",
@@ -10,58 +10,46 @@ PANELS = {
     "tpot": "Time per output token",
 }
 COLOURS = {"median": "#1f6fb2", "p99": "#c8551b"}
-WIDTH, HEIGHT, MARGIN = 280, 240, 60  # of one panel's axes, and around them
 
 
 def plot(results: list[dict[str, Any]]) -> str:
-    pitch, height = WIDTH + 2 * MARGIN, HEIGHT + 2 * MARGIN
-    box = f"0 0 {pitch * len(PANELS)} {height}"
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="{box}" style="font: 11px sans-serif">',
-        '<rect width="100%" height="100%" fill="white"/>',
-    ]
-    for index, key in enumerate(PANELS):
-        shift = f"translate({index * pitch + MARGIN} {MARGIN})"
-        parts += [f'<g transform="{shift}">', *_panel(results, key), "</g>"]
-    return "\n".join([*parts, "</svg>\n"])
+    return grid_svg([_panel(results, key) for key in PANELS], 1200, 840)
 
 
-def _panel(results: list[dict[str, Any]], key: str) -> Iterator[str]:
-    x_ticks = _ticks(max(result["output_throughput"] for result in results))
-    y_ticks = _ticks(max(result[f"p99_{key}_ms"] for result in results))
-    yield _text(0, -30, f"{PANELS[key]} (ms)", "start")
-    yield _text(WIDTH / 2, HEIGHT + 38, "Output tokens a second")
-    for tick in x_ticks:
-        x = WIDTH * tick / x_ticks[-1]
-        yield f'<path d="M{x:.1f} 0V{HEIGHT}" stroke="#ddd"/>' + _text(x, HEIGHT + 16, f"{tick:,g}")
-    for tick in y_ticks:
-        y = HEIGHT * (1 - tick / y_ticks[-1])
-        yield f'<path d="M0 {y:.1f}H{WIDTH}" stroke="#ddd"/>' + _text(-6, y, f"{tick:,g}", "end")
-    for index, (figure, colour) in enumerate(COLOURS.items()):
-        yield _text(WIDTH - 50 + 50 * index, -30, figure, "end", colour)
-        points = []
-        for result in results:
-            x = WIDTH * result["output_throughput"] / x_ticks[-1]
-            y = HEIGHT * (1 - result[f"{figure}_{key}_ms"] / y_ticks[-1])
-            points.append(f"{x:.1f},{y:.1f}")
-            yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>'
-            if figure == "p99":
-                yield _text(x, y - 7, _load(result))
-        yield f'<polyline points="{" ".join(points)}" fill="none" stroke="{colour}"/>'
+def grid_svg(charts: list[leather.Chart], width: int, height: int) -> str:
+    """One SVG document of all the charts."""
+    # leather's own font is only on macOS. Its layout assumes one of fixed width.
+    for part in ("title", "legend", "axis_title", "tick"):
+        setattr(leather.theme, f"{part}_font_family", "monospace")
+    leather.theme.label_color = "#555"
+    grid = leather.Grid()
+    grid.add_many(charts)
+    return f"{grid.to_svg(width=width, height=height)}\n"
+
+
+def _panel(results: list[dict[str, Any]], key: str) -> leather.Chart:
+    chart = leather.Chart(f"{PANELS[key]} (ms)")
+    lines = {
+        figure: [(result["output_throughput"], result[f"{figure}_{key}_ms"]) for result in results]
+        for figure in COLOURS
+    }
+    for figure, points in lines.items():
+        chart.add_line(points, name=figure, stroke_color=COLOURS[figure])
+    for index, (result, *points) in enumerate(zip(results, *lines.values(), strict=True)):
+        colour = f"hsl({(90 + 360 * index // len(results)) % 360}, 70%, 35%)"  # one for each run
+        chart.add_dots(points, name=_load(result), fill_color=colour, radius=4)
+    # The axes start at zero, and have a length even if all values are zero.
+    chart.add_x_scale(0, 1.05 * max(x for x, _ in lines["p99"]) or 1)
+    chart.add_y_scale(0, 1.05 * max(y for _, y in lines["p99"]) or 1)
+    chart.add_x_axis(name="Output tokens a second", tick_formatter=_tick)
+    chart.add_y_axis(tick_formatter=_tick)
+    return chart
+
+
+def _tick(value: float, index: int, count: int) -> str:
+    return f"{float(value):,g}"
 
 
 def _load(result: dict[str, Any]) -> str:
     rate, cap = result["request_rate"], result["max_concurrency"]
     return ", ".join(filter(None, [rate and f"{rate:g}/s", cap and f"{cap} at once"])) or "no limit"
-
-
-def _ticks(highest: float) -> list[float]:
-    """Round values from zero to `highest` or just past it."""
-    highest = highest or 1
-    unit = 10.0 ** math.floor(math.log10(highest / 5))
-    step = next(unit * n for n in (1, 2, 5, 10, 20) if unit * n * 5 >= highest)
-    return [step * i for i in range(math.ceil(highest / step) + 1)]
-
-
-def _text(x: float, y: float, words: str, anchor: str = "middle", colour: str = "#222") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{colour}">{words}</text>'

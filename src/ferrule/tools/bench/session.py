@@ -61,7 +61,9 @@ async def measure_speed(client: Client, o: Namespace) -> None:
             "dataset_name": o.dataset_name,
             "request_rate": rate if math.isfinite(rate) else None,
             "max_concurrency": concurrency,
-            **{key: value for key, value in vars(o).items() if key.startswith("random_")},
+            "random_input_len": o.random_input_len,
+            "random_output_len": o.random_output_len,
+            "random_range_ratio": o.random_range_ratio,
             **report.summarize(run),
             "accept_length": await _accept_length(client, protocol)
             if "sglang" in backend

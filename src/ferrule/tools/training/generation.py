@@ -7,7 +7,7 @@ from random import Random
 import numpy as np
 
 from ferrule.config.settings import Settings
-from ferrule.protocol.executor import Runner
+from ferrule.protocol.executor import DeviceBackend
 from ferrule.protocol.messages import Submit, Update
 from ferrule.protocol.request import Request, Sampling
 from ferrule.scheduler.scheduler import Scheduler
@@ -41,7 +41,12 @@ class _Dialogue:
 
 class Generator:
     def __init__(
-        self, runner: Runner, settings: Settings, target: Target, prompts: Prompts, shards: Shards
+        self,
+        runner: DeviceBackend,
+        settings: Settings,
+        target: Target,
+        prompts: Prompts,
+        shards: Shards,
     ) -> None:
         self._runner, self._target, self._prompts, self._shards = runner, target, prompts, shards
         self._context = min(runner.plan.context_length, LONGEST_CONTEXT)
@@ -93,7 +98,7 @@ class Generator:
         rng = Random(f"{self._seed} {index}")
         prompt = self._prompts.get(index, rng)
         tokens = prompt.opening[: self._context // 2]
-        if (highest := max(tokens, default=0)) >= self._target.program.embedding.rows:
+        if (highest := max(tokens, default=0)) >= self._target.program.inputs["token_ids"].size:
             raise StartError(
                 f"A prompt holds {self._target.tokenizer.token_text(highest)!r}, a token for "
                 "which the model has no embedding; remove it from --prompts."

@@ -1,4 +1,4 @@
-"""`ferrule train-draft`: generates answers, trains on them, and writes the draft with its token map."""
+"""`ferrule train-draft`: generates answers, trains on them, and writes the draft."""
 
 import json
 from pathlib import Path
@@ -25,7 +25,7 @@ from ferrule.tools.training.trainer import Trainer
 from ferrule.utils.files import write_whole
 from ferrule.utils.system import thread_cpus
 from ferrule.weights.token_map import write_token_map
-from ferrule.worker.load import load_runner
+from ferrule.worker.load import load_backend
 
 # A token costs several times as much to generate as to train on, so this makes several passes.
 GENERATING_SHARE = 0.5
@@ -87,7 +87,7 @@ def _generate(
     if prompts.given:
         print(f"Answering {len(prompts.given):,} prompts; if time is left, the model writes more.")
     heartbeat = np.zeros(1, np.uint64)
-    runner = load_runner(
+    runner = load_backend(
         settings, target.folder, target.tokenizer.size, heartbeat, store_hidden=True
     )
     try:
@@ -106,7 +106,7 @@ def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
 def _rank(target: Target, examples: list[Example]) -> list[int]:
     """The most frequent quarter of the vocabulary."""
     tokens = np.concatenate([example.tokens[example.first :] for example in examples])
-    rows = target.program.embedding.rows
+    rows = target.program.inputs["token_ids"].size
     counts = np.bincount(tokens, minlength=min(target.tokenizer.size, rows))
     return rank_tokens(counts, target.end_tokens)[: rows // 4]
 
@@ -114,7 +114,7 @@ def _rank(target: Target, examples: list[Example]) -> list[int]:
 def write_draft(output: Path, network: Network, target: Target) -> None:
     program = target.program
     config = network.config() | {
-        "vocab_size": program.embedding.rows,
+        "vocab_size": program.inputs["token_ids"].size,
         "max_position_embeddings": program.context_length,
         "torch_dtype": program.dtype,
         "ferrule_format_version": FORMAT_VERSION,

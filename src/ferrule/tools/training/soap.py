@@ -1,7 +1,8 @@
 """SOAP (Vyas et al., 2024): Adam, in the eigenbases of each matrix's gradients.
 
 A model's states lie mostly along a few directions, which plain Adam needs many steps to see past.
-In float32, a step here costs a third of Muon's.
+In float32, a step here costs a third of Muon's, and about half of pytorch-optimizer's SOAP,
+which updates the covariances at every step and projects the momentum as well as the gradient.
 """
 
 import torch
