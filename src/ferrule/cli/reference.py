@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from ferrule.cli.config import MAX_BYTES
 from ferrule.config.flags import Flag, Words, dashed, either
 from ferrule.config.settings import FLAGS, SECRETS
 from ferrule.config.sglang_flags import (
@@ -34,27 +33,7 @@ python -m ferrule.launch_server --model-path MODEL [flags]
 - An integer may end in `k`, `M`, `G` or `T` (powers of ten, as in `25.6k`), or in `Ki`, `Mi`, `Gi`
   or `Ti`.
 - `ferrule.Engine` takes the same names as keywords, such as `max_total_tokens=8192`.
-
-## Config files
-
-`--config FILE` reads a YAML mapping of up to {MAX_BYTES // 1024} KiB.
-The command line wins over it, and a later file over an earlier one.
-
-```yaml
-model-path: HuggingFaceTB/SmolLM2-360M-Instruct
-context-length: 4Ki
-disable-radix-cache: true
-allowed-origins: [https://chat.example.com]
-default-chat-template-kwargs:
-  enable_thinking: false
-```
-
-- A flag's value reads as on the command line, so a switch also takes `yes` and `no`. Inside a JSON
-  object, values are YAML 1.2's: `no` and `12:30` are text, and `1e-5` is a number.
-- A flag with no value, or with `null`, is left at its default. A [secret](security.md#keys) with no
-  value is refused, as are a flag given twice and a tag such as `!ENV`.
-- `models` gives [several models](multi-model.md) their own flags.
-- Unlike SGLang, Ferrule also reads `--config=FILE`, several files, and names with underscores.
+- `--config FILE` reads flags from [a YAML file](stored-formats.md#config-files).
 """
 
 

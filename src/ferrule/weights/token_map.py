@@ -30,6 +30,8 @@ _BRACKETS = ("<>", "[]")
 
 
 class _Label(msgspec.Struct):
+    """A stored format: these field names are the keys of ferrule.json."""
+
     version: int
     tokenizer: Any = None
 
