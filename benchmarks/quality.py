@@ -18,7 +18,7 @@ from ferrule.protocol.step import NewSequence, ScheduledSequence, Step
 from ferrule.utils.files import read_text
 from ferrule.weights.hub import find_model
 from ferrule.weights.sizes import weight_bytes
-from ferrule.worker.load import load_runner
+from ferrule.worker.load import load_backend
 
 CHUNK = 512
 FIRST, SCORED = CHUNK // 2, CHUNK // 2 - 1
@@ -50,7 +50,7 @@ def main():
     print(f"{'weights':8}{'MB':>8}{'perplexity':>12}{'mean KL':>10}{'same top':>10}")
     for name in ["auto", *args.quantizations]:
         settings = settings_from({"model_path": args.model, "quantization": name})
-        executor = load_runner(settings, folder, None, np.zeros(1, np.uint64))
+        executor = load_backend(settings, folder, None, np.zeros(1, np.uint64))
         found = np.vstack([logprobs(executor, chunk.tolist()) for chunk in chunks])
         size = weight_bytes(executor.program, executor.scheme)
         executor.close()

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ferrule.config.mesh import Mesh
 from ferrule.config.settings import Settings
-from ferrule.distributed.executor import split_step
+from ferrule.distributed.backend import split_step
 from ferrule.distributed.messages import Forward
 from ferrule.protocol.messages import Abort, Submit
 from ferrule.protocol.plan import KvLayout, Plan, Vocab

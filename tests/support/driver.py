@@ -55,7 +55,7 @@ class Driver:
         while not self.scheduler.idle:
             if step := self.scheduler.next_step():
                 self.steps.append(step)
-                self.executor.forward(step)
+                self.executor.execute(step)
             report = self.scheduler.commit(running()) if running else None
             self.comm_stats = report.comm_stats if report else self.comm_stats
             for update in report.updates if report else ():

@@ -23,12 +23,12 @@ class FaultyExecutor:
     def __init__(self, executor):
         self.executor = executor
         self.plan, self.description = executor.plan, executor.description
-        self.sample, self.resize = executor.sample, executor.resize
+        self.sample, self.control = executor.sample, executor.control
         self.sequences = {}
 
-    def forward(self, step):
+    def execute(self, step):
         for new in step.new_sequences:
-            self.sequences[new.req_index] = [new.request.cache_salt, len(new.output)]
+            self.sequences[new.req_index] = [new.request.cache_key.salt, len(new.output)]
         for seq in step.scheduled:
             state = self.sequences[seq.req_index]
             state[1] += seq.sample
@@ -37,7 +37,7 @@ class FaultyExecutor:
                 if fault == "crash":
                     os.kill(os.getpid(), signal.SIGUSR1)  # fatal, and leaves no core file
                 ctypes.PyDLL(None).sleep(600)  # in native code, holding the GIL
-        self.executor.forward(step)
+        self.executor.execute(step)
 
 
 def load_faulty(settings, *arguments):

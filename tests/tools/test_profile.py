@@ -16,7 +16,7 @@ def test_bytes_and_operations_follow_from_the_shapes(tmp_path, monkeypatch):
     monkeypatch.setenv("FERRULE_SQUEEZE", "0")
     with Driver(write_llama(tmp_path)) as driver:
         lines = profile(
-            driver.executor.inner, ProfileShape("x", 3, context=20, rows=5), LIMITS, seconds=0
+            driver.executor.target, ProfileShape("x", 3, context=20, rows=5), LIMITS, seconds=0
         )
 
     assert lines["gate+up"].read_bytes == 2 * (2 * 160 * 64) * 2
@@ -29,7 +29,7 @@ def test_bytes_and_operations_follow_from_the_shapes(tmp_path, monkeypatch):
 
 def test_integer_weights_are_held_to_the_integer_limit(tmp_path):
     with Driver(write_llama(tmp_path), quantization="int4") as driver:
-        down = profile(driver.executor.inner, ProfileShape("x", 1, 0, 99), LIMITS, seconds=0)[
+        down = profile(driver.executor.target, ProfileShape("x", 1, 0, 99), LIMITS, seconds=0)[
             "down"
         ]
 
@@ -42,7 +42,7 @@ def test_a_step_past_the_plan_names_the_flag(tmp_path):
         Driver(write_llama(tmp_path), max_running_requests=4) as driver,
         pytest.raises(StartError, match="--max-running-requests sets to 4"),
     ):
-        profile(driver.executor.inner, ProfileShape("batch", 32, 1, 1), LIMITS, seconds=0)
+        profile(driver.executor.target, ProfileShape("batch", 32, 1, 1), LIMITS, seconds=0)
 
 
 def test_the_command_prints_a_table_for_each_step(tmp_path, capsys, monkeypatch):

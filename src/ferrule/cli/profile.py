@@ -36,11 +36,11 @@ def run(arguments: Sequence[str]) -> None:
     from ferrule.runner.files import fetch_model
     from ferrule.tools.limits import measure_limits
     from ferrule.tools.profile import ProfileShape, profile
-    from ferrule.worker.load import load_runner
+    from ferrule.worker.load import load_backend
 
     native = structs.replace(settings, executor="native")
     folder = fetch_model(native)
-    executor = load_runner(native, folder, None, np.zeros(1, np.uint64))
+    executor = load_backend(native, folder, None, np.zeros(1, np.uint64))
     assert isinstance(executor, CpuExecutor)
     executor.enter_thread()
     limits = measure_limits(executor.shared.device, executor.kernels)

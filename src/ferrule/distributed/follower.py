@@ -17,7 +17,7 @@ from ferrule.backends.collectives import Communicator
 from ferrule.config import logs
 from ferrule.distributed import rendezvous
 from ferrule.distributed.followers import HANG_UP
-from ferrule.distributed.messages import Go, Hello, Join, Loading, Read, ResizePool
+from ferrule.distributed.messages import ApplyControl, Go, Hello, Join, Loading, Read
 from ferrule.distributed.rank_worker import RankWorker, connect_by_memory, connect_by_network
 from ferrule.protocol.messages import Failed
 from ferrule.runner.model import Model
@@ -63,11 +63,14 @@ def _connect(model: Model, join: Join, go: Go, leader: Channel) -> Communicator:
 
 def _serve(rank_worker: RankWorker, leader: Channel) -> None:
     gc.freeze()
-    rank_worker.runners[0].enter_thread()
+    rank_worker.backends[0].enter_thread()
     answers_for_group = rank_worker.communicator.rank == rank_worker.communicator.group.start
     while True:
-        answer = rank_worker.execute(command := leader.receive())
-        if answer and (answers_for_group or isinstance(command, Read | ResizePool)):
+        if isinstance(command := leader.receive(), ApplyControl):
+            leader.send(rank_worker.apply(command.control))
+            continue
+        answer = rank_worker.execute(command)
+        if answer and (answers_for_group or isinstance(command, Read)):
             leader.send(answer())
 
 

@@ -20,7 +20,6 @@ from ferrule.distributed.rank_worker import (
     connect_by_network,
     shares_memory,
 )
-from ferrule.protocol.executor import Runner
 from ferrule.runner.model import Model
 from ferrule.utils.listening import listen
 from ferrule.utils.system import anonymous_file
@@ -29,8 +28,12 @@ logger = logging.getLogger("ferrule")
 
 
 def lead(
-    model: Model, tokenizer_size: int | None, heartbeat: NDArray[np.uint64], on_loss: OnLoss | None
-) -> list[Runner]:
+    model: Model,
+    tokenizer_size: int | None,
+    heartbeat: NDArray[np.uint64],
+    on_loss: OnLoss | None,
+    staging: int,
+) -> DistributedExecutor:
     """Without `on_loss`, the loss of a rank fails the step that needs it."""
 
     def beat() -> None:
@@ -56,15 +59,12 @@ def lead(
             communicator = connect_by_network(model, plan, 0, store, host)
         rank_worker = RankWorker(model, plan, communicator, heartbeat)
         followers.await_loading()
+        return DistributedExecutor(rank_worker, followers, model.draft_tokens, staging)
     except BaseException:
         followers.close()
         raise
     finally:
         os.close(boxes)
-    return [
-        DistributedExecutor(number, rank_worker, followers)
-        for number in range(len(rank_worker.runners))
-    ]
 
 
 def _least_memory(model: Model, hellos: list[Hello]) -> int:

@@ -1,11 +1,14 @@
 """What rank 0 and the other ranks say to each other."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from ferrule.config.settings import Settings
+from ferrule.protocol.executor import Control
 from ferrule.protocol.messages import Failed
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Resize, SequenceOutput, Step
+from ferrule.protocol.step import SequenceOutput, Step
 
 
 class Join(Struct, tag=True, array_like=True):
@@ -75,11 +78,15 @@ class Write(Struct, tag=True, array_like=True):
     ]  # a page, the rank's KV heads, the hidden states
 
 
-class ResizePool(Struct, tag=True, array_like=True):
-    """Every rank of the group answers this too."""
+class ApplyControl(Struct, tag=True, array_like=True):
+    """Every rank that gets this answers with a ControlResult."""
 
-    model: int
-    change: Resize
+    control: Control
+
+
+class ControlResult(Struct, tag=True, array_like=True):
+    value: Any = None
+    error: str | None = None  # the message of a ControlError
 
 
 class Answer(Struct, tag=True, array_like=True):
@@ -90,9 +97,8 @@ class Answer(Struct, tag=True, array_like=True):
     columns: list[list[int]] = []
     logprobs: list[list[float]] = []
     contents: list[tuple[bytes, bytes]] = []
-    enough: bool = True  # memory, for a ResizePool
 
 
-Command = Forward | Sample | Accept | TopLogits | Read | Write | ResizePool
-ToFollower = Join | Go | Failed | Command
-ToLeader = Hello | Loading | Failed | Answer
+Command = Forward | Sample | Accept | TopLogits | Read | Write
+ToFollower = Join | Go | Failed | Command | ApplyControl
+ToLeader = Hello | Loading | Failed | Answer | ControlResult

@@ -12,16 +12,17 @@ from ferrule.distributed.messages import (
     Accept,
     Answer,
     Command,
+    ControlResult,
     Forward,
     Read,
-    ResizePool,
     Sample,
     Write,
 )
 from ferrule.planning.placement import share_heads
 from ferrule.planning.ranks import sums_in_rings
-from ferrule.protocol.executor import Masks, PageBytes
+from ferrule.protocol.executor import Control, ControlError, Masks, PageBytes
 from ferrule.protocol.plan import Plan
+from ferrule.runner.controls import apply_control
 from ferrule.runner.model import Model
 
 
@@ -52,40 +53,44 @@ class RankWorker:
         self, model: Model, plan: Plan, communicator: Communicator, heartbeat: NDArray[np.uint64]
     ) -> None:
         self.communicator = communicator
-        self.runners = model.start(plan, heartbeat, communicator)
+        self.backends = model.start(plan, heartbeat, communicator)
         first, size = model.programs[0].attentions[0], plan.mesh.group_size
         shares = (share_heads(first.q.heads, first.k.heads, size, rank)[1] for rank in range(size))
         self.kv_heads = [slice(own.start, own.stop) for own in shares]  # of each rank in a group
 
+    def apply(self, control: Control) -> ControlResult:
+        try:
+            return ControlResult(apply_control(control, self.backends))
+        except ControlError as error:
+            return ControlResult(error=str(error))
+
     def execute(self, command: Command) -> Callable[[], Answer] | None:
         """Call the result to wait for the answer."""
-        runner = self.runners[command.model]
+        backend = self.backends[command.model]
         if isinstance(command, Forward):
             self.communicator.begin(command.rows)
             if command.step.scheduled:
-                runner.forward(command.step)
+                backend.forward(command.step)
             else:
-                runner.idle()
+                backend.idle()
             return None
         if isinstance(command, Sample):
-            step_output = runner.sample(_masks(command.masks))
+            step_output = backend.sample(_masks(command.masks))
             return lambda: Answer((done := step_output()).results, done.seconds)
         if isinstance(command, Write):
-            runner.write_pages(
-                [(page, page_bytes_of(runner.plan, *data)) for page, *data in command.contents]
+            backend.write_pages(
+                [(page, page_bytes_of(backend.plan, *data)) for page, *data in command.contents]
             )
             return None
         if isinstance(command, Read):
-            sizes = runner.plan.kv.page_bytes, runner.plan.page_hidden_bytes
-            contents = [page_bytes_of(runner.plan, *map(bytearray, sizes)) for _ in command.pages]
-            runner.read_pages(list(zip(command.pages, contents, strict=True)))
+            sizes = backend.plan.kv.page_bytes, backend.plan.page_hidden_bytes
+            contents = [page_bytes_of(backend.plan, *map(bytearray, sizes)) for _ in command.pages]
+            backend.read_pages(list(zip(command.pages, contents, strict=True)))
             answer = Answer(contents=[(kv.tobytes(), states.tobytes()) for kv, states in contents])
-        elif isinstance(command, ResizePool):
-            answer = Answer(enough=runner.resize(command.change))
         elif isinstance(command, Accept):
-            answer = Answer(runner.accept(command.nodes, _masks(command.masks)))
+            answer = Answer(backend.accept(command.nodes, _masks(command.masks)))
         else:
-            columns, logprobs = runner.top_logits(command.top)
+            columns, logprobs = backend.top_logits(command.top)
             answer = Answer(columns=columns, logprobs=logprobs)
         return lambda: answer
 

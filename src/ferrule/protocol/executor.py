@@ -1,13 +1,15 @@
-"""What the worker needs from an executor, and what speculation needs from a back end."""
+"""The Executor that the worker's loop drives, and the Backend that a model runner drives."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import Resize, SequenceOutput, Step, StepOutput
+from ferrule.utils.errors import FerruleError
 
 Masks = dict[int, NDArray[np.int32]]
 """For each constrained sequence, by index in Step.scheduled: one bit a token id, set if allowed.
@@ -43,43 +45,59 @@ class PageBytes(NamedTuple):
     states: NDArray[np.uint8]
 
 
-class Executor(Protocol):
-    """Calls go forward, sample, forward, sample. Work is done in that order.
+Control = Resize
+"""Work for the ranks that is not a step: tagged structs, which runner/controls.py handles.
 
-    The worker's executor never waits in those two. One that does runs in the `Background`.
-    """
+One with a `group` field goes to that attention group's ranks, and any other to all the ranks.
+"""
+
+
+class ControlError(FerruleError):
+    """A rank refused a control, and can go on with steps. Other ranks may have applied it."""
+
+
+class Executor(Protocol):
+    """Calls go execute, sample, execute, sample, and neither waits. Work is done in call order."""
 
     plan: Plan
     description: str  # for the start-up log
 
-    def forward(self, step: Step) -> None:
-        """Check the step against the plan and start computing its logits."""
+    def execute(self, step: Step) -> None:
+        """Start a step, up to its logits. The caller computes grammar masks meanwhile."""
 
     def sample(
-        self, masks: Masks, constraints: GrammarStates = UNCONSTRAINED
+        self, masks: Masks, grammar_states: GrammarStates = UNCONSTRAINED
     ) -> Callable[[], StepOutput]:
-        """Start sampling the step last given to `forward`. Call the result to wait for it.
+        """Start sampling the step last given to `execute`. Call the result to wait for it.
 
         Each result is called once, in the order of the steps.
         """
 
-    def resize(self, change: Resize) -> bool:
-        """After the steps that were given. False if memory ran out: then release those extents."""
+    def control(self, control: Control) -> Future[list[Any]]:
+        """Apply a control between steps: never call this between `execute` and its `sample`.
+
+        The future gives the result of each rank that applied it, or raises ControlError.
+        """
 
     def close(self) -> None:
         """Wait for work in flight and free everything."""
 
 
-class Runner(Executor, Protocol):
-    """One program on one device. It runs trees, and knows nothing of how they are chosen."""
+class Backend(Protocol):
+    """Runs one program's passes, on one device or over all ranks. It chooses no trees."""
 
+    plan: Plan
+    description: str
     waits: bool  # in `forward` and `sample`, for the work to be done
+
+    def forward(self, step: Step) -> None:
+        """Check the step against the plan and start computing its logits."""
+
+    def sample(self, masks: Masks) -> Callable[[], StepOutput]:
+        """Start sampling the step last given to `forward`. Call the result to wait for it."""
 
     def enter_thread(self) -> None:
         """Called once, on a new thread that makes all further steps."""
-
-    def idle(self) -> None:
-        """In place of a step: a pass with no rows of its own, to serve those of other ranks."""
 
     def accept(self, nodes: Mapping[int, int], masks: Masks) -> list[SequenceOutput]:
         """For sequences of the step just sampled, by index: accept a node, and sample after it.
@@ -98,6 +116,19 @@ class Runner(Executor, Protocol):
         """Copies each page out of the pool, after the work that has been started."""
 
     def write_pages(self, pages: list[tuple[int, PageBytes]]) -> None: ...
+
+
+class DeviceBackend(Backend, Protocol):
+    """One program on this process's device. Controls act on these, on each rank."""
+
+    def idle(self) -> None:
+        """In place of a step: a pass with no rows of its own, to serve those of other ranks."""
+
+    def resize(self, change: Resize) -> bool:
+        """After the steps that were given. False if memory ran out: then release those extents."""
+
+    def close(self) -> None:
+        """Wait for work in flight and free everything."""
 
     def read_hidden(self, pages: list[int]) -> NDArray[np.uint16]:
         """What StoreHidden stored in each slot of these pages, as the bits of bf16 values."""

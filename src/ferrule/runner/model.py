@@ -16,7 +16,7 @@ from ferrule.config.settings import Settings
 from ferrule.planning.placement import place
 from ferrule.planning.planner import draft_plan, make_plan, rank_plan
 from ferrule.program.ops import Program
-from ferrule.protocol.executor import Runner
+from ferrule.protocol.executor import DeviceBackend
 from ferrule.protocol.plan import Plan
 from ferrule.runner.files import ModelPrograms
 from ferrule.utils.errors import StartError
@@ -103,15 +103,15 @@ class Model:
 
     def start(
         self, plan: Plan, heartbeat: NDArray[np.uint64], communicator: "Communicator | None" = None
-    ) -> list[Runner]:
-        """Loads this rank's weights. Gives the runner of the target, then that of any draft."""
-        runners: list[Runner] = []
+    ) -> list[DeviceBackend]:
+        """Loads this rank's weights. Gives the back end of the target, then that of any draft."""
+        backends: list[DeviceBackend] = []
         for program, checkpoint in zip(self.programs, self._checkpoints, strict=True):
             placed = place(program, self.mesh, communicator.rank if communicator else 0)
-            own = rank_plan(draft_plan(plan, program) if runners else plan, placed)
-            shared = heartbeat, runners[0] if runners else None, communicator
+            own = rank_plan(draft_plan(plan, program) if backends else plan, placed)
+            shared = heartbeat, backends[0] if backends else None, communicator
             try:
-                runners.append(self._runner(placed, checkpoint, own, *shared))
+                backends.append(self._backend(placed, checkpoint, own, *shared))
             except MemoryError:
                 raise StartError(
                     "Too little memory: the system refused to map the weights and the KV pool; "
@@ -120,9 +120,11 @@ class Model:
         self.digests.check_unchanged()
         if communicator:
             communicator.reset_comm_stats()
-        return runners
+        return backends
 
-    def _runner(self, program: Program, checkpoint: Checkpoint, plan: Plan, *shared: Any) -> Runner:
+    def _backend(
+        self, program: Program, checkpoint: Checkpoint, plan: Plan, *shared: Any
+    ) -> DeviceBackend:
         if not self.device:
             from ferrule.backends.cpu.executor import CpuExecutor
 

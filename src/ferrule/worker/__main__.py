@@ -17,6 +17,7 @@ from ferrule.memory.budget import LostPool, PoolMember
 from ferrule.memory.registry import PoolRegistry
 from ferrule.protocol.messages import Failed, Ready, Start
 from ferrule.protocol.plan import Plan
+from ferrule.protocol.step import Resize
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.utils.errors import StartError
 from ferrule.utils.system import die_with_parent
@@ -60,7 +61,11 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
         return
     plan = executor.plan
     scheduler = Scheduler(plan, settings, empty=bool(plan.elastic))
-    resizer = PoolResizer(plan, scheduler, executor.resize, member) if plan.elastic else None
+
+    def resize(change: Resize) -> bool:
+        return all(executor.control(change).result())
+
+    resizer = PoolResizer(plan, scheduler, resize, member) if plan.elastic else None
     if resizer and member:
         link.wake_on(member.bell, resizer.ring)
     grammars = Grammars(start, plan, link.wake)

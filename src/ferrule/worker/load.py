@@ -15,14 +15,10 @@ from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
 from ferrule.distributed.followers import OnLoss
 from ferrule.planning.planner import MIB
-from ferrule.protocol.executor import Executor, Runner
-from ferrule.runner.background import Background
+from ferrule.protocol.executor import DeviceBackend, Executor
+from ferrule.protocol.plan import Plan
 from ferrule.runner.model import Model
-from ferrule.runner.page_copier import PageCopier
-from ferrule.runner.speculation.model import ModelProposer
-from ferrule.runner.speculation.ngram import NgramProposer
-from ferrule.runner.speculation.speculator import Speculator
-from ferrule.runner.speculation.tree import Proposer
+from ferrule.runner.model_runner import ModelRunner
 from ferrule.utils.errors import StartError
 
 logger = logging.getLogger("ferrule")
@@ -51,61 +47,59 @@ def load_executor(
         on_identity = None
     if host_bytes and not model.hardware.on_gpu:  # The other replicas may have taken theirs by now.
         model.hardware = dataclasses.replace(model.hardware, memory_bytes=host_bytes)
-    target, *drafts = _start(model, tokenizer_size, heartbeat, on_loss)
+    began = time.monotonic()
+    if not model.device:
+        note_gpu_flags(settings)
+    executor: Executor
+    if model.mesh.ranks > 1:
+        from ferrule.distributed.leader import lead
+
+        executor = lead(model, tokenizer_size, heartbeat, on_loss, staging)
+    else:
+        backends = _start_alone(model, tokenizer_size, heartbeat)
+        executor = ModelRunner(backends, model.draft_tokens, staging)
+    _log_loaded(executor.plan, began)
     if on_identity:
         on_identity(model.identity())
     model.digests.check_unchanged()  # Other ranks, and the hashing, may have ended after this rank.
-    plan = target.plan
-    proposer: Proposer | None = None
-    if drafts:
-        proposer = ModelProposer(drafts[0], model.draft_tokens, plan)
-    elif plan.speculation:
-        proposer = NgramProposer(plan.speculation.top_k)
-    executor: Executor = Speculator(target, proposer) if proposer else target
-    if plan.transfers:
-        on_import = proposer.recycle if proposer else lambda _: None
-        executor = PageCopier(executor, target, staging, on_import)
-    waits = target.waits or executor is not target
-    return Background(executor, target.enter_thread) if waits else target
+    return executor
 
 
-def load_runner(
+def load_backend(
     settings: Settings,
     folder: Path,
     tokenizer_size: int | None,
     heartbeat: NDArray[np.uint64],
     store_hidden: bool = False,
-) -> Runner:
+) -> DeviceBackend:
     """The model alone, for a caller that makes its own steps and waits for each."""
     if settings.tp_size > 1:
         raise StartError("This command runs the model on one rank; remove --tp-size.")
     plain = replace(settings, speculative_algorithm="NONE")
-    return _start(Model(plain, folder, (0, 1), store_hidden), tokenizer_size, heartbeat, None)[0]
-
-
-def _start(
-    model: Model, tokenizer_size: int | None, heartbeat: NDArray[np.uint64], on_loss: OnLoss | None
-) -> list[Runner]:
-    began = time.monotonic()
+    model, began = Model(plain, folder, (0, 1), store_hidden), time.monotonic()
     if not model.device:
-        note_gpu_flags(model.settings)
-    if model.mesh.ranks > 1:
-        from ferrule.distributed.leader import lead
+        note_gpu_flags(settings)
+    (backend,) = _start_alone(model, tokenizer_size, heartbeat)
+    _log_loaded(backend.plan, began)
+    return backend
 
-        runners = lead(model, tokenizer_size, heartbeat, on_loss)
-    else:
-        memory_bytes = model.hardware.shared_by(model.share[1]).memory_bytes
-        runners = model.start(model.plan(memory_bytes, tokenizer_size), heartbeat)
-    plan = runners[0].plan
+
+def _start_alone(
+    model: Model, tokenizer_size: int | None, heartbeat: NDArray[np.uint64]
+) -> list[DeviceBackend]:
+    memory_bytes = model.hardware.shared_by(model.share[1]).memory_bytes
+    return model.start(model.plan(memory_bytes, tokenizer_size), heartbeat)
+
+
+def _log_loaded(plan: Plan, began: float) -> None:
     logger.info(
         "Loaded %.0f MiB of weights%s in %.1f s. The KV pool holds %d tokens (set by %s), "
         "and a request %d (set by %s).",
         plan.memory_bytes["weights"] / MIB,
-        " on each rank" * (model.mesh.ranks > 1),
+        " on each rank" * (plan.mesh.ranks > 1),
         time.monotonic() - began,
         plan.usable_pages * plan.kv.page_size * plan.mesh.groups,
         plan.set_by["pages"],
         plan.context_length,
         plan.set_by["context_length"],
     )
-    return runners

@@ -48,7 +48,7 @@ def serve(
             if step.new_sequences:
                 # Sent first, so that the front end knows which sequences ran if the step crashes.
                 send(Report([], load := scheduler.load, _admitted(step)))
-            executor.forward(step)
+            executor.execute(step)
         if running:
             report = scheduler.commit(running())
             send(report)

@@ -83,7 +83,7 @@ def test_a_request_index_forgets_its_last_sequence_and_a_page_its_nans(small_lla
     biased = Request([3] * 40, 9, Sampling(1.5, logit_bias={alone.tokens[0]: -90}))
     with start(small_llama, max_running_requests=1, disable_radix_cache=True) as driver:
         driver.run(biased)
-        driver.executor.cache.pool.fill_(torch.nan)
+        driver.executor.target.cache.pool.fill_(torch.nan)
         assert_alike(driver.run(REQUEST)[0], alone)
 
 
@@ -107,7 +107,10 @@ def test_masks_reach_their_own_sequences(small_llama):
     with start(small_llama) as driver:
         new_sequences = [NewSequence(i, scored, 0, [], 0) for i in range(4)]
         free, *masked = step_once(
-            driver.executor, new_sequences, scheduled, {3: masks[2], 1: masks[0], 2: masks[1]}
+            driver.executor.target,
+            new_sequences,
+            scheduled,
+            {3: masks[2], 1: masks[0], 2: masks[1]},
         )
 
     assert [result.tokens for result in masked] == [[35], [511], []]
@@ -121,9 +124,9 @@ def test_masks_reach_their_own_sequences(small_llama):
 def test_a_chunk_without_logits_reports_its_fault_and_harms_no_other(small_llama):
     new_sequences = [NewSequence(i, Request([4] * 60, 1), 0, [], 16 * (i == 0)) for i in range(2)]
     with start(small_llama) as driver:
-        driver.executor.cache.pool[0] = torch.nan
+        driver.executor.target.cache.pool[0] = torch.nan
         results = step_once(
-            driver.executor,
+            driver.executor.target,
             new_sequences,
             [ScheduledSequence(0, 0, 30, [0, 1, 2]), ScheduledSequence(1, 1, 2, [3])],
         )
@@ -170,12 +173,13 @@ def test_a_step_outside_the_plan_is_refused_and_changes_nothing(
     first = NewSequence(0, REQUEST, 0, [], 0)
     with start(small_llama, chunked_prefill_size=64, disable_cuda_graph=True) as driver:
         with pytest.raises(ValueError, match=rule):
-            driver.executor.forward(Step([first, *new_sequences], scheduled))
+            driver.executor.target.forward(Step([first, *new_sequences], scheduled))
         with pytest.raises(ValueError, match="known tokens"):
-            driver.executor.forward(Step([], [ScheduledSequence(0, 0, 1, [0])]))
+            driver.executor.target.forward(Step([], [ScheduledSequence(0, 0, 1, [0])]))
 
         assert (
-            step_once(driver.executor, [first], [ScheduledSequence(0, 0, 1, [0])])[0].fault is None
+            step_once(driver.executor.target, [first], [ScheduledSequence(0, 0, 1, [0])])[0].fault
+            is None
         )
 
 

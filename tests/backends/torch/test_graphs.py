@@ -80,7 +80,7 @@ def test_a_recorded_step_serves_every_later_step_of_its_size(start, monkeypatch)
         expected = driver.run(*REQUESTS)
 
     with start(cuda_graph_max_bs=4) as driver:
-        pool = driver.executor.cache.pool.view(torch.uint8).fill_(0xFF)  # NaN in any type
+        pool = driver.executor.target.cache.pool.view(torch.uint8).fill_(0xFF)  # NaN in any type
         assert_alike(driver.run(*REQUESTS), expected)
 
         assert [graph.replayed for graph in graphs] == [True] * 3

@@ -19,22 +19,22 @@ def test_torch_answers_the_same_after_its_extents_were_released_and_committed(tm
     folder = write_llama(tmp_path, hidden_size=512, num_key_value_heads=4)
     request = Request(list(range(500)) * 3, 4)
     with Driver(folder, executor="torch", memory_pool="unused", max_total_tokens=2048) as run:
-        plan, pool = run.executor.plan, run.executor.cache.pool
+        plan, pool = run.executor.plan, run.executor.target.cache.pool
         extents, address = list(range(plan.pages // plan.elastic.extent_pages)), pool.data_ptr()
         assert len(extents) == 4
-        assert run.executor.resize(Resize(0, commit=extents))
+        assert run.executor.target.resize(Resize(0, commit=extents))
         before = run.run(request)
         run.scheduler.handle(Flush())
         free_bytes = torch.cuda.mem_get_info()[0] if pool.is_cuda else 0
 
-        run.executor.resize(Resize(0, release=extents))
+        run.executor.target.resize(Resize(0, release=extents))
 
         if pool.is_cuda:
             assert torch.cuda.mem_get_info()[0] > free_bytes
         else:
             assert pool[0].any()
             assert not pool[plan.elastic.extent_pages : plan.pages].any()
-        assert run.executor.resize(Resize(0, commit=extents))
+        assert run.executor.target.resize(Resize(0, commit=extents))
         assert (run.run(request), pool.data_ptr()) == (before, address)
 
 

@@ -22,7 +22,7 @@ PROMPT = random.Random(0).choices(range(VOCAB), k=37)
 def spy_on(proposer):
     """A list that fills with the known tokens, the path and all logprobs of each expanded node."""
     seen, rows = [], []
-    propose, top_logits = proposer.propose, proposer.runner.top_logits
+    propose, top_logits = proposer.propose, proposer.backend.top_logits
 
     def all_columns(top):
         rows[:] = zip(*top_logits(VOCAB), strict=True)
@@ -39,7 +39,7 @@ def spy_on(proposer):
             seen.append((list(tree.state.tokens), path, tokens, logprobs))
         return draft_tokens
 
-    proposer.propose, proposer.runner.top_logits = recorded, all_columns
+    proposer.propose, proposer.backend.top_logits = recorded, all_columns
     return seen
 
 
@@ -51,7 +51,7 @@ def test_logits_follow_the_equations(pairs, kind, executor, monkeypatch):
     options = TREE | {"speculative_draft_model_quantization": "unquant", "executor": executor}
     options |= {"dtype": "float32"}
     with Driver(pair.folder, **pair.options, **options, chunked_prefill_size=16) as driver:
-        seen = spy_on(driver.executor.inner.proposer)
+        seen = spy_on(driver.executor.speculator.proposer)
         (first,) = driver.run(Request(PROMPT, 20, Sampling(temperature=2.0)))
         prompts = [PROMPT[:32] + PROMPT[:3], PROMPT + first.tokens]
         others = driver.run(*(Request(prompt, 6) for prompt in prompts))
@@ -72,7 +72,7 @@ def test_a_recycled_page_does_not_pass_for_drafted(pairs):
     pair = pairs("eagle")
     options = {"speculative_draft_model_quantization": "unquant", "max_total_tokens": 64}
     with Driver(pair.folder, **pair.options, **TREE, **options) as driver:
-        seen = spy_on(driver.executor.inner.proposer)
+        seen = spy_on(driver.executor.speculator.proposer)
         driver.run(Request(PROMPT[::-1], 26))
         driver.run(Request(PROMPT, 1))  # too short to draft for
         seen.clear()

@@ -17,8 +17,6 @@ SHAPE = Speculation(depth=8, top_k=4, nodes=15, fixed=False, rows=31, knee=8)
 class Machine:
     """Both the target and its proposer. The right token at position p is p."""
 
-    description = ""
-
     def __init__(self, free_rows, draft_share, right):
         self.plan = replace(
             make_plan(max_running_requests=32, max_prefill_tokens=512), speculation=SHAPE
@@ -71,25 +69,24 @@ class Machine:
 def start(machine, streams):
     """Gives a function that runs so many steps, and says how much faster than plain they were."""
     speculator = Speculator(machine, machine, lambda: machine.seconds)
+
+    def run(step):
+        step = speculator.draft(step)
+        began = machine.seconds
+        machine.forward(step)
+        output = machine.sample({})()
+        speculator.accept(output, {}, machine.seconds - began)
+        return sum(len(result.tokens) for result in output.results)
+
     new_sequences = [NewSequence(i, Request([0], 10**6), 0, [], 0) for i in range(streams)]
-    speculator.forward(
-        Step(
-            new_sequences,
-            [ScheduledSequence(i, i, 1, sample=True) for i in range(streams)],
-        )
-    )
-    speculator.sample({})
+    scheduled = [ScheduledSequence(i, i, 1, sample=True) for i in range(streams)]
+    run(Step(new_sequences, scheduled))
     slots = min(SHAPE.slots, SHAPE.rows // streams)
-    step = Step(
-        [],
-        [ScheduledSequence(i, i, 1, sample=True, lookahead_slots=slots) for i in range(streams)],
-    )
+    step = Step([], [replace(seq, lookahead_slots=slots) for seq in scheduled])
 
     def speedup(steps):
-        began, tokens = machine.seconds, 0
-        for _ in range(steps):
-            speculator.forward(step)
-            tokens += sum(len(result.tokens) for result in speculator.sample({})().results)
+        began = machine.seconds
+        tokens = sum(run(step) for _ in range(steps))
         return tokens / streams * machine.cost(streams) / (machine.seconds - began)
 
     return speedup

@@ -14,7 +14,7 @@ from ferrule.backends.cpu.lowering import Shared, lower
 from ferrule.config.settings import Settings
 from ferrule.memory.pool_memory import HostSpace, PoolMemory
 from ferrule.program.ops import Program
-from ferrule.protocol.executor import NOT_FINITE, UNCONSTRAINED, GrammarStates, Masks, PageBytes
+from ferrule.protocol.executor import NOT_FINITE, Masks, PageBytes
 from ferrule.protocol.noise import noise_key
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import (
@@ -86,9 +86,7 @@ class CpuExecutor:
             ]
         )
 
-    def sample(
-        self, masks: Masks, constraints: GrammarStates = UNCONSTRAINED
-    ) -> Callable[[], StepOutput]:
+    def sample(self, masks: Masks) -> Callable[[], StepOutput]:
         results = _results(self.cpu_model.sample(masks))
         step_output = StepOutput(results, time.perf_counter() - self._began)
         return lambda: step_output

@@ -35,7 +35,7 @@ from ferrule.backends.torch.pools import Pools
 from ferrule.config.settings import Settings
 from ferrule.planning.gpu import PATCHES
 from ferrule.program.ops import Program
-from ferrule.protocol.executor import NOT_FINITE, UNCONSTRAINED, GrammarStates, Masks, PageBytes
+from ferrule.protocol.executor import NOT_FINITE, Masks, PageBytes
 from ferrule.protocol.plan import KV_ELEMENT_BYTES, Plan
 from ferrule.protocol.request import Logprobs
 from ferrule.protocol.step import (
@@ -105,7 +105,7 @@ class TorchExecutor:
         lowering = Lowering(program, checkpoint, plan, kernels, *memory, communicator)
         self._calls, self._kernels = lowering.lower(heartbeat), kernels
         self._weights: Stacks = lowering.weights
-        self._logits = lowering.read(program.logits)
+        self._logits = lowering.read(program.outputs["logits"])
 
         def shape(rows: int) -> Shape:  # enough for any step of so many rows, all in narrow tiles
             tiles = rows * -(-tiling.group // tiling.narrow)
@@ -148,9 +148,7 @@ class TorchExecutor:
             self._run(batch)
         self._running, self._sampled = (layout, batch, [began, self._device.mark()]), None
 
-    def sample(
-        self, masks: Masks, constraints: GrammarStates = UNCONSTRAINED
-    ) -> Callable[[], StepOutput]:
+    def sample(self, masks: Masks) -> Callable[[], StepOutput]:
         assert self._running, "no step has been started"
         (layout, batch, marks), self._running = self._running, None
         device, scheduled = self._device, layout.scheduled

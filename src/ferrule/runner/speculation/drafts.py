@@ -71,8 +71,8 @@ def read_draft(
             scheme = read_scheme(folder, config, "int8")
     program, ids = pair.draft, tuple[int, ...]()
     if name := settings.speculative_token_map:
-        ids = read_token_map(name, target.logits.width, tokenizer)
-        ids = tuple(i for i in ids if i < program.logits.width)
+        ids = read_token_map(name, target.outputs["logits"].width, tokenizer)
+        ids = tuple(i for i in ids if i < program.outputs["logits"].width)
         if not ids:
             raise StartError(f"--speculative-token-map: the draft knows no token of {name}.")
         program = drafts.with_head_rows(program, ids)
@@ -83,7 +83,7 @@ def open_draft(
     draft: Draft, lender: Checkpoint, load_format: str
 ) -> tuple[Checkpoint, Sequence[int]]:
     """The draft's checkpoint, and the token that each column of its logits stands for."""
-    width, vocab = draft.program.logits.width, draft.program.embedding.rows
+    width, vocab = draft.program.outputs["logits"].width, draft.program.inputs["token_ids"].size
     with _as_draft_error():
         checkpoint = (
             DummyCheckpoint(draft.program, draft.scheme)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ferrule.protocol.executor import Runner
+from ferrule.protocol.executor import Backend
 from ferrule.protocol.noise import gumbel_noise
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Request
-from ferrule.protocol.step import NewSequence, Resize, ScheduledSequence, Step
+from ferrule.protocol.step import NewSequence, ScheduledSequence, Step
 from ferrule.runner.speculation.tree import DraftState, DraftTokens, Tree
 
 # When a request samples, its noise can lift a token from this far down the draft's ranking.
@@ -29,14 +29,14 @@ class _Progress:
 class ModelProposer:
     """Its KV has the target's page numbers, so the radix cache serves both."""
 
-    def __init__(self, runner: Runner, token_ids: Sequence[int], plan: Plan) -> None:
+    def __init__(self, backend: Backend, token_ids: Sequence[int], plan: Plan) -> None:
         """`token_ids` has the token of each column of the draft's logits."""
         assert plan.speculation
-        self.runner = runner
+        self.backend = backend
         self._token_ids = token_ids
         self._top_k = plan.speculation.top_k
         self._page_size = plan.kv.page_size
-        self._last_token = runner.plan.vocab.config_size - 1
+        self._last_token = backend.plan.vocab.config_size - 1
         self._sampled = min(plan.vocab.tokenizer_size, self._last_token + 1)
         self._filled = bytearray(plan.pages * plan.mesh.groups)  # a page has all of its draft KV
         self._progress: dict[int, _Progress] = {}
@@ -65,8 +65,8 @@ class ModelProposer:
                 self._advance(step, state, share)
                 rows -= share
         if step.scheduled:
-            self.runner.forward(step)
-            self.runner.top_logits(1)
+            self.backend.forward(step)
+            self.backend.top_logits(1)
 
     def propose(self, trees: list[Tree]) -> list[DraftTokens]:
         step = Step([], [])
@@ -78,22 +78,16 @@ class ModelProposer:
                 node.number = number
             nodes = [(node.token, node.parent.number) for node in tree.frontier if node.parent]
             step.scheduled.append(ScheduledSequence(tree.state.req_index, 0, 0, tree=nodes))
-        self.runner.forward(step)
+        self.backend.forward(step)
         random = any(_temperature(tree.state) for tree in trees)
         rows = zip(
-            *self.runner.top_logits(SAMPLED_CANDIDATES if random else self._top_k), strict=True
+            *self.backend.top_logits(SAMPLED_CANDIDATES if random else self._top_k), strict=True
         )
         return [
             self._best(tree.state, len(tree.state.tokens) + node.depth, *next(rows))
             for tree in trees
             for node in tree.frontier
         ]
-
-    def resize(self, change: Resize) -> bool:
-        return self.runner.resize(change)
-
-    def close(self) -> None:
-        self.runner.close()
 
     def _advance(self, step: Step, state: DraftState, rows: int) -> ScheduledSequence:
         progress, size = self._progress[state.req_index], self._page_size

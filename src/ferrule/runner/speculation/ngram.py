@@ -2,7 +2,6 @@
 
 import sys
 
-from ferrule.protocol.step import Resize
 from ferrule.runner.speculation.tree import DraftState, DraftTokens, Node, Tree
 
 LENGTHS = (16, 8, 5, 3, 2, 1)
@@ -39,12 +38,6 @@ class NgramProposer:
                 state.tokens[len(self._texts[state.req_index]) :]
             )
         return [self._after(tree.state, node) for tree in trees for node in tree.frontier]
-
-    def resize(self, change: Resize) -> bool:
-        return True
-
-    def close(self) -> None:
-        pass
 
     def _after(self, state: DraftState, node: Node) -> DraftTokens:
         """What followed the latest matches of each length. A longer one is more to be trusted."""

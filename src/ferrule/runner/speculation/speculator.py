@@ -1,4 +1,4 @@
-"""An executor that adds drafted trees to a step, and keeps the paths that the model takes.
+"""Adds drafted trees to a step, and accepts the paths that the target takes through them.
 
 Each token is sampled from the target's logits, with the noise of its position, as if it were
 alone. The tree only has those logits ready early, so the output is that of plain decoding.
@@ -9,20 +9,18 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ferrule.protocol.executor import UNCONSTRAINED, GrammarState, GrammarStates, Masks, Runner
-from ferrule.protocol.step import Resize, SequenceOutput, Step, StepOutput
+from ferrule.protocol.executor import Backend, GrammarState, GrammarStates, Masks
+from ferrule.protocol.step import SequenceOutput, Step, StepOutput
 from ferrule.runner.speculation.tree import DraftState, Node, Proposer, Tree
 from ferrule.runner.speculation.tree_policy import TreePolicy
 from ferrule.utils.errors import FerruleError
 
 
 class Speculator:
-    """It waits for its runners, so the worker keeps it in the Background."""
-
     def __init__(
-        self, target: Runner, proposer: Proposer, clock: Callable[[], float] = time.perf_counter
+        self, target: Backend, proposer: Proposer, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self.plan, self.description = target.plan, target.description
+        self.plan = target.plan
         self.target, self.proposer = target, proposer
         self._policy = TreePolicy(proposer, self.plan, clock)
         self._clock = clock
@@ -30,9 +28,10 @@ class Speculator:
         self._step = Step([], [])
         self._trees: dict[int, Tree] = {}  # by index in Step.scheduled
         self._prefilling: list[DraftState] = []
-        self._began = self._forward_s = 0.0
+        self._began = 0.0
 
-    def forward(self, step: Step) -> None:
+    def draft(self, step: Step) -> Step:
+        """The step with its trees, for the target to run and sample before `accept`."""
         self._began = self._clock()
         for new in step.new_sequences:
             self._states[new.req_index] = DraftState(
@@ -52,24 +51,21 @@ class Speculator:
                 self._prefilling.append(state)
         decoders = len(step.scheduled) - len(self._prefilling)
         self._policy.grow(list(self._trees.values()), decoders, bool(self._prefilling))
-        self._step = Step(step.new_sequences, list(step.scheduled))
+        self._step = replace(step, scheduled=list(step.scheduled))
         for index, tree in self._trees.items():
             if tree.nodes:
                 self._step.scheduled[index] = replace(step.scheduled[index], tree=tree.lay_out())
-        began = self._clock()
-        self.target.forward(self._step)
-        self._forward_s = self._clock() - began
+        return self._step
 
-    def sample(
-        self, masks: Masks, grammar_states: GrammarStates = UNCONSTRAINED
-    ) -> Callable[[], StepOutput]:
-        began, scheduled = self._clock(), self._step.scheduled
-        step_output = self.target.sample(masks)()
+    def accept(
+        self, step_output: StepOutput, grammar_states: GrammarStates, verify_s: float
+    ) -> None:
+        """Adds the accepted tokens to the target's output, which took it `verify_s`."""
+        scheduled = self._step.scheduled
         results = step_output.results
         for seq, result in zip(scheduled, results, strict=True):
             _advance(self._states[seq.req_index], seq.rows, result)
             result.drafted = len(seq.tree)
-        verify_s = self._forward_s + self._clock() - began
         self._walk(results, grammar_states)
         if self._prefilling:
             states = [state for state in self._prefilling if not state.ended]
@@ -79,14 +75,6 @@ class Speculator:
             tokens = sum(len(result.tokens) for result in results)
             self._policy.record(len(scheduled), nodes, tokens, verify_s)
         step_output.seconds = self._clock() - self._began
-        return lambda: step_output
-
-    def resize(self, change: Resize) -> bool:
-        return self.target.resize(change) and self.proposer.resize(change)
-
-    def close(self) -> None:
-        self.proposer.close()
-        self.target.close()
 
     def _walk(self, results: list[SequenceOutput], grammar_states: GrammarStates) -> None:
         """Follow each sampled token into its tree, and sample again, until it leaves the tree."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ferrule.protocol.noise import noise_key
-from ferrule.protocol.step import NewSequence, Resize
+from ferrule.protocol.step import NewSequence
 
 
 class DraftState:
@@ -91,8 +91,3 @@ class Proposer(Protocol):
 
     def propose(self, trees: list[Tree]) -> list[DraftTokens]:
         """For each node of each frontier, in order. All the frontiers are at one depth."""
-
-    def resize(self, change: Resize) -> bool:
-        """As Executor.resize, for any KV of its own."""
-
-    def close(self) -> None: ...

@@ -1,0 +1,157 @@
+"""One program on all the ranks: each group gets its part of a step, and the answers are joined."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from ferrule.distributed.followers import Followers
+from ferrule.distributed.messages import (
+    Accept,
+    Answer,
+    Command,
+    Forward,
+    Read,
+    Sample,
+    TopLogits,
+    Write,
+)
+from ferrule.distributed.rank_worker import RankWorker, page_bytes_of
+from ferrule.protocol.executor import Masks, PageBytes
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.step import SequenceOutput, Step, StepOutput
+
+T = TypeVar("T")
+Place = tuple[int, int]
+"""A scheduled sequence's group, and its index in that group's part."""
+
+
+def split_step(step: Step, plan: Plan) -> tuple[list[Step], list[Place]]:
+    if plan.mesh.groups == 1:
+        return [step], [(0, index) for index in range(len(step.scheduled))]
+    parts, places = [Step([], []) for _ in range(plan.mesh.groups)], []
+    for new in step.new_sequences:
+        group, req_index = divmod(new.req_index, plan.max_running_requests)
+        parts[group].new_sequences.append(replace(new, req_index=req_index))
+    for seq in step.scheduled:
+        group, req_index = divmod(seq.req_index, plan.max_running_requests)
+        places.append((group, len(parts[group].scheduled)))
+        parts[group].scheduled.append(replace(seq, req_index=req_index))
+    return parts, places
+
+
+class DistributedBackend:
+    def __init__(self, model: int, rank_worker: RankWorker, followers: Followers) -> None:
+        self._model, self._rank_worker, self._followers = model, rank_worker, followers
+        self._own = own = rank_worker.backends[model]
+        self.plan, self.enter_thread = own.plan, own.enter_thread
+        mesh = self.plan.mesh
+        self.description = f"{mesh.ranks} ranks, each {own.description}"
+        self._counts_comm_stats = mesh.ep_size > 1 or mesh.groups > 1
+        self.waits = own.waits or self._counts_comm_stats
+        self._step = Step([], [])
+        self._places: list[Place] = []
+        self._began = 0.0
+
+    def forward(self, step: Step) -> None:
+        self._began, self._step = time.perf_counter(), step
+        parts, self._places = split_step(step, self.plan)
+        rows = [sum(seq.rows + len(seq.tree) for seq in part.scheduled) for part in parts]
+        if max(rows) > self.plan.max_batch_tokens:
+            raise ValueError("the step has more rows than the plan")
+        self._send({group: Forward(self._model, part, rows) for group, part in enumerate(parts)})
+
+    def sample(self, masks: Masks) -> Callable[[], StepOutput]:
+        places, shares = self._places, self._share(_as_bytes(masks))
+        pending = self._send({group: Sample(self._model, own) for group, own in shares.items()})
+
+        def step_output() -> StepOutput:
+            answers = pending()
+            alone = self.plan.mesh.groups == 1
+            return StepOutput(
+                [answers[group].results[index] for group, index in places],
+                answers[0].seconds if alone else time.perf_counter() - self._began,
+                self._rank_worker.communicator.comm_stats() if self._counts_comm_stats else None,
+            )
+
+        return step_output
+
+    def accept(self, nodes: Mapping[int, int], masks: Masks) -> list[SequenceOutput]:
+        bits, shares = self._share(_as_bytes(masks)), self._share(nodes)
+        commands = {g: Accept(self._model, bits[g], own) for g, own in shares.items() if own}
+        results = {group: iter(answer.results) for group, answer in self._send(commands)().items()}
+        return [next(results[self._places[index][0]]) for index in nodes]
+
+    def top_logits(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
+        answers = self._send({group: TopLogits(self._model, top) for group, _ in self._places})()
+        rows = {group: zip(a.columns, a.logprobs, strict=True) for group, a in answers.items()}
+        scheduled = zip(self._step.scheduled, self._places, strict=True)
+        merged = [
+            row for seq, (group, _) in scheduled for row in islice(rows[group], seq.logit_rows)
+        ]
+        return [columns for columns, _ in merged], [logprobs for _, logprobs in merged]
+
+    def read_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
+        heads, size = self._rank_worker.kv_heads, self.plan.mesh.group_size
+        # Where ranks hold the same KV heads, the first of them serves.
+        shares = [
+            (r, own) for r, own in self._by_rank(pages) if heads.index(heads[r % size]) == r % size
+        ]
+        for rank, own in shares:
+            if rank:
+                self._followers.send([rank], Read(self._model, [page for page, _ in own]))
+        for rank, own in shares:
+            if not rank:
+                self._own.read_pages(own)
+                continue
+            for (_, page_bytes), data in zip(
+                own, self._followers.receive(rank).contents, strict=True
+            ):
+                page_bytes.kv[:], page_bytes.states[:] = page_bytes_of(self.plan, *data)
+
+    def write_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
+        for rank, own in self._by_rank(pages):
+            if not rank:
+                self._own.write_pages(own)
+                continue
+            contents = [
+                (page, bytearray(kv.data), bytearray(states.data)) for page, (kv, states) in own
+            ]
+            self._followers.send([rank], Write(self._model, contents))
+
+    def _by_rank(
+        self, pages: list[tuple[int, PageBytes]]
+    ) -> Iterator[tuple[int, list[tuple[int, PageBytes]]]]:
+        """Each rank's heads of its group's pages, under the numbers that they have there."""
+        count = self.plan.pages
+        for group in {page // count for page, _ in pages}:
+            own = [
+                (page % count, page_bytes) for page, page_bytes in pages if page // count == group
+            ]
+            for rank, heads in enumerate(
+                self._rank_worker.kv_heads, group * self.plan.mesh.group_size
+            ):
+                yield rank, [(page, PageBytes(kv[:, heads], states)) for page, (kv, states) in own]
+
+    def _share(self, by_sequence: Mapping[int, T]) -> dict[int, dict[int, T]]:
+        """For each group that has sequences: the entries of those, by their index there."""
+        shares: dict[int, dict[int, T]] = {group: {} for group, _ in self._places}
+        for index, value in by_sequence.items():
+            group, own = self._places[index]
+            shares[group][own] = value
+        return shares
+
+    def _send(self, commands: Mapping[int, Command]) -> Callable[[], dict[int, Answer]]:
+        size, followers = self.plan.mesh.group_size, self._followers
+        for group, command in commands.items():
+            followers.send(range(group * size or 1, (group + 1) * size), command)
+        own = self._rank_worker.execute(commands[0]) if 0 in commands else None
+        return lambda: {
+            g: own() if own and not g else followers.receive(g * size) for g in commands
+        }
+
+
+def _as_bytes(masks: Masks) -> dict[int, bytes]:
+    return {index: mask.tobytes() for index, mask in masks.items()}

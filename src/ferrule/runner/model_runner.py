@@ -1,0 +1,113 @@
+"""Runs the scheduler's steps: copy pages in, draft, forward, sample, accept, copy pages out."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from ferrule.protocol.executor import (
+    UNCONSTRAINED,
+    Backend,
+    Control,
+    ControlError,
+    DeviceBackend,
+    GrammarStates,
+    Masks,
+)
+from ferrule.protocol.step import Step, StepOutput
+from ferrule.runner.controls import apply_control
+from ferrule.runner.page_copier import PageCopier
+from ferrule.runner.speculation.model import ModelProposer
+from ferrule.runner.speculation.ngram import NgramProposer
+from ferrule.runner.speculation.speculator import Speculator
+from ferrule.runner.thread import RunnerThread
+
+
+class ModelRunner:
+    """The Executor of one rank. DistributedExecutor extends it to several."""
+
+    def __init__(
+        self,
+        backends: list[DeviceBackend],
+        draft_tokens: Sequence[int],
+        staging: int,
+        over_ranks: Sequence[Backend] = (),
+    ) -> None:
+        """`backends` are the target's and then any draft's. Steps go to `over_ranks` if given.
+
+        `draft_tokens` has the token of each column of the draft's logits, and `staging` is a
+        descriptor of the memory for KV transfers.
+        """
+        self._backends = backends
+        self.target, *drafts = over_ranks or backends
+        self.plan = plan = self.target.plan
+        self.description = self.target.description
+        self.speculator: Speculator | None = None
+        if drafts:
+            self.speculator = Speculator(self.target, ModelProposer(drafts[0], draft_tokens, plan))
+        elif plan.speculation:
+            self.speculator = Speculator(self.target, NgramProposer(plan.speculation.top_k))
+        self._copier = PageCopier(self.target, staging) if plan.transfers else None
+        self._step = Step([], [])
+        self._forward_s = 0.0
+        # A plain step on a GPU only queues work, so it is spared the hop to another thread.
+        blocks = self.target.waits or self.speculator or self._copier
+        self._thread = RunnerThread(self.target.enter_thread) if blocks else None
+
+    def execute(self, step: Step) -> None:
+        if self._thread:
+            self._thread.submit(partial(self._forward, step))  # An error comes out of `sample`.
+        else:
+            self._forward(step)
+
+    def sample(
+        self, masks: Masks, grammar_states: GrammarStates = UNCONSTRAINED
+    ) -> Callable[[], StepOutput]:
+        if self._thread:
+            return self._thread.submit(partial(self._finish, masks, grammar_states)).result
+        return self.target.sample(masks)
+
+    def control(self, control: Control) -> Future[list[Any]]:
+        if self._thread:
+            return self._thread.submit(partial(self._apply, control))
+        future: Future[list[Any]] = Future()
+        try:
+            future.set_result(self._apply(control))
+        except ControlError as error:
+            future.set_exception(error)
+        return future
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.close()
+        for backend in reversed(self._backends):  # A draft uses its target's memory.
+            backend.close()
+
+    def _forward(self, step: Step) -> None:
+        self._step = step
+        if self._copier and step.imports:
+            self._copier.copy_in(step.imports)
+            if self.speculator:  # An imported page has no draft KV.
+                self.speculator.proposer.recycle([page for page, _ in step.imports])
+        if step.scheduled:
+            if self.speculator:
+                step = self.speculator.draft(step)
+            began = perf_counter()
+            self.target.forward(step)
+            self._forward_s = perf_counter() - began
+
+    def _finish(self, masks: Masks, grammar_states: GrammarStates) -> StepOutput:
+        step, output = self._step, StepOutput([], 0)
+        if step.scheduled:
+            began = perf_counter()
+            output = self.target.sample(masks)()
+            if self.speculator:
+                verify_s = self._forward_s + perf_counter() - began  # without the wait for masks
+                self.speculator.accept(output, grammar_states, verify_s)
+        if self._copier and step.exports:
+            self._copier.copy_out(step.exports)
+        return output
+
+    def _apply(self, control: Control) -> list[Any]:
+        return [apply_control(control, self._backends)]
