@@ -57,7 +57,7 @@ class Bench:
         return (thread_time() - start) / len(events)
 
     def turn(self, turns: int) -> float:
-        """Give the seconds a step, with the making of its outcome included."""
+        """Give the seconds a step, with the making of its output included."""
         start = thread_time()
         for _ in range(turns):
             step = self.scheduler.next_step()
@@ -111,7 +111,7 @@ def evicting_request(pages: int) -> float:
 
 
 def on_ranks(groups: int, each: int) -> tuple[float, float]:
-    """With a group on each rank: the scheduler's time, and that of encoding its orders."""
+    """With a group on each rank: the scheduler's time, and that of encoding its commands."""
     bench = Bench(max_running_requests=each, groups=groups)
     bench.handle(bench.requests(groups * each, 20, 2000))
     bench.turn(10)
@@ -127,7 +127,7 @@ def on_ranks(groups: int, each: int) -> tuple[float, float]:
 def figures() -> Iterator[tuple[str, float]]:
     yield "step: 1 running", decode(1)
     yield "step: 1 running, 100,000 tokens into its output", decode(1, warm_up=100_000)
-    yield "step: 1 running, 8,192 waiting for a seat", decode(1, 8192)
+    yield "step: 1 running, 8,192 waiting to be admitted", decode(1, 8192)
     yield "step: 1 running, 8,192 waiting for pages", decode_in_a_full_pool(8192)
     yield "step: 32 running", decode(32)
     yield "step: 256 running", decode(256)
@@ -140,7 +140,7 @@ def figures() -> Iterator[tuple[str, float]]:
         for each in (1, 32, 128):
             scheduling, sending = on_ranks(groups, each)
             yield f"step: {groups} groups of {each} running", scheduling
-            yield "  its orders", sending
+            yield "  its commands", sending
     for queued in (512, 8192):
         bench = Bench()
         yield f"submit: {queued:,} queued", bench.handle(bench.requests(queued, 100, 1))

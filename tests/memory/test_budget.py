@@ -22,7 +22,7 @@ def join(name, floor, size=100):
 
 
 @pytest.mark.parametrize(
-    ("claims", "shares"),
+    ("demands", "shares"),
     [
         ([(10, 0, 0, 0), (10, 0, 500, 500)], [10, 90]),  # An idle one keeps its floor.
         ([(10, 80, 0, 80), (10, 0, 60, 60)], [40, 60]),  # Sequences come before a cache.
@@ -77,7 +77,7 @@ def test_members_that_grow_at_once_never_pass_the_size():
 
 
 def test_a_newcomer_names_the_member_that_keeps_its_floor_from_it(monkeypatch):
-    monkeypatch.setattr("ferrule.memory.budget.FLOOR_PATIENCE_S", 0)
+    monkeypatch.setattr("ferrule.memory.budget.FLOOR_TIMEOUT_S", 0)
     assert join("stopped", 10).hold(100)
 
     with pytest.raises(StartError, match=r"'stopped', of process .* is not giving up"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ferrule.protocol.request import Logprobs, Request
+from ferrule.protocol.request import CacheKey, Logprobs, Request
 from tests.simulation.rig import Rig, make_plan
 
 
@@ -50,7 +50,10 @@ def test_pages_are_shared_while_their_sequence_still_runs():
 def test_only_equal_salts_share():
     rig = Rig()
 
-    hits = [serve(rig, tokens(0, 9), cache_salt=salt).cached_tokens for salt in ("a", "b", "", "a")]
+    hits = [
+        serve(rig, tokens(0, 9), cache_key=CacheKey(salt)).cached_tokens
+        for salt in ("a", "b", "", "a")
+    ]
 
     assert hits == [0, 0, 0, 8]
 

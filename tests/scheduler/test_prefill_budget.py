@@ -9,7 +9,7 @@ from tests.simulation.rig import Rig, make_plan
 PLAN = make_plan(pages=2048, page_size=16, max_prefill_tokens=2048)
 
 
-def pacer_at(rows_a_second):
+def budget_at(rows_a_second):
     budget = PrefillBudget(PLAN)
     for _ in range(5):
         budget.record(rows_a_second, 0, seconds=1.0)
@@ -17,15 +17,15 @@ def pacer_at(rows_a_second):
 
 
 def test_with_nobody_decoding_prefill_takes_its_whole_budget():
-    assert pacer_at(100).rows(decoders=0, position=0, backlog=9000) == 2048
+    assert budget_at(100).rows(decoders=0, position=0, backlog=9000) == 2048
 
 
 @pytest.mark.parametrize(
     ("budget", "rows"),
     [
         (PrefillBudget(PLAN), 64),
-        (pacer_at(100), 64),
-        (pacer_at(10**6), 2048),
+        (budget_at(100), 64),
+        (budget_at(10**6), 2048),
         (PrefillBudget(make_plan(9, 4, 2, 16)), 16),
     ],
     ids=["unmeasured", "slow", "fast", "a small plan"],
@@ -35,7 +35,7 @@ def test_a_chunk_has_64_rows_or_more_and_stays_within_the_plan(budget, rows):
 
 
 def test_a_stopped_process_and_tiny_prefills_do_not_shrink_the_chunks():
-    budget = pacer_at(2000)
+    budget = budget_at(2000)
     before = budget.rows(1, 0, 9000)
 
     for _ in range(2):

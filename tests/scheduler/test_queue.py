@@ -3,14 +3,14 @@
 import pytest
 
 from ferrule.protocol.request import Request
-from ferrule.scheduler.queue import PATIENCE
+from ferrule.scheduler.queue import MOST_OVERTAKES
 from tests.simulation.rig import Rig, make_plan
 
 WARM, COLD = list(range(17)), list(range(100, 117))
 
 
 def warm_rig(**settings):
-    """One seat, and WARM in the cache from sequence 0."""
+    """One sequence at a time, and WARM in the cache from sequence 0."""
     rig = Rig(make_plan(max_running_requests=1), **settings)
     rig.submit(Request(WARM, 1))
     rig.run()
@@ -39,9 +39,9 @@ def test_priority_outranks_the_cache(low_first, order):
 
 
 def test_a_cold_request_is_overtaken_only_so_often():
-    requests = [Request(COLD, 1)] + [Request(WARM, 1)] * (3 * PATIENCE)
+    requests = [Request(COLD, 1)] + [Request(WARM, 1)] * (3 * MOST_OVERTAKES)
 
-    assert order_served(warm_rig(), requests).index(0) == PATIENCE
+    assert order_served(warm_rig(), requests).index(0) == MOST_OVERTAKES
 
 
 def test_small_requests_cannot_starve_one_that_needs_the_whole_pool():

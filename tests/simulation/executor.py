@@ -14,7 +14,7 @@ POISON = -1  # stands for NaN: it spreads to every later slot
 
 
 def root(request):
-    return zlib.crc32(request.cache_salt.encode())
+    return zlib.crc32(request.cache_key.salt.encode())
 
 
 def next_kv(previous, token):

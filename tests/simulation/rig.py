@@ -119,12 +119,10 @@ class Rig:
             self._check_pages()
         # A grammar has seen the reported tokens, and must now mask the step that is left.
         for work in self.executor.in_flight:
-            for seq, req_index, *_ in work:
+            for seq, state, *_ in work:
                 if seq.sequence_id in self.live:
                     client = self.clients[seq.sequence_id]
-                    assert req_index.tokens == client.request.prompt + client.tokens, (
-                        "tokens differ"
-                    )
+                    assert state.tokens == client.request.prompt + client.tokens, "tokens differ"
         # Even one row a step gets some prefill to its end within this many turns.
         self._quiet_turns = self._quiet_turns + 1 if self.live else 0
         assert self._quiet_turns <= 2 * self.plan.context_length + 4 + 200 * bool(
@@ -168,7 +166,7 @@ class Rig:
                 self.seen["pre-emption amid prompt scores"] += bool(
                     client.prompt_scores and update.prompt_scores
                 )
-            self.seen["accepted guesses"] += len(update.tokens) > 1
+            self.seen["accepted draft tokens"] += len(update.tokens) > 1
             client.tokens += update.tokens
             client.scores += update.scores
             client.prompt_scores += update.prompt_scores
@@ -200,15 +198,15 @@ class Rig:
     def _check_pool(self, group, pinned, granted):
         """Each page is in one place: free, in the tree, or one sequence's own."""
         pool = group.pool
-        ref_count = {*group._prefilling.values(), *group._decoding.values()}
-        ref_count.update(group._importing.values())
-        ref_count.update(
+        admitted = {*group._prefilling.values(), *group._decoding.values()}
+        admitted.update(group._importing.values())
+        admitted.update(
             sequence for in_flight_step in group._in_flight for sequence in in_flight_step.sequences
         )
         nodes = pool.tree.nodes.values()
         free = [*pool.free.returned, *range(pool.free.untouched, pool.free.size)]
         own, held = [], Counter()
-        for sequence in ref_count:
+        for sequence in admitted:
             shared = {node.page for node in sequence.cached_prefix}
             own += [page for page in sequence.pages if page not in shared]
             held.update(sequence.cached_prefix)
@@ -216,15 +214,15 @@ class Rig:
                 self.seen["a page computed twice"] += 1
         every = sorted([*free, *own, *(node.page for node in nodes)])
         assert every == sorted(granted), "pages are not conserved"
-        assert all(node.ref_count == held.get(node, 0) for node in nodes), "wrong holders"
+        assert all(node.ref_count == held.get(node, 0) for node in nodes), "wrong ref_count"
         idle = {node for node in nodes if not node.ref_count}
         assert idle == set(pool.tree.idle), "wrong idle nodes"
         parents = {node.key[0] for node in nodes if not isinstance(node.key[0], str)}
         assert parents <= set(nodes), "a parent was evicted before its child"
         loose = {*free, *(node.page for node in idle)}
         assert not loose & pinned, "a page in flight is not pinned"
-        assert len(ref_count) + len(group._seq_states) == self.plan.max_running_requests, (
-            "seats are not conserved"
+        assert len(admitted) + len(group._req_indices) == self.plan.max_running_requests, (
+            "req_indices are not conserved"
         )
         if not free:
             self.seen["no free page"] += 1

@@ -1,4 +1,4 @@
-"""The scheduler and the keeper, while the pool's share comes and goes and commits fail."""
+"""The scheduler and the pool resizer, while the pool's share comes and goes and commits fail."""
 
 import random
 from collections import Counter
@@ -11,9 +11,9 @@ from ferrule.protocol.footprint import CHUNK_BYTES
 from ferrule.protocol.plan import Elastic
 from ferrule.protocol.request import Request
 from ferrule.worker.pool_resizer import TRIM_S, PoolResizer
-from tests.simulation.comm_stats import random_rig, simulate
 from tests.simulation.executor import POISON
 from tests.simulation.rig import Rig, make_plan
+from tests.simulation.traffic import random_rig, simulate
 
 
 class Neighbours:

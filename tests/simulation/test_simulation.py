@@ -13,8 +13,8 @@ from ferrule.scheduler.pages import PagePool
 from ferrule.scheduler.prefill_budget import PrefillBudget
 from ferrule.scheduler.radix import RadixTree
 from ferrule.scheduler.sequence import Sequence
-from tests.simulation.comm_stats import simulate
 from tests.simulation.rig import Rig, make_plan
+from tests.simulation.traffic import simulate
 
 HARD_CASES = [
     "a page computed twice",
@@ -22,7 +22,7 @@ HARD_CASES = [
     "abort ended",
     "abort in flight",
     "abort waiting",
-    "accepted guesses",
+    "accepted draft tokens",
     "cache hit",
     "cache hit on output",
     "error",
@@ -76,7 +76,7 @@ def test_no_step_passes_the_dispatch_limit_with_drafts_replays_and_prompts_press
 
     room = [rig.plan.mesh.dispatch_rows - rig.executor.most_dispatched for rig in rigs]
     assert min(room) == 0 == median(room)
-    assert min(seen["replay"], seen["accepted guesses"]) > 20
+    assert min(seen["replay"], seen["accepted draft tokens"]) > 20
 
 
 def leak_a_page(release):
@@ -156,7 +156,7 @@ def cache_a_faulty_run(commit):
         (PagePool, "next_key", ignore_the_salt, "wrong answer"),
         (Sequence, "reusable", reuse_one_token_more, "stuck|scores outside"),
         (Sequence, "plan_prefill", give_one_logit_row_more, "over logit_rows"),
-        (PrefillBudget, "rows", give_one_row_more, "over (step|prefill)_rows"),
+        (PrefillBudget, "rows", give_one_row_more, "over max_(batch|prefill)_tokens"),
         (RadixTree, "release", evict_parents_first, "evicted before its child"),
         (DpScheduler, "_free_unless_in_flight", free_pages_in_flight, "not pinned"),
         (DpScheduler, "commit", cache_a_faulty_run, "wrong answer"),

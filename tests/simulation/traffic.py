@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ferrule.config.mesh import Mesh
 from ferrule.protocol.plan import Speculation, Transfers
-from ferrule.protocol.request import Logprobs, Request, Sampling
+from ferrule.protocol.request import CacheKey, Logprobs, Request, Sampling
 from tests.simulation.executor import VOCAB, answer
 from tests.simulation.rig import Rig, make_plan
 
@@ -66,7 +66,7 @@ def random_request(rng, rig):
         stop_token_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 1]))),
         logprobs=Logprobs(prompt_start=prompt_start) if rng.random() < 0.4 else None,
         priority=rng.choice([0, 0, 0, 1, -1]),
-        cache_salt=rng.choice(["", "", "", "tenant"]),
+        cache_key=CacheKey(rng.choice(["", "", "", "tenant"])),
     )
 
 
@@ -118,7 +118,7 @@ def simulate(seed, make_rig=random_rig):
         staging_buffers = rig.plan.transfers.staging_buffers if rig.plan.transfers else 0
         assert (
             len(rig.peer.free) == len(rig.scheduler._transfers.staging_buffers) == staging_buffers
-        ), "a berth is lost"
+        ), "a staging buffer is lost"
         rig.flush()
         assert rig.scheduler.load.cached_pages == 0, "a flush left pages"
     except Exception as error:

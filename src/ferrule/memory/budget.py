@@ -1,4 +1,4 @@
-"""How the members of a pool share its bytes. Each works out the same shares from the ledger."""
+"""How the members of a pool share its bytes. Each works out the same shares from the registry."""
 
 import os
 import time
@@ -9,7 +9,7 @@ from contextlib import suppress
 from ferrule.memory.registry import ENLARGE_POOL, MemoryDemand, PoolRegistry, Record
 from ferrule.utils.errors import StartError
 
-FLOOR_PATIENCE_S = 60.0
+FLOOR_TIMEOUT_S = 60.0
 
 
 class LostPool(OSError):
@@ -19,9 +19,9 @@ class LostPool(OSError):
 def divide(budget: int, demands: Sequence[MemoryDemand]) -> list[int]:
     """Floors first, then sequences, then caches. Within each, the smallest share rises first."""
 
-    def raised(shares: list[int], wishes: list[int]) -> list[int]:
+    def raised(shares: list[int], targets: list[int]) -> list[int]:
         def at(level: int) -> list[int]:
-            return [max(low, min(level, high)) for low, high in zip(shares, wishes, strict=True)]
+            return [max(low, min(level, high)) for low, high in zip(shares, targets, strict=True)]
 
         return at(bisect_right(range(budget + 1), budget, key=lambda level: sum(at(level))) - 1)
 
@@ -40,7 +40,7 @@ class PoolMember:
         self._record = Record(name, os.getppid(), time.time(), size, MemoryDemand(floor))
         if earlier:
             self._record.joined, self._record.size = earlier.joined, earlier.size
-        records = self._publish()
+        records = self._write_record()
         self.size = self._record.size = registry.size(records, registry.limits())
         self.limit = self.size  # of this member, which `ferrule pool --limit` lowers
         if (floors := sum(record.demand.floor for record in records.values())) > self.size:
@@ -54,7 +54,7 @@ class PoolMember:
     def negotiate(self, demand: MemoryDemand, used: int, cached: int) -> tuple[int, int]:
         """Its share; and the most that it can hold now, until the others have shrunk to theirs."""
         self._record.demand, self._record.used, self._record.cached = demand, used, cached
-        records, limits = self._publish(), self._registry.limits()
+        records, limits = self._write_record(), self._registry.limits()
         self.size = self._registry.size(records, limits)
         self.limit = limits.get(self._id, self.size)
         demands = []
@@ -73,13 +73,13 @@ class PoolMember:
         Each writes before it reads, so of two that grow at once, at least one sees the other.
         """
         before, self._record.demand.held = self._record.demand.held, held
-        if held > max(before, self._room(self._publish())):
+        if held > max(before, self._room(self._write_record())):
             self._record.demand.held = before
-            self._publish()
+            self._write_record()
             return False
         return True
 
-    def _publish(self) -> dict[str, Record]:
+    def _write_record(self) -> dict[str, Record]:
         with suppress(FileNotFoundError):
             self._registry.write(self._id, self._record)
         if self._id not in (records := self._registry.records()):
@@ -87,11 +87,11 @@ class PoolMember:
         return records | {self._id: self._record}
 
     def _await_floor(self) -> None:
-        """The others may hold it as yet, and one that is stopped would never let it go."""
-        floor, deadline_s = self._record.demand.floor, time.monotonic() + FLOOR_PATIENCE_S
+        """Wait for the others to release its floor. A stopped process never would: time out."""
+        floor, deadline_s = self._record.demand.floor, time.monotonic() + FLOOR_TIMEOUT_S
         while self.negotiate(MemoryDemand(floor), 0, 0)[1] < floor:
             if time.monotonic() > deadline_s:
-                most = max(self._publish().values(), key=lambda record: record.demand.held)
+                most = max(self._write_record().values(), key=lambda record: record.demand.held)
                 raise StartError(
                     f"The memory pool {self._registry.name} has no room for this model's "
                     f"{_mb(floor)}: {most.name!r}, of process {most.pid}, is not giving up its "

@@ -106,13 +106,13 @@ class PoolRegistry:
             descriptor = os.open(self._bell(member), os.O_WRONLY | os.O_NONBLOCK)
         except OSError as error:
             return error.errno not in (errno.ENXIO, errno.ENOENT)
-        with suppress(OSError):  # A full FIFO is ringing enough.
+        with suppress(OSError):  # A full FIFO will wake it anyway.
             os.write(descriptor, sound)
         os.close(descriptor)
         return True
 
     def records(self) -> dict[str, Record]:
-        """Those of the living, oldest first. The dead are struck out."""
+        """Those of live members, oldest first. Records of dead members are removed."""
         records = {}
         for member in (path.stem for path in self._folder.glob("*.bell")):
             if not self.ring(member, b""):

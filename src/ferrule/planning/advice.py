@@ -25,7 +25,7 @@ def smaller_settings(
             return None
 
     # What costs the user most comes first, and is the first to be taken back.
-    thrift: Changes = {
+    savings: Changes = {
         "dtype": "bfloat16" if settings.dtype == "float32" else settings.dtype,
         "kv_cache_dtype": "fp8_e4m3",
         "context_length": None,  # The plan then takes the longest that fits.
@@ -33,9 +33,9 @@ def smaller_settings(
         "chunked_prefill_size": min(refused.max_prefill_tokens, 256),
         "mem_fraction_static": settings.mem_fraction_static and 1.0,
     }
-    thrift = {name: value for name, value in thrift.items() if value != getattr(settings, name)}
+    savings = {name: value for name, value in savings.items() if value != getattr(settings, name)}
     for quantization in dict.fromkeys([settings.quantization, "fp8", "mxfp4"]):
-        changes = thrift | {"quantization": quantization}
+        changes = savings | {"quantization": quantization}
         if plan := attempt(changes):
             for name in list(changes):
                 fewer = {key: value for key, value in changes.items() if key != name}

@@ -14,12 +14,12 @@ NCCL_BYTES = 512 * MIB
 FLASHINFER_BYTES = 256 * MIB
 # With 32 query heads: 32 parts of a context for up to 16 rows, 8 parts for 64, and 2 for 256.
 SPLIT_SLOTS = 2**14
-# Changes to the seats that travel with a step. A step with more takes several copies.
+# Changes to per-request state that travel with a step. A step with more takes several copies.
 PATCHES = 2**16
 
 
 def limits(memory_bytes: int) -> tuple[int, int]:
-    """The seats and the prefill rows that suit a GPU with so much memory."""
+    """The max_running_requests and max_prefill_tokens for a GPU with this much memory."""
     if memory_bytes < 30 * GIB:
         return 128, 2048
     return 256, 4096 if memory_bytes < 60 * GIB else 8192
@@ -56,8 +56,8 @@ def activation_bytes(program: Program, plan: Plan) -> int:
 def collective_bytes(program: Program, mesh: Mesh) -> int:
     """What NCCL allocates, and DeepEP in low-latency mode.
 
-    That has a slot of bf16 for each expert and row: four sets in its buffer, one for each half that
-    has arrived, and two while the experts work.
+    That has a slot of bf16 for each expert and row: four sets in its buffer, one for each
+    micro-batch that has arrived, and two while the experts work.
     """
     quick = mesh.dispatch in ("auto", "low_latency")
     slots_bytes = 2 * program.experts * mesh.dispatch_rows * program.embedding.columns
@@ -76,16 +76,16 @@ def sequence_state_bytes(plan: Plan) -> int:
 
 
 def workspace_bytes(program: Program, kv: KvLayout, plan: Plan, settings: Settings) -> int:
-    """A step's inputs, masks and scores, experts' picks, split attention, and the scratch page."""
+    """A step's inputs, masks and scores, experts' choices, split attention, and the scratch page."""
     out = program.attentions[0].out
     inputs = plan.max_batch_tokens * (24 + out.heads) + 3 * PATCHES
-    draws = plan.logit_rows * (program.logits.width // 32 + 512)
+    sampling = plan.logit_rows * (program.outputs["logits"].width // 32 + 512)
     partials = SPLIT_SLOTS * (out.head_dim + 1)
     mixtures = {(op.routing.top_k, op.logits.width) for op in program.ops if isinstance(op, Route)}
     routed_rows = plan.max_batch_tokens + 2 * plan.gathered_rows
-    picks = sum(3 * routed_rows * top_k + experts for top_k, experts in mixtures)
+    choices = sum(3 * routed_rows * top_k + experts for top_k, experts in mixtures)
     flashinfer = FLASHINFER_BYTES * (settings.attention_backend == "flashinfer")
     # An input in FP8, with four bytes of scale for each 128 values.
     deepgemm = (plan.most_rows + 3) * widest_input(program) * 33 // 32 * asks_for_deepgemm()
     scratch = kv.page_bytes + 2 * kv.page_size * program.hidden_width
-    return 4 * (inputs + draws + picks + partials) + scratch + flashinfer + deepgemm
+    return 4 * (inputs + sampling + choices + partials) + scratch + flashinfer + deepgemm

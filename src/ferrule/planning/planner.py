@@ -90,10 +90,10 @@ def make_plan(
 
 
 def draft_plan(plan: Plan, draft: Program) -> Plan:
-    """A draft model has the target's seats, rows and page numbers."""
+    """A draft model has the target's req_indices, rows and page numbers."""
     kv, size = plan.speculation and plan.speculation.kv, draft.inputs["token_ids"].size
     assert kv
-    return replace(plan, kv=kv, vocab=Vocab(size, size), graph_rows=[])
+    return replace(plan, kv=kv, vocab=Vocab(size, size))
 
 
 def rank_plan(plan: Plan, placed: Program) -> Plan:
@@ -156,11 +156,11 @@ def _memory_beside_pool(
         if hardware.on_gpu:
             memory["exchange"] += gpu.collective_bytes(models[0].whole, mesh)
     if on_torch:
-        memory["max_running_requests"] = len(models) * gpu.sequence_state_bytes(plan)
+        memory["seats"] = len(models) * gpu.sequence_state_bytes(plan)
         memory["workspace"] = sum(
             gpu.workspace_bytes(model.placed, model.kv, plan, settings) for model in models
         )
-        memory["graphs"] = gpu.GRAPH_BYTES * len(plan.graph_rows)
+        memory["graphs"] = len(models) * gpu.GRAPH_BYTES * len(plan.graph_rows)
     if transfers := plan.transfers:
         memory["transfers"] = (
             transfers.staging_buffers * transfers.page_bytes * (not hardware.on_gpu)
@@ -213,7 +213,7 @@ def _within_budget(plan: Plan, page_bytes: int, settings: Settings, hardware: Ha
 
 
 def _transfers(plan: Plan, whole: Program) -> Transfers:
-    """Berths for one chunk, while the last is on its way."""
+    """Stage two prefill chunks: one fills while the other is sent."""
     kv, heads = plan.kv, whole.attentions[0].k.heads
     staging_buffers = max(
         LEAST_STAGING_BUFFERS, 2 * plan.mesh.groups * kv.pages_for(plan.max_prefill_tokens)

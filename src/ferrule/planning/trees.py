@@ -24,7 +24,7 @@ def plan_trees(
     depth = steps or (min(nodes, MODEL_DEPTH) if draft_kv else nodes)
     if top_k == 1:
         nodes = depth
-    # Beyond so many rows a step is bound by arithmetic, and a node costs as much as a token.
+    # Beyond `knee` rows a step is bound by arithmetic, and a node costs as much as a token.
     rows, knee = (512, 128) if on_gpu else (128 if fixed else 31, 8)
     slots = Speculation(depth, top_k, nodes, fixed, rows, knee, draft_kv).slots
     rows = min(max(slots, min(rows, max_running_requests * slots)), most_rows)

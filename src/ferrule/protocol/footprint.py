@@ -8,7 +8,7 @@ CHUNK_BYTES = 2**21
 
 
 class Footprint:
-    """A region has a fixed number of bytes, its stride, for each page. Extents may share its chunks."""
+    """A region has `stride` bytes for each page. Two extents may share one of its chunks."""
 
     def __init__(self, strides: Sequence[int]) -> None:
         self._users = [(stride, Counter[int]()) for stride in strides]

@@ -1,4 +1,4 @@
-"""An attention group: it admits sequences, builds its part of each step, and commits it."""
+"""One DP rank's scheduler: it admits sequences, builds its part of each step, and commits it."""
 
 from collections import deque
 from itertools import count
@@ -11,11 +11,11 @@ from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import NewSequence, ScheduledSequence, SequenceOutput, Step
 from ferrule.scheduler.pages import FreeList, PagePool
 from ferrule.scheduler.prefill_budget import PrefillBudget, work_of
-from ferrule.scheduler.queue import WINDOW, Queue, by_order
+from ferrule.scheduler.queue import QUEUE_DEPTH, Queue, by_order
 from ferrule.scheduler.sequence import NO_REQ_INDEX, Sequence
 from ferrule.scheduler.transfers import TransferScheduler
 
-SHORT = 4
+SHORT_PREFILL_RATIO = 4
 """A prefill this many times shorter than the oldest one shares its steps instead of waiting."""
 
 
@@ -23,19 +23,18 @@ class InFlightStep(Struct):
     """A step that is built and not yet committed."""
 
     step: Step
-    sequences: list[Sequence]  # aligned with step.runs
+    sequences: list[Sequence]  # aligned with step.scheduled
     prefill_work: float = 0.0
     decoders: int = 0
-    exports: list[tuple[Sequence, list[int], bool]] = []  # berths, and whether those are its last
+    exports: list[tuple[Sequence, list[int], bool]] = []  # staging buffers; is it the last?
     flush: bool = False  # it pins an ended sequence's pages, which a Flush must still forget
 
 
 class DpScheduler:
     """`next_step` may run one step ahead of `commit`, which takes the oldest step in flight.
 
-    A sequence waits, then has a seat. With a seat, each step closes some of the gap between its
-    known and its computed tokens: by a chunk while the gap is wide, then by the one token that
-    the executor sampled last.
+    A sequence waits, and is then admitted. Each step computes some of its remaining tokens: a
+    chunk while there are many, then the one token that the executor sampled last.
     """
 
     def __init__(
@@ -51,8 +50,8 @@ class DpScheduler:
         self._req_indices = FreeList(plan.max_running_requests)
         self._arrivals = count()
         self._sequences: dict[int, Sequence] = {}  # all that have not stopped
-        self._importing: dict[int, Sequence] = {}  # seated, and waiting for their KV
-        self._exporting: dict[int, Sequence] = {}  # seated, and so among the next two as well
+        self._importing: dict[int, Sequence] = {}  # admitted, and waiting for their KV
+        self._exporting: dict[int, Sequence] = {}  # also in one of the next two
         self._prefilling: dict[int, Sequence] = {}  # in order of admission
         self._decoding: dict[int, Sequence] = {}  # every known token is planned, but the newest
         self._in_flight: deque[InFlightStep] = deque()
@@ -85,7 +84,7 @@ class DpScheduler:
         plan, pool = self._plan, self.pool
         spare = plan.speculation.slots if plan.speculation else 0
         pages = len(self._decoding) * (1 + plan.kv.pages_for(spare))
-        if self._req_indices and (front := self._queue.waiting[:WINDOW]):
+        if self._req_indices and (front := self._queue.waiting[:QUEUE_DEPTH]):
             running = (self._decoding | self._prefilling | self._importing).values()
             needs = sorted(plan.kv.pages_for(len(s.tokens)) + pool.headroom(s) for s in front)
             # The cache decides which of them go first, so it may be the largest.
@@ -155,7 +154,7 @@ class DpScheduler:
             in_flight_step.sequences, in_flight_step.step.scheduled, results, strict=True
         ):
             rows = seq.rows
-            if seq.lookahead_slots:  # It was planned as if every guess were right.
+            if seq.lookahead_slots:  # It was planned as if every draft token were accepted.
                 rows += max(0, len(result.tokens) - 1)
                 sequence.planned -= seq.rows + min(seq.lookahead_slots, self._depth) - rows
             sequence.computed += rows
@@ -203,7 +202,7 @@ class DpScheduler:
         return True
 
     def _decode(self, in_flight_step: InFlightStep) -> None:
-        """Give each decoder one row. The plan has a row and a logit row for every seat."""
+        """Give each decoder one row. The plan has a row and a logit row for every req_index."""
         page_size = self._plan.kv.page_size
         scheduled, sequences = in_flight_step.step.scheduled, in_flight_step.sequences
         for sequence in self._decoding.values():
@@ -219,7 +218,7 @@ class DpScheduler:
         in_flight_step.decoders = len(scheduled)
 
     def _leave_room_for_drafts(self, in_flight_step: InFlightStep) -> None:
-        """Give decoders spare slots from what is left, and plan as if every guess were right."""
+        """Give decoders lookahead slots from what is left, and plan as if drafts were right."""
         trees, kv = self._plan.speculation, self._plan.kv
         assert trees
         share = min(trees.slots, trees.rows // in_flight_step.decoders)
@@ -238,7 +237,7 @@ class DpScheduler:
             sequence.planned += min(seq.lookahead_slots, trees.depth)
 
     def _admit(self, decoders: int) -> None:
-        """Seat waiting sequences while this step has rows for them and the pool has room."""
+        """Admit waiting sequences while this step has rows for them and the pool has room."""
         if any(in_flight_step.flush for in_flight_step in self._in_flight):
             return
         pool = self.pool
@@ -259,7 +258,7 @@ class DpScheduler:
                 deferred = True  # another sequence is computing its next page
                 continue
             shares = (
-                remaining_tokens * SHORT <= oldest_remaining
+                remaining_tokens * SHORT_PREFILL_RATIO <= oldest_remaining
                 and backlog - oldest_remaining < rows // 2
             )
             if backlog >= rows and remaining_tokens and not shares:
@@ -286,7 +285,7 @@ class DpScheduler:
         short = sum(
             other.remaining_tokens
             for other in others
-            if other.remaining_tokens * SHORT <= oldest.remaining_tokens
+            if other.remaining_tokens * SHORT_PREFILL_RATIO <= oldest.remaining_tokens
         )
         for sequence in sequences:
             start = sequence.planned
@@ -306,7 +305,7 @@ class DpScheduler:
             in_flight_step.step.scheduled.append(seq)
             in_flight_step.sequences.append(sequence)
             in_flight_step.prefill_work += work_of(seq.rows, start)
-            self._prefilled += seq.rows - (not sequence.remaining_tokens)
+            self._prefilled += seq.rows if sequence.remaining_tokens else seq.rows - 1
             rows -= seq.rows
             logit_rows -= seq.logit_rows
             if not sequence.remaining_tokens:
@@ -358,7 +357,7 @@ class DpScheduler:
             self._withdraw(sequence)
 
     def _withdraw(self, sequence: Sequence) -> None:
-        """Plan no more runs for a sequence that has a seat."""
+        """Plan no more runs for an admitted sequence."""
         for admitted in (self._importing, self._exporting, self._prefilling, self._decoding):
             admitted.pop(sequence.id, None)
         self._free_unless_in_flight(sequence)

@@ -60,7 +60,7 @@ class PagePool:
         for page in pages:
             self.free.give(page)
 
-    def vacancies(self, evict: bool) -> Iterator[int]:
+    def empty_extents(self, evict: bool) -> Iterator[int]:
         """The extents with no page in use, highest first; then those that eviction empties."""
         assert self._plan.elastic
         size, extent = self._plan.elastic.extent_pages, self._plan.extent
@@ -72,10 +72,10 @@ class PagePool:
             if free[page // size] == len(extent(page // size)):
                 yield page // size
 
-    def withdraw(self, vacancies: set[int]) -> None:
+    def withdraw(self, empty_extents: set[int]) -> None:
         assert self._plan.elastic
         size, before = self._plan.elastic.extent_pages, len(self.free)
-        self.free.returned = sorted(p for p in self.free.returned if p // size not in vacancies)
+        self.free.returned = sorted(p for p in self.free.returned if p // size not in empty_extents)
         self.granted -= before - len(self.free)
 
     def next_key(self, sequence: Sequence, within: int) -> Key | None:
@@ -84,7 +84,7 @@ class PagePool:
         end = (len(cached_prefix) + 1) * self._page_size
         if end > within or not self._caching:
             return None
-        parent = cached_prefix[-1] if cached_prefix else sequence.request.cache_salt
+        parent = cached_prefix[-1] if cached_prefix else sequence.request.cache_key
         return parent, sequence.tokens[end - self._page_size : end].tobytes()
 
     def match(self, sequence: Sequence) -> int:

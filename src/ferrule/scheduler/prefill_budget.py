@@ -5,8 +5,8 @@ from statistics import median_high
 
 from ferrule.protocol.plan import Plan
 
-STEP_SECONDS = 0.25
-MIN_ROWS = 64
+STEP_SECONDS = 0.25  # a chosen bound on the pause that a prompt causes in others' streams
+MIN_ROWS = 64  # a smaller chunk costs little less, since the weights are read either way
 
 # Attention doubles a row's cost at about this position: by operation count, 3,000 in a model of
 # 135M parameters and 5,000 in one of 360M. The measured speed corrects for other models.

@@ -1,4 +1,4 @@
-"""The waiting sequences, and the order in which they are offered a seat."""
+"""The waiting sequences, and the order in which they are admitted."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable
@@ -6,10 +6,10 @@ from operator import attrgetter
 
 from ferrule.scheduler.sequence import Sequence
 
-WINDOW = 128
+QUEUE_DEPTH = 128
 """How far into the queue a step looks, so that a long queue costs no more than a short one."""
 
-PATIENCE = 64
+MOST_OVERTAKES = 64
 """How many later arrivals may overtake a sequence because more of their prompt is cached."""
 
 by_order = attrgetter("order")
@@ -38,9 +38,9 @@ class Queue:
     def candidates(self, match: Callable[[Sequence], int]) -> list[Sequence]:
         """The front of the queue, best first. `match` gives a sequence's cached tokens."""
 
-        def merit(sequence: Sequence) -> tuple[int, bool, int]:
-            patient = sequence.overtaken < PATIENCE and not sequence.preemptions
-            return sequence.order[0], patient, -match(sequence) if patient else 0
+        def rank(sequence: Sequence) -> tuple[int, bool, int]:
+            may_wait = sequence.overtaken < MOST_OVERTAKES and not sequence.preemptions
+            return sequence.order[0], may_wait, -match(sequence) if may_wait else 0
 
-        front = self.waiting[:WINDOW]
-        return sorted(front, key=merit) if self._cache_aware else front
+        front = self.waiting[:QUEUE_DEPTH]
+        return sorted(front, key=rank) if self._cache_aware else front

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from msgspec import Struct
 
 EVICTED = -1
+from ferrule.protocol.request import CacheKey
 
 
 class RadixNode(Struct, eq=False, gc=False):
@@ -15,8 +16,8 @@ class RadixNode(Struct, eq=False, gc=False):
     ref_count: int = 0
 
 
-Key = tuple[RadixNode | str, bytes]
-"""An edge: the parent (for a first page, the cache salt) and the page's tokens."""
+Key = tuple[RadixNode | CacheKey, bytes]
+"""An edge: the parent (for a first page, the CacheKey) and the page's tokens."""
 
 
 class RadixTree:

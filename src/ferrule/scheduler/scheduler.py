@@ -22,13 +22,13 @@ class Scheduler:
             DpScheduler(plan, settings, n, self._transfers, empty) for n in range(plan.mesh.groups)
         ]
         self.usable_pages = 0  # for the load; set by whoever knows a memory pool's size
-        self._homes: dict[int, DpScheduler] = {}  # of each sequence that has not stopped
+        self._group_of: dict[int, DpScheduler] = {}  # of each sequence that has not stopped
         # Each step, and which groups have how many of its runs.
         self._in_flight: deque[tuple[Step, list[tuple[DpScheduler, int]]]] = deque()
 
     @property
     def idle(self) -> bool:
-        return not (self._homes or self._in_flight or self._transfers.imports)
+        return not (self._group_of or self._in_flight or self._transfers.imports)
 
     @property
     def has_imports(self) -> bool:
@@ -47,12 +47,12 @@ class Scheduler:
     def handle(self, event: Event) -> None:
         match event:
             case Submit():
-                self._homes[event.sequence_id] = self.groups[event.group]
+                self._group_of[event.sequence_id] = self.groups[event.group]
                 self.groups[event.group].submit(event)
-            case Abort() if event.sequence_id in self._homes:
-                self._homes.pop(event.sequence_id).abort(event.sequence_id)
-            case Arrived() if event.sequence_id in self._homes:
-                self._homes[event.sequence_id].take_import(event)
+            case Abort() if event.sequence_id in self._group_of:
+                self._group_of.pop(event.sequence_id).abort(event.sequence_id)
+            case Arrived() if event.sequence_id in self._group_of:
+                self._group_of[event.sequence_id].take_import(event)
             case Arrived():
                 self._transfers.freed += event.staging_buffers
             case Sent():
@@ -66,9 +66,9 @@ class Scheduler:
         """None means that nothing can run before the next commit or event."""
         step, shares = Step([], [], self._transfers.imports), []
         self._transfers.imports = []
-        decoding = sum(group.decoding for group in self.groups)
+        decoding = [group for group in self.groups if group.decoding]
         for group in self.groups:
-            if part := group.next_step(paced=decoding > group.decoding):
+            if part := group.next_step(paced=any(g is not group for g in decoding)):
                 step.new_sequences += part.new_sequences
                 step.scheduled += part.scheduled
                 step.exports += part.exports
@@ -85,7 +85,7 @@ class Scheduler:
             first += count
         for update in updates:
             if update.finish:
-                del self._homes[update.sequence_id]
+                del self._group_of[update.sequence_id]
         freed = [staging_buffer for _, staging_buffer in step.imports]
         return Report(updates, self.load, comm_stats=step_output.comm_stats, freed=freed)
 

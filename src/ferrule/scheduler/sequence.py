@@ -35,7 +35,7 @@ class Sequence:
         self.pages_sent = 0  # those that the executor knows of
         self.cached_prefix: list[
             RadixNode
-        ] = []  # its leading pages in the tree; held only while it has a seat
+        ] = []  # its leading pages in the tree; held only while it is admitted
         self.computed = 0  # leading tokens whose KV is committed
         self.planned = 0  # the most that it can be, once the steps in flight have ended
         self.stopped = False

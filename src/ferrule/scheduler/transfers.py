@@ -1,4 +1,4 @@
-"""The scheduler's part in transfers: which pages each step takes from, or puts in, which berths."""
+"""The scheduler's part in transfers: which pages each step copies, and through which buffers."""
 
 from ferrule.protocol.messages import Update
 from ferrule.protocol.plan import Plan
@@ -17,7 +17,7 @@ class TransferScheduler:
         )  # for exports
         self.imports: list[PageCopy] = []  # for the next step
         self.notices: list[Update] = []
-        self.freed: list[int] = []  # berths of imports, for the front end to use again
+        self.freed: list[int] = []  # staging buffers of imports, for the front end to use again
 
     def ask(self, sequence: Sequence) -> None:
         """A sequence has pages for its whole prompt, so the KV may come."""
