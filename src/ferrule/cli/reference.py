@@ -15,7 +15,7 @@ from ferrule.config.sglang_flags import (
 )
 from ferrule.memory.registry import FOLDER_VARIABLE
 
-_OPENING = f"""\
+_OPENING = """\
 # Flags
 
 <!-- `make docs` writes this page from src/ferrule/config/settings.py and sglang_flags.py. -->
