@@ -59,7 +59,7 @@ void Pool::drain(int thread) {
     uint64_t seen = bounds.load(std::memory_order_relaxed);
     while (static_cast<uint32_t>(seen) < seen >> 32) {
       const uint64_t rest = distance == 0 ? seen + 1 : seen - (uint64_t{1} << 32);
-      if (!bounds.compare_collective_weak(seen, rest, std::memory_order_acquire)) continue;
+      if (!bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire)) continue;
       call_(closure_, static_cast<int>(distance == 0 ? seen : rest >> 32), thread);
       ++done;
       seen = rest;
