@@ -143,7 +143,7 @@ def test_under_a_grammar(pair):
     assert accepted(answers) > 15
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_moe", "mistral"])
 def test_under_a_sliding_window(tmp_path, family):
     folder = write_family(tmp_path, family, vocab_size=VOCAB)
     options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(folder)}

@@ -27,7 +27,7 @@ class _Progress:
 
 
 class ModelProposer:
-    """Its KV has the target's page numbers, so the radix cache serves both."""
+    """Its KV has the page numbers of the target's first cache group, so both share prefixes."""
 
     def __init__(self, backend: Backend, token_ids: Sequence[int], plan: Plan) -> None:
         """`token_ids` has the token of each column of the draft's logits."""

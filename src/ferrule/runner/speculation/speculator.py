@@ -41,10 +41,10 @@ class Speculator:
         self._trees, self._prefilling = {}, []
         for index, seq in enumerate(step.scheduled):
             state = self._states[seq.req_index]
-            if seq.pages:
+            if pages := seq.pages[:: len(self.plan.caches)]:  # the first cache group's
                 cached = state.computed // self.plan.kv.page_size - len(state.pages)
-                self.proposer.recycle([state.first_page + p for p in seq.pages[max(cached, 0) :]])
-                state.pages += seq.pages
+                self.proposer.recycle([state.first_page + p for p in pages[max(cached, 0) :]])
+                state.pages += pages
             if seq.lookahead_slots and not state.ended:
                 self._trees[index] = Tree(state, seq.lookahead_slots)
             elif seq.rows > 1 or not seq.sample:

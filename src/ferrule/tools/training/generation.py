@@ -87,7 +87,7 @@ class Generator:
         for new in step.new_sequences:
             self._page_tables[new.req_index] = []
         for seq in step.scheduled:
-            self._page_tables[seq.req_index] += seq.pages
+            self._page_tables[seq.req_index] += seq.pages[:: len(self._runner.plan.caches)]
         pages = {seq.sequence_id: self._page_tables[seq.req_index] for seq in step.scheduled}
         self._runner.forward(step)
         report = self._scheduler.commit(self._runner.sample({})())
