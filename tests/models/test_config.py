@@ -45,7 +45,7 @@ def test_gemmas_nested_config(tmp_path):
     config = read_config(tmp_path)
     program = build_program(config)
 
-    assert (program.logits.width, program.context_length) == (262208, 131072)
+    assert (program.outputs["logits"].width, program.context_length) == (262208, 131072)
     assert [op.window for op in program.attentions[:7]] == [1024] * 5 + [0, 1024]
     assert end_token_ids(tmp_path, config, None) == {1, 106}
     for override in ('{"sliding_window": 8}', '{"text_config": {"sliding_window": 8}}'):

@@ -1,5 +1,7 @@
 """Ranks share out all of a model, rank 0 holds the most, and a layout that cannot is refused."""
 
+from dataclasses import replace
+
 import pytest
 
 from ferrule.config.mesh import mesh_of
@@ -7,7 +9,9 @@ from ferrule.config.options import settings_from
 from ferrule.models import build_program
 from ferrule.planning.placement import place, share_heads, share_width
 from ferrule.planning.planner import Hardware, make_plan
-from ferrule.program.ops import Collective, Experts
+from ferrule.program.builder import Builder
+from ferrule.program.ops import Collective, Experts, Linear, Part, Rope
+from ferrule.program.splits import Column, KvHeads, QueryHeads, Replicated, Row
 from ferrule.utils.errors import StartError
 from ferrule.weights.schemes import FLOAT
 from ferrule.weights.sizes import weight_bytes
@@ -129,3 +133,132 @@ def test_under_overlap_each_micro_batch_is_sent_while_the_other_is_computed():
 def test_an_impossible_layout_is_refused_with_one_that_works(config, flags, complaint):
     with pytest.raises(StartError, match=complaint):
         plan(config, **flags)
+
+
+ROPE = Rope((1.0, 0.1))
+
+
+def placed(describe, rank=1, **flags):
+    """A network of width 16, whose one layer `describe` gives."""
+    b = Builder(1e-6)
+    x = b.embed("embed", 32, 16)
+    x += describe(b, b.norm("before", x))
+    b.logits("head", b.norm("after", x), 32, tied=True)
+    return place(b.finish(64, "float32"), mesh_of(settings(**{"tp_size": 2} | flags)), rank)
+
+
+def shards(program):
+    weights = (op.weight for op in program.ops if isinstance(op, Linear))
+    return {w.parts[0].module: (*w.held.rows, w.held.columns) for w in weights}
+
+
+def collectives(program):
+    return [op.kind for op in program.ops if isinstance(op, Collective)]
+
+
+def mlp(b, x, up=None, down=None):
+    return b.linear("down", b.linear("up", x, 128, up or Column()), 16, down or Row())
+
+
+def attention(b, x, heads=4, kv_heads=2, k_split=None, between=lambda b, q: q):
+    by_kv_head = KvHeads(heads, kv_heads)
+    q, k, v = b.linears(
+        x,
+        Part("q", 4 * heads, QueryHeads(heads, kv_heads)),
+        Part("k", 4 * kv_heads, k_split or by_kv_head),
+        Part("v", 4 * kv_heads, by_kv_head),
+    )
+    return b.linear("o", b.attention(between(b, q), replace(k, heads=kv_heads), v, ROPE), 16, Row())
+
+
+def test_an_mlp_without_a_gate_is_split_over_all_groups():
+    program = placed(mlp, rank=3, tp_size=4, attn_dp_size=2)
+
+    assert shards(program)["up"] == (range(96, 128), range(16))
+    assert shards(program)["down"] == (range(16), range(96, 128))
+    assert collectives(program)[1:5] == ["spread", "gather", "scatter", "sum"]
+
+
+def test_each_layer_is_split_by_its_own_heads():
+    program = placed(lambda b, x: attention(b.at("b"), attention(b.at("a"), x, 4, 4), 6, 1))
+
+    assert shards(program)["a.q"] == (range(8, 16), range(8, 16), range(8, 16), range(16))
+    assert shards(program)["b.q"] == (range(12, 24), range(4), range(4), range(16))
+    assert [(op.q.heads, op.k.heads) for op in program.attentions] == [(2, 2), (3, 1)]
+    assert program.widest_group == 3
+
+
+def test_heads_need_no_attention_and_may_be_fused_with_replicated_outputs():
+    def mixer(b, x):
+        parts = Part("in", 24, QueryHeads(6, 2)), Part("in", 10, KvHeads(6, 2))
+        heads, _, whole = b.linears(x, *parts, Part("in", 7, Replicated()))
+        b.norm("whole", whole.front(5))
+        return b.linear("out", b.norm("by_head", heads), 16, Row())
+
+    program = placed(mixer)
+
+    assert shards(program)["in"] == (range(12, 24), range(5, 10), range(7), range(16))
+    assert shards(program)["out"] == (range(16), range(12, 24))
+    assert [(op.x.offset, op.x.width) for op in program.ops[4:6]] == [(17, 5), (0, 12)]
+
+
+def test_attention_reads_its_own_heads_of_a_replicated_value():
+    (op,) = placed(lambda b, x: attention(b, x, k_split=Replicated())).attentions
+
+    # The buffer holds two query heads, both key heads and one value head.
+    assert [(v.offset, v.width, v.heads) for v in (op.q, op.k, op.v)] == [
+        (0, 8, 2),
+        (12, 4, 1),
+        (16, 4, 1),
+    ]
+
+
+def test_a_named_output_keeps_its_buffer():
+    def tapped(b, x):
+        first = b.output("tap", b.linear("first", x, 16, Replicated()))
+        return mlp(b, b.linear("second", first, 16, Replicated()))
+
+    program = placed(tapped)
+
+    writers = [op for op in program.ops if op.out.buffer == program.outputs["tap"].buffer]
+    assert writers[-1].weight.parts[0].module == "first"
+    assert program.outputs["logits"].width == program.inputs["token_ids"].size == 32
+
+
+def two_mlps_of_one_product(b, x):
+    one, two = b.linears(x, Part("up", 64, Column()), Part("other", 64, Column()))
+    b.linear("down", one, 16, Row())
+    return b.linear("late", two, 16, Row())
+
+
+@pytest.mark.parametrize(
+    ("describe", "complaint"),
+    [
+        (lambda b, x: mlp(b, x, up=Replicated()), r"down is split as Row.*follow Replicated"),
+        (lambda b, x: mlp(b, x, up=KvHeads(4, 2)), r"down is split as Row.*follow KvHeads"),
+        (lambda b, x: mlp(b, x, down=Replicated()), r"up begins an MLP that no Row"),
+        (lambda b, x: mlp(b, x, QueryHeads(4, 2), Replicated()), r"down needs .*gets QueryHeads"),
+        (two_mlps_of_one_product, "late reads .* an MLP's inner value"),
+        (
+            lambda b, x: attention(b.at("layer"), x, k_split=KvHeads(2, 2)),
+            r"the k of layer needs .*heads=4.*gets KvHeads\(heads=2",
+        ),
+        (
+            lambda b, x: attention(
+                b, x, between=lambda b, q: b.norm("all", replace(q, heads=1)) and q
+            ),
+            "all spans columns that QueryHeads",
+        ),
+        (
+            lambda b, x: attention(b, x, between=lambda b, q: b.output("queries", q)),
+            "the output queries needs",
+        ),
+        (
+            lambda b, x: b.linears(x, Part("a", 16, Row()), Part("b", 16, Replicated()))[0],
+            r"a \+ b is fused from parts",
+        ),
+    ],
+)
+def test_splits_that_disagree_are_refused_by_name(describe, complaint):
+    with pytest.raises(StartError, match=complaint):
+        placed(describe)

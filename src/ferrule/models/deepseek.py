@@ -7,8 +7,9 @@ from ferrule.models.config import LARGEST_COUNT, Config, Family
 from ferrule.models.llama import gated_mlp
 from ferrule.models.mistral import top_k
 from ferrule.models.rope import read_rope, rope_keys, yarn_gain
-from ferrule.program.builder import Builder, ExpertNames, Heads, Residual
-from ferrule.program.ops import Rope, Routing, Value
+from ferrule.program.builder import Builder, ExpertNames, Residual
+from ferrule.program.ops import Part, Rope, Routing, Value
+from ferrule.program.splits import QueryHeads, Replicated, Row
 from ferrule.weights.unapplied import any_value
 
 LATENT_EPS = 1e-6  # The norms of the two latents do not read rms_norm_eps.
@@ -39,17 +40,19 @@ def block(b: Builder, c: Config, x: Residual, version: int, sparse: bool) -> Non
 def latent_attention(b: Builder, c: Config, x: Value, rope: Rope, gain: float) -> Value:
     bias = c.flag("attention_bias")
     rank, rope_dim = c.size("kv_lora_rank"), c.size("qk_rope_head_dim")
-    queries = Heads(c.heads, c.size("qk_nope_head_dim") + rope_dim)
+    head_dim, by_head = c.size("qk_nope_head_dim") + rope_dim, QueryHeads(c.heads, kv_heads=1)
+    kv_a = Part("kv_a_proj_with_mqa", rank + rope_dim, Replicated())
     if q_rank := c.size("q_lora_rank", 0, least=0):
-        q, latent = b.linears(x, {"q_a_proj": q_rank, "kv_a_proj_with_mqa": rank + rope_dim}, bias)
-        q = b.linear("q_b_proj", b.norm("q_a_layernorm", q, LATENT_EPS), queries)
+        q, latent = b.linears(x, Part("q_a_proj", q_rank, Replicated()), kv_a, bias=bias)
+        q = b.norm("q_a_layernorm", q, LATENT_EPS)
+        q = b.linear("q_b_proj", q, c.heads * head_dim, by_head)
     else:
-        q = b.linear("q_proj", x, queries)
-        latent = b.linear("kv_a_proj_with_mqa", x, rank + rope_dim, bias)
+        q = b.linear("q_proj", x, c.heads * head_dim, by_head)
+        (latent,) = b.linears(x, kv_a, bias=bias)
     b.norm("kv_a_layernorm", latent.front(rank), LATENT_EPS)
-    scale = gain * queries.dim**-0.5
+    scale = gain * head_dim**-0.5
     mixed = b.latent_attention("kv_b_proj", q, latent, c.size("v_head_dim"), rope, scale)
-    return b.linear("o_proj", mixed, c.hidden, bias)
+    return b.linear("o_proj", mixed, c.hidden, Row(), bias)
 
 
 def mixture(b: Builder, c: Config, x: Value, version: int) -> Value:

@@ -25,6 +25,7 @@ from ferrule.program.ops import (
     Value,
     Weight,
 )
+from ferrule.program.splits import Replicated
 from ferrule.weights.unapplied import Inert, any_value
 
 FORMAT_VERSION = 1
@@ -63,7 +64,7 @@ def eagle(target: Program, raw: dict[str, Any], bias: bool) -> Pair:
     rope = read_rope(c, rope_keys(c), c.head_dim)
     qwen2, qwen3 = (architecture(raw).startswith(name) for name in ("Qwen2", "Qwen3"))
     inputs = b.join(b.look_up(_borrow(target.embedding)).value, b.load_hidden(c.hidden).value)
-    x = Residual(b.linear("fc", inputs, c.hidden, bias))
+    x = Residual(b.linear("fc", inputs, c.hidden, Replicated(), bias))
     for index, layer in enumerate(b.each("layers", c.layers)):
         h = layer.norm("input_layernorm", x) if index else x.value
         x += attention(layer.at("self_attn"), c, h, rope, qk_norm=qwen3, qkv_bias=qwen2)
@@ -78,7 +79,7 @@ def eagle3(target: Program, raw: dict[str, Any], own_head: bool) -> Pair:
     if c.layers != 1:
         c.refuse("num_hidden_layers", "1 in an EAGLE-3 draft")
     same_width = c.hidden == target.embedding.columns
-    vocab, layer = target.embedding.rows, b.at("midlayer")
+    vocab, layer = target.inputs["token_ids"].size, b.at("midlayer")
     if same_width:
         e = b.look_up(_borrow(target.embedding))
     else:
@@ -110,7 +111,7 @@ def nextn(target: Program, raw: dict[str, Any]) -> Pair:
     layer = b.at(f"model.layers.{index}")
     e, h = b.look_up(_borrow(target.embedding)), b.load_hidden(c.hidden)
     inputs = b.join(layer.norm("enorm", e), layer.norm("hnorm", h))
-    x = Residual(layer.linear("eh_proj", inputs, c.hidden))
+    x = Residual(layer.linear("eh_proj", inputs, c.hidden, Replicated()))
     deepseek.block(layer, c, x, 2 if "V2" in name else 3, sparse=True)
     _borrow_head(b, target, b.store_hidden(b.select(layer.norm("shared_head.norm", x))))
     b.ignore("model")
@@ -133,7 +134,8 @@ def with_head_rows(draft: Program, rows: tuple[int, ...]) -> Program:
     out, buffers = replace(head.out, width=len(rows)), list(draft.buffers)
     buffers[out.buffer] = Buffer(len(rows), "logit")
     head = replace(head, out=out, weight=replace(head.weight, row_ids=rows))
-    return replace(draft, ops=(*draft.ops[:-1], head), buffers=tuple(buffers), logits=out)
+    outputs = draft.outputs | {"logits": out}
+    return replace(draft, ops=(*draft.ops[:-1], head), buffers=tuple(buffers), outputs=outputs)
 
 
 def storing_hidden(target: Program) -> Program:
@@ -160,7 +162,9 @@ def _storing_features(target: Program, c: Config) -> Program:
     for op in target.ops[:-2]:
         ops.append(op)
         ops += [copy for tap, copy in zip(taps, copies, strict=True) if tap is op]
-    fc = Weight((Part("fc", c.hidden),), features.width, c.flag("bias"), borrowed=True)
+    fc = Weight(
+        (Part("fc", c.hidden, Replicated()),), features.width, c.flag("bias"), borrowed=True
+    )
     ops += [Linear(mixed, features, fc), StoreHidden(mixed), *target.ops[-2:]]
     buffers = (*target.buffers, Buffer(features.width), Buffer(mixed.width))
     return replace(target, ops=tuple(ops), buffers=buffers)
@@ -169,7 +173,7 @@ def _storing_features(target: Program, c: Config) -> Program:
 def _begin(
     target: Program, raw: dict[str, Any], width: int = 0, defaults: dict[str, Any] | None = None
 ) -> tuple[Builder, Config]:
-    vocab = target.embedding.rows
+    vocab = target.inputs["token_ids"].size
     c = Config(raw, {"vocab_size": vocab} | (defaults or {}))
     if c.size("ferrule_format_version", 1) > FORMAT_VERSION:
         c.refuse("ferrule_format_version", f"at most {FORMAT_VERSION}; upgrade Ferrule")
@@ -192,6 +196,7 @@ def _borrow(weight: Weight) -> Weight:
 def _head(program: Program) -> Linear:
     head = program.ops[-1]
     assert isinstance(head, Linear)
+    assert head.out == program.outputs["logits"]
     return head
 
 

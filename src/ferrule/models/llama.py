@@ -2,8 +2,9 @@
 
 from ferrule.models.config import Config, Family
 from ferrule.models.rope import read_rope, rope_keys
-from ferrule.program.builder import Builder, Heads
-from ferrule.program.ops import Rope, Value
+from ferrule.program.builder import Builder
+from ferrule.program.ops import Part, Rope, Value
+from ferrule.program.splits import Column, KvHeads, QueryHeads, Row
 
 
 def llama(b: Builder, c: Config) -> None:
@@ -27,18 +28,23 @@ def attention(
     qkv_bias: bool = False,
 ) -> Value:
     bias = c.flag("attention_bias")
-    queries, keys = Heads(c.heads, c.head_dim), Heads(c.kv_heads, c.head_dim)
-    q, k, v = b.linears(x, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, bias or qkv_bias)
+    q, k, v = b.linears(
+        x,
+        Part("q_proj", c.heads * c.head_dim, QueryHeads(c.heads, c.kv_heads)),
+        Part("k_proj", c.kv_heads * c.head_dim, KvHeads(c.heads, c.kv_heads)),
+        Part("v_proj", c.kv_heads * c.head_dim, KvHeads(c.heads, c.kv_heads)),
+        bias=bias or qkv_bias,
+    )
     if qk_norm:
         q, k = b.norm("q_norm", q), b.norm("k_norm", k)
     mixed = b.attention(q, k, v, rope, scale, window)
-    return b.linear("o_proj", mixed, c.hidden, bias and not qkv_bias)
+    return b.linear("o_proj", mixed, c.hidden, Row(), bias and not qkv_bias)
 
 
 def gated_mlp(b: Builder, c: Config, x: Value, width: int | None = None) -> Value:
     bias, width = c.flag("mlp_bias"), width or c.size("intermediate_size")
-    inner = b.gated("gate_proj", "up_proj", x, width, c.activation, bias)
-    return b.linear("down_proj", inner, c.hidden, bias)
+    inner = b.gated("gate_proj", "up_proj", x, width, Column(), c.activation, bias)
+    return b.linear("down_proj", inner, c.hidden, Row(), bias)
 
 
 LLAMA = Family(llama)

@@ -1,7 +1,8 @@
 """Places a program on one rank of a mesh: cuts its weights, and inserts the collectives.
 
-Within an attention group, the residual stream is whole on every rank. Heads, the vocabulary and
-an MLP's inner width are split, and the product that reads a split value gives a partial sum.
+Each linear is cut as its `Split` says. The placer follows which columns of each value this rank
+holds, and refuses an op that would need others. Within an attention group, the residual stream is
+whole on every rank.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,14 +20,28 @@ from ferrule.program.ops import (
     Experts,
     HeadLinear,
     Linear,
+    Norm,
     Op,
     Program,
     Route,
     Rows,
     Shard,
+    StoreHidden,
     Value,
     Weight,
+    values_of,
 )
+from ferrule.program.splits import (
+    Column,
+    HeadSplit,
+    KvHeads,
+    QueryHeads,
+    Replicated,
+    Row,
+    Split,
+    VocabParallel,
+)
+from ferrule.utils.errors import StartError
 
 
 def place(program: Program, mesh: Mesh, rank: int) -> Program:
@@ -59,44 +74,53 @@ def share_width(width: int, ranks: int, rank: int) -> range:
     return even_share(width, ranks, rank, next(units))
 
 
-class _Split(NamedTuple):
-    value: Value  # on this rank
-    columns: range  # which of the whole value's those are
+class _Held(NamedTuple):
+    """What this rank holds of one of the unplaced program's values."""
+
+    whole: Value
+    split: Split
+    own: Value  # in the placed program's buffers
+    columns: range  # of `whole`
 
 
 class _Placer:
     def __init__(self, program: Program, mesh: Mesh, rank: int) -> None:
         self._program, self._mesh, self._rank = program, mesh, rank
         self._member = rank % mesh.group_size
-        first = program.attentions[0]
-        self._all_heads = first.q.heads, first.k.heads
-        self._queries, self._keys = share_heads(*self._all_heads, mesh.group_size, self._member)
         self._ops: list[Op] = []
         # Values that shared a buffer still do, if they are still of one shape.
         self._buffers: dict[tuple[int, Buffer], int] = {}
-        self._splits: dict[tuple[int, int], _Split] = {}  # by the whole value's buffer and offset
+        self._divided: dict[int, list[_Held]] = {}  # the contents of each buffer that is not whole
         self._rows: Rows | None = None  # in place of each buffer's own
 
     def run(self) -> Program:
+        size = self._mesh.group_size
         for block in _blocks(self._program.ops):
             if len(block) > 1:
                 self._mlp(block)
-            elif self._place(block[0], self._mesh.group_size, self._member):
+                # Its inner values may have other groups' rows, so no later op can read them.
+                inner = {op.out.buffer for op in block} - {block[-1].out.buffer}
+                self._divided |= {buffer: [] for buffer in inner}
+            elif self._place(block[0], size, self._member):
                 self._within_group("all_reduce", block[0].out)
-        logits = self._program.logits
-        if self._mesh.group_size > 1:
-            self._ops.append(
-                Collective(self._whole(logits), self._value(logits), "all_gather_columns")
-            )
-        size = self._mesh.group_size
-        shares = (share_heads(*self._all_heads, size, member) for member in range(size))
+        outputs = {name: self._output(name, v) for name, v in self._program.outputs.items()}
+        layouts = {(op.q.heads, op.k.heads) for op in self._program.attentions}
+        shares = (share_heads(*heads, size, member) for heads in layouts for member in range(size))
         return replace(
             self._program,
             ops=tuple(self._ops),
             buffers=tuple(buffer for _, buffer in self._buffers),
-            logits=self._whole(logits),
-            widest_group=max(len(queries) // len(keys) for queries, keys in shares),
+            outputs=outputs,
+            widest_group=max((len(queries) // len(keys) for queries, keys in shares), default=0),
         )
+
+    def _output(self, name: str, value: Value) -> Value:
+        held = self._held(value, f"the output {name}", VocabParallel(), Replicated())
+        if held.split == Replicated():
+            return held.own
+        if self._mesh.group_size > 1:
+            self._ops.append(Collective(self._whole(value), held.own, "all_gather_columns"))
+        return self._whole(value)
 
     def _mlp(self, block: Sequence[Op]) -> None:
         mesh, first, out = self._mesh, block[0], block[-1].out
@@ -154,53 +178,90 @@ class _Placer:
 
     def _place(self, op: Op, ranks: int, rank: int) -> bool:
         """Emits the op as one of so many ranks runs it. True if its output is a partial sum."""
-        values = {name: v for name, v in vars(op).items() if isinstance(v, Value)}
-        written = [values.pop(name) for name in ("out", "inner") if name in values]
-        changes: dict[str, Any] = {name: self._value(v) for name, v in values.items()}
-        for value in written:
-            if all(value.buffer != read.buffer for read in values.values()):
-                self._forget(value)
-        partial = False
+        changes: dict[str, Any]
         match op:
-            case Embed():
-                changes["table"], partial = _vocabulary(op.table, ranks, rank), True
-            case Linear() if split := self._splits.get((op.x.buffer, op.x.offset)):
-                changes["weight"], partial = _cut(op.weight, columns=split.columns), True
             case Linear():
-                changes["weight"], changes["out"] = self._linear(op, ranks, rank)
+                changes = self._linear(op, ranks, rank)
             case HeadLinear():
-                weight = _cut(op.weights.weight, self._head_rows(op.weights.weight))
-                changes["weights"] = replace(op.weights, weight=weight, count=len(self._queries))
-                self._split_heads(op.out)
+                changes = self._head_linear(op, ranks, rank)
             case Attention():
-                self._split_heads(op.out)
-            case Experts():
-                changes |= self._experts(op)
-        if "out" not in changes:
-            changes["out"] = self._value(op.out)
+                changes = self._attention(op, ranks, rank)
+            case Norm() if op.out == op.x and not op.add:
+                changes = self._norm_in_place(op)
+            case StoreHidden():
+                changes = {"out": self._held(op.out, _name(op), Replicated()).own}
+            case _:
+                changes = self._on_whole_values(op, ranks, rank)
         self._ops.append(replace(op, **changes))
         tallies = self._mesh.ep_size > 1 and self._mesh.dispatch == "none" and not self._rank
         if isinstance(op, Route) and tallies:
             self._ops.append(Collective(changes["out"], changes["out"], "tally"))
-        return partial
+        return isinstance(op, Embed) or Row() in _splits(op)
 
-    def _linear(self, op: Linear, ranks: int, rank: int) -> tuple[Weight, Value]:
-        weight = op.weight
-        if weight.role == "vocabulary":
+    def _on_whole_values(self, op: Op, ranks: int, rank: int) -> dict[str, Any]:
+        reads = _reads(op)
+        changes: dict[str, Any] = {
+            name: self._held(value, _name(op), Replicated()).own for name, value in reads.items()
+        }
+        if isinstance(op, Embed):
+            changes["table"] = _vocabulary(op.table, ranks, rank)
+        elif isinstance(op, Experts):
+            changes |= self._experts(op)
+        return changes | {"out": self._write_whole(op.out)}
+
+    def _linear(self, op: Linear, ranks: int, rank: int) -> dict[str, Any]:
+        weight, splits = op.weight, _splits(op)
+        if len(splits) > 1 and (op.gate or splits & {Row(), VocabParallel()}):
+            raise _refusal(f"{_name(op)} is fused from parts whose splits cannot be combined")
+        if splits == {Row()}:
+            x = self._held(op.x, _name(op))
+            if not isinstance(x.split, Column | QueryHeads) or op.gate:
+                raise _refusal(f"{_name(op)} is split as Row(), which cannot follow {x.split}")
+            weight = _cut(weight, columns=x.columns)
+            return {"x": x.own, "weight": weight, "out": self._write_whole(op.out)}
+        x = self._held(op.x, _name(op), Replicated())
+        if splits == {Replicated()}:
+            out = self._write_whole(op.out)
+        elif splits == {VocabParallel()}:
             weight = _vocabulary(weight, ranks, rank)
-            return weight, self._split(op.out, range(weight.rows))
-        if op.gate:
-            inner = share_width(op.out.width, ranks, rank)
-            return _cut(weight, (inner, inner)), self._split(op.out, inner)
-        if not weight.parts[0].heads:
-            return weight, self._whole(op.out)
-        held = _cut(weight, self._head_rows(weight))
-        out, whole_offset, offset = self._narrow(op.out, held.rows), 0, 0
-        for part, rows in zip(weight.parts, held.held.rows, strict=True):
-            value = Value(out.buffer, len(rows), offset, len(rows) * part.heads // part.rows)
-            self._splits[op.out.buffer, whole_offset] = _Split(value, rows)
-            whole_offset, offset = whole_offset + part.rows, offset + len(rows)
-        return held, out
+            own = even_share(op.out.width, ranks, rank)
+            out = self._write(op.out, [(op.out.width, VocabParallel(), own)])
+        else:
+            shares = [(p.rows, p.split, _share(p.rows, p.split, ranks, rank)) for p in weight.parts]
+            weight = _cut(weight, tuple(own for _, _, own in shares))
+            out = self._write(op.out, shares[: len(shares) // 2] if op.gate else shares)
+        return {"x": x.own, "weight": weight, "out": out}
+
+    def _head_linear(self, op: HeadLinear, ranks: int, rank: int) -> dict[str, Any]:
+        (part,) = op.weights.weight.parts
+        x = self._held(op.x, part.module, part.split).own
+        weight = _cut(op.weights.weight, (_share(part.rows, part.split, ranks, rank),))
+        weights = replace(op.weights, weight=weight, count=x.heads)
+        return {
+            "x": x,
+            "weights": weights,
+            "out": self._write_heads(op.out, part.split, ranks, rank),
+        }
+
+    def _attention(self, op: Attention, ranks: int, rank: int) -> dict[str, Any]:
+        queries, keys = QueryHeads(op.q.heads, op.k.heads), KvHeads(op.q.heads, op.k.heads)
+        changes = {}
+        for name, value in _reads(op).items():
+            split = {"q": queries, "k": keys, "v": keys}.get(name, Replicated())
+            held = self._held(value, f"the {name} of {_name(op)}", split, Replicated())
+            changes[name] = held.own
+            if held.split != split:  # Every rank has all its heads, and reads only its own.
+                own = _share(value.width, split, ranks, rank)
+                offset, heads = held.own.offset + own.start, len(own) // value.head_dim
+                changes[name] = Value(held.own.buffer, len(own), offset, heads)
+        return changes | {"out": self._write_heads(op.out, queries, ranks, rank)}
+
+    def _norm_in_place(self, op: Norm) -> dict[str, Any]:
+        x = self._held(op.x, _name(op))
+        by_head = isinstance(x.split, HeadSplit) and op.gain.size * x.split.count == op.x.width
+        if x.split != Replicated() and not by_head:
+            raise _refusal(f"{_name(op)} spans columns that {x.split} puts on different ranks")
+        return {"x": x.own, "out": x.own}
 
     def _experts(self, op: Experts) -> dict[str, Any]:
         each = self._mesh.ranks // self._mesh.ep_size
@@ -213,28 +274,45 @@ class _Placer:
             "down": replace(op.down, weight=down, shard=numbers),
         }
 
-    def _head_rows(self, weight: Weight) -> tuple[range, ...]:
-        rows = []
-        for part in weight.parts:
-            own = self._queries if part.heads == self._all_heads[0] else self._keys
-            rows.append(range(*(end * part.rows // part.heads for end in (own.start, own.stop))))
-        return tuple(rows)
+    def _held(self, value: Value, reader: str, *allowed: Split) -> _Held:
+        """Refuses a value that is split in none of the `allowed` ways, if any are given."""
+        held = self._find(value, reader)
+        if allowed and held.split not in allowed:
+            raise _refusal(f"{reader} needs a value that is {allowed[0]}, and gets {held.split}")
+        return held
 
-    def _split_heads(self, value: Value) -> None:
-        own, dim = self._queries, value.head_dim
-        self._split(value, range(own.start * dim, own.stop * dim), len(own))
+    def _find(self, value: Value, reader: str) -> _Held:
+        if value.buffer not in self._divided:
+            return _Held(value, Replicated(), self._whole(value), range(value.width))
+        for held in self._divided[value.buffer]:
+            start = value.offset - held.whole.offset
+            if held.split == Replicated() and 0 <= start <= held.whole.width - value.width:
+                own = replace(value, buffer=held.own.buffer, offset=held.own.offset + start)
+                return _Held(value, held.split, own, range(value.width))
+            if start == 0 and value.width == held.whole.width:
+                return held
+        raise _refusal(f"{reader} reads a piece of a split value, or an MLP's inner value")
 
-    def _split(self, value: Value, columns: range, heads: int = 1) -> Value:
-        own = replace(self._narrow(value, len(columns)), heads=heads)
-        self._splits[value.buffer, value.offset] = _Split(own, columns)
-        return own
+    def _write(self, value: Value, shares: Sequence[tuple[int, Split, range]]) -> Value:
+        """Records that the value's parts have these widths, splits and columns on this rank."""
+        out = self._narrow(value, sum(len(own) for _, _, own in shares))
+        parts, whole_offset, offset = [], 0, 0
+        for width, split, own in shares:
+            heads = len(own) * split.count // width if isinstance(split, HeadSplit) else 1
+            whole = Value(value.buffer, width, whole_offset)
+            parts.append(_Held(whole, split, Value(out.buffer, len(own), offset, heads), own))
+            whole_offset, offset = whole_offset + width, offset + len(own)
+        self._divided[value.buffer] = parts
+        return out
 
-    def _forget(self, value: Value) -> None:
-        self._splits = {key: s for key, s in self._splits.items() if key[0] != value.buffer}
+    def _write_heads(self, value: Value, split: Split, ranks: int, rank: int) -> Value:
+        own = _share(value.width, split, ranks, rank)
+        out = self._write(value, [(value.width, split, own)])
+        return replace(out, heads=len(own) // value.head_dim)
 
-    def _value(self, value: Value) -> Value:
-        split = self._splits.get((value.buffer, value.offset))
-        return split.value if split else self._whole(value)
+    def _write_whole(self, value: Value) -> Value:
+        self._divided.pop(value.buffer, None)
+        return self._whole(value)
 
     def _whole(self, value: Value) -> Value:
         width = self._program.buffers[value.buffer].width
@@ -249,16 +327,72 @@ class _Placer:
             self._ops.append(Collective(self._whole(value), self._whole(value), kind))
 
 
+def _share(width: int, split: Split, ranks: int, rank: int) -> range:
+    """A rank's columns of a value."""
+    if isinstance(split, HeadSplit):
+        queries, keys = share_heads(split.heads, split.kv_heads, ranks, rank)
+        own, dim = queries if isinstance(split, QueryHeads) else keys, width // split.count
+        return range(own.start * dim, own.stop * dim)
+    return share_width(width, ranks, rank) if split == Column() else range(width)
+
+
 def _blocks(ops: Sequence[Op]) -> Iterator[Sequence[Op]]:
-    """Each op by itself; but an MLP, a mixture, or a shared MLP and its mixture, together."""
+    """Each op by itself, except that the ops of an MLP or a mixture come together."""
     start = 0
     while start < len(ops):
-        first, end = ops[start], start
-        if isinstance(first, Linear) and first.gate:
-            end += 2
-        if isinstance(router := ops[end], Linear) and router.weight.role == "router":
-            end = 1 + next(i for i in range(end, len(ops)) if isinstance(ops[i], Combine))
-        yield ops[start : (start := max(end, start + 1))]
+        first = ops[start]
+        is_router = isinstance(first, Linear) and first.weight.role == "router"
+        stop = _end_of_mlp(ops, start) if is_router or Column() in _splits(first) else start + 1
+        yield ops[start:stop]
+        start = stop
+
+
+def _end_of_mlp(ops: Sequence[Op], start: int) -> int:
+    """Past the op that leaves its partial sum. A shared expert's goes on into the Combine."""
+    # Under DP attention, the first op's input is all that is gathered from the other groups.
+    known = {value.buffer for value in _reads(ops[start]).values()}
+    for index in range(start, len(ops)):
+        op = ops[index]
+        if any(value.buffer not in known for value in _reads(op).values()):
+            break
+        known.add(op.out.buffer)
+        if isinstance(op, Combine):
+            return index + 1
+        if Row() in _splits(op):
+            later = (ops[i] for i in range(index + 1, len(ops)))
+            reader = next((other for other in later if _uses(other, op.out)), None)
+            if not (isinstance(reader, Combine) and reader.shared == op.out):
+                return index + 1
+    raise _refusal(
+        f"{_name(ops[start])} begins an MLP that no Row() linear ends before {_name(op)}"
+    )
+
+
+def _reads(op: Op) -> dict[str, Value]:
+    return {name: v for name, v in values_of(op).items() if name not in ("out", "inner")}
+
+
+def _uses(op: Op, value: Value) -> bool:
+    return any(used.buffer == value.buffer for used in values_of(op).values())
+
+
+def _splits(op: Op) -> set[Split]:
+    return {part.split for part in op.weight.parts} if isinstance(op, Linear) else set()
+
+
+def _name(op: Op) -> str:
+    match op:
+        case Linear():
+            return " + ".join(part.module for part in op.weight.parts)
+        case Norm():
+            return op.gain.name.removesuffix(".weight")
+        case Attention():
+            return op.module
+    return f"the op {type(op).__name__}"
+
+
+def _refusal(reason: str) -> StartError:
+    return StartError(f"This model's splits disagree, so it runs on one rank only: {reason}.")
 
 
 def _vocabulary(weight: Weight, ranks: int, rank: int) -> Weight:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ferrule.config.mesh import Mesh, mesh_of
 from ferrule.config.settings import Settings
 from ferrule.program.ops import Collective, Experts, Linear, Program
+from ferrule.program.splits import Column, HeadSplit, VocabParallel
 from ferrule.protocol.plan import Plan
 from ferrule.utils.errors import StartError
 
@@ -59,7 +60,7 @@ def rank_rows(mesh: Mesh, max_batch_tokens: int) -> int:
 def box_bytes(
     programs: Sequence[Program], plan: Plan, element_bytes: int, rings: bool
 ) -> tuple[int, int]:
-    """The most that a rank sends, and receives, in one collective. With `rings`, sums use no box."""
+    """The most that a rank sends and receives in a collective. With `rings`, sums use no box."""
     mesh, step, logit = plan.mesh, plan.max_batch_tokens, plan.logit_rows
     ops = [op for program in programs for op in program.ops]
     own, size, ranks = rank_rows(mesh, step), mesh.group_size, mesh.ranks
@@ -87,10 +88,17 @@ def box_bytes(
 
 def _divisibles(program: Program) -> Iterator[tuple[str, int, str]]:
     """For each thing that is split: what it is split by, its size, and its name."""
-    yield "heads", program.attentions[0].q.heads, "attention heads"
-    yield "heads", program.logits.width, "tokens"
-    for width in {op.out.width for op in program.ops if isinstance(op, Linear) and op.gate}:
-        yield "mlp", width, "columns of an MLP"
+    for heads in {op.q.heads for op in program.attentions}:
+        yield "heads", heads, "attention heads"
+    weights = [op.weight for op in program.ops if isinstance(op, Linear)]
+    parts = [(part.split, len(w.row_ids) or part.rows) for w in weights for part in w.parts]
+    for split, rows in dict.fromkeys(parts):
+        if isinstance(split, HeadSplit):
+            yield "heads", split.heads, "heads"
+        elif split == VocabParallel():
+            yield "heads", rows, "tokens"
+        elif split == Column():
+            yield "mlp", rows, "columns of an MLP"
     for width in {op.inner.head_dim for op in program.ops if isinstance(op, Experts)}:
         yield "experts", program.experts, "experts"
         yield "expert", width, "columns of an expert"

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -20,6 +20,7 @@ from ferrule.program.ops import (
     ExpertWeights,
     HeadLinear,
     HeadWeights,
+    Input,
     Linear,
     LoadHidden,
     Norm,
@@ -36,15 +37,17 @@ from ferrule.program.ops import (
     Value,
     Vector,
     Weight,
+    values_of,
 )
-
-
-@dataclass(frozen=True)
-class Heads:
-    """Outputs that form heads. Such a linear can be split among ranks only between them."""
-
-    count: int
-    dim: int
+from ferrule.program.splits import (
+    Column,
+    HeadSplit,
+    QueryHeads,
+    Replicated,
+    Row,
+    Split,
+    VocabParallel,
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,7 @@ class Builder:
         self._angles: dict[Rope, Value] = {}
         self._cache_layers = itertools.count()
         self._ignored: list[str] = []
+        self._outputs: dict[str, Value] = {}
 
     def at(self, name: str) -> "Builder":
         inner = copy(self)
@@ -97,15 +101,15 @@ class Builder:
         self._ignored += (f"{self._path}{name}." for name in names)
 
     def embed(self, name: str, vocab: int, width: int, scale: float = 1.0) -> Residual:
-        table = replace(self._weight({name: vocab}, width), role="vocabulary")
-        return self.look_up(table, scale)
+        return self.look_up(self._vocabulary(name, vocab, width), scale)
 
     def look_up(self, table: Weight, scale: float = 1.0) -> Residual:
-        return Residual(self._emit(Embed(self._new(table.columns), table, scale)))
+        ids = Input("token_ids", table.rows)
+        return Residual(self._emit(Embed(self._new(table.columns), ids, table, scale)))
 
     def load_hidden(self, width: int) -> Residual:
         """The hidden state that was stored for the previous token."""
-        return Residual(self._emit(LoadHidden(self._new(width))))
+        return Residual(self._emit(LoadHidden(self._new(width), Input("hidden_states", width))))
 
     def total(self, x: Residual) -> Value:
         """The residual with its pending addition applied, for when no norm follows."""
@@ -141,24 +145,32 @@ class Builder:
             x.pending = None
         return self._emit(op)
 
-    def linear(self, name: str, x: Value, outputs: int | Heads, bias: bool = False) -> Value:
-        return self.linears(x, {name: outputs}, bias)[0]
+    def linear(self, name: str, x: Value, width: int, split: Split, bias: bool = False) -> Value:
+        return self.linears(x, Part(name, width, split), bias=bias)[0]
 
-    def linears(self, x: Value, outputs: dict[str, int | Heads], bias: bool = False) -> list[Value]:
+    def linears(self, x: Value, *parts: Part, bias: bool = False) -> list[Value]:
         """Several linears of one input, as one product."""
-        weight = self._weight(outputs, x.width, bias)
+        weight = self._weight(parts, x.width, bias)
         out = self._emit(Linear(self._new(weight.rows), x, weight))
         values, offset = [], 0
-        for part in weight.parts:
-            values.append(Value(out.buffer, part.rows, offset, part.heads or 1))
+        for part in parts:
+            heads = part.split.count if isinstance(part.split, HeadSplit) else 1
+            values.append(Value(out.buffer, part.rows, offset, heads))
             offset += part.rows
         return values
 
     def gated(
-        self, gate: str, up: str, x: Value, width: int, activation: Activation, bias: bool = False
+        self,
+        gate: str,
+        up: str,
+        x: Value,
+        width: int,
+        split: Split,
+        activation: Activation,
+        bias: bool = False,
     ) -> Value:
         """activation(gate x) * up x"""
-        weight = self._weight({gate: width, up: width}, x.width, bias)
+        weight = self._weight([Part(gate, width, split), Part(up, width, split)], x.width, bias)
         return self._emit(Linear(self._new(width), x, weight, activation))
 
     def attention(
@@ -177,7 +189,8 @@ class Builder:
         """
         rope_dim = 2 * len(rope.frequencies)
         rank, key_dim = latent.width - rope_dim, q.head_dim - rope_dim
-        weight = self._weight({name: Heads(q.heads, key_dim + value_dim)}, rank)
+        part = Part(name, q.heads * (key_dim + value_dim), QueryHeads(q.heads, kv_heads=1))
+        weight = self._weight([part], rank)
         keys = HeadWeights(weight, q.heads, 0, key_dim, transposed=True)
         values = HeadWeights(weight, q.heads, key_dim, value_dim, transposed=False)
         q = self._emit(HeadLinear(self._heads(q.heads, latent.width), q, keys, kept=rope_dim))
@@ -185,7 +198,7 @@ class Builder:
         return self._emit(HeadLinear(self._heads(q.heads, value_dim), mixed, values))
 
     def router(self, name: str, x: Value, experts: int) -> Value:
-        weight = replace(self._weight({name: experts}, x.width), role="router")
+        weight = replace(self._weight([Part(name, experts, Replicated())], x.width), role="router")
         return self._emit(Linear(self._new(experts), x, weight))
 
     def experts(
@@ -201,8 +214,9 @@ class Builder:
     ) -> Value:
         """The gated MLPs that a router's `logits` choose, with the tensor `bias` if it has one."""
         experts, path = logits.width, self._path
-        gate_up = self._weight({names.gate: width, names.up: width}, x.width)
-        down = self._weight({names.down: x.width}, width)
+        parts = (Part(name, width, Column()) for name in (names.gate, names.up))
+        gate_up = self._weight(parts, x.width)
+        down = self._weight([Part(names.down, x.width, Row())], width)
         biases = Vector(path + bias, experts) if bias else None
         choices = self._emit(Route(self._new(2 * routing.top_k), logits, routing, biases))
         op = Experts(
@@ -218,17 +232,21 @@ class Builder:
 
     def logits(self, name: str, x: Value, vocab: int, tied: bool, scale: float = 1.0) -> Value:
         embedding = next(op.table for op in self._ops if isinstance(op, Embed))
-        own = replace(self._weight({name: vocab}, embedding.columns), role="vocabulary")
+        own = self._vocabulary(name, vocab, embedding.columns)
         return self.head(self.select(x), embedding if tied else own, scale)
 
     def head(self, selected: Value, weight: Weight, scale: float = 1.0) -> Value:
         out = self._new(weight.rows, "logit")
-        return self._emit(Linear(out, selected, weight, scale=scale))
+        return self.output("logits", self._emit(Linear(out, selected, weight, scale=scale)))
+
+    def output(self, name: str, x: Value) -> Value:
+        """Names a value that is read after the forward pass. It is whole on every rank by then."""
+        self._outputs[name] = x
+        return x
 
     def finish(self, context_length: int, dtype: Dtype) -> Program:
-        """The program, whose last op gives the logits."""
-        ops, buffers = _share_buffers(self._ops, self._buffers)
-        return Program(ops, buffers, ops[-1].out, context_length, dtype, tuple(self._ignored))
+        ops, buffers, outputs = _share_buffers(self._ops, self._buffers, self._outputs)
+        return Program(ops, buffers, outputs, context_length, dtype, tuple(self._ignored))
 
     def _attend(
         self, out: Value, q: Value, k: Value, v: Value | None, rope: Rope, scale: float, window: int
@@ -252,20 +270,21 @@ class Builder:
         self._ops.append(op)
         return op.out
 
-    def _weight(self, rows: dict[str, int | Heads], columns: int, bias: bool = False) -> Weight:
-        parts = (
-            Part(self._path + name, *((n.count * n.dim, n.count) if isinstance(n, Heads) else (n,)))
-            for name, n in rows.items()
-        )
-        return Weight(tuple(parts), columns, bias)
+    def _weight(self, parts: Iterable[Part], columns: int, bias: bool = False) -> Weight:
+        named = (replace(part, module=self._path + part.module) for part in parts)
+        return Weight(tuple(named), columns, bias)
+
+    def _vocabulary(self, name: str, vocab: int, width: int) -> Weight:
+        return replace(self._weight([Part(name, vocab, VocabParallel())], width), role="vocabulary")
 
 
 def _share_buffers(
-    ops: list[Op], buffers: list[Buffer]
-) -> tuple[tuple[Op, ...], tuple[Buffer, ...]]:
+    ops: list[Op], buffers: list[Buffer], outputs: dict[str, Value]
+) -> tuple[tuple[Op, ...], tuple[Buffer, ...], dict[str, Value]]:
     """Gives a buffer that no later op reads to the next value of its shape."""
-    uses = [{name: v for name, v in vars(op).items() if isinstance(v, Value)} for op in ops]
+    uses = [values_of(op) for op in ops]
     last_use = {value.buffer: index for index, use in enumerate(uses) for value in use.values()}
+    last_use |= {value.buffer: len(ops) for value in outputs.values()}
     shared: list[Buffer] = []
     free: defaultdict[Buffer, list[int]] = defaultdict(list)
     home: dict[int, int] = {}
@@ -283,4 +302,5 @@ def _share_buffers(
         for buffer in touched:
             if last_use[buffer] == index:
                 free[buffers[buffer]].append(home[buffer])
-    return tuple(result), tuple(shared)
+    outputs = {name: replace(v, buffer=home[v.buffer]) for name, v in outputs.items()}
+    return tuple(result), tuple(shared), outputs

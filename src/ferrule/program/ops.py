@@ -1,7 +1,10 @@
 """A program: a network as a flat list of ops over buffers. It names weights and holds none."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from ferrule.program.splits import Split
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Activation = Literal["silu", "gelu_tanh"]
@@ -36,6 +39,14 @@ class Value:
 
 
 @dataclass(frozen=True)
+class Input:
+    """Something that the step supplies for each row, and that is in none of the buffers."""
+
+    name: str
+    size: int  # how many different ids there are, or a vector's width
+
+
+@dataclass(frozen=True)
 class Scaled:
     value: Value
     factor: float
@@ -47,7 +58,7 @@ class Part:
 
     module: str
     rows: int
-    heads: int = 0  # if not 0, ranks may split the rows at the edges of heads
+    split: Split
 
 
 @dataclass(frozen=True)
@@ -155,9 +166,10 @@ class Routing:
 
 @dataclass(frozen=True)
 class Embed:
-    """out = scale * table[token]; zeros, if another rank holds that row."""
+    """out = scale * table[id]; zeros, if another rank holds that row."""
 
     out: Value
+    ids: Input
     table: Weight
     scale: float
 
@@ -297,6 +309,7 @@ class LoadHidden:
     """out = the stored hidden state of the row's parent token; zeros at position 0."""
 
     out: Value
+    source: Input
 
 
 CollectiveKind = Literal[
@@ -324,6 +337,13 @@ Op = (
     Embed | Angles | Norm | Linear | HeadLinear | Route | Experts | Combine | Attention | Select
     | Add | Scale | StoreHidden | LoadHidden | Collective
 )  # fmt: skip
+
+
+def values_of(op: Op) -> dict[str, Value]:
+    """The values that an op reads or writes, by field name."""
+    return {name: value for name, value in vars(op).items() if isinstance(value, Value)}
+
+
 Parameter = Weight | ExpertWeights | HeadWeights | Vector
 
 
@@ -331,13 +351,18 @@ Parameter = Weight | ExpertWeights | HeadWeights | Vector
 class Program:
     ops: tuple[Op, ...]
     buffers: tuple[Buffer, ...]
-    logits: Value
+    outputs: dict[str, Value] = field(hash=False)  # what a forward pass leaves, such as "logits"
     context_length: int  # what the model was trained for
     dtype: Dtype
     ignored: tuple[str, ...] = ()  # prefixes of the checkpoint's tensors that no op reads
     prefixes: tuple[str, ...] = ()  # a checkpoint may hold all the names under one of these
     renames: tuple[tuple[str, str], ...] = ()  # a piece of a stored name, and what it stands for
     widest_group: int = 0  # once placed: the most query heads for a KV head, on any rank
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        """What the ops read from the step: "token_ids", and in a draft "hidden_states"."""
+        return {f.name: f for f in self._operands() if isinstance(f, Input)}
 
     def rows_of(self, value: Value) -> Rows:
         return self.buffers[value.buffer].rows
@@ -365,8 +390,7 @@ class Program:
     @property
     def weights(self) -> list[Parameter]:
         """Each parameter once, in the order of first use."""
-        fields = (field for op in self.ops for field in vars(op).values())
-        return list(dict.fromkeys(f for f in fields if isinstance(f, Parameter)))
+        return list(dict.fromkeys(f for f in self._operands() if isinstance(f, Parameter)))
 
     def parameters(self, active: bool = False) -> int:
         """The parameter count; if `active`, without the experts that a token does not choose."""
@@ -385,3 +409,6 @@ class Program:
                     return (chosen[w] if active else w.count) * count(w.weight)
 
         return sum(map(count, self.weights))
+
+    def _operands(self) -> Iterator[object]:
+        return (operand for op in self.ops for operand in vars(op).values())

@@ -104,7 +104,7 @@ def lower(
     def each_packed(weights: ExpertWeights | HeadWeights, gated: bool) -> list[_native.Weight]:
         return [pack(device, m, gated, pack_bf12) for m in checkpoint.matrices(weights)]
 
-    kv, logits = plan.kv, rows(program.logits)
+    kv, logits = plan.kv, rows(program.outputs["logits"])
     limits = _native.Limits(
         plan.max_running_requests,
         plan.max_batch_tokens,
@@ -124,6 +124,7 @@ def lower(
         weight_bytes.append(0)
         match op:
             case Embed():
+                assert op.ids.name == "token_ids", "a step supplies no other ids"
                 m.embed(out, packed(op.table, False), op.scale, op.table.held.rows[0].start)
             case Angles():
                 m.angles(out, np.array(op.rope.frequencies, np.float32), op.rope.magnitude)

@@ -146,6 +146,7 @@ class Lowering:
 
 
 def _embed(low: Lowering, op: Embed) -> Call:
+    assert op.ids.name == "token_ids", "a step supplies no other ids"
     out, table, state = low.write(op.out, torch.float32), low.weight(op.table), low.state
     embed, first = low.kernels.embed, op.table.held.rows[0].start
     return lambda batch: embed(out[: batch.shape.rows], table, op.scale, batch, state, first)
