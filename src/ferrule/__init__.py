@@ -6,7 +6,7 @@ from ferrule.utils.errors import BadRequest, FerruleError, Overloaded, StartErro
 from ferrule.utils.version import VERSION as __version__  # noqa: N811
 
 if TYPE_CHECKING:
-    from ferrule.engine.offline import Engine
+    from ferrule.offline import Engine
 
 __all__ = [
     "BadRequest",
@@ -22,7 +22,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The worker and the command line import this package, and have no use for the Engine."""
     if name == "Engine":
-        from ferrule.engine.offline import Engine
+        from ferrule.offline import Engine
 
         return Engine
     raise AttributeError(f"module 'ferrule' has no attribute {name!r}")

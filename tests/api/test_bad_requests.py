@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from ferrule.engine import limits
-from ferrule.engine.input.fields import UNSUPPORTED
+from ferrule.engine.input.unknown_fields import UNSUPPORTED
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
 VOCAB = 49152

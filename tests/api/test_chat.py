@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from ferrule.engine.input.types import Delta
+from ferrule.engine.output import events
+from ferrule.engine.output.events import Delta
+from ferrule.engine.output.processor import OutputProcessor
 from ferrule.engine.output.state import OutputState
 from ferrule.engine.router import DpRank
 from ferrule.protocol.messages import Finish, Update
@@ -67,6 +69,29 @@ def test_a_call_whose_arguments_were_cut_is_not_offered_to_run(chat, stream, end
     delta = Delta(0, OUTPUT[: OUTPUT.rindex(end)] + end, finish=Finish("stop"))
     reply = [*chat(stream=True).chunks(delta)][-1] if stream else chat().whole([delta])
     assert reply["choices"][0]["finish_reason"] == reason
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, len(OUTPUT)])
+def test_the_events_are_the_same_however_the_text_is_cut(chat, size):
+    (seq_input,) = chat().seq_inputs
+    process, joined = OutputProcessor(seq_input).process, []
+    pieces = [Delta(0, OUTPUT[at : at + size]) for at in range(0, len(OUTPUT), size)]
+    for delta in (*pieces, Delta(0, finish=Finish("stop", 2))):
+        for event in process(delta).events:
+            if joined and type(event) is type(joined[-1]):
+                joined[-1].text += event.text
+            else:
+                joined.append(event)
+    assert joined == [
+        events.Started(seq_input.request.prompt, ""),
+        events.Reasoning("hm"),
+        events.Text("Sure."),
+        events.ToolCallStart(0, "f"),
+        events.ToolCallArguments(0, '{"a": 1}'),
+        events.ToolCallStart(1, "g"),
+        events.ToolCallArguments(1, "{}"),
+        events.Finished("tool_calls", 2),
+    ]
 
 
 def test_arguments_stream_after_one_delta_with_the_name(chat):

@@ -11,6 +11,7 @@ from ferrule.engine.router import DpRank
 from ferrule.engine.stats import Stats, StatsLogger
 from ferrule.protocol.messages import Abort, Finish, Load, Report, Update
 from ferrule.protocol.plan import KvLayout, Plan, Vocab
+from ferrule.protocol.request import CacheKey
 from tests.support.service import seq_input
 
 PLAN = Plan(KvLayout(), Vocab(10000, 10000), 64, 1024, 3, 64, 64, 64)
@@ -50,7 +51,7 @@ class World:
         batch = dict(list(self.held.items())[: PLAN.max_running_requests])
         assert batch, "live sequences wait, and the worker has none"
         self.dispatcher.report(Report([], Load(), list(batch)))
-        if any(request.cache_salt == str(done) for request, done in batch.values()):
+        if any(request.cache_key.salt == str(done) for request, done in batch.values()):
             return self.crash(poison_kills)
         updates = []
         for sequence_id, (request, done) in batch.items():
@@ -66,7 +67,7 @@ class World:
 def test_the_guilty_fail_and_the_innocent_lose_nothing(seed):
     rng = random.Random(seed)
     salts = [str(rng.randrange(8)) if rng.random() < 0.2 else "" for _ in range(10)]
-    world = World([seq_input(n, 8, cache_salt=salt) for n, salt in enumerate(salts)])
+    world = World([seq_input(n, 8, cache_key=CacheKey(salt)) for n, salt in enumerate(salts)])
     left = set()
     while world.dispatcher.live:
         assert world.crashes < 300
@@ -96,7 +97,7 @@ def test_a_lone_request_survives_any_number_of_kills_between_its_tokens():
 
 
 def test_a_request_that_always_draws_the_out_of_memory_killer_is_failed_with_its_choices():
-    world = World([*[seq_input(0, cache_salt="0")] * 4, seq_input(1)])
+    world = World([*[seq_input(0, cache_key=CacheKey("0"))] * 4, seq_input(1)])
     while world.dispatcher.live:
         world.step(poison_kills=True)
     assert [sequence.finish.kind for sequence in world.sequences] == [*["error"] * 4, "length"]

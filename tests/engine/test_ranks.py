@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
 from ferrule.engine.router import SLACK, Router
-from ferrule.protocol.request import Request
+from ferrule.protocol.request import CacheKey, Request
 from ferrule.utils.errors import StartError
 from tests.simulation.rig import make_plan
 from tests.support.checkpoints import write_llama
@@ -20,7 +20,7 @@ PLAN = make_plan(pages=64, page_size=16)
 
 
 def assign(router, prompt, salt=""):
-    dp_rank = router.assign(Request(prompt, 1, cache_salt=salt), PLAN, router.dp_ranks)
+    dp_rank = router.assign(Request(prompt, 1, cache_key=CacheKey(salt)), PLAN, router.dp_ranks)
     return router.dp_ranks.index(dp_rank)
 
 

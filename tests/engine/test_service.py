@@ -11,7 +11,7 @@ import pytest
 import pytest_asyncio
 from msgspec.structs import replace
 
-from ferrule.engine.input.types import TextOptions
+from ferrule.engine.sequence import TextOptions
 from ferrule.protocol.messages import Finish
 from ferrule.protocol.request import Grammar, Logprobs
 from ferrule.text.grammar import from_regex

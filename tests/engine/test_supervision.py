@@ -16,7 +16,7 @@ from ferrule.config.settings import Settings
 from ferrule.engine import process, supervisor
 from ferrule.engine import service as service_module
 from ferrule.engine.service import Service
-from ferrule.protocol.request import Logprobs
+from ferrule.protocol.request import CacheKey, Logprobs
 from ferrule.text.grammar import from_regex
 from ferrule.utils.errors import StartError, Unavailable
 from tests.support import faulty_worker
@@ -93,7 +93,7 @@ async def test_a_stopped_worker_is_unhealthy_and_then_replaced(tiny_llama, monke
 
 async def test_a_stall_is_noticed_after_its_client_has_left(tiny_llama):
     async with running(tiny_llama, watchdog_timeout=0.5) as service:
-        with service.submit([seq_input(0, cache_salt="hang")]):
+        with service.submit([seq_input(0, cache_key=CacheKey("hang"))]):
             await until(lambda: service.load.running)
         await until(lambda: service.stats.restarts == 1)
 
@@ -116,7 +116,7 @@ async def test_a_poison_request_fails_alone(tiny_llama, fault):
     bystanders = [seq_input(seed, 60) for seed in range(6)]
     async with running(tiny_llama, watchdog_timeout=1, max_running_requests=4) as service:
         calm = await generate(service, *bystanders)
-        seq_inputs = [*bystanders[:2], seq_input(9, cache_salt=fault), *bystanders[2:]]
+        seq_inputs = [*bystanders[:2], seq_input(9, cache_key=CacheKey(fault)), *bystanders[2:]]
         answers = await generate(service, *seq_inputs)
         poison = answers.pop(2)
         assert 3 <= service.stats.restarts <= 6
@@ -180,12 +180,13 @@ async def test_the_worker_outlives_its_spawning_thread_and_the_terminals_signals
 PARENT = """
 import asyncio, sys
 from ferrule.engine import process
+from ferrule.protocol.request import CacheKey
 from tests.support.service import seq_input, running, until
 
 async def main(folder, salt, *command):
     process.COMMAND = [sys.executable, *command]
     async with running(folder, skip_server_warmup=True) as service:
-        service.submit([seq_input(0, 8000, cache_salt=salt)])
+        service.submit([seq_input(0, 8000, cache_key=CacheKey(salt))])
         await until(lambda: service.load.running)
         print(service.worker_pid, flush=True)
         await asyncio.sleep(60)

@@ -2,11 +2,12 @@
 
 from types import SimpleNamespace
 
-from ferrule.api.openai.chat import ChatCall
-from ferrule.api.openai.chat_body import ChatBody
 from ferrule.config.settings import Settings
-from ferrule.engine.input.decoding import convert_body
-from ferrule.engine.input.parser import Parser
+from ferrule.dialects.generation import Generation
+from ferrule.dialects.openai.chat import ChatCompletions
+from ferrule.dialects.openai.chat_body import ChatBody
+from ferrule.engine.input.json_body import convert_body
+from ferrule.engine.input.processor import InputProcessor
 from ferrule.protocol.plan import Vocab
 from ferrule.text.template import ChatTemplate
 
@@ -20,14 +21,16 @@ def chat_parser(tokenizer, template_file=None, context=99999, **settings):
     )
     plan = SimpleNamespace(context_length=context, vocab=Vocab(tokenizer.size, tokenizer.size))
     settings = Settings(model_path="m", **settings)
-    return Parser(
+    return InputProcessor(
         SimpleNamespace(settings=settings, checkpoint=checkpoint, plan=plan, dp_ranks=[None])
     )
 
 
-def chat_call(parser, **body):
-    return ChatCall(parser, convert_body(body, ChatBody))
+def chat_call(processor, **body):
+    generation = Generation(ChatCompletions(convert_body(body, ChatBody), processor))
+    generation.prepare()
+    return generation
 
 
-def chat_prompt(parser, messages, **body):
-    return chat_call(parser, messages=messages, **body).seq_inputs[0].request.prompt
+def chat_prompt(processor, messages, **body):
+    return chat_call(processor, messages=messages, **body).seq_inputs[0].request.prompt

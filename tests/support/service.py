@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import psutil
 
 from ferrule.config.settings import Settings
-from ferrule.engine.input.types import SequenceInput, TextOptions
+from ferrule.engine.sequence import SequenceInput, TextOptions
 from ferrule.engine.service import Service
 from ferrule.protocol.request import Request, Sampling
 

@@ -8,7 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ferrule.api.errors import error_response
+from ferrule.api.errors import ErrorResponse
 from ferrule.api.sites import Sites
 from ferrule.config.settings import Settings
 
@@ -38,7 +38,7 @@ class AuthMiddleware:
         app: ASGIApp = self._cors if self._sites.origins else self._authorize
         may_link = scope[ACCESS] != "admin"
         if refusal := self._sites.refusal(Headers(scope=scope), may_link):
-            app = error_response(403, refusal)
+            app = ErrorResponse(403, refusal)
         await app(scope, receive, send)
 
     async def _authorize(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -51,13 +51,13 @@ class AuthMiddleware:
             key, flag = settings.admin_api_key, "--admin-api-key"
         if key and access != "open" and not _carries(Headers(scope=scope), key):
             message = f"Unauthorized. Send the server's {flag} as 'Authorization: Bearer KEY'."
-            return error_response(401, message, code="invalid_api_key")
+            return ErrorResponse(401, message, code="invalid_api_key")
         if access == "admin" and not (key or self._sites.on_loopback or settings.open_admin_routes):
             message = (
                 "This route affects other clients, so off loopback it needs a key. Start the "
                 "server with --admin-api-key, or with --open-admin-routes to let anyone call it."
             )
-            return error_response(403, message)
+            return ErrorResponse(403, message)
         return None
 
 

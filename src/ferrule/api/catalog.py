@@ -2,8 +2,10 @@
 
 import time
 
-from ferrule.engine.input.call import Json
-from ferrule.engine.input.parser import Parser
+from starlette.requests import Request
+
+from ferrule.engine.input.json_body import Json
+from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.service import Service
 from ferrule.utils.errors import NoSuchModel
 
@@ -11,30 +13,36 @@ from ferrule.utils.errors import NoSuchModel
 class Catalog:
     def __init__(self, services: list[Service]) -> None:
         self.services = services
-        self.parsers = {parser.model_name: parser for parser in map(Parser, services)}
+        self.processors = {
+            processor.model_name: processor for processor in map(InputProcessor, services)
+        }
         self._created = int(time.time())
 
-    def find(self, name: str | None, exactly: bool = False) -> Parser:
+    def find(self, name: str | None, exactly: bool = False) -> InputProcessor:
         """No name means the first model. A server of one model answers to any, as SGLang does."""
-        if name and ":" in name and name not in self.parsers:
+        if name and ":" in name and name not in self.processors:
             raise NoSuchModel(
                 f"{name!r:.80} names an adapter after its colon, and this server has none. "
-                f"Use {' or '.join(map(repr, self.parsers))}."
+                f"Use {' or '.join(map(repr, self.processors))}."
             )
-        if not name or (len(self.parsers) == 1 and not exactly):
-            return next(iter(self.parsers.values()))
-        if name not in self.parsers:
-            served = ", ".join(map(repr, self.parsers))
+        if not name or (len(self.processors) == 1 and not exactly):
+            return next(iter(self.processors.values()))
+        if name not in self.processors:
+            served = ", ".join(map(repr, self.processors))
             raise NoSuchModel(f"There is no model {name!r:.80}. This server has {served}.")
-        return self.parsers[name]
+        return self.processors[name]
 
-    def card(self, parser: Parser) -> Json:
+    def asked(self, request: Request) -> InputProcessor:
+        """The model that `?model=` names."""
+        return self.find(request.query_params.get("model"))
+
+    def card(self, processor: InputProcessor) -> Json:
         return {
-            "id": parser.model_name,
+            "id": processor.model_name,
             "object": "model",
             "created": self._created,
             "owned_by": "ferrule",
-            "root": parser.model_name,
+            "root": processor.model_name,
             "parent": None,
-            "max_model_len": parser.service.plan.context_length,
+            "max_model_len": processor.service.plan.context_length,
         }

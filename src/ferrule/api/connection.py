@@ -6,7 +6,7 @@ from collections.abc import Callable
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from ferrule.api.errors import error_body
+from ferrule.dialects.errors import error_body
 from ferrule.engine import limits
 
 

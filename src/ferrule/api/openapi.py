@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ferrule import __version__
-from ferrule.api.errors import ErrorBody
 from ferrule.api.table import JSON, Endpoint
-from ferrule.engine.input.call import Json
+from ferrule.dialects.errors import ErrorBody
+from ferrule.engine.input.json_body import Json
+from ferrule.utils.version import VERSION
 
 
 def describe_api(endpoints: Sequence[Endpoint], prefix: str) -> Json:
@@ -38,7 +38,7 @@ def describe_api(endpoints: Sequence[Endpoint], prefix: str) -> Json:
             paths[path] = {"parameters": parameters} | dict.fromkeys(methods, operation)
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Ferrule", "version": __version__},
+        "info": {"title": "Ferrule", "version": VERSION},
         "servers": [{"url": prefix or "/"}],
         "paths": paths,
         "security": [{}, {"key": []}],

@@ -10,11 +10,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-from ferrule.api.errors import error_response
+from ferrule.api.bodies import INLINE_BYTES
+from ferrule.api.errors import ErrorResponse
 from ferrule.api.replies import while_connected
-from ferrule.api.routes import INLINE_BYTES
 from ferrule.engine import limits
-from ferrule.engine.input.carried import carry_fields
+from ferrule.engine.input.carried_fields import carry_fields
 
 # These are about one connection, or about the site that AuthMiddleware has checked.
 _OWN_HEADERS = (
@@ -47,7 +47,7 @@ class Upstream:
                 body += piece
                 if len(body) > limits.MAX_BODY_BYTES:
                     message = f"The body is larger than {limits.MAX_BODY_BYTES} bytes."
-                    return error_response(413, message)
+                    return ErrorResponse(413, message)
             carry = partial(carry_fields, request.scope["path"], bytes(body))
             data = carry() if len(body) <= INLINE_BYTES else await asyncio.to_thread(carry)
             return _Relay(self, request, data)
@@ -69,7 +69,7 @@ class Upstream:
 
         done = await asyncio.gather(*map(flushes, urls))
         if failed := [url for url, flushed in zip(urls, done, strict=True) if not flushed]:
-            return error_response(502, f"These servers kept their cache: {', '.join(failed)}.")
+            return ErrorResponse(502, f"These servers kept their cache: {', '.join(failed)}.")
         return JSONResponse({"status": "success", "workers_flushed": len(urls)})
 
 
@@ -88,7 +88,7 @@ class _Relay(Response):
         except aiohttp.ClientError:
             # A reply that has begun is left without its end, so that it cannot look whole.
             if not self._began:
-                await error_response(502, "The router did not answer.")(scope, receive, send)
+                await ErrorResponse(502, "The router did not answer.")(scope, receive, send)
 
     async def _copy(self, scope: Scope, send: Send) -> None:
         upstream, request = self._upstream, self._request

@@ -1,4 +1,4 @@
-"""Sends a call's output, whole or as server-sent events, and ends the work if the client leaves."""
+"""Sends a reply, whole or as server-sent events, and ends the work if the client leaves."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -10,9 +10,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ferrule.api.connection import Connection
-from ferrule.api.errors import describe, error_body
-from ferrule.engine.input.call import Call, Json
-from ferrule.engine.input.types import Delta
+from ferrule.dialects.generation import Generation
+from ferrule.engine.input.json_body import Json
+from ferrule.engine.output.events import Delta
 from ferrule.engine.output.stream import Stream
 
 KEEP_ALIVE_S = 5.0
@@ -55,8 +55,9 @@ async def _disconnect(receive: Receive) -> None:
 class EventStream(Response):
     """A token costs one encoding and one write: the tasks and the timer belong to the request."""
 
-    def __init__(self, call: Call, stream: Stream) -> None:
-        self._call = call
+    def __init__(self, generation: Generation, stream: Stream) -> None:
+        self._generation = generation
+        self._encode_chunk = generation.dialect.encode_chunk
         self._stream = stream
         self._quiet = False  # nothing was sent since the last tick
 
@@ -64,12 +65,12 @@ class EventStream(Response):
         connection: Connection = scope["extensions"]["ferrule"]["connection"]
 
         def express(take: Callable[[], Delta]) -> bool:
-            return connection.write_chunk(lambda: self._events(self._call.chunks(take())))
+            return connection.write_chunk(lambda: self._events(self._generation.chunks(take())))
 
         async def pump() -> None:
             self._stream.express = express
             try:
-                async for chunks in self._call.follow(self._stream):
+                async for chunks in self._generation.follow(self._stream):
                     body = self._events(chunks)
                     await send({"type": "http.response.body", "body": body, "more_body": True})
             finally:
@@ -86,7 +87,7 @@ class EventStream(Response):
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),  # for nginx
         ]
-        end = b"data: [DONE]\n\n"
+        encode_end = self._generation.dialect.encode_end
         with self._stream:
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             try:
@@ -94,12 +95,14 @@ class EventStream(Response):
             except ClientDisconnect:
                 return
             except Exception as error:
-                end = b"data: %s\n\n%s" % (error_body(*describe(error)), end)
+                end = encode_end(error)
+            else:
+                end = encode_end(None)
         await send({"type": "http.response.body", "body": end})
 
     def _events(self, chunks: list[Json]) -> bytes:
         self._quiet = False
         events = b""
         for chunk in chunks:
-            events += b"data: %s\n\n" % _encode(chunk)
+            events += self._encode_chunk(chunk)
         return events

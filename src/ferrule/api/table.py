@@ -11,8 +11,9 @@ from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
 from ferrule.api.auth import ACCESS, Access, AuthMiddleware
-from ferrule.api.errors import handle_error
+from ferrule.api.errors import ERROR_BODY, handle_error
 from ferrule.config.settings import Settings
+from ferrule.dialects import errors
 
 JSON, EVENTS, TEXT = "application/json", "text/event-stream", "text/plain"
 Handler = Callable[[Request], Awaitable[Response]]
@@ -25,6 +26,7 @@ class Endpoint(NamedTuple):
     handler: Handler  # its docstring is the summary
     body: type[Any] | None = None
     gives: tuple[str, ...] = (JSON,)
+    error_body: Callable[[int, str, str | None, str | None], bytes] = errors.error_body
 
 
 class AuthenticatedApp:
@@ -33,7 +35,7 @@ class AuthenticatedApp:
     def __init__(self, endpoints: Sequence[Endpoint], settings: Settings, address: str) -> None:
         self._prefix = settings.fastapi_root_path
         self._routes = [
-            (Route(path, endpoint.handler, methods=endpoint.methods.split()), endpoint.access)
+            (Route(path, endpoint.handler, methods=endpoint.methods.split()), endpoint)
             for endpoint in endpoints
             for path in endpoint.paths.split()
         ]
@@ -44,21 +46,23 @@ class AuthenticatedApp:
         self._auth = AuthMiddleware(app, settings, address)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        access = self._access(scope)
-        if access is None and self._prefix and scope["path"] == self._prefix:
-            access = "open"
-        elif access is None and self._prefix and scope["path"].startswith(f"{self._prefix}/"):
-            scope = {**scope, "root_path": self._prefix}
-            access = self._access(scope)
-        await self._auth({**scope, ACCESS: access or "user"}, receive, send)
+        endpoint, prefix = self._endpoint(scope), self._prefix
+        if endpoint is None and prefix and scope["path"].startswith(f"{prefix}/"):
+            scope = {**scope, "root_path": prefix}
+            endpoint = self._endpoint(scope)
+        if endpoint:
+            scope = {**scope, ACCESS: endpoint.access, ERROR_BODY: endpoint.error_body}
+        else:
+            scope = {**scope, ACCESS: "open" if prefix and scope["path"] == prefix else "user"}
+        await self._auth(scope, receive, send)
 
-    def _access(self, scope: Scope) -> Access | None:
+    def _endpoint(self, scope: Scope) -> Endpoint | None:
         """By Starlette's own matching, so that no spelling of a path reaches another route."""
         other_method = None
-        for route, access in self._routes:
+        for route, endpoint in self._routes:
             match, _ = route.matches(scope)
             if match is Match.FULL:
-                return access
+                return endpoint
             if match is Match.PARTIAL:
-                other_method = other_method or access
+                other_method = other_method or endpoint
         return other_method

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterable
 from itertools import count
 from time import monotonic
 
-from ferrule.engine.disagg.staging import Staging
 from ferrule.engine.output.state import OutputState
+from ferrule.engine.staging import Staging
 from ferrule.engine.stats import StatsLogger
 from ferrule.protocol.messages import Abort, Event, Finish, Load, Report, Update
 from ferrule.protocol.plan import Plan
@@ -143,7 +143,7 @@ class Dispatcher:
 
     def _update(self, sequence: OutputState, update: Update, now_s: float) -> None:
         if sequence.transfer:
-            sequence.transfer.on_update(update, sequence, self)
+            sequence.transfer.on_update(update, sequence, self.staging)
         before = len(sequence.tokens)
         if self.plan.speculation and before and update.tokens:
             sequence.speculation = sequence.speculation.after(update)

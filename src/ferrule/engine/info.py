@@ -1,19 +1,19 @@
 """What SGLang's info routes, and the Engine's methods of the same names, report."""
 
 from ferrule.config.settings import public_settings
-from ferrule.engine.input.call import Json
-from ferrule.engine.input.parser import Parser
+from ferrule.engine.input.json_body import Json
+from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.service import Service
 from ferrule.planning.report import describe
 from ferrule.utils.version import VERSION
 
 
-def model_info(parser: Parser) -> Json:
-    settings, checkpoint = parser.settings, parser.checkpoint
+def model_info(processor: InputProcessor) -> Json:
+    settings, checkpoint = processor.settings, processor.checkpoint
     return {
         "model_path": settings.model_path,
         "tokenizer_path": settings.tokenizer_path or settings.model_path,
-        "served_model_name": parser.model_name,
+        "served_model_name": processor.model_name,
         "is_generation": True,
         "model_type": checkpoint.config.get("model_type"),
         "architectures": checkpoint.config.get("architectures"),
@@ -21,8 +21,8 @@ def model_info(parser: Parser) -> Json:
         "preferred_sampling_params": checkpoint.sampling_defaults or None,
         "has_image_understanding": False,
         "has_audio_understanding": False,
-        "tool_call_parser": parser.formats and parser.formats.tool_call_parser,
-        "reasoning_parser": parser.formats and parser.formats.reasoning_parser,
+        "tool_call_parser": processor.formats and processor.formats.tool_call_parser,
+        "reasoning_parser": processor.formats and processor.formats.reasoning_parser,
     }
 
 
@@ -39,8 +39,8 @@ def loads(service: Service) -> Json:
     return {"loads": ranks, "aggregate": {"total_tokens": sum(r["num_tokens"] for r in ranks)}}
 
 
-def server_info(parser: Parser) -> Json:
-    service, plan, load = parser.service, parser.service.plan, parser.service.load
+def server_info(processor: InputProcessor) -> Json:
+    service, plan, load = processor.service, processor.service.plan, processor.service.load
     state = {
         "last_gen_throughput": service.stats.tokens_per_s,
         "memory_usage": {part: size / 2**30 for part, size in plan.memory_bytes.items()},
@@ -54,9 +54,9 @@ def server_info(parser: Parser) -> Json:
     }
     if plan.speculation:
         state["avg_spec_accept_length"] = service.stats.speculation.length
-    return public_settings(parser.settings) | {
+    return public_settings(processor.settings) | {
         "version": VERSION,
-        "served_model_name": parser.model_name,
+        "served_model_name": processor.model_name,
         "context_length": plan.context_length,
         "dp_size": len(service.dp_ranks),
         "max_running_requests": plan.max_running_requests * len(service.dp_ranks),

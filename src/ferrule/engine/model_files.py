@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ferrule.config.settings import Settings
-from ferrule.engine.input.types import SequenceInput
+from ferrule.engine.sequence import SequenceInput
 from ferrule.protocol.messages import Start
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.generation import end_token_ids, sampling_defaults

@@ -69,5 +69,5 @@ def _prefixes(request: Request) -> list[int]:
     """A hash of the prompt up to the end of each whole span."""
     prompt, ends = request.prompt, range(SPAN_TOKENS, len(request.prompt) + 1, SPAN_TOKENS)
     spans = (prompt[end - SPAN_TOKENS : end] for end in ends)
-    salt = hash(request.cache_salt)
-    return list(accumulate(spans, lambda key, span: hash((key, *span)), initial=salt))[1:]
+    root = hash(request.cache_key)
+    return list(accumulate(spans, lambda key, span: hash((key, *span)), initial=root))[1:]

@@ -12,12 +12,13 @@ from ferrule.config.settings import Settings
 from ferrule.engine.disagg.exports import Exporter
 from ferrule.engine.disagg.imports import Import, Importer
 from ferrule.engine.dispatch import Dispatcher
-from ferrule.engine.input.types import SHUT_DOWN, SequenceInput
 from ferrule.engine.model_files import ModelFiles
+from ferrule.engine.output.events import SHUT_DOWN
 from ferrule.engine.output.state import OutputState, Transfer
 from ferrule.engine.output.stream import Stream
 from ferrule.engine.process import WorkerProcess
 from ferrule.engine.router import DpRank, Router
+from ferrule.engine.sequence import SequenceInput
 from ferrule.engine.stats import Stats, StatsLogger
 from ferrule.engine.supervisor import Supervisor
 from ferrule.protocol.messages import Finish, Flush, Load
@@ -55,7 +56,8 @@ class Service:
         self._importer = Importer(settings, self.stats.transfers) if decodes else None
         with ExitStack() as undo:
             if settings.disaggregation_mode == "prefill":
-                self.exporter = undo.enter_context(closing(Exporter(self)))
+                exporter = Exporter(settings, self.stats.transfers, lambda: self.plan, self.submit)
+                self.exporter = undo.enter_context(closing(exporter))
             workers = [undo.enter_context(closing(WorkerProcess())) for _ in range(mesh.replicas)]
             self.checkpoint = checkpoint = ModelFiles(settings)
             self.stats_logger = StatsLogger(settings, self.stats, checkpoint.tokenizer)
@@ -232,8 +234,10 @@ class Service:
             sequence = OutputState(
                 seq_input, index, dp_rank, self.checkpoint.detokenizer(seq_input)
             )
-            importer, source = self._importer, seq_input.bootstrap
-            sequence.transfer = Import(importer, source) if importer and source else transfer
+            sequence.transfer = transfer
+            if self._importer and seq_input.bootstrap:
+                dispatcher = self._dispatchers[dp_rank.replica]
+                sequence.transfer = Import(self._importer, seq_input.bootstrap, dispatcher)
             sequences.append(sequence)
         stream = Stream(sequences, self.settings.stream_interval, self._abort)
         for dispatcher, own in self._by_replica(sequences):

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from ferrule.config.settings import Settings
-from ferrule.engine.input.types import SpeculationStats
+from ferrule.engine.output.events import SpeculationStats
 from ferrule.engine.output.state import OutputState
 from ferrule.engine.router import DpRank
 from ferrule.protocol.messages import Load, Update

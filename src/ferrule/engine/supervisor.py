@@ -8,9 +8,9 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from ferrule.engine.disagg.staging import Staging
 from ferrule.engine.dispatch import Dispatcher
 from ferrule.engine.process import WorkerProcess
+from ferrule.engine.staging import Staging
 from ferrule.memory.registry import PoolRegistry
 from ferrule.protocol.messages import Finish, Start
 from ferrule.utils.errors import StartError

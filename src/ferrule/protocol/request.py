@@ -37,6 +37,12 @@ class Grammar(Struct, frozen=True):
     owner: int = 0  # the client's call, whose sequences may share one compilation
 
 
+class CacheKey(Struct, frozen=True, omit_defaults=True):
+    """All but the tokens that cached pages depend on. Requests share pages only if it is equal."""
+
+    salt: str = ""
+
+
 class Request(Struct, frozen=True, omit_defaults=True):
     """What a client asked for. Prompt and output together fit the plan's context length."""
 
@@ -48,4 +54,4 @@ class Request(Struct, frozen=True, omit_defaults=True):
     logprobs: Logprobs | None = None
     grammar: Grammar | None = None
     priority: int = 0  # higher goes first
-    cache_salt: str = ""  # requests share cached pages only when their salts are equal
+    cache_key: CacheKey = CacheKey()

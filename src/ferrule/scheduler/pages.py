@@ -1,36 +1,20 @@
-"""The page pool: which pages are free, which a sequence holds, and which only the cache holds."""
+"""The page pool: which pages are free, which a sequence holds, and which only the cache holds.
+
+The full groups' pages are those of the radix tree's nodes, and are managed here. Every other
+lifetime has a CacheManager.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
-from heapq import heappop, heappush
+from itertools import chain
 
 from ferrule.protocol.plan import Plan
-from ferrule.scheduler.radix import EVICTED, Key, RadixTree
+from ferrule.scheduler.free_list import FreeList
+from ferrule.scheduler.managers import CacheManager, StateManager, WindowManager
+from ferrule.scheduler.radix import Key, Pages, RadixTree
 from ferrule.scheduler.sequence import Sequence
 
 MIN_HEADROOM_PAGES = 2
-
-
-class FreeList:
-    """Hands out the numbers below `size`, lowest first: memory is committed on first touch."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.untouched = 0  # this number and those above it were never handed out
-        self.returned: list[int] = []  # a heap
-
-    def __len__(self) -> int:
-        return self.size - self.untouched + len(self.returned)
-
-    def take(self) -> int:
-        if self.returned:
-            return heappop(self.returned)
-        assert self.untouched < self.size
-        self.untouched += 1
-        return self.untouched - 1
-
-    def give(self, number: int) -> None:
-        heappush(self.returned, number)
 
 
 class PagePool:
@@ -38,27 +22,42 @@ class PagePool:
         """An `empty` pool has only the pages that it is granted."""
         self.granted = 0 if empty else plan.pages
         self.free = FreeList(self.granted)
-        self._plan = plan
         self.tree = RadixTree()
-        self._caching = caching
-        self._page_size = plan.kv.page_size
-        self._pages_for = plan.kv.pages_for
+        self._plan, self._caching = plan, caching
+        self._page_size, self._pages_for = plan.kv.page_size, plan.kv.pages_for
+        widths = Counter(group.window for group in plan.caches)
+        self._full_groups = widths.pop(0, 0)
+        self.windows = [
+            WindowManager(plan, window, width, self.free, self._take)
+            for window, width in widths.items()
+        ]
+        self.states = plan.states and StateManager(
+            plan.states.checkpoints, self._page_size, caching
+        )
+        self._managers: list[CacheManager] = [*self.windows, *filter(None, [self.states])]
+
+    @property
+    def cached(self) -> int:
+        """The pages that only the cache holds."""
+        pages = len(self.tree.idle) * self._full_groups
+        for window in self.windows:
+            pages += window.cached.idle * window.width
+        return pages
 
     @property
     def available(self) -> int:
-        return len(self.free) + len(self.tree.idle)
-
-    def take(self) -> int:
-        return self.free.take() if self.free else self.tree.evict()
+        return len(self.free) + self.cached
 
     def flush(self) -> None:
         while self.tree.idle:
-            self.free.give(self.tree.evict())
+            self.free.give_all(self._evict())
+        for manager in self._managers:
+            while manager.cached.idle:
+                manager.free.give_all(manager.cached.evict())
 
     def grant(self, pages: list[int]) -> None:
         self.granted += len(pages)
-        for page in pages:
-            self.free.give(page)
+        self.free.give_all(pages)
 
     def empty_extents(self, evict: bool) -> Iterator[int]:
         """The extents with no page in use, highest first; then those that eviction empties."""
@@ -66,43 +65,50 @@ class PagePool:
         size, extent = self._plan.elastic.extent_pages, self._plan.extent
         free = Counter(page // size for page in self.free.returned)
         yield from sorted((e for e, count in free.items() if count == len(extent(e))), reverse=True)
-        while evict and self.tree.idle:
-            self.free.give(page := self.tree.evict())
-            free[page // size] += 1
-            if free[page // size] == len(extent(page // size)):
-                yield page // size
+        while evict and self.cached:
+            self.free.give_all(pages := self._evict())
+            for page in pages:
+                free[page // size] += 1
+                if free[page // size] == len(extent(page // size)):
+                    yield page // size
 
-    def withdraw(self, empty_extents: set[int]) -> None:
+    def withdraw(self, extents: set[int]) -> None:
         assert self._plan.elastic
         size, before = self._plan.elastic.extent_pages, len(self.free)
-        self.free.returned = sorted(p for p in self.free.returned if p // size not in empty_extents)
+        self.free.returned = sorted(p for p in self.free.returned if p // size not in extents)
         self.granted -= before - len(self.free)
 
-    def next_key(self, sequence: Sequence, within: int) -> Key | None:
-        """The edge after a sequence's path, if its first `within` tokens fill that page."""
-        cached_prefix = sequence.cached_prefix
-        end = (len(cached_prefix) + 1) * self._page_size
+    def key(self, sequence: Sequence, index: int, within: int) -> Key | None:
+        """The edge after `index` nodes of its prefix, if its first `within` tokens fill a page."""
+        end = (index + 1) * self._page_size
         if end > within or not self._caching:
             return None
-        parent = cached_prefix[-1] if cached_prefix else sequence.request.cache_key
+        parent = sequence.cached_prefix[index - 1] if index else sequence.request.cache_key
         return parent, sequence.tokens[end - self._page_size : end].tobytes()
 
     def match(self, sequence: Sequence) -> int:
-        """Give the tokens that the cache has for a waiting sequence, and put them in its path.
+        """Set a waiting sequence's cached prefix and its hit, and give the hit's tokens.
 
         The search carries on from the last one, so a long wait does not walk a long path again.
         """
-        cached_prefix, reusable = sequence.cached_prefix, sequence.reusable
-        while cached_prefix and cached_prefix[-1].page == EVICTED:
-            cached_prefix.pop()
-        while (key := self.next_key(sequence, reusable)) and (node := self.tree.nodes.get(key)):
-            cached_prefix.append(node)
-        return len(cached_prefix) * self._page_size
+        path, reusable, nodes = sequence.cached_prefix, sequence.reusable, self.tree.nodes
+        while path and path[-1].evicted:
+            path.pop()
+        while (key := self.key(sequence, len(path), reusable)) and (node := nodes.get(key)):
+            path.append(node)
+        hit = len(path)
+        while self._managers and (usable := self._usable(sequence, hit)) < hit:
+            hit = usable
+        sequence.hit = hit
+        return hit * self._page_size
 
     def pages_needed(self, sequence: Sequence) -> int:
-        """By how much `available` falls if a matched sequence acquires its pages."""
-        shared = sum(1 for node in sequence.cached_prefix if node.ref_count)
-        return self._pages_for(len(sequence.tokens)) - shared
+        """By how much `available` falls, at most, during a matched sequence's prefill."""
+        shared = sum(1 for node in sequence.cached_prefix[: sequence.hit] if node.ref_count)
+        pages = (self._pages_for(len(sequence.tokens)) - shared) * self._full_groups
+        for window in self.windows:
+            pages += window.pages_needed(sequence)
+        return pages
 
     def headroom(self, sequence: Sequence) -> int:
         """The pages to keep available for a sequence's growth when others ask to be admitted.
@@ -113,29 +119,100 @@ class PagePool:
         length = len(sequence.tokens)
         most = self._pages_for(sequence.max_length - 1) - self._pages_for(length)
         likely = max(MIN_HEADROOM_PAGES, self._pages_for((length - sequence.prompt_length) // 2))
-        return max(0, min(most, likely))
+        growth = max(0, min(most, likely))
+        if not self.windows:
+            return growth * self._full_groups
+        return growth * self._full_groups + sum(w.headroom(sequence, growth) for w in self.windows)
 
     def acquire(self, sequence: Sequence) -> None:
-        """Give a matched sequence a page for every token it has, so its prefill cannot stall."""
-        self.tree.hold(sequence.cached_prefix)
-        missing = self._pages_for(len(sequence.tokens)) - len(sequence.cached_prefix)
-        sequence.pages = [node.page for node in sequence.cached_prefix]
-        sequence.pages += [self.take() for _ in range(missing)]
-        sequence.computed = sequence.planned = len(sequence.cached_prefix) * self._page_size
+        """Give a matched sequence its hit, and the full groups' pages for every token it has."""
+        path, hit, count = sequence.cached_prefix, sequence.hit, len(sequence.tokens)
+        # Where it resumed, where it leaves another prompt, and where a repeat of it would resume.
+        sequence.likely_hits = hit, len(path), (sequence.prompt_length - 1) // self._page_size
+        del path[hit:]
+        self.tree.hold(path)
+        for manager in self._managers:
+            manager.acquire(sequence)
+        sequence.pages = [node.pages for node in path]
+        sequence.pages += self._take(self._pages_for(count) - hit, self._full_groups)
+        if sequence.imports:  # Its pages come whenever the peer sends them.
+            for window in self.windows:
+                window.allocate(sequence, len(sequence.pages))
+        sequence.computed = sequence.planned = hit * self._page_size
 
-    def insert(self, sequence: Sequence) -> None:
-        """Enter the pages that a sequence has filled into the cache."""
-        while key := self.next_key(sequence, sequence.computed):
-            node, spare = self.tree.insert(key, sequence.pages[len(sequence.cached_prefix)])
-            sequence.cached_prefix.append(node)
-            if spare is not None:
-                self.free.give(spare)
+    def rows_with_pages(self, sequence: Sequence) -> int:
+        """How many more rows the window groups can have pages for, if there are such groups."""
+        allocated = len(self.windows[0].tables[sequence].pages)
+        more = self.available // sum(window.width for window in self.windows)
+        return (allocated + more) * self._page_size - sequence.planned
+
+    def allocate(self, sequence: Sequence, end: int) -> list[int]:
+        """Give it pages for `end` tokens. Returns those that are new to the executor."""
+        sent, count, pages = sequence.pages_sent, self._pages_for(end), sequence.pages
+        if count <= sent:
+            return []
+        sequence.pages_sent = count
+        if count > len(pages):
+            pages += self._take(count - len(pages), self._full_groups)
+        entries = pages[sent:count]
+        for window in self.windows:
+            table = window.allocate(sequence, count)[sent:count]
+            entries = [entry + more for entry, more in zip(entries, table, strict=True)]
+        return list(chain.from_iterable(entries))
+
+    def page(self, sequence: Sequence, index: int, group: int) -> int:
+        windows = (window.tables[sequence].pages[index] for window in self.windows)
+        return sum(windows, sequence.pages[index])[group]
+
+    def commit(self, sequence: Sequence) -> None:
+        """Enter the pages that a sequence has filled into the cache, and free those behind it."""
+        path = sequence.cached_prefix
+        while key := self.key(sequence, len(path), sequence.computed):
+            node, replaced = self.tree.insert(key, sequence.pages[len(path)])
+            path.append(node)
+            if replaced:
+                self.free.give_all(replaced)
+        for window in self.windows:
+            window.commit(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        in_tree = {node.page for node in sequence.cached_prefix}
-        for page in sequence.pages:
-            if page not in in_tree:
-                self.free.give(page)
-        self.tree.release(sequence.cached_prefix)
+        for manager in self._managers:
+            manager.release(sequence)
+        path = sequence.cached_prefix
+        for node, pages in zip(path, sequence.pages, strict=False):
+            if node.pages is not pages:  # It was computed twice, and the tree has the other copy.
+                self.free.give_all(pages)
+        self.free.give_all(chain.from_iterable(sequence.pages[len(path) :]))
+        self.tree.release(path)
         sequence.pages, sequence.cached_prefix = [], []
         sequence.pages_sent = sequence.computed = sequence.planned = 0
+
+    def _usable(self, sequence: Sequence, count: int) -> int:
+        return min(manager.usable(sequence, count) for manager in self._managers)
+
+    def _take(self, count: int, width: int) -> list[Pages]:
+        """`count` table entries of `width` pages each."""
+        if not width:
+            return [()] * count
+        free, total = self.free, count * width
+        pages = [free.take() for _ in range(min(total, len(free)))]
+        while len(pages) < total:
+            pages += self._evict()
+        if len(pages) > total:
+            free.give_all(pages[total:])
+        return list(zip(*[iter(pages[:total])] * width, strict=True))
+
+    def _evict(self) -> Pages:
+        """Window pages left behind go first, then the oldest leaf, then idle pages of held nodes."""
+        for window in self.windows:
+            if window.cached.behind:
+                return window.cached.evict()
+        if not self.tree.idle:
+            return next(w for w in self.windows if w.cached.idle).cached.evict()
+        node = self.tree.evict()
+        pages = node.pages
+        for window in self.windows:
+            pages += window.cached.remove(node)
+        if self.states:
+            self.states.free.give_all(self.states.cached.remove(node))
+        return pages

@@ -4,16 +4,19 @@ from collections import OrderedDict
 
 from msgspec import Struct
 
-EVICTED = -1
 from ferrule.protocol.request import CacheKey
+
+Pages = tuple[int, ...]
+"""For one page of tokens: a page of each cache group that has one lifetime."""
 
 
 class RadixNode(Struct, eq=False, gc=False):
-    """One full page. Nodes point only at their parents, so the collector need not visit them."""
+    """One full page of tokens. Nodes point only at their parents, so the collector skips them."""
 
     key: "Key"
-    page: int  # EVICTED once the node has left the tree
+    pages: Pages  # of the full groups, if there are any
     ref_count: int = 0
+    evicted: bool = False
 
 
 Key = tuple[RadixNode | CacheKey, bytes]
@@ -31,20 +34,21 @@ class RadixTree:
         self.nodes: dict[Key, RadixNode] = {}
         self.idle: OrderedDict[RadixNode, None] = OrderedDict()  # held by nobody, oldest first
 
-    def insert(self, key: Key, page: int) -> tuple[RadixNode, int | None]:
-        """Offer a page and hold its node. Also gives the page that this made spare, if any.
+    def insert(self, key: Key, pages: Pages) -> tuple[RadixNode, Pages]:
+        """Offer pages and hold their node. Also gives any pages that they replace.
 
         Where the tokens are in the tree already, an idle copy gives way to the new one. A copy
-        that others are reading stays, and the offered page remains the caller's own.
+        that others are reading stays, and the offered pages remain the caller's own.
         """
-        node, spare = self.nodes.get(key), None
+        node = self.nodes.get(key)
+        replaced: Pages = ()
         if node is None:
-            node = self.nodes[key] = RadixNode(key, page)
+            node = self.nodes[key] = RadixNode(key, pages)
         elif not node.ref_count:
             del self.idle[node]
-            spare, node.page = node.page, page
+            replaced, node.pages = node.pages, pages
         node.ref_count += 1
-        return node, spare
+        return node, replaced
 
     def hold(self, cached_prefix: list[RadixNode]) -> None:
         for node in cached_prefix:
@@ -58,9 +62,59 @@ class RadixTree:
             if not node.ref_count:
                 self.idle[node] = None
 
-    def evict(self) -> int:
-        """Remove the least recently used leaf and give its page."""
+    def evict(self) -> RadixNode:
+        """Remove the least recently used leaf."""
         node, _ = self.idle.popitem(last=False)
         del self.nodes[node.key]
-        page, node.page = node.page, EVICTED
-        return page
+        node.evicted = True
+        return node
+
+
+class Attachment(Struct, eq=False, gc=False):
+    numbers: tuple[int, ...]  # window pages, or one checkpoint
+    ref_count: int = 0
+    wanted: bool = False  # a hit that is likely would need it
+
+
+class Attachments:
+    """What one lifetime keeps on some of the nodes. Whoever holds one also holds its node."""
+
+    def __init__(self) -> None:
+        self.of: dict[RadixNode, Attachment] = {}
+        # The idle ones, oldest first. Those that a sequence left behind are evicted first.
+        self.behind: OrderedDict[RadixNode, None] = OrderedDict()
+        self.kept: OrderedDict[RadixNode, None] = OrderedDict()
+
+    @property
+    def idle(self) -> int:
+        return len(self.behind) + len(self.kept)
+
+    def insert(self, node: RadixNode, numbers: tuple[int, ...]) -> tuple[int, ...] | None:
+        """Attach and hold them, and give any that they replace. None: others hold a copy."""
+        attachment = self.of.setdefault(node, Attachment(()))
+        if attachment.ref_count:
+            return None
+        replaced, attachment.numbers = self.hold(node), numbers
+        return replaced
+
+    def hold(self, node: RadixNode) -> tuple[int, ...]:
+        self.behind.pop(node, None)
+        self.kept.pop(node, None)
+        self.of[node].ref_count += 1
+        return self.of[node].numbers
+
+    def release(self, node: RadixNode, wanted: bool) -> None:
+        attachment = self.of[node]
+        attachment.ref_count -= 1
+        attachment.wanted |= wanted
+        if not attachment.ref_count:
+            (self.kept if attachment.wanted else self.behind)[node] = None
+
+    def remove(self, node: RadixNode) -> tuple[int, ...]:
+        """Detach what the node has, if anything. Nobody may hold it."""
+        self.behind.pop(node, None)
+        self.kept.pop(node, None)
+        return self.of.pop(node).numbers if node in self.of else ()
+
+    def evict(self) -> tuple[int, ...]:
+        return self.remove(next(iter(self.behind or self.kept)))

@@ -13,8 +13,8 @@ import pytest
 
 from ferrule.config.settings import Settings
 from ferrule.engine.disagg.imports import Import, Importer
-from ferrule.engine.disagg.staging import Staging
 from ferrule.engine.disagg.wire import Pages, Wire
+from ferrule.engine.staging import Staging
 from ferrule.engine.stats import TransferStats
 from ferrule.protocol.plan import Transfers
 from ferrule.utils.system import anonymous_file
@@ -56,7 +56,9 @@ def offer():
             pages = await ours.receive(Pages)
 
             def land(into):
-                return asyncio.create_task(Import(receiver, None)._land(ours, into, pages))
+                return asyncio.create_task(
+                    Import(receiver, None, None)._receive_pages(ours, into, pages)
+                )
 
             return sending, nixl.AGENTS[pages.agent.decode()], land
 
@@ -91,11 +93,11 @@ async def test_the_real_nixl_lands_a_read_that_was_given_up(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     receiver, into, source = importer(), staging(), staging(1)
     sender = await importer().backend._agent(source)
-    pages = Pages(0, [0], sender.card, sender.places([0]))
+    pages = Pages(0, [0], sender.metadata, sender.addresses([0]))
 
     with pytest.raises(TimeoutError):  # The sender is not polling, as if it were stopped.
         async with asyncio.timeout(0.3):
-            await Import(receiver, None)._land(None, into, pages)
+            await Import(receiver, None, None)._receive_pages(None, into, pages)
     (other,) = await into.take(1)
     assert set(into.memory) == {0}
 

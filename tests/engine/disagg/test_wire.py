@@ -11,11 +11,12 @@ from msgspec import msgpack
 
 from ferrule.engine.disagg.hosts import is_allowed
 from ferrule.engine.disagg.wire import HEADER, Declined, Pages, Pull, Reply, Scores, Wire
+from ferrule.protocol.request import CacheKey
 from ferrule.protocol.step import TokenLogprobs
 from ferrule.utils.channel import Refused
 
 MESSAGES = [
-    Pull({"the config": "1"}, "tcp", "someone", 7, [1, 2, 3], 0, "salt", -1, 1, 2, (4,)),
+    Pull({"the config": "1"}, "tcp", "someone", 7, [1, 2, 3], 0, CacheKey("salt"), -1, 1, 2, (4,)),
     Pages(3, [5, 6], b"agent", [7, 8]),
     Scores([TokenLogprobs(-0.5, [(1, -0.1)], [-2.0])]),
     Declined("no", aborted=True),

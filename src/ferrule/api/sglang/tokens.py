@@ -2,11 +2,13 @@
 
 from msgspec import Struct, field
 
-from ferrule.api.openai.chat_body import ChatBody, Message
+from ferrule.dialects.openai.chat_body import ChatBody, Message
 from ferrule.engine import limits
-from ferrule.engine.input.call import Json
-from ferrule.engine.input.options import Name
-from ferrule.engine.input.parser import Parser, split_prompts
+from ferrule.engine.input.chat import callable_tools
+from ferrule.engine.input.generate_input import split_prompts
+from ferrule.engine.input.json_body import Json
+from ferrule.engine.input.processor import InputProcessor
+from ferrule.engine.input.sampling_options import Name
 from ferrule.utils.errors import BadRequest
 
 
@@ -24,33 +26,34 @@ class DetokenizeBody(Struct):
     model: Name | None = None
 
 
-def tokenize(parser: Parser, body: TokenizeBody) -> Json:
+def tokenize(processor: InputProcessor, body: TokenizeBody) -> Json:
     if body.messages and body.prompt is None:
-        chat = body.conversation(parser, body.callable_tools())
-        pieces = chat.render()
-        _check_size(parser, ["".join(pieces)], "messages")
-        tokens = [chat.template.control.encode(pieces)]
+        chat = body.chat()
+        conversation = processor.conversation(chat, callable_tools(chat, body.constraints()))
+        pieces = conversation.render()
+        _check_size(processor, ["".join(pieces)], "messages")
+        tokens = [conversation.template.control.encode(pieces)]
     elif body.prompt is not None and not body.messages:
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-        _check_size(parser, texts, "prompt")
+        _check_size(processor, texts, "prompt")
         tokenizer, add_special = (
-            parser.need_tokenizer("prompt"),
+            processor.need_tokenizer("prompt"),
             body.add_special_tokens is not False,
         )
         tokens = [tokenizer.encode(text, add_special, "prompt") for text in texts]
     else:
         raise BadRequest("Give either prompt or messages.", "prompt")
 
-    context = parser.service.plan.context_length
+    context = processor.service.plan.context_length
     counts = [len(ids) for ids in tokens]
     if isinstance(body.prompt, list):
         return {"tokens": tokens, "count": counts, "max_model_len": context}
     return {"tokens": tokens[0], "count": counts[0], "max_model_len": context}
 
 
-def _check_size(parser: Parser, texts: list[str], name: str) -> None:
+def _check_size(processor: InputProcessor, texts: list[str], name: str) -> None:
     # Clients count tokens to learn whether a text fits, so it may be longer than the context.
-    context = parser.service.plan.context_length
+    context = processor.service.plan.context_length
     most = max(limits.MAX_TOKENIZE_LENGTH, context * limits.MAX_CHARACTERS_PER_TOKEN)
     if sum(map(len, texts)) > most or len(texts) > limits.MAX_SEQUENCES:
         raise BadRequest(
@@ -58,11 +61,11 @@ def _check_size(parser: Parser, texts: list[str], name: str) -> None:
         )
 
 
-def detokenize(parser: Parser, body: DetokenizeBody) -> Json:
+def detokenize(processor: InputProcessor, body: DetokenizeBody) -> Json:
     lists, is_batch = split_prompts(body.tokens, "tokens")
-    most = max(limits.MAX_TOKENIZE_LENGTH, parser.service.plan.context_length)
+    most = max(limits.MAX_TOKENIZE_LENGTH, processor.service.plan.context_length)
     if sum(len(ids) for ids, _ in lists) > most:
         raise BadRequest(f"The limit is {most} tokens.", "tokens")
     skip = body.skip_special_tokens is not False
-    texts = [parser.decode(list(map(int, ids)), name, skip) for ids, name in lists]
+    texts = [processor.decode(list(map(int, ids)), name, skip) for ids, name in lists]
     return {"text": texts if is_batch else texts[0]}

@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
 from ferrule.engine.disagg.nixl_agent import Agent, limit_devices
-from ferrule.engine.disagg.staging import Staging
 from ferrule.engine.disagg.wire import Pages, Taken, Wire
+from ferrule.engine.staging import Staging
 from ferrule.utils.channel import Refused
 from ferrule.utils.errors import StartError
 

@@ -7,18 +7,19 @@ import asyncio
 import logging
 import socket
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from ferrule.config.peer_keys import transfer_key
+from ferrule.config.settings import Settings
 from ferrule.engine.disagg.backends import TRANSFER_BACKENDS
 from ferrule.engine.disagg.rooms import Rooms
-from ferrule.engine.disagg.staging import Staging
 from ferrule.engine.disagg.wire import (
     BATCH_PAGES,
     BATCH_SCORES,
     MOST_BYTES,
     SILENCE_S,
+    WIRE_VERSION,
     Declined,
     End,
     Pull,
@@ -27,17 +28,17 @@ from ferrule.engine.disagg.wire import (
     Wire,
     explain,
 )
-from ferrule.engine.input.types import SequenceInput
+from ferrule.engine.output.state import OutputState
+from ferrule.engine.output.stream import Stream
+from ferrule.engine.sequence import SequenceInput
+from ferrule.engine.staging import Staging
+from ferrule.engine.stats import TransferStats
 from ferrule.protocol.messages import Submit, Update
+from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Logprobs, Request
 from ferrule.utils.channel import disagreement
 from ferrule.utils.errors import FerruleError
 from ferrule.utils.listening import listen
-
-if TYPE_CHECKING:
-    from ferrule.engine.dispatch import Dispatcher
-    from ferrule.engine.output.state import OutputState
-    from ferrule.engine.service import Service
 
 log = logging.getLogger("ferrule")
 
@@ -61,11 +62,11 @@ class Export:
     def amend(self, submit: Submit) -> None:
         submit.exports_from = self.next_page
 
-    def on_update(self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher") -> None:
+    def on_update(self, update: Update, sequence: OutputState, staging: Staging | None) -> None:
         for start in range(0, len(update.staging_buffers), BATCH_PAGES):
-            assert dispatcher.staging
+            assert staging
             buffers = update.staging_buffers[start : start + BATCH_PAGES]
-            self.ready.append((dispatcher.staging, buffers, self.next_page))
+            self.ready.append((staging, buffers, self.next_page))
             self.next_page += len(buffers)
             self.changed.set()
 
@@ -74,10 +75,15 @@ class Export:
 
 
 class Exporter:
-    def __init__(self, service: "Service") -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        stats: TransferStats,
+        plan: Callable[[], Plan],
+        submit: Callable[[list[SequenceInput], Export], Stream],
+    ) -> None:
         """Takes the port at once. Raises StartError."""
-        self._service, self._stats = service, service.stats.transfers
-        self._settings = settings = service.settings
+        self._settings, self._stats, self._plan, self._submit = settings, stats, plan, submit
         self._backend = TRANSFER_BACKENDS[settings.disaggregation_transfer_backend](settings)
         port = settings.disaggregation_bootstrap_port
         self._listener = listen(settings.host, port, "--host", "--disaggregation-bootstrap-port")
@@ -128,7 +134,7 @@ class Exporter:
                     await wire.authenticate(transfer_key(self._settings), listening=True)
                 async with asyncio.timeout(self._settings.disaggregation_timeout):
                     # msgpack takes up to five bytes for a token id.
-                    most_bytes = MOST_BYTES + 5 * self._service.plan.context_length
+                    most_bytes = MOST_BYTES + 5 * self._plan().context_length
                     pull = await wire.receive(Pull, most_bytes)
                     self._tasks[_this_task()] = pull.caller
                     await self._transfer(wire, pull)
@@ -145,11 +151,11 @@ class Exporter:
             self._stats.active -= 1
 
     def _fault(self, pull: Pull) -> str:
-        plan, backend = self._service.plan, self._settings.disaggregation_transfer_backend
+        plan, backend = self._plan(), self._settings.disaggregation_transfer_backend
         assert plan.transfers
         flag = "--disaggregation-transfer-backend"  # The peer logs the difference by this name.
         theirs = pull.identity | {flag: pull.backend}
-        ours = plan.transfers.identity | {flag: backend}
+        ours = plan.transfers.identity | WIRE_VERSION | {flag: backend}
         if differences := disagreement(theirs, ours):
             return differences
         if len(pull.prompt) > plan.context_length:
@@ -167,11 +173,11 @@ class Exporter:
             return Declined(fault)
         logprobs = Logprobs(pull.top, pull.named, pull.score_from) if pull.score_from else None
         request = Request(
-            pull.prompt, 0, logprobs=logprobs, priority=pull.priority, cache_salt=pull.cache_salt
+            pull.prompt, 0, logprobs=logprobs, priority=pull.priority, cache_key=pull.cache_key
         )
         export, began_s = Export(pull.first_page), monotonic()
         try:
-            with self._service.submit([SequenceInput(name, request)], export) as stream:
+            with self._submit([SequenceInput(name, request)], export) as stream:
                 while export.ready or stream.running:
                     await self._send_next(wire, export)
                 (delta,) = await stream.collect()

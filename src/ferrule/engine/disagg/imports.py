@@ -9,14 +9,13 @@ import logging
 import secrets
 import socket
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from ferrule.config.peer_keys import transfer_key
 from ferrule.config.settings import Settings
 from ferrule.engine.disagg.backends import TRANSFER_BACKENDS, checksums
-from ferrule.engine.disagg.staging import Staging
 from ferrule.engine.disagg.wire import (
     SILENCE_S,
+    WIRE_VERSION,
     Declined,
     End,
     Pages,
@@ -26,17 +25,16 @@ from ferrule.engine.disagg.wire import (
     Wire,
     explain,
 )
-from ferrule.engine.input.types import Bootstrap
+from ferrule.engine.dispatch import Dispatcher
+from ferrule.engine.output.state import OutputState
+from ferrule.engine.sequence import Bootstrap
+from ferrule.engine.staging import Staging
 from ferrule.engine.stats import TransferStats
 from ferrule.protocol.messages import Arrived, Finish, Submit, Update
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Logprobs, Request
 from ferrule.protocol.step import TokenLogprobs
 from ferrule.utils.channel import Refused
-
-if TYPE_CHECKING:
-    from ferrule.engine.dispatch import Dispatcher
-    from ferrule.engine.output.state import OutputState
 
 log = logging.getLogger("ferrule")
 
@@ -59,22 +57,22 @@ class Importer:
 
 
 class Import:
-    def __init__(self, importer: Importer, source: Bootstrap) -> None:
-        self._importer, self._source = importer, source
+    def __init__(self, importer: Importer, source: Bootstrap, dispatcher: Dispatcher) -> None:
+        self._importer, self._source, self._dispatcher = importer, source, dispatcher
         self._task: asyncio.Task[None] | None = None
 
     def amend(self, submit: Submit) -> None:
         submit.imports = not submit.output
 
-    def on_update(self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher") -> None:
+    def on_update(self, update: Update, sequence: OutputState, staging: Staging | None) -> None:
         if update.wants is not None:
-            self._task = asyncio.create_task(self._run(update, sequence, dispatcher))
+            self._task = asyncio.create_task(self._run(update, sequence, self._dispatcher))
 
     def stop(self) -> None:
         if task := self._task:
             task.cancel()
 
-    async def _run(self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher") -> None:
+    async def _run(self, update: Update, sequence: OutputState, dispatcher: Dispatcher) -> None:
         importer, began_s = self._importer, monotonic()
         importer.stats.active += 1
         try:
@@ -117,7 +115,7 @@ class Import:
         raise failure
 
     async def _fetch(
-        self, wire: Wire, update: Update, sequence: "OutputState", dispatcher: "Dispatcher"
+        self, wire: Wire, update: Update, sequence: OutputState, dispatcher: Dispatcher
     ) -> Declined | None:
         plan, staging = dispatcher.plan, dispatcher.staging
         assert staging
@@ -155,13 +153,13 @@ class Import:
         assert plan.transfers
         wanted = request.logprobs or Logprobs()
         return Pull(
-            identity=plan.transfers.identity,
+            identity=plan.transfers.identity | WIRE_VERSION,
             backend=self._importer.settings.disaggregation_transfer_backend,
             caller=self._importer.name,
             room=self._source.room,
             prompt=request.prompt,
             first_page=first_page,
-            cache_salt=request.cache_salt,
+            cache_key=request.cache_key,
             priority=request.priority,
             score_from=wanted.prompt_start,
             top=wanted.top,

@@ -10,7 +10,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ferrule.engine.input.types import Delta, SequenceInput
+from ferrule.engine.output.events import Delta
+from ferrule.engine.sequence import SequenceInput
 from ferrule.protocol.messages import Finish
 
 GRACE_S = 1.0  # the router's request waits so long for a room's first transfer

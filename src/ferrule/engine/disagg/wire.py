@@ -17,11 +17,13 @@ from typing import Annotated, Any
 
 from msgspec import Meta, MsgspecError, Struct, msgpack
 
-from ferrule.protocol.request import MAX_TOP_LOGPROBS
+from ferrule.protocol.request import MAX_TOP_LOGPROBS, CacheKey
 from ferrule.protocol.step import TokenLogprobs
 from ferrule.utils.channel import NONCE_BYTES, Handshake, Refused
 
 PURPOSE = "ferrule transfer 1"
+# Part of a Pull's identity. A peer skips fields that it does not know, so raise it with each.
+WIRE_VERSION = {"the transfer protocol": "2"}
 HEADER = struct.Struct("!II")  # the body's size and its CRC-32
 MOST_BYTES = 2**20  # of a frame, beside any prompt
 SILENCE_S = 10.0  # A prefill server that is only busy still says so, many times within this.
@@ -38,7 +40,7 @@ class Pull(Struct, tag=True):
     room: Natural
     prompt: Annotated[list[Natural], Meta(min_length=1)]
     first_page: Natural  # the decode server has those before it
-    cache_salt: Annotated[str, Meta(max_length=4096)] = ""
+    cache_key: CacheKey = CacheKey()
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     score_from: Annotated[int, Meta(ge=1)] | None = None  # these three are as in Logprobs
     top: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0

@@ -2,20 +2,19 @@
 
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from msgspec.structs import replace
 
-from ferrule.engine.input.types import Delta, SequenceInput, SpeculationStats
+from ferrule.engine.output.events import Delta, SpeculationStats
 from ferrule.engine.router import DpRank
+from ferrule.engine.sequence import SequenceInput
+from ferrule.engine.staging import Staging
 from ferrule.protocol.messages import Finish, Submit, Update
 from ferrule.protocol.step import TokenLogprobs
+from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.parsers import ReasoningCounter
 from ferrule.text.stop import StopStrings
-
-if TYPE_CHECKING:
-    from ferrule.engine.dispatch import Dispatcher
-    from ferrule.text.detokenizer import Detokenizer
 
 
 class Transfer(Protocol):
@@ -24,7 +23,7 @@ class Transfer(Protocol):
     def amend(self, submit: Submit) -> None: ...
 
     def on_update(
-        self, update: Update, sequence: "OutputState", dispatcher: "Dispatcher"
+        self, update: Update, sequence: "OutputState", staging: Staging | None
     ) -> None: ...
 
     def stop(self) -> None:
@@ -39,7 +38,7 @@ class OutputState:
         seq_input: SequenceInput,
         index: int,
         dp_rank: DpRank,
-        detokenizer: "Detokenizer | None",
+        detokenizer: Detokenizer | None,
     ) -> None:
         self.seq_input = seq_input
         self.dp_rank = dp_rank
@@ -63,9 +62,8 @@ class OutputState:
             if seq_input.text.stop
             else None
         )
-        self._reasoning = (
-            ReasoningCounter(seq_input.text.reasoning) if seq_input.text.reasoning else None
-        )
+        reply = seq_input.text.reply
+        self._reasoning = ReasoningCounter(reply) if reply and reply.thinking != "off" else None
         self._preemptions = self._earlier_preemptions = 0
         self._text: list[str] = []
         self._scores: list[TokenLogprobs] = []

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Self
 
-from ferrule.engine.input.types import Delta
+from ferrule.engine.output.events import Delta
 from ferrule.engine.output.state import OutputState
 
 

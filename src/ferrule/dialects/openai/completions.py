@@ -2,12 +2,15 @@
 
 from itertools import accumulate
 
-from ferrule.api.openai.common import OpenAiBody, OpenAiCall
-from ferrule.engine.input.call import Json
-from ferrule.engine.input.options import Count, TopLogprobs
-from ferrule.engine.input.parser import Parser, split_prompts
-from ferrule.engine.input.types import Delta
-from ferrule.protocol.request import Logprobs
+from ferrule.dialects.openai.common import OpenAiBody, OpenAiDialect
+from ferrule.engine.input.generate_input import GenerateInput, split_prompts
+from ferrule.engine.input.json_body import Json
+from ferrule.engine.input.processor import InputProcessor
+from ferrule.engine.input.sampling_options import Count, TopLogprobs
+from ferrule.engine.output.events import (
+    Delta,
+    Started,
+)
 from ferrule.protocol.step import TokenLogprobs
 
 
@@ -18,32 +21,31 @@ class CompletionBody(OpenAiBody, kw_only=True):
     logprobs: TopLogprobs | bool | None = None
 
 
-class CompletionCall(OpenAiCall):
+class Completions(OpenAiDialect):
+    """Continue one prompt or a batch, in OpenAI's format."""
+
+    BODY = CompletionBody
     ID_PREFIX = "cmpl-"
     OBJECT = CHUNK_OBJECT = "text_completion"
+    body: CompletionBody
 
-    def __init__(self, parser: Parser, body: CompletionBody) -> None:
-        super().__init__(parser, body)
-        self._echo = bool(body.echo)
-        self._echoes: list[str] = []  # for each job, the text that comes before its output
-        sampling_options = parser.sampling_options(body)
-        for value, field in split_prompts(body.prompt, "prompt")[0]:
-            prompt = parser.prompt(value, field, body)
-            logprobs = None
-            if body.logprobs is not None and body.logprobs is not False:
-                scores_prompt = self._echo and len(prompt) > 1
-                logprobs = Logprobs(int(body.logprobs), (), 1 if scores_prompt else None)
-            echo = ""
-            if self._echo:
-                echo = value if isinstance(value, str) else ""
-                if not echo or parser.settings.allow_auto_truncate:
-                    echo = parser.decode(prompt, "echo", sampling_options.text.skip_special_tokens)
-            self._echoes += [echo] * self.add_prompt(sampling_options, prompt, logprobs)
-        self._offsets = [0] * len(self.seq_inputs)
+    def __init__(self, body: CompletionBody, processor: InputProcessor) -> None:
+        super().__init__(body, processor)
+        self._offsets: dict[int, int] = {}  # in each choice's text, of its next token
 
-    def choices(self, delta: Delta, first: bool) -> list[Json]:
-        text = self._echoes[delta.index] + delta.text if first else delta.text
-        logprobs = self._logprobs_of(delta, first)
+    def parse(self) -> list[GenerateInput]:
+        body = self.body
+        return self.inputs(
+            split_prompts(body.prompt, "prompt")[0],
+            return_logprobs=body.logprobs is not None and body.logprobs is not False,
+            top_logprobs=int(body.logprobs or 0),
+            logprob_start=0 if body.echo else -1,
+            echo=bool(body.echo),
+        )
+
+    def choices(self, delta: Delta, started: Started | None) -> list[Json]:
+        text = started.echo + delta.text if started else delta.text
+        logprobs = self._logprobs_of(delta, started is not None)
         return [{"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": None}]
 
     def _logprobs_of(self, delta: Delta, first: bool) -> Json | None:
@@ -52,11 +54,11 @@ class CompletionCall(OpenAiCall):
             return None
         token_ids = delta.token_ids
         scores: list[TokenLogprobs | None] = [*delta.scores]
-        if first and self._echo:
+        if first and self.body.echo:
             token_ids = request.prompt[: 1 + len(delta.prompt_scores)] + token_ids
             scores = [None, *delta.prompt_scores, *scores]
-        lengths = (len(self.token_text(token_id)) for token_id in token_ids)
-        *offsets, end = accumulate(lengths, initial=self._offsets[delta.index])
+        lengths = (len(self.processor.token_text(token_id)) for token_id in token_ids)
+        *offsets, end = accumulate(lengths, initial=self._offsets.get(delta.index, 0))
         self._offsets[delta.index] = end
         return {
             "text_offset": offsets,
@@ -74,7 +76,7 @@ class CompletionCall(OpenAiCall):
 
     def _key(self, token_id: int) -> str:
         """The token's text, or OpenAI's spelling of bytes that are only part of a character."""
-        text, tokenizer = self.token_text(token_id), self.parser.tokenizer
+        text, tokenizer = self.processor.token_text(token_id), self.processor.tokenizer
         if (
             tokenizer
             and "\ufffd" in text

@@ -6,14 +6,19 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from ferrule.engine.disagg.routed import Hosts, Ports, RoomIds
-from ferrule.engine.input.call import Call, Json
-from ferrule.engine.input.options import Constraint, Count, Integer, Name, Options
-from ferrule.engine.input.parser import Parser, SamplingOptions
-from ferrule.engine.input.types import Delta
-from ferrule.protocol.request import Logprobs
+from ferrule.dialects.base import Dialect
+from ferrule.engine.input.generate_input import ChatPrompt, GenerateInput, Prompt
+from ferrule.engine.input.json_body import Json
+from ferrule.engine.input.processor import InputProcessor
+from ferrule.engine.input.routing import Hosts, Ports, RoomIds
+from ferrule.engine.input.sampling_options import Constraint, Count, Integer, Name, SamplingOptions
+from ferrule.engine.output.events import (
+    Delta,
+    Finished,
+    Started,
+)
 from ferrule.utils.errors import BadRequest
 
 
@@ -39,7 +44,7 @@ class ResponseFormat(Struct):
     schema: dict[str, Any] | None = None  # with json_object, as llama.cpp takes it
 
 
-class OpenAiBody(Options, kw_only=True):
+class OpenAiBody(SamplingOptions, kw_only=True):
     model: Name | None = None
     max_completion_tokens: Count | None = None
     stream: bool | None = None
@@ -56,11 +61,6 @@ class OpenAiBody(Options, kw_only=True):
     bootstrap_host: Hosts = None
     bootstrap_port: Ports = None
     bootstrap_room: RoomIds = None
-
-    def output_limit(self) -> tuple[int | None, str]:
-        if self.max_completion_tokens is None:
-            return super().output_limit()
-        return self.max_completion_tokens, "max_completion_tokens"
 
     def constraints(self) -> list[Constraint]:
         constraints = super().constraints()
@@ -82,49 +82,57 @@ class OpenAiBody(Options, kw_only=True):
         return constraints
 
 
-class OpenAiCall(Call):
+class OpenAiDialect(Dialect):
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, parser: Parser, body: OpenAiBody) -> None:
-        super().__init__(parser, bool(body.stream), body)
-        self._body = body
+    def __init__(self, body: OpenAiBody, processor: InputProcessor) -> None:
+        super().__init__(body, processor)
         self._usage = body.stream_options or StreamOptions()
         self._envelope: Json = {
             "id": body.rid or self.ID_PREFIX + uuid.uuid4().hex,
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
-            "model": body.model or parser.model_name,
+            "model": body.model or processor.model_name,
         }
-        self._begun: set[int] = set()
         self._ended: list[Delta] = []
 
     @abstractmethod
-    def choices(self, delta: Delta, first: bool) -> list[Json]:
+    def choices(self, delta: Delta, started: Started | None) -> list[Json]:
         """One choice for each chunk, or just one for a whole reply. The last takes the finish."""
 
-    def add_prompt(
-        self, sampling_options: SamplingOptions, prompt: list[int], logprobs: Logprobs | None
-    ) -> int:
-        return self.add(
-            sampling_options,
-            prompt,
-            request_id=self._envelope["id"],
-            logprobs=logprobs,
-            priority=self._body.priority,
-            cache_keys=(self._body.cache_salt, self._body.extra_key, self._body.prompt_cache_key),
-        )
+    def inputs(
+        self, prompts: Iterable[tuple[Prompt | ChatPrompt, str]], **fields: Any
+    ) -> list[GenerateInput]:
+        """For prompts with their names in the body. `fields` are the route's own."""
+        body: OpenAiBody = self.body
+        constraints, names = body.constraints(), {}
+        if body.max_completion_tokens is not None:
+            body = structs.replace(body, max_tokens=body.max_completion_tokens)
+            names = {"max_tokens": "max_completion_tokens"}
+        return [
+            GenerateInput(
+                prompt=prompt,
+                sampling=body,
+                constraints=constraints,
+                request_id=self._envelope["id"],
+                priority=body.priority or 0,
+                cache_salts=(body.cache_salt, body.extra_key, body.prompt_cache_key),
+                routing=body,
+                field_names=names | {"prompt": name},
+                **fields,
+            )
+            for prompt, name in prompts
+        ]
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        choices = [choice for delta in deltas for choice in self._finished(delta, True)]
+    def render(self, deltas: list[Delta]) -> Json:
+        choices = [choice for delta in deltas for choice in self._all_choices(delta)]
         return self._envelope | {"choices": choices, "usage": self.usage(deltas)}
 
-    def chunks(self, delta: Delta) -> list[Json]:
-        choices = self._finished(delta, delta.index not in self._begun)
-        self._begun.add(delta.index)
+    def render_chunks(self, delta: Delta) -> list[Json]:
         chunks = []
-        for choice in choices:
+        for choice in self._all_choices(delta):
             chunk = self._envelope.copy()
             chunk["choices"] = [choice]
             if self._usage.continuous_usage_stats:
@@ -141,9 +149,8 @@ class OpenAiCall(Call):
         for delta in deltas:
             completion += delta.completion_tokens
             reasoning += delta.reasoning_tokens
-            if (
-                alone or self.seq_inputs[delta.index].choice == 0
-            ):  # a prompt counts once, whatever `n`
+            # A prompt counts once, whatever `n`.
+            if alone or self.seq_inputs[delta.index].choice == 0:
                 prompt += delta.prompt_tokens
                 cached += delta.cached_tokens
         return {
@@ -155,13 +162,14 @@ class OpenAiCall(Call):
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
-    def _finished(self, delta: Delta, first: bool) -> list[Json]:
-        choices = self.choices(delta, first)
-        if delta.finish:
-            choices[-1]["finish_reason"] = choices[-1]["finish_reason"] or delta.finish.kind
-            choices[-1]["matched_stop"] = delta.finish.matched
-        if self._body.return_token_ids:
+    def _all_choices(self, delta: Delta) -> list[Json]:
+        events = delta.events
+        started = events[0] if events and isinstance(events[0], Started) else None
+        choices = self.choices(delta, started)
+        if delta.finish and isinstance(finished := events[-1], Finished):
+            choices[-1] |= {"finish_reason": finished.reason, "matched_stop": finished.matched}
+        if self.body.return_token_ids:
             choices[-1]["token_ids"] = delta.token_ids
-            if first:
-                choices[0]["prompt_token_ids"] = self.seq_inputs[delta.index].request.prompt
+            if started:
+                choices[0]["prompt_token_ids"] = started.prompt
         return choices

@@ -1,18 +1,29 @@
-"""Checks a client's prompts and options against the model, and makes Requests of them."""
+"""Checks GenerateInputs against the model and the limits, and makes Requests of them."""
 
 import random
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, convert, structs
 
 from ferrule.engine import limits
-from ferrule.engine.input.options import Options
-from ferrule.engine.input.types import TextOptions
+from ferrule.engine.input.chat import callable_tools, conversation_of
+from ferrule.engine.input.generate_input import ChatPrompt, GenerateInput, Prompt, ToolSpec
+from ferrule.engine.input.routing import bootstrap_of, dp_rank_of
+from ferrule.engine.input.sampling_options import Constraint, SamplingOptions
+from ferrule.engine.sequence import SequenceInput, TextOptions
 from ferrule.engine.service import Service
-from ferrule.protocol.request import Grammar, Request, Sampling
+from ferrule.protocol.request import (
+    MAX_TOP_LOGPROBS,
+    CacheKey,
+    Grammar,
+    Logprobs,
+    Request,
+    Sampling,
+)
 from ferrule.text import grammar as grammars
 from ferrule.text.conversation import Conversation
 from ferrule.text.generation import GenerationDefaults
@@ -24,24 +35,51 @@ from ferrule.utils.errors import BadRequest
 if TYPE_CHECKING:
     from ferrule.text.matcher import GrammarCompiler
 
-Prompt = str | list[int]
-
 # The sampler works in float32. Below this, dividing by a setting could overflow.
 _LEAST_DIVISOR = 1e-6
 _SUPPRESSING_BIAS = -1e30
+_owners = count(1)  # of grammars: one for each body
 
 
-class SamplingOptions(Struct, frozen=True):
+class _CheckedOptions(Struct, frozen=True):
     """Options that are checked once, however many prompts they serve."""
 
-    options: Options
     sampling: Sampling
     stop_token_ids: frozenset[int]
     grammar: Grammar | None
     text: TextOptions
 
 
-class Parser:
+class _Totals:
+    """What the sequences of one body come to, against the limits."""
+
+    def __init__(self) -> None:
+        self._sequences = self._input_items = self._token_rules = self._logprobs = 0
+
+    def add(self, request: Request, n: int) -> None:
+        prompt, logprobs = request.prompt, request.logprobs
+        self._sequences += n
+        # Each sequence has its own copy of these in the executor, and its own logprobs here.
+        grammar = request.grammar.source if request.grammar else ""
+        self._input_items += n * (len(prompt) + len(grammar))
+        self._token_rules += n * (len(request.sampling.logit_bias) + len(request.stop_token_ids))
+        if logprobs:
+            positions = len(prompt) - (logprobs.prompt_start or len(prompt))
+            positions += min(request.max_new_tokens, limits.USUAL_OUTPUT_TOKENS)
+            self._logprobs += n * positions * (1 + logprobs.top + len(logprobs.token_ids))
+        for total, limit, what in (
+            (self._sequences, limits.MAX_SEQUENCES, "sequences"),
+            (self._input_items, limits.MAX_INPUT_ITEMS, "tokens and grammar characters"),
+            (self._token_rules, limits.MAX_TOKEN_RULES, "biases and stop tokens"),
+            (self._logprobs, limits.MAX_LOGPROBS, "logprobs"),
+        ):
+            if total > limit:
+                raise BadRequest(
+                    f"With n = {n}, the request comes to more than {limit} {what}. Split it up."
+                )
+
+
+class InputProcessor:
     """Any number of threads may share one."""
 
     def __init__(self, service: Service) -> None:
@@ -56,6 +94,50 @@ class Parser:
             self.formats = ModelFormats(self.tokenizer, checkpoint.template.source, *flags)
         self._seeds = random.Random(self.settings.random_seed)
         self._defaults = convert(checkpoint.sampling_defaults, GenerationDefaults)
+
+    def process(self, inputs: list[GenerateInput], streams: bool) -> list[SequenceInput]:
+        """The sequences of one body: `n` for each of its inputs. Raises BadRequest."""
+        distinct = {id(one.sampling): one for one in inputs}
+        if len({repr(one.constraints) for one in distinct.values()}) > limits.MAX_GRAMMARS:
+            message = f"A batch may have {limits.MAX_GRAMMARS} different grammars."
+            raise BadRequest(message, inputs[0].field("sampling"))
+        shared = {
+            key: self._check_options(one)
+            for key, one in distinct.items()
+            if not isinstance(one.prompt, ChatPrompt)
+        }
+        seq_inputs: list[SequenceInput] = []
+        totals, owner = _Totals(), next(_owners)
+        for index, one in enumerate(inputs):
+            if isinstance(one.prompt, ChatPrompt):
+                prompt, options = self._chat(one, one.prompt)
+            else:
+                prompt = self._prompt(one.prompt, one.field("prompt"), one.sampling)
+                options = shared[id(one.sampling)]
+            request, n = self._request(one, options, prompt, owner), one.sampling.n or 1
+            totals.add(request, n)
+            routing = one.routing
+            first = SequenceInput(
+                one.request_id,
+                request,
+                text=options.text,
+                dp_rank=dp_rank_of(routing, len(self.service.dp_ranks)) if routing else None,
+                bootstrap=bootstrap_of(routing, index, self.settings) if routing else None,
+                streams=streams,
+                echo=self._echo(one, prompt, options.text) if one.echo else "",
+                logprob_start=one.logprob_start,
+            )
+            seq_inputs += (structs.replace(first, choice=choice) for choice in range(n))
+        return seq_inputs
+
+    def conversation(self, chat: ChatPrompt, tools: list[ToolSpec]) -> Conversation:
+        self.need_tokenizer("messages")
+        assert self.checkpoint.template
+        defaults = self.settings.default_chat_template_kwargs
+        return conversation_of(chat, tools, self.checkpoint.template, defaults)
+
+    def token_text(self, token_id: int) -> str:
+        return self.tokenizer.token_text(token_id) if self.tokenizer else f"token_id:{token_id}"
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if not self.tokenizer:
@@ -73,7 +155,48 @@ class Parser:
         self.check_token_ids(ids, field)
         return self.need_tokenizer(field).decode(ids, skip_special_tokens)
 
-    def prompt(self, value: Prompt, field: str, options: Options) -> list[int]:
+    def _chat(self, one: GenerateInput, chat: ChatPrompt) -> tuple[list[int], _CheckedOptions]:
+        """A chat's options depend on its prompt, which may leave the reasoning open."""
+        tokenizer = self.need_tokenizer("messages")
+        tools = callable_tools(chat, one.constraints)
+        if chat.input_ids is None:
+            prompt, text = self._chat_prompt(self.conversation(chat, tools), one)
+        else:
+            prompt = self._prompt(chat.input_ids, "input_ids", one.sampling)
+            text = tokenizer.decode(prompt, skip_special_tokens=False)
+        assert self.formats
+        reply = self.formats.reply_format(
+            text,
+            tools={tool.name: tool.parameters for tool in tools},
+            forced=chat.tool_choice == "required",
+            parallel=chat.parallel_tool_calls,
+            grammar=self._grammar(one.constraints),
+            continued=chat.messages[-1]["content"] if chat.continue_final_message else None,
+            separate_reasoning=chat.separate_reasoning,
+        )
+        return prompt, self._check_options(one, reply)
+
+    def _echo(self, one: GenerateInput, prompt: list[int], text: TextOptions) -> str:
+        if isinstance(one.prompt, str) and one.prompt and not self.settings.allow_auto_truncate:
+            return one.prompt
+        return self.decode(prompt, "echo", text.skip_special_tokens)
+
+    def _logprobs(self, one: GenerateInput, length: int) -> Logprobs | None:
+        ids, start = one.logprob_token_ids, one.logprob_start
+        if len(ids) > MAX_TOP_LOGPROBS:
+            message = f"At most {MAX_TOP_LOGPROBS} tokens can be scored, not {len(ids)}."
+            raise BadRequest(message, one.field("logprob_token_ids"))
+        self.check_token_ids(ids, one.field("logprob_token_ids"))
+        if start > length:
+            message = f"{start} is past the end of the prompt, which has {length} tokens."
+            raise BadRequest(message, one.field("logprob_start"))
+        if not one.return_logprobs:
+            return None
+        # The token at `start` is listed without a logprob, wherever it is.
+        prompt_start = start + 1 if 0 <= start < length - 1 else None
+        return Logprobs(one.top_logprobs, tuple(ids), prompt_start)
+
+    def _prompt(self, value: Prompt, field: str, options: SamplingOptions) -> list[int]:
         """The tokens of a prompt that is not empty and fits the context."""
         truncate = self.settings.allow_auto_truncate
         if isinstance(value, str):
@@ -85,31 +208,32 @@ class Parser:
                     self.service.plan.context_length,
                 )
             else:
-                self.check_length(len(text), field)
+                self._check_length(len(text), field)
                 value = tokenizer.encode(text, True, field)
-        if truncate and not self.fits(value, options):
-            value = value[: self.truncated_length(options)]
-        return self.check_prompt(value, field)
+        if truncate and not self._fits(value, options):
+            value = value[: self._truncated_length(options)]
+        return self._check_prompt(value, field)
 
-    def chat_prompt(self, chat: Conversation, options: Options) -> tuple[list[int], str]:
+    def _chat_prompt(self, chat: Conversation, one: GenerateInput) -> tuple[list[int], str]:
         """The same for a chat, with its text."""
+        options, field = one.sampling, one.field("prompt")
         pieces, context = chat.render(), self.service.plan.context_length
         if self.settings.allow_auto_truncate:
             ids = encode_chat(chat.template.control, pieces, context)
-            if not self.fits(ids, options):
-                ids = truncate_chat(chat, self.truncated_length(options))
+            if not self._fits(ids, options):
+                ids = truncate_chat(chat, self._truncated_length(options))
         else:
-            self.check_length(sum(map(len, pieces)), "messages")
+            self._check_length(sum(map(len, pieces)), field)
             ids = chat.template.control.encode(pieces)
-        return self.check_prompt(ids, "messages"), "".join(pieces)
+        return self._check_prompt(ids, field), "".join(pieces)
 
-    def check_length(self, characters: int, field: str) -> None:
+    def _check_length(self, characters: int, field: str) -> None:
         """Refuses a text that is too long to be worth tokenizing."""
         context = self.service.plan.context_length
         if characters > context * limits.MAX_CHARACTERS_PER_TOKEN:
             raise _past_context(f"The prompt has {characters} characters", context, field)
 
-    def check_prompt(self, ids: list[int], field: str) -> list[int]:
+    def _check_prompt(self, ids: list[int], field: str) -> list[int]:
         if not ids:
             raise BadRequest("The prompt has no tokens.", field)
         if len(ids) > (context := self.service.plan.context_length):
@@ -117,32 +241,33 @@ class Parser:
         self.check_token_ids(ids, field)  # a tokenizer may know more tokens than its model
         return ids
 
-    def fits(self, ids: list[int], options: Options) -> bool:
+    def _fits(self, ids: list[int], options: SamplingOptions) -> bool:
         """Whether the context holds the prompt, and a token after it if one is asked for."""
         room = self.service.plan.context_length - len(ids)
-        return room >= (0 if options.output_limit()[0] == 0 else 1)
+        return room >= (0 if options.max_tokens == 0 else 1)
 
-    def truncated_length(self, options: Options) -> int:
+    def _truncated_length(self, options: SamplingOptions) -> int:
         """What a prompt that does not fit is cut to. The answer gets up to half of the context."""
-        context, asked = self.service.plan.context_length, options.output_limit()[0]
+        context, asked = self.service.plan.context_length, options.max_tokens
         return context - (context // 2 if asked is None else min(asked, context // 2))
 
-    def sampling_options(
-        self, options: Options, reply: ReplyFormat | None = None
-    ) -> SamplingOptions:
+    def _check_options(
+        self, one: GenerateInput, reply: ReplyFormat | None = None
+    ) -> _CheckedOptions:
         """A chat passes the format of its `reply`, whose grammar includes that of the options."""
+        options = one.sampling
         self.check_token_ids(options.stop_token_ids or (), "stop_token_ids")
         stop_token_ids = frozenset(options.stop_token_ids or ())
-        sampling = self._sampling(options)
-        grammar = reply.grammar if reply else self.grammar(options)
+        sampling = self._sampling(one)
+        grammar = reply.grammar if reply else self._grammar(one.constraints)
         if grammar:
-            field = next((constraint.field for constraint in options.constraints()), "tools")
+            field = next((constraint.field for constraint in one.constraints), "tools")
             self._compiler.validate(grammar, field)
         if grammar or not options.ignore_eos:  # nothing but an end token can follow a whole match
             stop_token_ids |= self.checkpoint.end_tokens
         stop = _listed(options.stop)
         if any(stop):
-            self.need_tokenizer("stop")
+            self.need_tokenizer(one.field("stop"))
         if self.checkpoint.template and not (grammar or options.ignore_eos):
             stop += _listed(self._defaults.stop_strings) if options.stop is None else []
             stop += self.checkpoint.template.end_strings if reply else ()
@@ -151,40 +276,50 @@ class Parser:
             no_stop_trim=bool(options.no_stop_trim),
             skip_special_tokens=options.skip_special_tokens is not False,
             keep_special=reply.keep if reply else frozenset(),
-            reasoning=reply if reply and reply.thinking != "off" else None,
+            reply=reply,
+            stream_reasoning=not isinstance(one.prompt, ChatPrompt) or one.prompt.stream_reasoning,
         )
-        return SamplingOptions(options, sampling, stop_token_ids, grammar, text)
+        return _CheckedOptions(sampling, stop_token_ids, grammar, text)
 
-    def request(self, sampling_options: SamplingOptions, prompt: list[int]) -> Request:
-        options = sampling_options.options
+    def _request(
+        self, one: GenerateInput, checked: _CheckedOptions, prompt: list[int], owner: int
+    ) -> Request:
+        options, logprobs = one.sampling, self._logprobs(one, len(prompt))
         context = self.service.plan.context_length
         room = context - len(prompt)
-        asked, field = options.output_limit()
+        asked, field = options.max_tokens, one.field("max_tokens")
         most = max(room, 1) if asked is None else asked
         least = options.min_tokens or 0
         if least > most:
             message = f"{least} is more than the {most} tokens that {field} and the context allow."
-            raise BadRequest(message, options.spelling("min_tokens"))
+            raise BadRequest(message, one.field("min_tokens"))
         if most > room and not self.settings.allow_auto_truncate:
             total = f"{len(prompt)} prompt tokens and {most} new ones make {len(prompt) + most}"
             raise _past_context(total, context, field)
         seed = self._seeds.getrandbits(64) if options.seed is None else options.seed % 2**64
+        salts = [salt or "" for salt in one.cache_salts]
         return Request(
             prompt,
             max_new_tokens=min(most, room),
             min_new_tokens=min(least, room),
-            sampling=structs.replace(sampling_options.sampling, seed=seed),
-            stop_token_ids=sampling_options.stop_token_ids,
+            sampling=structs.replace(checked.sampling, seed=seed),
+            stop_token_ids=checked.stop_token_ids,
+            logprobs=logprobs,
+            grammar=checked.grammar and structs.replace(checked.grammar, owner=owner),
+            priority=one.priority,
+            cache_key=CacheKey(repr(salts) if any(salts) else ""),
         )
 
-    def _sampling(self, options: Options) -> Sampling:
+    def _sampling(self, one: GenerateInput) -> Sampling:
+        options = one.sampling
+
         def setting(name: str, neutral: float) -> Any:
             values = (getattr(options, name), getattr(self._defaults, name), neutral)
             return next(value for value in values if value is not None)
 
         if options.seed is not None and not -(2**63) <= options.seed < 2**64:
             message = f"{options.seed!r:.40} does not fit in 64 bits, signed or unsigned."
-            raise BadRequest(message, options.spelling("seed"))
+            raise BadRequest(message, one.field("seed"))
         vocab = self.service.plan.vocab
         temperature, top_k = setting("temperature", 1.0), setting("top_k", 0)
         suppressed = (i for i in self._defaults.suppress_tokens if 0 <= i < vocab.config_size)
@@ -210,9 +345,8 @@ class Parser:
         message = f"{value!r:.40} is not a token id of this model. Use an integer from 0 to {last}."
         return BadRequest(message, field)
 
-    def grammar(self, options: Options) -> Grammar | None:
+    def _grammar(self, constraints: list[Constraint]) -> Grammar | None:
         """The options' own constraint, not yet checked."""
-        constraints = options.constraints()
         if not constraints:
             return None
         field, kind, value = constraints[0]
@@ -231,18 +365,6 @@ class Parser:
 
         size = self.service.plan.vocab.config_size
         return GrammarCompiler(self.need_tokenizer("grammar"), size, self.checkpoint.end_tokens)
-
-
-def split_prompts(value: str | list[Any], field: str) -> tuple[list[tuple[Prompt, str]], bool]:
-    """Each prompt in a field, with its own name; and whether the field holds a batch."""
-    if isinstance(value, str) or (kinds := set(map(type, value))) <= {int}:
-        return [(value, field)], False
-    if int in kinds:
-        raise BadRequest("A list holds either token ids or prompts, not both.", field)
-    if len(value) > limits.MAX_SEQUENCES:
-        message = f"A batch may have {limits.MAX_SEQUENCES} prompts, not {len(value)}."
-        raise BadRequest(message, field)
-    return [(prompt, f"{field}[{index}]") for index, prompt in enumerate(value)], True
 
 
 def _listed(strings: str | list[str] | None) -> list[str]:

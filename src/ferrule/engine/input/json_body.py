@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from ferrule.engine.input.carried import ROUTER_FIELDS, take_carried
-from ferrule.engine.input.fields import check_fields
+from ferrule.engine.input.carried_fields import ROUTER_FIELDS, take_carried
+from ferrule.engine.input.unknown_fields import check_fields
 from ferrule.engine.limits import MAX_JSON_BRACKETS, MAX_JSON_DEPTH
 from ferrule.utils.errors import BadRequest
 
 Body = TypeVar("Body")
+Json = dict[str, Any]
 
 _TOO_DEEP = f"is nested more than {MAX_JSON_DEPTH} levels deep."
 

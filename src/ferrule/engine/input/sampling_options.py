@@ -24,7 +24,7 @@ class Constraint(NamedTuple):
     value: str | dict[str, Any]
 
 
-class Options(SamplingFields, kw_only=True):
+class SamplingOptions(SamplingFields, kw_only=True):
     """How to continue a prompt. Null means the default, but no limit for `max_tokens`."""
 
     max_tokens: Count | None = None
@@ -46,15 +46,3 @@ class Options(SamplingFields, kw_only=True):
     def constraints(self) -> list[Constraint]:
         values = ((kind, getattr(self, kind)) for kind in get_args(ConstraintKind))
         return [Constraint(kind, kind, value) for kind, value in values if value not in (None, "")]
-
-    def compiles(self) -> bool:
-        """Whether parsing may have to wait for a grammar or a schema to be checked."""
-        return bool(self.constraints())
-
-    def output_limit(self) -> tuple[int | None, str]:
-        """The most tokens to generate, and the field that says so."""
-        return self.max_tokens, self.spelling("max_tokens")
-
-    def spelling(self, option: str) -> str:
-        """What this route's clients call an option, for error messages."""
-        return self.__struct_encode_fields__[self.__struct_fields__.index(option)]

@@ -1,44 +1,51 @@
-"""What callers hand to the Service, and what they get back."""
+"""What a sequence gives back: Deltas, and in each the events that its text makes.
+
+Token ids and logprobs are the Delta's, not an event's: a parser holds text back until it knows
+what it is, so a token may belong to several events or to none.
+"""
 
 from msgspec import Struct
 
 from ferrule.protocol.messages import Finish, Update
-from ferrule.protocol.request import Request
 from ferrule.protocol.step import TokenLogprobs
-from ferrule.text.parsers import ReplyFormat
 
 SHUT_DOWN = Finish("error", message="The server is shutting down.")
 """Not an abort, which clients take for a whole answer: nobody asked for this end."""
 
 
-class TextOptions(Struct, frozen=True):
-    """How a sequence's tokens become text."""
+class Started(Struct):
+    """A sequence's first event."""
 
-    stop: tuple[str, ...] = ()
-    no_stop_trim: bool = False  # keep the stop string, or the stop token's text
-    skip_special_tokens: bool = True
-    keep_special: frozenset[int] = frozenset()  # token ids that are written out all the same
-    reasoning: ReplyFormat | None = None  # the format of a reply that may begin with reasoning
+    prompt: list[int]
+    echo: str  # the prompt as text, if the client wants it back
 
 
-class Bootstrap(Struct, frozen=True):
-    """Where a router has sent the prompt, and the number by which both servers know it."""
-
-    host: str
-    port: int
-    room: int
+class Text(Struct):
+    text: str
 
 
-class SequenceInput(Struct, frozen=True):
-    """One sequence to generate. The `n` choices of a request share its id and its Request."""
+class Reasoning(Struct):
+    text: str
 
-    request_id: str
-    request: Request
-    choice: int = 0
-    text: TextOptions = TextOptions()
-    dp_rank: int | None = None  # if the client chose one
-    bootstrap: Bootstrap | None = None
-    streams: bool = False
+
+class ToolCallStart(Struct):
+    index: int  # among the sequence's calls
+    name: str
+
+
+class ToolCallArguments(Struct):
+    index: int
+    text: str  # the next piece of a JSON object
+
+
+class Finished(Struct):
+    """A sequence's last event."""
+
+    reason: str  # the kind of its Finish, or "tool_calls" if it stopped after complete calls
+    matched: int | str | None  # the stop token or string
+
+
+OutputEvent = Started | Text | Reasoning | ToolCallStart | ToolCallArguments | Finished
 
 
 class SpeculationStats(Struct, frozen=True):
@@ -77,3 +84,4 @@ class Delta(Struct):
     finish: Finish | None = None  # set in the sequence's last Delta
     reasoning_tokens: int = 0  # among completion_tokens
     speculation: SpeculationStats = SpeculationStats()
+    events: list[OutputEvent] = []  # set by the OutputProcessor

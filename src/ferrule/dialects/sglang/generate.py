@@ -6,14 +6,17 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, field
 
-from ferrule.engine.disagg.routed import Hosts, Ports, RoomIds
-from ferrule.engine.input.call import Call, Json
-from ferrule.engine.input.options import Count, Integer, Name, Options, TopLogprobs
-from ferrule.engine.input.parser import Parser, split_prompts
-from ferrule.engine.input.types import Delta, SequenceInput
-from ferrule.engine.limits import MAX_GRAMMARS
+from ferrule.dialects.base import Dialect
+from ferrule.engine.input.generate_input import GenerateInput, split_prompts
+from ferrule.engine.input.json_body import Json
+from ferrule.engine.input.processor import InputProcessor
+from ferrule.engine.input.routing import Hosts, Ports, RoomIds
+from ferrule.engine.input.sampling_options import Count, Integer, Name, SamplingOptions, TopLogprobs
+from ferrule.engine.output.events import (
+    Delta,
+)
+from ferrule.engine.sequence import SequenceInput
 from ferrule.protocol.messages import Finish
-from ferrule.protocol.request import MAX_TOP_LOGPROBS, Logprobs
 from ferrule.protocol.step import TokenLogprobs
 from ferrule.utils.errors import BadRequest
 
@@ -21,7 +24,7 @@ Value = TypeVar("Value")
 Start = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
 
 
-class SamplingParams(Options, kw_only=True):
+class SamplingParams(SamplingOptions, kw_only=True):
     max_tokens: Count | None = field(default=128, name="max_new_tokens")
     min_tokens: Count | None = field(default=None, name="min_new_tokens")
     seed: int | None = field(default=None, name="sampling_seed")
@@ -50,20 +53,33 @@ class GenerateBody(Struct, kw_only=True):
     bootstrap_port: Ports = None
     bootstrap_room: RoomIds = None
 
-    def compiles(self) -> bool:
-        params = self.sampling_params or []
-        return any(p.compiles() for p in (params if isinstance(params, list) else [params]))
+
+_FIELD_NAMES = {
+    "sampling": "sampling_params",
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "seed": "sampling_seed",
+    "logprob_start": "logprob_start_len",
+    "logprob_token_ids": "token_ids_logprob",
+}
 
 
-class GenerateCall(Call):
-    def __init__(self, parser: Parser, body: GenerateBody) -> None:
-        super().__init__(parser, bool(body.stream), body)
+class Generate(Dialect):
+    """Continue one prompt or a batch, in SGLang's format."""
+
+    BODY = GenerateBody
+    body: GenerateBody
+
+    def __init__(self, body: GenerateBody, processor: InputProcessor) -> None:
+        super().__init__(body, processor)
         self._began_s = time.perf_counter()
-        self._cumulative = not parser.settings.incremental_streaming_output
-        self._with_text = bool(body.return_text_in_logprobs and parser.tokenizer)
+        self._cumulative = not processor.settings.incremental_streaming_output
+        self._with_text = bool(body.return_text_in_logprobs and processor.tokenizer)
         self._so_far: dict[int, Json] = {}
-        self._starts: list[int] = []  # for each job, its logprob_start_len
+        self._is_list = False
 
+    def parse(self) -> list[GenerateInput]:
+        body = self.body
         if body.text is not None and body.input_ids is None:
             prompts, is_batch = split_prompts(body.text, "text")
         elif body.input_ids is not None and body.text is None:
@@ -78,15 +94,9 @@ class GenerateCall(Call):
                 raise BadRequest(f"Give {len(prompts)} values, not {len(value)}.", field)
             return value
 
-        params = body.sampling_params or SamplingParams()
-        if isinstance(params, list):
-            listed: list[SamplingParams] = each(params, "sampling_params")
-            if len({repr(p.constraints()) for p in listed}) > MAX_GRAMMARS:
-                message = f"A batch may have {MAX_GRAMMARS} different grammars."
-                raise BadRequest(message, "sampling_params")
-            recipes = [parser.sampling_options(p) for p in listed]
-        else:
-            recipes = [parser.sampling_options(params)] * len(prompts)
+        params: list[SamplingParams] = each(
+            body.sampling_params or SamplingParams(), "sampling_params"
+        )
         ids = body.token_ids_logprob or []
         named: list[Any] = [ids] * len(prompts)
         if any(type(value) is not int for value in ids):
@@ -99,25 +109,30 @@ class GenerateCall(Call):
         salts = each(body.cache_salt or "", "cache_salt")
         keys = each(body.extra_key or "", "extra_key")
 
-        for i, (value, name) in enumerate(prompts):
-            prompt = parser.prompt(value, name, recipes[i].options)
-            logprobs = _logprobs(parser, prompt, starts[i], tops[i], named[i])
-            seq_inputs = self.add(
-                recipes[i],
-                prompt,
+        self._is_list = is_batch or (params[0].n or 1) > 1
+        return [
+            GenerateInput(
+                prompt=prompt,
+                sampling=params[i],
+                constraints=params[i].constraints(),
                 request_id=rids[i] or uuid.uuid4().hex,
-                logprobs=logprobs if wanted[i] else None,
-                priority=body.priority,
-                cache_keys=(salts[i], keys[i], None),
+                return_logprobs=wanted[i],
+                top_logprobs=tops[i],
+                logprob_token_ids=[named[i]] if isinstance(named[i], int) else named[i] or [],
+                logprob_start=starts[i],
+                priority=body.priority or 0,
+                cache_salts=(salts[i], keys[i], None),
+                routing=body,
+                field_names=_FIELD_NAMES | {"prompt": name},
             )
-            self._starts += [starts[i]] * seq_inputs
-        self._is_list = is_batch or len(self.seq_inputs) > 1
+            for i, (prompt, name) in enumerate(prompts)
+        ]
 
-    def whole(self, deltas: list[Delta]) -> Json | list[Json]:
+    def render(self, deltas: list[Delta]) -> Json | list[Json]:
         replies = [self._reply(delta, None) for delta in deltas]
         return replies if self._is_list else replies[0]
 
-    def chunks(self, delta: Delta) -> list[Json]:
+    def render_chunks(self, delta: Delta) -> list[Json]:
         reply = self._reply(delta, self._so_far.pop(delta.index, None))
         if not delta.finish:
             self._so_far[delta.index] = reply
@@ -143,7 +158,7 @@ class GenerateCall(Call):
         reply: Json = {"text": delta.text, "output_ids": delta.token_ids, "meta_info": meta}
         columns: dict[str, list[Any]] = {}
         if seq_input.request.logprobs:
-            start = self._starts[delta.index]
+            start = seq_input.logprob_start
             scored = seq_input.request.prompt[start:] if start >= 0 and previous is None else []
             columns = self._columns("input", seq_input, scored, [None, *delta.prompt_scores])
             columns |= self._columns("output", seq_input, delta.token_ids, [*delta.scores])
@@ -152,7 +167,7 @@ class GenerateCall(Call):
             reply["text"] = previous.get("text", "") + delta.text
             reply["output_ids"] = previous["output_ids"] + delta.token_ids
             meta |= {key: previous["meta_info"][key] + new for key, new in columns.items()}
-        if not self.parser.tokenizer:
+        if not self.processor.tokenizer:
             del reply["text"]
         return reply
 
@@ -164,7 +179,11 @@ class GenerateCall(Call):
         scores: list[TokenLogprobs | None],
     ) -> dict[str, list[Any]]:
         def entry(logprob: float | None, token_id: int) -> list[Any]:
-            return [logprob, token_id, self.token_text(token_id) if self._with_text else None]
+            return [
+                logprob,
+                token_id,
+                self.processor.token_text(token_id) if self._with_text else None,
+            ]
 
         asked = seq_input.request.logprobs
         assert asked
@@ -181,21 +200,6 @@ class GenerateCall(Call):
                 list(map(entry, s.named, asked.token_ids)) if s else None for _, s in pairs
             ]
         return columns
-
-
-def _logprobs(
-    parser: Parser, prompt: list[int], start: int, top: int, named: int | list[int] | None
-) -> Logprobs:
-    ids = [named] if isinstance(named, int) else named or []
-    if len(ids) > MAX_TOP_LOGPROBS:
-        message = f"At most {MAX_TOP_LOGPROBS} tokens can be scored, not {len(ids)}."
-        raise BadRequest(message, "token_ids_logprob")
-    parser.check_token_ids(ids, "token_ids_logprob")
-    if start > len(prompt):
-        message = f"{start} is past the end of the prompt, which has {len(prompt)} tokens."
-        raise BadRequest(message, "logprob_start_len")
-    # The token at `start` is listed without a logprob, wherever it is.
-    return Logprobs(top, tuple(ids), start + 1 if 0 <= start < len(prompt) - 1 else None)
 
 
 def _finish_reason(finish: Finish, tokens: int) -> Json:

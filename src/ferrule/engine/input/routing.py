@@ -6,8 +6,8 @@ from msgspec import Meta
 
 from ferrule.config.settings import Settings
 from ferrule.engine.disagg.hosts import NO_TRANSFER, is_allowed
-from ferrule.engine.input.options import Count, Name
-from ferrule.engine.input.types import Bootstrap
+from ferrule.engine.input.sampling_options import Count, Name
+from ferrule.engine.sequence import Bootstrap
 from ferrule.utils.errors import BadRequest
 
 _Port = Annotated[int, Meta(ge=1, le=65535)]

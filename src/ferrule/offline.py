@@ -12,11 +12,12 @@ import msgspec
 
 from ferrule.config import logs
 from ferrule.config.options import settings_from
+from ferrule.dialects.base import Dialect
+from ferrule.dialects.generation import Generation
+from ferrule.dialects.sglang.generate import Generate
 from ferrule.engine.info import model_info, server_info
-from ferrule.engine.input.call import Json
-from ferrule.engine.input.decoding import convert_body
-from ferrule.engine.input.native import GenerateBody, GenerateCall
-from ferrule.engine.input.parser import Parser
+from ferrule.engine.input.json_body import Json, convert_body
+from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.output.stream import Stream
 from ferrule.engine.service import Service
 from ferrule.utils.errors import BadRequest, Unavailable
@@ -42,7 +43,7 @@ class Engine:
         self._thread.start()
         atexit.register(self.shutdown)
         try:
-            self._parser = Parser(self._service)
+            self._processor = InputProcessor(self._service)
             self._wait(self._service.start())
         except BaseException:
             self.shutdown()
@@ -58,29 +59,31 @@ class Engine:
         self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **options: Any
     ) -> Any:
         """/generate's reply: a dict, a list for a batch, or an iterator with `stream=True`."""
-        call = self._parse(prompt, sampling_params, input_ids, options)
-        if call.streams:
-            return self._iterate(call)
-        return self._wait(self._collect(call))
+        generation = self._parse(prompt, sampling_params, input_ids, options)
+        if generation.dialect.streams:
+            return self._iterate(generation)
+        return self._wait(self._collect(generation))
 
     async def async_generate(
         self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **options: Any
     ) -> Any:
         """As `generate`, but a stream is an async iterator."""
-        call = await asyncio.to_thread(self._parse, prompt, sampling_params, input_ids, options)
-        if call.streams:
-            return self._iterate_async(call)
-        return await self._wait_async(self._collect(call))
+        generation = await asyncio.to_thread(
+            self._parse, prompt, sampling_params, input_ids, options
+        )
+        if generation.dialect.streams:
+            return self._iterate_async(generation)
+        return await self._wait_async(self._collect(generation))
 
     def flush_cache(self) -> bool:
         """Forget the cached prefixes. Refused, with False, while requests run or wait."""
         return self._wait(_called(self._service.flush_cache))
 
     def get_model_info(self) -> dict[str, Any]:
-        return model_info(self._parser)
+        return model_info(self._processor)
 
     def get_server_info(self) -> dict[str, Any]:
-        return self._wait(_called(lambda: server_info(self._parser)))
+        return self._wait(_called(lambda: server_info(self._processor)))
 
     def shutdown(self) -> None:
         """End the worker. Calls that still run raise Unavailable. Safe to repeat."""
@@ -100,24 +103,29 @@ class Engine:
         self._loop.run_until_complete(self._loop.shutdown_asyncgens())
         self._loop.close()
 
-    def _parse(self, text: Any, sampling_params: Any, input_ids: Any, rest: Json) -> GenerateCall:
+    def _parse(self, text: Any, sampling_params: Any, input_ids: Any, rest: Json) -> Generation:
         if "text" in rest:
             raise BadRequest("There is no such option. Pass the text as `prompt`.", "text")
         body = {"text": text, "sampling_params": sampling_params, "input_ids": input_ids} | rest
+        return self._prepare(Generate, body)
+
+    def _prepare(self, dialect: type[Dialect], body: Json) -> Generation:
         plain = {field: _plain(value, field) for field, value in body.items()}
-        return GenerateCall(self._parser, convert_body(plain, GenerateBody))
+        generation = Generation(dialect(convert_body(plain, dialect.BODY), self._processor))
+        generation.prepare()
+        return generation
 
-    async def _collect(self, call: GenerateCall) -> Json | list[Json]:
-        with self._service.submit(call.seq_inputs) as stream:
-            return await call.collect(stream)
+    async def _collect(self, generation: Generation) -> Json | list[Json]:
+        with generation.submit() as stream:
+            return await generation.collect(stream)
 
-    def _iterate(self, call: GenerateCall) -> Iterator[Json]:
-        with _ChunkIterator(self._loop, call) as reader:
+    def _iterate(self, generation: Generation) -> Iterator[Json]:
+        with _ChunkIterator(self._loop, generation) as reader:
             while chunks := self._wait(reader.read()):
                 yield from chunks
 
-    async def _iterate_async(self, call: GenerateCall) -> AsyncIterator[Json]:
-        with _ChunkIterator(self._loop, call) as reader:
+    async def _iterate_async(self, generation: Generation) -> AsyncIterator[Json]:
+        with _ChunkIterator(self._loop, generation) as reader:
             while chunks := await self._wait_async(reader.read()):
                 for chunk in chunks:
                     yield chunk
@@ -141,11 +149,11 @@ class Engine:
 
 
 class _ChunkIterator:
-    """Reads one call's stream on the Engine's loop. Leaving its block aborts what still runs."""
+    """Reads one Generation's stream on the Engine's loop. Leaving its block aborts what still runs."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, call: GenerateCall) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, generation: Generation) -> None:
         self._loop = loop
-        self._call = call
+        self._generation = generation
         self._stream: Stream | None = None
 
     def __enter__(self) -> Self:
@@ -158,8 +166,8 @@ class _ChunkIterator:
 
     async def read(self) -> list[Json]:
         if not self._stream:
-            self._stream = self._call.parser.service.submit(self._call.seq_inputs)
-            self._chunks = self._call.follow(self._stream)
+            self._stream = self._generation.submit()
+            self._chunks = self._generation.follow(self._stream)
         return await anext(self._chunks, [])
 
     def _close(self) -> None:

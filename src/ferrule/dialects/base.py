@@ -1,0 +1,49 @@
+"""What a dialect is: it parses a body into GenerateInputs, and renders their events."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import msgspec
+
+from ferrule.dialects import errors
+from ferrule.engine.input.generate_input import GenerateInput
+from ferrule.engine.input.json_body import Json
+from ferrule.engine.input.processor import InputProcessor
+from ferrule.engine.output.events import Delta
+from ferrule.engine.sequence import SequenceInput
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Dialect(ABC):
+    """An instance serves one body. A subclass's docstring is its summary in /openapi.json."""
+
+    BODY: ClassVar[type[Any]]  # a Struct with the fields `model` and `stream`
+    error_body = staticmethod(errors.error_body)
+
+    def __init__(self, body: Any, processor: InputProcessor) -> None:
+        self.body = body
+        self.processor = processor
+        self.streams = bool(body.stream)
+        self.seq_inputs: list[SequenceInput] = []  # by a Delta's index; set before any rendering
+
+    @abstractmethod
+    def parse(self) -> list[GenerateInput]:
+        """One input for each prompt. Raises BadRequest."""
+
+    @abstractmethod
+    def render(self, deltas: list[Delta]) -> Json | list[Json]:
+        """The whole reply, from one Delta for each sequence, which has all of its events."""
+
+    @abstractmethod
+    def render_chunks(self, delta: Delta) -> list[Json]:
+        """What a stream says about one Delta."""
+
+    def encode_chunk(self, chunk: Json) -> bytes:
+        """As a server-sent event."""
+        return b"data: %s\n\n" % _encode(chunk)
+
+    def encode_end(self, error: Exception | None) -> bytes:
+        """The last server-sent events of a stream that has ended or failed."""
+        failure = b"data: %s\n\n" % self.error_body(*errors.describe(error)) if error else b""
+        return failure + b"data: [DONE]\n\n"

@@ -1,0 +1,98 @@
+"""/v1/chat/completions: replies as messages or as deltas."""
+
+import uuid
+
+from ferrule.dialects.openai.chat_body import ChatBody
+from ferrule.dialects.openai.common import OpenAiDialect
+from ferrule.engine.input.generate_input import GenerateInput
+from ferrule.engine.input.json_body import Json
+from ferrule.engine.output.events import (
+    Delta,
+    OutputEvent,
+    Reasoning,
+    Started,
+    Text,
+    ToolCallArguments,
+    ToolCallStart,
+)
+from ferrule.utils.errors import BadRequest
+
+
+class ChatCompletions(OpenAiDialect):
+    """Continue a conversation."""
+
+    BODY = ChatBody
+    ID_PREFIX = "chatcmpl-"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+    body: ChatBody
+
+    def parse(self) -> list[GenerateInput]:
+        body = self.body
+        if body.top_logprobs and not body.logprobs:
+            raise BadRequest("This needs logprobs to be true.", "top_logprobs")
+        return self.inputs(
+            [(body.chat(), "messages")],
+            return_logprobs=bool(body.logprobs),
+            top_logprobs=body.top_logprobs or 0,
+        )
+
+    def choices(self, delta: Delta, started: Started | None) -> list[Json]:
+        fields = _fold(delta.events)
+        logprobs = None
+        if self.seq_inputs[delta.index].request.logprobs:
+            logprobs = {"content": self._logprobs_of(delta)}
+        if not self.streams:
+            content = None if "tool_calls" in fields else ""
+            message = {"content": content, "reasoning_content": None, "tool_calls": None} | fields
+            return [_choice(delta, "message", {"role": "assistant"} | message, logprobs)]
+        # The role waits for the first token, so that it cannot pass for one.
+        choices = [_choice(delta, "delta", {"role": "assistant", "content": ""})] if started else []
+        if fields or logprobs or not delta.finish:
+            choices.append(_choice(delta, "delta", fields or {"content": ""}, logprobs))
+        if delta.finish:
+            choices.append(_choice(delta, "delta", {}))
+        return choices
+
+    def _logprobs_of(self, delta: Delta) -> list[Json]:
+        tokenizer = self.processor.need_tokenizer("messages")
+
+        def entry(token_id: int, logprob: float) -> Json:
+            data = tokenizer.token_bytes(token_id)
+            return {"token": data.decode(errors="replace"), "bytes": [*data], "logprob": logprob}
+
+        return [
+            entry(token_id, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top]}
+            for token_id, score in zip(delta.token_ids, delta.scores, strict=True)
+        ]
+
+
+def _fold(events: list[OutputEvent]) -> Json:
+    """The fields of a message that these events add to."""
+    fields: Json = {}
+    calls: dict[int, Json] = {}
+    reasoning = ""
+    for event in events:
+        if isinstance(event, Text):
+            fields["content"] = fields.get("content", "") + event.text
+        elif isinstance(event, Reasoning):
+            reasoning += event.text
+        elif isinstance(event, ToolCallStart):
+            calls[event.index] = {
+                "index": event.index,
+                "id": f"call_{uuid.uuid4().hex[:24]}",
+                "type": "function",
+                "function": {"name": event.name, "arguments": ""},
+            }
+        elif isinstance(event, ToolCallArguments):
+            empty = {"index": event.index, "function": {"arguments": ""}}
+            calls.setdefault(event.index, empty)["function"]["arguments"] += event.text
+    if calls:
+        fields["tool_calls"] = list(calls.values())
+    if reasoning:
+        fields["reasoning_content"] = reasoning
+    return fields
+
+
+def _choice(delta: Delta, key: str, fields: Json, logprobs: Json | None = None) -> Json:
+    return {"index": delta.index, key: fields, "logprobs": logprobs, "finish_reason": None}

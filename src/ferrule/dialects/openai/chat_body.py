@@ -1,0 +1,109 @@
+"""The body of a chat completion, and its translation into a ChatPrompt."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, structs
+
+from ferrule.dialects.openai.common import OpenAiBody
+from ferrule.engine import limits
+from ferrule.engine.input.generate_input import ChatPrompt, ToolSpec
+from ferrule.engine.input.json_body import Json
+from ferrule.engine.input.sampling_options import Name, TopLogprobs
+
+
+class ContentPart(Struct):
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+
+class CalledFunction(Struct):
+    name: Name
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(Struct):
+    function: CalledFunction
+    id: Name | None = None
+    type: Literal["function"] | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[ContentPart] | None = None
+    name: Name | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for it
+    thinking: str | None = None  # Ollama's
+    refusal: str | None = None  # OpenAI gives it in place of content
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: Name | None = None
+
+    def text(self) -> str:
+        if not isinstance(self.content, list):
+            return self.content or self.refusal or ""
+        return "\n".join(part.text for part in self.content)
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_CHARACTERS)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct, kw_only=True):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatBody(OpenAiBody, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    tools: Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopLogprobs | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    reasoning_effort: Name | None = None
+    separate_reasoning: bool | None = None
+    stream_reasoning: bool | None = None
+    input_ids: list[int] | None = None
+
+    def chat(self) -> ChatPrompt:
+        choice = self.tool_choice or "auto"
+        functions = [tool.function for tool in self.tools or ()]
+        return ChatPrompt(
+            messages=list(map(_as_dict, self.messages)),
+            tools=[
+                ToolSpec(f.name, f.description, f.parameters, f"tools[{index}].function")
+                for index, f in enumerate(functions)
+            ],
+            tool_choice="required" if isinstance(choice, Tool) else choice,
+            required_tool=choice.function.name if isinstance(choice, Tool) else None,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            template_kwargs=self.chat_template_kwargs or {},
+            reasoning_effort=self.reasoning_effort,
+            separate_reasoning=self.separate_reasoning is not False,
+            stream_reasoning=self.stream_reasoning is not False,
+            continue_final_message=bool(self.continue_final_message),
+            add_generation_prompt=self.add_generation_prompt is not False,
+            input_ids=self.input_ids,
+        )
+
+
+def _as_dict(message: Message) -> Json:
+    calls = [
+        {"id": call.id, "type": "function", "function": structs.asdict(call.function)}
+        for call in message.tool_calls or ()
+    ]
+    reasonings = (message.reasoning_content, message.reasoning, message.thinking)
+    return {
+        "role": message.role,
+        "content": message.text(),
+        "name": message.name,
+        "reasoning_content": next((text for text in reasonings if text is not None), None),
+        "tool_calls": calls or None,
+        "tool_call_id": message.tool_call_id,
+    }

@@ -1,0 +1,39 @@
+"""What callers hand to the Service: one SequenceInput for each sequence to generate."""
+
+from msgspec import Struct
+
+from ferrule.protocol.request import Request
+from ferrule.text.parsers import ReplyFormat
+
+
+class TextOptions(Struct, frozen=True):
+    """How a sequence's tokens become text."""
+
+    stop: tuple[str, ...] = ()
+    no_stop_trim: bool = False  # keep the stop string, or the stop token's text
+    skip_special_tokens: bool = True
+    keep_special: frozenset[int] = frozenset()  # token ids that are written out all the same
+    reply: ReplyFormat | None = None  # how a chat's reply marks reasoning and tool calls
+    stream_reasoning: bool = True  # if not, the reasoning comes in one piece when it ends
+
+
+class Bootstrap(Struct, frozen=True):
+    """Where a router has sent the prompt, and the number by which both servers know it."""
+
+    host: str
+    port: int
+    room: int
+
+
+class SequenceInput(Struct, frozen=True):
+    """One sequence to generate. The `n` choices of a request share its id and its Request."""
+
+    request_id: str
+    request: Request
+    choice: int = 0
+    text: TextOptions = TextOptions()
+    dp_rank: int | None = None  # if the client chose one
+    bootstrap: Bootstrap | None = None
+    streams: bool = False
+    echo: str = ""  # the prompt as text, if the client wants it back
+    logprob_start: int = -1  # as in GenerateInput
