@@ -149,7 +149,7 @@ class Engine:
 
 
 class _ChunkIterator:
-    """Reads one Generation's stream on the Engine's loop. Leaving its block aborts what still runs."""
+    """Reads one stream on the Engine's loop. Leaving its block aborts what still runs."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, generation: Generation) -> None:
         self._loop = loop

@@ -22,7 +22,7 @@ from ferrule.protocol.step import TokenLogprobs
 from ferrule.utils.channel import NONCE_BYTES, Handshake, Refused
 
 PURPOSE = "ferrule transfer 1"
-# Part of a Pull's identity. A peer skips fields that it does not know, so raise it with each.
+# Sent in a Pull's identity. Raise it when a message gains a field, which an old peer would skip.
 WIRE_VERSION = {"the transfer protocol": "2"}
 HEADER = struct.Struct("!II")  # the body's size and its CRC-32
 MOST_BYTES = 2**20  # of a frame, beside any prompt

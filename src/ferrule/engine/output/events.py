@@ -73,7 +73,7 @@ class Delta(Struct):
     """What one sequence has added since its last Delta. The counts are totals so far."""
 
     index: int  # the sequence's place among those submitted with it
-    text: str = ""
+    text: str = ""  # as the model wrote it, with any markup of reasoning and calls
     token_ids: list[int] = []  # ends with the stop token, or the token that ended a stop string
     scores: list[TokenLogprobs] = []  # aligned with token_ids, when the request wants logprobs
     prompt_scores: list[TokenLogprobs] = []  # all of them, in the sequence's first Delta
