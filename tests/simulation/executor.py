@@ -1,4 +1,4 @@
-"""A fake executor whose KV is a hash of the prefix, so that any wrong page gives a wrong token."""
+"""A fake executor whose KV and state are hashes of the prefix: any wrong one spoils the token."""
 
 import zlib
 from collections import deque
@@ -7,130 +7,166 @@ from itertools import accumulate
 
 from ferrule.protocol.messages import Finish
 from ferrule.protocol.request import Request
-from ferrule.protocol.step import SequenceOutput, StepOutput, TokenLogprobs
+from ferrule.protocol.step import NULL_PAGE, SequenceOutput, StepOutput, TokenLogprobs
 
 VOCAB = 12
-POISON = -1  # stands for NaN: it spreads to every later slot
+POISON = -1  # stands for NaN, or for memory that was never written
 
 
 def root(request):
     return zlib.crc32(request.cache_key.salt.encode())
 
 
-def next_kv(previous, token):
-    return POISON if previous == POISON else hash((previous, token))
+def next_hash(previous, token):
+    return hash((previous, token))
 
 
-def score(kv):
-    return TokenLogprobs(-float(hash(tuple(kv)) % 1_000_003))
+def prefix_hashes(request):
+    """Entry n stands for the first n tokens. Cache group g stores it, plus g, at position n - 1."""
+    return list(accumulate(request.prompt, next_hash, initial=root(request)))
 
 
-def sample(kv, request, choice):
-    return hash((*kv, request.sampling.seed, choice)) % VOCAB
+def score(prefix):
+    return TokenLogprobs(-float(prefix % 1_000_003))
+
+
+def sample(prefix, request, choice):
+    return hash((prefix, request.sampling.seed, choice)) % VOCAB
 
 
 def answer(request, choice):
     """The output, its scores, the prompt's scores and the finish, with no page or step involved."""
-    kv = list(accumulate(request.prompt, next_kv, initial=root(request)))[1:]
+    *hashes, prefix = prefix_hashes(request)
     start = request.logprobs and request.logprobs.prompt_start
-    prompt_scores = [score(kv[:position]) for position in range(start or len(kv), len(kv))]
+    prompt_scores = [score(each) for each in hashes[start or len(hashes) :]]
     tokens, scores = [], []
     while len(tokens) < request.max_new_tokens:
-        tokens.append(token := sample(kv, request, choice))
-        scores += [score(kv)] if request.logprobs else []
+        tokens.append(token := sample(prefix, request, choice))
+        scores += [score(prefix)] if request.logprobs else []
         if token in request.stop_token_ids:
             return tokens, scores, prompt_scores, Finish("stop", token)
-        kv.append(next_kv(kv[-1], token))
+        prefix = next_hash(prefix, token)
     return tokens, scores, prompt_scores, Finish("length")
 
 
-@dataclass
-class Seat:
+@dataclass(eq=False)
+class FakeSequence:
     request: Request
     choice: int
     tokens: list
     computed: int
-    pages: list
+    tables: list  # by cache group
+    right: list  # likewise: what a model with no cache would have at each position
     sequence_id: int | None = None
-    accepted: int = 0  # guesses, which `computed` leaves out
+    accepted: int = 0  # draft tokens, which `computed` leaves out
+    state: list | None = None  # the live recurrent state, in the parts that a transfer moves
 
 
 class FakeExecutor:
-    """Checks each step as it is given, and runs it only when its outcome is asked for."""
+    """Checks each step as it is given, and runs it only when its output is asked for."""
 
     def __init__(self, plan, fails=lambda seq: False):
         self.plan = plan
         self.fails = fails
         self.accepts = lambda most: most
         self.size = plan.kv.page_size
-        self.slots = [0] * (plan.mesh.groups * plan.pages * self.size)  # one pool after the other
+        self.windows = [group.window or plan.context_length for group in plan.caches]
+        self.parts = range(plan.transfers.state_parts if plan.transfers else 1)
+        # The pools of all DP ranks, one after the other.
+        self.pages = [[POISON] * self.size for _ in range(plan.mesh.groups * plan.pages)]
+        checkpoints = plan.mesh.groups * plan.states.checkpoints if plan.states else 0
+        self.checkpoints = [[POISON for _ in self.parts] for _ in range(checkpoints)]
         self.most_dispatched = 0
-        self.max_running_requests = {}
+        self.sequences = {}
         self.staging_buffers = {}
         self.committed = set(range(plan.mesh.groups * plan.pages))
         self.steps = deque()  # in flight
-        self.in_flight = deque()  # for each step, (run, seat, first row, page table) of each run
+        self.in_flight = deque()  # for each step: (run, sequence, first row, page tables) of each
 
     def forward(self, step):
+        plan, groups = self.plan, len(self.windows)
         for new in step.new_sequences:
             tokens = new.request.prompt + new.output
-            assert 0 <= new.req_index < self.plan.max_running_requests * self.plan.mesh.groups, (
-                "no such seat"
-            )
-            imported = self.plan.transfers and new.cached == len(tokens) - 1
+            assert 0 <= new.req_index < plan.max_running_requests * plan.mesh.groups, "no req_index"
+            imported = plan.transfers and new.cached == len(tokens) - 1
             assert new.cached % self.size == 0 or imported, "a cache hit ends inside a page"
             assert new.cached < len(tokens), "a cache hit covers the last token"
-            assert any(seq.req_index == new.req_index for seq in step.scheduled), (
-                "an admit has no run"
-            )
-            self.max_running_requests[new.req_index] = Seat(
-                new.request, new.choice, tokens, new.cached, []
+            assert any(seq.req_index == new.req_index for seq in step.scheduled), "it has no run"
+            tables, right = ([[] for _ in range(groups)] for _ in range(2))
+            self.sequences[new.req_index] = FakeSequence(
+                new.request, new.choice, tokens, new.cached, tables, right
             )
         work = []
         for seq in step.scheduled:
-            req_index = self.max_running_requests[seq.req_index]
-            assert req_index.sequence_id in (None, seq.sequence_id), "a run is on another's seat"
-            req_index.sequence_id = seq.sequence_id
-            assert all(0 <= page < self.plan.pages for page in seq.pages), "no such page"
-            first_page = seq.req_index // self.plan.max_running_requests * self.plan.pages
-            req_index.pages = req_index.pages + [first_page + page for page in seq.pages]
-            work.append((seq, req_index, req_index.computed, req_index.pages))
-            req_index.computed += seq.rows
-            needed = self.plan.kv.pages_for(req_index.computed)
-            most = self.plan.pages_per_sequence if self.plan.speculation else needed
-            assert needed <= len(req_index.pages) <= most, "wrong count of pages"
-        assert work or step.imports or step.exports, "an empty step"
+            own = self.sequences[seq.req_index]
+            assert own.sequence_id in (None, seq.sequence_id), "a run has another's req_index"
+            own.sequence_id = seq.sequence_id
+            if seq.pages:
+                assert all(NULL_PAGE <= page < plan.pages for page in seq.pages), "no such page"
+                first = self._dp_rank(seq) * plan.pages
+                pages = [page if page == NULL_PAGE else first + page for page in seq.pages]
+                own.tables = [table + pages[g::groups] for g, table in enumerate(own.tables)]
+            work.append((seq, own, own.computed, own.tables))
+            own.computed += seq.rows
+            needed = plan.kv.pages_for(own.computed)
+            most = plan.pages_per_sequence if plan.speculation else needed
+            (length,) = set(map(len, own.tables))
+            assert needed <= length <= most, "wrong count of pages"
+        copies = step.imports or step.exports or step.state_imports or step.state_exports
+        assert work or copies, "an empty step"
         self.steps.append(step)
-        for group in range(self.plan.mesh.groups):
-            self._check_limits(
-                [
-                    item
-                    for item in work
-                    if item[0].req_index // self.plan.max_running_requests == group
-                ]
-            )
+        for dp_rank in {self._dp_rank(seq) for seq in step.scheduled}:
+            self._check_limits([item for item in work if self._dp_rank(item[0]) == dp_rank])
         self.in_flight.append(work)
         self._check_writes()
+
+    def pinned(self):
+        return {page for work in self.in_flight for item in work for page in self._live(*item)}
+
+    def step_output(self, seconds):
+        step = self.steps.popleft()
+        for page, staging_buffer in step.imports:
+            self.pages[page] = self.staging_buffers.pop(staging_buffer)
+        for checkpoint, part, staging_buffer in step.state_imports:
+            self.checkpoints[checkpoint][part] = self.staging_buffers.pop(staging_buffer)[0]
+        work = self.in_flight.popleft()
+        if self.plan.states:
+            self._start_states(step, work)
+        results = [self._speculate(*item) for item in work]
+        for page, staging_buffer in step.exports:
+            self.staging_buffers[staging_buffer] = self.pages[page].copy()
+        for checkpoint, part, staging_buffer in step.state_exports:
+            self.staging_buffers[staging_buffer] = [self.checkpoints[checkpoint][part]]
+        return StepOutput(results, seconds)
+
+    def _dp_rank(self, seq):
+        return seq.req_index // self.plan.max_running_requests
+
+    def _checkpoint(self, seq, number):
+        assert 0 <= number < self.plan.states.checkpoints, "no such checkpoint"
+        return self.checkpoints[self._dp_rank(seq) * self.plan.states.checkpoints + number]
+
+    def _live(self, seq, own, start, tables):
+        """The pages that a run may read or write."""
+        pages = []
+        for window, table in zip(self.windows, tables, strict=True):
+            pages += table[max(0, start + own.accepted - window + 1) // self.size :]
+        return pages
 
     def _check_limits(self, work):
         plan = self.plan
         scheduled = [seq for seq, *_ in work]
         prompt_rows = sum(
-            max(0, min(start + seq.rows, len(req_index.request.prompt)) - start)
-            for seq, req_index, start, _ in work
+            max(0, min(start + seq.rows, len(own.request.prompt)) - start)
+            for seq, own, start, _ in work
         )
-        dispatched = -(
-            -sum(seq.rows + seq.lookahead_slots for seq in scheduled) // plan.mesh.group_size
-        )
-        self.most_dispatched = max(self.most_dispatched, dispatched)
-        assert len({seq.req_index for seq in scheduled}) == len(scheduled), "a seat runs twice"
-        assert sum(seq.rows + seq.lookahead_slots for seq in scheduled) <= plan.max_batch_tokens, (
-            "over step_rows"
-        )
-        assert prompt_rows <= plan.max_prefill_tokens, "over prefill_rows"
-        assert sum(seq.logit_rows + seq.lookahead_slots for seq in scheduled) <= plan.logit_rows, (
-            "over logit_rows"
-        )
+        rows = sum(seq.rows + seq.lookahead_slots for seq in scheduled)
+        logit_rows = sum(seq.logit_rows + seq.lookahead_slots for seq in scheduled)
+        self.most_dispatched = max(self.most_dispatched, -(-rows // plan.mesh.group_size))
+        assert len({seq.req_index for seq in scheduled}) == len(scheduled), "a sequence runs twice"
+        assert rows <= plan.max_batch_tokens, "over max_batch_tokens"
+        assert prompt_rows <= plan.max_prefill_tokens, "over max_prefill_tokens"
+        assert logit_rows <= plan.logit_rows, "over logit_rows"
         for seq, _, start, _ in work:
             assert 0 < seq.rows <= plan.context_length - start, "outside the context"
             assert 0 <= seq.score_from <= seq.rows - seq.scored, "scores outside the run"
@@ -139,65 +175,89 @@ class FakeExecutor:
         """A page that one sequence is writing is in no other's table, in any step in flight."""
         everything = [item for work in self.in_flight for item in work]
         writers = {
-            page: req_index
-            for _, req_index, start, pages in everything
-            for page in pages[(start + req_index.accepted) // self.size :]
+            page: own
+            for _, own, start, tables in everything
+            for table in tables
+            for page in table[(start + own.accepted) // self.size :]
         }
-        for _, req_index, _, pages in everything:
-            assert len(set(pages)) == len(pages), "a page is in a table twice"
-            assert all(writers.get(page, req_index) is req_index for page in pages), (
+        for item in everything:
+            pages, own = set(live := self._live(*item)), item[1]
+            assert NULL_PAGE not in pages, "a null page is inside the window"
+            assert len(pages) == len(live), "a page is in a table twice"
+            assert all(writers[p] is own for p in pages & writers.keys()), (
                 "a shared page is written"
             )
 
-    def pinned(self):
-        return {page for work in self.in_flight for *_, pages in work for page in pages}
+    def _start_states(self, step, work):
+        """A checkpoint that the step names is spoilt first: its runs are in no order."""
+        for seq in step.scheduled:
+            for _, number in seq.checkpoints:
+                self._checkpoint(seq, number)[:] = [POISON for _ in self.parts]
+        sequences = {seq.req_index: own for seq, own, *_ in work}
+        for new in step.new_sequences:
+            state = [root(new.request) + part for part in self.parts]
+            if new.checkpoint is not None:
+                state = self._checkpoint(new, new.checkpoint).copy()
+            sequences[new.req_index].state = state
 
-    def step_output(self, seconds):
-        step, size = self.steps.popleft(), self.size
-        for page, staging_buffer in step.imports:
-            self.slots[page * size : (page + 1) * size] = self.staging_buffers.pop(staging_buffer)
-        results = [self._speculate(*item) for item in self.in_flight.popleft()]
-        for page, staging_buffer in step.exports:
-            self.staging_buffers[staging_buffer] = self.slots[page * size : (page + 1) * size]
-        return StepOutput(results, seconds)
-
-    def _speculate(self, seq, req_index, start, pages):
-        """Wrong guesses spoil every spare slot. Right ones are as further runs of one row."""
-        start += req_index.accepted
+    def _speculate(self, seq, own, start, tables):
+        """Rejected drafts spoil every lookahead slot. Accepted ones are further runs of one row."""
+        start += own.accepted
         for slot in range(start + 1, start + 1 + seq.lookahead_slots):
-            self.slots[pages[slot // self.size] * self.size + slot % self.size] = POISON
-        result = self._run(seq, req_index, start, pages)
+            for table in tables:
+                self.pages[table[slot // self.size]][slot % self.size] = POISON
+        result = self._run(seq, own, start, tables)
         depth = seq.lookahead_slots and self.accepts(
             min(seq.lookahead_slots, self.plan.speculation.depth)
         )
         for position in range(start + 1, start + 1 + depth):
-            if result.fault or result.tokens[-1] in req_index.request.stop_token_ids:
+            if result.fault or result.tokens[-1] in own.request.stop_token_ids:
                 break
-            more = self._run(seq, req_index, position, pages)
+            more = self._run(seq, own, position, tables)
             result = SequenceOutput(
                 result.tokens + more.tokens, result.scores + more.scores, [], more.fault
             )
-            req_index.accepted += 1
+            own.accepted += 1
         return result
 
-    def _run(self, seq, req_index, start, pages):
-        request, size, end = req_index.request, self.size, start + seq.rows
-        assert end <= len(req_index.tokens), "a run passes the known tokens"
+    def _read(self, own, start, tables):
+        """The hash of the first `start` tokens, or another number if a cache has anything wrong."""
+        size, right = self.size, own.right
+        prefix = right[0][-1] if right[0] else root(own.request)
+        for token in own.tokens[len(right[0]) : start]:
+            prefix = next_hash(prefix, token)
+            for group, values in enumerate(right):
+                values.append(prefix + group)
+        for window, table, values in zip(self.windows, tables, right, strict=True):
+            first, stored = max(0, start - window + 1), []
+            for page in table[first // size : -(-start // size)]:
+                stored += self.pages[page]
+            if stored[first % size :][: start - first] != values[first:]:
+                return hash(tuple(stored))
+        if self.plan.states and own.state != [prefix + part for part in self.parts]:
+            return hash(tuple(own.state))
+        return prefix
+
+    def _run(self, seq, own, start, tables):
+        request, size, end = own.request, self.size, start + seq.rows
+        assert end <= len(own.tokens), "a run passes the known tokens"
         fault = self.fails(seq)
-        kv = [value for page in pages for value in self.slots[page * size : (page + 1) * size]]
-        del kv[start:]
-        for position in range(start, end):
-            previous = POISON if fault else kv[-1] if kv else root(request)
-            kv.append(next_kv(previous, req_index.tokens[position]))
-            self.slots[pages[position // size] * size + position % size] = kv[-1]
-        first = start + seq.score_from
-        result = SequenceOutput(
-            prompt_scores=[score(kv[: first + row + 1]) for row in range(seq.scored)]
-        )
+        before = POISON if fault else self._read(own, start, tables)
+        hashes = list(accumulate(own.tokens[start:end], next_hash, initial=before))[1:]
+        for group, table in enumerate(tables):
+            for position, prefix in enumerate(hashes, start):
+                self.pages[table[position // size]][position % size] = prefix + group
+        own.state = [hashes[-1] + part for part in self.parts]
+        for position, number in seq.checkpoints:
+            if start < position <= end:
+                prefix = hashes[position - start - 1]
+                self._checkpoint(seq, number)[:] = [prefix + part for part in self.parts]
+        scored = hashes[seq.score_from : seq.score_from + seq.scored]
+        result = SequenceOutput(prompt_scores=[score(prefix) for prefix in scored])
         if seq.sample:
-            assert end == len(req_index.tokens), "a sample before the newest token"
+            assert end == len(own.tokens), "a sample before the newest token"
             assert end < len(request.prompt) + request.max_new_tokens, "past max_new_tokens"
-            result.tokens = [sample(kv, request, req_index.choice)]
-            result.scores = [score(kv)] if request.logprobs else []
-            req_index.tokens += result.tokens
+            result.tokens = [sample(hashes[-1], request, own.choice)]
+            result.scores = [score(hashes[-1])] if request.logprobs else []
+            own.tokens += result.tokens
         return SequenceOutput(fault="not finite") if fault else result

@@ -1,9 +1,7 @@
 """The other server of each transfer, as slow and as unreliable as a seed makes it."""
 
-from itertools import accumulate
-
 from ferrule.protocol.messages import Arrived, Sent
-from tests.simulation.executor import POISON, next_kv, root
+from tests.simulation.executor import POISON, prefix_hashes
 
 
 class Peer:
@@ -19,9 +17,13 @@ class Peer:
         return bool(self.importing or self.unsent)
 
     def pages(self, sequence_id):
-        request = self.rig.clients[sequence_id].request
-        kv = list(accumulate(request.prompt, next_kv, initial=root(request)))[1:]
-        return [kv[first : first + self.size] for first in range(0, len(kv), self.size)]
+        """All that the sequence's transfer holds."""
+        hashes = prefix_hashes(self.rig.clients[sequence_id].request)
+        length, size = len(hashes) - 1, self.size
+        return [
+            [value + part for value in hashes[1 + index * size :][:size] or [hashes[-2]]]
+            for index, part in self.rig.plan.transfer_order(length)
+        ]
 
     def hear(self, report):
         self.free += report.freed
@@ -29,8 +31,9 @@ class Peer:
             if update.wants is not None:
                 self.importing[update.sequence_id] = update.wants
                 self.rig.seen["import after a cache hit"] += update.wants > 0
+            pages = self.pages(update.sequence_id) if update.staging_buffers else []
             for staging_buffer in update.staging_buffers:
-                expected = self.pages(update.sequence_id)[self.exporting[update.sequence_id]]
+                expected = pages[self.exporting[update.sequence_id]]
                 assert (
                     self.rig.executor.staging_buffers[staging_buffer][: len(expected)] == expected
                 ), "wrong export"
@@ -39,7 +42,7 @@ class Peer:
             if update.staging_buffers and self.rig.in_flight(update.sequence_id):
                 self.rig.seen["export amid a prefill"] += 1
             if update.staging_buffers and update.finish:
-                assert self.exporting[update.sequence_id] == len(self.pages(update.sequence_id))
+                assert self.exporting[update.sequence_id] == len(pages)
 
     def act(self, rng):
         handle = self.rig.scheduler.handle

@@ -2,24 +2,36 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
 
 from ferrule.config.settings import Settings
 from ferrule.protocol.messages import Abort, Finish, Flush, Submit
-from ferrule.protocol.plan import KvLayout, Plan, Vocab
-from ferrule.protocol.request import Request
+from ferrule.protocol.plan import CacheGroup, KvLayout, Plan, StatePool, Vocab
+from ferrule.protocol.request import CacheKey, Request
+from ferrule.protocol.step import NULL_PAGE
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.worker.pool_resizer import RETRY_S
 from tests.simulation.executor import VOCAB, FakeExecutor, answer
 from tests.simulation.peer import Peer
 
 
-def make_plan(pages=64, page_size=4, max_running_requests=8, max_prefill_tokens=64, **limits):
+def make_plan(
+    pages=64,
+    page_size=4,
+    max_running_requests=8,
+    max_prefill_tokens=64,
+    windows=(0,),
+    checkpoints=0,
+    **limits,
+):
+    """`windows` has one for each cache group."""
     defaults = {
         "context_length": pages * page_size,
         "max_batch_tokens": max_prefill_tokens + max_running_requests,
         "logit_rows": max_running_requests,
+        "states": StatePool((), checkpoints) if checkpoints else None,
     }
-    kv = KvLayout(page_size=page_size)
+    kv = KvLayout(tuple(CacheGroup((), window) for window in windows), page_size=page_size)
     sizes = {
         "pages": pages,
         "max_running_requests": max_running_requests,
@@ -138,6 +150,10 @@ class Rig:
             self.clients[seq.sequence_id].turns.append(self.turns)
         for new in step.new_sequences:
             self.seen["cache hit"] += new.cached > 0
+            self.seen["hit behind a window"] += any(
+                NULL_PAGE in seq.pages for seq in step.scheduled
+            )
+            self.seen["hit on a checkpoint"] += new.checkpoint is not None
             self.seen["cache hit on output"] += new.cached > len(new.request.prompt)
         self.seen["full step"] += (
             sum(seq.rows for seq in step.scheduled) == self.plan.max_batch_tokens
@@ -154,6 +170,10 @@ class Rig:
         self.seen["groups prefill, decode and idle"] += (
             0 < len(decoding) < len(busy) < self.plan.mesh.groups
         )
+        for seq in step.scheduled:
+            self.seen["checkpoint amid drafts"] += bool(seq.checkpoints and seq.lookahead_slots)
+        self.seen["state import"] += bool(step.state_imports)
+        self.seen["state export"] += bool(step.state_exports)
         self.seen["mixed step"] += len({seq.sample for seq in step.scheduled}) == 2
 
     def _hear(self, report):
@@ -192,37 +212,70 @@ class Rig:
     def _check_pages(self):
         pinned, granted, pages = self.executor.pinned(), self.executor.committed, self.plan.pages
         for number, group in enumerate(self.scheduler.groups):
-            own = ({p % pages for p in each if p // pages == number} for each in (pinned, granted))
+            own = pinned, granted
+            if len(self.scheduler.groups) > 1:
+                own = ({p % pages for p in each if p // pages == number} for each in own)
             self._check_pool(group, *own)
 
     def _check_pool(self, group, pinned, granted):
         """Each page is in one place: free, in the tree, or one sequence's own."""
         pool = group.pool
-        admitted = {*group._prefilling.values(), *group._decoding.values()}
-        admitted.update(group._importing.values())
-        admitted.update(
-            sequence for in_flight_step in group._in_flight for sequence in in_flight_step.sequences
-        )
-        nodes = pool.tree.nodes.values()
-        free = [*pool.free.returned, *range(pool.free.untouched, pool.free.size)]
-        own, held = [], Counter()
+        admitted = {*group._running(), *(s for step in group._in_flight for s in step.sequences)}
+        nodes = set(pool.tree.nodes.values())
+        every = numbers_in(pool.free)
+        self.seen["no free page"] += not every
+        loose, held = set(every), Counter()
         for sequence in admitted:
-            shared = {node.page for node in sequence.cached_prefix}
-            own += [page for page in sequence.pages if page not in shared]
+            shared = {node.pages for node in sequence.cached_prefix}
+            every += chain.from_iterable(pages for pages in sequence.pages if pages not in shared)
             held.update(sequence.cached_prefix)
-            if not shared <= set(sequence.pages):
-                self.seen["a page computed twice"] += 1
-        every = sorted([*free, *own, *(node.page for node in nodes)])
-        assert every == sorted(granted), "pages are not conserved"
-        assert all(node.ref_count == held.get(node, 0) for node in nodes), "wrong ref_count"
-        idle = {node for node in nodes if not node.ref_count}
-        assert idle == set(pool.tree.idle), "wrong idle nodes"
-        parents = {node.key[0] for node in nodes if not isinstance(node.key[0], str)}
-        assert parents <= set(nodes), "a parent was evicted before its child"
-        loose = {*free, *(node.page for node in idle)}
+            self.seen["a page computed twice"] += not shared.issubset(sequence.pages)
+        for node in nodes:
+            every += node.pages
+            assert node.ref_count == held.get(node, 0), "wrong ref_count"
+            parent = node.key[0]
+            assert parent in nodes or type(parent) is CacheKey, (
+                "a parent was evicted before its child"
+            )
+        assert nodes - held.keys() == pool.tree.idle.keys(), "wrong idle nodes"
+        loose.update(*(node.pages for node in pool.tree.idle))
+        for window in pool.windows:
+            assert window.tables.keys() == admitted, "a window's table is lost"
+            tables = (table.pages[table.first :] for table in window.tables.values())
+            in_use = Counter(chain.from_iterable(tables))
+            every += check_attachments(window.cached, nodes, in_use)
+            loose.update(*(a.numbers for a in window.cached.of.values() if not a.ref_count))
+        assert sorted(every) == sorted(granted), "pages are not conserved"
+        assert len(loose) == pool.available, "wrong count of available pages"
         assert not loose & pinned, "a page in flight is not pinned"
-        assert len(admitted) + len(group._req_indices) == self.plan.max_running_requests, (
-            "req_indices are not conserved"
-        )
-        if not free:
-            self.seen["no free page"] += 1
+        req_indices = len(admitted) + len(group._req_indices)
+        assert req_indices == self.plan.max_running_requests, "req_indices are not conserved"
+        if pool.states:
+            self._check_checkpoints(group, nodes)
+
+    def _check_checkpoints(self, group, nodes):
+        states = group.pool.states
+        named = (seq.checkpoints for step in group._in_flight for seq in step.step.scheduled)
+        own = {number for checkpoints in named for _, number in checkpoints}
+        own |= {held.transfer for held in states.held.values()} - {None}
+        hits = (states.initial(sequence) for sequence, held in states.held.items() if held.hit)
+        in_use = Counter((number,) for number in (*own, *hits))
+        every = numbers_in(states.free) + check_attachments(states.cached, nodes, in_use)
+        assert sorted(every) == list(range(states.free.size)), "checkpoints are not conserved"
+        self.seen["no free checkpoint"] += not states.free
+
+
+def numbers_in(free_list):
+    return [*free_list.returned, *range(free_list.untouched, free_list.size)]
+
+
+def check_attachments(cached, nodes, in_use):
+    """Gives the numbers that are cached, and those that sequences have as their own."""
+    assert cached.of.keys() <= nodes, "an attachment outlived its node"
+    every, idle = [], []
+    for node, attachment in cached.of.items():
+        assert attachment.ref_count == in_use.pop(attachment.numbers, 0), "wrong ref_count"
+        every += attachment.numbers
+        idle += [] if attachment.ref_count else [node]
+    assert set(idle) == {*cached.behind, *cached.kept}, "wrong idle attachments"
+    return every + list(chain.from_iterable(in_use.elements()))

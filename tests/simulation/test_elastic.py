@@ -53,9 +53,7 @@ class Neighbours:
         assert not leaving & executor.pinned(), "a page in flight is released"
         executor.committed = (executor.committed | coming) - leaving
         for page in leaving:
-            executor.slots[page * executor.size : (page + 1) * executor.size] = [
-                POISON
-            ] * executor.size
+            executor.pages[page] = [POISON] * executor.size
         seen["shrunk under load"] += bool(leaving and executor.in_flight)
         seen["failed commit"] += (failed := bool(coming) and self.rng.random() < 0.1)
         return not failed

@@ -8,7 +8,10 @@ import pytest
 from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
 from ferrule.planning.steps import step_limits
+from ferrule.protocol.plan import KvLayout
+from ferrule.protocol.request import CacheKey
 from ferrule.scheduler.dp_scheduler import DpScheduler
+from ferrule.scheduler.managers import StateManager, WindowManager
 from ferrule.scheduler.pages import PagePool
 from ferrule.scheduler.prefill_budget import PrefillBudget
 from ferrule.scheduler.radix import RadixTree
@@ -25,6 +28,7 @@ HARD_CASES = [
     "accepted draft tokens",
     "cache hit",
     "cache hit on output",
+    "checkpoint amid drafts",
     "error",
     "error with a run in flight",
     "export amid a prefill",
@@ -33,15 +37,20 @@ HARD_CASES = [
     "full logits",
     "full step",
     "groups prefill, decode and idle",
+    "hit behind a window",
+    "hit on a checkpoint",
     "import after a cache hit",
     "length",
     "mixed step",
+    "no free checkpoint",
     "no free page",
     "pages after an abort",
     "pre-emption",
     "pre-emption amid prompt scores",
     "prompt only",
     "replay",
+    "state export",
+    "state import",
     "stop",
     "stop with a run in flight",
 ]
@@ -81,22 +90,20 @@ def test_no_step_passes_the_dispatch_limit_with_drafts_replays_and_prompts_press
 
 def leak_a_page(release):
     def planted(pool, sequence):
-        sequence.pages = sequence.pages[:-1]
         release(pool, sequence)
+        if pool.free:
+            pool.free.take()
 
     return planted
 
 
-def cache_a_page_one_token_early(_):
+def cache_a_page_one_token_early(commit):
     def planted(pool, sequence):
-        within = min(sequence.computed + 1, len(sequence.tokens))
-        while len(sequence.cached_prefix) < len(sequence.pages) and (
-            key := pool.next_key(sequence, within)
-        ):
-            node, spare = pool.tree.insert(key, sequence.pages[len(sequence.cached_prefix)])
-            sequence.cached_prefix.append(node)
-            if spare is not None:
-                pool.free.give(spare)
+        early = not pool.windows and sequence.computed < len(sequence.pages) * pool._page_size
+        early &= sequence.computed < len(sequence.tokens)
+        sequence.computed += early
+        commit(pool, sequence)
+        sequence.computed -= early
 
     return planted
 
@@ -113,10 +120,10 @@ def give_one_logit_row_more(plan_prefill):
     return lambda sequence, rows, logit_rows: plan_prefill(sequence, rows, logit_rows + 1)
 
 
-def ignore_the_salt(next_key):
-    def planted(pool, sequence, within):
-        key = next_key(pool, sequence, within)
-        return key if not key or sequence.cached_prefix else ("", key[1])
+def ignore_the_salt(key):
+    def planted(pool, sequence, index, within):
+        edge = key(pool, sequence, index, within)
+        return edge if index or not edge else (CacheKey(), edge[1])
 
     return planted
 
@@ -141,9 +148,53 @@ def cache_a_faulty_run(commit):
         ):
             sequence.computed += seq.rows
             if not sequence.stopped:
-                group.pool.insert(sequence)
+                group.pool.commit(sequence)
             sequence.computed -= seq.rows
         return commit(group, *step_output)
+
+    return planted
+
+
+def free_by_planned_position(commit):
+    def planted(window, sequence):
+        commit(window, sequence)
+        table = window.tables[sequence]
+        while table.first < window._kv.first_page(window._window, sequence.planned):
+            window._drop_first(sequence, table, False)
+
+    return planted
+
+
+def shorten_the_window(first_page):
+    return lambda kv, window, position: first_page(kv, window - (window > 1), position)
+
+
+def resume_from_zeros(initial):
+    return lambda states, sequence: initial(states, sequence) if states.held[sequence].hit else None
+
+
+def cache_unwritten_checkpoints(commit):
+    return lambda states, sequence, seq, rows: commit(states, sequence, seq, rows and 1000)
+
+
+def export_the_state_after_the_prompt(plan):
+    def planted(states, sequence, seq, *arguments):
+        plan(states, sequence, seq, *arguments)
+        transfer = states.held[sequence].transfer
+        seq.checkpoints = tuple((at + (n == transfer), n) for at, n in seq.checkpoints)
+
+    return planted
+
+
+def copy_the_first_group(page):
+    return lambda pool, sequence, index, group: page(pool, sequence, index, 0)
+
+
+def unpin_the_hit_s_checkpoint(plan_checkpoints):
+    def planted(group, in_flight_step):
+        for sequence in in_flight_step.sequences:
+            group.pool.states._release_initial(sequence, release_transfer=False)
+        plan_checkpoints(group, in_flight_step)
 
     return planted
 
@@ -152,14 +203,21 @@ def cache_a_faulty_run(commit):
     ("owner", "name", "plant", "complaint"),
     [
         (PagePool, "release", leak_a_page, "pages are not conserved"),
-        (PagePool, "insert", cache_a_page_one_token_early, "wrong answer|shared page"),
-        (PagePool, "next_key", ignore_the_salt, "wrong answer"),
+        (PagePool, "commit", cache_a_page_one_token_early, "wrong answer|shared page"),
+        (PagePool, "key", ignore_the_salt, "wrong answer"),
         (Sequence, "reusable", reuse_one_token_more, "stuck|scores outside"),
         (Sequence, "plan_prefill", give_one_logit_row_more, "over logit_rows"),
         (PrefillBudget, "rows", give_one_row_more, "over max_(batch|prefill)_tokens"),
         (RadixTree, "release", evict_parents_first, "evicted before its child"),
         (DpScheduler, "_free_unless_in_flight", free_pages_in_flight, "not pinned"),
         (DpScheduler, "commit", cache_a_faulty_run, "wrong answer"),
+        (WindowManager, "commit", free_by_planned_position, "not pinned|null page"),
+        (KvLayout, "first_page", shorten_the_window, "not pinned|null page"),
+        (StateManager, "initial", resume_from_zeros, "wrong answer"),
+        (StateManager, "commit", cache_unwritten_checkpoints, "wrong answer"),
+        (StateManager, "plan", export_the_state_after_the_prompt, "wrong export"),
+        (PagePool, "page", copy_the_first_group, "wrong (export|answer)"),
+        (DpScheduler, "_plan_checkpoints", unpin_the_hit_s_checkpoint, "wrong answer"),
     ],
 )
 def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, owner, name, plant, complaint):

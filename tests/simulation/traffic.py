@@ -11,13 +11,25 @@ from tests.simulation.executor import VOCAB, answer
 from tests.simulation.rig import Rig, make_plan
 
 
+def random_caches(rng):
+    """The cache groups' windows, and the count of checkpoints."""
+    short, long = rng.randint(1, 6), rng.randint(7, 20)
+    mixed = [(0, short), (0, long, long), (short,), (long,), (short, long), (0, 0, short)]
+    windows = rng.choice(mixed) if rng.random() < 0.55 else (0,)
+    return {"windows": windows, "checkpoints": rng.choice([0, 0, 0, 0, 2, 3, 12])}
+
+
 def random_rig(rng, amend=lambda plan: plan):
     page_size, max_running_requests = rng.choice([1, 2, 2, 3, 4, 16]), rng.randint(1, 6)
     context_length = rng.randint(8, 48) + 3 * page_size
     max_prefill_tokens = rng.choice([1, 2, 3, 5, 8, 16, 200])
     depth, draft_rows = rng.randint(1, 5), rng.choice([0, 0, 4, 20])
+    caches = random_caches(rng)
+    transfers = Transfers(
+        rng.randint(1, 9), 1, 1, {}, rng.randint(1, 3) * bool(caches["checkpoints"])
+    )
     plan = make_plan(
-        pages=-(-context_length // page_size) + rng.choice([0, 0, 1, 3, 20]),
+        **caches,
         page_size=page_size,
         max_running_requests=max_running_requests,
         max_prefill_tokens=max_prefill_tokens,
@@ -27,9 +39,10 @@ def random_rig(rng, amend=lambda plan: plan):
         + draft_rows,
         logit_rows=max_running_requests + rng.choice([0, 0, 2, 20]) + draft_rows,
         speculation=Speculation(depth, 2, 4, True, draft_rows, 8) if draft_rows else None,
-        transfers=rng.choice([None, None, Transfers(rng.randint(1, 9), 1, 1)]),
+        transfers=rng.choice([None, None, transfers]),
         mesh=Mesh(ranks=4, groups=rng.choice([1, 1, 1, 1, 2, 4])),
     )
+    plan = replace(plan, pages=plan.pages_to_run(context_length) + rng.choice([0, 0, 1, 3, 20]))
     rig = Rig(
         amend(plan),
         overlap=rng.random() < 0.7,
@@ -75,7 +88,9 @@ def arrive(rng, rig):
     transfer, role = {}, rig.role if rng.random() < 0.8 else None
     if role == "prefill":
         request = replace(request, max_new_tokens=0)
-        transfer = {"exports_from": rng.randrange(rig.plan.kv.pages_for(len(request.prompt)))}
+        transfer = {
+            "exports_from": rng.randrange(len(rig.plan.transfer_order(len(request.prompt))))
+        }
     length = len(answer(request, choice)[0])
     replayed = rng.randrange(length) if length and rng.random() < 0.15 else 0
     if role == "decode" and not replayed:

@@ -84,7 +84,7 @@ class Metrics:
         service, plan, stats = self._service, self._service.plan, self._service.stats
         for dp_rank, labels in self._dp_ranks.items():
             load, usage = service.load_of(dp_rank), stats.by_dp_rank[dp_rank]
-            used, pool = load.used_pages * plan.kv.page_size, service.pool_tokens_of(dp_rank)
+            used, pool = plan.kv.tokens_in(load.used_pages), service.pool_tokens_of(dp_rank)
             hit_rate = usage.cached_tokens / max(usage.prompt_tokens, 1)
             rate = stats.dp_rank_tokens_per_s.get(dp_rank, 0)
             rows: list[Row] = [

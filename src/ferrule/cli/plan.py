@@ -133,6 +133,16 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     for part, size in (parts | sums).items():
         note = f"  {report['kv_token_bytes']:,} bytes a token, in {report['kv_dtype']}"
         yield f"  {part:<18}{size / 1e9:>9,.2f} GB{note if part == 'kv' else ''}"
+    yield "\nCache groups"
+    for cache in report["caches"]:
+        kind = f"window of {cache['window']:,}" if cache["kind"] == "window" else cache["kind"]
+        size = f"{cache.get('token_bytes', 0):,} bytes a token"
+        if cache["kind"] == "recurrent":
+            size = (
+                f"{cache['sequence_bytes']:,} bytes a sequence, {cache['checkpoints']} checkpoints"
+            )
+        yield f"  {kind:<18}{len(cache['layers']):>5} layers  {size}"
+    yield f"  Sequences of the full context that fit: {report['full_context_sequences']:,}"
     yield f"\n{'Limits':<34}Set by"
     for name, limit in report["limits"].items():
         yield f"  {name.replace('_', ' '):<18}{limit['value']:>12,}  {limit['set_by']}"

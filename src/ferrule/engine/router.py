@@ -56,7 +56,7 @@ class Router:
         for prefix in reversed(prefixes):  # so that a prefix outlives what follows it
             dp_rank.prefixes[prefix] = None
             dp_rank.prefixes.move_to_end(prefix)
-        while len(dp_rank.prefixes) * SPAN_TOKENS > plan.pages * plan.kv.page_size:
+        while len(dp_rank.prefixes) * SPAN_TOKENS > plan.kv.tokens_in(plan.pages):
             dp_rank.prefixes.popitem(last=False)
         return dp_rank
 

@@ -100,7 +100,7 @@ class Service:
         """Within the size of any memory pool."""
         dispatcher = self._dispatchers[dp_rank.replica]
         pages = dispatcher.load.usable_pages or dispatcher.plan.usable_pages
-        return pages * dispatcher.plan.kv.page_size
+        return dispatcher.plan.kv.tokens_in(pages)
 
     def load_of(self, dp_rank: DpRank) -> Load:
         loads = self._dispatchers[dp_rank.replica].group_loads

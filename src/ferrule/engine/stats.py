@@ -155,7 +155,7 @@ class StatsLogger:
             "Decode batch, #running-req: %d, #token: %d, token usage: %.2f, "
             "gen throughput (token/s): %.2f, #queue-req: %d",
             load.running,
-            load.used_pages * plan.kv.page_size,
+            plan.kv.tokens_in(load.used_pages),
             min(load.used_pages / pages, 1),  # a pool that has just shrunk is over its size
             self.stats.tokens_per_s,
             load.waiting,

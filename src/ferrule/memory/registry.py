@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, Struct, field, json
 
 from ferrule.config.flags import quoted
 from ferrule.config.options import own_pool
@@ -42,7 +42,7 @@ class Record(Struct):
     pid: int
     joined: float
     size: int  # of the pool, unless a limit says otherwise; the oldest member's counts
-    demand: MemoryDemand
+    demand: MemoryDemand = field(name="claim")  # Released servers in the pool read this key.
     used: int = 0
     cached: int = 0
 

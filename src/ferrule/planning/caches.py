@@ -26,14 +26,17 @@ def one_group(whole: Program) -> tuple[CacheGroup, ...]:
     return (CacheGroup(tuple(paged_specs(whole))),)
 
 
-def cache_groups(whole: Program, context_length: int) -> tuple[CacheGroup, ...]:
+def cache_groups(
+    whole: Program, context_length: int, has_draft: bool = False
+) -> tuple[CacheGroup, ...]:
     """The fewest groups that waste little, full ones first. `whole` is not placed on a rank."""
     by_window = defaultdict[int, list[PagedSpec]](list)
     for spec in paged_specs(whole):
-        slides = isinstance(spec, WindowKV) and spec.window < context_length
-        by_window[spec.window if isinstance(spec, WindowKV) and slides else 0].append(spec)
-    # The prefix cache ties a draft's KV, stored hidden states and checkpoints to a full group.
-    if not by_window or (whole.hidden_width and 0 not in by_window):
+        window = spec.window if isinstance(spec, WindowKV) else 0
+        by_window[window if window < context_length else 0].append(spec)
+    # A draft model's KV and the stored hidden states use the page numbers of a full group.
+    needs_full = has_draft or whole.hidden_width
+    if not by_window or (needs_full and 0 not in by_window):
         return one_group(whole)
     widths = {w: max(spec.token_elements for spec in specs) for w, specs in by_window.items()}
 

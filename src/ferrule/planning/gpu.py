@@ -69,18 +69,18 @@ def widest_input(program: Program) -> int:
 
 
 def sequence_state_bytes(plan: Plan) -> int:
-    """A count and a bias for each token, the page table, and the sampling rules."""
-    return (
-        4 * plan.max_running_requests * (2 * plan.vocab.config_size + plan.pages_per_sequence + 256)
-    )
+    """A count and a bias for each token, the page tables, and the sampling rules."""
+    tables = len(plan.caches) * plan.pages_per_sequence
+    return 4 * plan.max_running_requests * (2 * plan.vocab.config_size + tables + 256)
 
 
 def workspace_bytes(program: Program, kv: KvLayout, plan: Plan, settings: Settings) -> int:
-    """A step's inputs, masks and scores, experts' choices, split attention, and the scratch page."""
-    out = program.attentions[0].out
-    inputs = plan.max_batch_tokens * (24 + out.heads) + 3 * PATCHES
+    """A step's inputs, masks, scores, experts' choices, split attention and the scratch page."""
+    heads = max((op.out.heads for op in program.attentions), default=0)
+    head_dim = max((op.out.head_dim for op in program.attentions), default=0)
+    inputs = plan.max_batch_tokens * (23 + len(kv.groups) + heads) + 3 * PATCHES
     sampling = plan.logit_rows * (program.outputs["logits"].width // 32 + 512)
-    partials = SPLIT_SLOTS * (out.head_dim + 1)
+    partials = SPLIT_SLOTS * (head_dim + 1)
     mixtures = {(op.routing.top_k, op.logits.width) for op in program.ops if isinstance(op, Route)}
     routed_rows = plan.max_batch_tokens + 2 * plan.gathered_rows
     choices = sum(3 * routed_rows * top_k + experts for top_k, experts in mixtures)

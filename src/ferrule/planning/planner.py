@@ -1,5 +1,6 @@
 """Makes the Plan. A pure function: it needs no weights, and not the machine itself."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,7 +10,7 @@ from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
 from ferrule.memory.registry import ENLARGE_POOL
 from ferrule.planning import gpu
-from ferrule.planning.caches import on_rank, one_group
+from ferrule.planning.caches import cache_groups, on_rank, one_group, state_specs
 from ferrule.planning.placement import place
 from ferrule.planning.ranks import BOXES, box_bytes, check_layout, rank_rows, sums_in_rings
 from ferrule.planning.steps import step_limits
@@ -22,6 +23,7 @@ from ferrule.protocol.plan import (
     KvLayout,
     KvType,
     Plan,
+    StatePool,
     Transfers,
     Vocab,
 )
@@ -30,10 +32,15 @@ from ferrule.weights.schemes import FLOAT, Scheme
 from ferrule.weights.sizes import weight_bytes
 
 MIB = 2**20
+NOT_YET = True
 LEAST_CONTEXT = 256
 LEAST_STAGING_BUFFERS = 64
 # Two interpreters, the tokenizer, and the requests that wait.
 PROCESS_BYTES = 256 * MIB
+# A model with no attention has empty pages, which still cost their radix nodes about this much.
+NODE_BYTES = 1024
+# A running sequence has its newest checkpoint, and one that a step is writing.
+CHECKPOINTS_EACH = 2
 
 
 @dataclass(frozen=True)
@@ -78,14 +85,20 @@ def make_plan(
     vocab, mesh = _vocab(program, tokenizer_size), mesh_of(settings)
     wholes = [(program, scheme), *([draft] if draft else [])]
     check_layout([whole for whole, _ in wholes], settings)
-    models = []
+    models: list[_Model] = []
+    context, _ = _context(program, settings)
     for whole, form in wholes:
         placed = place(whole, mesh, 0)
-        kv = _kv_layout(whole, one_group(whole), settings, hardware)
+        groups = (
+            one_group(whole) if models or NOT_YET else cache_groups(whole, context, bool(draft))
+        )
+        kv = _kv_layout(whole, groups, settings, hardware)
         models.append(_Model(whole, form, placed, on_rank(kv, placed)))
 
     plan = _without_pool(models, vocab, settings, hardware)
     plan = replace(plan, memory_bytes=_memory_beside_pool(plan, models, settings, hardware))
+    if specs := state_specs(models[0].placed):
+        plan = _with_states(plan, StatePool(specs, 0), hardware)
     return _with_pool(plan, models, settings, hardware)
 
 
@@ -168,27 +181,53 @@ def _memory_beside_pool(
     return memory
 
 
+def _with_states(plan: Plan, states: StatePool, hardware: Hardware) -> Plan:
+    """Recurrent state gets up to a third of the memory that is left, and may limit the batch."""
+    free_bytes = hardware.memory_bytes - sum(plan.memory_bytes.values())
+    fitting = free_bytes // 3 // (states.entry_bytes * (1 + CHECKPOINTS_EACH))
+    running, set_by = max(1, min(plan.max_running_requests, fitting)), dict(plan.set_by)
+    if running < plan.max_running_requests:
+        set_by["max_running_requests"] = "the memory for recurrent state"
+    states = replace(states, checkpoints=CHECKPOINTS_EACH * running)
+    memory = plan.memory_bytes | {"states": (running + states.checkpoints) * states.entry_bytes}
+    return replace(
+        plan, states=states, max_running_requests=running, set_by=set_by, memory_bytes=memory
+    )
+
+
 def _with_pool(plan: Plan, models: list[_Model], settings: Settings, hardware: Hardware) -> Plan:
     """Gives the memory that is left to pages. One sequence must fit, so few shorten the context."""
     kv, context, set_by = plan.kv, plan.context_length, dict(plan.set_by)
     page_bytes = sum(model.kv.page_bytes for model in models) + plan.page_hidden_bytes
+    page_bytes = page_bytes or NODE_BYTES
     pages, bound = _pages(plan, page_bytes, settings, hardware)
-    tokens, set_by["pages"] = max(pages, 0) * kv.page_size, bound
+    tokens, set_by["pages"] = _longest_sequence(plan, pages, settings), bound
     least = _least_context(kv, settings, bound, tokens, context)
     if tokens < context:
         context, set_by["context_length"] = max(tokens, least), bound
     if tokens < least:
-        pages = kv.pages_for(least)
+        pages = plan.pages_to_run(least)
         reason = "--context-length" if settings.context_length else "the shortest useful context"
         set_by["pages"] = set_by["context_length"] = reason
     memory = plan.memory_bytes | {"kv": pages * page_bytes}
     plan = replace(plan, pages=pages, context_length=context, set_by=set_by, memory_bytes=memory)
     # On a GPU a pool that nobody shares gains nothing from extents, and is allocated whole.
-    if settings.memory_pool or not (settings.disable_elastic_memory or hardware.on_gpu):
+    if settings.memory_pool and not kv.page_bytes:
+        raise StartError("--memory-pool shares KV pages, and this model has none; leave it out.")
+    fixed = settings.disable_elastic_memory or hardware.on_gpu or not kv.page_bytes
+    if settings.memory_pool or not fixed:
         plan = replace(plan, elastic=_elastic(plan, models, hardware))
     if tokens < least:
         raise DoesNotFit(_shortfall(plan, hardware, bound, tokens), plan)
     return _within_budget(plan, page_bytes, settings, hardware) if settings.memory_pool else plan
+
+
+def _longest_sequence(plan: Plan, pages: int, settings: Settings) -> int:
+    """In whole pages of tokens, up to the context."""
+    size = plan.kv.page_size
+    most = min(plan.pages_per_sequence, (settings.max_total_tokens or 2**62) // size)
+    lengths = range(size, (most + 1) * size, size)
+    return size * bisect_right(lengths, pages, key=plan.pages_to_run)
 
 
 def _within_budget(plan: Plan, page_bytes: int, settings: Settings, hardware: Hardware) -> Plan:
@@ -214,12 +253,14 @@ def _within_budget(plan: Plan, page_bytes: int, settings: Settings, hardware: Ha
 
 def _transfers(plan: Plan, whole: Program) -> Transfers:
     """Stage two prefill chunks: one fills while the other is sent."""
-    kv, heads = plan.kv, whole.attentions[0].k.heads
-    staging_buffers = max(
-        LEAST_STAGING_BUFFERS, 2 * plan.mesh.groups * kv.pages_for(plan.max_prefill_tokens)
-    )
+    kv = on_rank(plan.kv, whole)
+    chunk_pages = plan.mesh.groups * len(kv.groups) * kv.pages_for(plan.max_prefill_tokens)
+    page_bytes = kv.page_bytes + plan.page_hidden_bytes or MIB
     return Transfers(
-        staging_buffers, heads, kv.page_bytes // kv.heads * heads + plan.page_hidden_bytes
+        max(LEAST_STAGING_BUFFERS, 2 * chunk_pages),
+        kv.heads if kv.layers else 0,
+        page_bytes,
+        state_parts=-(-StatePool(state_specs(whole), 0).entry_bytes // page_bytes),
     )
 
 
@@ -278,13 +319,15 @@ def _pages(plan: Plan, page_bytes: int, settings: Settings, hardware: Hardware) 
     spare = (hardware.memory_bytes - sum(memory.values())) // page_bytes
     bounds = [(spare * (98 if hardware.on_gpu else 90) // 100, "the free memory")]
     if settings.max_total_tokens:
-        bounds.append((settings.max_total_tokens // plan.kv.page_size, "--max-total-tokens"))
+        pages = settings.max_total_tokens // plan.kv.page_size * len(plan.caches)
+        bounds.append((pages, "--max-total-tokens"))
     if fraction := settings.mem_fraction_static:
         share = int(fraction * hardware.memory_bytes) - memory["weights"]
         bounds.append((share // page_bytes, "--mem-fraction-static"))
     elif not (settings.max_total_tokens or hardware.on_gpu or settings.memory_pool):
         # The cache grows into its whole pool in time, and other programs share this memory.
-        bounds.append((max(spare // 2, plan.pages_per_sequence), "half of the free memory"))
+        least = plan.pages_to_run(plan.context_length)
+        bounds.append((max(spare // 2, least), "half of the free memory"))
     return min(bounds)
 
 

@@ -7,7 +7,7 @@ from ferrule.protocol.plan import Plan
 
 def describe(plan: Plan) -> dict[str, Any]:
     limits = {
-        "kv_tokens": (plan.usable_pages * plan.kv.page_size, "pages"),
+        "kv_tokens": (plan.kv.tokens_in(plan.usable_pages), "pages"),
         "context_length": (plan.context_length, "context_length"),
         "running_requests": (plan.max_running_requests, "max_running_requests"),
         "step_tokens": (plan.max_batch_tokens, "max_batch_tokens"),
@@ -31,5 +31,31 @@ def describe(plan: Plan) -> dict[str, Any]:
         "kv_dtype": plan.kv.element,
         "kv_token_bytes": plan.kv.token_bytes,
         "page_size": plan.kv.page_size,
+        "page_bytes": plan.kv.page_bytes,
+        "caches": _caches(plan),
+        "full_context_sequences": _full_context_sequences(plan),
         "limits": {k: {"value": n, "set_by": plan.set_by[key]} for k, (n, key) in limits.items()},
     }
+
+
+def _caches(plan: Plan) -> list[dict[str, Any]]:
+    caches = [
+        {
+            "kind": "window" if group.window else "full",
+            "layers": [spec.layer for spec in group.specs],
+            "window": group.window or None,
+            "token_bytes": plan.kv.bytes_of(*group.specs),
+        }
+        for group in plan.caches
+    ]
+    if states := plan.states:
+        layers = [spec.layer for spec in states.specs]
+        sizes = {"sequence_bytes": states.entry_bytes, "checkpoints": states.checkpoints}
+        caches.append({"kind": "recurrent", "layers": layers, **sizes})
+    return [cache for cache in caches if cache["layers"]]
+
+
+def _full_context_sequences(plan: Plan) -> int:
+    """How many the pool holds at once, when one is in its prefill and the others decode."""
+    others = plan.usable_pages - plan.pages_to_run(plan.context_length)
+    return 1 + others // plan.pages_to_run(plan.context_length, rows=1)

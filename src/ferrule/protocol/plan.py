@@ -182,13 +182,13 @@ class Plan(Struct, frozen=True):
         """The most pages that a window group holds while steps compute `rows` rows each."""
         return self.kv.pages_for(window - 1) + self.kv.pages_for(2 * rows) + 1  # two steps overlap
 
-    def pages_to_run(self, tokens: int) -> int:
-        """The most pages, over all cache groups, that one sequence of this length needs."""
-        whole, chunk = self.kv.pages_for(tokens), self.max_prefill_tokens
-        return sum(
-            min(whole, self.window_pages(group.window, chunk)) if group.window else whole
-            for group in self.caches
-        )
+    def pages_to_run(self, tokens: int, rows: int = 0) -> int:
+        """The most pages, over all cache groups, of a sequence that runs `rows` or a chunk."""
+        whole, chunk = self.kv.pages_for(tokens), rows or self.max_prefill_tokens
+        pages = 0
+        for group in self.kv.groups:
+            pages += min(whole, self.window_pages(group.window, chunk)) if group.window else whole
+        return pages
 
     def transfer_order(self, length: int) -> list[tuple[int, int]]:
         """What a prompt's transfer holds, as (index in the page table, cache group), in order.

@@ -1,6 +1,7 @@
 """One DP rank's scheduler: it admits sequences, builds its part of each step, and commits it."""
 
 from collections import deque
+from collections.abc import Collection
 from itertools import count
 
 from msgspec import Struct
@@ -9,7 +10,8 @@ from ferrule.config.settings import Settings
 from ferrule.protocol.messages import Arrived, Finish, Load, Submit, Update
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import NewSequence, ScheduledSequence, SequenceOutput, Step
-from ferrule.scheduler.pages import FreeList, PagePool
+from ferrule.scheduler.free_list import FreeList
+from ferrule.scheduler.pages import PagePool
 from ferrule.scheduler.prefill_budget import PrefillBudget, work_of
 from ferrule.scheduler.queue import QUEUE_DEPTH, Queue, by_order
 from ferrule.scheduler.sequence import NO_REQ_INDEX, Sequence
@@ -46,6 +48,7 @@ class DpScheduler:
         self.pool = PagePool(plan, not settings.disable_radix_cache, empty)
         self._queue = Queue(cache_aware=settings.schedule_policy == "lpm")
         self._prefill_budget = PrefillBudget(plan)
+        self._cache_groups = len(plan.caches)
         self._depth = plan.speculation.depth if plan.speculation else 0
         self._req_indices = FreeList(plan.max_running_requests)
         self._arrivals = count()
@@ -70,7 +73,7 @@ class DpScheduler:
     @property
     def load(self) -> Load:
         waiting = len(self._queue.waiting)
-        cached = len(self.pool.tree.idle)
+        cached = self.pool.cached
         used = self.pool.granted - len(self.pool.free) - cached
         running = len(self._sequences) - waiting
         return Load(running, waiting, used, cached, self._preemptions, self._prefilled)
@@ -82,13 +85,15 @@ class DpScheduler:
     def need(self) -> int:
         """The pages that it would take in the next steps, if the pool had no end."""
         plan, pool = self._plan, self.pool
-        spare = plan.speculation.slots if plan.speculation else 0
-        pages = len(self._decoding) * (1 + plan.kv.pages_for(spare))
+        lookahead = plan.speculation.slots if plan.speculation else 0
+        pages = len(self._decoding) * (1 + plan.kv.pages_for(lookahead)) * self._cache_groups
         if self._req_indices and (front := self._queue.waiting[:QUEUE_DEPTH]):
-            running = (self._decoding | self._prefilling | self._importing).values()
-            needs = sorted(plan.kv.pages_for(len(s.tokens)) + pool.headroom(s) for s in front)
+            needs = sorted(plan.pages_to_run(len(s.tokens)) + pool.headroom(s) for s in front)
             # The cache decides which of them go first, so it may be the largest.
-            pages += sum(map(pool.headroom, running)) + sum(needs[-len(self._req_indices) :])
+            pages += sum(map(pool.headroom, self._running()))
+            pages += sum(needs[-len(self._req_indices) :])
+        elif pool.windows:  # A prefill takes its window pages step by step.
+            pages += sum(map(pool.headroom, self._prefilling.values()))
         return pages
 
     def grant(self, pages: list[int]) -> None:
@@ -110,8 +115,8 @@ class DpScheduler:
 
     def take_import(self, arrived: Arrived) -> None:
         sequence = self._importing[arrived.sequence_id]
-        self._transfers.unload(sequence, arrived.staging_buffers)
-        self.pool.insert(sequence)
+        self._transfers.plan_imports(sequence, self.pool, arrived.staging_buffers)
+        self.pool.commit(sequence)
         if arrived.complete:
             sequence.imports = False
             self._prefilling[sequence.id] = self._importing.pop(sequence.id)
@@ -129,7 +134,8 @@ class DpScheduler:
         `paced` says that another group decodes, and would wait for a long step of ours.
         """
         self._prefill_budget.shares_steps = paced
-        if self.pool.available < len(self._decoding) and not self._make_room():
+        most_needed = len(self._decoding) * self._cache_groups
+        if self.pool.available < most_needed and not self._make_room():
             return None
         in_flight_step = InFlightStep(Step([], []), [])
         self._decode(in_flight_step)
@@ -139,16 +145,21 @@ class DpScheduler:
             self._prefill(in_flight_step)
         if self._depth and in_flight_step.decoders:
             self._leave_room_for_drafts(in_flight_step)
+        if self.pool.states:
+            self._plan_checkpoints(in_flight_step)
         if self._exporting:
             self._export(in_flight_step)
         if not (in_flight_step.sequences or in_flight_step.exports):
+            if self._prefilling and not self._in_flight:
+                self._preempt()  # No prefill can have its next window pages, and none will return.
+                return self.next_step(paced)
             return None
         self._in_flight.append(in_flight_step)
         return in_flight_step.step
 
     def commit(self, results: list[SequenceOutput], seconds: float) -> list[Update]:
         in_flight_step = self._in_flight.popleft()
-        page_size = self._plan.kv.page_size
+        page_size, states = self._plan.kv.page_size, self.pool.states
         updates = []
         for sequence, seq, result in zip(
             in_flight_step.sequences, in_flight_step.step.scheduled, results, strict=True
@@ -159,11 +170,15 @@ class DpScheduler:
                 sequence.planned -= seq.rows + min(seq.lookahead_slots, self._depth) - rows
             sequence.computed += rows
             if sequence.stopped:
+                if states:
+                    states.commit(sequence, seq, 0)
                 self._free_unless_in_flight(sequence)
                 continue
             update = sequence.accept(result)
             if sequence.computed % page_size < rows and result.fault is None:
-                self.pool.insert(sequence)
+                self.pool.commit(sequence)
+            if states:
+                states.commit(sequence, seq, rows if result.fault is None else 0)
             if update:
                 updates.append(update)
                 if update.finish:
@@ -171,12 +186,17 @@ class DpScheduler:
         if in_flight_step.exports:
             updates += self._commit_exports(in_flight_step)
         if in_flight_step.prefill_work:
+            if self.pool.windows:  # A prefill gives up the pages behind its window.
+                self._pool_full = False
             self._prefill_budget.record(
                 in_flight_step.prefill_work, in_flight_step.decoders, seconds
             )
         if in_flight_step.flush:
             self.pool.flush()
         return updates
+
+    def _running(self) -> Collection[Sequence]:
+        return (self._decoding | self._prefilling | self._importing).values()
 
     def _make_room(self) -> bool:
         """Pre-empt until every decoder can have its next slot. False: commit a step first.
@@ -188,18 +208,21 @@ class DpScheduler:
         needy = {
             sequence.id
             for sequence in self._decoding.values()
-            if sequence.planned == len(sequence.pages) * page_size < sequence.max_length - 1
+            if sequence.planned == sequence.pages_sent * page_size < sequence.max_length - 1
         }
-        while len(needy) > self.pool.available:
+        while len(needy) * self._cache_groups > self.pool.available:
             if self._in_flight:
                 return False
-            victim = max((self._decoding | self._prefilling).values(), key=by_order)
-            needy.discard(victim.id)
-            self._withdraw(victim)
-            victim.preemptions += 1
-            self._preemptions += 1
-            self._queue.add(victim)
+            needy.discard(self._preempt().id)
         return True
+
+    def _preempt(self) -> Sequence:
+        victim = max((self._decoding | self._prefilling).values(), key=by_order)
+        self._withdraw(victim)
+        victim.preemptions += 1
+        self._preemptions += 1
+        self._queue.add(victim)
+        return victim
 
     def _decode(self, in_flight_step: InFlightStep) -> None:
         """Give each decoder one row. The plan has a row and a logit row for every req_index."""
@@ -209,9 +232,8 @@ class DpScheduler:
             if sequence.planned >= sequence.max_length - 1:
                 continue  # its last token is in flight
             seq = ScheduledSequence(sequence.req_index, sequence.id, 1, [], True)
-            if sequence.planned == len(sequence.pages) * page_size:
-                seq.pages.append(self.pool.take())
-                sequence.pages += seq.pages
+            if sequence.planned == sequence.pages_sent * page_size:
+                seq.pages = self.pool.allocate(sequence, sequence.planned + 1)
             sequence.planned += 1
             scheduled.append(seq)
             sequences.append(sequence)
@@ -228,13 +250,21 @@ class DpScheduler:
             strict=False,
         ):
             # The next step may need a page for every decoder.
-            pages = len(sequence.pages) + max(0, self.pool.available - len(self._decoding))
+            more = self.pool.available // self._cache_groups - len(self._decoding)
+            pages = sequence.pages_sent + max(0, more)
             end = min(sequence.planned + share, sequence.max_length - 1, pages * kv.page_size)
-            for _ in range(kv.pages_for(end) - len(sequence.pages)):
-                seq.pages.append(self.pool.take())
-                sequence.pages.append(seq.pages[-1])
+            seq.pages += self.pool.allocate(sequence, end)
             seq.lookahead_slots = end - sequence.planned
             sequence.planned += min(seq.lookahead_slots, trees.depth)
+
+    def _plan_checkpoints(self, in_flight_step: InFlightStep) -> None:
+        assert self.pool.states
+        runs = zip(in_flight_step.sequences, in_flight_step.step.scheduled, strict=True)
+        for index, (sequence, seq) in enumerate(runs):
+            start, decodes = sequence.planned - seq.rows, index < in_flight_step.decoders
+            if decodes and self._depth:  # The drafts in flight may all be rejected.
+                start = len(sequence.tokens) - 1
+            self.pool.states.plan(sequence, seq, start, decodes)
 
     def _admit(self, decoders: int) -> None:
         """Admit waiting sequences while this step has rows for them and the pool has room."""
@@ -245,15 +275,14 @@ class DpScheduler:
         oldest_remaining, position = (oldest.remaining_tokens, oldest.planned) if oldest else (0, 0)
         backlog = sum(sequence.remaining_tokens for sequence in self._prefilling.values())
         rows = self._prefill_budget.rows(decoders, position, backlog)
-        running = (self._decoding | self._prefilling | self._importing).values()
+        running = self._running()
         headroom = sum(map(pool.headroom, running))
-        under_way = {pool.next_key(sequence, len(sequence.tokens)) for sequence in running}
+        under_way = {pool.key(s, len(s.cached_prefix), len(s.tokens)) for s in running}
         deferred = False
         for sequence in self._queue.candidates(pool.match):
-            remaining_tokens = (len(sequence.tokens) - pool.match(sequence)) * (
-                not sequence.imports
-            )
-            wanted = pool.next_key(sequence, sequence.reusable)
+            uncached = len(sequence.tokens) - pool.match(sequence)
+            remaining_tokens = 0 if sequence.imports else uncached
+            wanted = pool.key(sequence, sequence.hit, sequence.reusable)
             if wanted and wanted in under_way:
                 deferred = True  # another sequence is computing its next page
                 continue
@@ -263,20 +292,24 @@ class DpScheduler:
             )
             if backlog >= rows and remaining_tokens and not shares:
                 return
-            headroom += pool.headroom(sequence)
+            headroom += (growth := pool.headroom(sequence))
             alone = not (self._prefilling or self._decoding or self._importing)
-            if pool.pages_needed(sequence) + (0 if alone else headroom) > pool.available:
+            needed = pool.pages_needed(sequence) + (0 if alone else headroom)
+            if needed > pool.available or (pool.states and not pool.states.admits(sequence)):
                 self._pool_full = not deferred
                 return
             self._allocate(sequence)
+            if pool.windows:  # It takes its window pages later, so keep them for it.
+                headroom += pool.headroom(sequence) - growth
             if not self._req_indices:
                 return
-            under_way.add(pool.next_key(sequence, len(sequence.tokens)))
+            under_way.add(pool.key(sequence, sequence.hit, len(sequence.tokens)))
             backlog += remaining_tokens
             oldest_remaining = oldest_remaining or remaining_tokens
 
     def _prefill(self, in_flight_step: InFlightStep) -> None:
         """Share the rest of the step in order of admission. Up to half goes to short prefills."""
+        pool = self.pool
         oldest, *others = sequences = list(self._prefilling.values())
         backlog = sum(sequence.remaining_tokens for sequence in sequences)
         position = max(sequence.planned for sequence in sequences)
@@ -290,6 +323,8 @@ class DpScheduler:
         for sequence in sequences:
             start = sequence.planned
             share = rows - min(short, rows // 2) if sequence is oldest else rows
+            if pool.windows:
+                share = min(share, pool.rows_with_pages(sequence))
             seq = sequence.plan_prefill(share, logit_rows)
             if seq is None:
                 continue
@@ -297,11 +332,9 @@ class DpScheduler:
                 new = NewSequence(
                     seq.req_index, sequence.request, sequence.choice, sequence.output, start
                 )
+                new.checkpoint = pool.states.initial(sequence) if pool.states else None
                 in_flight_step.step.new_sequences.append(new)
-            seq.pages = sequence.pages[
-                sequence.pages_sent : self._plan.kv.pages_for(sequence.planned)
-            ]
-            sequence.pages_sent += len(seq.pages)
+            seq.pages = pool.allocate(sequence, sequence.planned)
             in_flight_step.step.scheduled.append(seq)
             in_flight_step.sequences.append(sequence)
             in_flight_step.prefill_work += work_of(seq.rows, start)
@@ -313,12 +346,10 @@ class DpScheduler:
 
     def _export(self, in_flight_step: InFlightStep) -> None:
         for sequence in self._exporting.values():
-            if exports := self._transfers.load(sequence):
-                in_flight_step.step.exports += exports
-                last = sequence.next_page == len(sequence.pages)
-                in_flight_step.exports.append(
-                    (sequence, [staging_buffer for _, staging_buffer in exports], last)
-                )
+            buffers = self._transfers.plan_exports(sequence, self.pool, in_flight_step.step)
+            if buffers:
+                last = sequence.next_copy == len(sequence.copies)
+                in_flight_step.exports.append((sequence, buffers, last))
 
     def _commit_exports(self, in_flight_step: InFlightStep) -> list[Update]:
         updates = []
@@ -341,8 +372,8 @@ class DpScheduler:
         self.pool.acquire(sequence)
         sequence.req_index = self._first_req_index + self._req_indices.take()
         (self._importing if sequence.imports else self._prefilling)[sequence.id] = sequence
-        if sequence.imports:
-            self._transfers.ask(sequence)
+        if sequence.imports or sequence.exports:
+            self._transfers.start(sequence)
         if sequence.exports:
             self._exporting[sequence.id] = sequence
         if not sequence.preemptions:

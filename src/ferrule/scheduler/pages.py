@@ -203,7 +203,7 @@ class PagePool:
         return list(zip(*[iter(pages[:total])] * width, strict=True))
 
     def _evict(self) -> Pages:
-        """Window pages left behind go first, then the oldest leaf, then idle pages of held nodes."""
+        """Window pages left behind go first, then the oldest leaf, then other window pages."""
         for window in self.windows:
             if window.cached.behind:
                 return window.cached.evict()

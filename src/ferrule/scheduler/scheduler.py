@@ -28,12 +28,12 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self._group_of or self._in_flight or self._transfers.imports)
+        return not (self._group_of or self._in_flight or self.has_imports)
 
     @property
     def has_imports(self) -> bool:
         """The next step writes to pages that may be free again by now."""
-        return bool(self._transfers.imports)
+        return bool(self._transfers.imports or self._transfers.state_imports)
 
     @property
     def awaits_peer(self) -> bool:
@@ -64,16 +64,18 @@ class Scheduler:
 
     def next_step(self) -> Step | None:
         """None means that nothing can run before the next commit or event."""
-        step, shares = Step([], [], self._transfers.imports), []
-        self._transfers.imports = []
+        transfers, shares = self._transfers, []
+        step = Step([], [], transfers.imports, [], transfers.state_imports)
+        transfers.imports, transfers.state_imports = [], []
         decoding = [group for group in self.groups if group.decoding]
         for group in self.groups:
             if part := group.next_step(paced=any(g is not group for g in decoding)):
                 step.new_sequences += part.new_sequences
                 step.scheduled += part.scheduled
                 step.exports += part.exports
+                step.state_exports += part.state_exports
                 shares.append((group, len(part.scheduled)))
-        if not (shares or step.imports):
+        if not (shares or step.imports or step.state_imports):
             return None
         self._in_flight.append((step, shares))
         return step
@@ -86,7 +88,7 @@ class Scheduler:
         for update in updates:
             if update.finish:
                 del self._group_of[update.sequence_id]
-        freed = [staging_buffer for _, staging_buffer in step.imports]
+        freed = [copy[-1] for copy in (*step.imports, *step.state_imports)]
         return Report(updates, self.load, comm_stats=step_output.comm_stats, freed=freed)
 
     def take_notices(self) -> Report | None:

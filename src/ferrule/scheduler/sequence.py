@@ -4,7 +4,7 @@ from array import array
 
 from ferrule.protocol.messages import Finish, Submit, Update
 from ferrule.protocol.step import ScheduledSequence, SequenceOutput
-from ferrule.scheduler.radix import RadixNode
+from ferrule.scheduler.radix import Pages, RadixNode
 
 NO_REQ_INDEX = -1
 
@@ -28,14 +28,15 @@ class Sequence:
 
         self.imports = submit.imports  # until the KV has arrived
         self.exports = submit.exports_from is not None
-        self.next_page = submit.exports_from or 0  # to come in, or to go out
+        self.copies: list[tuple[int, int]] = []  # Plan.transfer_order, if it imports or exports
+        self.next_copy = submit.exports_from or 0
 
         self.req_index = NO_REQ_INDEX
-        self.pages: list[int] = []
-        self.pages_sent = 0  # those that the executor knows of
-        self.cached_prefix: list[
-            RadixNode
-        ] = []  # its leading pages in the tree; held only while it is admitted
+        self.pages: list[Pages] = []  # the full groups' page tables
+        self.pages_sent = 0  # the entries of each table that the executor knows of
+        self.cached_prefix: list[RadixNode] = []  # held only while it is admitted
+        self.hit = 0  # the nodes of that prefix from which every cache can resume, at admission
+        self.likely_hits: tuple[int, ...] = ()  # counts of pages at which later ones may resume
         self.computed = 0  # leading tokens whose KV is committed
         self.planned = 0  # the most that it can be, once the steps in flight have ended
         self.stopped = False

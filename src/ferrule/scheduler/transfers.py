@@ -1,51 +1,72 @@
 """The scheduler's part in transfers: which pages each step copies, and through which buffers."""
 
+from bisect import bisect_left
+
 from ferrule.protocol.messages import Update
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import PageCopy
-from ferrule.scheduler.pages import FreeList
+from ferrule.protocol.step import PageCopy, StateCopy, Step
+from ferrule.scheduler.free_list import FreeList
+from ferrule.scheduler.pages import PagePool
 from ferrule.scheduler.sequence import Sequence
 
 
 class TransferScheduler:
-    """All groups share one. Its copies pin no page: the executor makes them in the steps' order."""
+    """All DP ranks share one. Its copies pin no page: the executor makes them in step order."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.staging_buffers = FreeList(
-            plan.transfers.staging_buffers if plan.transfers else 0
-        )  # for exports
+        # Those for exports. The front end hands out the ones for imports.
+        self.staging_buffers = FreeList(plan.transfers.staging_buffers if plan.transfers else 0)
         self.imports: list[PageCopy] = []  # for the next step
+        self.state_imports: list[StateCopy] = []
         self.notices: list[Update] = []
         self.freed: list[int] = []  # staging buffers of imports, for the front end to use again
 
-    def ask(self, sequence: Sequence) -> None:
-        """A sequence has pages for its whole prompt, so the KV may come."""
-        sequence.next_page = len(sequence.cached_prefix)
-        self.notices.append(Update(sequence.id, wants=sequence.next_page))
+    def start(self, sequence: Sequence) -> None:
+        """Call at admission. An import then has all of its pages, so the peer may send."""
+        sequence.copies = self._plan.transfer_order(sequence.prompt_length)
+        if sequence.imports:
+            sequence.next_copy = bisect_left(sequence.copies, (sequence.hit, 0))
+            self.notices.append(Update(sequence.id, wants=sequence.next_copy))
 
-    def unload(self, sequence: Sequence, staging_buffers: list[int]) -> None:
-        self.imports += self._next_pages(sequence, staging_buffers)
+    def plan_imports(self, sequence: Sequence, pool: PagePool, staging_buffers: list[int]) -> None:
+        self._plan_copies(sequence, pool, staging_buffers, self.imports, self.state_imports)
         # The prompt's last token is computed here: its row gives the first token of the output.
-        arrived = min(sequence.next_page * self._plan.kv.page_size, len(sequence.tokens) - 1)
+        arrived = len(sequence.tokens) - 1
+        if sequence.next_copy < len(sequence.copies):
+            index, _ = sequence.copies[sequence.next_copy]
+            arrived = min(arrived, index * self._plan.kv.page_size)
         sequence.computed = sequence.planned = arrived
 
-    def load(self, sequence: Sequence) -> list[PageCopy]:
-        """The pages that will be full, or final, once the sequence's planned rows have run."""
-        kv = self._plan.kv
-        ready = (
-            sequence.planned // kv.page_size
-            if sequence.remaining_tokens
-            else kv.pages_for(sequence.planned)
-        )
-        count = min(ready - sequence.next_page, len(self.staging_buffers))
-        return self._next_pages(sequence, [self.staging_buffers.take() for _ in range(count)])
+    def plan_exports(self, sequence: Sequence, pool: PagePool, step: Step) -> list[int]:
+        """Copy what is final once the sequence's planned rows have run. Gives the buffers."""
+        ready = len(sequence.copies)
+        if sequence.remaining_tokens:
+            ready = bisect_left(sequence.copies, (sequence.planned // self._plan.kv.page_size, 0))
+        count = min(ready - sequence.next_copy, len(self.staging_buffers))
+        staging_buffers = [self.staging_buffers.take() for _ in range(count)]
+        self._plan_copies(sequence, pool, staging_buffers, step.exports, step.state_exports)
+        return staging_buffers
 
-    def _next_pages(self, sequence: Sequence, staging_buffers: list[int]) -> list[PageCopy]:
-        offset = sequence.req_index // self._plan.max_running_requests * self._plan.pages
-        pages = sequence.pages[sequence.next_page : sequence.next_page + len(staging_buffers)]
-        sequence.next_page += len(staging_buffers)
-        return [
-            (offset + page, staging_buffer)
-            for page, staging_buffer in zip(pages, staging_buffers, strict=True)
-        ]
+    def _plan_copies(
+        self,
+        sequence: Sequence,
+        pool: PagePool,
+        staging_buffers: list[int],
+        pages: list[PageCopy],
+        states: list[StateCopy],
+    ) -> None:
+        plan = self._plan
+        dp_rank = sequence.req_index // plan.max_running_requests
+        for staging_buffer in staging_buffers:
+            index, part = sequence.copies[sequence.next_copy]
+            sequence.next_copy += 1
+            if index < len(sequence.pages):
+                page = pool.page(sequence, index, part)
+                pages.append((dp_rank * plan.pages + page, staging_buffer))
+                continue
+            assert plan.states
+            assert pool.states
+            checkpoint = pool.states.held[sequence].transfer
+            assert checkpoint is not None
+            states.append((dp_rank * plan.states.checkpoints + checkpoint, part, staging_buffer))

@@ -98,7 +98,7 @@ def _log_loaded(plan: Plan, began: float) -> None:
         plan.memory_bytes["weights"] / MIB,
         " on each rank" * (plan.mesh.ranks > 1),
         time.monotonic() - began,
-        plan.usable_pages * plan.kv.page_size * plan.mesh.groups,
+        plan.kv.tokens_in(plan.usable_pages) * plan.mesh.groups,
         plan.set_by["pages"],
         plan.context_length,
         plan.set_by["context_length"],

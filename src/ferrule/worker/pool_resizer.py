@@ -25,6 +25,7 @@ class _RankExtents:
         self.number, self.group, self.pool = number, group, group.pool
         self._plan, self._strides = plan, plan.elastic.strides
         self._extent_pages = plan.elastic.extent_pages
+        self._least_pages = plan.pages_to_run(plan.context_length)
         self.extents: set[int] = set()
         self.footprint = plan.empty_footprint()
         self.need = 0
@@ -36,7 +37,7 @@ class _RankExtents:
     @property
     def is_stuck(self) -> bool:
         """Scattered extents take more chunks, so the floor's bytes may not hold one request."""
-        pages = min(self.need, self._plan.pages_per_sequence)
+        pages = min(self.need, self._least_pages)
         short = self.pool.available == self.pool.granted < pages
         return short and max(self.extents, default=-1) >= len(self.extents)
 
@@ -109,9 +110,8 @@ class PoolResizer:
             self._trim(busy)
             self._trim_s, changed = now_s + TRIM_S if busy else None, True
         asks = now_s >= self._retry_s and self._is_waiting()
-        if asks or (
-            self._member and (self._notified or changed or (busy and now_s >= self._report_s))
-        ):
+        has_news = self._notified or changed or (busy and now_s >= self._report_s)
+        if asks or (self._member and has_news):
             self._notified = False
             self._rebalance()
             self._retry_s, self._report_s = now_s + RETRY_S * self._is_waiting(), now_s + REPORT_S

@@ -162,7 +162,7 @@ class Exporter:
             return f"its --context-length is {plan.context_length}"
         in_range = (
             max((*pull.prompt, *pull.named)) < plan.vocab.config_size
-            and pull.first_page < plan.kv.pages_for(len(pull.prompt))
+            and pull.first_page < len(plan.transfer_order(len(pull.prompt)))
             and (pull.score_from or 0) <= len(pull.prompt)
         )
         return "" if in_range else "a token, a page or a position is out of range"

@@ -127,7 +127,7 @@ class Import:
             raise Refused(f"{error}; {advice}") from None
         await wire.send(pull)
         length = len(pull.prompt)
-        page, pages = pull.first_page, plan.kv.pages_for(length)
+        page, pages = pull.first_page, len(plan.transfer_order(length))
         scores: list[TokenLogprobs] = []
         owed = length - (pull.score_from or length)
         while not isinstance(reply := await wire.receive(Reply), End | Declined):

@@ -39,7 +39,7 @@ class Pull(Struct, tag=True):
     caller: str  # the same in all of one server's calls
     room: Natural
     prompt: Annotated[list[Natural], Meta(min_length=1)]
-    first_page: Natural  # the decode server has those before it
+    first_page: Natural  # in Plan.transfer_order; the decode server has those before it
     cache_key: CacheKey = CacheKey()
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     score_from: Annotated[int, Meta(ge=1)] | None = None  # these three are as in Logprobs

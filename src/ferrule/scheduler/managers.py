@@ -1,0 +1,226 @@
+"""The cache managers of windows and of recurrent state, whose data only some radix nodes have.
+
+A new lifetime is a CacheManager here, which PagePool makes from the plan.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.step import NULL_PAGE, ScheduledSequence
+from ferrule.scheduler.free_list import FreeList
+from ferrule.scheduler.radix import Attachments, Pages
+from ferrule.scheduler.sequence import Sequence
+
+
+class CacheManager(Protocol):
+    cached: Attachments
+    free: FreeList  # takes back what is evicted from `cached`
+
+    def usable(self, sequence: Sequence, count: int) -> int:
+        """The most nodes of the sequence's cached prefix, up to `count`, that it can resume at."""
+
+    def acquire(self, sequence: Sequence) -> None:
+        """Hold what its hit needs. This takes nothing new, so it evicts nothing."""
+
+    def release(self, sequence: Sequence) -> None: ...
+
+
+class WindowTable(Struct):
+    pages: list[Pages]
+    first: int  # the entries before this one are null
+    inserted: int  # those before this one were offered to the cache
+
+
+class WindowManager:
+    """All `width` groups with one window. It takes pages step by step, and frees those behind."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        window: int,
+        width: int,
+        free: FreeList,
+        take: Callable[[int, int], list[Pages]],
+    ) -> None:
+        self.width, self.free, self.cached = width, free, Attachments()
+        self.tables: dict[Sequence, WindowTable] = {}
+        self._kv, self._window, self._take = plan.kv, window, take
+        self._null = (NULL_PAGE,) * width
+        self._most_in_prefill = plan.window_pages(window, plan.max_prefill_tokens)
+        self._most_in_decode = plan.window_pages(window, 1)
+
+    def usable(self, sequence: Sequence, count: int) -> int:
+        path, cached = sequence.cached_prefix, self.cached.of
+        while True:
+            needed = range(self._first_page(sequence, count), count)
+            missing = next((index for index in needed if path[index] not in cached), None)
+            if missing is None:
+                return count
+            count = missing
+
+    def pages_needed(self, sequence: Sequence) -> int:
+        """The most that a matched sequence takes from the available pages during its prefill."""
+        first = self._first_page(sequence, sequence.hit)
+        held = (self.cached.of[node] for node in sequence.cached_prefix[first : sequence.hit])
+        shared = sum(1 for attachment in held if attachment.ref_count)
+        pages = self._kv.pages_for(len(sequence.tokens)) - first - shared
+        return self.width * min(pages, self._most_in_prefill)
+
+    def headroom(self, sequence: Sequence, growth: int) -> int:
+        """The pages that it has yet to take, for its prompt and `growth` pages of tokens more."""
+        held = known = self._kv.pages_for(len(sequence.tokens))
+        unplanned = 0
+        if table := self.tables.get(sequence):
+            held, unplanned = len(table.pages) - table.first, max(0, known - len(table.pages))
+        most = self._most_in_prefill if unplanned else self._most_in_decode
+        return self.width * max(0, min(unplanned + growth, most - held))
+
+    def acquire(self, sequence: Sequence) -> None:
+        first = self._first_page(sequence, sequence.hit)
+        held = [self.cached.hold(node) for node in sequence.cached_prefix[first:]]
+        pages = [self._null] * first + held
+        self.tables[sequence] = WindowTable(pages, first, len(pages))
+
+    def allocate(self, sequence: Sequence, count: int) -> list[Pages]:
+        """Give its table, with at least `count` entries."""
+        pages = self.tables[sequence].pages
+        if count > len(pages):
+            pages += self._take(count - len(pages), self.width)
+        return pages
+
+    def commit(self, sequence: Sequence) -> None:
+        """Cache the pages that it has filled, and give up those behind its committed position."""
+        table, path = self.tables[sequence], sequence.cached_prefix
+        for index in range(table.inserted, len(path)):
+            self.free.give_all(self.cached.insert(path[index], table.pages[index]) or ())
+            table.inserted = index + 1
+        # An export needs the window of the prompt's last token, even after computing that token.
+        position = min(sequence.computed, len(sequence.tokens) - 1)
+        while table.first < self._kv.first_page(self._window, position):
+            wanted = any(
+                self._kv.first_page(self._window, end * self._kv.page_size) <= table.first < end
+                for end in sequence.likely_hits
+            )
+            self._drop_first(sequence, table, wanted)
+
+    def release(self, sequence: Sequence) -> None:
+        table = self.tables.pop(sequence)
+        while table.first < len(table.pages):
+            self._drop_first(sequence, table, wanted=True)  # by the next turn of a chat
+
+    def _first_page(self, sequence: Sequence, hit: int) -> int:
+        """An import runs nothing before the prompt's last token, wherever its hit ends."""
+        start = len(sequence.tokens) - 1 if sequence.imports else hit * self._kv.page_size
+        return self._kv.first_page(self._window, start)
+
+    def _drop_first(self, sequence: Sequence, table: WindowTable, wanted: bool) -> None:
+        path, index = sequence.cached_prefix, table.first
+        attachment = self.cached.of.get(path[index]) if index < len(path) else None
+        if attachment and attachment.numbers == table.pages[index]:
+            self.cached.release(path[index], wanted)
+        else:
+            self.free.give_all(table.pages[index])
+        table.pages[index] = self._null
+        table.first += 1
+
+
+class SequenceCheckpoints(Struct):
+    hit: int = 0  # it holds the checkpoint after this many pages, until its first run has ended
+    transfer: int | None = None  # its own, for the state before the prompt's last token
+    latest: int = 0  # the pages before the last checkpoint that it wrote, if that is temporary
+
+
+class StateManager:
+    """Checkpoints of recurrent state. The live state is never cached: overlap runs it too far."""
+
+    def __init__(self, checkpoints: int, page_size: int, caching: bool) -> None:
+        self.free, self.cached = FreeList(checkpoints), Attachments()
+        self.held: dict[Sequence, SequenceCheckpoints] = {}
+        self._page_size, self._caching = page_size, caching
+
+    def usable(self, sequence: Sequence, count: int) -> int:
+        if sequence.imports:
+            return count  # Its state comes from the peer.
+        if sequence.exports:  # A run must reach the position whose state it sends.
+            count = min(count, max(0, len(sequence.tokens) - 2) // self._page_size)
+        while count and sequence.cached_prefix[count - 1] not in self.cached.of:
+            count -= 1
+        return count
+
+    def admits(self, sequence: Sequence) -> bool:
+        """A transfer needs a checkpoint of its own, beside that of its hit."""
+        return not (sequence.imports or sequence.exports) or len(self.free) + self.cached.idle > 1
+
+    def acquire(self, sequence: Sequence) -> None:
+        held = self.held[sequence] = SequenceCheckpoints(0 if sequence.imports else sequence.hit)
+        if held.hit:
+            self.cached.hold(sequence.cached_prefix[-1])
+        if (sequence.imports or sequence.exports) and len(sequence.tokens) > 1:
+            held.transfer = self._take()
+
+    def initial(self, sequence: Sequence) -> int | None:
+        """The checkpoint that its first run starts from."""
+        held = self.held[sequence]
+        if held.hit:
+            return self.cached.of[sequence.cached_prefix[held.hit - 1]].numbers[0]
+        return None if sequence.exports else held.transfer
+
+    def plan(self, sequence: Sequence, seq: ScheduledSequence, start: int, decodes: bool) -> None:
+        """Name the checkpoints of a run that starts at `start`, or later after accepted drafts."""
+        size, last_token = self._page_size, sequence.prompt_length - 1
+        edges = range(start // size + 1, sequence.planned // size + 1) if self._caching else ()
+        checkpoints = []
+        for edge in edges:
+            useful = decodes or edge == edges[-1] or edge in sequence.likely_hits
+            if useful and (self.free or self.cached.idle):
+                checkpoints.append((edge * size, self._take()))
+        transfer = self.held[sequence].transfer
+        if transfer is not None and start < last_token <= sequence.planned:
+            checkpoints.append((last_token, transfer))
+        seq.checkpoints = tuple(checkpoints)
+
+    def commit(self, sequence: Sequence, seq: ScheduledSequence, rows: int) -> None:
+        """Cache the checkpoints in a run's `rows` good rows, and free the others that it named."""
+        held = self.held[sequence]
+        for position, checkpoint in seq.checkpoints:
+            if checkpoint == held.transfer:
+                continue
+            if sequence.computed - rows < position <= sequence.computed:
+                self._insert(sequence, position // self._page_size, checkpoint)
+            else:
+                self.free.give(checkpoint)
+        self._release_initial(sequence, release_transfer=not sequence.exports)
+
+    def release(self, sequence: Sequence) -> None:
+        self._release_initial(sequence, release_transfer=True)
+        del self.held[sequence]
+
+    def _take(self) -> int:
+        return self.free.take() if self.free else self.cached.evict()[0]
+
+    def _insert(self, sequence: Sequence, pages: int, checkpoint: int) -> None:
+        """The newest checkpoint may be the answer's end. Once there is a newer one, it is not."""
+        held, path = self.held[sequence], sequence.cached_prefix
+        if held.latest and (previous := path[held.latest - 1]) in self.cached.of:
+            self.cached.hold(previous)
+            self.cached.of[previous].wanted = False
+            self.cached.release(previous, wanted=False)
+        node = path[pages - 1]
+        others_want_it = node in self.cached.of and self.cached.of[node].wanted
+        held.latest = 0 if others_want_it or pages in sequence.likely_hits else pages
+        replaced = self.cached.insert(node, (checkpoint,))
+        self.free.give_all((checkpoint,) if replaced is None else replaced)
+        if replaced is not None:
+            self.cached.release(node, wanted=True)
+
+    def _release_initial(self, sequence: Sequence, release_transfer: bool) -> None:
+        held = self.held[sequence]
+        if held.hit:
+            self.cached.release(sequence.cached_prefix[held.hit - 1], wanted=True)
+            held.hit = 0
+        if release_transfer and held.transfer is not None:
+            self.free.give(held.transfer)
+            held.transfer = None
