@@ -1,6 +1,7 @@
 """`ferrule bench`: bench_serving's flags, checked before any request is sent."""
 
 import argparse
+import gc
 import json
 import math
 from collections.abc import Sequence
@@ -36,6 +37,8 @@ def run(arguments: Sequence[str]) -> None:
     if o.plot:
         check_writable(Path(o.plot))
     raise_open_file_limit()
+    # At Python's default, collecting takes a third of the client's time with 2,000 streams.
+    gc.set_threshold(100_000)
     measure = session.measure_accuracy if o.dataset_name == "gsm8k" else session.measure_speed
     uvloop.run(measure(client, o))
 
