@@ -84,8 +84,8 @@ async def _answer(client: Client, model: str, asked: list[dict[str, str]], said:
         async for piece in pieces:
             reasoned |= bool(piece.reasoning)
             truncated |= piece.truncated
-            gap = "\n\n" if reasoned and piece.text and not said else ""
+            separator = "\n\n" if reasoned and piece.text and not said else ""
             if piece.text:
                 said.append(piece.text)
-            print(printable(piece.reasoning + gap + piece.text), end="", flush=True)
+            print(printable(piece.reasoning + separator + piece.text), end="", flush=True)
     return truncated

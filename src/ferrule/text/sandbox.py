@@ -10,7 +10,7 @@ from jinja2.exceptions import SecurityError
 from ferrule.utils.errors import BadRequest
 
 
-class _Generation(ext.Extension):
+class _GenerationTag(ext.Extension):
     """{% generation %} marks the assistant's text for training. Here it is only a scope."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -61,7 +61,7 @@ def _tojson(
 
 def compile_template(source: str) -> Template:
     environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
     )
     environment.filters["tojson"] = _tojson
     environment.globals.update(

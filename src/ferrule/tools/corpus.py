@@ -1,6 +1,6 @@
 """Turns a data set's records into documents, or into prompts with their answers.
 
-A `_Record` hands out its columns one by one. Whatever no rule took is named on standard error,
+A `_DataRecord` hands out its columns one by one. Whatever no rule took is named on standard error,
 so a column that no rule knows cannot vanish.
 """
 
@@ -66,14 +66,14 @@ def read_exchanges(path: Path) -> Iterator[tuple[str, PromptAndAnswer]]:
 
 
 def _read(
-    path: Path, field: str | None, rule: Callable[["_Record"], list[T]]
+    path: Path, field: str | None, rule: Callable[["_DataRecord"], list[T]]
 ) -> Iterator[tuple[str, T]]:
     named: set[str] = set()
     for file in data_files(path):
         for where, value in read_records(file, [column_key(field)] if field else COLUMNS):
             place = f"{file}, {where}"
             try:
-                record = _Record(value, field)
+                record = _DataRecord(value, field)
                 items = rule(record)
             except ValueError as error:
                 raise StartError(f"{place}: {error}.") from None
@@ -86,7 +86,7 @@ def _read(
                 yield place, item
 
 
-class _Record:
+class _DataRecord:
     """A record's columns that are not blank, and what became of each."""
 
     def __init__(self, value: object, field: str | None) -> None:
@@ -183,7 +183,7 @@ class _Record:
         return self._text(name, words, depth)
 
 
-def _documents(record: _Record) -> list[str]:
+def _documents(record: _DataRecord) -> list[str]:
     """All of a record's text as one document, with nothing in it twice."""
     texts = {}
     for key in record.filled(ASSEMBLED):
@@ -197,7 +197,7 @@ def _documents(record: _Record) -> list[str]:
     return [document] if document.strip() else []
 
 
-def _exchanges(record: _Record) -> list[PromptAndAnswer]:
+def _exchanges(record: _DataRecord) -> list[PromptAndAnswer]:
     found = []
     if keys := record.filled(PROMPTS):
         found = _asked(record, keys[0])
@@ -217,7 +217,7 @@ def _exchanges(record: _Record) -> list[PromptAndAnswer]:
     ]
 
 
-def _asked(record: _Record, key: str) -> list[PromptAndAnswer]:
+def _asked(record: _DataRecord, key: str) -> list[PromptAndAnswer]:
     """A chat's first exchange, or each prompt of a list."""
     turns = record.take(key)
     if key not in CHATS and not any(turn.role for turn in turns):
@@ -233,7 +233,7 @@ def _asked(record: _Record, key: str) -> list[PromptAndAnswer]:
     return [PromptAndAnswer(turns[first].text, "".join(replies))]
 
 
-def _answers(record: _Record, asked: list[PromptAndAnswer]) -> list[str]:
+def _answers(record: _DataRecord, asked: list[PromptAndAnswer]) -> list[str]:
     """One for each prompt: from an answer's column, or from a chat that repeats the prompt."""
     if keys := record.filled(ANSWERS):
         turns = record.take_if_text(keys[0])

@@ -144,7 +144,7 @@ class Checkpoint:
         parts = source._parts(weight)
         dtype = DTYPES["float32"] if weight.role == "router" else self._dtype
         if weight.row_ids or weight.borrowed:  # It takes this checkpoint's form, not its own.
-            parts = [self._picked(part, weight.row_ids, dtype) for part in parts]
+            parts = [self._selected_rows(part, weight.row_ids, dtype) for part in parts]
         return Matrix(self._pieces(parts, weight.role, form, dtype), bias)
 
     def _require_no_bias(self, weight: Weight) -> None:
@@ -164,10 +164,12 @@ class Checkpoint:
                 """'{"tie_word_embeddings": false}'""",
             )
 
-    def _picked(self, part: Window, picks: tuple[int, ...], dtype: np.dtype[np.generic]) -> Window:
+    def _selected_rows(
+        self, part: Window, row_ids: tuple[int, ...], dtype: np.dtype[np.generic]
+    ) -> Window:
         values = part.values.expand() if isinstance(part.values, Quantized) else part.values
-        if picks:
-            return Window(part.name, self._dense(part.name, values[list(picks)], dtype))
+        if row_ids:
+            return Window(part.name, self._dense(part.name, values[list(row_ids)], dtype))
         return replace(part, values=self._dense(part.name, values, dtype))
 
     def _pieces(

@@ -35,7 +35,7 @@ class Counts(msgspec.Struct):
     finish_reason: Any = None
 
 
-class _Message(msgspec.Struct):
+class _ReplyMessage(msgspec.Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -44,8 +44,8 @@ class _Message(msgspec.Struct):
 class _Choice(msgspec.Struct):
     index: int | None = None
     text: str | None = None
-    delta: _Message | None = None
-    message: _Message | None = None
+    delta: _ReplyMessage | None = None
+    message: _ReplyMessage | None = None
     finish_reason: str | None = None
 
 
@@ -116,7 +116,7 @@ async def generate(
                 reasons: dict[int, object] = {0: counts.finish_reason}
             else:
                 choice = chunk.choices[0] if chunk.choices else _Choice()
-                message = choice.delta or choice.message or _Message()
+                message = choice.delta or choice.message or _ReplyMessage()
                 text = choice.text or message.content or ""
                 reasoning = message.reasoning_content or message.reasoning or ""
                 reasons = {each.index or 0: each.finish_reason for each in chunk.choices or ()}

@@ -57,7 +57,7 @@ def summarize(run: BenchRun) -> dict[str, Any]:
         **_spread("e2e_latency", [outcome.latency_s for outcome in good]),
         **_spread("ttft", [outcome.ttft_s for outcome in good]),
         **_spread("tpot", [seconds / tokens for seconds, tokens in after_first if tokens > 0]),
-        **_spread("itl", [gap for outcome in good for gap in outcome.itl_s]),
+        **_spread("itl", [itl for outcome in good for itl in outcome.itl_s]),
     }
 
 
