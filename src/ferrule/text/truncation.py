@@ -9,7 +9,7 @@ from typing import TypeVar
 from ferrule.text.control import ControlTokens, Pieces
 from ferrule.text.conversation import Conversation
 
-Run = TypeVar("Run", str, list[int])
+Segment = TypeVar("Segment", str, list[int])
 
 _CHARACTERS_PER_TOKEN = 8  # twice that of prose, so the first try mostly decides
 
@@ -56,12 +56,15 @@ def _cut_middles(control: ControlTokens, ids: list[int], tokens: int) -> list[in
     return [i for is_control, run in groups for i in (run if is_control else next(texts))][-tokens:]
 
 
-def _shorten(runs: list[Run], total: int) -> list[Run]:
-    """Cuts the middle out of each run that is longer than the one length that fits `total`."""
+def _shorten(segments: list[Segment], total: int) -> list[Segment]:
+    """Cuts the middle out of each segment that is longer than the one length that fits `total`."""
 
     def too_long(length: int) -> bool:
-        return sum(min(len(run), length) for run in runs) > total
+        return sum(min(len(segment), length) for segment in segments) > total
 
     most = max(bisect_left(range(max(total, 0) + 1), True, key=too_long) - 1, 1)
     head, tail = most // 2, most - most // 2
-    return [run if len(run) <= most else run[:head] + run[-tail:] for run in runs]
+    return [
+        segment if len(segment) <= most else segment[:head] + segment[-tail:]
+        for segment in segments
+    ]
