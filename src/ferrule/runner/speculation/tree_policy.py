@@ -30,7 +30,7 @@ class TreePolicy:
         self.acceptance = Acceptance()
         self._proposer = proposer
         self._shape = plan.speculation
-        self._step_rows = plan.max_batch_tokens
+        self._max_batch_tokens = plan.max_batch_tokens
         self._clock = clock
         self._verify_s = StepCost(self._shape.knee, 1.0)
         self._draft_s = StepCost(self._shape.knee, 1e-3)
@@ -77,7 +77,7 @@ class TreePolicy:
         if self._shape.fixed or (running <= FEW_SEQUENCES and pays):
             self._catch_up(
                 [state for state in states if state.remaining > 1],
-                min(rows, self._step_rows),
+                min(rows, self._max_batch_tokens),
             )
 
     def record(self, decoders: int, nodes: int, tokens: int, verify_s: float) -> None:
@@ -120,7 +120,9 @@ class TreePolicy:
         """Those whose backlog fits into this step. The others get a little nearer."""
         ready, late, most = [], [], CATCH_UP_ROWS + self._shape.rows
         groups = Counter(tree.state.first_page for tree in trees)  # Each has the plan's rows.
-        rooms = {group: min(most, self._step_rows - count) for group, count in groups.items()}
+        rooms = {
+            group: min(most, self._max_batch_tokens - count) for group, count in groups.items()
+        }
         for tree in trees:
             if (backlog := self._proposer.backlog(tree.state)) <= rooms[tree.state.first_page]:
                 ready.append(tree)
