@@ -77,6 +77,8 @@ docs: .venv/.built
 
 # It uses the packages that PYTHON has, and builds and installs nothing.
 gpu-check:
+	@PYTHONPATH="src:$$PYTHONPATH" $(PYTHON) -c 'import ferrule.backends.cpu._native' || { \
+	  echo "The GPU back end needs Ferrule's native module. Build it: '$(PYTHON) -m pip install --no-deps --editable .'. See docs/gpu.md." >&2; exit 1; }
 	PYTHONPATH="src:.:$$PYTHONPATH" $(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 # Folders are listed too, so that removing a file also rebuilds.

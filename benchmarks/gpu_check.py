@@ -1,6 +1,6 @@
 """Tests the torch executor on a GPU, then times a Llama-3.1-8B shape. See docs/gpu.md.
 
-It needs no network, native build, tokenizer or server, and writes its JSON after every stage.
+It needs no network, tokenizer or server, and writes its JSON after every stage.
 """
 
 import argparse
@@ -47,7 +47,7 @@ TINY_LOADS = {"one_stream": (1, 20, 5, GREEDY), "batch_3": (3, 2, 5, NUCLEUS)}
 
 
 def run_tests(pattern):
-    """The kernel, executor and oracle tests that need no download and no native build."""
+    """The kernel, executor and oracle tests that need no download and no CPU kernels."""
     chosen = f"torch and not (native or smollm or ahead_of_time or gpu_check) and ({pattern})"
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")

@@ -26,7 +26,8 @@ FIRST, SCORED = CHUNK // 2, CHUNK // 2 - 1
 
 def logprobs(executor, tokens):
     request = Request(tokens, 0, logprobs=Logprobs(prompt_start=FIRST + 1))
-    seq = ScheduledSequence(0, 0, CHUNK, list(range(CHUNK // 16)), score_from=FIRST, scored=SCORED)
+    pages = list(range(CHUNK // 16 * len(executor.plan.caches)))
+    seq = ScheduledSequence(0, 0, CHUNK, pages, score_from=FIRST, scored=SCORED)
     executor.forward(Step([NewSequence(0, request, 0, [], 0)], [seq]))
     executor.sample({})()
     logits = executor.logits[:SCORED] - executor.logits[:SCORED].max(-1, keepdims=True)

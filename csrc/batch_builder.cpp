@@ -7,238 +7,261 @@
 namespace ferrule {
 namespace {
 
-List<int32_t> list(const std::vector<int32_t>& ids, int from = 0) {
-  return {ids.data() + from, static_cast<int>(ids.size()) - from};
+constexpr const char* kNotSampled = "the last step has not been sampled";
+constexpr const char* kBadIndex = "the request index is outside the plan";
+constexpr const char* kBadToken = "a token id is outside the vocabulary";
+constexpr const char* kTooLong = "the sequence is longer than the context";
+constexpr const char* kCannotSample = "a sequence cannot sample here";
+
+const Limits& checked(const Limits& limits) {
+  for (int size : {limits.max_running_requests, limits.max_batch_tokens, limits.logit_rows})
+    require(0 < size && size <= 1 << 20, "a limit is out of range");
+  for (int size : {limits.context, limits.pages})
+    require(0 < size && size <= 1 << 26, "a limit is out of range");
+  for (int size : {limits.gathered_rows, limits.earlier_nodes})
+    require(0 <= size && size <= 1 << 24, "a limit is out of range");
+  return limits;
+}
+
+int count(const auto& list) { return static_cast<int>(list.size()); }
+
+// Negative for an entry with no page.
+int32_t slot(const Ints32& table, int index) {
+  return kPage * table[index / kPage] + index % kPage;
 }
 
 }  // namespace
 
-BatchBuilder::BatchBuilder(const Limits& limits, int vocab)
-    : limits_(limits),
+BatchBuilder::BatchBuilder(const Limits& limits, std::vector<int> windows, int vocab)
+    : limits_(checked(limits)),
+      windows_(std::move(windows)),
       vocab_(vocab),
-      states_(limits.max_running_requests),
-      tokens_(limits.max_batch_tokens),
-      positions_(limits.max_batch_tokens),
-      owners_(limits.max_batch_tokens),
-      logits_indices_(limits.logit_rows),
-      faults_(limits.max_batch_tokens),
-      scores_(limits.logit_rows) {}
-
-bool BatchBuilder::are_tokens(const std::vector<int32_t>& ids) const {
-  return std::all_of(ids.begin(), ids.end(), [&](int32_t id) { return 0 <= id && id < vocab_; });
+      states_(limits.max_running_requests) {
+  require(!windows_.empty() && std::ranges::min(windows_) >= 0, "each cache group needs a window");
 }
 
-void BatchBuilder::admit(int req_index, NewSequence a) {
-  const auto length = std::ssize(a.tokens);
-  require(!open_, "the last step has not been sampled");
-  require(0 <= req_index && req_index < limits_.max_running_requests,
-          "the request index is outside the plan");
-  require(length <= limits_.context, "the sequence is longer than the context");
-  require(0 < a.prompt_length && a.prompt_length <= length, "the prompt's length is wrong");
-  require(0 <= a.cached && a.cached < length, "the last token cannot be cached");
-  require(are_tokens(a.tokens) && are_tokens(a.bias_ids) && are_tokens(a.stop_ids) &&
-              are_tokens(a.named),
-          "a token id is outside the vocabulary");
-  require(a.biases.size() == a.bias_ids.size(), "each bias needs an id");
-  require(0 <= a.top.value_or(0) && a.top.value_or(0) <= kMostTop && a.named.size() <= kMostTop,
+void BatchBuilder::check_tokens(const Ints32& ids) const {
+  for (int32_t id : ids) require(0 <= id && id < vocab_, kBadToken);
+}
+
+void BatchBuilder::check_admission(const NewSequence& sequence) const {
+  const auto length = std::ssize(sequence.tokens);
+  require(0 <= sequence.req_index && sequence.req_index < count(states_), kBadIndex);
+  require(length <= limits_.context, kTooLong);
+  require(0 < sequence.prompt_length && sequence.prompt_length <= length,
+          "the prompt's length is wrong");
+  require(0 <= sequence.cached && sequence.cached < length, "the last token cannot be cached");
+  for (const auto* ids :
+       {&sequence.tokens, &sequence.bias_ids, &sequence.stop_ids, &sequence.named})
+    check_tokens(*ids);
+  require(sequence.biases.size() == sequence.bias_ids.size(), "each bias needs an id");
+  const int top = sequence.top.value_or(0);
+  require(0 <= top && top <= kMostTop && sequence.named.size() <= kMostTop,
           "too many logprobs are asked for");
-  const int cached = a.cached;
-  states_[req_index] = {std::move(a), cached, {}, -1, {}, {}, -1};
-  scheduled_.clear();
 }
 
-void BatchBuilder::check(const std::vector<ScheduledSequence>& scheduled) const {
-  std::vector<bool> taken(states_.size());
-  int64_t rows = 0, logit_rows = 0;
-  for (const ScheduledSequence& seq : scheduled) {
-    require(0 <= seq.req_index && seq.req_index < limits_.max_running_requests,
-            "the request index is outside the plan");
-    require(!taken[seq.req_index], "a sequence is scheduled twice");
-    taken[seq.req_index] = true;
-    const SequenceState& seq_state = states_[seq.req_index];
-    const int64_t known = std::ssize(seq_state.tokens) + std::ssize(seq.tokens);
-    const int64_t nodes = std::ssize(seq.tree), end = int64_t{seq_state.computed} + seq.rows;
-    const int64_t earlier = seq.rows ? 0 : std::ssize(seq_state.parents);
-    const bool extends = !seq.rows && !seq.sample && nodes && 0 < end && seq_state.root == end - 1;
-    require((0 < seq.rows || extends) && end <= known, "a sequence passes the known tokens");
-    require(known <= limits_.context, "the sequence is longer than the context");
-    require(are_tokens(seq.tokens), "a token id is outside the vocabulary");
-    require(!seq.sample || (end == known && known < limits_.context),
-            "a sequence cannot sample here");
-    const int64_t score_end = int64_t{seq.score_from} + seq.scored;
-    require(seq.scored == 0 || (seq.scored > 0 && seq.score_from >= 0 && score_end <= seq.rows &&
-                                seq_state.computed + score_end < known && seq_state.top),
-            "a sequence cannot score these rows");
-    for (int32_t page : seq.pages)
-      require(0 <= page && page < limits_.pages, "a page is outside the pool");
-    require(end + earlier + nodes <= kPage * (std::ssize(seq_state.pages) + std::ssize(seq.pages)),
-            "a sequence passes its pages");
-    for (int64_t node = 0; node < nodes; ++node) {
-      const auto [token, parent] = seq.tree[node];
-      require(0 <= token && token < vocab_, "a token id is outside the vocabulary");
-      require(-1 <= parent && parent < earlier + node, "a node comes before its parent");
-    }
-    rows += seq.rows + nodes;
-    logit_rows += seq.scored + seq.sample + nodes;
+void BatchBuilder::check_rows(const ScheduledSequence& seq, const SequenceState& state,
+                              int64_t known) const {
+  const int64_t end = int64_t{state.computed} + seq.rows;
+  const bool adds_to_tree = seq.rows == 0 && !seq.tree.empty();
+  require((seq.rows > 0 || adds_to_tree) && end <= known, "a sequence passes the known tokens");
+  require(!adds_to_tree || (end > 0 && state.root == end - 1), "a sequence has no tree to add to");
+  require(known <= limits_.context, kTooLong);
+  check_tokens(seq.tokens);
+  require(!seq.sample || (seq.rows && end == known && known < limits_.context), kCannotSample);
+  const int64_t score_end = int64_t{seq.score_from} + seq.scored;
+  require(seq.scored == 0 || (seq.scored > 0 && seq.score_from >= 0 && score_end <= seq.rows &&
+                              state.computed + score_end < known && state.top),
+          "a sequence cannot score these rows");
+  int64_t node = adds_to_tree ? count(state.parents) : 0;
+  for (const auto& [token, parent] : seq.tree) {
+    require(0 <= token && token < vocab_, kBadToken);
+    require(-1 <= parent && parent < node++, "a node comes before its parent");
   }
+}
+
+// Windows only move on, so an entry that no row can see when it is added is never seen.
+void BatchBuilder::check_pages(const ScheduledSequence& seq, const SequenceState& state,
+                               int64_t end) const {
+  const int groups = count(windows_);
+  require(count(seq.pages) % groups == 0, "each cache group needs as many pages as the others");
+  const int64_t before = state.page_tables.empty() ? 0 : count(state.page_tables[0]);
+  for (int i = 0; i < count(seq.pages); ++i) {
+    const int page = seq.pages[i], window = windows_[i % groups];
+    const int oldest_seen = window ? state.computed + 1 - window : 0;
+    require(kNullPage <= page && page < limits_.pages, "a page is outside the pool");
+    require(page != kNullPage || (before + i / groups + 1) * kPage <= oldest_seen,
+            "a page that a row sees is missing");
+  }
+  const int64_t entries = before + count(seq.pages) / groups;
+  require(end <= entries * kPage, "a sequence passes its pages");
+  require(entries <= ceil_div(limits_.context, kPage),
+          "a sequence has more pages than the context");
+}
+
+void BatchBuilder::check(const std::vector<NewSequence>& admitted,
+                         const std::vector<ScheduledSequence>& scheduled) const {
+  std::vector<const NewSequence*> admissions(states_.size());
+  for (const NewSequence& sequence : admitted) {
+    check_admission(sequence);
+    require(!std::exchange(admissions[sequence.req_index], &sequence),
+            "a request index is taken twice");
+  }
+  std::vector<bool> seen(states_.size());
+  int64_t rows = 0, logit_rows = 0, nodes = 0;
+  for (const ScheduledSequence& seq : scheduled) {
+    require(0 <= seq.req_index && seq.req_index < count(states_), kBadIndex);
+    require(!seen[seq.req_index], "a sequence is scheduled twice");
+    seen[seq.req_index] = true;
+    const NewSequence* admission = admissions[seq.req_index];
+    SequenceState fresh;  // as much of an admission as the checks read
+    if (admission) fresh.computed = admission->cached, fresh.top = admission->top;
+    const SequenceState& state = admission ? fresh : states_[seq.req_index];
+    check_rows(seq, state, count(admission ? admission->tokens : state.tokens) + seq.tokens.size());
+    const int64_t tree_size = std::ssize(seq.tree) + (seq.rows ? 0 : count(state.parents));
+    check_pages(seq, state, state.computed + seq.rows + tree_size);
+    rows += seq.rows + std::ssize(seq.tree);
+    logit_rows += seq.scored + seq.sample + std::ssize(seq.tree);
+    nodes += tree_size;
+  }
+  require(rows > 0, "the step is empty");
   require(rows <= limits_.max_batch_tokens, "the step has more rows than the plan");
   require(logit_rows <= limits_.logit_rows, "the step has more logit rows than the plan");
+  require(nodes <= limits_.max_batch_tokens + limits_.earlier_nodes,
+          "the step's trees have more nodes than the plan");
 }
 
-Batch BatchBuilder::lay_out(std::vector<ScheduledSequence> scheduled) {
-  require(!open_, "the last step has not been sampled");
-  check(scheduled);
+void BatchBuilder::build(std::vector<NewSequence> admitted,
+                         std::vector<ScheduledSequence> scheduled, int short_rows) {
+  require(!open_, kNotSampled);
+  check(admitted, scheduled);
+  for (NewSequence& sequence : admitted) {
+    SequenceState& state = states_[sequence.req_index] = {};
+    state.computed = sequence.cached;
+    state.page_tables.resize(windows_.size());
+    static_cast<NewSequence&>(state) = std::move(sequence);
+  }
+  discard();
   scheduled_ = std::move(scheduled);
-  open_ = !scheduled_.empty();
-  sequences_.clear();
-  node_logits_indices_.clear();
-  int row = 0, picked = 0;
-  const auto add_row = [&](int token, int position) {
-    tokens_[row] = token;
-    positions_[row] = position;
-    owners_[row] = static_cast<int>(sequences_.size());
-    faults_[row] = 0;
-    return row++;
+  open_ = true;
+
+  int rows = 0;
+  for (const ScheduledSequence& seq : scheduled_) rows += seq.all_rows();
+  arrays_.slots.resize(windows_.size() * rows);
+  arrays_.first_rows.resize(scheduled_.size());
+  for (const bool is_short : {true, false}) {
+    for (int index = 0; index < count(scheduled_); ++index) {
+      if ((scheduled_[index].all_rows() <= short_rows) != is_short) continue;
+      arrays_.first_rows[index] = count(arrays_.tokens);
+      add_pages(scheduled_[index]);
+      add_rows(scheduled_[index]);
+    }
+  }
+  for (int index = 0; index < count(scheduled_); ++index)
+    add_logit_rows(scheduled_[index], arrays_.first_rows[index]);
+}
+
+void BatchBuilder::add_pages(const ScheduledSequence& seq) {
+  std::vector<Ints32>& tables = states_[seq.req_index].page_tables;
+  tables.resize(windows_.size());
+  for (int i = 0; i < count(seq.pages); ++i) {
+    const int group = i % count(tables);
+    arrays_.new_pages.push_back({seq.req_index, group, count(tables[group]), seq.pages[i]});
+    tables[group].push_back(seq.pages[i]);
+  }
+}
+
+void BatchBuilder::add_rows(const ScheduledSequence& seq) {
+  SequenceState& state = states_[seq.req_index];
+  BatchArrays& out = arrays_;
+  const size_t rows = out.slots.size() / windows_.size();
+  // The row's KV goes to `index` of the page tables, and its parent's is at `parent`.
+  const auto add_row = [&](int token, int position, int index, int parent) {
+    for (int group = 0; group < count(windows_); ++group)
+      out.slots[group * rows + out.tokens.size()] = slot(state.page_tables[group], index);
+    out.tokens.push_back(token);
+    out.positions.push_back(position);
+    out.owners.push_back(count(out.spans) - 1);
+    out.parent_slots.push_back(position ? slot(state.page_tables[0], parent) : -1);
   };
-  for (const ScheduledSequence& seq : scheduled_) {
-    SequenceState& seq_state = states_[seq.req_index];
-    seq_state.pages.insert(seq_state.pages.end(), seq.pages.begin(), seq.pages.end());
-    seq_state.tokens.insert(seq_state.tokens.end(), seq.tokens.begin(), seq.tokens.end());
-    if (seq.rows) seq_state.parents.clear(), seq_state.depths.clear(), seq_state.accepted = -1;
-    const int first = row, start = seq_state.computed + static_cast<int>(seq_state.parents.size());
-    for (int at = start; at < start + seq.rows; ++at) add_row(seq_state.tokens[at], at);
-    seq_state.computed += seq.rows;
-    seq_state.root = seq_state.computed - 1;
-    for (int i = 0; i < seq.scored; ++i) logits_indices_[picked++] = first + seq.score_from + i;
-    if (seq.sample) logits_indices_[picked++] = row - 1;
-    node_logits_indices_.push_back(picked);
-    for (const auto& [token, parent] : seq.tree) {
-      seq_state.parents.push_back(parent);
-      seq_state.depths.push_back(parent < 0 ? 1 : seq_state.depths[parent] + 1);
-      logits_indices_[picked++] = add_row(token, seq_state.root + seq_state.depths.back());
-    }
-    int chain = seq.rows;
-    while (first + chain < row && positions_[first + chain] == start + chain) ++chain;
-    sequences_.push_back({seq_state.pages.data(), start, first, row - first, chain, seq_state.root,
-                          seq_state.parents.data()});
+  state.tokens.insert(state.tokens.end(), seq.tokens.begin(), seq.tokens.end());
+  if (seq.rows) state.parents.clear(), state.depths.clear(), state.accepted = -1;
+  out.spans.push_back({seq.req_index, count(out.tokens), seq.all_rows(), seq.rows, state.computed,
+                       count(state.parents), count(out.parents)});
+  for (int at = state.computed; at < state.computed + seq.rows; ++at)
+    add_row(state.tokens[at], at, at, at - 1);
+  state.computed += seq.rows;
+  state.root = state.computed - 1;
+  for (const auto& [token, parent] : seq.tree) {
+    const int depth = parent < 0 ? 1 : state.depths[parent] + 1;
+    add_row(token, state.root + depth, state.computed + count(state.parents),
+            state.computed + parent);
+    state.parents.push_back(parent);
+    state.depths.push_back(depth);
   }
-  picked_ = picked;
-  return {row,
-          tokens_.data(),
-          positions_.data(),
-          owners_.data(),
-          faults_.data(),
-          static_cast<int>(sequences_.size()),
-          sequences_.data(),
-          picked,
-          logits_indices_.data()};
+  out.parents.insert(out.parents.end(), state.parents.begin(), state.parents.end());
 }
 
-SampleTask BatchBuilder::task_at(const SequenceState& seq_state, Rows logits, int logit_row) {
-  SampleTask task{};
-  task.logits = logits[logit_row];
-  task.position = positions_[logits_indices_[logit_row]] + 1;
-  task.named = list(seq_state.named);
-  task.top = std::min(seq_state.top.value_or(0), vocab_);
-  task.score = seq_state.top ? &scores_[logit_row] : nullptr;
-  return task;
+void BatchBuilder::add_logit_rows(const ScheduledSequence& seq, int first_row) {
+  const Ints32& tokens = states_[seq.req_index].tokens;
+  Ints32& indices = arrays_.logits_indices;
+  const auto add_task = [&](int row, bool samples) {
+    const int next = arrays_.positions[row] + 1;
+    arrays_.tasks.push_back(
+        {count(indices), seq.req_index, next, samples ? kSample : tokens[next]});
+    indices.push_back(row);
+  };
+  for (int i = 0; i < seq.scored; ++i) add_task(first_row + seq.score_from + i, false);
+  if (seq.sample) add_task(first_row + seq.rows - 1, true);
+  node_logit_rows_.push_back(count(indices));
+  for (int row = seq.rows; row < seq.all_rows(); ++row) indices.push_back(first_row + row);
 }
 
-SampleTask BatchBuilder::sampling_task(const SequenceState& seq_state, Rows logits, int logit_row,
-                                       const uint32_t* mask) {
-  SampleTask task = task_at(seq_state, logits, logit_row);
-  task.sampling = &seq_state.sampling;
-  task.output = list(seq_state.tokens, seq_state.prompt_length);
-  task.bias_ids = list(seq_state.bias_ids);
-  task.biases = seq_state.biases.data();
-  if (task.output.size < seq_state.min_new_tokens) task.banned = list(seq_state.stop_ids);
-  task.mask = mask;
-  return task;
-}
-
-std::vector<SampleTask>& BatchBuilder::tasks(Rows logits,
-                                             const std::vector<const uint32_t*>& masks) {
-  if (!open_) scheduled_.clear();
-  tasks_.clear();
-  int picked = 0;
-  for (size_t index = 0; index < scheduled_.size(); ++index) {
-    const ScheduledSequence& seq = scheduled_[index];
-    const SequenceState& seq_state = states_[seq.req_index];
-    for (int i = 0; i < seq.scored; ++i) {
-      SampleTask& task = tasks_.emplace_back(task_at(seq_state, logits, picked++));
-      task.token = seq_state.tokens[task.position];
-    }
-    if (seq.sample) tasks_.push_back(sampling_task(seq_state, logits, picked++, masks[index]));
-    picked += static_cast<int>(seq.tree.size());
-  }
-  return tasks_;
-}
-
-std::vector<BatchBuilder::SequenceOutput> BatchBuilder::settle() {
-  std::vector<SequenceOutput> results;
-  const SampleTask* task = tasks_.data();
-  for (size_t index = 0; index < scheduled_.size(); ++index) {
-    const ScheduledSequence& seq = scheduled_[index];
-    const SampleTask* end = task + seq.scored + seq.sample;
-    const uint8_t* faults = faults_.data() + sequences_[index].first_row;
-    const bool fault = std::count(faults, faults + seq.rows, 1) ||
-                       std::any_of(task, end, [](const SampleTask& d) { return d.fault; });
-    results.push_back({fault, task, seq.scored, seq.sample ? end - 1 : nullptr});
-    // The next step may be on its way already, so even a faulty sequence needs a token.
-    if (seq.sample) states_[seq.req_index].tokens.push_back(end[-1].token);
-    task = end;
-  }
-  open_ = false;
-  return results;
-}
-
-std::vector<SampleTask>& BatchBuilder::top_logits_tasks(Rows logits, int top) {
-  require(0 < top && top <= kMostTop, "too many logprobs are asked for");
-  tasks_.assign(open_ ? picked_ : 0, {});
-  for (size_t logit_row = 0; logit_row < tasks_.size(); ++logit_row) {
-    tasks_[logit_row].logits = logits[logit_row];
-    tasks_[logit_row].top = std::min(top, logits.width);
-    tasks_[logit_row].score = &scores_[logit_row];
-  }
-  open_ = false;
-  scheduled_.clear();
-  return tasks_;
-}
-
-std::vector<SampleTask>& BatchBuilder::accept(Rows logits, const std::vector<Acceptance>& nodes,
-                                              std::vector<Move>& moves) {
-  require(!open_, "the last step has not been sampled");
-  for (const auto& [index, node, mask] : nodes) {
-    require(index < scheduled_.size() && scheduled_[index].sample && 0 <= node &&
-                node < std::ssize(scheduled_[index].tree),
+void BatchBuilder::accept(const std::vector<Acceptance>& nodes) {
+  require(!open_, kNotSampled);
+  for (const auto& [index, node] : nodes) {
+    require(0 <= index && index < count(scheduled_) && scheduled_[index].sample && 0 <= node &&
+                node < count(scheduled_[index].tree),
             "the last step has no such node");
-    const SequenceState& seq_state = states_[scheduled_[index].req_index];
-    require(scheduled_[index].tree[node] == std::pair(seq_state.tokens.back(), seq_state.accepted),
+    const SequenceState& state = states_[scheduled_[index].req_index];
+    const auto [token, parent] = scheduled_[index].tree[node];
+    const int32_t newest = state.tokens.back();
+    require(parent == state.accepted && (newest < 0 || newest == token),
             "a node is not the next on its path");
-    require(std::ssize(seq_state.tokens) < limits_.context, "a sequence cannot sample here");
+    require(count(state.tokens) < limits_.context, kCannotSample);
   }
-  tasks_.clear();
-  for (const auto& [index, node, mask] : nodes) {
-    SequenceState& seq_state = states_[scheduled_[index].req_index];
-    const Sequence& sequence = sequences_[index];
-    const Move move{sequence.slot(seq_state.root + 1 + node), sequence.slot(seq_state.computed++)};
-    if (move.from != move.to) moves.push_back(move);
-    seq_state.accepted = node;
-    tasks_.push_back(sampling_task(seq_state, logits, node_logits_indices_[index] + node, mask));
+  arrays_.tasks.clear();
+  arrays_.moves.clear();
+  for (const auto& [index, node] : nodes) {
+    SequenceState& state = states_[scheduled_[index].req_index];
+    const int from = state.root + 1 + node, to = state.computed++;
+    for (int group = 0; from != to && group < count(windows_); ++group) {
+      const Ints32& table = state.page_tables[group];
+      arrays_.moves.push_back({group, slot(table, from), slot(table, to)});
+    }
+    state.accepted = node;
+    arrays_.tasks.push_back({node_logit_rows_[index] + node, scheduled_[index].req_index,
+                             count(state.tokens), kSample});
   }
-  return tasks_;
+  open_ = true;
 }
 
-std::vector<BatchBuilder::SequenceOutput> BatchBuilder::settle(
-    const std::vector<Acceptance>& nodes) {
-  std::vector<SequenceOutput> results;
-  const SampleTask* task = tasks_.data();
-  for (const auto& [index, node, mask] : nodes) {
-    const bool fault = task->fault || faults_[logits_indices_[node_logits_indices_[index] + node]];
-    states_[scheduled_[index].req_index].tokens.push_back(task->token);
-    results.push_back({fault, nullptr, 0, task++});
+void BatchBuilder::commit(std::span<const SampleTask> sampled) {
+  for (int i = 0; open_ && i < count(arrays_.tasks); ++i) {
+    const BatchArrays::Task& task = arrays_.tasks[i];
+    if (task.target != kSample) continue;
+    // The next step may be on its way already, so even a faulty sequence needs a token.
+    states_[task.req_index].tokens.push_back(sampled.empty() ? -1 - task.req_index
+                                                             : sampled[i].token);
   }
-  return results;
+  open_ = false;
+}
+
+void BatchBuilder::discard() {
+  scheduled_.clear();
+  node_logit_rows_.clear();
+  arrays_ = {};
+  open_ = false;
 }
 
 }  // namespace ferrule

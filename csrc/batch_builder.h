@@ -1,8 +1,9 @@
-// The state of each running sequence, and the check that turns a step into rows.
+// The state of each running sequence. It checks a step and lays it out, for both executors.
 #pragma once
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -10,97 +11,123 @@
 
 namespace ferrule {
 
+using Ints32 = std::vector<int32_t>;
+
 // What a sequence brings when it starts to run.
 struct NewSequence {
-  std::vector<int32_t> tokens;  // the prompt, then any output
+  int req_index = 0;
+  Ints32 tokens;  // the prompt, then any output
   int prompt_length = 0;
   int cached = 0;
   Sampling sampling{0, 1, 0, 0, 1, 0, 0, 0};
-  std::vector<int32_t> bias_ids;
+  Ints32 bias_ids;
   std::vector<float> biases;
-  std::vector<int32_t> stop_ids;
+  Ints32 stop_ids;
   int min_new_tokens = 0;
   std::optional<int> top;  // set if the sequence wants logprobs
-  std::vector<int32_t> named;
+  Ints32 named;
 };
 
 // As ferrule.protocol.step.ScheduledSequence.
 struct ScheduledSequence {
   int req_index, rows;
-  std::vector<int32_t> pages;
+  Ints32 pages;  // [new entry of the page tables][cache group]
   bool sample;
   int score_from, scored;
   std::vector<std::pair<int32_t, int32_t>> tree;
-  std::vector<int32_t> tokens;
+  Ints32 tokens;
+
+  int all_rows() const { return rows + static_cast<int>(tree.size()); }
 };
 
-// A run of the last step, and the node of its tree that holds the sequence's newest token.
-struct Acceptance {
-  size_t seq;
-  int node;
-  const uint32_t* mask;
+struct SequenceState : NewSequence {
+  int computed = 0;
+  std::vector<Ints32> page_tables;  // by cache group
+  int root = -1;                    // the position that its tree hangs from
+  Ints32 parents, depths;           // of each node
+  int accepted = -1;                // the node accepted last
 };
 
+// A sequence's index in the last step, and the node of its tree that holds its newest token.
+using Acceptance = std::pair<int, int>;
+
+constexpr int32_t kNullPage = -1;  // in a page table, behind its group's window
+constexpr int32_t kSample = -1;
+
+// A step as arrays of int32, which a device can take as they are.
+struct BatchArrays {
+  // As ferrule.backends.torch.batch.Span. A cache with one entry a sequence goes by its req_index.
+  struct Span {
+    int32_t req_index, first, rows, plain, start, earlier, tree;
+  };
+  // `target` is the token to score, or kSample.
+  struct Task {
+    int32_t logit_row, req_index, position, target;
+  };
+  struct NewPage {
+    int32_t req_index, group, index, page;
+  };
+  struct SlotMove {
+    int32_t group, from, to;
+  };
+
+  Ints32 tokens;  // -1 - req_index stands for a token that only the device knows
+  Ints32 positions;
+  Ints32 owners;            // each row's span
+  Ints32 slots;             // [cache group][row]
+  Ints32 parent_slots;      // in group 0, of the row's parent; negative if it has none
+  Ints32 parents;           // of each node of each span's tree, also of earlier steps' nodes
+  Ints32 logits_indices;    // the row behind each logit row
+  Ints32 first_rows;        // of each sequence, in the step's order
+  std::vector<Span> spans;  // in the order of the rows
+  std::vector<NewPage> new_pages;
+  // `accept` fills only these two.
+  std::vector<Task> tasks;  // in the step's order: a sequence's scored rows, then its sample
+  std::vector<SlotMove> moves;
+};
+
+// Calls go build, then commit or discard; after a commit, any number of accept and commit.
+// One that throws changes nothing.
 class BatchBuilder {
  public:
-  BatchBuilder(const Limits& limits, int vocab);
+  // `windows` has, for each cache group, how many positions a row sees; 0 is all of them.
+  BatchBuilder(const Limits& limits, std::vector<int> windows, int vocab);
 
-  void admit(int req_index, NewSequence admission);
+  // The rows of sequences with at most `short_rows` come before the others'.
+  void build(std::vector<NewSequence> admitted, std::vector<ScheduledSequence> scheduled,
+             int short_rows = 0);
+  // Makes each node part of its sequence, and lists a task for the token after it.
+  void accept(const std::vector<Acceptance>& nodes);
+  // Appends each sampling task's token to its sequence. With none given, the device keeps them.
+  void commit(std::span<const SampleTask> sampled = {});
+  // Ends the step with no token sampled.
+  void discard();
 
-  // Throws, and changes nothing, unless the runs fit the limits and the sequences.
-  Batch lay_out(std::vector<ScheduledSequence> scheduled);
-
-  // Fills a SampleTask for each scored or sampled row of the batch. `masks` has an entry for each
-  // run.
-  std::vector<SampleTask>& tasks(Rows logits, const std::vector<const uint32_t*>& masks);
-
-  struct SequenceOutput {
-    bool fault;
-    const SampleTask* scored;
-    int scored_count;
-    const SampleTask* sampled;
-  };
-  // Appends each sampled token to its sequence.
-  std::vector<SequenceOutput> settle();
-
-  // In place of `draws`: fills a SampleTask of the `top` best columns for each logit row.
-  std::vector<SampleTask>& top_logits_tasks(Rows logits, int top);
-
-  // Makes each node part of its sequence, and fills a SampleTask for the token after it. Throws,
-  // and changes nothing, unless each is the next on its path.
-  std::vector<SampleTask>& accept(Rows logits, const std::vector<Acceptance>& nodes,
-                                  std::vector<Move>& moves);
-  // Appends each of those tokens to its sequence.
-  std::vector<SequenceOutput> settle(const std::vector<Acceptance>& nodes);
-
-  size_t sequence_count() const { return scheduled_.size(); }
+  bool is_open() const { return open_; }
+  const BatchArrays& arrays() const { return arrays_; }
+  const std::vector<ScheduledSequence>& scheduled() const { return scheduled_; }
+  const std::vector<int>& windows() const { return windows_; }
+  const SequenceState& state(int req_index) const { return states_.at(req_index); }
 
  private:
-  struct SequenceState : NewSequence {
-    int computed = 0;
-    std::vector<int32_t> pages;
-    int root = -1;                         // the position that its tree hangs from
-    std::vector<int32_t> parents, depths;  // of each node
-    int accepted = -1;                     // the last node that was followed
-  };
-  SampleTask task_at(const SequenceState& seq_state, Rows logits, int logit_row);
-  SampleTask sampling_task(const SequenceState& seq_state, Rows logits, int logit_row,
-                           const uint32_t* mask);
-  void check(const std::vector<ScheduledSequence>& scheduled) const;
-  bool are_tokens(const std::vector<int32_t>& ids) const;
+  void check(const std::vector<NewSequence>& admitted,
+             const std::vector<ScheduledSequence>& scheduled) const;
+  void check_admission(const NewSequence& sequence) const;
+  void check_rows(const ScheduledSequence& seq, const SequenceState& state, int64_t known) const;
+  void check_pages(const ScheduledSequence& seq, const SequenceState& state, int64_t end) const;
+  void check_tokens(const Ints32& ids) const;
+  void add_pages(const ScheduledSequence& seq);
+  void add_rows(const ScheduledSequence& seq);
+  void add_logit_rows(const ScheduledSequence& seq, int first_row);
 
   const Limits limits_;
+  const std::vector<int> windows_;
   const int vocab_;
   std::vector<SequenceState> states_;
   std::vector<ScheduledSequence> scheduled_;  // the last step's
-  bool open_ = false;                         // they are laid out, and not yet settled
-  int picked_ = 0;
-  std::vector<int> node_logits_indices_;  // the logit row of each run's first node
-  std::vector<Sequence> sequences_;
-  std::vector<int32_t> tokens_, positions_, owners_, logits_indices_;
-  std::vector<uint8_t> faults_;
-  std::vector<SampleTask> tasks_;
-  std::vector<TokenLogprobs> scores_;
+  Ints32 node_logit_rows_;                    // for each of those, its first node's
+  bool open_ = false;                         // tasks are listed, and not yet committed
+  BatchArrays arrays_;
 };
 
 }  // namespace ferrule

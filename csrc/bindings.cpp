@@ -159,20 +159,37 @@ nb::object to_python(const SampleTask& task) {
 }
 
 // For each: None after a fault, else its tokens, their scores, and the prompt's scores.
-nb::list to_python(const std::vector<BatchBuilder::SequenceOutput>& results) {
+nb::list to_python(const std::vector<SequenceOutput>& results) {
   nb::list out;
-  for (const auto& [fault, scored, count, sampled] : results) {
+  for (const auto& [fault, scored, sampled] : results) {
     if (fault) {
       out.append(nb::none());
       continue;
     }
     nb::list tokens, scores, prompt_scores;
-    for (int i = 0; i < count; ++i) prompt_scores.append(to_python(scored[i]));
+    for (const SampleTask& task : scored) prompt_scores.append(to_python(task));
     if (sampled) tokens.append(sampled->token);
     if (sampled && sampled->score) scores.append(to_python(*sampled));
     out.append(nb::make_tuple(tokens, scores, prompt_scores));
   }
   return out;
+}
+
+// A dict keeps its order, and names no sequence twice.
+using Nodes = nb::typed<nb::dict, int, int>;
+
+std::vector<Acceptance> acceptances(const Nodes& nodes) {
+  std::vector<Acceptance> list;
+  for (const auto& [seq, node] : nodes) list.emplace_back(nb::cast<int>(seq), nb::cast<int>(node));
+  return list;
+}
+
+using NamedArrays = std::map<std::string, nb::bytes>;
+
+// A copy, since the next step reuses the memory.
+template <class T>
+nb::bytes bytes_of(const std::vector<T>& values) {
+  return nb::bytes(values.data(), values.size() * sizeof(T));
 }
 
 template <class Call>
@@ -192,10 +209,10 @@ struct PyMailboxes : Mailboxes {
 
 struct PyCpuModel : Holdings {
   PyCpuModel(std::shared_ptr<Device> owner, const std::string& kernels, const Limits& limits,
-             const Cache& shape, const Buffer& logits, int sampled_vocab, const Counter& heartbeat,
-             std::optional<int> vocab)
+             std::vector<int> windows, size_t page_bytes, const Buffer& logits, int sampled_vocab,
+             const Counter& heartbeat, std::optional<int> vocab)
       : device(std::move(owner)),
-        cpu_model(kernels_named(kernels), device->pool, limits, shape,
+        cpu_model(kernels_named(kernels), device->pool, limits, std::move(windows), page_bytes,
                   rows(logits, limits.logit_rows), vocab.value_or(logits.shape(1)), sampled_vocab,
                   hold(heartbeat).data()) {}
 
@@ -222,14 +239,20 @@ struct PyCpuModel : Holdings {
     cpu_model.add(op);
   }
 
-  void forward(std::vector<ScheduledSequence> scheduled) {
+  void idle() {
     const auto lock = device->claim();
     nb::gil_scoped_release release;
-    cpu_model.forward(std::move(scheduled));
+    cpu_model.idle();
   }
 
-  std::vector<const uint32_t*> by_sequence(const std::map<size_t, Mask>& masks) const {
-    std::vector<const uint32_t*> by_sequence(cpu_model.sequence_count());
+  void forward(std::vector<NewSequence> admitted, std::vector<ScheduledSequence> scheduled) {
+    const auto lock = device->claim();
+    nb::gil_scoped_release release;
+    cpu_model.forward(std::move(admitted), std::move(scheduled));
+  }
+
+  Masks by_sequence(const std::map<size_t, Mask>& masks) const {
+    Masks by_sequence(cpu_model.sequence_count());
     for (const auto& [seq, mask] : masks) {
       require(seq < by_sequence.size() && mask.size() >= ceil_div<size_t>(cpu_model.vocab(), 32),
               "a mask has no sequence, or is shorter than the vocabulary");
@@ -244,13 +267,11 @@ struct PyCpuModel : Holdings {
     return to_python(without_gil([&] { return cpu_model.sample(bits); }));
   }
 
-  nb::list accept(const std::map<size_t, int>& nodes, const std::map<size_t, Mask>& masks) {
+  nb::list accept(const Nodes& nodes, const std::map<size_t, Mask>& masks) {
     const auto lock = device->claim();
     const auto bits = by_sequence(masks);
-    std::vector<Acceptance> accepted;
-    for (const auto& [seq, node] : nodes)
-      accepted.push_back({seq, node, seq < bits.size() ? bits[seq] : nullptr});
-    return to_python(without_gil([&] { return cpu_model.accept(accepted); }));
+    const auto accepted = acceptances(nodes);
+    return to_python(without_gil([&] { return cpu_model.accept(accepted, bits); }));
   }
 
   std::pair<std::vector<std::vector<int>>, std::vector<std::vector<float>>> top_logits(int top) {
@@ -291,16 +312,12 @@ void bind_values(nb::module_& m) {
       .value("gathered", Over::kGathered);
 
   nb::class_<Limits>(m, "Limits")
-      .def(nb::init<int, int, int, int, int, int>(), "max_running_requests"_a, "max_batch_tokens"_a,
-           "logit_rows"_a, "context"_a, "pages"_a, "gathered_rows"_a = 0);
+      .def(nb::init<int, int, int, int, int, int, int>(), "max_running_requests"_a,
+           "max_batch_tokens"_a, "logit_rows"_a, "context"_a, "pages"_a, "gathered_rows"_a = 0,
+           "earlier_nodes"_a = 0);
   nb::class_<Cache>(m, "Cache")
-      .def(
-          "__init__",
-          [](Cache* self, int layers, int heads, int key_dim, int value_dim, bool latent,
-             bool fp8) {
-            new (self) Cache{nullptr, 0, layers, heads, key_dim, value_dim, latent, fp8};
-          },
-          "layers"_a, "heads"_a, "key_dim"_a, "value_dim"_a, "latent"_a = false, "fp8"_a = false);
+      .def(nb::init<int, size_t, int, int, int, bool, bool>(), "group"_a, "offset"_a, "heads"_a,
+           "key_dim"_a, "value_dim"_a, "latent"_a = false, "fp8"_a = false);
   nb::class_<Routing>(m, "Routing")
       .def(nb::init<int, bool, bool, float, int, int, int>(), "top_k"_a, "sigmoid"_a, "normalize"_a,
            "scale"_a, "groups"_a, "kept_groups"_a, "group_best"_a);
@@ -308,17 +325,52 @@ void bind_values(nb::module_& m) {
       .def(nb::init<float, float, float, int, float, float, float, uint64_t>(), "temperature"_a,
            "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a, "frequency_penalty"_a,
            "presence_penalty"_a, "key"_a);
-  using Ids = std::vector<int32_t>;
+  using Ids = Ints32;
   nb::class_<NewSequence>(m, "NewSequence")
-      .def(nb::init<Ids, int, int, Sampling, Ids, std::vector<float>, Ids, int, std::optional<int>,
-                    Ids>(),
-           "tokens"_a, "prompt_length"_a, "cached"_a = 0, "sampling"_a = NewSequence{}.sampling,
-           "bias_ids"_a = Ids{}, "biases"_a = std::vector<float>{}, "stop_ids"_a = Ids{},
-           "min_new_tokens"_a = 0, "top"_a = nb::none(), "named"_a = Ids{});
+      .def(nb::init<int, Ids, int, int, Sampling, Ids, std::vector<float>, Ids, int,
+                    std::optional<int>, Ids>(),
+           "req_index"_a, "tokens"_a, "prompt_length"_a, "cached"_a = 0,
+           "sampling"_a = NewSequence{}.sampling, "bias_ids"_a = Ids{},
+           "biases"_a = std::vector<float>{}, "stop_ids"_a = Ids{}, "min_new_tokens"_a = 0,
+           "top"_a = nb::none(), "named"_a = Ids{});
   using Tree = decltype(ScheduledSequence::tree);
   nb::class_<ScheduledSequence>(m, "ScheduledSequence")
       .def(nb::init<int, int, Ids, bool, int, int, Tree, Ids>(), "req_index"_a, "rows"_a, "pages"_a,
            "sample"_a, "score_from"_a, "scored"_a, "tree"_a = Tree{}, "tokens"_a = Ids{});
+}
+
+// For the torch executor. A CpuModel has a builder of its own.
+void bind_batch_builder(nb::module_& m) {
+  nb::class_<BatchBuilder>(m, "BatchBuilder")
+      .def(nb::init<const Limits&, std::vector<int>, int>(), "limits"_a, "windows"_a, "vocab"_a)
+      .def(
+          "build",
+          [](BatchBuilder& self, std::vector<NewSequence> admitted,
+             std::vector<ScheduledSequence> scheduled, int short_rows) -> NamedArrays {
+            self.build(std::move(admitted), std::move(scheduled), short_rows);
+            const BatchArrays& a = self.arrays();
+            return {{"tokens", bytes_of(a.tokens)},
+                    {"positions", bytes_of(a.positions)},
+                    {"slots", bytes_of(a.slots)},
+                    {"parent_slots", bytes_of(a.parent_slots)},
+                    {"parents", bytes_of(a.parents)},
+                    {"logits_indices", bytes_of(a.logits_indices)},
+                    {"first_rows", bytes_of(a.first_rows)},
+                    {"spans", bytes_of(a.spans)},
+                    {"new_pages", bytes_of(a.new_pages)},
+                    {"tasks", bytes_of(a.tasks)}};
+          },
+          "admitted"_a, "scheduled"_a, "short_rows"_a)
+      .def(
+          "accept",
+          [](BatchBuilder& self, const Nodes& nodes) -> NamedArrays {
+            self.accept(acceptances(nodes));
+            return {{"tasks", bytes_of(self.arrays().tasks)},
+                    {"moves", bytes_of(self.arrays().moves)}};
+          },
+          "nodes"_a)
+      .def("commit", [](BatchBuilder& self) { self.commit(); })
+      .def("discard", &BatchBuilder::discard);
 }
 
 // Buffers are written to, so a converted copy would be of no use: they are taken as they are.
@@ -422,12 +474,13 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   cpu_model.def(
       "attention",
       [](PyCpuModel& m, Buffer out, Buffer q, Buffer k, std::optional<Buffer> v, Buffer angles,
-         int layer, int heads, float scale, int window, bool interleaved, bool skips_first) {
-        m.add(Attention{m.step(out), m.step(q), m.step(k), m.step(v), m.step(angles), layer, heads,
+         const Cache& cache, int heads, float scale, int window, bool interleaved,
+         bool skips_first) {
+        m.add(Attention{m.step(out), m.step(q), m.step(k), m.step(v), m.step(angles), cache, heads,
                         scale, window, interleaved, skips_first});
       },
       out, "q"_a.noconvert(), "k"_a.noconvert(), "v"_a.noconvert().none(), "angles"_a.noconvert(),
-      "layer"_a, "heads"_a, "scale"_a, "window"_a, "interleaved"_a, "skips_first"_a = false);
+      "cache"_a, "heads"_a, "scale"_a, "window"_a, "interleaved"_a, "skips_first"_a = false);
 }
 
 }  // namespace
@@ -437,6 +490,7 @@ NB_MODULE(_native, m) {
   using namespace ferrule;
   nb::set_leak_warnings(false);  // An executor that was never closed is still held by its thread.
   bind_values(m);
+  bind_batch_builder(m);
   m.def("pin_thread", &pin_thread, "cpu"_a);
   m.def("kernel_sets", [] {
     std::vector<std::string> names;
@@ -471,31 +525,25 @@ NB_MODULE(_native, m) {
 
   nb::class_<PyCpuModel> cpu_model(m, "CpuModel");
   cpu_model
-      .def(nb::init<std::shared_ptr<Device>, const std::string&, const Limits&, const Cache&,
-                    const Buffer&, int, const Counter&, std::optional<int>>(),
-           "device"_a, "kernels"_a, "limits"_a, "cache"_a, "logits"_a.noconvert(),
+      .def(nb::init<std::shared_ptr<Device>, const std::string&, const Limits&, std::vector<int>,
+                    size_t, const Buffer&, int, const Counter&, std::optional<int>>(),
+           "device"_a, "kernels"_a, "limits"_a, "windows"_a, "page_bytes"_a, "logits"_a.noconvert(),
            "sampled_vocab"_a, "heartbeat"_a.noconvert(), "vocab"_a = nb::none())
-      .def(
-          "admit",
-          [](PyCpuModel& self, int req_index, const NewSequence& admission) {
-            const auto lock = self.device->claim();
-            self.cpu_model.admit(req_index, admission);
-          },
-          "req_index"_a, "admission"_a)
-      .def("forward", &PyCpuModel::forward, "scheduled"_a)
+      .def("forward", &PyCpuModel::forward, "admitted"_a, "scheduled"_a)
+      .def("idle", &PyCpuModel::idle)
       .def("sample", &PyCpuModel::sample, "masks"_a,
            nb::sig(
                "def sample(self, masks: collections.abc.Mapping[int, object]) -> list[typing.Any]"))
       .def("accept", &PyCpuModel::accept, "nodes"_a, "masks"_a,
-           nb::sig("def accept(self, nodes: collections.abc.Mapping[int, int], "
+           nb::sig("def accept(self, nodes: dict[int, int], "
                    "masks: collections.abc.Mapping[int, object]) -> list[typing.Any]"))
       .def("top_logits", &PyCpuModel::top_logits, "top"_a)
       .def(
           "pool",
           [](PyCpuModel& self) {
-            const Cache& cache = self.cpu_model.cache();
             const size_t pages = self.cpu_model.limits().pages;
-            return nb::ndarray<nb::numpy, uint8_t>(cache.data, {pages, cache.page_stride});
+            return nb::ndarray<nb::numpy, uint8_t>(self.cpu_model.pool(),
+                                                   {pages, self.cpu_model.page_stride()});
           },
           nb::rv_policy::reference_internal)
       .def("discard_scratch",

@@ -11,15 +11,6 @@ namespace {
 
 constexpr const char* kWidths = "an op's widths do not agree";
 
-const Limits& checked(const Limits& limits) {
-  for (int size : {limits.max_running_requests, limits.max_batch_tokens, limits.logit_rows})
-    require(0 < size && size <= 1 << 20, "a limit is out of range");
-  for (int size : {limits.context, limits.pages})
-    require(0 < size && size <= 1 << 26, "a limit is out of range");
-  require(0 <= limits.gathered_rows && limits.gathered_rows <= 1 << 24, "a limit is out of range");
-  return limits;
-}
-
 bool all_shaped(List<Matrix> weights, int rows, int columns) {
   return std::all_of(weights.data, weights.data + weights.size,
                      [&](const Matrix& w) { return w.rows == rows && w.columns == columns; });
@@ -27,30 +18,26 @@ bool all_shaped(List<Matrix> weights, int rows, int columns) {
 
 }  // namespace
 
-CpuModel::CpuModel(const Kernels& kernels, Pool& pool, const Limits& limits, Cache shape,
-                   Rows logits, int vocab, int sampled_vocab, uint64_t* heartbeat)
+CpuModel::CpuModel(const Kernels& kernels, Pool& pool, const Limits& limits,
+                   std::vector<int> windows, size_t page_bytes, Rows logits, int vocab,
+                   int sampled_vocab, uint64_t* heartbeat)
     : kernels_(kernels),
-      limits_(checked(limits)),
+      limits_(limits),
       logits_(logits),
       vocab_(vocab),
       sampled_vocab_(sampled_vocab),
       heartbeat_(heartbeat),
-      batch_builder_(limits, vocab) {
+      batch_builder_(limits, std::move(windows), vocab),
+      sampler_(batch_builder_, logits, limits.logit_rows),
+      page_bytes_(page_bytes),
+      // An odd multiple of 2 KiB, or one head's pages would all fall into the same few cache sets.
+      page_stride_(round_up(page_bytes, 2048) | 2048),
+      layers_(batch_builder_.windows().size()) {
   require(0 < sampled_vocab && sampled_vocab <= vocab, "the sampled vocabulary is out of range");
-  for (int size : {shape.layers, shape.heads, shape.key_dim, shape.value_dim})
-    require(0 < size && size <= 4096, "the cache's shape is out of range");
-  require(shape.key_dim % 2 == 0, "keys have an even width");
-  require(!shape.latent || (shape.value_dim % 2 == 0 && shape.value_dim <= shape.key_dim),
-          "a latent value is an even part of its key");
-  const size_t stored = shape.key_dim + (shape.latent ? 0 : shape.value_dim);
-  const size_t width = kPage * stored * (shape.fp8 ? sizeof(Fp8) : sizeof(Bf16));
-  // An odd multiple of 2 KiB, or one head's pages would all fall into the same few cache sets.
-  shape.page_stride = round_up(width * shape.layers * shape.heads, 2048) | 2048;
-  require(shape.page_stride < (size_t{1} << 46) / limits.pages, "the cache is too large");
-  cache_ = Mapping(shape.page_stride * limits.pages, Mapping::kHuge);
-  shape.data = cache_.data();
+  require(page_bytes < (size_t{1} << 46) / limits.pages, "the cache is too large");
+  // The last is the null page, which is never written.
+  pool_ = Mapping(page_stride_ * (limits.pages + 1), Mapping::kHuge);
   context_.pool = &pool;
-  context_.cache = shape;
   reserve(kernels.sample, Sample{nullptr, 0, logits.width, sampled_vocab});
 }
 
@@ -167,21 +154,78 @@ void CpuModel::add(const Call& op) {
   });
 }
 
-void CpuModel::add(const Attention& op) {
-  const Cache& cache = context_.cache;
-  require(0 <= op.layer && op.layer < cache.layers, "the layer is outside the cache");
+void CpuModel::add(Attention op) {
+  Cache& cache = op.cache;
+  for (int size : {cache.heads, cache.key_dim, cache.value_dim})
+    require(0 < size && size <= 4096, "the cache's shape is out of range");
+  require(cache.key_dim % 2 == 0, "keys have an even width");
+  require(!cache.latent || (cache.value_dim % 2 == 0 && cache.value_dim <= cache.key_dim),
+          "a latent value is an even part of its key");
+  const size_t stored = cache.key_dim + (cache.latent ? 0 : cache.value_dim);
+  const size_t bytes = kPage * cache.heads * stored * (cache.fp8 ? sizeof(Fp8) : sizeof(Bf16));
+  require(cache.offset % kPage == 0 && bytes <= page_bytes_ && cache.offset <= page_bytes_ - bytes,
+          "the layer is outside the page");
+  require(0 <= cache.group && cache.group < std::ssize(layers_), "there is no such cache group");
+  const int kept = batch_builder_.windows()[cache.group];
+  require(!kept || (0 < op.window && op.window <= kept),
+          "the layer sees more than its group keeps");
   require(0 < op.heads && op.heads <= 4096 && op.heads % cache.heads == 0 && op.window >= 0,
           "the heads do not divide among the cache's");
   require(op.q.width == op.heads * cache.key_dim && op.k.width == cache.heads * cache.key_dim &&
               op.v.width == (cache.latent ? 0 : cache.heads * cache.value_dim) &&
               op.out.width == op.heads * cache.value_dim && op.angles.width <= cache.key_dim,
           kWidths);
+  cache.pool = pool_.data();
+  cache.page_stride = page_stride_;
+  cache.null_page = limits_.pages;
+  std::vector<Cache>& layers = layers_[cache.group];
+  if (!std::ranges::count(layers, cache.offset, &Cache::offset)) layers.push_back(cache);
   append(kernels_.attention, op);
 }
 
-void CpuModel::forward(std::vector<ScheduledSequence> scheduled) {
+void CpuModel::forward(std::vector<NewSequence> admitted,
+                       std::vector<ScheduledSequence> scheduled) {
+  batch_builder_.build(std::move(admitted), std::move(scheduled));
+  run(view_batch());
+}
+
+void CpuModel::idle() {
+  require(!batch_builder_.is_open(), "the last step has not been sampled");
+  batch_builder_.discard();
+  run({});
+}
+
+Batch CpuModel::view_batch() {
+  const BatchArrays& arrays = batch_builder_.arrays();
+  sequences_.clear();
+  page_tables_.resize(arrays.spans.size() * layers_.size());
+  faults_.assign(arrays.tokens.size(), 0);
+  const int32_t** tables = page_tables_.data();
+  for (const BatchArrays::Span& span : arrays.spans) {
+    const SequenceState& state = batch_builder_.state(span.req_index);
+    const int start = span.start + span.earlier;
+    int chain = span.plain;
+    while (chain < span.rows && arrays.positions[span.first + chain] == start + chain) ++chain;
+    sequences_.push_back(
+        {tables, start, span.first, span.rows, chain, state.root, state.parents.data()});
+    for (const Ints32& table : state.page_tables) *tables++ = table.data();
+  }
+  return {.rows = static_cast<int>(arrays.tokens.size()),
+          .tokens = arrays.tokens.data(),
+          .positions = arrays.positions.data(),
+          .owners = arrays.owners.data(),
+          .slots = arrays.slots.data(),
+          .parent_slots = arrays.parent_slots.data(),
+          .faults = faults_.data(),
+          .sequence_count = static_cast<int>(sequences_.size()),
+          .sequences = sequences_.data(),
+          .logit_rows = static_cast<int>(arrays.logits_indices.size()),
+          .logits_indices = arrays.logits_indices.data()};
+}
+
+void CpuModel::run(const Batch& batch) {
   using Clock = std::chrono::steady_clock;
-  context_.batch = batch_builder_.lay_out(std::move(scheduled));
+  context_.batch = batch;
   auto began = Clock::now();
   for (size_t i = 0; i < ops_.size(); ++i) {
     ops_[i](context_);
@@ -192,31 +236,39 @@ void CpuModel::forward(std::vector<ScheduledSequence> scheduled) {
   }
 }
 
-std::vector<BatchBuilder::SequenceOutput> CpuModel::sample(
-    const std::vector<const uint32_t*>& masks) {
+std::vector<SequenceOutput> CpuModel::sample(const Masks& masks) {
   require(logits_.width == vocab_, "a head that scores part of the vocabulary cannot sample");
-  run_sampler(batch_builder_.tasks(logits_, masks));
-  return batch_builder_.settle();
+  if (!batch_builder_.is_open()) batch_builder_.discard();
+  const std::span<SampleTask> tasks = sampler_.tasks(masks);
+  run_sampler(tasks);
+  batch_builder_.commit(tasks);
+  return sampler_.step_outputs(faults_);
 }
 
-std::vector<BatchBuilder::SequenceOutput> CpuModel::accept(const std::vector<Acceptance>& nodes) {
-  std::vector<Move> moves;
-  run_sampler(batch_builder_.accept(logits_, nodes, moves));
-  for (const Move& move : moves) {
-    kernels_.move.run(move, context_);
+std::vector<SequenceOutput> CpuModel::accept(const std::vector<Acceptance>& nodes,
+                                             const Masks& masks) {
+  batch_builder_.accept(nodes);
+  const std::span<SampleTask> tasks = sampler_.tasks(masks);
+  run_sampler(tasks);
+  batch_builder_.commit(tasks);
+  for (const auto& [group, source, target] : batch_builder_.arrays().moves) {
+    const size_t from = source, to = target;
+    const List<Cache> layers{layers_[group].data(), static_cast<int>(layers_[group].size())};
+    kernels_.move.run({layers, from, to}, context_);
     const auto [states, width] = states_;
-    if (states) std::copy_n(states + move.from * width, width, states + move.to * width);
+    if (states && group == 0) std::copy_n(states + from * width, width, states + to * width);
   }
-  return batch_builder_.settle(nodes);
+  return sampler_.node_outputs(faults_);
 }
 
-const std::vector<SampleTask>& CpuModel::top_logits(int top) {
-  std::vector<SampleTask>& tasks = batch_builder_.top_logits_tasks(logits_, top);
+std::span<const SampleTask> CpuModel::top_logits(int top) {
+  const std::span<SampleTask> tasks = sampler_.top_logits_tasks(top);
+  batch_builder_.discard();
   run_sampler(tasks);
   return tasks;
 }
 
-void CpuModel::run_sampler(std::vector<SampleTask>& tasks) {
+void CpuModel::run_sampler(std::span<SampleTask> tasks) {
   const Sample op{tasks.data(), static_cast<int>(tasks.size()), logits_.width, sampled_vocab_};
   kernels_.sample.run(op, context_);
 }

@@ -8,6 +8,7 @@
 #include "batch_builder.h"
 #include "mailboxes.h"
 #include "ops.h"
+#include "sampler.h"
 #include "system.h"
 
 namespace ferrule {
@@ -28,8 +29,8 @@ struct Call {
 // Each `add` checks that the op's widths agree; the caller vouches for the rows behind a Rows.
 class CpuModel {
  public:
-  CpuModel(const Kernels& kernels, Pool& pool, const Limits& limits, Cache shape, Rows logits,
-           int vocab, int sampled_vocab, uint64_t* heartbeat);
+  CpuModel(const Kernels& kernels, Pool& pool, const Limits& limits, std::vector<int> windows,
+           size_t page_bytes, Rows logits, int vocab, int sampled_vocab, uint64_t* heartbeat);
 
   void add(const Embed& op);
   void add(const Angles& op);
@@ -43,24 +44,25 @@ class CpuModel {
   void add(const Route& op);
   void add(const Experts& op);
   void add(const Combine& op);
-  void add(const Attention& op);
+  void add(Attention op);
   void add(const AllReduce& op);
   void add(const Call& op);
 
-  void admit(int req_index, NewSequence admission) {
-    batch_builder_.admit(req_index, std::move(admission));
-  }
-  void forward(std::vector<ScheduledSequence> scheduled);
-  std::vector<BatchBuilder::SequenceOutput> sample(const std::vector<const uint32_t*>& masks);
-  std::vector<BatchBuilder::SequenceOutput> accept(const std::vector<Acceptance>& nodes);
-  const std::vector<SampleTask>& top_logits(int top);
+  void forward(std::vector<NewSequence> admitted, std::vector<ScheduledSequence> scheduled);
+  // A pass with no rows of its own.
+  void idle();
+  // `masks` has an entry for each sequence of the step.
+  std::vector<SequenceOutput> sample(const Masks& masks);
+  std::vector<SequenceOutput> accept(const std::vector<Acceptance>& nodes, const Masks& masks);
+  std::span<const SampleTask> top_logits(int top);
 
   void discard_scratch() const { shared_.discard(), own_.discard(); }
 
   const Limits& limits() const { return limits_; }
-  const Cache& cache() const { return context_.cache; }
+  std::byte* pool() const { return pool_.data(); }
+  size_t page_stride() const { return page_stride_; }
   int vocab() const { return vocab_; }
-  size_t sequence_count() const { return batch_builder_.sequence_count(); }
+  size_t sequence_count() const { return batch_builder_.scheduled().size(); }
 
   // The time that each op has taken so far, in program order.
   const std::vector<double>& op_seconds() const { return op_seconds_; }
@@ -71,7 +73,9 @@ class CpuModel {
   template <class Op>
   void append(const Kernel<Op>& kernel, const Op& op);
   void append(std::function<void(const Context&)> op);
-  void run_sampler(std::vector<SampleTask>& tasks);
+  void run(const Batch& batch);
+  Batch view_batch();
+  void run_sampler(std::span<SampleTask> tasks);
 
   const Kernels& kernels_;
   const Limits limits_;
@@ -79,7 +83,14 @@ class CpuModel {
   const int vocab_, sampled_vocab_;
   uint64_t* const heartbeat_;
   BatchBuilder batch_builder_;
-  Mapping cache_, shared_, own_;
+  Sampler sampler_;
+  const size_t page_bytes_, page_stride_;
+  Mapping pool_, shared_, own_;
+  std::vector<std::vector<Cache>> layers_;  // by cache group
+  // What the batch points into, beside the builder's arrays.
+  std::vector<Sequence> sequences_;
+  std::vector<const int32_t*> page_tables_;
+  std::vector<uint8_t> faults_;
   HiddenStates states_{};
   Context context_{};
   std::vector<std::function<void(const Context&)>> ops_;

@@ -30,9 +30,9 @@ struct Rows {
   [[gnu::always_inline]] float* operator[](size_t row) const { return data + row * stride; }
 };
 
-// One sequence's rows. Row i keeps its KV at index start + i of the page table.
+// One sequence's rows. Row i keeps its KV at index start + i of each page table.
 struct Sequence {
-  const int32_t* pages;
+  const int32_t* const* page_tables;  // by cache group. An entry behind a window means nothing.
   int start;
   int first_row;
   int rows;
@@ -41,9 +41,6 @@ struct Sequence {
   const int32_t* parents;  // of each node, also of earlier steps'; -1 is the root
 
   [[gnu::always_inline]] int index(int row) const { return start + row - first_row; }
-  [[gnu::always_inline]] size_t slot(int index) const {
-    return size_t{kPage} * pages[index / kPage] + index % kPage;
-  }
 };
 
 // Which rows an op works on. As ferrule.program.ops.Rows.
@@ -53,8 +50,10 @@ struct Batch {
   int rows;
   const int32_t* tokens;
   const int32_t* positions;
-  const int32_t* owners;  // each row's sequence
-  uint8_t* faults;        // set for a row whose values are not finite
+  const int32_t* owners;        // each row's sequence
+  const int32_t* slots;         // [cache group][row]
+  const int32_t* parent_slots;  // in group 0; negative if the row has no parent
+  uint8_t* faults;              // set for a row whose values are not finite
   int sequence_count;
   const Sequence* sequences;
   int logit_rows;
@@ -66,20 +65,24 @@ struct Batch {
   }
 };
 
-// A page holds [layer][head][keys, values]. Keys are [dim pair][slot][2] and values are
+// One layer's part of each page: [head][keys, values]. Keys are [dim pair][slot][2] and values are
 // [slot pair][dim][2]: each is the panel of a small matrix product.
 struct Cache {
-  std::byte* data;
-  size_t page_stride;
-  int layers, heads, key_dim, value_dim;
+  int group;      // whose page tables it goes by
+  size_t offset;  // in bytes, within a page
+  int heads, key_dim, value_dim;
   bool latent;  // a value is the front of its key, and is not stored
   bool fp8;
+
+  // Set by the CpuModel.
+  std::byte* pool = nullptr;
+  size_t page_stride = 0;
+  int null_page = 0;  // all zeros; it is read in place of the pages behind a window
 };
 
 struct Context {
   Pool* pool;
   Batch batch;
-  Cache cache;
   std::byte* shared;  // scratch for the op as a whole
   std::byte* own;     // scratch for each thread
   size_t own_bytes;
@@ -123,7 +126,7 @@ struct Add {
   float scale;
 };
 
-// A row of bf16 for each slot of the pool.
+// A row of bf16 for each slot of the pool. Cache group 0 gives the slots.
 struct HiddenStates {
   Bf16* data;
   int width;
@@ -141,8 +144,9 @@ struct LoadHidden {
   HiddenStates states;
 };
 
-// Copies one slot of every layer to another.
+// Copies one slot of each of these layers to another.
 struct Move {
+  List<Cache> layers;
   size_t from, to;
 };
 
@@ -196,7 +200,8 @@ struct Combine {
 // Rotates the last angles.width dims of each head of q and k in place, stores k and v, attends.
 struct Attention {
   Rows out, q, k, v, angles;
-  int layer, heads;
+  Cache cache;
+  int heads;
   float scale;
   int window;  // 0: all of the past
   bool interleaved;
@@ -253,6 +258,7 @@ struct Quantize {
 
 struct Limits {
   int max_running_requests, max_batch_tokens, logit_rows, context, pages, gathered_rows;
+  int earlier_nodes;  // in the trees that a step adds to
 
   [[gnu::always_inline]] int count(Over over) const {
     return over == Over::kStep    ? max_batch_tokens

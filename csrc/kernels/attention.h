@@ -157,9 +157,9 @@ class Attender {
         context_(context),
         task_(task),
         sequence_(context.batch.sequences[task.sequence]),
-        shape_(op, context.cache),
+        shape_(op, op.cache),
         memory_(context, thread),
-        scratch_(memory_, shape_, context.cache) {
+        scratch_(memory_, shape_, op.cache) {
     int row = sequence_.first_row + task.first / shape_.group, member = task.first % shape_.group;
     for (int query = 0; query < task.count; ++query) {
       rows_[query] = row;
@@ -170,7 +170,7 @@ class Attender {
 
   // Scores are in units of ln 2. A tile's queries lie as [vector][row][kLanes].
   void load_queries() const {
-    const int dim = context_.cache.key_dim;
+    const int dim = op_.cache.key_dim;
     for (int first = 0; first < task_.count; first += kTileRows) {
       const int rows = lesser(kTileRows, task_.count - first), height = tile_height(rows);
       Operand* tile = scratch_.queries + first * shape_.key_width;
@@ -186,13 +186,14 @@ class Attender {
   // Calls take(query, part) for each query, while the pages of `next` are fetched.
   template <class Take>
   void attend(int block, Block next, const Take& take) const {
-    const Cache& cache = context_.cache;
-    Block view(cache, sequence_, op_.layer, task_.head, block, task_.end);
+    const Cache& cache = op_.cache;
+    const VisiblePages visible(cache, sequence_, task_.begin, task_.end);
+    Block view(cache, visible, task_.head, block);
     if (cache.fp8 || cache.latent) {
-      view.expand(cache, sequence_, op_.layer, task_.head, block, task_.end, next, scratch_.copies);
+      view.expand(cache, visible, task_.head, block, next, scratch_.copies);
       next = view;
     }
-    gather_path(context_, op_.layer, task_.head, row(0), block, view, scratch_.copies);
+    gather_path(cache, context_.batch, task_.head, row(0), block, view, scratch_.copies);
     const int base = block * kKeyBlock;
     for (int first = 0; first < task_.count; first += kTileRows) {
       const int rows = lesser(kTileRows, task_.count - first);
@@ -218,7 +219,7 @@ class Attender {
   }
   void add(int query, const float* part) const { fold(total(query), part, shape_.value_width); }
   void finish() const {
-    const int dim = context_.cache.value_dim;
+    const int dim = op_.cache.value_dim;
     for (int query = 0; query < task_.count; ++query) {
       float* out = op_.out[row(query)] + head(query) * dim;
       const float scale = 1 / total(query)[shape_.value_width + 1];
@@ -253,9 +254,9 @@ inline size_t most_tasks(const Attention& op, const Cache& cache, size_t rows) {
 // Head by head, so that sequences with a common prefix find it in the core's cache.
 inline int list_tasks(const Attention& op, const Context& context, Task* tasks) {
   const Batch& batch = context.batch;
-  const int group = op.heads / context.cache.heads;
+  const int group = op.heads / op.cache.heads;
   int count = 0;
-  for (int head = 0; head < context.cache.heads; ++head) {
+  for (int head = 0; head < op.cache.heads; ++head) {
     for (int s = 0; s < batch.sequence_count; ++s) {
       const Sequence& sequence = batch.sequences[s];
       const int32_t* positions = batch.positions + sequence.first_row;
@@ -279,7 +280,7 @@ struct Piece {
 };
 
 inline void attention(const Attention& op, const Context& context) {
-  const Cache& cache = context.cache;
+  const Cache& cache = op.cache;
   const Shape shape(op, cache);
   for_rows(context, context.batch.rows, [&](int row) { rotate_and_store(op, context, row); });
 
@@ -310,7 +311,8 @@ inline void attention(const Attention& op, const Context& context) {
   const auto view = [&](const Piece& piece, int block) {
     const Task& task = tasks[piece.task];
     const Sequence& sequence = context.batch.sequences[task.sequence];
-    return Block(cache, sequence, op.layer, task.head, piece.first_block + block, task.end);
+    return Block(cache, {cache, sequence, task.begin, task.end}, task.head,
+                 piece.first_block + block);
   };
   context.pool->run(piece_count, [&](int p, int thread) {
     const Piece& piece = pieces[p];
@@ -342,14 +344,14 @@ inline void attention(const Attention& op, const Context& context) {
   });
 }
 
-inline Needs attention_needs(const Attention& op, const Context& context, const Limits& limits) {
-  const Shape shape(op, context.cache);
-  const size_t most = most_tasks(op, context.cache, limits.max_batch_tokens);
+inline Needs attention_needs(const Attention& op, const Context&, const Limits& limits) {
+  const Shape shape(op, op.cache);
+  const size_t most = most_tasks(op, op.cache, limits.max_batch_tokens);
   Carver shared, own;
   shared.take<Task>(most);
   shared.take<Piece>(most + kSplitParts);
   shared.take<float>(kSplitParts * shape.part);
-  AttentionScratch(own, shape, context.cache);
+  AttentionScratch(own, shape, op.cache);
   return {shared.bytes(), own.bytes()};
 }
 

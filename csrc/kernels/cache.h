@@ -19,10 +19,10 @@ INLINE int sheet_size(const Cache& cache) { return kPage * (cache.key_dim + cach
 // half in its odd bytes and the second half in its even bytes.
 class Stored {
  public:
-  INLINE Stored(const Cache& cache, int page, int layer, int head)
+  INLINE Stored(const Cache& cache, int page, int head)
       : cache_(cache),
         size_(kPage * (cache.key_dim + (cache.latent ? 0 : cache.value_dim))),
-        data_(cache.data + page * cache.page_stride + (layer * cache.heads + head) * bytes()) {}
+        data_(cache.pool + page * cache.page_stride + cache.offset + head * bytes()) {}
 
   INLINE size_t bytes() const { return size_ * (cache_.fp8 ? sizeof(Fp8) : sizeof(Bf16)); }
   INLINE Bf16* sheet() const { return reinterpret_cast<Bf16*>(data_); }
@@ -108,7 +108,7 @@ inline void defuse(float* values, int count, uint8_t& fault) {
 }
 
 inline void rotate_and_store(const Attention& op, const Context& context, int row) {
-  const Cache cache = context.cache;
+  const Cache cache = op.cache;
   const Sequence& sequence = context.batch.sequences[context.batch.owners[row]];
   const int index = sequence.index(row), slot = index % kPage;
   const int dim = cache.key_dim, count = op.angles.width / 2;
@@ -119,7 +119,7 @@ inline void rotate_and_store(const Attention& op, const Context& context, int ro
   for (int head = 0; head < cache.heads; ++head) {
     float* key = op.k[row] + head * dim;
     rotate(key, dim, op.angles[row], count, op.interleaved);
-    const Stored to(cache, sequence.pages[index / kPage], op.layer, head);
+    const Stored to(cache, sequence.page_tables[cache.group][index / kPage], head);
     to.set<2>(key, dim, [&](int d) { return key_index(slot, d); });
     if (cache.latent) continue;
     const float* value = op.v[row] + head * cache.value_dim;
@@ -128,12 +128,12 @@ inline void rotate_and_store(const Attention& op, const Context& context, int ro
 }
 
 inline void move(const Move& op, const Context& context) {
-  const Cache& cache = context.cache;
   const int from = op.from % kPage, to = op.to % kPage;
-  context.pool->run(cache.layers, [&](int layer, int) {
+  context.pool->run(op.layers.size, [&](int layer, int) {
+    const Cache& cache = op.layers.data[layer];
     for (int head = 0; head < cache.heads; ++head) {
-      const Stored source(cache, op.from / kPage, layer, head);
-      const Stored target(cache, op.to / kPage, layer, head);
+      const Stored source(cache, op.from / kPage, head);
+      const Stored target(cache, op.to / kPage, head);
       for (int d = 0; d < cache.key_dim; ++d)
         target.copy(key_index(to, d), source, key_index(from, d));
       for (int d = 0; !cache.latent && d < cache.value_dim; ++d)
@@ -142,26 +142,40 @@ inline void move(const Move& op, const Context& context) {
   });
 }
 
-// One head's sheets for a block of positions. Entries past the end repeat the last.
+// The pages that hold the positions [begin, end) of a sequence. Those before them may belong to
+// another sequence by now, so the null page stands in. Entries past the end repeat the last.
+struct VisiblePages {
+  const int32_t* table;
+  int first, last, null_page;
+
+  VisiblePages(const Cache& cache, const Sequence& sequence, int begin, int end)
+      : table(sequence.page_tables[cache.group]),
+        first(begin / kPage),
+        last((end - 1) / kPage),
+        null_page(cache.null_page) {}
+
+  INLINE int operator[](int entry) const {
+    return entry < first ? null_page : table[lesser(entry, last)];
+  }
+};
+
+// One head's sheets for a block of positions.
 struct Block {
   const Bf16* pages[kBlockPages];
 
-  Block(const Cache& cache, const Sequence& sequence, int layer, int head, int block, int end) {
-    const int last = (end - 1) / kPage;
-    for (int i = 0; i < kBlockPages; ++i) {
-      const int page = sequence.pages[lesser(block * kBlockPages + i, last)];
-      pages[i] = Stored(cache, page, layer, head).sheet();
-    }
+  Block(const Cache& cache, const VisiblePages& visible, int head, int block) {
+    for (int i = 0; i < kBlockPages; ++i)
+      pages[i] = Stored(cache, visible[block * kBlockPages + i], head).sheet();
   }
 
   // For a pool that does not hold plain sheets. Fetches the next block's pages meanwhile.
-  void expand(const Cache& cache, const Sequence& sequence, int layer, int head, int block, int end,
+  void expand(const Cache& cache, const VisiblePages& visible, int head, int block,
               const Block& next, Bf16* copies) {
-    const int used = lesser(kBlockPages, ceil_div(end, kPage) - block * kBlockPages);
+    const int used = lesser(kBlockPages, visible.last + 1 - block * kBlockPages);
     for (int i = 0; i < kBlockPages; ++i) {
       pages[i] = copies + lesser(i, used - 1) * sheet_size(cache);
       if (i >= used) continue;
-      const Stored from(cache, sequence.pages[block * kBlockPages + i], layer, head);
+      const Stored from(cache, visible[block * kBlockPages + i], head);
       for (size_t at = 0; at < from.bytes(); at += 64) prefetch(next.pages[i] + at / sizeof(Bf16));
       from.expand(copies + i * sheet_size(cache));
     }
@@ -170,10 +184,8 @@ struct Block {
 
 // Shows a tree node its ancestors at their logical positions, in private copies of their pages.
 // The node then goes through the very arithmetic of a chain.
-inline void gather_path(const Context& context, int layer, int head, int row, int block,
+inline void gather_path(const Cache& cache, const Batch& batch, int head, int row, int block,
                         Block& view, Bf16* copies) {
-  const Cache& cache = context.cache;
-  const Batch& batch = context.batch;
   const Sequence& sequence = batch.sequences[batch.owners[row]];
   const int first = sequence.root + 1;
   for (int position = batch.positions[row], index = sequence.index(row); index != position;
@@ -185,7 +197,7 @@ inline void gather_path(const Context& context, int layer, int head, int row, in
       __builtin_memcpy(copy, view.pages[page], sheet_size(cache) * sizeof(Bf16));
       view.pages[page] = copy;
     }
-    const Stored from(cache, sequence.pages[index / kPage], layer, head);
+    const Stored from(cache, sequence.page_tables[cache.group][index / kPage], head);
     for (int d = 0; d < cache.key_dim; ++d)
       copy[key_index(slot, d)] = from.get(key_index(index % kPage, d));
     for (int d = 0; d < cache.value_dim; ++d) {

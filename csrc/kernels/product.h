@@ -76,45 +76,82 @@ void pack_tile(const Product& product, int tile) {
 
 constexpr int kMostBand = 384;  // rows; a multiple of every unit's
 
+// One task: a band of a product's rows times one panel of its weights.
 template <class Reader>
-void band_times_panel(const Product& product, int band, int panel, std::byte* scratch) {
-  constexpr int kRows = Unit<Reader>::kRows;
-  const Matrix& weight = *product.weight;
-  const int first = band * product.band, count = lesser(product.band, product.rows - first);
-  // One pass over the panel is bound by memory, and fetches just ahead of itself. Several passes
-  // share the fetching of the next panel among them.
-  const size_t passes = ceil_div(count, kRows) * Unit<Reader>::passes(lesser(count, kRows));
-  Ahead ahead{Reader(weight, panel).at + (passes == 1 ? 4096 : weight.panel_bytes),
-              static_cast<int>(ceil_div(weight.panel_bytes / 64, passes * weight.depth / kBlock))};
-  const std::byte* const fetched = ahead.at + weight.panel_bytes;
-  alignas(64) float sums[kExpandsToFloats ? kMostBand : kRows][kPanel];
-  // Multiplies by the inputs from k on, as many as the source has.
-  const auto each_tile = [&](auto unit, const Matrix& source, int source_panel, int k) {
-    for (int row = 0; row < count; row += kRows) {
-      const int rows = lesser(kRows, count - row);
-      const auto* x = tile_inputs<Reader>(product, first + row) + k / kSpan * unit.height(rows);
-      const Sums own = sums + (kExpandsToFloats ? row : 0);
-      unit.multiply(source, source_panel, x, rows, ahead, own);
-      if (ahead.at >= fetched) ahead.lines = 0;  // More would push the band out of the cache.
-      if (k + source.depth == weight.depth) finish_tile(product, panel, first + row, rows, own);
-    }
-  };
-  if constexpr (requires { Reader::kPlainRows; }) {
-    if (count >= Reader::kPlainRows) {
-      const int stretch = stretch_of<Reader>(weight);
-      if (kExpandsToFloats) __builtin_memset(sums, 0, round_up(count, kRows) * sizeof *sums);
-      Reader reader(weight, panel);
-      Matrix plain = weight;
-      plain.data = scratch;
-      for (int k = 0; k < weight.depth; k += stretch) {
-        plain.depth = lesser(stretch, weight.depth - k);
-        expand(reader, plain, scratch);
-        each_tile(Unit<typename Reader::Plain>(), plain, 0, k);
-      }
-      return;
+class BandTimesPanel {
+ public:
+  INLINE BandTimesPanel(const Product& product, int band, int panel, Sums sums)
+      : product_(product),
+        weight_(*product.weight),
+        panel_(panel),
+        first_(band * product.band),
+        count_(lesser(product.band, product.rows - first_)),
+        sums_(sums),
+        ahead_(plan_prefetch()),
+        prefetch_end_(ahead_.at + weight_.panel_bytes) {}
+
+  INLINE int rows() const { return count_; }
+
+  // Each tile decodes the packed weights for itself.
+  INLINE void multiply_packed() { each_tile(Unit<Reader>(), weight_, panel_, 0); }
+
+  // Decodes a stretch of the panel once for all tiles. Their sums resume from stretch to stretch.
+  INLINE void multiply_expanded(std::byte* scratch) {
+    const int stretch = stretch_of<Reader>(weight_);
+    if (kExpandsToFloats) __builtin_memset(sums_, 0, round_up(count_, kRows) * sizeof *sums_);
+    Reader reader(weight_, panel_);
+    Matrix plain = weight_;
+    plain.data = scratch;
+    for (int k = 0; k < weight_.depth; k += stretch) {
+      plain.depth = lesser(stretch, weight_.depth - k);
+      expand(reader, plain, scratch);
+      each_tile(Unit<typename Reader::Plain>(), plain, 0, k);
     }
   }
-  each_tile(Unit<Reader>(), weight, panel, 0);
+
+ private:
+  static constexpr int kRows = Unit<Reader>::kRows;
+
+  // One pass over the panel is bound by memory, and fetches just ahead of itself. Several passes
+  // share the fetching of the next panel among them.
+  INLINE Ahead plan_prefetch() const {
+    const size_t passes = ceil_div(count_, kRows) * Unit<Reader>::passes(lesser(count_, kRows));
+    const size_t lines = ceil_div(weight_.panel_bytes / 64, passes * weight_.depth / kBlock);
+    return {Reader(weight_, panel_).at + (passes == 1 ? 4096 : weight_.panel_bytes),
+            static_cast<int>(lines)};
+  }
+
+  // Multiplies by the inputs from k on, as many as the source has.
+  template <class AnyUnit>
+  INLINE void each_tile(AnyUnit unit, const Matrix& source, int source_panel, int k) {
+    const bool is_last_stretch = k + source.depth == weight_.depth;
+    for (int row = 0; row < count_; row += kRows) {
+      const int rows = lesser(kRows, count_ - row);
+      const auto* x = tile_inputs<Reader>(product_, first_ + row) + k / kSpan * unit.height(rows);
+      const Sums own = sums_ + (kExpandsToFloats ? row : 0);
+      unit.multiply(source, source_panel, x, rows, ahead_, own);
+      // Fetching more would push the band out of the cache.
+      if (ahead_.at >= prefetch_end_) ahead_.lines = 0;
+      if (is_last_stretch) finish_tile(product_, panel_, first_ + row, rows, own);
+    }
+  }
+
+  const Product& product_;
+  const Matrix& weight_;
+  const int panel_, first_, count_;
+  const Sums sums_;
+  Ahead ahead_;
+  const std::byte* const prefetch_end_;
+};
+
+template <class Reader>
+void band_times_panel(const Product& product, int band, int panel, std::byte* scratch) {
+  alignas(64) float sums[kExpandsToFloats ? kMostBand : Unit<Reader>::kRows][kPanel];
+  BandTimesPanel<Reader> task(product, band, panel, sums);
+  if constexpr (requires { Reader::kPlainRows; }) {
+    if (task.rows() >= Reader::kPlainRows) return task.multiply_expanded(scratch);
+  }
+  task.multiply_packed();
 }
 
 // The last product whose `first` is at most the index.
@@ -131,7 +168,7 @@ INLINE const Product& product_at(const Product* products, int count, int Product
 }
 
 inline void multiply(Product* products, int count, Carver scratch, const Context& context) {
-  constexpr size_t kBandBytes = 384 << 10;
+  constexpr size_t kBandBytes = 384 << 10;  // three quarters of a 512 KiB L2 cache
   int tiles = 0, tasks = 0, rows = 0;
   for (Product* p = products; p < products + count; ++p) {
     with_reader(*p->weight, [&]<class Reader>() {

@@ -66,8 +66,7 @@ inline void store_hidden(const StoreHidden& op, const Context& context) {
   const Batch& batch = context.batch;
   for_rows(context, op.on_logit_rows ? batch.logit_rows : batch.rows, [&](int at) {
     const int row = op.on_logit_rows ? batch.logits_indices[at] : at;
-    const Sequence& sequence = batch.sequences[batch.owners[row]];
-    Bf16* state = op.states.data + sequence.slot(sequence.index(row)) * op.x.width;
+    Bf16* state = op.states.data + static_cast<size_t>(batch.slots[row]) * op.x.width;
     for (int i = 0; i < op.x.width; ++i) state[i] = to_bf16(op.x[at][i]);
   });
 }
@@ -75,11 +74,9 @@ inline void store_hidden(const StoreHidden& op, const Context& context) {
 inline void load_hidden(const LoadHidden& op, const Context& context) {
   const Batch& batch = context.batch;
   for_rows(context, batch.rows, [&](int row) {
-    const Sequence& sequence = batch.sequences[batch.owners[row]];
-    const int index = sequence.index(row), node = index - sequence.root - 1;
-    const int before = node < 0 ? index - 1 : sequence.root + 1 + sequence.parents[node];
-    const Bf16* state = op.states.data + sequence.slot(greater(before, 0)) * op.out.width;
-    for (int i = 0; i < op.out.width; ++i) op.out[row][i] = index ? to_float(state[i]) : 0;
+    const int slot = batch.parent_slots[row];
+    const Bf16* state = op.states.data + static_cast<size_t>(greater(slot, 0)) * op.out.width;
+    for (int i = 0; i < op.out.width; ++i) op.out[row][i] = slot < 0 ? 0 : to_float(state[i]);
   });
 }
 

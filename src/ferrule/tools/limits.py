@@ -27,13 +27,13 @@ def measure_limits(device: _native.Device, kernels: str) -> Limits:
     def best_seconds(rows: int, outputs: int, matrix: Matrix) -> float:
         x, out = np.ones((rows, DEPTH), np.float32), np.zeros((rows, outputs), np.float32)
         limits = _native.Limits(1, rows, 1, rows, pages=1)
-        cache, heartbeat = _native.Cache(1, 1, 2, 2), np.zeros(1, np.uint64)
-        cpu_model = _native.CpuModel(device, kernels, limits, cache, out, 1, heartbeat)
+        heartbeat = np.zeros(1, np.uint64)
+        cpu_model = _native.CpuModel(device, kernels, limits, [0], 0, out, 1, heartbeat)
         weight = pack(device, matrix)
         for _ in range(ROUNDS):
             cpu_model.linear(out, x, weight)
-        cpu_model.admit(0, _native.NewSequence([0] * rows, rows))
-        cpu_model.forward([_native.ScheduledSequence(0, rows, [0] * rows, False, 0, 0)])
+        seq = _native.ScheduledSequence(0, rows, [0] * -(-rows // 16), False, 0, 0)
+        cpu_model.forward([_native.NewSequence(0, [0] * rows, rows)], [seq])
         return min(cpu_model.op_seconds())
 
     rng = np.random.default_rng(0)

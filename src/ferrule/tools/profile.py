@@ -1,6 +1,7 @@
 """Times each op of the native executor on a step of a given shape, beside the work that it does."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from ferrule.backends.cpu.executor import CpuExecutor
 from ferrule.program.ops import Attention, Experts, HeadLinear, Linear, Op
 from ferrule.protocol.request import Request
-from ferrule.protocol.step import NewSequence, ScheduledSequence, Step
+from ferrule.protocol.step import NULL_PAGE, NewSequence, ScheduledSequence, Step
 from ferrule.tools.limits import Limits
 from ferrule.utils.errors import StartError
 from ferrule.weights.schemes import Scheme
@@ -61,7 +62,14 @@ def profile(
 
 def _step(executor: CpuExecutor, shape: ProfileShape) -> Step:
     plan, length = executor.plan, shape.context + shape.rows
-    pages = plan.kv.pages_for(length)
+    groups = len(plan.caches)
+    # For each entry of a sequence's page tables, in a step's order: whether a row sees it.
+    seen = [
+        entry >= plan.kv.first_page(group.window, shape.context)
+        for entry in range(plan.kv.pages_for(length))
+        for group in plan.caches
+    ]
+    pages = -(-sum(seen) // groups) * groups
     for needed, limit in [
         (length + 1, "context_length"),
         (shape.sequences, "max_running_requests"),
@@ -75,7 +83,7 @@ def _step(executor: CpuExecutor, shape: ProfileShape) -> Step:
             )
 
     def admitted(
-        req_index: int, context: int, rows: int, table: range
+        req_index: int, context: int, rows: int, table: Iterable[int]
     ) -> tuple[NewSequence, ScheduledSequence]:
         prompt = np.random.default_rng(req_index).integers(
             plan.vocab.tokenizer_size, size=context + rows
@@ -88,15 +96,12 @@ def _step(executor: CpuExecutor, shape: ProfileShape) -> Step:
 
     # A page that was never written is not backed by memory, and would read too fast.
     used = range(shape.sequences * pages)
-    for first in used[:: plan.max_running_requests]:
-        batch = enumerate(used[first : first + plan.max_running_requests])
-        executor.forward(
-            together([admitted(req_index, 0, 1, used[p : p + 1]) for req_index, p in batch])
-        )
+    for first in used[:: plan.max_running_requests * groups]:
+        batch = enumerate(used[first::groups][: plan.max_running_requests])
+        executor.forward(together([admitted(i, 0, 1, used[p : p + groups]) for i, p in batch]))
         executor.sample({})()
-    tables = [
-        used[req_index * pages : (req_index + 1) * pages] for req_index in range(shape.sequences)
-    ]
+    free = iter(used)
+    tables = [[next(free) if s else NULL_PAGE for s in seen] for _ in range(shape.sequences)]
     return together([admitted(i, shape.context, shape.rows, t) for i, t in enumerate(tables)])
 
 

@@ -14,8 +14,8 @@ def to_bf16(values):
 
 
 class Rig:
-    def __init__(self, kernels, rows=64, threads=2, vocab=8, cache=(1, 1, 2, 2), pages=64, **more):
-        self.rows = rows
+    def __init__(self, kernels, rows=64, threads=2, vocab=8, page_bytes=0, pages=64, windows=(0,)):
+        self.rows, self.admitted = rows, {}
         self.device = _native.Device([-1] * threads)
         self.logits = np.zeros((rows, vocab), np.float32)
         limits = _native.Limits(
@@ -29,7 +29,8 @@ class Rig:
             self.device,
             kernels,
             limits,
-            _native.Cache(*cache, **more),
+            windows,
+            page_bytes,
             self.logits,
             vocab,
             np.zeros(1, np.uint64),
@@ -39,17 +40,21 @@ class Rig:
         """Full of NaN, so that a value that was never written shows."""
         return np.full((self.rows, width), np.nan, np.float32)
 
-    def req_index(self, length, cached=0, req_index=0, **options):
-        self.cpu_model.admit(
-            req_index, _native.NewSequence([0] * length, length, cached, **options)
-        )
+    def admit(self, length, cached=0, req_index=0, **options):
+        """With the next step."""
+        fields = {"tokens": [0] * length, "prompt_length": length, "cached": cached} | options
+        self.admitted[req_index] = _native.NewSequence(req_index, **fields)
 
-    def step(self, *runs, masks=None):
-        self.cpu_model.forward(list(runs))
+    def forward(self, *scheduled):
+        self.cpu_model.forward(list(self.admitted.values()), list(scheduled))
+        self.admitted.clear()
+
+    def step(self, *scheduled, masks=None):
+        self.forward(*scheduled)
         return self.cpu_model.sample(masks or {})
 
     def run_rows(self, count):
-        self.req_index(count)
+        self.admit(count)
         return self.step(run(count, range(-(-count // 16))))
 
 

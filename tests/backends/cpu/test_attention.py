@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from ferrule.backends.cpu import _native
 from tests.backends.cpu.rig import Rig, every_kernel_set, run
 
 
@@ -57,10 +58,10 @@ every_shape = pytest.mark.parametrize("shape", SHAPES, ids=lambda s: str(SHAPES.
 
 class Layer(Rig):
     def __init__(self, kernels, shape, threads=2):
-        cache = (2, shape.kv_heads, shape.key_dim, shape.value_dim)
-        super().__init__(
-            kernels, rows=640, threads=threads, cache=cache, latent=shape.latent, fp8=shape.fp8
-        )
+        dims = shape.kv_heads, shape.key_dim, shape.value_dim
+        layer_bytes = 32 * shape.kv_heads * (shape.key_dim + shape.value_dim)
+        cache = _native.Cache(0, layer_bytes, *dims, shape.latent, shape.fp8)
+        super().__init__(kernels, rows=640, threads=threads, page_bytes=2 * layer_bytes)
         self.qkv = self.buffer(sum(shape.widths))
         self.out = self.buffer(shape.heads * shape.value_dim)
         angles = self.buffer(shape.rotary)
@@ -72,7 +73,7 @@ class Layer(Rig):
             k,
             None if shape.latent else v,
             angles,
-            layer=1,
+            cache,
             heads=shape.heads,
             scale=shape.key_dim**-0.5,
             window=shape.window,
@@ -86,7 +87,7 @@ class Layer(Rig):
 
     def chain(self, qkv, cuts=()):
         """One sequence on scattered pages, in chunks."""
-        self.req_index(len(qkv))
+        self.admit(len(qkv))
         pages = [np.random.default_rng(0).permutation(64).tolist()]
         chunks = np.split(qkv, cuts)
         return np.vstack([self.feed(c, run(len(c), pages.pop() if pages else ())) for c in chunks])
@@ -142,7 +143,7 @@ def test_a_tree_node_has_the_bits_of_its_path_run_as_a_chain(kernels, shape, con
     parents = [-1, -1, 0, 1, 1, 4, 2, 5, 7, 5, 8, 10, -1, 11]
     qkv = shape.draw(context + len(parents))
     layer = Layer(kernels, shape)
-    layer.req_index(context)
+    layer.admit(context)
 
     tree = layer.feed(qkv, run(context, range(40), tree=[(0, parent) for parent in parents]))
 
@@ -150,7 +151,7 @@ def test_a_tree_node_has_the_bits_of_its_path_run_as_a_chain(kernels, shape, con
         path = [node]
         while parents[path[0]] >= 0:
             path.insert(0, parents[path[0]])
-        layer.req_index(context + len(path), cached=context)
+        layer.admit(context + len(path), cached=context)
         chain = layer.feed(qkv[context:][path], run(len(path), range(40)))
         assert np.array_equal(chain[-1], tree[context + node])
 
@@ -173,7 +174,7 @@ def test_sequences_in_one_step_do_not_see_each_other(kernels):
     inputs = [shape.draw(length, seed=length) for length in lengths]
     layer = Layer(kernels, shape)
     for req_index, length in enumerate(lengths):
-        layer.req_index(length, req_index=req_index)
+        layer.admit(length, req_index=req_index)
 
     runs = [
         run(n, range(20 * req_index, 20 * req_index + 20), req_index)

@@ -13,7 +13,7 @@ from tests.backends.cpu.rig import Rig, run
 @pytest.fixture
 def rig():
     rig = Rig("portable", rows=20, pages=4)
-    rig.req_index(30)
+    rig.admit(30)
     return rig
 
 
@@ -30,7 +30,10 @@ def rig():
         ([run(17, [0])], "passes its pages"),
         ([run(16, [0], tree=[(0, -1)])], "passes its pages"),
         ([run(1, [4])], "outside the pool"),
-        ([run(1, [-1])], "outside the pool"),
+        ([run(1, [-2])], "outside the pool"),
+        ([run(1, [-1])], "is missing"),
+        ([run(1, [0] * 257)], "more pages"),
+        ([], "empty"),
         ([run(1, [0], sample=True)], "cannot sample"),
         ([run(2, [0], scored=1)], "cannot score"),
         ([run(1, [0], tree=[(8, -1)])], "vocabulary"),
@@ -55,7 +58,7 @@ def test_a_step_outside_the_plan_is_refused_and_changes_nothing(rig, scheduled, 
     ],
 )
 def test_only_the_next_node_on_the_path_can_be_accepted(rig, nodes, rule):
-    rig.req_index(5)
+    rig.admit(5)
     rig.logits[:, 3] = 1
     rig.step(run(5, [0], sample=True, tree=[(4, -1), (3, -1), (3, 1)]))
 
@@ -63,18 +66,18 @@ def test_only_the_next_node_on_the_path_can_be_accepted(rig, nodes, rule):
         rig.cpu_model.accept(nodes, {})
 
     assert [rig.cpu_model.accept({0: node}, {}) for node in (1, 2)] == [[([3], [], [])]] * 2
-    with pytest.raises(ValueError, match="known tokens"):
+    with pytest.raises(ValueError, match="no tree to add to"):
         rig.step(run(0, tree=[(0, 2)]))
 
 
 def test_a_tree_grows_only_within_its_pages(rig):
-    rig.cpu_model.forward([run(14, [0], tree=[(1, -1)])])
+    rig.forward(run(14, [0], tree=[(1, -1)]))
     rig.cpu_model.top_logits(1)
-    rig.cpu_model.forward([run(0, tree=[(1, 0)])])
+    rig.forward(run(0, tree=[(1, 0)]))
 
     assert rig.cpu_model.top_logits(2)[0] == [[0, 1]]
     with pytest.raises(ValueError, match="passes its pages"):
-        rig.cpu_model.forward([run(0, tree=[(1, 1)])])
+        rig.forward(run(0, tree=[(1, 1)]))
     with pytest.raises(ValueError, match="each slot needs a state"):
         rig.cpu_model.load_hidden(rig.buffer(4), np.zeros((63, 4), np.uint16))
 
@@ -98,8 +101,10 @@ def test_a_tree_grows_only_within_its_pages(rig):
     ids=lambda fields: str(fields)[:30],
 )
 def test_an_admission_outside_the_plan_is_refused(rig, fields):
+    rig.admit(1, req_index=1, **fields)
+
     with pytest.raises(ValueError, match=r"\w+"):
-        rig.cpu_model.admit(0, _native.NewSequence(**{"tokens": [0], "prompt_length": 1} | fields))
+        rig.step(run(1, [0]))
 
 
 def test_buffers_and_weights_of_the_wrong_size_are_refused(rig):
@@ -171,8 +176,8 @@ def test_a_kernel_set_whose_bits_depend_on_the_batch_is_passed_over(monkeypatch,
             self.outs.append(out)
             self.real.linear(out, *rest)
 
-        def forward(self, runs):
-            self.real.forward(runs)
+        def forward(self, *step):
+            self.real.forward(*step)
             if self.name == "uneven" and rows == [1]:
                 self.outs[product][0, 0] = np.nextafter(self.outs[product][0, 0], np.inf)
 

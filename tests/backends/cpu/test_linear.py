@@ -83,7 +83,7 @@ def test_an_embedding_reads_its_row_back_from_the_packed_table(kernels, dtype):
     out = rig.buffer(37)
 
     rig.cpu_model.embed(out, pack(rig, table, dtype), 2.0)
-    rig.cpu_model.admit(0, _native.NewSequence(tokens, 4))
+    rig.admit(4, tokens=tokens)
     rig.step(run(4, [0]))
 
     assert np.array_equal(out, 2 * table[tokens].astype(np.float32))
@@ -114,8 +114,8 @@ def test_a_row_that_is_not_finite_fails_its_own_sequence_even_without_logits(ker
     x = np.ones((6, 20), np.float32)
     x[3, 19] = bad
     rig.cpu_model.norm(x, x, None, 1.0, np.ones(20, np.float32), 1e-5)
-    rig.req_index(3, req_index=0)
-    rig.req_index(3, req_index=1)
+    rig.admit(3, req_index=0)
+    rig.admit(3, req_index=1)
 
     assert rig.step(run(3, [0], req_index=0), run(3, [1], req_index=1)) == [([], [], []), None]
 

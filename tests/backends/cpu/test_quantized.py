@@ -56,7 +56,7 @@ def embed(kernels, table):
     rig = Rig(kernels, rows=40, vocab=40)
     out = rig.buffer(table.columns)
     rig.cpu_model.embed(out, pack(rig.device, Matrix([table])), 1.0)
-    rig.cpu_model.admit(0, _native.NewSequence(range(40), 40))
+    rig.admit(40, tokens=range(40))
     rig.step(run(40, range(3)))
     return out
 

@@ -27,9 +27,7 @@ def draw(kernels, logits, seeds=(0,), output=(), allowed=None, admission=None, *
     tokens = [0, *output]
     for req_index, seed in enumerate(seeds):
         how = _native.Sampling(**NEUTRAL | sampling, key=noise_key(seed, 0))
-        rig.cpu_model.admit(
-            req_index, _native.NewSequence(tokens, 1, len(output), how, **admission or {})
-        )
+        rig.admit(1, len(output), req_index, tokens=tokens, sampling=how, **admission or {})
     masks = {}
     if allowed is not None:
         bits = np.isin(np.arange(-(-len(logits) // 32) * 32), allowed)

@@ -110,16 +110,16 @@ class Scene:
             parents += tree
             for node in tree:
                 positions.append(positions[first + plain + node] + 1)
-        short = next((i for i, s in enumerate(spans) if not tiling.is_short(s.rows)), len(spans))
+        short = next((i for i, s in enumerate(spans) if s.rows > tiling.short_rows), len(spans))
         short_rows = sum(span.rows for span in spans[:short])
 
         context = 16 * kv.pages_for(max(span.start + span.rows for span in spans))
         plan = make_plan(kv, 50, len(runs), context, parts * short_rows * heads)
         self.state = State(plan, PLACE)
         pages = np.random.default_rng(0).permutation(plan.pages).reshape(len(runs), -1)
-        self.state.pages[:, : pages.shape[1]] = integers(pages)
+        self.state.pages[:, 0, : pages.shape[1]] = integers(pages)
         self.cache = Cache(plan, self.state.pages, tiling, value_dim)
-        self.layer = self.cache.layer(1)
+        self.layer = self.cache.layer(1, value_dim)
         for memory in (self.cache.pool, self.layer.partials, self.layer.log_sums):
             memory.fill_(torch.nan if memory.is_floating_point() else 0x7F)
         slots = []
@@ -139,9 +139,10 @@ class Scene:
         )
         shape = Shape(len(positions), short_rows, len(narrow), len(wide), 0, len(parents))
         data = np.zeros(batch_size_int32(shape), np.int32)
-        given = {"positions": positions, "parents": parents, "slots": slots}
+        given = {"positions": positions, "parents": parents}
         for name, values in (given | {"narrow_tiles": narrow, "wide_tiles": wide}).items():
             carve(data, shape)[name][: len(values)] = values
+        carve(data, shape)["slots"][0, : len(slots)] = slots
         self.batch = Batch.view(integers(data), shape, spans)
         self.q = normal(shape.rows, heads + 1, key_dim, dtype=dtype, seed=7)[:, :heads]
         self._value_dim = value_dim

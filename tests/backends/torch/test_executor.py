@@ -147,7 +147,7 @@ def test_a_chunk_without_logits_reports_its_fault_and_harms_no_other(small_llama
         ([], [ScheduledSequence(0, 0, 17, [0])], "passes its pages"),
         ([], [ScheduledSequence(0, 0, 1, [0] * 257)], "more pages"),
         ([], [ScheduledSequence(0, 0, 1, [256])], "outside the pool"),
-        ([], [ScheduledSequence(0, 0, 1, [-1])], "outside the pool"),
+        ([], [ScheduledSequence(0, 0, 1, [-1])], "is missing"),
         ([], [ScheduledSequence(0, 0, 1, [0], True)], "cannot sample"),
         ([], [ScheduledSequence(0, 0, 2, [0], False, 1, 2)], "cannot score"),
         ([], [], "empty"),

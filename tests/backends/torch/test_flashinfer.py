@@ -11,10 +11,12 @@ from tests.backends.torch.rig import TRITON, Scene, assert_close
 
 # isort: split
 from ferrule.backends.torch import reference
-from ferrule.backends.torch.flashinfer import FlashInfer, Planned
+from ferrule.backends.torch.flashinfer import FlashInfer, Kind, Planned
 from tests.backends.torch.traffic import assert_alike, request
 from tests.support.checkpoints import write_llama
 from tests.support.driver import Driver
+
+UNMAPPED = 10**6  # a page that cannot be read
 
 
 class Wrapper:
@@ -69,12 +71,18 @@ class Wrapper:
 
 
 @pytest.mark.parametrize("window", [0, 1, 20])
-def test_tables_and_windows(window):
+def test_tables_leave_out_the_pages_behind_a_window(window):
     scene = Scene([(31, 1, []), (32, 1, []), (20, 45, [])], 4, 2, (64, 64), torch.float16)
     planned = Planned(Wrapper(torch.empty(2**27, dtype=torch.uint8), "HND"))
-    adapter = FlashInfer({(1.5 / 8, window): planned}, scene.state.pages.cpu().numpy(), None)
+    kind = Kind(0, 1.5 / 8, window, heads=4, kv_heads=2, dim=64)
+    adapter = FlashInfer({kind: planned}, scene.state.pages.cpu().numpy(), None)
+    expected = scene.attend(reference.attend, window)
+    for req_index, start in enumerate([31, 32, 20] if window else []):
+        freed = max(0, start + 1 - window) // 16
+        adapter.pages[req_index, 0, :freed] = scene.state.pages[req_index, 0, :freed] = UNMAPPED
 
-    assert_close(scene.attend(adapter, window), scene.attend(reference.attend, window))
+    assert_close(scene.attend(adapter, window), expected)
+    assert torch.equal(scene.attend(reference.attend, window), expected)
 
 
 @pytest.mark.parametrize(("tree", "skips_first"), [([-1, -1, 0], False), ([], True)])

@@ -10,7 +10,7 @@ import pytest
 
 pytest.importorskip("triton", reason="Triton has no build for this system")
 
-UNNEEDED = ("ferrule.backends.cpu._native", "starlette", "uvicorn", "llguidance", "jsonschema")
+UNNEEDED = ("starlette", "uvicorn", "llguidance", "jsonschema")
 
 
 def test_with_tiny_shapes(tmp_path):

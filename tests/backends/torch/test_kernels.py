@@ -116,7 +116,7 @@ def test_an_fp8_cache_rounds_to_even_saturates_and_never_holds_nan(kernel):
 
     kernel(scene.q, k[None], v, unturned, False, scene.layer, scene.batch)
 
-    page = scene.state.pages[0, 0]
+    page = scene.state.pages[0, 0, 0]
     key, value = (pool[page, 0, 0].cpu().view(torch.float8_e4m3fn) for pool in scene.layer[:2])
     rounded = torch.cat([sound, -sound]).to(torch.float8_e4m3fn).tolist()
     assert key.tolist() == [448, 0.3125]
@@ -174,7 +174,7 @@ def test_a_node_sees_what_it_would_in_a_plain_sequence(kernel):
     line = Scene([(30, 5, [])], 2, 1, (16, 16), torch.float32)
     path = [0, 1, 3, 6, 7]  # the root, then nodes 0, 2, 5 and 6
     line.q.copy_(tree.q[path])
-    source, target = tree.batch.slots[path], line.batch.slots
+    source, target = tree.batch.slots[0, path], line.batch.slots[0, : len(path)]
     for to, pool in zip(line.layer[:2], tree.layer[:2], strict=True):
         to[target // 16, :, target % 16] = pool[source // 16, :, source % 16]
 
@@ -185,7 +185,7 @@ def test_a_node_sees_what_it_would_in_a_plain_sequence(kernel):
 @pytest.mark.parametrize("pool", ["keys", "values"])
 def test_a_nan_in_a_node_reaches_its_descendants_only(kernel, pool):
     scene = Scene([(70, 1, TREE)], 2, 1, (16, 16), torch.float32)
-    slot = scene.batch.slots[1 + 1]
+    slot = scene.batch.slots[0, 1 + 1]
     getattr(scene.layer, pool)[slot // 16, 0, slot % 16, 0] = torch.nan
 
     spoiled = scene.attend(kernel).isnan().flatten(1).any(1)
@@ -196,9 +196,9 @@ def test_a_nan_in_a_node_reaches_its_descendants_only(kernel, pool):
 @pytest.mark.parametrize("kernel", [attention.attend, reference.attend])
 def test_only_its_own_row_sees_a_skipped_first_position(kernel):
     scene = Scene([(0, 1, [-1]), (70, 1, [])], 1, 1, (16, 16), torch.float32)
-    values = scene.layer.values[scene.state.pages[0, 0], 0]
+    values = scene.layer.values[scene.state.pages[0, 0, 0], 0]
     expected = scene.attend(reference.attend, window=70)[2]
-    scene.layer.values[scene.state.pages[1, 0], 0, 0] = torch.nan
+    scene.layer.values[scene.state.pages[1, 0, 0], 0, 0] = torch.nan
 
     out = scene.attend(kernel, skips_first=True)
 
@@ -208,7 +208,7 @@ def test_only_its_own_row_sees_a_skipped_first_position(kernel):
 
 def test_a_nan_in_a_split_context_reaches_its_own_row_only():
     scene = Scene([(200, 1, []), (200, 1, [])], 2, 1, (16, 16), torch.float32)
-    scene.layer.keys[scene.state.pages[0, 9], 0, 3, 0] = torch.nan
+    scene.layer.keys[scene.state.pages[0, 0, 9], 0, 3, 0] = torch.nan
 
     out = scene.attend(attention.attend)
 

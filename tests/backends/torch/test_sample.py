@@ -11,8 +11,8 @@ from tests.backends.torch.rig import PLACE, integers, make_plan, normal
 # isort: split
 from ferrule.backends.torch import reference
 from ferrule.backends.torch.batch import FAULT, SAMPLE, SCORE_WIDTH, Rule, State, Tiling
-from ferrule.backends.torch.batch_builder import BatchBuilder
 from ferrule.backends.torch.kernels import sample
+from ferrule.backends.torch.packing import BatchPacker
 from ferrule.protocol.request import Logprobs, Request, Sampling
 from ferrule.protocol.step import NewSequence, ScheduledSequence, Step
 
@@ -25,7 +25,7 @@ def task(kernel, requests, logits, allowed=None, outputs=None, targets=None, uns
     state.data[:, state.counts_at :] = 0
     outputs = outputs or [[]] * count
     new_sequences = [NewSequence(i, r, 0, outputs[i], 0) for i, r in enumerate(requests)]
-    layout = BatchBuilder(plan, state, Tiling(1, 16, 16, False)).lay_out(
+    layout = BatchPacker(plan, state, Tiling(1, 16, 16, False)).pack(
         Step(new_sequences, [ScheduledSequence(0, 0, 1, [0])]), None
     )
     req_indices, columns, values = integers(layout.patches).T

@@ -300,13 +300,17 @@ def test_only_a_child_of_the_newest_row_can_be_accepted(small_llama):
         {0: only(12)},
     )
 
-    for nodes, rule in [({0: 2}, "parent"), ({0: 7}, "no such node"), ({0: 1, 1: 0}, "outside")]:
+    for nodes, rule in [
+        ({0: 2}, "not the next"),
+        ({0: 7}, "no such node"),
+        ({0: 1, 1: 0}, "no such node"),
+    ]:
         with pytest.raises(ValueError, match=rule):
             runner.accept(nodes, {})
     assert runner.accept({0: 1}, {})[0].tokens == [
         last_logprobs(start_model(small_llama), [3, 12]).argmax()
     ]
-    with pytest.raises(ValueError, match="parent"):
+    with pytest.raises(ValueError, match="not the next"):
         runner.accept({0: 1}, {})
     with pytest.raises(ValueError, match="no tree to add to"):
         runner.forward(Step([], [ScheduledSequence(0, 0, 0, tree=[(1, 0)])]))

@@ -11,14 +11,13 @@ from ferrule.backends.collectives import Communicator
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import choose_kernels
 from ferrule.backends.cpu.lowering import Shared, lower
+from ferrule.backends.native import native_step
 from ferrule.config.settings import Settings
 from ferrule.memory.pool_memory import HostSpace, PoolMemory
 from ferrule.program.ops import Program
 from ferrule.protocol.executor import NOT_FINITE, Masks, PageBytes
-from ferrule.protocol.noise import noise_key
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import (
-    NewSequence,
     Resize,
     SequenceOutput,
     Step,
@@ -75,16 +74,7 @@ class CpuExecutor:
 
     def forward(self, step: Step) -> None:
         self._began = time.perf_counter()
-        for new in step.new_sequences:
-            self.cpu_model.admit(new.req_index, _admission(new))
-        self.cpu_model.forward(
-            [
-                _native.ScheduledSequence(
-                    r.req_index, r.rows, r.pages, r.sample, r.score_from, r.scored, r.tree, r.tokens
-                )
-                for r in step.scheduled
-            ]
-        )
+        self.cpu_model.forward(*native_step(step))
 
     def sample(self, masks: Masks) -> Callable[[], StepOutput]:
         results = _results(self.cpu_model.sample(masks))
@@ -92,13 +82,10 @@ class CpuExecutor:
         return lambda: step_output
 
     def idle(self) -> None:
-        self.cpu_model.forward([])
+        self.cpu_model.idle()
 
     def accept(self, nodes: Mapping[int, int], masks: Masks) -> list[SequenceOutput]:
-        results = dict(
-            zip(sorted(nodes), _results(self.cpu_model.accept(nodes, masks)), strict=True)
-        )
-        return [results[index] for index in nodes]
+        return _results(self.cpu_model.accept(dict(nodes), masks))
 
     def top_logits(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
         return self.cpu_model.top_logits(top)
@@ -142,30 +129,3 @@ def _results(native: list[Any]) -> list[SequenceOutput]:
         else SequenceOutput(fault=NOT_FINITE)
         for got in native
     ]
-
-
-def _admission(new: NewSequence) -> _native.NewSequence:
-    request = new.request
-    s, logprobs = request.sampling, request.logprobs
-    sampling = _native.Sampling(
-        s.temperature,
-        s.top_p,
-        s.min_p,
-        s.top_k,
-        s.repetition_penalty,
-        s.frequency_penalty,
-        s.presence_penalty,
-        noise_key(s.seed, new.choice),
-    )
-    return _native.NewSequence(
-        request.prompt + new.output,
-        len(request.prompt),
-        new.cached,
-        sampling,
-        list(s.logit_bias),
-        list(s.logit_bias.values()),
-        list(request.stop_token_ids),
-        request.min_new_tokens,
-        logprobs.top if logprobs else None,
-        logprobs.token_ids if logprobs else (),
-    )

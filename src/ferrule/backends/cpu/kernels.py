@@ -71,22 +71,23 @@ def _probe(kernels: str, max_batch_tokens: int = PROBE_ROWS) -> NDArray[np.float
     limits = _native.Limits(
         max_running_requests=1, max_batch_tokens=rows, logit_rows=1, context=rows, pages=len(pages)
     )
-    cache = _native.Cache(layers=1, heads=1, key_dim=width, value_dim=width)
-    cpu_model = _native.CpuModel(device, kernels, limits, cache, outs[0], 1, np.zeros(1, np.uint64))
+    cache = _native.Cache(group=0, offset=0, heads=1, key_dim=width, value_dim=width)
+    page_bytes, heartbeat = 16 * 2 * width * 2, np.zeros(1, np.uint64)  # keys and values, as bf16
+    cpu_model = _native.CpuModel(device, kernels, limits, [0], page_bytes, outs[0], 1, heartbeat)
     cpu_model.norm(x, x, None, 1.0, np.ones(depth, np.float32), 1e-5)
     cpu_model.linear(qkv, x, pack(device, Matrix([convert(values / 14, BF16)])))
     cpu_model.angles(angles, values[0, : width // 2], 1.0)
     q, k, v = np.hsplit(qkv, 3)
-    cpu_model.attention(outs[0], q, k, v, angles, 0, 1, width**-0.5, 0, False)
+    cpu_model.attention(outs[0], q, k, v, angles, cache, 1, width**-0.5, 0, False)
     for out, weight in zip(outs[1:], weights, strict=True):
         cpu_model.linear(out, x, weight)
-    cpu_model.admit(0, _native.NewSequence([0] * rows, prompt_length=rows))
+    admitted = [_native.NewSequence(0, [0] * rows, prompt_length=rows)]
     steps = []
     for first in range(0, rows, max_batch_tokens):
         x[:max_batch_tokens] = values[first : first + max_batch_tokens]
-        cpu_model.forward(
-            [_native.ScheduledSequence(0, max_batch_tokens, [] if first else pages, False, 0, 0)]
-        )
+        seq = _native.ScheduledSequence(0, max_batch_tokens, pages, False, 0, 0)
+        cpu_model.forward(admitted, [seq])
+        admitted, pages = [], []
         cpu_model.sample({})
         steps.append(outs[:, :max_batch_tokens].copy())
     return np.concatenate(steps, axis=1)

@@ -11,6 +11,7 @@ from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import packs_bf12
 from ferrule.backends.cpu.mailboxes import SharedMemory
 from ferrule.backends.cpu.packing import NativeSearch, pack
+from ferrule.backends.native import native_limits
 from ferrule.backends.progress import loading
 from ferrule.memory.pool_memory import HostSpace
 from ferrule.program.ops import (
@@ -105,20 +106,11 @@ def lower(
         return [pack(device, m, gated, pack_bf12) for m in checkpoint.matrices(weights)]
 
     kv, logits = plan.kv, rows(program.outputs["logits"])
-    limits = _native.Limits(
-        plan.max_running_requests,
-        plan.max_batch_tokens,
-        plan.logit_rows,
-        plan.context_length,
-        plan.pages,
-        plan.gathered_rows,
-    )
-    value_dim = program.attentions[0].out.head_dim
-    shape = _native.Cache(
-        kv.layers, kv.heads, kv.key_dim, value_dim, not kv.value_dim, kv.element == "fp8_e4m3"
-    )
+    places, fp8 = kv.places, kv.element == "fp8_e4m3"
     sampled, known = plan.vocab.tokenizer_size, plan.vocab.config_size
-    m = _native.CpuModel(device, kernels, limits, shape, logits, sampled, heartbeat, known)
+    m = _native.CpuModel(
+        device, kernels, *native_limits(plan), kv.page_bytes, logits, sampled, heartbeat, known
+    )
     for op in loading(program.ops, heartbeat):
         out, over = rows(op.out), _native.Over[program.rows_of(op.out)]
         weight_bytes.append(0)
@@ -158,7 +150,10 @@ def lower(
                 q, k, angles = map(rows, (op.q, op.k, op.angles))
                 v = rows(op.v) if op.v else None
                 how = (op.scale, op.window, op.interleaved, op.skips_first)
-                m.attention(out, q, k, v, angles, op.layer, op.q.heads, *how)
+                spec, group, offset = places[op.layer]
+                shape = spec.heads, spec.key_dim, op.out.head_dim
+                layer = _native.Cache(group, offset, *shape, not spec.value_dim, fp8)
+                m.attention(out, q, k, v, angles, layer, op.q.heads, *how)
             case Select():
                 m.select(out, rows(op.x))
             case Add():

@@ -48,17 +48,19 @@ TOP_IDS, TOP_SCORES, NAMED_SCORES, SCORE_WIDTH = (1 + i * MAX_TOP_LOGPROBS for i
 
 
 class State:
-    """A row a sequence: rules, named ids, page table, and a count and a bias for each token."""
+    """A row a sequence: rules, named ids, page tables, and a count and a bias for each token."""
 
     def __init__(self, plan: Plan, place: torch.device) -> None:
         vocab = plan.vocab.config_size
         self.pages_at = len(Rule) + MAX_TOP_LOGPROBS
-        self.counts_at = self.pages_at + padded(plan.pages_per_sequence)
+        self.table_size = padded(plan.pages_per_sequence)
+        self.counts_at = self.pages_at + len(plan.caches) * self.table_size
         self.biases_at = self.counts_at + padded(vocab)
         width = self.biases_at + padded(vocab)
         self.data = torch.empty(plan.max_running_requests, width, dtype=torch.int32, device=place)
         self.data[:, : self.counts_at] = 0
-        self.pages = self.data[:, self.pages_at : self.counts_at]
+        tables = self.data[:, self.pages_at : self.counts_at]
+        self.pages = tables.unflatten(1, (-1, self.table_size))  # [req_index, cache group, entry]
         self.counts = self.data[:, self.counts_at : self.counts_at + vocab]
         self.biases = self.data.view(torch.float32)[:, self.biases_at : self.biases_at + vocab]
 
@@ -78,6 +80,10 @@ class Span(NamedTuple):
     earlier: int = 0  # nodes from earlier steps; only without plain rows
     tree: int = 0  # where its nodes, those too, begin in the batch's `parents`
 
+    def first_page(self, window: int, page_size: int) -> int:
+        """The first entry of its page table that a row sees. Earlier ones may have been freed."""
+        return max(0, self.start + 1 - window) // page_size if window else 0
+
 
 TILE_SIZE = len(Span._fields) + 1
 
@@ -90,7 +96,7 @@ class Tiling:
     split among programs; the others get wide ones.
     """
 
-    group: int  # query heads for each KV head
+    group: int  # query heads for each KV head, in the layer with the most; others skip some tiles
     narrow: int
     wide: int
     split: bool
@@ -103,8 +109,10 @@ class Tiling:
             return Tiling(group, min(wide, 64), min(wide, 64), False, widest_group)
         return Tiling(group, 16, wide, True, widest_group)
 
-    def is_short(self, rows: int) -> bool:
-        return rows == 1 or rows * max(self.group, self.widest_group) <= 2 * self.narrow
+    @property
+    def short_rows(self) -> int:
+        """The most rows of a short span."""
+        return max(1, 2 * self.narrow // max(self.group, self.widest_group))
 
     def cut(self, spans: Int32Array, lanes: int) -> Int32Array:
         counts = -(-spans[:, 2] * self.group // lanes)
@@ -121,6 +129,7 @@ class Shape(NamedTuple):
     wide_tiles: int
     logit_rows: int
     nodes: int
+    cache_groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -128,14 +137,14 @@ class Batch:
     shape: Shape
     tokens: Tensor  # -1 - req_index stands for that sequence's newest token
     positions: Tensor
-    slots: Tensor  # page * page size + place in the page
-    parent_slots: Tensor  # the slot of the row's parent, or of the position before
+    slots: Tensor  # [cache group, row and padding]: page * page size + place in the page
+    parent_slots: Tensor  # in group 0: that of the row's parent, or of the position before
     faults: Tensor  # zeros; kernels set a row's to 1
     narrow_tiles: Tensor
     wide_tiles: Tensor
     parents: Tensor  # for each node, its parent's number in their tree; -1 is the root
     logits_indices: Tensor  # for each logit row, its row
-    logits_slots: Tensor  # and that row's slot
+    logits_slots: Tensor  # and that row's slot in group 0
     tasks: Tensor  # (logit row, sequence, position of the token to sample, target); nodes have none
     spans: list[Span] | None  # None under a graph, which may depend on nothing but the shape
 
@@ -174,10 +183,9 @@ class Assignments(NamedTuple):
 
 
 def _fields(shape: Shape) -> dict[str, tuple[int, ...]]:
-    by_row = dict.fromkeys(
-        ("tokens", "positions", "slots", "parent_slots", "faults"), (shape.rows,)
-    )
+    by_row = dict.fromkeys(("tokens", "positions", "parent_slots", "faults"), (shape.rows,))
     return by_row | {
+        "slots": (shape.cache_groups, padded(shape.rows)),
         "narrow_tiles": (shape.narrow_tiles, TILE_SIZE),
         "wide_tiles": (shape.wide_tiles, TILE_SIZE),
         "parents": (shape.nodes or 1,),  # a kernel needs an address, even one that it never reads

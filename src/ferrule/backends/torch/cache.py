@@ -1,5 +1,6 @@
 """The KV pool and the hidden states on the device, and what attention needs beside it."""
 
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ferrule.backends.torch.batch import Tiling
 from ferrule.backends.torch.pools import Pools
-from ferrule.protocol.plan import Plan
+from ferrule.protocol.plan import KV_ELEMENT_BYTES, Plan
 
 ELEMENTS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 FP8 = ELEMENTS["fp8_e4m3"] = torch.uint8  # e4m3fn's bits, which not every GPU has a type for
@@ -18,7 +19,8 @@ class Layer(NamedTuple):
 
     keys: Tensor  # [page, KV head, slot, dim]
     values: Tensor  # in a latent cache, a view of the keys
-    pages: Tensor  # each sequence's page table
+    group: int  # its cache group
+    pages: Tensor  # each sequence's page table in that group
     tiling: Tiling
     partials: Tensor  # [plan.split_slots, value dim]: the outputs of a split context's parts
     log_sums: Tensor  # [plan.split_slots]: the log of each part's sum of weights
@@ -42,35 +44,66 @@ def allocate_hidden(plan: Plan, pools: Pools) -> Tensor:
 
 
 class Cache:
-    """A page holds all its layers. One page past the plan's is scratch, for padding rows."""
+    """A page holds the layers of one cache group, each as its keys and then its values.
+
+    One page past the plan's is scratch, for padding rows.
+    """
 
     def __init__(
         self, plan: Plan, pages: Tensor, tiling: Tiling, value_dim: int, pools: Pools | None = None
     ) -> None:
-        kv, place = plan.kv, pages.device
-        self._kv, self._value_dim, slots = kv, value_dim, kv.heads * kv.page_size
-        size = (plan.pages + 1, kv.layers, slots * (kv.key_dim + kv.value_dim))
+        """`value_dim` is that of the widest output head."""
+        kv, place, places = plan.kv, pages.device, plan.kv.places
+        self._kv, self._pages, element_bytes = kv, pages, KV_ELEMENT_BYTES[kv.element]
+        size = (plan.pages + 1, kv.page_bytes // element_bytes)
         self.pool = (pools or Pools(plan, place)).empty(size, ELEMENTS[kv.element], kv.page_bytes)
-        front, back = self.pool.tensor_split([slots * kv.key_dim], dim=2)
-        by_slot = (*size[:2], kv.heads, kv.page_size)
-        self._keys = front.view(*by_slot, kv.key_dim)
-        self._values = back.view(*by_slot, kv.value_dim)
+        # Neighbouring layers of one shape share a view, so that one copy serves them all:
+        # (cache group, keys, values), as [page, layer, KV head, slot, dim].
+        self._stacks: list[tuple[int, Tensor, Tensor]] = []
+        self._layers: dict[int, tuple[Tensor, Tensor, int]] = {}
+        for number, group in enumerate(kv.groups):
+            for shape, alike in groupby(group.specs, lambda s: (s.heads, s.key_dim, s.value_dim)):
+                layers = [spec.layer for spec in alike]
+                first = places[layers[0]].offset // element_bytes
+                keys, values = self._stack(first, len(layers), *shape)
+                self._stacks.append((number, keys, values))
+                for i, layer in enumerate(layers):
+                    self._layers[layer] = keys[:, i], values[:, i], number
         partials = torch.empty(plan.split_slots, value_dim, device=place)
-        self._shared = (pages, tiling, partials, torch.empty(plan.split_slots, device=place))
+        self._shared = (tiling, partials, torch.empty(plan.split_slots, device=place))
 
-    def layer(self, index: int) -> Layer:
-        keys, values = self._keys[:, index], self._values[:, index]
-        if not self._kv.value_dim:
-            values = keys[..., : self._value_dim]
-        return Layer(keys, values, *self._shared)
+    def layer(self, index: int, value_dim: int) -> Layer:
+        keys, values, group = self._layers[index]
+        if not values.numel():
+            values = keys[..., :value_dim]
+        return Layer(keys, values, group, self._pages[:, group], *self._shared)
 
     def by_head(self, page: int) -> list[Tensor]:
-        """A page's keys, and any values, as bytes: [layer, KV head, byte]."""
-        pools = (pool[page] for pool in (self._keys, self._values) if pool.numel())
-        return [pool.flatten(2).view(torch.uint8) for pool in pools]
+        """A page of any group, as bytes: its keys and any values, each [layer, KV head, byte].
+
+        If the layers differ in shape, it is one part, whose rows are not heads.
+        """
+        shapes = {(keys.shape[2:], values.shape[2:]) for _, keys, values in self._stacks}
+        if len(shapes) > 1:
+            return [self.pool[page].view(torch.uint8).view(self._kv.layers, self._kv.heads, -1)]
+        _, keys, values = max(self._stacks, key=lambda stack: stack[1].shape[1])
+        return [part[page].flatten(2).view(torch.uint8) for part in (keys, values) if part.numel()]
 
     def copy(self, slots: Tensor) -> None:
-        """Copies the KV of the slots `slots[0]` to `slots[1]`, in every layer."""
-        pages, places = slots // self._kv.page_size, slots % self._kv.page_size
-        for pool in (self._keys, self._values):
-            pool[pages[1], :, :, places[1]] = pool[pages[0], :, :, places[0]]
+        """Copies the KV of the slots `slots[g, 0]` to `slots[g, 1]`, in each layer of group g."""
+        all_pages, all_places = slots // self._kv.page_size, slots % self._kv.page_size
+        for group, keys, values in self._stacks:
+            pages, places = all_pages[group], all_places[group]
+            for pool in (keys, values):
+                pool[pages[1], :, :, places[1]] = pool[pages[0], :, :, places[0]]
+
+    def _stack(
+        self, first: int, layers: int, heads: int, key_dim: int, value_dim: int
+    ) -> tuple[Tensor, Tensor]:
+        slots, by_slot = (
+            heads * self._kv.page_size,
+            (len(self.pool), layers, heads, self._kv.page_size),
+        )
+        own = self.pool.narrow(1, first, layers * slots * (key_dim + value_dim))
+        front, back = own.unflatten(1, (layers, -1)).tensor_split([slots * key_dim], dim=2)
+        return front.view(*by_slot, key_dim), back.view(*by_slot, value_dim)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ferrule.backends.collectives import Communicator
+from ferrule.backends.native import earlier_nodes
 from ferrule.backends.torch.batch import (
     FAULT,
     NAMED_SCORES,
@@ -25,12 +26,12 @@ from ferrule.backends.torch.batch import (
     Tiling,
     batch_size_int32,
 )
-from ferrule.backends.torch.batch_builder import BatchBuilder, BatchLayout, max_batch_tokens
 from ferrule.backends.torch.cache import Cache, allocate_hidden
 from ferrule.backends.torch.device import Device
 from ferrule.backends.torch.flashinfer import use_flashinfer
 from ferrule.backends.torch.kernel_set import choose_kernel_set
 from ferrule.backends.torch.lowering import Lowering, Stacks
+from ferrule.backends.torch.packing import BatchLayout, BatchPacker
 from ferrule.backends.torch.pools import Pools
 from ferrule.config.settings import Settings
 from ferrule.planning.gpu import PATCHES
@@ -48,8 +49,6 @@ from ferrule.protocol.step import (
 )
 from ferrule.utils.errors import StartError
 from ferrule.weights.checkpoint import Checkpoint
-
-ONE_ROW = Shape(rows=1, short_rows=1, narrow_tiles=1, wide_tiles=1, logit_rows=1, nodes=0)
 
 
 def start(
@@ -90,16 +89,18 @@ class TorchExecutor:
         self.plan, self._device, self._heartbeat = plan, device, heartbeat
         program = checkpoint.for_cache(program, plan.kv.element)
         kernels = choose_kernel_set(settings, program, device.hardware.on_gpu, plan.graph_rows)
-        attention = program.attentions[0]
-        key_bytes = plan.kv.key_dim * KV_ELEMENT_BYTES[program.dtype]  # FP8 is widened for use
-        group = attention.q.heads // plan.kv.heads
+        attentions, cache_groups = program.attentions, len(plan.caches)
+        # An FP8 cache is widened to the model's type for use.
+        key_bytes = max(op.k.head_dim for op in attentions) * KV_ELEMENT_BYTES[program.dtype]
+        group = max(op.q.heads // op.k.heads for op in attentions)
+        value_dim = max(op.out.head_dim for op in attentions)
         tiling = Tiling.choose(group, key_bytes, kernels.invariant, program.widest_group)
         self.state = State(plan, device.place)
         self._pools = Pools(plan, device.place)
-        self.cache = Cache(plan, self.state.pages, tiling, attention.out.head_dim, self._pools)
-        self._batch_builder = BatchBuilder(plan, self.state, tiling)
+        self.cache = Cache(plan, self.state.pages, tiling, value_dim, self._pools)
+        self._packer = BatchPacker(plan, self.state, tiling)
         if kernels.attention_backend == "flashinfer":
-            use_flashinfer(kernels, program, plan.kv, self._batch_builder.pages, device.place)
+            use_flashinfer(kernels, program, plan.kv, self._packer.pages, device.place)
         self._states: Tensor = target._states if target else allocate_hidden(plan, self._pools)
         memory = self.state, self.cache, self._states, target._weights if target else {}
         lowering = Lowering(program, checkpoint, plan, kernels, *memory, communicator)
@@ -109,10 +110,12 @@ class TorchExecutor:
 
         def shape(rows: int) -> Shape:  # enough for any step of so many rows, all in narrow tiles
             tiles = rows * -(-tiling.group // tiling.narrow)
-            return Shape(rows, rows, tiles, 0, min(rows, plan.logit_rows), rows)
+            return Shape(rows, rows, tiles, 0, min(rows, plan.logit_rows), rows, cache_groups)
 
         zeros = partial(torch.zeros, dtype=torch.int32, device=device.place)
-        largest = shape(plan.max_batch_tokens)._replace(nodes=self._batch_builder.most_nodes)
+        self._one_row = shape(1)._replace(narrow_tiles=1, wide_tiles=1, nodes=0)
+        most_nodes = plan.max_batch_tokens + earlier_nodes(plan)
+        largest = shape(plan.max_batch_tokens)._replace(nodes=most_nodes)
         # The 16 are for the padding of one more array, when a step has wide tiles too.
         self._inputs = zeros(batch_size_int32(largest) + 16 + 3 * PATCHES)
         self._masks = zeros(plan.logit_rows, -(-plan.vocab.config_size // 32))
@@ -129,14 +132,11 @@ class TorchExecutor:
         self._device.enter_thread()
 
     def forward(self, step: Step) -> None:
-        if self._running:
-            raise ValueError("the last step has not been sampled")
-        rows, bucket = max_batch_tokens(step.scheduled), None
-        if all(
-            seq.rows for seq in step.scheduled
-        ):  # A graph has no room for a tree's earlier nodes.
+        rows, bucket = sum(seq.rows + len(seq.tree) for seq in step.scheduled), None
+        # A graph has no room for a tree's earlier nodes.
+        if all(seq.rows for seq in step.scheduled):
             bucket = next((shape for shape in self._graphs if shape.rows >= rows), None)
-        layout = self._batch_builder.lay_out(step, bucket)
+        layout = self._packer.pack(step, bucket)
         began = self._device.mark()
         self._send(layout)
         if bucket:
@@ -152,7 +152,7 @@ class TorchExecutor:
         assert self._running, "no step has been started"
         (layout, batch, marks), self._running = self._running, None
         device, scheduled = self._device, layout.scheduled
-        self._batch_builder.note_samples(scheduled)
+        self._packer.builder.commit()
         ends = list(accumulate(seq.scored + seq.sample for seq in scheduled))
         marks.append(device.mark())
         by_task = {
@@ -168,14 +168,14 @@ class TorchExecutor:
         if not self._sampled:
             raise ValueError("no step has just been sampled")
         (layout, faults), device = self._sampled, self._device
-        tasks, moves = self._batch_builder.accept(layout, nodes)
+        tasks, moves = self._packer.accept(nodes)
         # The step's batch has served its purpose, so these take its place.
-        size = TASK_SIZE * len(tasks)
-        device.upload(self._inputs, np.append(np.ravel(tasks), moves).astype(np.int32))
+        size = len(tasks)
+        device.upload(self._inputs, np.append(tasks, moves))
         if moves.size:
-            slots = self._inputs[size : size + moves.size].view(2, -1)
+            slots = self._inputs[size : size + moves.size].view(moves.shape)
             self.cache.copy(slots)
-            self._states[slots[1]] = self._states[slots[0]]
+            self._states[slots[0, 1]] = self._states[slots[0, 0]]
         by_task = {task: masks[index] for task, index in enumerate(nodes) if index in masks}
         data = self._inputs[:size].view(-1, TASK_SIZE)
         tokens, scores = self._sample_tasks(data, by_task, any(layout.logprobs))
@@ -190,7 +190,8 @@ class TorchExecutor:
     def top_logits(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
         assert self._running, "no step has been started"
         (layout, _, _), self._running = self._running, None
-        logits = self._logits[: layout.logit_ends[-1]]
+        self._packer.builder.discard()
+        logits = self._logits[: layout.logit_rows]
         best, columns = logits.topk(min(top, logits.shape[1]))
         lowest, peaks = logits.aminmax(dim=1, keepdim=True)
         totals = logits.sub_(peaks).exp_().sum(1, keepdim=True)  # in place: the plan has no copy
@@ -223,10 +224,10 @@ class TorchExecutor:
         device.drain()
 
     def idle(self) -> None:
-        self._run(self._blank(ONE_ROW, []))
+        self._run(self._blank(self._one_row, []))
 
     def _pieces(self, pages: list[tuple[int, PageBytes]]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each part of each page: on the device, and in its image."""
+        """Each part of each page: on the device, and in its PageBytes."""
         size = self.plan.kv.page_size
         for page, page_bytes in pages:
             if not 0 <= page < self.plan.pages:
@@ -246,9 +247,8 @@ class TorchExecutor:
             patches = layout.patches[start : start + PATCHES]
             self._device.upload(self._inputs, np.concatenate([layout.data, patches.T.ravel()]))
             if len(patches):
-                req_indices, columns, values = self._inputs[len(layout.data) :][
-                    : patches.size
-                ].chunk(3)
+                sent = self._inputs.narrow(0, len(layout.data), patches.size)
+                req_indices, columns, values = sent.chunk(3)
                 self.state.data[req_indices, columns] = values
 
     def _run(self, batch: Batch) -> None:
@@ -281,19 +281,19 @@ class TorchExecutor:
         return device.download(tokens), device.download(scores)
 
     def _blank(self, shape: Shape, spans: list[Span] | None) -> Batch:
-        self._device.upload(self._inputs, self._batch_builder.padding(shape))
+        self._device.upload(self._inputs, self._packer.padding(shape))
         return Batch.view(self._inputs, shape, spans)
 
     def _warm_up(self, communicator: Communicator | None) -> None:
         """Compiles every kernel, FlashInfer's too, on a batch that is all padding."""
         if communicator:
             communicator.begin([1] * self.plan.mesh.groups)
-        batch = self._blank(ONE_ROW, [Span(req_index=0, first=0, rows=1, plain=1, start=0)])
+        batch = self._blank(self._one_row, [Span(req_index=0, first=0, rows=1, plain=1, start=0)])
         self._run(batch)
         for masks in ({}, {0: np.zeros(self._masks.shape[1], np.int32)}):
             self._sample_tasks(batch.tasks, masks, scored=False)
         if self._device.hardware.on_gpu:  # Products have other tiles for many rows.
-            largest = ONE_ROW._replace(
+            largest = self._one_row._replace(
                 rows=self.plan.max_batch_tokens, logit_rows=self.plan.logit_rows
             )
             self._run(self._blank(largest, []))

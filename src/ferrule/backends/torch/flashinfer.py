@@ -5,7 +5,7 @@ Its wrappers fix the number of sequences in a graph, while our graphs fix only t
 
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,14 +23,25 @@ logger = logging.getLogger("ferrule")
 HEAD_DIMS = (64, 128, 256)
 
 
+class Kind(NamedTuple):
+    """What one of FlashInfer's plans fixes. Layers that agree in these share a wrapper."""
+
+    cache_group: int
+    scale: float
+    window: int
+    heads: int
+    kv_heads: int
+    dim: int
+
+
 def use_flashinfer(
     kernels: KernelSet, program: Program, kv: KvLayout, pages: Int32Array, place: torch.device
 ) -> None:
     """Leaves Triton's attention in the kernel set, and says why, if FlashInfer cannot serve."""
-    dims = {dim for op in program.attentions for dim in (op.k.head_dim, op.out.head_dim)}
-    if not kv.value_dim:
+    fits = all(op.k.head_dim == op.out.head_dim in HEAD_DIMS for op in program.attentions)
+    if not all(op.v for op in program.attentions):
         obstacle = "it does not serve latent attention here"
-    elif kv.element not in ("bfloat16", "float16") or len(dims) > 1 or not dims <= {*HEAD_DIMS}:
+    elif kv.element not in ("bfloat16", "float16") or not fits:
         obstacle = "it needs a 16-bit KV cache, and heads of 64, 128 or 256"
     else:
         try:
@@ -39,7 +50,18 @@ def use_flashinfer(
             obstacle = "it is not installed (pip install flashinfer-python)"
         else:
             workspace = torch.zeros(FLASHINFER_BYTES, dtype=torch.uint8, device=place)
-            kinds = {(op.scale, op.window) for op in program.attentions}
+            places = kv.places
+            kinds = {
+                Kind(
+                    places[op.layer].group,
+                    op.scale,
+                    op.window,
+                    op.q.heads,
+                    op.k.heads,
+                    op.k.head_dim,
+                )
+                for op in program.attentions
+            }
             planned = {kind: Planned(Wrapper(workspace, kv_layout="HND")) for kind in kinds}
             kernels.attend = FlashInfer(planned, pages, kernels.attend)
             return
@@ -55,7 +77,7 @@ class Planned:
 
 @dataclass(frozen=True)
 class FlashInfer:
-    planned: dict[tuple[float, int], Planned]  # by scale and window, which a plan fixes
+    planned: dict[Kind, Planned]
     pages: Int32Array  # the host's copy of the page tables
     otherwise: Kernel
 
@@ -72,11 +94,12 @@ class FlashInfer:
         if not batch.spans or batch.shape.nodes or skips_first:
             self.otherwise(out, q, scale, window, skips_first, layer, batch)
             return
-        planned = self.planned[scale, window]
+        _, kv_heads, page_size, dim = layer.keys.shape
+        kind = Kind(layer.group, scale, window, q.shape[1], kv_heads, dim)
+        planned = self.planned[kind]
         if planned.batch is not batch:
-            _, kv_heads, page_size, dim = layer.keys.shape
             planned.wrapper.plan(
-                *self._tables(batch.spans, page_size),
+                *self._tables(batch.spans, kind, page_size),
                 num_qo_heads=q.shape[1],
                 num_kv_heads=kv_heads,
                 head_dim_qk=dim,
@@ -90,16 +113,21 @@ class FlashInfer:
             planned.batch = batch
         planned.wrapper.run(q, (layer.keys, layer.values), out=out)
 
-    def _tables(self, spans: list[Span], page_size: int) -> list[Tensor]:
-        """On the host, where planning reads them: row offsets, page offsets, pages, last fills."""
+    def _tables(self, spans: list[Span], kind: Kind, page_size: int) -> list[Tensor]:
+        """On the host, where planning reads them: row offsets, page offsets, pages, last fills.
+
+        Pages behind the window are left out. Its masks count from a sequence's end, so they hold.
+        """
         lengths = np.array([span.start + span.rows for span in spans])
-        counts = -(-lengths // page_size)
         pages = [
-            self.pages[span.req_index, :count] for span, count in zip(spans, counts, strict=True)
+            self.pages[
+                span.req_index, kind.cache_group, span.first_page(kind.window, page_size) : end
+            ]
+            for span, end in zip(spans, -(-lengths // page_size), strict=True)
         ]
         tables = (
             np.cumsum([0, *(span.rows for span in spans)]),
-            np.cumsum([0, *counts]),
+            np.cumsum([0, *map(len, pages)]),
             np.concatenate(pages),
             (lengths - 1) % page_size + 1,
         )

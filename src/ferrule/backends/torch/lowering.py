@@ -213,10 +213,8 @@ def _head_linear(low: Lowering, op: HeadLinear) -> Call:
 def _route(low: Lowering, op: Route) -> Call:
     """The choices stay in the Assignments. Only expert parallelism needs them as a value."""
     logits, out, top_k = low.read(op.logits), low.write(op.out, torch.float32), op.routing.top_k
-    bias, assignments = (
-        low.vector(op.bias) if op.bias else None,
-        low.assignments(top_k, op.logits.width),
-    )
+    bias = low.vector(op.bias) if op.bias else None
+    assignments = low.assignments(top_k, op.logits.width)
     count, route, shares = low.count(op.out), low.kernels.route, low.plan.mesh.ep_size > 1
     # Another rank's row takes a NaN home, where the next norm finds it.
     unread = (
@@ -285,7 +283,7 @@ def _attention(low: Lowering, op: Attention) -> Call:
     q, k = _by_head(low.read(op.q), op.q), _by_head(low.read(op.k), op.k)
     v = _by_head(low.read(op.v), op.v) if op.v else k[:, :, :0]  # a latent's key holds its value
     angles, out = low.read(op.angles), _by_head(low.write(op.out), op.out)
-    layer, kernels = low.cache.layer(op.layer), low.kernels
+    layer, kernels = low.cache.layer(op.layer, op.out.head_dim), low.kernels
 
     def call(batch: Batch) -> None:
         n = batch.shape.rows
@@ -333,7 +331,7 @@ def _store_hidden(low: Lowering, op: StoreHidden) -> Call:
     on_logits = low.program.rows_of(op.out) == "logit"
 
     def call(batch: Batch) -> None:
-        slots = batch.logits_slots if on_logits else batch.slots
+        slots = batch.logits_slots if on_logits else batch.slots[0, : batch.shape.rows]
         states.index_put_((slots,), staged[: len(slots)].copy_(x[: len(slots)]))
 
     return call

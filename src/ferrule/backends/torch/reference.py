@@ -162,8 +162,8 @@ def rotate_and_store(
     q: Tensor, k: Tensor, v: Tensor, angles: Tensor, interleaved: bool, layer: Layer, batch: Batch
 ) -> None:
     """Rotates q in place. Stores k, rotated, and any v. Each is [row, head, dim]."""
-    page_size = layer.keys.shape[2]
-    pages, places = batch.slots // page_size, batch.slots % page_size
+    slots, page_size = batch.slots[layer.group, : len(k)], layer.keys.shape[2]
+    pages, places = slots // page_size, slots % page_size
     q.copy_(_rotated(q, angles, interleaved))
     layer.keys[pages, :, places] = _stored(_rotated(k, angles, interleaved), layer.keys.dtype)
     if v.numel():
@@ -194,9 +194,12 @@ def attend(
 ) -> None:
     """`out` and `q` are [row, head, dim]. Unlike Triton's kernel, a graph cannot capture this."""
     assert batch.spans is not None
+    page_size = layer.keys.shape[2]
     for span in batch.spans:
         length = span.start + span.earlier + span.rows
-        pages = layer.pages[span.req_index, : -(-length // layer.keys.shape[2])]
+        entries = torch.arange(-(-length // page_size), device=q.device)
+        # The first page that a row sees stands in for those behind the window, and is masked there.
+        pages = layer.pages[span.req_index, entries.clamp(min=span.first_page(window, page_size))]
         keys, values = (
             _loaded(pool[pages].transpose(0, 1).flatten(1, 2)[None, :, :length])
             for pool in (layer.keys, layer.values)

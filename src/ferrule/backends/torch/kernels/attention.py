@@ -1,7 +1,8 @@
 """Paged attention over a ragged step: one kernel for prompts, decoding and trees.
 
 A program takes a tile (see Tiling), one KV head and one part of the context, so each key is read
-once for all the query heads that share it. Slots past a sequence's end are never loaded.
+once for all the query heads that share it. Slots past a sequence's end, and those behind the window
+of the tile's first row, are never loaded.
 """
 
 import math
@@ -40,8 +41,8 @@ def attend(
             batch.positions, batch.parents, out.stride(0), q.stride(0), layer.pages.stride(0),
             keys.stride(0), scale * math.log2(math.e), window or NO_LIMIT, int(skips_first),
             splits, least_span,
-            HEADS=heads, GROUP=tiling.group, PAGE=keys.shape[2], KEY_DIM=key_dim, MAIN=main,
-            TAIL=tail, VALUE_DIM=value_dim, VALUE_STRIDE=layer.values.stride(2),
+            HEADS=heads, GROUP=heads // keys.shape[1], PAGE=keys.shape[2], KEY_DIM=key_dim,
+            MAIN=main, TAIL=tail, VALUE_DIM=value_dim, VALUE_STRIDE=layer.values.stride(2),
             VALUE_BLOCK=value_block, LANES=lanes,
             KEYS=64 if key_bytes <= 256 else 32 if key_bytes <= 512 else 16,
             num_warps=8 if lanes * value_block > 8192 else 4, num_stages=stages(3),
@@ -117,7 +118,7 @@ def _attend(
     req_index, first, rows = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     plain, start, earlier = tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
     tree, first_lane = tl.load(tile + 6), tl.load(tile + 7)
-    if rows == 0:
+    if first_lane >= rows * GROUP:  # padding, or a tile that only a layer with more heads needs
         return
     pages += req_index.to(tl.int64) * pages_stride
     keys += kv_head * (PAGE * KEY_DIM)

@@ -140,7 +140,7 @@ def rotate_and_store(
     block = triton.next_power_of_2(max(key_dim, value_dim))
     heads = max(1, 512 // block)
     _rotate_and_store[rows, triton.cdiv(q_heads, heads) + triton.cdiv(kv_heads, heads)](
-        q, k, v, angles, batch.slots, layer.keys, layer.values,
+        q, k, v, angles, batch.slots[layer.group], layer.keys, layer.values,
         q.stride(0), k.stride(0), v.stride(0), angles.stride(0), layer.keys.stride(0),
         Q_HEADS=q_heads, KV_HEADS=kv_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim,
         PAIRS=angles.shape[1] // 2, INTERLEAVED=interleaved, PAGE=layer.keys.shape[2],

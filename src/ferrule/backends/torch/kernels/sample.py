@@ -19,7 +19,9 @@ from ferrule.protocol.step import FLOOR_LOGPROB
 
 # A kernel may read only globals that are constexpr.
 (NEWEST, RANDOM, INV_TEMPERATURE, TOP_K, TOP_P, FLOOR, KEY_LOW, KEY_HIGH, ADJUSTED, REPETITION,
- FREQUENCY, PRESENCE, BAN_UNTIL, SCORED, TOP, NAMED) = (tl.constexpr(rule.value) for rule in Rule)  # fmt: skip
+ FREQUENCY, PRESENCE, BAN_UNTIL, SCORED, TOP, NAMED) = (
+    tl.constexpr(rule.value) for rule in Rule
+)  # fmt: skip
 RULES, MOST_NAMED = tl.constexpr(len(Rule)), tl.constexpr(MAX_TOP_LOGPROBS)
 TOP_IDS, TOP_SCORES = tl.constexpr(batch.TOP_IDS), tl.constexpr(batch.TOP_SCORES)
 NAMED_SCORES, SCORE_WIDTH = tl.constexpr(batch.NAMED_SCORES), tl.constexpr(batch.SCORE_WIDTH)

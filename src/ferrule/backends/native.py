@@ -1,0 +1,63 @@
+"""A plan and a step in the types of the native BatchBuilder, which both executors use."""
+
+from ferrule.backends.cpu import _native
+from ferrule.protocol.noise import noise_key
+from ferrule.protocol.plan import Plan
+from ferrule.protocol.step import NewSequence, Step
+
+
+def native_limits(plan: Plan) -> tuple[_native.Limits, list[int]]:
+    """The limits, and each cache group's window."""
+    limits = _native.Limits(
+        plan.max_running_requests,
+        plan.max_batch_tokens,
+        plan.logit_rows,
+        plan.context_length,
+        plan.pages,
+        plan.gathered_rows,
+        earlier_nodes(plan),
+    )
+    return limits, [group.window for group in plan.caches]
+
+
+def earlier_nodes(plan: Plan) -> int:
+    """A step also lists the nodes that its trees had before it: at most this many."""
+    return plan.max_running_requests * plan.speculation.slots if plan.speculation else 0
+
+
+def native_step(step: Step) -> tuple[list[_native.NewSequence], list[_native.ScheduledSequence]]:
+    scheduled = [
+        _native.ScheduledSequence(
+            s.req_index, s.rows, s.pages, s.sample, s.score_from, s.scored, s.tree, s.tokens
+        )
+        for s in step.scheduled
+    ]
+    return [_admission(new) for new in step.new_sequences], scheduled
+
+
+def _admission(new: NewSequence) -> _native.NewSequence:
+    request = new.request
+    s, logprobs = request.sampling, request.logprobs
+    sampling = _native.Sampling(
+        s.temperature,
+        s.top_p,
+        s.min_p,
+        s.top_k,
+        s.repetition_penalty,
+        s.frequency_penalty,
+        s.presence_penalty,
+        noise_key(s.seed, new.choice),
+    )
+    return _native.NewSequence(
+        new.req_index,
+        request.prompt + new.output,
+        len(request.prompt),
+        new.cached,
+        sampling,
+        list(s.logit_bias),
+        list(s.logit_bias.values()),
+        list(request.stop_token_ids),
+        request.min_new_tokens,
+        logprobs.top if logprobs else None,
+        logprobs.token_ids if logprobs else (),
+    )
