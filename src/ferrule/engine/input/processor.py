@@ -109,6 +109,8 @@ class InputProcessor:
         seq_inputs: list[SequenceInput] = []
         totals, owner = _Totals(), next(_owners)
         for index, one in enumerate(inputs):
+            routing = one.routing
+            dp_rank = dp_rank_of(routing, len(self.service.dp_ranks)) if routing else None
             if isinstance(one.prompt, ChatPrompt):
                 prompt, options = self._chat(one, one.prompt)
             else:
@@ -116,12 +118,11 @@ class InputProcessor:
                 options = shared[id(one.sampling)]
             request, n = self._request(one, options, prompt, owner), one.sampling.n or 1
             totals.add(request, n)
-            routing = one.routing
             first = SequenceInput(
                 one.request_id,
                 request,
                 text=options.text,
-                dp_rank=dp_rank_of(routing, len(self.service.dp_ranks)) if routing else None,
+                dp_rank=dp_rank,
                 bootstrap=bootstrap_of(routing, index, self.settings) if routing else None,
                 streams=streams,
                 echo=self._echo(one, prompt, options.text) if one.echo else "",
