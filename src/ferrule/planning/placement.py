@@ -245,9 +245,10 @@ class _Placer:
 
     def _attention(self, op: Attention, ranks: int, rank: int) -> dict[str, Any]:
         queries, keys = QueryHeads(op.q.heads, op.k.heads), KvHeads(op.q.heads, op.k.heads)
+        splits: dict[str, Split] = {"q": queries, "k": keys, "v": keys}
         changes = {}
         for name, value in _reads(op).items():
-            split = {"q": queries, "k": keys, "v": keys}.get(name, Replicated())
+            split = splits.get(name, Replicated())
             held = self._held(value, f"the {name} of {_name(op)}", split, Replicated())
             changes[name] = held.own
             if held.split != split:  # Every rank has all its heads, and reads only its own.
