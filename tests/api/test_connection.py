@@ -10,6 +10,7 @@ import uvicorn
 
 from ferrule.api import replies
 from ferrule.api.connection import Connection
+from ferrule.dialects.openai.completions import CompletionBody, Completions
 from ferrule.engine import limits
 from ferrule.utils.errors import FerruleError
 
@@ -20,12 +21,13 @@ async def connect(monkeypatch):
     monkeypatch.setattr(limits, "READ_TIMEOUT_S", 0.1)
     monkeypatch.setattr(limits, "WRITE_TIMEOUT_S", 0.1)
     monkeypatch.setattr(replies, "KEEP_ALIVE_S", 0.02)
-    call = SimpleNamespace(chunks=lambda delta: [delta])
+    dialect = Completions(CompletionBody(prompt="", model="m"), None)
+    generation = SimpleNamespace(dialect=dialect, chunks=lambda delta: [delta])
 
     async def app(scope, receive, send):
         while (await receive()).get("more_body"):
             pass
-        await replies.EventStream(call, nullcontext())(scope, receive, send)
+        await replies.EventStream(generation, nullcontext())(scope, receive, send)
 
     config = uvicorn.Config(app, http=Connection, lifespan="off", ws="none", log_config=None)
     server, writers = uvicorn.Server(config), []
@@ -33,7 +35,7 @@ async def connect(monkeypatch):
     serving = asyncio.create_task(server.serve([listener]))
 
     async def connect(data, follow):
-        call.follow = follow
+        generation.follow = follow
         reader, writer = await asyncio.open_connection(*listener.getsockname())
         writer.write(data)
         writers.append(writer)
