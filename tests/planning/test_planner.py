@@ -6,9 +6,12 @@ import pytest
 
 from ferrule.config.options import settings_from
 from ferrule.models import build_program
+from ferrule.planning import caches
 from ferrule.planning.planner import Hardware, make_plan
+from ferrule.planning.report import describe
+from ferrule.program.cache import FullKV, RecurrentState, WindowKV, cache_specs
 from ferrule.utils.errors import StartError
-from tests.support.published import LLAMA_8B
+from tests.support.published import GEMMA_3_4B, LLAMA_8B
 
 GIB = 2**30
 PROGRAM = build_program(LLAMA_8B)
@@ -93,3 +96,72 @@ def test_any_plan_fits_its_memory_and_one_whole_sequence():
         assert p.pages >= p.pages_per_sequence >= 1, options
         assert p.max_batch_tokens > p.max_running_requests <= p.logit_rows, options
     assert made > 150
+
+
+def plan_with_specs(monkeypatch, specs, memory_gib=64, **options):
+    monkeypatch.setattr(caches, "cache_specs", lambda program: specs)
+    return plan(memory_gib, **options)
+
+
+@pytest.mark.parametrize(
+    ("layers", "sizes"),
+    [
+        (18, [3] * 6),
+        (26, [4] * 6 + [2]),
+        (34, [5] * 6 + [4]),
+        (48, [8] * 6),
+        (62, [10, *[11] * 4, 8]),
+    ],
+)
+def test_each_size_of_gemma_3_has_one_full_group_and_five_or_six_window_groups(layers, sizes):
+    program = build_program(GEMMA_3_4B | GEMMA_3_4B["text_config"] | {"num_hidden_layers": layers})
+    one, four = (
+        make_plan(program, settings_from({"model_path": "m", "tp_size": n}), Hardware(64 * GIB))
+        for n in (1, 4)
+    )
+
+    assert [len(group.specs) for group in one.caches] == sizes
+    assert [group.window for group in one.caches] == [0] + [1024] * (len(sizes) - 1)
+    assert [c["layers"] for c in describe(one)["caches"]] == [
+        c["layers"] for c in describe(four)["caches"]
+    ]
+    assert one.kv.page_bytes == 4 * four.kv.page_bytes
+    assert one.kv.tokens_in(one.pages) * one.kv.token_bytes > 0.9 * one.memory_bytes["kv"]
+
+
+def test_layers_of_different_shapes_fill_equal_pages_without_overlap(monkeypatch):
+    specs = [FullKV(n, 1, 128, 128) if n % 3 else WindowKV(n, 4, 64, 64, 512) for n in range(6)]
+
+    kv = plan_with_specs(monkeypatch, specs).kv
+
+    assert kv.page_bytes == 32768
+    assert {layer: place[1:] for layer, place in kv.places.items()} == {
+        1: (0, 0), 2: (0, 8192), 4: (0, 16384), 5: (0, 24576), 0: (1, 0), 3: (1, 16384),
+    }  # fmt: skip
+
+
+def test_a_model_of_windows_needs_no_memory_for_its_context_unless_it_has_a_draft_model():
+    mistral = {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
+    program = build_program(LLAMA_8B | mistral | {"sliding_window": 4096})
+    settings = settings_from({"model_path": "m"})
+
+    made = make_plan(program, settings, Hardware(17 * GIB))
+
+    assert made.pages * 16 < 16384 < made.context_length == 131072
+    assert [group.window for group in caches.cache_groups(program, 131072, True)] == [0]
+    assert [group.window for group in caches.cache_groups(program, 4096)] == [0]
+
+
+@pytest.mark.parametrize("attentions", [0, 4])
+def test_recurrent_state_is_planned_and_limits_the_batch(monkeypatch, attentions):
+    specs = [*cache_specs(PROGRAM)[:attentions], *(RecurrentState(n, 2**20) for n in range(4, 32))]
+
+    made = plan_with_specs(monkeypatch, specs, disaggregation_mode="prefill")
+
+    running, entry_bytes = made.max_running_requests, 28 * 4 * 2**20
+    assert 16 < running < 256
+    assert "recurrent state" in made.set_by["max_running_requests"]
+    assert made.memory_bytes["states"] == (running + made.states.checkpoints) * entry_bytes
+    assert sum(made.memory_bytes.values()) <= 64 * GIB
+    assert made.transfers.state_parts * made.transfers.page_bytes == entry_bytes
+    assert describe(made)["caches"][-1]["sequence_bytes"] == entry_bytes

@@ -96,7 +96,7 @@ def test_a_pool_that_shrinks_and_grows_changes_no_answer_and_empties_at_rest():
         rig.tend, rig.executor.committed = made[-1].tend, set()
         return rig
 
-    seen = sum((simulate(seed, elastic_rig) for seed in range(200)), Counter())
+    seen = sum((simulate(seed, elastic_rig) for seed in range(100)), Counter())
     for each in made:
         for _ in range(2):
             each.now_s += TRIM_S

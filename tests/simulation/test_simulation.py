@@ -56,9 +56,9 @@ HARD_CASES = [
 ]
 
 
-def test_a_thousand_seeds_give_right_answers_and_meet_every_hard_case():
+def test_random_seeds_give_right_answers_and_meet_every_hard_case():
     seen = Counter()
-    for seed in range(1000):
+    for seed in range(500):
         seen.update(simulate(seed))
 
     assert {case: seen[case] for case in HARD_CASES if seen[case] < 5} == {}

@@ -32,7 +32,6 @@ from ferrule.weights.schemes import FLOAT, Scheme
 from ferrule.weights.sizes import weight_bytes
 
 MIB = 2**20
-NOT_YET = True
 LEAST_CONTEXT = 256
 LEAST_STAGING_BUFFERS = 64
 # Two interpreters, the tokenizer, and the requests that wait.
@@ -64,7 +63,7 @@ class DoesNotFit(StartError):
         self.plan = plan
 
 
-class _Model(NamedTuple):
+class _PlacedModel(NamedTuple):
     """The target, or its draft."""
 
     whole: Program
@@ -85,15 +84,13 @@ def make_plan(
     vocab, mesh = _vocab(program, tokenizer_size), mesh_of(settings)
     wholes = [(program, scheme), *([draft] if draft else [])]
     check_layout([whole for whole, _ in wholes], settings)
-    models: list[_Model] = []
+    models: list[_PlacedModel] = []
     context, _ = _context(program, settings)
     for whole, form in wholes:
         placed = place(whole, mesh, 0)
-        groups = (
-            one_group(whole) if models or NOT_YET else cache_groups(whole, context, bool(draft))
-        )
+        groups = one_group(whole) if models else cache_groups(whole, context, bool(draft))
         kv = _kv_layout(whole, groups, settings, hardware)
-        models.append(_Model(whole, form, placed, on_rank(kv, placed)))
+        models.append(_PlacedModel(whole, form, placed, on_rank(kv, placed)))
 
     plan = _without_pool(models, vocab, settings, hardware)
     plan = replace(plan, memory_bytes=_memory_beside_pool(plan, models, settings, hardware))
@@ -115,7 +112,7 @@ def rank_plan(plan: Plan, placed: Program) -> Plan:
 
 
 def _without_pool(
-    models: list[_Model], vocab: Vocab, settings: Settings, hardware: Hardware
+    models: list[_PlacedModel], vocab: Vocab, settings: Settings, hardware: Hardware
 ) -> Plan:
     """The limits that do not depend on the pool's size, and the context that is asked for."""
     target, mesh, on_torch = models[0], mesh_of(settings), hardware.executor == "torch"
@@ -149,7 +146,7 @@ def _without_pool(
 
 
 def _memory_beside_pool(
-    plan: Plan, models: list[_Model], settings: Settings, hardware: Hardware
+    plan: Plan, models: list[_PlacedModel], settings: Settings, hardware: Hardware
 ) -> dict[str, int]:
     mesh, on_torch = plan.mesh, hardware.executor == "torch"
     activation_bytes = gpu.activation_bytes if on_torch else _native_activation_bytes
@@ -195,7 +192,9 @@ def _with_states(plan: Plan, states: StatePool, hardware: Hardware) -> Plan:
     )
 
 
-def _with_pool(plan: Plan, models: list[_Model], settings: Settings, hardware: Hardware) -> Plan:
+def _with_pool(
+    plan: Plan, models: list[_PlacedModel], settings: Settings, hardware: Hardware
+) -> Plan:
     """Gives the memory that is left to pages. One sequence must fit, so few shorten the context."""
     kv, context, set_by = plan.kv, plan.context_length, dict(plan.set_by)
     page_bytes = sum(model.kv.page_bytes for model in models) + plan.page_hidden_bytes
@@ -264,7 +263,7 @@ def _transfers(plan: Plan, whole: Program) -> Transfers:
     )
 
 
-def _elastic(plan: Plan, models: list[_Model], hardware: Hardware) -> Elastic:
+def _elastic(plan: Plan, models: list[_PlacedModel], hardware: Hardware) -> Elastic:
     """A budget counts one GPU, or all of a CPU's ranks."""
     size, strides, native = plan.mesh.group_size, [], hardware.executor == "native"
     for rank in range(1 if hardware.on_gpu else size):

@@ -58,16 +58,6 @@ class KvLayout(Struct, frozen=True):
         return heads
 
     @property
-    def key_dim(self) -> int:
-        (dim,) = {spec.key_dim for group in self.groups for spec in group.specs}
-        return dim
-
-    @property
-    def value_dim(self) -> int:
-        (dim,) = {spec.value_dim for group in self.groups for spec in group.specs}
-        return dim
-
-    @property
     def token_bytes(self) -> int:
         """Of a token that every layer holds."""
         return sum(self.bytes_of(*group.specs) for group in self.groups)

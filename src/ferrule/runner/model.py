@@ -97,6 +97,7 @@ class Model:
         kv, size, facts = plan.kv, plan.transfers.page_bytes, self.identity()
         identity = {
             "the kept states' width (an EAGLE draft)": str(plan.hidden_width),
+            "the cache groups' windows": str([group.window for group in kv.groups]),
             "the KV layout": f"{self.hardware.executor}, {kv.element}, {size} bytes a page",
         } | {name: value for name, value in facts.items() if name not in NOT_OF_KV}
         return structs.replace(plan, transfers=structs.replace(plan.transfers, identity=identity))

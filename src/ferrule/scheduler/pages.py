@@ -27,6 +27,7 @@ class PagePool:
         self._page_size, self._pages_for = plan.kv.page_size, plan.kv.pages_for
         widths = Counter(group.window for group in plan.caches)
         self._full_groups = widths.pop(0, 0)
+        self._one_group = self._full_groups == len(plan.caches) == 1
         self.windows = [
             WindowManager(plan, window, width, self.free, self._take)
             for window, width in widths.items()
@@ -152,6 +153,9 @@ class PagePool:
         if count <= sent:
             return []
         sequence.pages_sent = count
+        if self._one_group and count - 1 == sent == len(pages):  # The usual decode, kept quick.
+            pages.append((self.free.take(),) if self.free else self._evict())
+            return [*pages[-1]]
         if count > len(pages):
             pages += self._take(count - len(pages), self._full_groups)
         entries = pages[sent:count]
