@@ -68,9 +68,9 @@ void quantize_run(const Quantize& op, size_t first, int count) {
     } else if (op.format == Format::kBf16) {
       x[2 * i] = bits_as<Vec>(w << 16), x[2 * i + 1] = bits_as<Vec>(w & 0xFFFF0000);
     } else {
-      const NarrowHalves halves[] = {__builtin_convertvector(w, NarrowHalves),
-                                     __builtin_convertvector(w >> 16, NarrowHalves)};
-      UNROLLED (h, 2) x[2 * i + h] = widen(reinterpret_cast<const Fp16*>(halves + h));
+      const NarrowHalves fp16[] = {__builtin_convertvector(w, NarrowHalves),
+                                   __builtin_convertvector(w >> 16, NarrowHalves)};
+      UNROLLED (h, 2) x[2 * i + h] = widen(reinterpret_cast<const Fp16*>(fp16 + h));
     }
   }
   if (op.rotated) hadamard_across(x);

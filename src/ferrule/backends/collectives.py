@@ -37,7 +37,7 @@ class Communicator:
         self._micro_batches: list[list[range]] = []  # by micro-batch and rank, among its rows
         # For each rank's rows: the experts that they chose, and the ranks that hold those.
         self._choices: list[Index] = []
-        self._holders: list[Index] = []
+        self._expert_ranks: list[Index] = []
         self._expert_count = 0
 
     def begin(self, rows: list[int]) -> None:
@@ -158,27 +158,28 @@ class Communicator:
         self.arrays.write_numbers(out[: len(numbers), : numbers.shape[1]], numbers)
 
     def give_back(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
-        holders = self._received(self._holders, op.micro_batch)
-        firsts = _spans([held.size for held in holders])
+        expert_ranks = self._received(self._expert_ranks, op.micro_batch)
+        firsts = _spans([held.size for held in expert_ranks])
         sent = [
-            s.start + np.flatnonzero(h == self.rank) for h, s in zip(holders, firsts, strict=True)
+            s.start + np.flatnonzero(h == self.rank)
+            for h, s in zip(expert_ranks, firsts, strict=True)
         ]
-        own = self._micro_batch(self._holders, self.rank, op.micro_batch)
+        own = self._micro_batch(self._expert_ranks, self.rank, op.micro_batch)
         self._send_rows(x, sent, np.bincount(own.ravel(), minlength=len(self._all)).tolist())
 
     def collect(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
-        holders = self._micro_batch(self._holders, self.rank, op.micro_batch)
+        expert_ranks = self._micro_batch(self._expert_ranks, self.rank, op.micro_batch)
         results = self.own(out, op.micro_batch, op.out.heads)
         for rank, part in enumerate(self.transport.take()):
             if len(part):
-                results[np.flatnonzero(holders == rank)] = part
+                results[np.flatnonzero(expert_ranks == rank)] = part
 
-    def _rows_for(self, source: int, holder: int, micro_batch: int) -> Index:
+    def _rows_for(self, source: int, expert_rank: int, micro_batch: int) -> Index:
         """Which rows of one rank's micro-batch chose any expert of another."""
         if not self._choices:
             self._hear_choices()
         return np.flatnonzero(
-            (self._micro_batch(self._holders, source, micro_batch) == holder).any(1)
+            (self._micro_batch(self._expert_ranks, source, micro_batch) == expert_rank).any(1)
         )
 
     def _hear_choices(self) -> None:
@@ -187,7 +188,7 @@ class Communicator:
             self.arrays.tally(self.expert_rows, part)
         ends = [even_share(self._expert_count, len(self._all), rank).stop for rank in self._all]
         self._choices = list(map(self.arrays.numbers, parts))
-        self._holders = [np.searchsorted(ends, numbers, "right") for numbers in self._choices]
+        self._expert_ranks = [np.searchsorted(ends, numbers, "right") for numbers in self._choices]
 
     def _micro_batch(self, table: list[Index], rank: int, micro_batch: int) -> Index:
         rows = self._micro_batches[micro_batch][rank]

@@ -11,7 +11,7 @@ from ferrule.backends.collectives import Communicator
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import choose_kernels
 from ferrule.backends.cpu.lowering import Shared, lower
-from ferrule.backends.native import native_step
+from ferrule.backends.cpu.steps import native_step
 from ferrule.config.settings import Settings
 from ferrule.memory.pool_memory import HostSpace, PoolMemory
 from ferrule.program.ops import Program

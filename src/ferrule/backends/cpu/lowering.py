@@ -11,7 +11,7 @@ from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import packs_bf12
 from ferrule.backends.cpu.mailboxes import SharedMemory
 from ferrule.backends.cpu.packing import NativeSearch, pack
-from ferrule.backends.native import native_limits
+from ferrule.backends.cpu.steps import native_limits
 from ferrule.backends.progress import loading
 from ferrule.memory.pool_memory import HostSpace
 from ferrule.program.ops import (

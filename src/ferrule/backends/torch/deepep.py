@@ -1,14 +1,14 @@
 """Dispatch and combine by DeepEP's Buffer, in place of our transport's.
 
 DeepEP weights and adds the experts' results on their way home, so it takes over the ops from
-`announce` to Combine. It has never run here on a GPU: see docs/gpu.md.
+`announce` to Combine. It has never run on a GPU: see docs/gpu.md.
 """
 
 import logging
 import os
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,11 +16,9 @@ from torch import Tensor, distributed
 
 from ferrule.backends.collectives import Communicator
 from ferrule.backends.torch.batch import Assignments, Batch
+from ferrule.backends.torch.lowering import Call, Lowering
 from ferrule.config.mesh import Mesh
 from ferrule.program.ops import Collective, Combine, Experts, Op
-
-if TYPE_CHECKING:
-    from ferrule.backends.torch.lowering import Call, Lowering
 
 logger = logging.getLogger("ferrule")
 
@@ -29,7 +27,7 @@ LOW_LATENCY_WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 KINDS = ("announce", "dispatch", "receive", "label", "give_back", "collect")
 
 
-def find_deepep(low: "Lowering") -> "DeepEp | None":
+def find_deepep(low: Lowering) -> "DeepEp | None":
     mesh, program = low.plan.mesh, low.program
     if mesh.dispatch == "none" or not program.experts or not find_spec("deep_ep"):
         return None
@@ -53,7 +51,7 @@ def find_deepep(low: "Lowering") -> "DeepEp | None":
     return DeepEp(low, width, program.experts)
 
 
-class _Link:
+class _SharedBuffer:
     """A rank's one Buffer, which a model and its draft share."""
 
     def __init__(self, mesh: Mesh, width: int, experts: int) -> None:
@@ -83,18 +81,20 @@ class _Link:
             hook()
 
 
-_links: WeakKeyDictionary[Communicator, dict[tuple[int, int], _Link]] = WeakKeyDictionary()
+_shared_buffers: WeakKeyDictionary[Communicator, dict[tuple[int, int], _SharedBuffer]] = (
+    WeakKeyDictionary()
+)
 
 
 class DeepEp:
-    def __init__(self, low: "Lowering", width: int, experts: int) -> None:
+    def __init__(self, low: Lowering, width: int, experts: int) -> None:
         assert low.communicator
         mesh, self._communicator = low.plan.mesh, low.communicator
         self._shape, quick = (mesh.dispatch_rows, width, experts), mesh.dispatch != "normal"
-        links = _links.setdefault(low.communicator, {})
-        if (width, experts) not in links:
-            links[width, experts] = _Link(mesh, width, experts)
-        self._link = links[width, experts]
+        buffers = _shared_buffers.setdefault(low.communicator, {})
+        if (width, experts) not in buffers:
+            buffers[width, experts] = _SharedBuffer(mesh, width, experts)
+        self._shared = buffers[width, experts]
         slots = quick * experts * mesh.dispatch_rows  # ranks * M for each of this rank's experts
         count = max(slots, low.plan.gathered_rows * low.program.top_k)
         self._assignments = Assignments.allocate(count, experts // mesh.ranks, low.place)
@@ -103,7 +103,7 @@ class DeepEp:
         self._in_flight: dict[int, Any] = {}  # by micro-batch: what the last call returned
         self._micro_batch = 0  # of the op that is being lowered
 
-    def lower(self, low: "Lowering", op: Op) -> "Call | None":
+    def lower(self, low: Lowering, op: Op) -> Call | None:
         """None for an op that DeepEP has no part in."""
         if isinstance(op, Experts):
             return self._experts(low, op, self._micro_batch)
@@ -137,13 +137,15 @@ class DeepEp:
         return numbers.long().contiguous(), weights.contiguous()
 
     def _dispatch(self, x: Tensor, micro_batch: int) -> None:
-        link, buffer, (most, _, experts) = self._link, self._link.buffer, self._shape
+        shared, buffer, (most, _, experts) = self._shared, self._shared.buffer, self._shape
         numbers, weights = self._routing(micro_batch)
         if self._communicator.low_latency:
-            if link.dirty:
+            if shared.dirty:
                 buffer.clean_low_latency_buffer(*self._shape)
             call = buffer.low_latency_dispatch
-            self._in_flight[micro_batch] = link.send(call, x, numbers, most, experts, use_fp8=False)
+            self._in_flight[micro_batch] = shared.send(
+                call, x, numbers, most, experts, use_fp8=False
+            )
         else:
             by_rank, by_host, by_expert, in_rank, _ = buffer.get_dispatch_layout(numbers, experts)
             self._in_flight[micro_batch] = buffer.dispatch(
@@ -156,14 +158,14 @@ class DeepEp:
                 topk_weights=weights,
                 async_finish=True,
             )
-        link.dirty = not self._communicator.low_latency
+        shared.dirty = not self._communicator.low_latency
 
-    def _experts(self, low: "Lowering", op: Experts, micro_batch: int) -> "Call":
-        kernels, assignments, link, buffer = (
+    def _experts(self, low: Lowering, op: Experts, micro_batch: int) -> Call:
+        kernels, assignments, shared, buffer = (
             low.kernels,
             self._assignments,
-            self._link,
-            self._link.buffer,
+            self._shared,
+            self._shared.buffer,
         )
         gate_up, down = low.weight(op.gate_up), low.weight(op.down)
 
@@ -182,14 +184,14 @@ class DeepEp:
             if (
                 low.plan.mesh.micro_batches == 1
             ):  # Else it came before the other micro-batch's call.
-                link.arrive()
+                shared.arrive()
             experts, slots = (torch.arange(size, device=x.device) for size in x.shape[:2])
             numbers = torch.where(slots < counts[:, None], experts[:, None], -1)
             results = compute(x.flatten(0, 1), numbers.flatten()).view(x.shape)
-            (out,) = link.send(
+            (out,) = shared.send(
                 buffer.low_latency_combine, results, *self._routing(micro_batch), handle
             )
-            return out, link.arrive
+            return out, shared.arrive
 
         def normal() -> tuple[Tensor, Callable[[], None]]:
             x, numbers, weights, _, handle, event = self._in_flight[micro_batch]
@@ -208,7 +210,7 @@ class DeepEp:
 
         return call
 
-    def _combine(self, low: "Lowering", op: Combine) -> "Call":
+    def _combine(self, low: Lowering, op: Combine) -> Call:
         shared, own = low.read(op.shared) if op.shared else None, self._communicator.own
         out = low.write(op.out)
 

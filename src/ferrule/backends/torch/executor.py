@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ferrule.backends.collectives import Communicator
-from ferrule.backends.native import earlier_nodes
+from ferrule.backends.cpu.steps import earlier_nodes
 from ferrule.backends.torch.batch import (
     FAULT,
     NAMED_SCORES,
@@ -27,6 +27,7 @@ from ferrule.backends.torch.batch import (
     batch_size_int32,
 )
 from ferrule.backends.torch.cache import Cache, allocate_hidden
+from ferrule.backends.torch.deepep import find_deepep
 from ferrule.backends.torch.device import Device
 from ferrule.backends.torch.flashinfer import use_flashinfer
 from ferrule.backends.torch.kernel_set import choose_kernel_set
@@ -104,7 +105,10 @@ class TorchExecutor:
         self._states: Tensor = target._states if target else allocate_hidden(plan, self._pools)
         memory = self.state, self.cache, self._states, target._weights if target else {}
         lowering = Lowering(program, checkpoint, plan, kernels, *memory, communicator)
-        self._calls, self._kernels = lowering.lower(heartbeat), kernels
+        deepep, self._kernels = find_deepep(lowering), kernels
+        self._calls = lowering.lower(heartbeat, deepep.lower if deepep else None)
+        if deepep:
+            self._calls.append(deepep.end_pass)
         self._weights: Stacks = lowering.weights
         self._logits = lowering.read(program.outputs["logits"])
 

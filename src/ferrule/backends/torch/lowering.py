@@ -13,7 +13,6 @@ from ferrule.backends.collectives import BY_ASSIGNMENT, Communicator
 from ferrule.backends.progress import loading
 from ferrule.backends.torch.batch import Assignments, Batch, State
 from ferrule.backends.torch.cache import ELEMENTS, Cache
-from ferrule.backends.torch.deepep import find_deepep
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
 from ferrule.backends.torch.kernel_set import KernelSet
 from ferrule.backends.torch.weights import Stack, upload
@@ -84,15 +83,19 @@ class Lowering:
         self.staged = states.new_empty(plan.max_batch_tokens, plan.hidden_width)
         self.deepgemm: DeepGemm | None = None
 
-    def lower(self, heartbeat: NDArray[np.uint64]) -> list[Call]:
+    def lower(
+        self,
+        heartbeat: NDArray[np.uint64],
+        override: "Callable[[Lowering, Op], Call | None] | None",
+    ) -> list[Call]:
+        """`override` may give an op another call than its usual one."""
         if asks_for_deepgemm() and (
             multiply := find_deepgemm(self.kernels, self.program, self.place)
         ):
             size = self.plan.most_rows, widest_input(self.program)
             self.deepgemm = DeepGemm(multiply, self.kernels, size, self.place, heartbeat)
-        deepep, ops = find_deepep(self), loading(self.program.ops, heartbeat)
-        calls = [(deepep and deepep.lower(self, op)) or OPS[type(op)](self, op) for op in ops]
-        return [*calls, deepep.end_pass] if deepep else calls
+        ops = loading(self.program.ops, heartbeat)
+        return [(override and override(self, op)) or OPS[type(op)](self, op) for op in ops]
 
     def read(self, value: Value) -> Tensor:
         """All the plan's rows of a value that an earlier op wrote."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ferrule.backends.cpu import _native
-from ferrule.backends.native import native_limits, native_step
+from ferrule.backends.cpu.steps import native_limits, native_step
 from ferrule.backends.torch.batch import (
     NO_LIMIT,
     STOP_BIT,
