@@ -23,7 +23,7 @@ _HISTOGRAMS: dict[Latency, tuple[str, str]] = {
     "inter_token": ("inter_token_latency_seconds", "From one token to the next."),
     "end_to_end": ("e2e_request_latency_seconds", "From arrival to the last token."),
 }
-_TRAFFIC = {
+_COMM_STATS = {
     "expert_tokens_total": "Rows that chose an expert, over all layers.",
     "dispatch_passes_total": "Forward passes that dispatched rows to experts.",
     "dispatch_peak_tokens": "The most rows that a rank has dispatched in a low-latency pass.",
@@ -164,7 +164,7 @@ class Metrics:
                 _samples(comm_stats, self._service.plan.mesh) if comm_stats else ()
             ):
                 kind = "counter" if name.endswith("_total") else "gauge"
-                family = Metric(f"sglang:{name.removesuffix('_total')}", _TRAFFIC[name], kind)
+                family = Metric(f"sglang:{name.removesuffix('_total')}", _COMM_STATS[name], kind)
                 labels = self._labels | {"replica": str(replica)} | more
                 families.setdefault(name, family).add_sample(f"sglang:{name}", labels, value)
         return iter(families.values())

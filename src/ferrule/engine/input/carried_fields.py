@@ -20,7 +20,7 @@ def carry_fields(path: str, data: bytes) -> bytes:
     if path not in _PROMPTS:
         return data
     try:
-        body = json.loads(data)
+        body = json.loads(data.decode("utf-8-sig"))
         fields = {name: value for name, value in body.items() if name not in _PROMPTS[path]}
         messages = body.get("messages", ()) if "messages" in _PROMPTS[path] else ()
         if any(message.keys() - _MESSAGE_FIELDS for message in messages):
