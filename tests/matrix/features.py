@@ -9,7 +9,7 @@ from itertools import combinations
 DRAFTS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
 # For each feature, its choices and their flags. The first is the default.
 FEATURES = {
-    "family": {"dense": "", "MoE": "", "MLA": ""},
+    "family": {"dense": "", "MoE": "", "MLA": "", "window": ""},
     "weights": {"16 bits": "", "FP8": "--quantization fp8", "FP4": "--quantization mxfp4"},
     "KV": {"16 bits": "", "FP8": "--kv-cache-dtype fp8_e4m3"},
     "executor": {"native": "--executor native", "torch": "--executor torch --dtype float32"},

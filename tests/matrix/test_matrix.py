@@ -19,7 +19,7 @@ from tests.support.random_drafts import write_draft
 from tests.support.server import Server, events
 
 RUNS, UNCOVERED = covering_runs()
-FAMILIES = {"dense": "qwen3", "MoE": "mixtral", "MLA": "deepseek_v3"}
+FAMILIES = {"dense": "qwen3", "MoE": "mixtral", "MLA": "deepseek_v3", "window": "gemma3"}
 PATTERN = "[a-z]{1,4}( [a-z]{1,4})*"
 PROMPTS = [[5, 6, 7] * 12, [5, 6, 7] * 12 + [9] * 5, [11]]
 
@@ -28,7 +28,9 @@ PROMPTS = [[5, 6, 7] * 12, [5, 6, 7] * 12 + [9] * 5, [11]]
 def models(smollm, tmp_path_factory):
     @cache
     def write(family):
-        folder = write_family(tmp_path_factory.mktemp(family), FAMILIES[family], vocab_size=49152)
+        # Short enough that every long prompt leaves a page behind.
+        config = {"vocab_size": 49152} | ({"sliding_window": 12} if family == "window" else {})
+        folder = write_family(tmp_path_factory.mktemp(family), FAMILIES[family], **config)
         return with_tokenizer(folder, smollm)
 
     return write

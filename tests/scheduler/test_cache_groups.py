@@ -94,6 +94,8 @@ def test_prefills_that_starve_each_other_of_window_pages_both_finish():
     window.pages_needed = window.headroom = lambda *_: 0  # as if the pool had shrunk since
     rig.submit(Request(tokens(0, 99), 1))
     rig.submit(Request(tokens(100, 23), 1))
+    rig.turn()
+    del window.pages_needed, window.headroom
 
     rig.run()
 

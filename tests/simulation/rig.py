@@ -11,7 +11,7 @@ from ferrule.protocol.request import CacheKey, Request
 from ferrule.protocol.step import NULL_PAGE
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.worker.pool_resizer import RETRY_S
-from tests.simulation.executor import VOCAB, FakeExecutor, answer
+from tests.simulation.executor import POISON, VOCAB, FakeExecutor, answer
 from tests.simulation.peer import Peer
 
 
@@ -262,6 +262,10 @@ class Rig:
         in_use = Counter((number,) for number in (*own, *hits))
         every = numbers_in(states.free) + check_attachments(states.cached, nodes, in_use)
         assert sorted(every) == list(range(states.free.size)), "checkpoints are not conserved"
+        first = self.scheduler.groups.index(group) * states.free.size
+        for attachment in states.cached.of.values():
+            state = self.executor.checkpoints[first + attachment.numbers[0]]
+            assert POISON not in state, "a cached checkpoint was never written"
         self.seen["no free checkpoint"] += not states.free
 
 

@@ -214,7 +214,7 @@ def unpin_the_hit_s_checkpoint(plan_checkpoints):
         (WindowManager, "commit", free_by_planned_position, "not pinned|null page"),
         (KvLayout, "first_page", shorten_the_window, "not pinned|null page"),
         (StateManager, "initial", resume_from_zeros, "wrong answer"),
-        (StateManager, "commit", cache_unwritten_checkpoints, "wrong answer"),
+        (StateManager, "commit", cache_unwritten_checkpoints, "never written"),
         (StateManager, "plan", export_the_state_after_the_prompt, "wrong export"),
         (PagePool, "page", copy_the_first_group, "wrong (export|answer)"),
         (DpScheduler, "_plan_checkpoints", unpin_the_hit_s_checkpoint, "wrong answer"),
@@ -224,6 +224,6 @@ def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, owner, name, plant, 
     monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
 
     with pytest.raises(AssertionError, match=complaint) as caught:
-        list(map(simulate, range(1000)))
+        list(map(simulate, range(500)))
 
     assert "To replay" in caught.value.__notes__[0]

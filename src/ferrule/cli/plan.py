@@ -142,7 +142,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
                 f"{cache['sequence_bytes']:,} bytes a sequence, {cache['checkpoints']} checkpoints"
             )
         yield f"  {kind:<18}{len(cache['layers']):>5} layers  {size}"
-    yield f"  Sequences of the full context that fit: {report['full_context_sequences']:,}"
+    yield f"  Full-context sequences in the pool: {report['full_context_sequences']:,}"
     yield f"\n{'Limits':<34}Set by"
     for name, limit in report["limits"].items():
         yield f"  {name.replace('_', ' '):<18}{limit['value']:>12,}  {limit['set_by']}"

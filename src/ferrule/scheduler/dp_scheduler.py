@@ -150,8 +150,8 @@ class DpScheduler:
         if self._exporting:
             self._export(in_flight_step)
         if not (in_flight_step.sequences or in_flight_step.exports):
-            if self._prefilling and not self._in_flight:
-                self._preempt()  # No prefill can have its next window pages, and none will return.
+            if not self._in_flight and self._prefills_lack_pages():
+                self._preempt()  # No step is left whose commit could free a page.
                 return self.next_step(paced)
             return None
         self._in_flight.append(in_flight_step)
@@ -215,6 +215,12 @@ class DpScheduler:
                 return False
             needy.discard(self._preempt().id)
         return True
+
+    def _prefills_lack_pages(self) -> bool:
+        prefills = self._prefilling.values()
+        if not (prefills and self.pool.windows):
+            return False
+        return not any(map(self.pool.rows_with_pages, prefills))
 
     def _preempt(self) -> Sequence:
         victim = max((self._decoding | self._prefilling).values(), key=by_order)
