@@ -121,7 +121,7 @@ def generate(executor, chunks):
         ("bfloat16", [34, 1, 200, 40, 12]),  # The windows cross the end of a block of 256 keys.
         ("fp8_e4m3", [34, 1, 200, 40, 12]),
         ("torch_native", [34, 1, 12]),
-        ("triton", [35, 12]),
+        pytest.param("triton", [35, 12], marks=pytest.mark.full),  # The interpreter is slow.
     ],
 )
 def test_layers_of_any_shape_read_no_freed_page(load, backend, chunks):
