@@ -61,7 +61,7 @@ def test_a_gpu_plan_needs_no_torch_and_shows_the_parts_of_what_does_not_fit(tmp_
     [
         ("--device-memory 12G --mem-fraction-static 0.5", "--mem-fraction-static 1.0"),
         ("--device-memory 12G --chunked-prefill-size 64k", "--chunked-prefill-size 256"),
-        ("--device-memory 12G --context-length 100k", "--context-length"),
+        ("--device-memory 11G --context-length 128000", "--context-length"),
         ("--device-memory 12G --dtype float32", "--dtype bfloat16"),
         ("--device-memory 7G", "--quantization fp8"),
         ("--device-memory 4500M", "--quantization mxfp4"),
