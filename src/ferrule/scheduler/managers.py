@@ -171,7 +171,7 @@ class StateManager:
     def plan(self, sequence: Sequence, seq: ScheduledSequence, start: int, decodes: bool) -> None:
         """Name the checkpoints of a run that starts at `start`, or later after accepted drafts."""
         size, last_token = self._page_size, sequence.prompt_length - 1
-        edges = range(start // size + 1, sequence.planned // size + 1) if self._caching else ()
+        edges = range(start // size + 1, sequence.planned // size + 1 if self._caching else 0)
         checkpoints = []
         for edge in edges:
             useful = decodes or edge == edges[-1] or edge in sequence.likely_hits

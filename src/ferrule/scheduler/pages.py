@@ -32,10 +32,11 @@ class PagePool:
             WindowManager(plan, window, width, self.free, self._take)
             for window, width in widths.items()
         ]
-        self.states = plan.states and StateManager(
-            plan.states.checkpoints, self._page_size, caching
-        )
-        self._managers: list[CacheManager] = [*self.windows, *filter(None, [self.states])]
+        self._managers: list[CacheManager] = [*self.windows]
+        self.states: StateManager | None = None
+        if plan.states:
+            self.states = StateManager(plan.states.checkpoints, self._page_size, caching)
+            self._managers.append(self.states)
 
     @property
     def cached(self) -> int:
