@@ -156,7 +156,7 @@ class Config(Keys):
 class Family:
     describe: Callable[[Builder, Config], None]
     defaults: dict[str, Any] = field(default_factory=dict)  # for keys that config.json leaves out
-    renames: dict[str, str] = field(default_factory=dict)  # as in Program
-    prefixes: tuple[str, ...] = ()  # as in Program
+    renames: dict[str, str] = field(default_factory=dict)  # a piece of a stored name, to ours
+    prefixes: tuple[str, ...] = ()  # that all stored names may have, such as "language_model."
     inert: Inert = field(default_factory=dict)  # its own keys that may go unread
     rope_adds_context: bool = True  # whether a scaling factor reaches past the stated length

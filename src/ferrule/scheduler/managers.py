@@ -134,7 +134,7 @@ class SequenceCheckpoints(Struct):
 
 
 class StateManager:
-    """Checkpoints of recurrent state. The live state is never cached: overlap runs it too far."""
+    """Checkpoints of recurrent state. The live state, which may be a step ahead, is not cached."""
 
     def __init__(self, checkpoints: int, page_size: int, caching: bool) -> None:
         self.free, self.cached = FreeList(checkpoints), Attachments()

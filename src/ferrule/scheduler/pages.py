@@ -115,7 +115,7 @@ class PagePool:
     def headroom(self, sequence: Sequence) -> int:
         """The pages to keep available for a sequence's growth when others ask to be admitted.
 
-        Few sequences reach their limit, so this bets on half as much output again. Each return
+        Few sequences reach their limit, so this reserves 50% more than the output. Each return
         from a pre-emption thus has room for a fixed share more, which rules out thrashing.
         """
         length = len(sequence.tokens)
