@@ -68,9 +68,8 @@ class Engine:
         self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **options: Any
     ) -> Any:
         """As `generate`, but a stream is an async iterator."""
-        generation = await asyncio.to_thread(
-            self._parse, prompt, sampling_params, input_ids, options
-        )
+        arguments = prompt, sampling_params, input_ids, options
+        generation = await asyncio.to_thread(self._parse, *arguments)
         if generation.dialect.streams:
             return self._iterate_async(generation)
         return await self._wait_async(self._collect(generation))

@@ -13,9 +13,7 @@ from ferrule.utils.errors import NoSuchModel
 class Catalog:
     def __init__(self, services: list[Service]) -> None:
         self.services = services
-        self.processors = {
-            processor.model_name: processor for processor in map(InputProcessor, services)
-        }
+        self.processors = {each.model_name: each for each in map(InputProcessor, services)}
         self._created = int(time.time())
 
     def find(self, name: str | None, exactly: bool = False) -> InputProcessor:

@@ -42,9 +42,8 @@ def serve_router(settings: Settings, public: RouterArgs) -> None:
     with ExitStack() as stack:
         api = stack.enter_context(listen(public.host, public.port, "--host", "--port"))
         flags = ("--prometheus-host", "--prometheus-port")
-        metrics = stack.enter_context(
-            listen(public.prometheus_host, public.prometheus_port, *flags)
-        )
+        address = public.prometheus_host, public.prometheus_port
+        metrics = stack.enter_context(listen(*address, *flags))
         # An operator who gives the router keys of its own for its control plane has it check them.
         has_own_keys = public.control_plane_api_keys or (public.jwt_issuer and public.jwt_audience)
         key = None if has_own_keys else secrets.token_urlsafe()

@@ -66,9 +66,9 @@ async def _serve(
     api.started.set()
     http.closing.set()
     await serving
-    (step_output,) = await asyncio.gather(living, return_exceptions=True)
-    if isinstance(step_output, Exception) and not stopping.is_set():
-        raise step_output
+    (outcome,) = await asyncio.gather(living, return_exceptions=True)
+    if isinstance(outcome, Exception) and not stopping.is_set():
+        raise outcome
 
 
 def _route_http_logs(settings: Settings) -> None:

@@ -49,10 +49,8 @@ class Metrics:
 
     def __init__(self, service: Service, model_name: str) -> None:
         self._service, mode = service, service.settings.disaggregation_mode
-        self._labels = {
-            "model_name": model_name,
-            "engine_type": "unified" if mode == "null" else mode,
-        }
+        engine_type = "unified" if mode == "null" else mode
+        self._labels = {"model_name": model_name, "engine_type": engine_type}
         several = len(service.dp_ranks) > 1
         self._dp_ranks = {
             dp_rank: _FIRST_RANK | ({"dp_rank": str(number)} if several else {})
@@ -99,13 +97,10 @@ class Metrics:
             yield labels, rows
         rows = []
         if plan.speculation:
+            length, accepted = stats.speculation.length, stats.speculation.rate
             rows += [
-                ("spec_accept_length", stats.speculation.length, "Tokens a step of decoding."),
-                (
-                    "spec_accept_rate",
-                    stats.speculation.rate,
-                    "The share of draft tokens that were accepted.",
-                ),
+                ("spec_accept_length", length, "Tokens a step of decoding."),
+                ("spec_accept_rate", accepted, "The share of draft tokens that were accepted."),
             ]
         if plan.transfers:
             active, decodes = stats.transfers.active, self._labels["engine_type"] == "decode"
@@ -159,10 +154,9 @@ class Metrics:
 
     def _comm_stats(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
+        mesh = self._service.plan.mesh
         for replica, comm_stats in enumerate(self._service.comm_stats):
-            for name, value, more in (
-                _samples(comm_stats, self._service.plan.mesh) if comm_stats else ()
-            ):
+            for name, value, more in _samples(comm_stats, mesh) if comm_stats else ():
                 kind = "counter" if name.endswith("_total") else "gauge"
                 family = Metric(f"sglang:{name.removesuffix('_total')}", _COMM_STATS[name], kind)
                 labels = self._labels | {"replica": str(replica)} | more

@@ -102,11 +102,8 @@ class _Relay(Response):
             data=self._body or None,
             allow_redirects=False,
         ) as reply:
-            kept = [
-                (name.lower(), value)
-                for name, value in reply.raw_headers
-                if not name.decode().lower().startswith(_OWN_HEADERS)
-            ]
+            given = ((name.lower(), value) for name, value in reply.raw_headers)
+            kept = [pair for pair in given if not pair[0].decode().startswith(_OWN_HEADERS)]
             self._began = True
             await send({"type": "http.response.start", "status": reply.status, "headers": kept})
             async for piece in reply.content.iter_any():

@@ -66,11 +66,8 @@ class Api:
 
     async def health(self, request: Request) -> Response:
         """Pass unless the engine is starting, stopping, dead or stalled. `?model=` asks of one."""
-        services = (
-            [self._catalog.asked(request).service]
-            if "model" in request.query_params
-            else self._services
-        )
+        asks_of_one = "model" in request.query_params
+        services = [self._catalog.asked(request).service] if asks_of_one else self._services
         if not any(service.healthy for service in services):
             raise Unavailable("The engine is starting, stopping or stalled.")
         return Response()

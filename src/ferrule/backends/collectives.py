@@ -104,11 +104,8 @@ class Communicator:
     # Every rank computes a part of the MLP for the rows of all.
 
     def spread(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
-        self._broadcast(
-            self.own(x, op.micro_batch),
-            self._all,
-            list(map(len, self._micro_batches[op.micro_batch])),
-        )
+        counts = list(map(len, self._micro_batches[op.micro_batch]))
+        self._broadcast(self.own(x, op.micro_batch), self._all, counts)
 
     def gather(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         self.gathered = _stack(out, self.transport.take())
@@ -160,10 +157,8 @@ class Communicator:
     def give_back(self, op: Collective, out: Rows, x: Rows, rows: int) -> None:
         expert_ranks = self._received(self._expert_ranks, op.micro_batch)
         firsts = _spans([held.size for held in expert_ranks])
-        sent = [
-            s.start + np.flatnonzero(h == self.rank)
-            for h, s in zip(expert_ranks, firsts, strict=True)
-        ]
+        by_source = zip(expert_ranks, firsts, strict=True)
+        sent = [span.start + np.flatnonzero(held == self.rank) for held, span in by_source]
         own = self._micro_batch(self._expert_ranks, self.rank, op.micro_batch)
         self._send_rows(x, sent, np.bincount(own.ravel(), minlength=len(self._all)).tolist())
 
@@ -178,9 +173,8 @@ class Communicator:
         """Which rows of one rank's micro-batch chose any expert of another."""
         if not self._choices:
             self._hear_choices()
-        return np.flatnonzero(
-            (self._micro_batch(self._expert_ranks, source, micro_batch) == expert_rank).any(1)
-        )
+        expert_ranks = self._micro_batch(self._expert_ranks, source, micro_batch)
+        return np.flatnonzero((expert_ranks == expert_rank).any(1))
 
     def _hear_choices(self) -> None:
         parts = [part[:, : part.shape[1] // 2] for part in self.transport.take()]

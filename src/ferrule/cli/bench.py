@@ -96,12 +96,8 @@ def _parser() -> CommandParser:
     group = parser.add_argument_group("workload")
     datasets = Flag("", "", type=Dataset).allowed
     add("dataset_name", f"{datasets}. Default: random, or sharegpt with a file.", type=Dataset)
-    add(
-        "dataset_path",
-        "A JSON, JSONL, CSV, text or Parquet file.",
-        form="path",
-        aliases=("data_path",),
-    )
+    formats = "A JSON, JSONL, CSV, text or Parquet file."
+    add("dataset_path", formats, form="path", aliases=("data_path",))
     add("num_prompts", "Requests in a run.", 1000)
     add("random_input_len", "Tokens in the longest prompt.", 1024)
     add("random_output_len", "Tokens in the longest output.", 1024)

@@ -75,9 +75,8 @@ def _limits() -> Facts:
     yield "Memory available", f"{free_memory_bytes() / 1e9:.1f} GB"
     if mode := re.search(r"\[(\w+)]", _read(ROOT / "sys/kernel/mm/transparent_hugepage/enabled")):
         yield "Transparent huge pages", mode[1]
-    for kind, limit in zip(
-        ("soft", "hard"), resource.getrlimit(resource.RLIMIT_NOFILE), strict=True
-    ):
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for kind, limit in zip(("soft", "hard"), open_files, strict=True):
         yield f"ulimit {kind}", "unlimited" if limit == resource.RLIM_INFINITY else limit
 
 

@@ -52,9 +52,8 @@ class SettingsParser(CommandParser):
         parsed, extra = self.parse_known_args(self._spelled_out(arguments))
         options = {k: v for k, v in vars(parsed).items() if k in FLAGS and v is not None}
         if extra := extra + ([] if self._several else parsed.MODEL[1:]):
-            raise StartError(
-                f"{quoted(extra[0].partition('=')[0])} belongs to no flag; see --help."
-            )
+            stray = extra[0].partition("=")[0]
+            raise StartError(f"{quoted(stray)} belongs to no flag; see --help.")
         if parsed.MODEL and "model_path" in options:
             raise StartError(
                 f"{quoted(parsed.MODEL[0])} belongs to no flag, and --model-path names the model."
@@ -66,9 +65,8 @@ class SettingsParser(CommandParser):
 
             more, more_sections = read_config_file(Path(file))
             shared, sections = shared | more, sections | more_sections
-        names = parsed.MODEL or (
-            [options.pop("model_path")] if "model_path" in options else [*sections]
-        )
+        flagged = [options.pop("model_path")] if "model_path" in options else []
+        names = parsed.MODEL or flagged or [*sections]
         notes: list[str] = []
         each = options_by_model(names, options, shared, sections)
         models = [settings_from(own, notes.append) for own in each]

@@ -138,9 +138,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         kind = f"window of {cache['window']:,}" if cache["kind"] == "window" else cache["kind"]
         size = f"{cache.get('token_bytes', 0):,} bytes a token"
         if cache["kind"] == "recurrent":
-            size = (
-                f"{cache['sequence_bytes']:,} bytes a sequence, {cache['checkpoints']} checkpoints"
-            )
+            checkpoints = cache["checkpoints"]
+            size = f"{cache['sequence_bytes']:,} bytes a sequence, {checkpoints} checkpoints"
         yield f"  {kind:<18}{len(cache['layers']):>5} layers  {size}"
     yield f"  Full-context sequences in the pool: {report['full_context_sequences']:,}"
     yield f"\n{'Limits':<34}Set by"

@@ -29,10 +29,8 @@ def run(arguments: Sequence[str]) -> None:
         reports = [_report(*pool) for pool in _pools(own.NAME)]
         clear = "\033[H\033[J" * (own.watch and sys.stdout.isatty())
         text = "\n".join(line for report in reports for line in _lines(report))
-        print(
-            clear + (json.dumps(reports) if own.json else text or "No pool has a member."),
-            flush=True,
-        )
+        shown = json.dumps(reports) if own.json else text or "No pool has a member."
+        print(clear + shown, flush=True)
         if not own.watch:
             return
         time.sleep(1)
@@ -40,11 +38,8 @@ def run(arguments: Sequence[str]) -> None:
 
 def _pools(name: str | None) -> list[tuple[PoolRegistry, dict[str, Record]]]:
     names = [name] if name else sorted(path.name for path in pools_folder().glob("*/"))
-    return [
-        (registry, records)
-        for registry in map(PoolRegistry, names)
-        if (records := registry.records())
-    ]
+    registries = map(PoolRegistry, names)
+    return [(registry, records) for registry in registries if (records := registry.records())]
 
 
 def _change(

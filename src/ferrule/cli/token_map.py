@@ -14,6 +14,7 @@ from tqdm import tqdm
 from ferrule.cli.command import CommandParser
 from ferrule.config.flags import Flag
 from ferrule.utils.errors import StartError
+from ferrule.utils.files import read_optional
 
 SIZES = (8192, 16384, 32768, 65536)
 NUM_LINES = 1_000_000
@@ -40,9 +41,8 @@ class _Parser(CommandParser):
         self._add("dataset_path", "FILE", "The same as FILE.", default=[], **several)
         self._add("vocab_size", "N", f"Sizes. Default: {' '.join(map(str, SIZES))}.", **several)
         self._add("num_lines", "N", "Most documents read. Default: 1M.", default=NUM_LINES)
-        self._add(
-            "field", "NAME", "The one column to read. Default: text, prompts, answers, chats."
-        )
+        about = "The one column to read. Default: text, prompts, answers, chats."
+        self._add("field", "NAME", about)
         self._add("output", "DIR", "Where freq_N.pt goes. Default: lmh_index/NAME.")
         self._add("model_name", "NAME", "Default: the last part of MODEL.")
 
@@ -70,7 +70,7 @@ def run(arguments: Sequence[str]) -> None:
     options = _Parser().parse(arguments)
 
     from ferrule.text.generation import end_token_ids
-    from ferrule.text.tokenizer import Tokenizer, read_optional
+    from ferrule.text.tokenizer import Tokenizer
     from ferrule.tools.corpus import read_texts
     from ferrule.tools.records import data_files
     from ferrule.tools.token_counts import count_tokens, rank_tokens

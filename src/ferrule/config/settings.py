@@ -12,14 +12,8 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import NODEFAULT, Struct, structs
 
+from ferrule.config import sglang_flags
 from ferrule.config.flags import Flag, is_off
-from ferrule.config.sglang_flags import (
-    DEEPGEMM_VARIABLE,
-    DISPATCH_VARIABLE,
-    OTHER_ATTENTION_BACKENDS,
-    SGLANG_FLAGS,
-    spelled,
-)
 
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Quantization = Literal[
@@ -297,7 +291,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         int,
         _ranks(
             f"The most rows that a rank sends in low-latency mode. Also read from "
-            f"{DISPATCH_VARIABLE}.",
+            f"{sglang_flags.DISPATCH_VARIABLE}.",
             high=1024,
             in_sglang="Has only the variable.",
         ),
@@ -385,7 +379,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         Literal["auto", "triton", "flashinfer", "torch_native"],
         _gpus(
             "The attention kernels; auto is triton.",
-            tuning_values=OTHER_ATTENTION_BACKENDS,
+            tuning_values=sglang_flags.OTHER_ATTENTION_BACKENDS,
             in_sglang="Has more, and picks one by the GPU.",
         ),
     ] = "auto"
@@ -446,8 +440,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         bool, _requests("Cut a request that is too long, in place of a 400.")
     ] = False
     incremental_streaming_output: Annotated[
-        bool,
-        _requests("Stream only what is new from /generate.", aliases=("stream_output",)),
+        bool, _requests("Stream only what is new from /generate.", aliases=("stream_output",))
     ] = False
     stream_interval: Annotated[int, _requests("Tokens in each chunk of a stream.")] = 1
 
@@ -517,7 +510,7 @@ def _declared() -> Iterator[Flag]:
         yield replace(flag, name=name, type=kind, default=default)
 
 
-FLAGS = {flag.name: flag for flag in (*_declared(), *SGLANG_FLAGS)}
+FLAGS = {flag.name: flag for flag in (*_declared(), *sglang_flags.SGLANG_FLAGS)}
 SPELLINGS = {spelling: flag.name for flag in FLAGS.values() for spelling in flag.names}
 SECRETS = tuple(flag for flag in FLAGS.values() if flag.form == "secret")
 
@@ -528,5 +521,5 @@ def public_settings(settings: Settings) -> dict[str, object]:
 
 
 def asks_for_deepgemm() -> bool:
-    value = os.getenv(spelled(DEEPGEMM_VARIABLE))
+    value = os.getenv(sglang_flags.spelled(sglang_flags.DEEPGEMM_VARIABLE))
     return bool(value) and not is_off(value)

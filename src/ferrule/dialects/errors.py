@@ -35,9 +35,8 @@ def error_body(
 ) -> bytes:
     message = message.encode(errors="backslashreplace").decode()  # it may quote a client's text
     flat_type = HTTPStatus(status).phrase.title().replace(" ", "").removesuffix("Error") + "Error"
-    nested_type = _OPENAI_TYPE.get(
-        status, "server_error" if status >= 500 else "invalid_request_error"
-    )
+    usual_type = "server_error" if status >= 500 else "invalid_request_error"
+    nested_type = _OPENAI_TYPE.get(status, usual_type)
     nested = ErrorDetail(message, nested_type, field, code or status)
     return msgspec.json.encode(ErrorBody(message, flat_type, field, status, nested, "error"))
 

@@ -24,6 +24,7 @@ from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import SequenceOutput, Step, StepOutput
 
 T = TypeVar("T")
+Pages = list[tuple[int, PageBytes]]
 Place = tuple[int, int]
 """A scheduled sequence's group, and its index in that group's part."""
 
@@ -88,17 +89,14 @@ class DistributedBackend:
         answers = self._send({group: TopLogits(self._model, top) for group, _ in self._places})()
         rows = {group: zip(a.columns, a.logprobs, strict=True) for group, a in answers.items()}
         scheduled = zip(self._step.scheduled, self._places, strict=True)
-        merged = [
-            row for seq, (group, _) in scheduled for row in islice(rows[group], seq.logit_rows)
-        ]
+        merged = [row for seq, (g, _) in scheduled for row in islice(rows[g], seq.logit_rows)]
         return [columns for columns, _ in merged], [logprobs for _, logprobs in merged]
 
-    def read_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
+    def read_pages(self, pages: Pages) -> None:
         heads, size = self._rank_worker.kv_heads, self.plan.mesh.group_size
         # Where ranks hold the same KV heads, the first of them serves.
-        shares = [
-            (r, own) for r, own in self._by_rank(pages) if heads.index(heads[r % size]) == r % size
-        ]
+        firsts = {heads.index(own) for own in heads}
+        shares = [(r, own) for r, own in self._by_rank(pages) if r % size in firsts]
         for rank, own in shares:
             if rank:
                 self._followers.send([rank], Read(self._model, [page for page, _ in own]))
@@ -106,33 +104,24 @@ class DistributedBackend:
             if not rank:
                 self._own.read_pages(own)
                 continue
-            for (_, page_bytes), data in zip(
-                own, self._followers.receive(rank).contents, strict=True
-            ):
+            contents = self._followers.receive(rank).contents
+            for (_, page_bytes), data in zip(own, contents, strict=True):
                 page_bytes.kv[:], page_bytes.states[:] = page_bytes_of(self.plan, *data)
 
-    def write_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
+    def write_pages(self, pages: Pages) -> None:
         for rank, own in self._by_rank(pages):
             if not rank:
                 self._own.write_pages(own)
                 continue
-            contents = [
-                (page, bytearray(kv.data), bytearray(states.data)) for page, (kv, states) in own
-            ]
+            contents = [(page, bytearray(b.kv.data), bytearray(b.states.data)) for page, b in own]
             self._followers.send([rank], Write(self._model, contents))
 
-    def _by_rank(
-        self, pages: list[tuple[int, PageBytes]]
-    ) -> Iterator[tuple[int, list[tuple[int, PageBytes]]]]:
+    def _by_rank(self, pages: Pages) -> Iterator[tuple[int, Pages]]:
         """Each rank's heads of its group's pages, under the numbers that they have there."""
-        count = self.plan.pages
+        count, size = self.plan.pages, self.plan.mesh.group_size
         for group in {page // count for page, _ in pages}:
-            own = [
-                (page % count, page_bytes) for page, page_bytes in pages if page // count == group
-            ]
-            for rank, heads in enumerate(
-                self._rank_worker.kv_heads, group * self.plan.mesh.group_size
-            ):
+            own = [(page % count, data) for page, data in pages if page // count == group]
+            for rank, heads in enumerate(self._rank_worker.kv_heads, group * size):
                 yield rank, [(page, PageBytes(kv[:, heads], states)) for page, (kv, states) in own]
 
     def _share(self, by_sequence: Mapping[int, T]) -> dict[int, dict[int, T]]:

@@ -120,8 +120,8 @@ class Followers:
             if not loading:
                 self._loaded.set()
         if not self._closing:
-            self._failure, killed = (
-                (self._failure, False) if self._failure else self._exit_reason(rank)
-            )
+            killed = False
+            if not self._failure:
+                self._failure, killed = self._exit_reason(rank)
             on_loss(self._failure, killed)
         self._loaded.set()

@@ -95,9 +95,8 @@ def _gather(
             listener, beat = start_ranks(model, far, beat)
         else:
             listener = listen(*rendezvous_address(settings), "--dist-init-addr", "--dist-init-addr")
-            logger.info(
-                "Awaiting %d ranks of other hosts on %s.", len(far), settings.dist_init_addr
-            )
+            address = settings.dist_init_addr
+            logger.info("Awaiting %d ranks of other hosts on %s.", len(far), address)
         with listener:
             joined = rendezvous.admit(listener, model, far, beat)
         for rank, (channel, hello) in joined.items():

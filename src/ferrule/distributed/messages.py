@@ -73,9 +73,8 @@ class Read(Struct, tag=True, array_like=True):
 
 class Write(Struct, tag=True, array_like=True):
     model: int
-    contents: list[
-        tuple[int, bytearray, bytearray]
-    ]  # a page, the rank's KV heads, the hidden states
+    # A page, the rank's KV heads, and the hidden states.
+    contents: list[tuple[int, bytearray, bytearray]]
 
 
 class ApplyControl(Struct, tag=True, array_like=True):

@@ -8,16 +8,8 @@ from numpy.typing import NDArray
 
 from ferrule.backends.collectives import Communicator
 from ferrule.backends.transport import Arrays
-from ferrule.distributed.messages import (
-    Accept,
-    Answer,
-    Command,
-    ControlResult,
-    Forward,
-    Read,
-    Sample,
-    Write,
-)
+from ferrule.distributed import messages
+from ferrule.distributed.messages import Answer, Command, ControlResult
 from ferrule.planning.placement import share_heads
 from ferrule.planning.ranks import sums_in_rings
 from ferrule.protocol.executor import Control, ControlError, Masks, PageBytes
@@ -43,9 +35,8 @@ def connect_by_network(model: Model, plan: Plan, rank: int, store: Any, host: st
     arrays = Tensors(place) if place else Arrays()
     rings = sums_in_rings(model.settings, model.hardware.on_gpu)
     transport = Distributed(plan, rank, store, host, place)
-    return (RingCommunicator if rings else Communicator)(
-        plan.mesh, rank, transport, arrays, _experts(model)
-    )
+    kind = RingCommunicator if rings else Communicator
+    return kind(plan.mesh, rank, transport, arrays, _experts(model))
 
 
 class RankWorker:
@@ -67,27 +58,26 @@ class RankWorker:
     def execute(self, command: Command) -> Callable[[], Answer] | None:
         """Call the result to wait for the answer."""
         backend = self.backends[command.model]
-        if isinstance(command, Forward):
+        if isinstance(command, messages.Forward):
             self.communicator.begin(command.rows)
             if command.step.scheduled:
                 backend.forward(command.step)
             else:
                 backend.idle()
             return None
-        if isinstance(command, Sample):
+        if isinstance(command, messages.Sample):
             step_output = backend.sample(_masks(command.masks))
             return lambda: Answer((done := step_output()).results, done.seconds)
-        if isinstance(command, Write):
-            backend.write_pages(
-                [(page, page_bytes_of(backend.plan, *data)) for page, *data in command.contents]
-            )
+        if isinstance(command, messages.Write):
+            pages = [(page, page_bytes_of(backend.plan, *data)) for page, *data in command.contents]
+            backend.write_pages(pages)
             return None
-        if isinstance(command, Read):
+        if isinstance(command, messages.Read):
             sizes = backend.plan.kv.page_bytes, backend.plan.page_hidden_bytes
             contents = [page_bytes_of(backend.plan, *map(bytearray, sizes)) for _ in command.pages]
             backend.read_pages(list(zip(command.pages, contents, strict=True)))
             answer = Answer(contents=[(kv.tobytes(), states.tobytes()) for kv, states in contents])
-        elif isinstance(command, Accept):
+        elif isinstance(command, messages.Accept):
             answer = Answer(backend.accept(command.nodes, _masks(command.masks)))
         else:
             columns, logprobs = backend.top_logits(command.top)

@@ -123,9 +123,7 @@ class Dispatcher:
         ran_alone = self._suspect if next(self._ids) == 1 else None
         self.pause()
         # A sequence in the queue has touched nothing, unless it had a grammar to compile.
-        in_use = [
-            sequence for sequence in sent if sequence.admitted or sequence.seq_input.request.grammar
-        ]
+        in_use = [one for one in sent if one.admitted or one.seq_input.request.grammar]
         for sequence in in_use or sent:
             sequence.crashes += 1
         if ran_alone and (not killed or ran_alone.crashes > GUILTY_AFTER_KILLS):

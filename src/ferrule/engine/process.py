@@ -131,9 +131,8 @@ class WorkerProcess(asyncio.Protocol):
         # Counting checks, not reading a clock, leaves out time in which we were suspended too.
         beats = self._heartbeat[0]
         self._watchdog = None
-        self.stalled_s = (
-            self.stalled_s + self._check_every_s if beats == self._beats_at_check else 0
-        )
+        stalled = beats == self._beats_at_check
+        self.stalled_s = self.stalled_s + self._check_every_s if stalled else 0
         if self.stalled_s >= (self._timeout_s if self._answer else self._timeout_s + START_STALL_S):
             self.timed_out = True
             self._process.kill()

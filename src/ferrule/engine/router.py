@@ -39,14 +39,11 @@ class Router:
         """Chooses among these ranks. Call its `release` when the sequence ends."""
         prefixes = _prefixes(request) if self._caching else []
         least = min(dp_rank.sequences for dp_rank in dp_ranks)
-        near = (
-            dp_rank for dp_rank in dp_ranks if dp_rank.sequences <= least + max(SLACK, least // 4)
-        )
+        near = (one for one in dp_ranks if one.sequences <= least + max(SLACK, least // 4))
 
         def score(dp_rank: DpRank) -> tuple[int, int, int]:
-            known = next(
-                (i for i, p in enumerate(prefixes) if p not in dp_rank.prefixes), len(prefixes)
-            )
+            unknown = (i for i, p in enumerate(prefixes) if p not in dp_rank.prefixes)
+            known = next(unknown, len(prefixes))
             # A system prompt that all requests share must not send them all to one rank.
             return known * (2 * known > len(prefixes)), -dp_rank.sequences, -len(dp_rank.prefixes)
 

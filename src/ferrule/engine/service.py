@@ -132,13 +132,9 @@ class Service:
         """Start all of the sequences, or none: raises Overloaded, BadRequest or Unavailable."""
         if refusal := self._failure() or self._refusal:
             raise Unavailable(refusal)
-        for seq_input in seq_inputs:
-            if any(
-                seq_input.request_id in dispatcher.by_request for dispatcher in self._dispatchers
-            ):
-                raise BadRequest(
-                    f"{seq_input.request_id!r:.80} is the id of a running request.", "rid"
-                )
+        for request_id in (seq_input.request_id for seq_input in seq_inputs):
+            if any(request_id in dispatcher.by_request for dispatcher in self._dispatchers):
+                raise BadRequest(f"{request_id!r:.80} is the id of a running request.", "rid")
         queue = self.settings.max_queued_requests
         capacity = self.plan.max_running_requests * len(self.dp_ranks) + queue
         if len(seq_inputs) > capacity:
@@ -213,11 +209,8 @@ class Service:
         unread = StatsLogger(replace(self.settings, log_requests=False), Stats())
         for dispatcher in self._dispatchers:
             dispatcher.stats_logger = unread
-        request = Request([0], max_new_tokens=1)
-        seq_inputs = [
-            SequenceInput("warm-up", request, dp_rank=number)
-            for number in range(len(self.dp_ranks))
-        ]
+        request, numbers = Request([0], max_new_tokens=1), range(len(self.dp_ranks))
+        seq_inputs = [SequenceInput("warm-up", request, dp_rank=number) for number in numbers]
         with self._open(seq_inputs) as stream:
             deltas = await stream.collect()
         for dispatcher in self._dispatchers:
@@ -231,9 +224,8 @@ class Service:
         for index, seq_input in enumerate(seq_inputs):
             allowed = dp_ranks if seq_input.dp_rank is None else [self.dp_ranks[seq_input.dp_rank]]
             dp_rank = self._router.assign(seq_input.request, plan, allowed)
-            sequence = OutputState(
-                seq_input, index, dp_rank, self.checkpoint.detokenizer(seq_input)
-            )
+            detokenizer = self.checkpoint.detokenizer(seq_input)
+            sequence = OutputState(seq_input, index, dp_rank, detokenizer)
             sequence.transfer = transfer
             if self._importer and seq_input.bootstrap:
                 dispatcher = self._dispatchers[dp_rank.replica]

@@ -66,11 +66,8 @@ class Stats(Usage):
         return sum(self.dp_rank_tokens_per_s.values(), 0.0)
 
     def counting(self, sequence: OutputState) -> tuple[Usage, ...]:
-        return (
-            self,
-            self.by_dp_rank[sequence.dp_rank],
-            self.by_streaming[sequence.seq_input.streams],
-        )
+        streams = sequence.seq_input.streams
+        return self, self.by_dp_rank[sequence.dp_rank], self.by_streaming[streams]
 
 
 class StatsLogger:
@@ -134,14 +131,10 @@ class StatsLogger:
         else:
             self.observe("end_to_end", sequence, monotonic() - sequence.arrived_s)
         if self._settings.log_requests:
-            seq_input = sequence.seq_input
-            log.info(
-                "Finish: rid=%.200r, choice=%d, reason=%s, output=%s",
-                seq_input.request_id,
-                seq_input.choice,
-                sequence.finish.kind,
-                self._quote(sequence.tokens),
-            )
+            rid, choice = sequence.seq_input.request_id, sequence.seq_input.choice
+            reason, output = sequence.finish.kind, self._quote(sequence.tokens)
+            message = "Finish: rid=%.200r, choice=%d, reason=%s, output=%s"
+            log.info(message, rid, choice, reason, output)
 
     def stepped(self, load: Load, plan: Plan, now_s: float) -> None:
         self._steps += 1

@@ -11,20 +11,9 @@ from ferrule.models import FAMILIES, build_program, deepseek, inert
 from ferrule.models.config import Config, architecture
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
+from ferrule.program import ops
 from ferrule.program.builder import Builder, Residual
-from ferrule.program.ops import (
-    Add,
-    Buffer,
-    Linear,
-    Norm,
-    Op,
-    Part,
-    Program,
-    Select,
-    StoreHidden,
-    Value,
-    Weight,
-)
+from ferrule.program.ops import Op, Part, Program, Value, Weight
 from ferrule.program.splits import Replicated
 from ferrule.weights.unapplied import Inert, any_value
 
@@ -132,7 +121,7 @@ def with_head_rows(draft: Program, rows: tuple[int, ...]) -> Program:
     """FR-Spec: the head scores these tokens only."""
     head = _head(draft)
     out, buffers = replace(head.out, width=len(rows)), list(draft.buffers)
-    buffers[out.buffer] = Buffer(len(rows), "logit")
+    buffers[out.buffer] = ops.Buffer(len(rows), "logit")
     head = replace(head, out=out, weight=replace(head.weight, row_ids=rows))
     outputs = draft.outputs | {"logits": out}
     return replace(draft, ops=(*draft.ops[:-1], head), buffers=tuple(buffers), outputs=outputs)
@@ -141,13 +130,13 @@ def with_head_rows(draft: Program, rows: tuple[int, ...]) -> Program:
 def storing_hidden(target: Program) -> Program:
     """The target, extended to store each token's hidden state after the final norm."""
     *body, select, head = target.ops
-    assert isinstance(select, Select)
-    return replace(target, ops=(*body, StoreHidden(select.x), select, head))
+    assert isinstance(select, ops.Select)
+    return replace(target, ops=(*body, ops.StoreHidden(select.x), select, head))
 
 
 def _storing_features(target: Program, c: Config) -> Program:
     """The target, extended to store EAGLE-3's mix of the inputs of three of its layers."""
-    norms = [op for op in target.ops if isinstance(op, Norm)]
+    norms = [op for op in target.ops if isinstance(op, ops.Norm)]
     entries = [op for op in norms if op.gain.name.endswith(".input_layernorm.weight")]
     count, width, key = len(entries), target.embedding.columns, "eagle_aux_hidden_state_layer_ids"
     keys = c if key in c.raw else c.section("eagle_config")
@@ -157,17 +146,17 @@ def _storing_features(target: Program, c: Config) -> Program:
     taps = [[*entries, norms[-1]][layer + 1] for layer in outputs]
     features = Value(len(target.buffers), len(taps) * width)
     mixed = Value(features.buffer + 1, c.hidden)
-    copies = [Add(Value(features.buffer, width, i * width), tap.x) for i, tap in enumerate(taps)]
-    ops: list[Op] = []
+    columns = (Value(features.buffer, width, i * width) for i in range(len(taps)))
+    copies = [ops.Add(out, tap.x) for out, tap in zip(columns, taps, strict=True)]
+    tapped: list[Op] = []
     for op in target.ops[:-2]:
-        ops.append(op)
-        ops += [copy for tap, copy in zip(taps, copies, strict=True) if tap is op]
-    fc = Weight(
-        (Part("fc", c.hidden, Replicated()),), features.width, c.flag("bias"), borrowed=True
-    )
-    ops += [Linear(mixed, features, fc), StoreHidden(mixed), *target.ops[-2:]]
-    buffers = (*target.buffers, Buffer(features.width), Buffer(mixed.width))
-    return replace(target, ops=tuple(ops), buffers=buffers)
+        tapped.append(op)
+        tapped += [copy for tap, copy in zip(taps, copies, strict=True) if tap is op]
+    part = Part("fc", c.hidden, Replicated())
+    fc = Weight((part,), features.width, c.flag("bias"), borrowed=True)
+    tapped += [ops.Linear(mixed, features, fc), ops.StoreHidden(mixed), *target.ops[-2:]]
+    buffers = (*target.buffers, ops.Buffer(features.width), ops.Buffer(mixed.width))
+    return replace(target, ops=tuple(tapped), buffers=buffers)
 
 
 def _begin(
@@ -193,9 +182,9 @@ def _borrow(weight: Weight) -> Weight:
     return replace(weight, borrowed=True)
 
 
-def _head(program: Program) -> Linear:
+def _head(program: Program) -> ops.Linear:
     head = program.ops[-1]
-    assert isinstance(head, Linear)
+    assert isinstance(head, ops.Linear)
     assert head.out == program.outputs["logits"]
     return head
 

@@ -10,27 +10,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ferrule.config.mesh import Mesh, even_share
-from ferrule.program.ops import (
-    Attention,
-    Buffer,
-    Collective,
-    CollectiveKind,
-    Combine,
-    Embed,
-    Experts,
-    HeadLinear,
-    Linear,
-    Norm,
-    Op,
-    Program,
-    Route,
-    Rows,
-    Shard,
-    StoreHidden,
-    Value,
-    Weight,
-    values_of,
-)
+from ferrule.program import ops
+from ferrule.program.ops import Collective, Linear, Op, Program, Value, Weight
 from ferrule.program.splits import (
     Column,
     HeadSplit,
@@ -89,9 +70,9 @@ class _Placer:
         self._member = rank % mesh.group_size
         self._ops: list[Op] = []
         # Values that shared a buffer still do, if they are still of one shape.
-        self._buffers: dict[tuple[int, Buffer], int] = {}
+        self._buffers: dict[tuple[int, ops.Buffer], int] = {}
         self._divided: dict[int, list[_Held]] = {}  # the contents of each buffer that is not whole
-        self._rows: Rows | None = None  # in place of each buffer's own
+        self._rows: ops.Rows | None = None  # in place of each buffer's own
 
     def run(self) -> Program:
         size = self._mesh.group_size
@@ -127,36 +108,31 @@ class _Placer:
         assert isinstance(first, Linear)
         if mesh.dispatch != "none":
             for op in block:
-                if isinstance(op, Experts):
+                if isinstance(op, ops.Experts):
                     self._dispatch(op)
                 elif self._place(op, mesh.group_size, self._member):
                     self._within_group("all_reduce", op.out)
-            if isinstance(block[-1], Combine):
+            if isinstance(block[-1], ops.Combine):
                 self._within_group("all_gather_rows", out)
         elif mesh.groups == 1:
             for op in block:
                 self._place(op, mesh.ranks, self._rank)
             self._within_group("all_reduce", out)
         else:
-            x = self._whole(first.x)
-            self._ops += [
-                Collective(x, x, "spread", micro_batch) for micro_batch in range(mesh.micro_batches)
-            ]
+            x, micro_batches = self._whole(first.x), range(mesh.micro_batches)
+            self._ops += [Collective(x, x, "spread", number) for number in micro_batches]
             self._rows = "gathered"
-            for micro_batch in range(mesh.micro_batches):
+            for micro_batch in micro_batches:
                 self._ops.append(Collective(self._whole(first.x), x, "gather", micro_batch))
                 for op in block:
                     self._place(op, mesh.ranks, self._rank)
-                self._ops.append(
-                    Collective(partial := self._whole(out), partial, "scatter", micro_batch)
-                )
+                partial = self._whole(out)
+                self._ops.append(Collective(partial, partial, "scatter", micro_batch))
             self._rows = None
-            self._ops += [
-                Collective(self._whole(out), partial, "sum", h) for h in range(mesh.micro_batches)
-            ]
+            self._ops += [Collective(self._whole(out), partial, "sum", n) for n in micro_batches]
             self._within_group("all_gather_rows", out)
 
-    def _dispatch(self, op: Experts) -> None:
+    def _dispatch(self, op: ops.Experts) -> None:
         """Sends every micro-batch before it waits for one, so transfers overlap the experts."""
         micro_batches, count = range(self._mesh.micro_batches), op.down.count
         x, choices = self._whole(op.x), self._whole(op.choices)
@@ -167,14 +143,10 @@ class _Placer:
             self._ops.append(Collective(self._whole(op.x), x, "receive", micro_batch))
             self._ops.append(Collective(self._whole(op.choices), choices, "label", micro_batch))
             self._place(op, self._mesh.ranks, self._rank)
-            self._ops.append(
-                Collective(results := self._whole(op.out), results, "give_back", micro_batch)
-            )
+            results = self._whole(op.out)
+            self._ops.append(Collective(results, results, "give_back", micro_batch))
         self._rows = None
-        self._ops += [
-            Collective(self._whole(op.out), results, "collect", micro_batch)
-            for micro_batch in micro_batches
-        ]
+        self._ops += [Collective(self._whole(op.out), results, "collect", n) for n in micro_batches]
 
     def _place(self, op: Op, ranks: int, rank: int) -> bool:
         """Emits the op as one of so many ranks runs it. True if its output is a partial sum."""
@@ -182,30 +154,30 @@ class _Placer:
         match op:
             case Linear():
                 changes = self._linear(op, ranks, rank)
-            case HeadLinear():
+            case ops.HeadLinear():
                 changes = self._head_linear(op, ranks, rank)
-            case Attention():
+            case ops.Attention():
                 changes = self._attention(op, ranks, rank)
-            case Norm() if op.out == op.x and not op.add:
+            case ops.Norm() if op.out == op.x and not op.add:
                 changes = self._norm_in_place(op)
-            case StoreHidden():
+            case ops.StoreHidden():
                 changes = {"out": self._held(op.out, _name(op), Replicated()).own}
             case _:
                 changes = self._on_whole_values(op, ranks, rank)
         self._ops.append(replace(op, **changes))
         tallies = self._mesh.ep_size > 1 and self._mesh.dispatch == "none" and not self._rank
-        if isinstance(op, Route) and tallies:
+        if isinstance(op, ops.Route) and tallies:
             self._ops.append(Collective(changes["out"], changes["out"], "tally"))
-        return isinstance(op, Embed) or Row() in _splits(op)
+        return isinstance(op, ops.Embed) or Row() in _splits(op)
 
     def _on_whole_values(self, op: Op, ranks: int, rank: int) -> dict[str, Any]:
         reads = _reads(op)
         changes: dict[str, Any] = {
             name: self._held(value, _name(op), Replicated()).own for name, value in reads.items()
         }
-        if isinstance(op, Embed):
+        if isinstance(op, ops.Embed):
             changes["table"] = _vocabulary(op.table, ranks, rank)
-        elif isinstance(op, Experts):
+        elif isinstance(op, ops.Experts):
             changes |= self._experts(op)
         return changes | {"out": self._write_whole(op.out)}
 
@@ -232,18 +204,15 @@ class _Placer:
             out = self._write(op.out, shares[: len(shares) // 2] if op.gate else shares)
         return {"x": x.own, "weight": weight, "out": out}
 
-    def _head_linear(self, op: HeadLinear, ranks: int, rank: int) -> dict[str, Any]:
+    def _head_linear(self, op: ops.HeadLinear, ranks: int, rank: int) -> dict[str, Any]:
         (part,) = op.weights.weight.parts
         x = self._held(op.x, part.module, part.split).own
         weight = _cut(op.weights.weight, (_share(part.rows, part.split, ranks, rank),))
         weights = replace(op.weights, weight=weight, count=x.heads)
-        return {
-            "x": x,
-            "weights": weights,
-            "out": self._write_heads(op.out, part.split, ranks, rank),
-        }
+        out = self._write_heads(op.out, part.split, ranks, rank)
+        return {"x": x, "weights": weights, "out": out}
 
-    def _attention(self, op: Attention, ranks: int, rank: int) -> dict[str, Any]:
+    def _attention(self, op: ops.Attention, ranks: int, rank: int) -> dict[str, Any]:
         queries, keys = QueryHeads(op.q.heads, op.k.heads), KvHeads(op.q.heads, op.k.heads)
         splits: dict[str, Split] = {"q": queries, "k": keys, "v": keys}
         changes = {}
@@ -257,14 +226,14 @@ class _Placer:
                 changes[name] = Value(held.own.buffer, len(own), offset, heads)
         return changes | {"out": self._write_heads(op.out, queries, ranks, rank)}
 
-    def _norm_in_place(self, op: Norm) -> dict[str, Any]:
+    def _norm_in_place(self, op: ops.Norm) -> dict[str, Any]:
         x = self._held(op.x, _name(op))
         by_head = isinstance(x.split, HeadSplit) and op.gain.size * x.split.count == op.x.width
         if x.split != Replicated() and not by_head:
             raise _refusal(f"{_name(op)} spans columns that {x.split} puts on different ranks")
         return {"x": x.own, "out": x.own}
 
-    def _experts(self, op: Experts) -> dict[str, Any]:
+    def _experts(self, op: ops.Experts) -> dict[str, Any]:
         each = self._mesh.ranks // self._mesh.ep_size
         numbers = even_share(op.down.count, self._mesh.ep_size, self._rank // each)
         inner, top_k = share_width(op.inner.head_dim, each, self._rank % each), op.inner.heads
@@ -320,10 +289,10 @@ class _Placer:
         return replace(value, buffer=self._narrow(value, width).buffer)
 
     def _narrow(self, value: Value, width: int) -> Value:
-        key = value.buffer, Buffer(width, self._rows or self._program.rows_of(value))
+        key = value.buffer, ops.Buffer(width, self._rows or self._program.rows_of(value))
         return Value(self._buffers.setdefault(key, len(self._buffers)), width)
 
-    def _within_group(self, kind: CollectiveKind, value: Value) -> None:
+    def _within_group(self, kind: ops.CollectiveKind, value: Value) -> None:
         if self._mesh.group_size > 1:
             self._ops.append(Collective(self._whole(value), self._whole(value), kind))
 
@@ -337,44 +306,44 @@ def _share(width: int, split: Split, ranks: int, rank: int) -> range:
     return share_width(width, ranks, rank) if split == Column() else range(width)
 
 
-def _blocks(ops: Sequence[Op]) -> Iterator[Sequence[Op]]:
+def _blocks(all_ops: Sequence[Op]) -> Iterator[Sequence[Op]]:
     """Each op by itself, except that the ops of an MLP or a mixture come together."""
     start = 0
-    while start < len(ops):
-        first = ops[start]
+    while start < len(all_ops):
+        first = all_ops[start]
         is_router = isinstance(first, Linear) and first.weight.role == "router"
-        stop = _end_of_mlp(ops, start) if is_router or Column() in _splits(first) else start + 1
-        yield ops[start:stop]
+        stop = _end_of_mlp(all_ops, start) if is_router or Column() in _splits(first) else start + 1
+        yield all_ops[start:stop]
         start = stop
 
 
-def _end_of_mlp(ops: Sequence[Op], start: int) -> int:
+def _end_of_mlp(all_ops: Sequence[Op], start: int) -> int:
     """Past the op that leaves its partial sum. A shared expert's goes on into the Combine."""
     # Under DP attention, the first op's input is all that is gathered from the other groups.
-    known = {value.buffer for value in _reads(ops[start]).values()}
-    for index in range(start, len(ops)):
-        op = ops[index]
+    known = {value.buffer for value in _reads(all_ops[start]).values()}
+    for index in range(start, len(all_ops)):
+        op = all_ops[index]
         if any(value.buffer not in known for value in _reads(op).values()):
             break
         known.add(op.out.buffer)
-        if isinstance(op, Combine):
+        if isinstance(op, ops.Combine):
             return index + 1
         if Row() in _splits(op):
-            later = (ops[i] for i in range(index + 1, len(ops)))
+            later = (all_ops[i] for i in range(index + 1, len(all_ops)))
             reader = next((other for other in later if _uses(other, op.out)), None)
-            if not (isinstance(reader, Combine) and reader.shared == op.out):
+            if not (isinstance(reader, ops.Combine) and reader.shared == op.out):
                 return index + 1
     raise _refusal(
-        f"{_name(ops[start])} begins an MLP that no Row() linear ends before {_name(op)}"
+        f"{_name(all_ops[start])} begins an MLP that no Row() linear ends before {_name(op)}"
     )
 
 
 def _reads(op: Op) -> dict[str, Value]:
-    return {name: v for name, v in values_of(op).items() if name not in ("out", "inner")}
+    return {name: v for name, v in ops.values_of(op).items() if name not in ("out", "inner")}
 
 
 def _uses(op: Op, value: Value) -> bool:
-    return any(used.buffer == value.buffer for used in values_of(op).values())
+    return any(used.buffer == value.buffer for used in ops.values_of(op).values())
 
 
 def _splits(op: Op) -> set[Split]:
@@ -385,9 +354,9 @@ def _name(op: Op) -> str:
     match op:
         case Linear():
             return " + ".join(part.module for part in op.weight.parts)
-        case Norm():
+        case ops.Norm():
             return op.gain.name.removesuffix(".weight")
-        case Attention():
+        case ops.Attention():
             return op.module
     return f"the op {type(op).__name__}"
 
@@ -405,4 +374,5 @@ def _vocabulary(weight: Weight, ranks: int, rank: int) -> Weight:
 
 
 def _cut(weight: Weight, rows: tuple[range, ...] = (), columns: range | None = None) -> Weight:
-    return replace(weight, shard=Shard(rows or weight.held.rows, columns or weight.held.columns))
+    shard = ops.Shard(rows or weight.held.rows, columns or weight.held.columns)
+    return replace(weight, shard=shard)

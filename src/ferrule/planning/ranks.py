@@ -33,17 +33,13 @@ def check_layout(programs: Sequence[Program], settings: Settings) -> None:
 
     if reason := obstacle(mesh):
         near = next(other for other in _neighbours(mesh) if not obstacle(other))
-        groups = (
-            "--dp-size"
-            if settings.enable_dp_attention and settings.attn_dp_size == 1
-            else "--attn-dp-size"
-        )
+        by_dp_size = settings.enable_dp_attention and settings.attn_dp_size == 1
+        groups = "--dp-size" if by_dp_size else "--attn-dp-size"
         flags = f"--tp-size {near.ranks}"
         flags += f" {groups} {near.groups}" * (near.groups != mesh.groups)
         flags += f" --ep-size {near.ep_size}" * (near.ep_size != mesh.ep_size)
-        flags += f" --nnodes {math.gcd(near.ranks, settings.nnodes)}" * bool(
-            near.ranks % settings.nnodes
-        )
+        if near.ranks % settings.nnodes:
+            flags += f" --nnodes {math.gcd(near.ranks, settings.nnodes)}"
         raise StartError(f"{reason}; the nearest layout that works is {flags}.")
 
 

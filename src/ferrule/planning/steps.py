@@ -36,23 +36,18 @@ def step_limits(
         "max_running_requests": "--max-running-requests",
         "max_prefill_tokens": "--chunked-prefill-size",
     }
-    max_running_requests = settings.max_running_requests or usual[0] * mesh.groups
-    max_prefill_tokens = settings.chunked_prefill_size or usual[1]
-    if max_prefill_tokens < 0:
-        max_prefill_tokens, set_by["max_prefill_tokens"] = (
-            settings.max_prefill_tokens,
-            "--max-prefill-tokens",
-        )
-    max_running_requests, max_prefill_tokens = (
-        min(-(-n // mesh.groups), MOST_ROWS) for n in (max_running_requests, max_prefill_tokens)
-    )
+    running = settings.max_running_requests or usual[0] * mesh.groups
+    prefill = settings.chunked_prefill_size or usual[1]
+    if prefill < 0:
+        prefill, set_by["max_prefill_tokens"] = settings.max_prefill_tokens, "--max-prefill-tokens"
+    running, prefill = (min(-(-n // mesh.groups), MOST_ROWS) for n in (running, prefill))
     set_by["max_batch_tokens"] = " and ".join(set_by.values())
     set_by["logit_rows"] = set_by["max_running_requests"]
 
     # Each of a group's ranks dispatches its share of the rows: of prompts, drafts and all.
     capped = has_experts and mesh.dispatch == "low_latency"
     most = mesh.dispatch_rows * mesh.group_size if capped else 3 * MOST_ROWS
-    trees = plan_trees(settings, bool(gpu_bytes), max_running_requests, draft_kv, most // 2)
+    trees = plan_trees(settings, bool(gpu_bytes), running, draft_kv, most // 2)
     draft_rows = trees.rows if trees else 0
     if trees:
         for limit in ("max_batch_tokens", "logit_rows"):
@@ -60,20 +55,11 @@ def step_limits(
     room = most - draft_rows
     # Where there is room, every running sequence can decode beside a full chunk of prompt.
     wanted = {
-        "max_running_requests": max_running_requests,
-        "max_prefill_tokens": max_prefill_tokens,
-        "max_batch_tokens": max_running_requests + max_prefill_tokens,
+        "max_running_requests": running,
+        "max_prefill_tokens": prefill,
+        "max_batch_tokens": running + prefill,
     }
     set_by |= {name: "--deepep-max-dispatch-tokens" for name, n in wanted.items() if n > room}
-    max_running_requests, max_prefill_tokens, max_batch_tokens = (
-        min(n, room) for n in wanted.values()
-    )
-    logit_rows = max(max_running_requests, LEAST_LOGIT_ROWS) + draft_rows
-    return StepLimits(
-        max_running_requests,
-        max_batch_tokens + draft_rows,
-        max_prefill_tokens,
-        logit_rows,
-        trees,
-        set_by,
-    )
+    running, prefill, batch = (min(n, room) for n in wanted.values())
+    logit_rows = max(running, LEAST_LOGIT_ROWS) + draft_rows
+    return StepLimits(running, batch + draft_rows, prefill, logit_rows, trees, set_by)

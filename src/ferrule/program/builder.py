@@ -7,38 +7,8 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from ferrule.program.ops import (
-    Activation,
-    Add,
-    Angles,
-    Attention,
-    Buffer,
-    Combine,
-    Dtype,
-    Embed,
-    Experts,
-    ExpertWeights,
-    HeadLinear,
-    HeadWeights,
-    Input,
-    Linear,
-    LoadHidden,
-    Norm,
-    Op,
-    Part,
-    Program,
-    Rope,
-    Route,
-    Routing,
-    Rows,
-    Scaled,
-    Select,
-    StoreHidden,
-    Value,
-    Vector,
-    Weight,
-    values_of,
-)
+from ferrule.program import ops
+from ferrule.program.ops import Activation, Buffer, Op, Part, Program, Rope, Value, Vector, Weight
 from ferrule.program.splits import (
     Column,
     HeadSplit,
@@ -66,11 +36,11 @@ class Residual:
 
     def __init__(self, value: Value) -> None:
         self.value = value
-        self.pending: Scaled | None = None
+        self.pending: ops.Scaled | None = None
 
-    def __iadd__(self, branch: Value | Scaled) -> Self:
+    def __iadd__(self, branch: Value | ops.Scaled) -> Self:
         assert self.pending is None, "a norm comes between two additions"
-        self.pending = branch if isinstance(branch, Scaled) else 1.0 * branch
+        self.pending = branch if isinstance(branch, ops.Scaled) else 1.0 * branch
         return self
 
 
@@ -104,17 +74,19 @@ class Builder:
         return self.look_up(self._vocabulary(name, vocab, width), scale)
 
     def look_up(self, table: Weight, scale: float = 1.0) -> Residual:
-        ids = Input("token_ids", table.rows)
-        return Residual(self._emit(Embed(self._new(table.columns), ids, table, scale)))
+        ids = ops.Input("token_ids", table.rows)
+        return Residual(self._emit(ops.Embed(self._new(table.columns), ids, table, scale)))
 
     def load_hidden(self, width: int) -> Residual:
         """The hidden state that was stored for the previous token."""
-        return Residual(self._emit(LoadHidden(self._new(width), Input("hidden_states", width))))
+        return Residual(
+            self._emit(ops.LoadHidden(self._new(width), ops.Input("hidden_states", width)))
+        )
 
     def total(self, x: Residual) -> Value:
         """The residual with its pending addition applied, for when no norm follows."""
         if branch := x.pending:
-            self._emit(Add(x.value, x.value, branch.value, branch.factor))
+            self._emit(ops.Add(x.value, x.value, branch.value, branch.factor))
             x.pending = None
         return x.value
 
@@ -122,15 +94,15 @@ class Builder:
         """Concatenates the values' columns."""
         whole, offset = self._new(sum(value.width for value in values)), 0
         for value in values:
-            self._emit(Add(Value(whole.buffer, value.width, offset), value))
+            self._emit(ops.Add(Value(whole.buffer, value.width, offset), value))
             offset += value.width
         return whole
 
     def select(self, x: Value) -> Value:
-        return self._emit(Select(self._new(x.width, "logit"), x))
+        return self._emit(ops.Select(self._new(x.width, "logit"), x))
 
     def store_hidden(self, x: Value) -> Value:
-        return self._emit(StoreHidden(x))
+        return self._emit(ops.StoreHidden(x))
 
     def norm(self, name: str, x: Residual | Value, eps: float | None = None) -> Value:
         """A residual's norm goes to a new value. Any other value's is in place, head by head."""
@@ -138,8 +110,8 @@ class Builder:
         gain = Vector(f"{self._path}{name}.weight", value.head_dim, self.norm_offset)
         eps = self._eps if eps is None else eps
         if isinstance(x, Value):
-            return self._emit(Norm(x, x, gain, eps))
-        op = Norm(self._new(value.width), value, gain, eps)
+            return self._emit(ops.Norm(x, x, gain, eps))
+        op = ops.Norm(self._new(value.width), value, gain, eps)
         if x.pending:
             op = replace(op, add=x.pending.value, scale=x.pending.factor)
             x.pending = None
@@ -151,7 +123,7 @@ class Builder:
     def linears(self, x: Value, *parts: Part, bias: bool = False) -> list[Value]:
         """Several linears of one input, as one product."""
         weight = self._weight(parts, x.width, bias)
-        out = self._emit(Linear(self._new(weight.rows), x, weight))
+        out = self._emit(ops.Linear(self._new(weight.rows), x, weight))
         values, offset = [], 0
         for part in parts:
             heads = part.split.count if isinstance(part.split, HeadSplit) else 1
@@ -171,7 +143,7 @@ class Builder:
     ) -> Value:
         """activation(gate x) * up x"""
         weight = self._weight([Part(gate, width, split), Part(up, width, split)], x.width, bias)
-        return self._emit(Linear(self._new(width), x, weight, activation))
+        return self._emit(ops.Linear(self._new(width), x, weight, activation))
 
     def attention(
         self, q: Value, k: Value, v: Value, rope: Rope, scale: float | None = None, window: int = 0
@@ -191,22 +163,22 @@ class Builder:
         rank, key_dim = latent.width - rope_dim, q.head_dim - rope_dim
         part = Part(name, q.heads * (key_dim + value_dim), QueryHeads(q.heads, kv_heads=1))
         weight = self._weight([part], rank)
-        keys = HeadWeights(weight, q.heads, 0, key_dim, transposed=True)
-        values = HeadWeights(weight, q.heads, key_dim, value_dim, transposed=False)
-        q = self._emit(HeadLinear(self._heads(q.heads, latent.width), q, keys, kept=rope_dim))
+        keys = ops.HeadWeights(weight, q.heads, 0, key_dim, transposed=True)
+        values = ops.HeadWeights(weight, q.heads, key_dim, value_dim, transposed=False)
+        q = self._emit(ops.HeadLinear(self._heads(q.heads, latent.width), q, keys, kept=rope_dim))
         mixed = self._attend(self._heads(q.heads, rank), q, latent, None, rope, scale, 0)
-        return self._emit(HeadLinear(self._heads(q.heads, value_dim), mixed, values))
+        return self._emit(ops.HeadLinear(self._heads(q.heads, value_dim), mixed, values))
 
     def router(self, name: str, x: Value, experts: int) -> Value:
         weight = replace(self._weight([Part(name, experts, Replicated())], x.width), role="router")
-        return self._emit(Linear(self._new(experts), x, weight))
+        return self._emit(ops.Linear(self._new(experts), x, weight))
 
     def experts(
         self,
         names: ExpertNames,
         x: Value,
         logits: Value,
-        routing: Routing,
+        routing: ops.Routing,
         width: int,
         activation: Activation,
         bias: str | None = None,
@@ -218,51 +190,51 @@ class Builder:
         gate_up = self._weight(parts, x.width)
         down = self._weight([Part(names.down, x.width, Row())], width)
         biases = Vector(path + bias, experts) if bias else None
-        choices = self._emit(Route(self._new(2 * routing.top_k), logits, routing, biases))
-        op = Experts(
+        choices = self._emit(ops.Route(self._new(2 * routing.top_k), logits, routing, biases))
+        op = ops.Experts(
             self._heads(routing.top_k, x.width),
             self._heads(routing.top_k, width),
             x,
             choices,
-            ExpertWeights(gate_up, experts, (path + names.stacked_gate_up,)),
-            ExpertWeights(down, experts, (path + names.stacked_down,)),
+            ops.ExpertWeights(gate_up, experts, (path + names.stacked_gate_up,)),
+            ops.ExpertWeights(down, experts, (path + names.stacked_down,)),
             activation,
         )
-        return self._emit(Combine(self._new(x.width), self._emit(op), choices, shared))
+        return self._emit(ops.Combine(self._new(x.width), self._emit(op), choices, shared))
 
     def logits(self, name: str, x: Value, vocab: int, tied: bool, scale: float = 1.0) -> Value:
-        embedding = next(op.table for op in self._ops if isinstance(op, Embed))
+        embedding = next(op.table for op in self._ops if isinstance(op, ops.Embed))
         own = self._vocabulary(name, vocab, embedding.columns)
         return self.head(self.select(x), embedding if tied else own, scale)
 
     def head(self, selected: Value, weight: Weight, scale: float = 1.0) -> Value:
         out = self._new(weight.rows, "logit")
-        return self.output("logits", self._emit(Linear(out, selected, weight, scale=scale)))
+        return self.output("logits", self._emit(ops.Linear(out, selected, weight, scale=scale)))
 
     def output(self, name: str, x: Value) -> Value:
         """Names a value that is read after the forward pass. It is whole on every rank by then."""
         self._outputs[name] = x
         return x
 
-    def finish(self, context_length: int, dtype: Dtype) -> Program:
-        ops, buffers, outputs = _share_buffers(self._ops, self._buffers, self._outputs)
-        return Program(ops, buffers, outputs, context_length, dtype, tuple(self._ignored))
+    def finish(self, context_length: int, dtype: ops.Dtype) -> Program:
+        program_ops, buffers, outputs = _share_buffers(self._ops, self._buffers, self._outputs)
+        return Program(program_ops, buffers, outputs, context_length, dtype, tuple(self._ignored))
 
     def _attend(
         self, out: Value, q: Value, k: Value, v: Value | None, rope: Rope, scale: float, window: int
     ) -> Value:
         if rope not in self._angles:
-            self._angles[rope] = self._emit(Angles(self._new(2 * len(rope.frequencies)), rope))
+            self._angles[rope] = self._emit(ops.Angles(self._new(2 * len(rope.frequencies)), rope))
         angles, layer = self._angles[rope], next(self._cache_layers)
         # A draft that loads the previous token's hidden state has none at position 0.
-        skips = any(isinstance(op, LoadHidden) for op in self._ops)
+        skips = any(isinstance(op, ops.LoadHidden) for op in self._ops)
         how = rope.interleaved, layer, scale, window, skips
-        return self._emit(Attention(out, q, k, v, angles, *how, self._path.removesuffix(".")))
+        return self._emit(ops.Attention(out, q, k, v, angles, *how, self._path.removesuffix(".")))
 
     def _heads(self, heads: int, dim: int) -> Value:
         return replace(self._new(heads * dim), heads=heads)
 
-    def _new(self, width: int, rows: Rows = "step") -> Value:
+    def _new(self, width: int, rows: ops.Rows = "step") -> Value:
         self._buffers.append(Buffer(width, rows))
         return Value(len(self._buffers) - 1, width)
 
@@ -279,17 +251,17 @@ class Builder:
 
 
 def _share_buffers(
-    ops: list[Op], buffers: list[Buffer], outputs: dict[str, Value]
+    emitted: list[Op], buffers: list[Buffer], outputs: dict[str, Value]
 ) -> tuple[tuple[Op, ...], tuple[Buffer, ...], dict[str, Value]]:
     """Gives a buffer that no later op reads to the next value of its shape."""
-    uses = [values_of(op) for op in ops]
+    uses = [ops.values_of(op) for op in emitted]
     last_use = {value.buffer: index for index, use in enumerate(uses) for value in use.values()}
-    last_use |= {value.buffer: len(ops) for value in outputs.values()}
+    last_use |= {value.buffer: len(emitted) for value in outputs.values()}
     shared: list[Buffer] = []
     free: defaultdict[Buffer, list[int]] = defaultdict(list)
     home: dict[int, int] = {}
     result = []
-    for index, (op, use) in enumerate(zip(ops, uses, strict=True)):
+    for index, (op, use) in enumerate(zip(emitted, uses, strict=True)):
         touched = sorted({value.buffer for value in use.values()})
         for buffer in touched:
             if buffer not in home:

@@ -124,8 +124,8 @@ class DpScheduler:
 
     def flush(self) -> None:
         self.pool.flush()
-        for in_flight_step in self._in_flight:
-            in_flight_step.flush = any(sequence.stopped for sequence in in_flight_step.sequences)
+        for in_flight in self._in_flight:
+            in_flight.flush = any(sequence.stopped for sequence in in_flight.sequences)
         self._pool_full = False
 
     def next_step(self, paced: bool) -> Step | None:
@@ -137,33 +137,32 @@ class DpScheduler:
         most_needed = len(self._decoding) * self._cache_groups
         if self.pool.available < most_needed and not self._make_room():
             return None
-        in_flight_step = InFlightStep(Step([], []), [])
-        self._decode(in_flight_step)
+        in_flight = InFlightStep(Step([], []), [])
+        self._decode(in_flight)
         if self._queue.waiting and self._req_indices and not (self._pool_full or self.draining):
-            self._admit(in_flight_step.decoders)
+            self._admit(in_flight.decoders)
         if self._prefilling:
-            self._prefill(in_flight_step)
-        if self._depth and in_flight_step.decoders:
-            self._leave_room_for_drafts(in_flight_step)
+            self._prefill(in_flight)
+        if self._depth and in_flight.decoders:
+            self._leave_room_for_drafts(in_flight)
         if self.pool.states:
-            self._plan_checkpoints(in_flight_step)
+            self._plan_checkpoints(in_flight)
         if self._exporting:
-            self._export(in_flight_step)
-        if not (in_flight_step.sequences or in_flight_step.exports):
+            self._export(in_flight)
+        if not (in_flight.sequences or in_flight.exports):
             if not self._in_flight and self._prefills_lack_pages():
                 self._preempt()  # No step is left whose commit could free a page.
                 return self.next_step(paced)
             return None
-        self._in_flight.append(in_flight_step)
-        return in_flight_step.step
+        self._in_flight.append(in_flight)
+        return in_flight.step
 
     def commit(self, results: list[SequenceOutput], seconds: float) -> list[Update]:
-        in_flight_step = self._in_flight.popleft()
+        in_flight = self._in_flight.popleft()
         page_size, states = self._plan.kv.page_size, self.pool.states
         updates = []
-        for sequence, seq, result in zip(
-            in_flight_step.sequences, in_flight_step.step.scheduled, results, strict=True
-        ):
+        runs = zip(in_flight.sequences, in_flight.step.scheduled, results, strict=True)
+        for sequence, seq, result in runs:
             rows = seq.rows
             if seq.lookahead_slots:  # It was planned as if every draft token were accepted.
                 rows += max(0, len(result.tokens) - 1)
@@ -183,15 +182,13 @@ class DpScheduler:
                 updates.append(update)
                 if update.finish:
                     self._stop(sequence)
-        if in_flight_step.exports:
-            updates += self._commit_exports(in_flight_step)
-        if in_flight_step.prefill_work:
+        if in_flight.exports:
+            updates += self._commit_exports(in_flight)
+        if in_flight.prefill_work:
             if self.pool.windows:  # A prefill gives up the pages behind its window.
                 self._pool_full = False
-            self._prefill_budget.record(
-                in_flight_step.prefill_work, in_flight_step.decoders, seconds
-            )
-        if in_flight_step.flush:
+            self._prefill_budget.record(in_flight.prefill_work, in_flight.decoders, seconds)
+        if in_flight.flush:
             self.pool.flush()
         return updates
 
@@ -230,10 +227,10 @@ class DpScheduler:
         self._queue.add(victim)
         return victim
 
-    def _decode(self, in_flight_step: InFlightStep) -> None:
+    def _decode(self, in_flight: InFlightStep) -> None:
         """Give each decoder one row. The plan has a row and a logit row for every req_index."""
         page_size = self._plan.kv.page_size
-        scheduled, sequences = in_flight_step.step.scheduled, in_flight_step.sequences
+        scheduled, sequences = in_flight.step.scheduled, in_flight.sequences
         for sequence in self._decoding.values():
             if sequence.planned >= sequence.max_length - 1:
                 continue  # its last token is in flight
@@ -243,18 +240,15 @@ class DpScheduler:
             sequence.planned += 1
             scheduled.append(seq)
             sequences.append(sequence)
-        in_flight_step.decoders = len(scheduled)
+        in_flight.decoders = len(scheduled)
 
-    def _leave_room_for_drafts(self, in_flight_step: InFlightStep) -> None:
+    def _leave_room_for_drafts(self, in_flight: InFlightStep) -> None:
         """Give decoders lookahead slots from what is left, and plan as if drafts were right."""
         trees, kv = self._plan.speculation, self._plan.kv
         assert trees
-        share = min(trees.slots, trees.rows // in_flight_step.decoders)
-        for sequence, seq in zip(
-            in_flight_step.sequences[: in_flight_step.decoders],
-            in_flight_step.step.scheduled,
-            strict=False,
-        ):
+        share = min(trees.slots, trees.rows // in_flight.decoders)
+        decoders = in_flight.sequences[: in_flight.decoders]
+        for sequence, seq in zip(decoders, in_flight.step.scheduled, strict=False):
             # The next step may need a page for every decoder.
             more = self.pool.available // self._cache_groups - len(self._decoding)
             pages = sequence.pages_sent + max(0, more)
@@ -263,18 +257,18 @@ class DpScheduler:
             seq.lookahead_slots = end - sequence.planned
             sequence.planned += min(seq.lookahead_slots, trees.depth)
 
-    def _plan_checkpoints(self, in_flight_step: InFlightStep) -> None:
+    def _plan_checkpoints(self, in_flight: InFlightStep) -> None:
         assert self.pool.states
-        runs = zip(in_flight_step.sequences, in_flight_step.step.scheduled, strict=True)
+        runs = zip(in_flight.sequences, in_flight.step.scheduled, strict=True)
         for index, (sequence, seq) in enumerate(runs):
-            start, decodes = sequence.planned - seq.rows, index < in_flight_step.decoders
+            start, decodes = sequence.planned - seq.rows, index < in_flight.decoders
             if decodes and self._depth:  # The drafts in flight may all be rejected.
                 start = len(sequence.tokens) - 1
             self.pool.states.plan(sequence, seq, start, decodes)
 
     def _admit(self, decoders: int) -> None:
         """Admit waiting sequences while this step has rows for them and the pool has room."""
-        if any(in_flight_step.flush for in_flight_step in self._in_flight):
+        if any(in_flight.flush for in_flight in self._in_flight):
             return
         pool = self.pool
         oldest = next(iter(self._prefilling.values()), None)
@@ -292,10 +286,8 @@ class DpScheduler:
             if wanted and wanted in under_way:
                 deferred = True  # another sequence is computing its next page
                 continue
-            shares = (
-                remaining_tokens * SHORT_PREFILL_RATIO <= oldest_remaining
-                and backlog - oldest_remaining < rows // 2
-            )
+            is_short = remaining_tokens * SHORT_PREFILL_RATIO <= oldest_remaining
+            shares = is_short and backlog - oldest_remaining < rows // 2
             if backlog >= rows and remaining_tokens and not shares:
                 return
             headroom += (growth := pool.headroom(sequence))
@@ -313,19 +305,16 @@ class DpScheduler:
             backlog += remaining_tokens
             oldest_remaining = oldest_remaining or remaining_tokens
 
-    def _prefill(self, in_flight_step: InFlightStep) -> None:
+    def _prefill(self, in_flight: InFlightStep) -> None:
         """Share the rest of the step in order of admission. Up to half goes to short prefills."""
         pool = self.pool
         oldest, *others = sequences = list(self._prefilling.values())
         backlog = sum(sequence.remaining_tokens for sequence in sequences)
         position = max(sequence.planned for sequence in sequences)
-        rows = self._prefill_budget.rows(in_flight_step.decoders, position, backlog)
-        logit_rows = self._plan.logit_rows - self._plan.draft_rows - in_flight_step.decoders
-        short = sum(
-            other.remaining_tokens
-            for other in others
-            if other.remaining_tokens * SHORT_PREFILL_RATIO <= oldest.remaining_tokens
-        )
+        rows = self._prefill_budget.rows(in_flight.decoders, position, backlog)
+        logit_rows = self._plan.logit_rows - self._plan.draft_rows - in_flight.decoders
+        lengths = (other.remaining_tokens for other in others)
+        short = sum(n for n in lengths if n * SHORT_PREFILL_RATIO <= oldest.remaining_tokens)
         for sequence in sequences:
             start = sequence.planned
             share = rows - min(short, rows // 2) if sequence is oldest else rows
@@ -335,40 +324,38 @@ class DpScheduler:
             if seq is None:
                 continue
             if not sequence.pages_sent:
-                new = NewSequence(
-                    seq.req_index, sequence.request, sequence.choice, sequence.output, start
-                )
+                request, choice = sequence.request, sequence.choice
+                new = NewSequence(seq.req_index, request, choice, sequence.output, start)
                 new.checkpoint = pool.states.initial(sequence) if pool.states else None
-                in_flight_step.step.new_sequences.append(new)
+                in_flight.step.new_sequences.append(new)
             seq.pages = pool.allocate(sequence, sequence.planned)
-            in_flight_step.step.scheduled.append(seq)
-            in_flight_step.sequences.append(sequence)
-            in_flight_step.prefill_work += work_of(seq.rows, start)
+            in_flight.step.scheduled.append(seq)
+            in_flight.sequences.append(sequence)
+            in_flight.prefill_work += work_of(seq.rows, start)
             self._prefilled += seq.rows if sequence.remaining_tokens else seq.rows - 1
             rows -= seq.rows
             logit_rows -= seq.logit_rows
             if not sequence.remaining_tokens:
                 self._decoding[sequence.id] = self._prefilling.pop(sequence.id)
 
-    def _export(self, in_flight_step: InFlightStep) -> None:
+    def _export(self, in_flight: InFlightStep) -> None:
         for sequence in self._exporting.values():
-            buffers = self._transfers.plan_exports(sequence, self.pool, in_flight_step.step)
+            buffers = self._transfers.plan_exports(sequence, self.pool, in_flight.step)
             if buffers:
                 last = sequence.next_copy == len(sequence.copies)
-                in_flight_step.exports.append((sequence, buffers, last))
+                in_flight.exports.append((sequence, buffers, last))
 
-    def _commit_exports(self, in_flight_step: InFlightStep) -> list[Update]:
+    def _commit_exports(self, in_flight: InFlightStep) -> list[Update]:
         updates = []
-        for sequence, staging_buffers, last in in_flight_step.exports:
+        for sequence, buffers, last in in_flight.exports:
             if sequence.stopped:
-                for staging_buffer in staging_buffers:
+                for staging_buffer in buffers:
                     self._transfers.staging_buffers.give(staging_buffer)
                 continue
             counts = sequence.cached_tokens, sequence.preemptions
             finish = Finish("length") if last else None
-            updates.append(
-                Update(sequence.id, [], [], [], *counts, finish, staging_buffers=staging_buffers)
-            )
+            update = Update(sequence.id, [], [], [], *counts, finish, staging_buffers=buffers)
+            updates.append(update)
             if last:
                 self._stop(sequence)
         return updates

@@ -32,10 +32,8 @@ class PrefillBudget:
 
     def rows(self, decoders: int, position: int, backlog: int) -> int:
         """The prefill rows beside `decoders`, when `backlog` tokens from `position` on are due."""
-        limit = min(
-            self._plan.max_prefill_tokens,
-            self._plan.max_batch_tokens - self._plan.draft_rows - decoders,
-        )
+        room = self._plan.max_batch_tokens - self._plan.draft_rows - decoders
+        limit = min(self._plan.max_prefill_tokens, room)
         if not (decoders or self.shares_steps):
             return limit
         work = max(0.0, STEP_SECONDS * median_high(self._speeds or [0.0]) - decoders)

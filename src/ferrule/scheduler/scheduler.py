@@ -18,9 +18,8 @@ class Scheduler:
     def __init__(self, plan: Plan, settings: Settings, empty: bool = False) -> None:
         """If `empty`, each group has only the pages that it is granted."""
         self._transfers = TransferScheduler(plan)
-        self.groups = [
-            DpScheduler(plan, settings, n, self._transfers, empty) for n in range(plan.mesh.groups)
-        ]
+        numbers = range(plan.mesh.groups)
+        self.groups = [DpScheduler(plan, settings, n, self._transfers, empty) for n in numbers]
         self.usable_pages = 0  # for the load; set by whoever knows a memory pool's size
         self._group_of: dict[int, DpScheduler] = {}  # of each sequence that has not stopped
         # Each step, and which groups have how many of its runs.

@@ -75,15 +75,14 @@ class Sequence:
             return None
         self.planned = end
         self.next_score += scored
-        return ScheduledSequence(
-            self.req_index, self.id, end - start, [], sample, first - start if scored else 0, scored
-        )
+        rows, score_from = end - start, first - start if scored else 0
+        return ScheduledSequence(self.req_index, self.id, rows, [], sample, score_from, scored)
 
     def accept(self, result: SequenceOutput) -> Update | None:
         """Take in the result of the run just computed, and say what the client should hear."""
+        counts = self.cached_tokens, self.preemptions
         if result.fault is not None:
             failed = Finish("error", message=result.fault)
-            counts = self.cached_tokens, self.preemptions
             return Update(self.id, result.tokens, result.scores, [], *counts, failed)
         finish = None
         for token in result.tokens:
@@ -96,13 +95,5 @@ class Sequence:
             finish = Finish("length")
         if not (result.tokens or result.prompt_scores or finish):
             return None
-        return Update(
-            self.id,
-            result.tokens,
-            result.scores,
-            result.prompt_scores,
-            self.cached_tokens,
-            self.preemptions,
-            finish,
-            result.drafted,
-        )
+        scores = result.scores, result.prompt_scores
+        return Update(self.id, result.tokens, *scores, *counts, finish, result.drafted)

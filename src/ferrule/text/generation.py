@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from ferrule.text.tokenizer import Tokenizer, read_optional
+from ferrule.text.tokenizer import Tokenizer
 from ferrule.utils.errors import StartError
+from ferrule.utils.files import read_optional
 
 log = logging.getLogger("ferrule")
 

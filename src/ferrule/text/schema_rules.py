@@ -137,9 +137,8 @@ class _Rules:
         waiting = [("part", node)]
         while waiting:
             name, target = waiting.pop()
-            definitions[name] = (
-                deepcopy(_assertions(target)) if isinstance(target, dict) else target
-            )
+            copied = deepcopy(_assertions(target)) if isinstance(target, dict) else target
+            definitions[name] = copied
             for part in walk({"allOf": [definitions[name]]}):
                 if (reference := part.get("$ref")) is not None:
                     if reference not in names:

@@ -228,7 +228,6 @@ def _mark_end(chat: list[dict[str, Any]]) -> None:
 def _cut_at_end(text: str) -> str:
     before, mark, after = text.rpartition(_END_MARK)
     if not mark:
-        raise BadRequest(
-            "the model's chat template leaves out the last message.", "continue_final_message"
-        )
+        message = "the model's chat template leaves out the last message."
+        raise BadRequest(message, "continue_final_message")
     return before if after.startswith(" ") else before.rstrip()

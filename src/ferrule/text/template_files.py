@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ferrule.text.tokenizer import Tokenizer, read_optional
+from ferrule.text.tokenizer import Tokenizer
 from ferrule.utils.errors import StartError
-from ferrule.utils.files import read_json, read_text
+from ferrule.utils.files import read_json, read_optional, read_text
 
 BUILT_IN = {
     "chatml": (

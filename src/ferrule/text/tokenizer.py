@@ -9,9 +9,9 @@ from typing import Any
 
 import tokenizers
 
-from ferrule.text.tokenizer_files import load_backend
+from ferrule.text.tokenizer_files import configured_tokens, load_backend
 from ferrule.utils.errors import BadRequest, StartError
-from ferrule.utils.files import read_json
+from ferrule.utils.files import read_optional
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -20,12 +20,6 @@ _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _OBEY_CONFIG = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-
-def read_optional(path: Path) -> dict[str, Any]:
-    """The JSON object in a file that a checkpoint may leave out."""
-    return read_json(path) if path.exists() else {}
 
 
 def check_unicode(text: str, field: str | None) -> None:
@@ -33,10 +27,8 @@ def check_unicode(text: str, field: str | None) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise BadRequest(
-            f"\\u{ord(text[error.start]):04x} is half of a surrogate pair. Send valid Unicode.",
-            field,
-        ) from None
+        message = f"\\u{ord(text[error.start]):04x} is half of a surrogate pair."
+        raise BadRequest(f"{message} Send valid Unicode.", field) from None
 
 
 class Tokenizer:
@@ -65,18 +57,8 @@ class Tokenizer:
     def _add_configured_tokens(self) -> None:
         """Some checkpoints list tokens in tokenizer_config.json that tokenizer.json lacks."""
         known = self.backend.get_added_tokens_decoder()
-        try:
-            listed = {int(i): v for i, v in (self.config.get("added_tokens_decoder") or {}).items()}
-            tokens = [
-                tokenizers.AddedToken(v["content"], **{k: v[k] for k in _TOKEN_FLAGS if k in v})
-                for i, v in sorted(listed.items())
-                if i not in known
-            ]
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise StartError(
-                f"added_tokens_decoder in {self.folder / 'tokenizer_config.json'} must map "
-                'token ids to objects with a "content".'
-            ) from None
+        listed = configured_tokens(self.folder, self.config, skipped=known)
+        tokens = [token for _, token in sorted(listed.items())]
         contents = {token.content for token in (*known.values(), *tokens)}
         tokens += [
             tokenizers.AddedToken(text, special=True, normalized=False)

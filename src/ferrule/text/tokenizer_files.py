@@ -1,7 +1,7 @@
 """Reads a folder's tokenizer files into a tokenizer of the `tokenizers` library."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from tokenizers import (
 from ferrule.text import tokenizer_model
 from ferrule.text.tokenizer_model import CONVERT
 from ferrule.utils.errors import StartError
-from ferrule.utils.files import read_json, read_text
+from ferrule.utils.files import read_json, read_optional, read_text
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _QWEN_WORDS = (
@@ -115,10 +115,9 @@ def _format_version(text: str) -> object:
 
 def _from_merges(folder: Path, name: str, config: dict[str, Any]) -> Tokenizer:
     if not name:
-        model = _read_optional(folder / "config.json")
-        name = model.get("tokenizer_class") or _CLASS_OF_MODEL_TYPE.get(
-            str(model.get("model_type")), "none"
-        )
+        model = read_optional(folder / "config.json")
+        usual = _CLASS_OF_MODEL_TYPE.get(str(model.get("model_type")), "none")
+        name = model.get("tokenizer_class") or usual
     if not (kind := _BYTE_LEVEL_CLASSES.get(str(name).removesuffix("Fast"))):
         raise StartError(
             f"{folder} has vocab.json and merges.txt, and its tokenizer_class is {name}. These "
@@ -180,26 +179,32 @@ def _from_sentencepiece(folder: Path, name: str, config: dict[str, Any]) -> Toke
     return backend
 
 
-def _listed_tokens(folder: Path, config: dict[str, Any]) -> dict[int, AddedToken]:
-    """The added tokens by id. added_tokens.json is the older place for them."""
-    newer = "added_tokens_decoder" in config
+def configured_tokens(
+    folder: Path, config: dict[str, Any], skipped: Container[int] = ()
+) -> dict[int, AddedToken]:
+    """The added tokens of tokenizer_config.json, by id."""
     try:
-        if newer:
-            listed = config["added_tokens_decoder"] or {}
-            return {int(token_id): _added_token(value) for token_id, value in listed.items()}
-        listed = _read_optional(folder / "added_tokens.json")
-        return {int(token_id): AddedToken(text) for text, token_id in listed.items()}
+        return {
+            int(i): AddedToken(v["content"], **{key: v[key] for key in _TOKEN_FLAGS if key in v})
+            for i, v in (config.get("added_tokens_decoder") or {}).items()
+            if int(i) not in skipped
+        }
     except (AttributeError, KeyError, TypeError, ValueError):
         raise StartError(
             f"added_tokens_decoder in {folder / 'tokenizer_config.json'} must map token ids to "
             'objects with a "content".'
-            if newer
-            else f"{folder / 'added_tokens.json'} must map tokens to their ids."
         ) from None
 
 
-def _added_token(value: Mapping[str, Any]) -> AddedToken:
-    return AddedToken(value["content"], **{key: value[key] for key in _TOKEN_FLAGS if key in value})
+def _listed_tokens(folder: Path, config: dict[str, Any]) -> dict[int, AddedToken]:
+    """The added tokens by id. added_tokens.json is the older place for them."""
+    if "added_tokens_decoder" in config:
+        return configured_tokens(folder, config)
+    path = folder / "added_tokens.json"
+    try:
+        return {int(token_id): AddedToken(text) for text, token_id in read_optional(path).items()}
+    except (TypeError, ValueError):
+        raise StartError(f"{path} must map tokens to their ids.") from None
 
 
 def _with_flags(token: AddedToken, **flags: bool) -> AddedToken:
@@ -215,7 +220,7 @@ def _add_tokens(
 ) -> None:
     """Add the listed tokens under their own ids, then the special ones that have only a name."""
     if "added_tokens_decoder" not in config:
-        config |= _read_optional(folder / "special_tokens_map.json")
+        config |= read_optional(folder / "special_tokens_map.json")
     for key, text in defaults.items():
         config.setdefault(key, text)
     special = {token.content: token for token in _special_tokens(config)}
@@ -252,7 +257,3 @@ def _add_start_token(backend: Tokenizer, config: dict[str, Any], by_default: boo
     if isinstance(start, str) and config.get("add_bos_token", by_default):
         token = {"id": "start", "ids": [backend.token_to_id(start)], "tokens": [start]}
         backend.post_processor = processors.TemplateProcessing("start $A", special_tokens=[token])
-
-
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}

@@ -65,13 +65,8 @@ def convert(proto: Any, listed: Mapping[int, str], config: Mapping[str, Any]) ->
     model: models.Model
     if trainer.model_type == trainer.BPE:
         vocab = {text: token_id for token_id, text in enumerate(texts)}
-        model = models.BPE(
-            vocab,
-            _merges(scores),
-            unk_token=texts[unknown],
-            fuse_unk=True,
-            byte_fallback=trainer.byte_fallback,
-        )
+        merges, unk, fallback = _merges(scores), texts[unknown], trainer.byte_fallback
+        model = models.BPE(vocab, merges, unk_token=unk, fuse_unk=True, byte_fallback=fallback)
     else:
         # The library matches every entry against the text, a control piece too, unless it loses.
         least = min(scores.values(), default=0.0)

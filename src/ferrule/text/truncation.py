@@ -64,7 +64,4 @@ def _shorten(segments: list[Segment], total: int) -> list[Segment]:
 
     most = max(bisect_left(range(max(total, 0) + 1), True, key=too_long) - 1, 1)
     head, tail = most // 2, most - most // 2
-    return [
-        segment if len(segment) <= most else segment[:head] + segment[-tail:]
-        for segment in segments
-    ]
+    return [part if len(part) <= most else part[:head] + part[-tail:] for part in segments]

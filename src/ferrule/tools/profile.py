@@ -85,9 +85,8 @@ def _step(executor: CpuExecutor, shape: ProfileShape) -> Step:
     def admitted(
         req_index: int, context: int, rows: int, table: Iterable[int]
     ) -> tuple[NewSequence, ScheduledSequence]:
-        prompt = np.random.default_rng(req_index).integers(
-            plan.vocab.tokenizer_size, size=context + rows
-        )
+        rng = np.random.default_rng(req_index)
+        prompt = rng.integers(plan.vocab.tokenizer_size, size=context + rows)
         new = NewSequence(req_index, Request(prompt.tolist(), 1), 0, [], context)
         return new, ScheduledSequence(req_index, req_index, rows, list(table), sample=True)
 

@@ -52,6 +52,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_optional(path: Path) -> dict[str, Any]:
+    """The JSON object in a file that a checkpoint may leave out."""
+    return read_json(path) if path.exists() else {}
+
+
 def write_whole(path: Path, data: bytes | memoryview) -> None:
     """Whenever the process ends or the disk fills, the file is the old one or the new one."""
     with _writing(path):

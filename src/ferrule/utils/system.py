@@ -117,10 +117,8 @@ def reserve_memory(size: int) -> mmap.mmap:
 
 def discard_memory(address: int, size: int) -> None:
     """Gives the whole pages in there back to the system. Their contents are lost."""
-    start, stop = (
-        address + -address % mmap.PAGESIZE,
-        (address + size) // mmap.PAGESIZE * mmap.PAGESIZE,
-    )
+    start = address + -address % mmap.PAGESIZE
+    stop = (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
     advice = mmap.MADV_DONTNEED if sys.platform == "linux" else mmap.MADV_FREE
     if start < stop:
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)

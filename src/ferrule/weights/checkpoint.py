@@ -10,15 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.config.flags import either
-from ferrule.program.ops import (
-    ExpertWeights,
-    HeadWeights,
-    Parameter,
-    Part,
-    Program,
-    Vector,
-    Weight,
-)
+from ferrule.program.ops import ExpertWeights, HeadWeights, Parameter, Part, Program, Vector, Weight
 from ferrule.utils.errors import StartError
 from ferrule.weights import cache_scales
 from ferrule.weights.floats import DTYPES, Array, convert, to_float32
@@ -97,9 +89,8 @@ class Checkpoint:
             for expert in self._read(name)[weights.held.start : weights.held.stop]:
                 held = zip(np.split(expert, ends), weight.held.rows, strict=True)
                 parts = [Window.on(name, part, rows, weight.held.columns) for part, rows in held]
-                yield Matrix(
-                    self._pieces(parts, weight.role, self.scheme.form(weight), self._dtype)
-                )
+                form = self.scheme.form(weight)
+                yield Matrix(self._pieces(parts, weight.role, form, self._dtype))
         else:
             experts = list(map(weights.expert, weights.held))
             form = self.scheme.form(weights) if all(map(self._one_order, experts)) else None

@@ -62,10 +62,8 @@ def find_model(
         assert isinstance(error, Exception)
     if not cached:
         raise StartError(_explain(name, revision, download_dir, weights, error))
-    logger.warning(
-        "Using commit %s of %s, the newest that is whole in the cache (%s).",
-        *(cached.name, name, reason_of(error)),
-    )
+    message = "Using commit %s of %s, the newest that is whole in the cache (%s)."
+    logger.warning(message, cached.name, name, reason_of(error))
     return cached
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ferrule.utils.errors import StartError, unreadable
-from ferrule.utils.files import read_json
+from ferrule.utils.files import read_optional
 from ferrule.weights.digests import FileDigests
 from ferrule.weights.snapshots import OTHER_TOKENIZER_FILES
 
@@ -40,8 +40,7 @@ def checkpoint_digest(folder: Path, config: Mapping[str, Any], load_format: str 
 
 def tokenizer_digest(folder: Path) -> str:
     """Of what decides the tokens. The chat template does not."""
-    path = folder / "tokenizer_config.json"
-    config = read_json(path) if path.exists() else {}
+    config = read_optional(folder / "tokenizer_config.json")
     config.pop("chat_template", None)
     return digest_of([config, _small_files(folder, (*VOCABULARY_FILES, "special_tokens_map.json"))])
 

@@ -160,9 +160,8 @@ class GptqMethod(Method, kw_only=True):
         return ("gptq", "gptq_marlin", "moe_wna16")
 
     def _reader(self, override: GptqOverride) -> QuantReader:
-        own = structs.replace(
-            self, **{key: v for key, v in structs.asdict(override).items() if v is not None}
-        )
+        given = {key: v for key, v in structs.asdict(override).items() if v is not None}
+        own = structs.replace(self, **given)
         layout = self.checkpoint_format or self.format
         _require("checkpoint_format", layout, "gptq", "gptq_v2")
         return Gptq(_integers("bits", own.bits, own.group_size, own.sym), int(layout == "gptq"))

@@ -239,13 +239,8 @@ class Gptq(QuantReader):
             m.refuse("qzeros", "is not symmetric; check sym and checkpoint_format in the config")
         words, order = m.read("qweight", -1, m.rows), self.order(m)
         words = _transposed(words if order is None else _reordered(words, order, bits))
-        return self.form.hold(
-            m.columns,
-            _codes(words, m.columns, bits),
-            m.scales("scales", groups, m.rows).T,
-            zeros.T if self.form.zeros else None,
-            order,
-        )
+        codes, scales = _codes(words, m.columns, bits), m.scales("scales", groups, m.rows).T
+        return self.form.hold(m.columns, codes, scales, zeros.T if self.form.zeros else None, order)
 
 
 @dataclass(frozen=True)

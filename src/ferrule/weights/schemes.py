@@ -29,9 +29,8 @@ SIDE_FILES = {
 class Scheme:
     """The default is a float checkpoint that stays so."""
 
-    reader: Callable[[str], QuantReader | None] = lambda _: (
-        None
-    )  # by a module's name; None for floats
+    # By a module's name; None for floats.
+    reader: Callable[[str], QuantReader | None] = lambda _: None
     at_load: dict[str, Quantizer] = field(default_factory=dict)  # by a weight's role
     permutes: Callable[[Weight], bool] = lambda _: False  # it stores its columns out of order
     cache_bits: object = 8  # as in Method

@@ -1,14 +1,7 @@
 """How much memory a program's weights take, known without reading any."""
 
-from ferrule.program.ops import (
-    Dtype,
-    ExpertWeights,
-    HeadWeights,
-    Parameter,
-    Program,
-    Vector,
-    Weight,
-)
+from ferrule.program import ops
+from ferrule.program.ops import Parameter, Program, Vector, Weight
 from ferrule.weights.floats import DTYPES
 from ferrule.weights.schemes import Scheme
 
@@ -17,15 +10,15 @@ def weight_bytes(program: Program, scheme: Scheme) -> int:
     return sum(_bytes(weight, program.dtype, scheme) for weight in program.weights)
 
 
-def _bytes(weight: Parameter, dtype: Dtype, scheme: Scheme) -> int:
+def _bytes(weight: Parameter, dtype: ops.Dtype, scheme: Scheme) -> int:
     if isinstance(weight, Vector):
         return 4 * weight.size
     if isinstance(weight, Weight) and weight.original:
         return 0
-    if isinstance(weight, HeadWeights):
+    if isinstance(weight, ops.HeadWeights):
         return weight.count * weight.rows * weight.weight.columns * DTYPES[dtype].itemsize
     one, count = (
-        (weight.weight, len(weight.held)) if isinstance(weight, ExpertWeights) else (weight, 1)
+        (weight.weight, len(weight.held)) if isinstance(weight, ops.ExpertWeights) else (weight, 1)
     )
     columns = one.held.columns
     if form := scheme.form(weight):

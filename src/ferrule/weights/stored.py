@@ -43,9 +43,8 @@ def map_bytes(path: Path, begin: int, count: int) -> NDArray[np.uint8]:
     skip = begin % mmap.ALLOCATIONGRANULARITY
     try:
         with path.open("rb") as file:
-            view = mmap.mmap(
-                file.fileno(), count + skip, access=mmap.ACCESS_READ, offset=begin - skip
-            )
+            size, offset = count + skip, begin - skip
+            view = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=offset)
     except PermissionError as error:
         raise unreadable(path, error) from None
     except (OSError, ValueError) as error:

@@ -121,14 +121,11 @@ def _list_safetensors(path: Path) -> dict[str, Stored]:
         raise unreadable(path, error) from None
     except (SafetensorError, OSError, ValueError, RecursionError) as error:
         raise damaged(path, error) from None
-    return {
-        name: Stored(
-            entry.shape,
-            SAFETENSORS_TYPES.get(entry.dtype, entry.dtype),
-            partial(_map, path, start, entry),
-        )
-        for name, entry in entries.items()
-    }
+    tensors = {}
+    for name, entry in entries.items():
+        dtype = SAFETENSORS_TYPES.get(entry.dtype, entry.dtype)
+        tensors[name] = Stored(entry.shape, dtype, partial(_map, path, start, entry))
+    return tensors
 
 
 def _map(path: Path, start: int, entry: _Entry) -> Array:

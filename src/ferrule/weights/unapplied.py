@@ -24,11 +24,8 @@ def refuse_unapplied(
     overridable: bool = True,
 ) -> None:
     """`unread` is what is left of the object at `path`. A null counts as a missing key."""
-    refused = [
-        key
-        for key, value in unread.items()
-        if value is not None and not _is_inert(key, value, inert)
-    ]
+    given = {key: value for key, value in unread.items() if value is not None}
+    refused = [key for key, value in given.items() if not _is_inert(key, value, inert)]
     if not refused:
         return
     first, *others = refused

@@ -52,9 +52,8 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
         if start.tokenizer_folder:
             check_tokenizer(Path(start.tokenizer_folder), start.tokenizer_digest)
         model = Path(start.folder), start.tokenizer_size, np.frombuffer(heartbeat, np.uint64)
-        executor = load_executor(
-            settings, *model, start.replica, start.host_bytes, lose_rank, staging, accept
-        )
+        host = start.replica, start.host_bytes
+        executor = load_executor(settings, *model, *host, lose_rank, staging, accept)
         member = _join_pool(start, executor.plan)
     except StartError as error:
         link.send(Failed(str(error)))
@@ -87,10 +86,8 @@ def _join_pool(start: Start, plan: Plan) -> PoolMember | None:
     except OSError as error:
         raise StartError(f"Cannot join the memory pool {settings.memory_pool}: {error}.") from None
     if asked and asked != member.size:
-        logger.warning(
-            "Ignoring --memory-pool-size: the pool has %d bytes, which `ferrule pool` can change.",
-            member.size,
-        )
+        reason = f"the pool has {member.size} bytes, which `ferrule pool` can change"
+        logger.warning("Ignoring --memory-pool-size: %s.", reason)
     return member
 
 

@@ -140,13 +140,11 @@ class PoolResizer:
             return
         assert self._plan.elastic
         demands, load = [h.demand(self._floor) for h in self._ranks], self._scheduler.load
-        whole = MemoryDemand(
-            *(sum(getattr(c, name) for c in demands) for name in MemoryDemand.__struct_fields__)
-        )
+        fields = MemoryDemand.__struct_fields__
+        whole = MemoryDemand(*(sum(getattr(c, name) for c in demands) for name in fields))
         page_bytes = sum(self._plan.elastic.strides)
-        share, room = self._member.negotiate(
-            whole, load.used_pages * page_bytes, load.cached_pages * page_bytes
-        )
+        used, cached = load.used_pages * page_bytes, load.cached_pages * page_bytes
+        share, room = self._member.negotiate(whole, used, cached)
         budget = min(self._member.size, self._member.limit * self._plan.mesh.replicas)
         self._scheduler.usable_pages = self._plan.pages_within(budget)
         shares = list(zip(self._ranks, divide(share, demands), strict=True))

@@ -36,10 +36,8 @@ def tokenize(processor: InputProcessor, body: TokenizeBody) -> Json:
     elif body.prompt is not None and not body.messages:
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         _check_size(processor, texts, "prompt")
-        tokenizer, add_special = (
-            processor.need_tokenizer("prompt"),
-            body.add_special_tokens is not False,
-        )
+        tokenizer = processor.need_tokenizer("prompt")
+        add_special = body.add_special_tokens is not False
         tokens = [tokenizer.encode(text, add_special, "prompt") for text in texts]
     else:
         raise BadRequest("Give either prompt or messages.", "prompt")
@@ -56,9 +54,8 @@ def _check_size(processor: InputProcessor, texts: list[str], name: str) -> None:
     context = processor.service.plan.context_length
     most = max(limits.MAX_TOKENIZE_LENGTH, context * limits.MAX_CHARACTERS_PER_TOKEN)
     if sum(map(len, texts)) > most or len(texts) > limits.MAX_SEQUENCES:
-        raise BadRequest(
-            f"The limits are {most} characters and {limits.MAX_SEQUENCES} texts.", name
-        )
+        message = f"The limits are {most} characters and {limits.MAX_SEQUENCES} texts."
+        raise BadRequest(message, name)
 
 
 def detokenize(processor: InputProcessor, body: DetokenizeBody) -> Json:

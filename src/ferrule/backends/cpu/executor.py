@@ -17,13 +17,7 @@ from ferrule.memory.pool_memory import HostSpace, PoolMemory
 from ferrule.program.ops import Program
 from ferrule.protocol.executor import NOT_FINITE, Masks, PageBytes
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import (
-    Resize,
-    SequenceOutput,
-    Step,
-    StepOutput,
-    TokenLogprobs,
-)
+from ferrule.protocol.step import Resize, SequenceOutput, Step, StepOutput, TokenLogprobs
 from ferrule.utils.system import discard_memory, run_on, running_on, thread_cpus, trim_heap
 from ferrule.weights.checkpoint import Checkpoint
 
@@ -52,12 +46,10 @@ class CpuExecutor:
         self.plan, self.program, self.scheme = plan, program, checkpoint.scheme
         self.description = f"cpu, {self.kernels} kernels, {len(self._cpus)} threads"
         with running_on(self._home):  # Memory comes from the NUMA node that first touches it.
-            self.shared: Shared = (
-                target.shared if target else Shared.new(self._cpus, plan, communicator)
-            )
-            self.cpu_model, self.logits, self.weight_bytes, self._buffers = lower(
-                program, checkpoint, plan, self.shared, self.kernels, heartbeat
-            )
+            shared = target.shared if target else Shared.new(self._cpus, plan, communicator)
+            self.shared: Shared = shared
+            lowered = lower(program, checkpoint, plan, shared, self.kernels, heartbeat)
+            self.cpu_model, self.logits, self.weight_bytes, self._buffers = lowered
             self._memory = PoolMemory(plan)
             regions: list[NDArray[Any]] = [self.cpu_model.pool()]
             regions += [self.shared.states] if plan.hidden_width and not target else []

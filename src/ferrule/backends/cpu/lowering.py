@@ -14,29 +14,8 @@ from ferrule.backends.cpu.packing import NativeSearch, pack
 from ferrule.backends.cpu.steps import native_limits
 from ferrule.backends.progress import loading
 from ferrule.memory.pool_memory import HostSpace
-from ferrule.program.ops import (
-    Add,
-    Angles,
-    Attention,
-    Collective,
-    Combine,
-    Embed,
-    Experts,
-    ExpertWeights,
-    HeadLinear,
-    HeadWeights,
-    Linear,
-    LoadHidden,
-    Norm,
-    Program,
-    Route,
-    Routing,
-    Scale,
-    Select,
-    StoreHidden,
-    Value,
-    Weight,
-)
+from ferrule.program import ops
+from ferrule.program.ops import Program, Value, Weight
 from ferrule.protocol.plan import Plan
 from ferrule.weights.checkpoint import Checkpoint
 
@@ -102,51 +81,52 @@ def lower(
         return matrix
 
     @cache
-    def each_packed(weights: ExpertWeights | HeadWeights, gated: bool) -> list[_native.Weight]:
+    def each_packed(
+        weights: ops.ExpertWeights | ops.HeadWeights, gated: bool
+    ) -> list[_native.Weight]:
         return [pack(device, m, gated, pack_bf12) for m in checkpoint.matrices(weights)]
 
     kv, logits = plan.kv, rows(program.outputs["logits"])
     places, fp8 = kv.places, kv.element == "fp8_e4m3"
     sampled, known = plan.vocab.tokenizer_size, plan.vocab.config_size
-    m = _native.CpuModel(
-        device, kernels, *native_limits(plan), kv.page_bytes, logits, sampled, heartbeat, known
-    )
+    limits = native_limits(plan)
+    m = _native.CpuModel(device, kernels, *limits, kv.page_bytes, logits, sampled, heartbeat, known)
     for op in loading(program.ops, heartbeat):
         out, over = rows(op.out), _native.Over[program.rows_of(op.out)]
         weight_bytes.append(0)
         match op:
-            case Embed():
+            case ops.Embed():
                 assert op.ids.name == "token_ids", "a step supplies no other ids"
                 m.embed(out, packed(op.table, False), op.scale, op.table.held.rows[0].start)
-            case Angles():
+            case ops.Angles():
                 m.angles(out, np.array(op.rope.frequencies, np.float32), op.rope.magnitude)
-            case Norm():
+            case ops.Norm():
                 add = rows(op.add) if op.add else None
                 m.norm(out, rows(op.x), add, op.scale, checkpoint.vector(op.gain), op.eps)
-            case Linear():
+            case ops.Linear():
                 weight = counted(packed(op.weight, op.gate is not None))
                 activation = _native.Activation[op.gate or "silu"]
                 m.linear(out, rows(op.x), weight, activation, op.scale, over)
-            case HeadLinear():
+            case ops.HeadLinear():
                 heads = list(map(counted, each_packed(op.weights, False)))
                 m.head_linear(out, rows(op.x), heads, op.kept)
-            case Route():
+            case ops.Route():
                 bias = checkpoint.vector(op.bias) if op.bias else None
                 m.route(out, rows(op.logits), native_routing(op.routing), bias, over)
-            case Experts():
+            case ops.Experts():
                 values = assignments(op.out), assignments(op.inner), rows(op.x), rows(op.choices)
                 gate_up = list(map(counted, each_packed(op.gate_up, True)))
                 down = list(map(counted, each_packed(op.down, False)))
                 activation = _native.Activation[op.activation]
                 m.experts(*values, gate_up, down, op.down.held.start, activation, over)
-            case Combine():
+            case ops.Combine():
                 branch = rows(op.shared) if op.shared else None
                 m.combine(out, assignments(op.results), rows(op.choices), branch, over)
-            case Collective():
+            case ops.Collective():
                 assert shared.communicator
                 view = assignments if op.kind in BY_ASSIGNMENT else rows
                 _collective(m, shared.communicator, op, view(op.out), view(op.x), over)
-            case Attention():
+            case ops.Attention():
                 q, k, angles = map(rows, (op.q, op.k, op.angles))
                 v = rows(op.v) if op.v else None
                 how = (op.scale, op.window, op.interleaved, op.skips_first)
@@ -154,15 +134,16 @@ def lower(
                 shape = spec.heads, spec.key_dim, op.out.head_dim
                 layer = _native.Cache(group, offset, *shape, not spec.value_dim, fp8)
                 m.attention(out, q, k, v, angles, layer, op.q.heads, *how)
-            case Select():
+            case ops.Select():
                 m.select(out, rows(op.x))
-            case Add():
+            case ops.Add():
                 m.add(out, rows(op.x), rows(op.add) if op.add else None, op.scale)
-            case Scale():  # x + (factor - 1) x, which keeps 11 bits or more of a factor from 2^-14
+            case ops.Scale():
+                # x + (factor - 1) x, which keeps 11 bits or more of a factor from 2^-14
                 m.add(out, out, out, op.factor - 1)
-            case StoreHidden():
+            case ops.StoreHidden():
                 m.store_hidden(out, shared.states, over == _native.Over.logit)
-            case LoadHidden():
+            case ops.LoadHidden():
                 m.load_hidden(out, shared.states)
             case _:
                 assert_never(op)
@@ -172,16 +153,13 @@ def lower(
 def _collective(
     m: _native.CpuModel,
     communicator: Communicator,
-    op: Collective,
+    op: ops.Collective,
     out: NDArray[np.float32],
     x: NDArray[np.float32],
     over: _native.Over,
 ) -> None:
-    transport, group, kind = (
-        communicator.transport,
-        communicator.group,
-        communicator.bind(op, out, x),
-    )
+    transport, group = communicator.transport, communicator.group
+    kind = communicator.bind(op, out, x)
 
     def call(rows: int) -> int:
         kind(rows)
@@ -193,11 +171,9 @@ def _collective(
         m.call(call, over)
 
 
-def native_routing(r: Routing) -> _native.Routing:
-    sigmoid = r.score == "sigmoid"
-    return _native.Routing(
-        r.top_k, sigmoid, r.normalize, r.scale, r.groups, r.kept_groups, r.group_best
-    )
+def native_routing(r: ops.Routing) -> _native.Routing:
+    sigmoid, grouping = r.score == "sigmoid", (r.groups, r.kept_groups, r.group_best)
+    return _native.Routing(r.top_k, sigmoid, r.normalize, r.scale, *grouping)
 
 
 def _buffer(rows: int, width: int) -> NDArray[np.float32]:

@@ -63,16 +63,6 @@ class NativeSearch:
         codes = np.empty((len(groups), groups.shape[1] * bits // 8), np.uint8)
         scales = np.empty(len(groups), np.float32)
         form, table = FORMATS[groups.dtype], rule.nibble_values.astype(int).tolist()
-        self.device.quantize(
-            self.kernels,
-            form,
-            values,
-            bits,
-            rule.reaches,
-            codes,
-            scales,
-            rule.rotated,
-            rule.bend,
-            table,
-        )
+        how = rule.rotated, rule.bend, table
+        self.device.quantize(self.kernels, form, values, bits, rule.reaches, codes, scales, *how)
         return codes, scales

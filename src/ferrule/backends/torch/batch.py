@@ -174,9 +174,8 @@ class Assignments(NamedTuple):
     def choose(self, experts: Tensor) -> None:
         """Takes each assignment's expert. Those whose expert is out of range are sorted last."""
         count, numbers = len(self.ends), torch.arange(len(self.ends), device=experts.device)
-        chosen = self.experts[: len(experts)].copy_(
-            experts.where(experts >= 0, count).clamp(max=count)
-        )
+        in_range = experts.where(experts >= 0, count).clamp(max=count)
+        chosen = self.experts[: len(experts)].copy_(in_range)
         ordered, order = chosen.sort(stable=True)
         self.sorted[: len(experts)] = order
         self.ends.copy_(torch.searchsorted(ordered, numbers.int(), right=True))

@@ -100,10 +100,8 @@ class Cache:
     def _stack(
         self, first: int, layers: int, heads: int, key_dim: int, value_dim: int
     ) -> tuple[Tensor, Tensor]:
-        slots, by_slot = (
-            heads * self._kv.page_size,
-            (len(self.pool), layers, heads, self._kv.page_size),
-        )
+        slots = heads * self._kv.page_size
+        by_slot = len(self.pool), layers, heads, self._kv.page_size
         own = self.pool.narrow(1, first, layers * slots * (key_dim + value_dim))
         front, back = own.unflatten(1, (layers, -1)).tensor_split([slots * key_dim], dim=2)
         return front.view(*by_slot, key_dim), back.view(*by_slot, value_dim)

@@ -116,10 +116,8 @@ class DeepEp:
             choices = low.read(op.x)
             return lambda _: self._announce(choices)
         if op.kind == "dispatch":
-            x = low.read(op.x)
-            return lambda _: self._dispatch(
-                self._communicator.own(x, op.micro_batch), op.micro_batch
-            )
+            x, own = low.read(op.x), self._communicator.own
+            return lambda _: self._dispatch(own(x, op.micro_batch), op.micro_batch)
         return lambda _: None
 
     def end_pass(self, batch: Batch) -> None:
@@ -143,9 +141,8 @@ class DeepEp:
             if shared.dirty:
                 buffer.clean_low_latency_buffer(*self._shape)
             call = buffer.low_latency_dispatch
-            self._in_flight[micro_batch] = shared.send(
-                call, x, numbers, most, experts, use_fp8=False
-            )
+            sent = shared.send(call, x, numbers, most, experts, use_fp8=False)
+            self._in_flight[micro_batch] = sent
         else:
             by_rank, by_host, by_expert, in_rank, _ = buffer.get_dispatch_layout(numbers, experts)
             self._in_flight[micro_batch] = buffer.dispatch(
@@ -161,12 +158,8 @@ class DeepEp:
         shared.dirty = not self._communicator.low_latency
 
     def _experts(self, low: Lowering, op: Experts, micro_batch: int) -> Call:
-        kernels, assignments, shared, buffer = (
-            low.kernels,
-            self._assignments,
-            self._shared,
-            self._shared.buffer,
-        )
+        kernels, assignments = low.kernels, self._assignments
+        shared, buffer = self._shared, self._shared.buffer
         gate_up, down = low.weight(op.gate_up), low.weight(op.down)
 
         def compute(x: Tensor, numbers: Tensor) -> Tensor:
@@ -181,16 +174,14 @@ class DeepEp:
 
         def low_latency() -> tuple[Tensor, Callable[[], None]]:
             x, counts, handle = self._in_flight[micro_batch]
-            if (
-                low.plan.mesh.micro_batches == 1
-            ):  # Else it came before the other micro-batch's call.
+            # With two micro-batches, it came before the other one's call.
+            if low.plan.mesh.micro_batches == 1:
                 shared.arrive()
             experts, slots = (torch.arange(size, device=x.device) for size in x.shape[:2])
             numbers = torch.where(slots < counts[:, None], experts[:, None], -1)
             results = compute(x.flatten(0, 1), numbers.flatten()).view(x.shape)
-            (out,) = shared.send(
-                buffer.low_latency_combine, results, *self._routing(micro_batch), handle
-            )
+            routing = self._routing(micro_batch)
+            (out,) = shared.send(buffer.low_latency_combine, results, *routing, handle)
             return out, shared.arrive
 
         def normal() -> tuple[Tensor, Callable[[], None]]:
@@ -204,9 +195,8 @@ class DeepEp:
             return out, event.current_stream_wait
 
         def call(batch: Batch) -> None:
-            self._in_flight[micro_batch] = (
-                low_latency() if self._communicator.low_latency else normal()
-            )
+            send = low_latency if self._communicator.low_latency else normal
+            self._in_flight[micro_batch] = send()
 
         return call
 
@@ -218,8 +208,7 @@ class DeepEp:
             for micro_batch in range(low.plan.mesh.micro_batches):
                 total, arrive = self._in_flight.pop(micro_batch)
                 arrive()
-                own(out, micro_batch).copy_(
-                    total if shared is None else total + own(shared, micro_batch)
-                )
+                rows = own(out, micro_batch)
+                rows.copy_(total if shared is None else total + own(shared, micro_batch))
 
         return call

@@ -159,9 +159,7 @@ class TorchExecutor:
         self._packer.builder.commit()
         ends = list(accumulate(seq.scored + seq.sample for seq in scheduled))
         marks.append(device.mark())
-        by_task = {
-            ends[index] - 1: mask for index, mask in masks.items() if scheduled[index].sample
-        }
+        by_task = {ends[i] - 1: mask for i, mask in masks.items() if scheduled[i].sample}
         tokens, scores = self._sample_tasks(batch.tasks[: ends[-1]], by_task, any(layout.logprobs))
         faults = device.download(batch.faults)
         marks.append(device.mark())
@@ -271,16 +269,9 @@ class TorchExecutor:
             device.upload(self._mask_rows, mask_rows)
             device.upload(self._masks.view(-1), np.concatenate(list(masks.values())))
         if count:
-            self._kernels.sample(
-                self._tokens,
-                self._scores,
-                self._logits,
-                tasks,
-                self._mask_rows if masks else None,
-                self._masks,
-                self.plan.vocab.tokenizer_size,
-                self.state,
-            )
+            outputs, vocab = (self._tokens, self._scores), self.plan.vocab.tokenizer_size
+            constraints = self._mask_rows if masks else None, self._masks
+            self._kernels.sample(*outputs, self._logits, tasks, *constraints, vocab, self.state)
         tokens, scores = self._tokens[:count], self._scores[: count if scored else 0]
         return device.download(tokens), device.download(scores)
 
@@ -297,10 +288,8 @@ class TorchExecutor:
         for masks in ({}, {0: np.zeros(self._masks.shape[1], np.int32)}):
             self._sample_tasks(batch.tasks, masks, scored=False)
         if self._device.hardware.on_gpu:  # Products have other tiles for many rows.
-            largest = self._one_row._replace(
-                rows=self.plan.max_batch_tokens, logit_rows=self.plan.logit_rows
-            )
-            self._run(self._blank(largest, []))
+            rows, logit_rows = self.plan.max_batch_tokens, self.plan.logit_rows
+            self._run(self._blank(self._one_row._replace(rows=rows, logit_rows=logit_rows), []))
 
     def _capture(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:
         batch = self._blank(shape, None)
@@ -314,9 +303,8 @@ class TorchExecutor:
         self._heartbeat += 1
         faulty, drawn, rows = faults.numpy(), tokens.tolist(), scores.numpy()
         any_faulty, results, own = faulty.any(), [], slice(0)
-        for seq, first, wanted in zip(
-            layout.scheduled, layout.firsts, layout.logprobs, strict=True
-        ):
+        sequences = zip(layout.scheduled, layout.firsts, layout.logprobs, strict=True)
+        for seq, first, wanted in sequences:
             own = slice(own.stop, own.stop + seq.scored + seq.sample)
             fault = bool(any_faulty and faulty[first : first + seq.rows].any())
             results.append(self._result(fault, drawn[own], rows[own], wanted, seq.scored))

@@ -50,16 +50,9 @@ def use_flashinfer(
             obstacle = "it is not installed (pip install flashinfer-python)"
         else:
             workspace = torch.zeros(FLASHINFER_BYTES, dtype=torch.uint8, device=place)
-            places = kv.places
+            groups = {op.layer: kv.places[op.layer].group for op in program.attentions}
             kinds = {
-                Kind(
-                    places[op.layer].group,
-                    op.scale,
-                    op.window,
-                    op.q.heads,
-                    op.k.heads,
-                    op.k.head_dim,
-                )
+                Kind(groups[op.layer], op.scale, op.window, op.q.heads, op.k.heads, op.k.head_dim)
                 for op in program.attentions
             }
             planned = {kind: Planned(Wrapper(workspace, kv_layout="HND")) for kind in kinds}

@@ -73,13 +73,9 @@ def choose_kernel_set(
     kernels = KernelSet(settings.attention_backend, settings.enable_deterministic_inference)
     if kernels.attention_backend == "auto":
         kernels.attention_backend = "triton" if on_gpu or kernels.invariant else "torch_native"
-    if kernels.invariant and (
-        kernels.attention_backend != "triton" or settings.enable_torch_compile
-    ):
-        compiles = settings.enable_torch_compile
-        other = (
-            "enable-torch-compile" if compiles else f"attention-backend {kernels.attention_backend}"
-        )
+    backend, compiles = kernels.attention_backend, settings.enable_torch_compile
+    if kernels.invariant and (backend != "triton" or compiles):
+        other = "enable-torch-compile" if compiles else f"attention-backend {backend}"
         raise StartError(
             f"--enable-deterministic-inference and --{other} do not combine; remove one."
         )

@@ -18,35 +18,13 @@ from ferrule.backends.torch.kernel_set import KernelSet
 from ferrule.backends.torch.weights import Stack, upload
 from ferrule.config.settings import asks_for_deepgemm
 from ferrule.planning.gpu import widest_input
-from ferrule.program.ops import (
-    Add,
-    Angles,
-    Attention,
-    Collective,
-    Combine,
-    Embed,
-    Experts,
-    ExpertWeights,
-    HeadLinear,
-    HeadWeights,
-    Linear,
-    LoadHidden,
-    Norm,
-    Op,
-    Program,
-    Route,
-    Scale,
-    Select,
-    StoreHidden,
-    Value,
-    Vector,
-    Weight,
-)
+from ferrule.program import ops
+from ferrule.program.ops import Op, Program, Value, Vector, Weight
 from ferrule.protocol.plan import Plan
 from ferrule.weights.checkpoint import Checkpoint
 
 Call = Callable[[Batch], None]
-Stacks = dict[Weight | ExpertWeights | HeadWeights, Stack]
+Stacks = dict[Weight | ops.ExpertWeights | ops.HeadWeights, Stack]
 
 
 class Lowering:
@@ -73,11 +51,10 @@ class Lowering:
         self.place, self.dtype = state.data.device, ELEMENTS[program.dtype]
         self._memory: dict[tuple[int, torch.dtype], Tensor] = {}
         self._current: dict[int, Tensor] = {}
-        self.weights: Stacks = {
-            w: lent[w.original] for w in program.weights if isinstance(w, Weight) and w.original
-        }
+        matrices = (w for w in program.weights if isinstance(w, Weight))
+        self.weights: Stacks = {w: lent[w.original] for w in matrices if w.original}
         self._assignments: dict[tuple[int, int, bool], Assignments] = {}
-        gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
+        gated = [op.weight.rows for op in program.ops if isinstance(op, ops.Linear) and op.gate]
         self._scratch = self._empty(plan.most_rows * max(gated, default=0), self.dtype)
         # Torch's gathers and scatters cannot convert, so states pass through here.
         self.staged = states.new_empty(plan.max_batch_tokens, plan.hidden_width)
@@ -89,13 +66,12 @@ class Lowering:
         override: "Callable[[Lowering, Op], Call | None] | None",
     ) -> list[Call]:
         """`override` may give an op another call than its usual one."""
-        if asks_for_deepgemm() and (
-            multiply := find_deepgemm(self.kernels, self.program, self.place)
-        ):
+        asked = asks_for_deepgemm()
+        if asked and (multiply := find_deepgemm(self.kernels, self.program, self.place)):
             size = self.plan.most_rows, widest_input(self.program)
             self.deepgemm = DeepGemm(multiply, self.kernels, size, self.place, heartbeat)
-        ops = loading(self.program.ops, heartbeat)
-        return [(override and override(self, op)) or OPS[type(op)](self, op) for op in ops]
+        loaded = loading(self.program.ops, heartbeat)
+        return [(override and override(self, op)) or OPS[type(op)](self, op) for op in loaded]
 
     def read(self, value: Value) -> Tensor:
         """All the plan's rows of a value that an earlier op wrote."""
@@ -117,9 +93,8 @@ class Lowering:
     def assignments(self, top_k: int, experts: int, held: bool = False) -> Assignments:
         """Layers share them. `held` asks for a second set, among the experts of this rank."""
         if (key := (top_k, experts, held)) not in self._assignments:
-            self._assignments[key] = Assignments.allocate(
-                self.plan.most_rows * top_k, experts, self.place
-            )
+            count = self.plan.most_rows * top_k
+            self._assignments[key] = Assignments.allocate(count, experts, self.place)
         return self._assignments[key]
 
     def count(self, value: Value) -> Callable[[Batch], int]:
@@ -129,14 +104,14 @@ class Lowering:
             return lambda _: communicator.gathered
         return attrgetter("shape.logit_rows" if kind == "logit" else "shape.rows")
 
-    def weight(self, weight: Weight | ExpertWeights | HeadWeights) -> Stack:
+    def weight(self, weight: Weight | ops.ExpertWeights | ops.HeadWeights) -> Stack:
         if weight not in self.weights:
             if isinstance(weight, Weight):
                 dtype = torch.float32 if weight.role == "router" else self.dtype
                 stack = upload([self.checkpoint.matrix(weight)], 1, dtype, self.place)
             else:
                 matrices = self.checkpoint.matrices(weight)
-                count = len(weight.held) if isinstance(weight, ExpertWeights) else weight.count
+                count = len(weight.held) if isinstance(weight, ops.ExpertWeights) else weight.count
                 stack = upload(matrices, count, self.dtype, self.place)
             self.weights[weight] = stack
         return self.weights[weight]
@@ -148,14 +123,14 @@ class Lowering:
         return torch.empty(count, dtype=dtype, device=self.place)
 
 
-def _embed(low: Lowering, op: Embed) -> Call:
+def _embed(low: Lowering, op: ops.Embed) -> Call:
     assert op.ids.name == "token_ids", "a step supplies no other ids"
     out, table, state = low.write(op.out, torch.float32), low.weight(op.table), low.state
     embed, first = low.kernels.embed, op.table.held.rows[0].start
     return lambda batch: embed(out[: batch.shape.rows], table, op.scale, batch, state, first)
 
 
-def _angles(low: Lowering, op: Angles) -> Call:
+def _angles(low: Lowering, op: ops.Angles) -> Call:
     out = low.write(op.out, torch.float32)
     frequencies = torch.tensor(op.rope.frequencies, dtype=torch.float32, device=low.place)
 
@@ -171,7 +146,7 @@ def _angles(low: Lowering, op: Angles) -> Call:
     return call
 
 
-def _norm(low: Lowering, op: Norm) -> Call:
+def _norm(low: Lowering, op: ops.Norm) -> Call:
     x, add, norm = low.read(op.x), low.read(op.add) if op.add else None, low.kernels.norm
     out = low.write(op.out, x.dtype if op.out.buffer == op.x.buffer else None)
     gain = low.vector(op.gain)
@@ -183,7 +158,7 @@ def _norm(low: Lowering, op: Norm) -> Call:
     return call
 
 
-def _linear(low: Lowering, op: Linear) -> Call:
+def _linear(low: Lowering, op: ops.Linear) -> Call:
     x, weight, kernels = low.read(op.x), low.weight(op.weight), low.kernels
     out = low.write(op.out, None if op.weight.role == "hidden" else torch.float32)
     count = low.count(op.out)
@@ -198,7 +173,7 @@ def _linear(low: Lowering, op: Linear) -> Call:
     return call
 
 
-def _head_linear(low: Lowering, op: HeadLinear) -> Call:
+def _head_linear(low: Lowering, op: ops.HeadLinear) -> Call:
     x, weight, product = _by_head(low.read(op.x), op.x), low.weight(op.weights), low.kernels.product
     out = _by_head(low.write(op.out), op.out)
     x, x_kept = x.tensor_split([op.x.head_dim - op.kept], dim=2)
@@ -213,16 +188,15 @@ def _head_linear(low: Lowering, op: HeadLinear) -> Call:
     return call
 
 
-def _route(low: Lowering, op: Route) -> Call:
+def _route(low: Lowering, op: ops.Route) -> Call:
     """The choices stay in the Assignments. Only expert parallelism needs them as a value."""
     logits, out, top_k = low.read(op.logits), low.write(op.out, torch.float32), op.routing.top_k
     bias = low.vector(op.bias) if op.bias else None
     assignments = low.assignments(top_k, op.logits.width)
     count, route, shares = low.count(op.out), low.kernels.route, low.plan.mesh.ep_size > 1
     # Another rank's row takes a NaN home, where the next norm finds it.
-    unread = (
-        assignments.experts.new_zeros(len(out)) if low.program.rows_of(op.out) != "step" else None
-    )
+    of_other_ranks = low.program.rows_of(op.out) != "step"
+    unread = assignments.experts.new_zeros(len(out)) if of_other_ranks else None
 
     def call(batch: Batch) -> None:
         if n := count(batch):
@@ -235,7 +209,7 @@ def _route(low: Lowering, op: Route) -> Call:
     return call
 
 
-def _experts(low: Lowering, op: Experts) -> Call:
+def _experts(low: Lowering, op: ops.Experts) -> Call:
     x, choices, kernels, top_k = low.read(op.x), low.read(op.choices), low.kernels, op.out.heads
     gate_up, down, held = low.weight(op.gate_up), low.weight(op.down), op.down.held
     inner, results = (_by_assignment(low.write(value), value) for value in (op.inner, op.out))
@@ -257,7 +231,7 @@ def _experts(low: Lowering, op: Experts) -> Call:
     return call
 
 
-def _combine(low: Lowering, op: Combine) -> Call:
+def _combine(low: Lowering, op: ops.Combine) -> Call:
     results, top_k = _by_assignment(low.read(op.results), op.results), op.results.heads
     shared = low.read(op.shared) if op.shared else None
     assignments = low.assignments(top_k, low.program.experts)
@@ -265,14 +239,13 @@ def _combine(low: Lowering, op: Combine) -> Call:
 
     def call(batch: Batch) -> None:
         if n := count(batch):
-            combine(
-                out[:n], results[: n * top_k], assignments, None if shared is None else shared[:n]
-            )
+            branch = None if shared is None else shared[:n]
+            combine(out[:n], results[: n * top_k], assignments, branch)
 
     return call
 
 
-def _collective(low: Lowering, op: Collective) -> Call:
+def _collective(low: Lowering, op: ops.Collective) -> Call:
     assert low.communicator
     x = low.read(op.x)
     out = low.write(op.out, x.dtype)
@@ -282,7 +255,7 @@ def _collective(low: Lowering, op: Collective) -> Call:
     return lambda batch: kind(count(batch))
 
 
-def _attention(low: Lowering, op: Attention) -> Call:
+def _attention(low: Lowering, op: ops.Attention) -> Call:
     q, k = _by_head(low.read(op.q), op.q), _by_head(low.read(op.k), op.k)
     v = _by_head(low.read(op.v), op.v) if op.v else k[:, :, :0]  # a latent's key holds its value
     angles, out = low.read(op.angles), _by_head(low.write(op.out), op.out)
@@ -296,7 +269,7 @@ def _attention(low: Lowering, op: Attention) -> Call:
     return call
 
 
-def _select(low: Lowering, op: Select) -> Call:
+def _select(low: Lowering, op: ops.Select) -> Call:
     x = low.read(op.x)
     out = low.write(op.out, x.dtype)
 
@@ -306,7 +279,7 @@ def _select(low: Lowering, op: Select) -> Call:
     return call
 
 
-def _add(low: Lowering, op: Add) -> Call:
+def _add(low: Lowering, op: ops.Add) -> Call:
     x, add = low.read(op.x), low.read(op.add) if op.add else None
     out = low.write(op.out, x.dtype if op.out.buffer == op.x.buffer else None)
 
@@ -320,7 +293,7 @@ def _add(low: Lowering, op: Add) -> Call:
     return call
 
 
-def _scale(low: Lowering, op: Scale) -> Call:
+def _scale(low: Lowering, op: ops.Scale) -> Call:
     x = low.read(op.out)
 
     def call(batch: Batch) -> None:
@@ -329,7 +302,7 @@ def _scale(low: Lowering, op: Scale) -> Call:
     return call
 
 
-def _store_hidden(low: Lowering, op: StoreHidden) -> Call:
+def _store_hidden(low: Lowering, op: ops.StoreHidden) -> Call:
     x, states, staged = low.read(op.out), low.states, low.staged
     on_logits = low.program.rows_of(op.out) == "logit"
 
@@ -340,7 +313,7 @@ def _store_hidden(low: Lowering, op: StoreHidden) -> Call:
     return call
 
 
-def _load_hidden(low: Lowering, op: LoadHidden) -> Call:
+def _load_hidden(low: Lowering, op: ops.LoadHidden) -> Call:
     out, states, staged = low.write(op.out, torch.float32), low.states, low.staged
 
     def call(batch: Batch) -> None:
@@ -359,19 +332,19 @@ def _by_assignment(rows: Tensor, value: Value) -> Tensor:
 
 
 OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
-    Embed: _embed,
-    Angles: _angles,
-    Norm: _norm,
-    Linear: _linear,
-    HeadLinear: _head_linear,
-    Route: _route,
-    Experts: _experts,
-    Combine: _combine,
-    Collective: _collective,
-    Attention: _attention,
-    Select: _select,
-    Add: _add,
-    Scale: _scale,
-    StoreHidden: _store_hidden,
-    LoadHidden: _load_hidden,
+    ops.Embed: _embed,
+    ops.Angles: _angles,
+    ops.Norm: _norm,
+    ops.Linear: _linear,
+    ops.HeadLinear: _head_linear,
+    ops.Route: _route,
+    ops.Experts: _experts,
+    ops.Combine: _combine,
+    ops.Collective: _collective,
+    ops.Attention: _attention,
+    ops.Select: _select,
+    ops.Add: _add,
+    ops.Scale: _scale,
+    ops.StoreHidden: _store_hidden,
+    ops.LoadHidden: _load_hidden,
 }

@@ -10,19 +10,8 @@ from numpy.typing import ArrayLike
 
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.steps import native_limits, native_step
-from ferrule.backends.torch.batch import (
-    NO_LIMIT,
-    STOP_BIT,
-    TASK_SIZE,
-    Int32Array,
-    Rule,
-    Shape,
-    Span,
-    State,
-    Tiling,
-    batch_size_int32,
-    carve,
-)
+from ferrule.backends.torch import batch
+from ferrule.backends.torch.batch import Int32Array, Rule, Shape, Span, State, Tiling
 from ferrule.backends.torch.cache import scratch_slot, zero_slot
 from ferrule.protocol.noise import noise_key
 from ferrule.protocol.plan import Plan
@@ -86,8 +75,8 @@ class BatchPacker:
 
     def padding(self, shape: Shape) -> Int32Array:
         """A batch of nothing: its rows write to the scratch page, and its tiles are empty."""
-        data = np.zeros(batch_size_int32(shape), np.int32)
-        arrays = carve(data, shape)
+        data = np.zeros(batch.batch_size_int32(shape), np.int32)
+        arrays = batch.carve(data, shape)
         arrays["slots"][:] = arrays["logits_slots"][:] = scratch_slot(self._plan)
         return data
 
@@ -101,7 +90,7 @@ class BatchPacker:
         counts = len(narrow), len(wide), len(built["logits_indices"]), len(built["parents"])
         shape = bucket or Shape(rows, int(spans[is_short, 2].sum()), *counts, groups)
         data = self.padding(shape)
-        arrays = carve(data, shape)
+        arrays = batch.carve(data, shape)
         arrays["slots"][:, :rows] = slots = built.pop("slots").reshape(groups, rows)
         parent_slots = built["parent_slots"]
         derived = {
@@ -109,7 +98,7 @@ class BatchPacker:
             "narrow_tiles": narrow,
             "wide_tiles": wide,
             "logits_slots": slots[0, built["logits_indices"]],
-            "tasks": built["tasks"].reshape(-1, TASK_SIZE),
+            "tasks": built["tasks"].reshape(-1, batch.TASK_SIZE),
         }
         for name, values in (built | derived).items():
             arrays[name][: len(values)] = values
@@ -127,11 +116,11 @@ def _admission(new: NewSequence, state: State, vocab: int) -> list[Int32Array]:
     key = noise_key(s.seed, new.choice)
     integers = {
         Rule.RANDOM: s.temperature > 0 and s.top_k != 1,
-        Rule.TOP_K: s.top_k or NO_LIMIT,
+        Rule.TOP_K: s.top_k or batch.NO_LIMIT,
         Rule.KEY_LOW: key & 0xFFFFFFFF,
         Rule.KEY_HIGH: key >> 32,
         Rule.ADJUSTED: _is_adjusted(new),
-        Rule.BAN_UNTIL: min(len(request.prompt) + request.min_new_tokens, NO_LIMIT),
+        Rule.BAN_UNTIL: min(len(request.prompt) + request.min_new_tokens, batch.NO_LIMIT),
         Rule.SCORED: request.logprobs is not None,
         Rule.TOP: min(logprobs.top, vocab),
         Rule.NAMED: len(logprobs.token_ids),
@@ -151,7 +140,7 @@ def _admission(new: NewSequence, state: State, vocab: int) -> list[Int32Array]:
     ]
     if _is_adjusted(new):
         counts = Counter(new.output)
-        counts.update(dict.fromkeys(request.stop_token_ids, STOP_BIT))
+        counts.update(dict.fromkeys(request.stop_token_ids, batch.STOP_BIT))
         changes += [
             (np.add(list(counts), state.counts_at), list(counts.values())),
             (np.add(list(s.logit_bias), state.biases_at), _bits(list(s.logit_bias.values()))),

@@ -31,11 +31,8 @@ class ChatCompletions(OpenAiDialect):
         body = self.body
         if body.top_logprobs and not body.logprobs:
             raise BadRequest("This needs logprobs to be true.", "top_logprobs")
-        return self.inputs(
-            [(body.chat(), "messages")],
-            return_logprobs=bool(body.logprobs),
-            top_logprobs=body.top_logprobs or 0,
-        )
+        prompts, top = [(body.chat(), "messages")], body.top_logprobs or 0
+        return self.inputs(prompts, return_logprobs=bool(body.logprobs), top_logprobs=top)
 
     def choices(self, delta: Delta, started: Started | None) -> list[Json]:
         fields = _fold(delta.events)

@@ -14,11 +14,7 @@ from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.input.routing import Hosts, Ports, RoomIds
 from ferrule.engine.input.sampling_options import Constraint, Count, Integer, Name, SamplingOptions
-from ferrule.engine.output.events import (
-    Delta,
-    Finished,
-    Started,
-)
+from ferrule.engine.output.events import Delta, Finished, Started
 from ferrule.utils.errors import BadRequest
 
 

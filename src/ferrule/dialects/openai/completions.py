@@ -7,10 +7,7 @@ from ferrule.engine.input.generate_input import GenerateInput, split_prompts
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.input.sampling_options import Count, TopLogprobs
-from ferrule.engine.output.events import (
-    Delta,
-    Started,
-)
+from ferrule.engine.output.events import Delta, Started
 from ferrule.protocol.step import TokenLogprobs
 
 
@@ -77,10 +74,7 @@ class Completions(OpenAiDialect):
     def _key(self, token_id: int) -> str:
         """The token's text, or OpenAI's spelling of bytes that are only part of a character."""
         text, tokenizer = self.processor.token_text(token_id), self.processor.tokenizer
-        if (
-            tokenizer
-            and "\ufffd" in text
-            and (data := tokenizer.token_bytes(token_id)) != text.encode()
-        ):
+        data = tokenizer.token_bytes(token_id) if tokenizer and "\ufffd" in text else None
+        if data is not None and data != text.encode():
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
         return text

@@ -12,9 +12,7 @@ from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.input.routing import Hosts, Ports, RoomIds
 from ferrule.engine.input.sampling_options import Count, Integer, Name, SamplingOptions, TopLogprobs
-from ferrule.engine.output.events import (
-    Delta,
-)
+from ferrule.engine.output.events import Delta
 from ferrule.engine.sequence import SequenceInput
 from ferrule.protocol.messages import Finish
 from ferrule.protocol.step import TokenLogprobs
@@ -94,9 +92,8 @@ class Generate(Dialect):
                 raise BadRequest(f"Give {len(prompts)} values, not {len(value)}.", field)
             return value
 
-        params: list[SamplingParams] = each(
-            body.sampling_params or SamplingParams(), "sampling_params"
-        )
+        given = body.sampling_params or SamplingParams()
+        params: list[SamplingParams] = each(given, "sampling_params")
         ids = body.token_ids_logprob or []
         named: list[Any] = [ids] * len(prompts)
         if any(type(value) is not int for value in ids):
@@ -179,11 +176,8 @@ class Generate(Dialect):
         scores: list[TokenLogprobs | None],
     ) -> dict[str, list[Any]]:
         def entry(logprob: float | None, token_id: int) -> list[Any]:
-            return [
-                logprob,
-                token_id,
-                self.processor.token_text(token_id) if self._with_text else None,
-            ]
+            text = self.processor.token_text(token_id) if self._with_text else None
+            return [logprob, token_id, text]
 
         asked = seq_input.request.logprobs
         assert asked

@@ -77,9 +77,8 @@ class Nixl:
     async def _agent(self, staging: Staging) -> Agent:
         if staging not in self._agents:
             unused = self._unused.pop() if self._unused else None
-            self._agents[staging] = asyncio.create_task(
-                asyncio.to_thread(_attached, unused, staging.memory, staging.page_bytes)
-            )
+            attaching = asyncio.to_thread(_attached, unused, staging.memory, staging.page_bytes)
+            self._agents[staging] = asyncio.create_task(attaching)
         try:
             return await asyncio.shield(self._agents[staging])
         except Exception as error:  # Each of NIXL's statuses has a class of its own.

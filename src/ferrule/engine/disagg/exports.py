@@ -12,22 +12,10 @@ from time import monotonic
 
 from ferrule.config.peer_keys import transfer_key
 from ferrule.config.settings import Settings
+from ferrule.engine.disagg import wire
 from ferrule.engine.disagg.backends import TRANSFER_BACKENDS
 from ferrule.engine.disagg.rooms import Rooms
-from ferrule.engine.disagg.wire import (
-    BATCH_PAGES,
-    BATCH_SCORES,
-    MOST_BYTES,
-    SILENCE_S,
-    WIRE_VERSION,
-    Declined,
-    End,
-    Pull,
-    Scores,
-    Waiting,
-    Wire,
-    explain,
-)
+from ferrule.engine.disagg.wire import SILENCE_S, Declined, End, Pull, Wire
 from ferrule.engine.output.state import OutputState
 from ferrule.engine.output.stream import Stream
 from ferrule.engine.sequence import SequenceInput
@@ -63,9 +51,9 @@ class Export:
         submit.exports_from = self.next_page
 
     def on_update(self, update: Update, sequence: OutputState, staging: Staging | None) -> None:
-        for start in range(0, len(update.staging_buffers), BATCH_PAGES):
+        for start in range(0, len(update.staging_buffers), wire.BATCH_PAGES):
             assert staging
-            buffers = update.staging_buffers[start : start + BATCH_PAGES]
+            buffers = update.staging_buffers[start : start + wire.BATCH_PAGES]
             self.ready.append((staging, buffers, self.next_page))
             self.next_page += len(buffers)
             self.changed.set()
@@ -129,24 +117,24 @@ class Exporter:
     async def _serve(self, connection: socket.socket) -> None:
         with connection:
             try:
-                wire = Wire(connection)
+                peer = Wire(connection)
                 async with asyncio.timeout(SILENCE_S):
-                    await wire.authenticate(transfer_key(self._settings), listening=True)
+                    await peer.authenticate(transfer_key(self._settings), listening=True)
                 async with asyncio.timeout(self._settings.disaggregation_timeout):
                     # msgpack takes up to five bytes for a token id.
-                    most_bytes = MOST_BYTES + 5 * self._plan().context_length
-                    pull = await wire.receive(Pull, most_bytes)
+                    most_bytes = wire.MOST_BYTES + 5 * self._plan().context_length
+                    pull = await peer.receive(Pull, most_bytes)
                     self._tasks[_this_task()] = pull.caller
-                    await self._transfer(wire, pull)
+                    await self._transfer(peer, pull)
             except OSError as error:
                 self._stats.failures += 1
-                log.debug("A decode server is gone: %a.", explain(error))
+                log.debug("A decode server is gone: %a.", wire.explain(error))
 
-    async def _transfer(self, wire: Wire, pull: Pull) -> None:
+    async def _transfer(self, peer: Wire, pull: Pull) -> None:
         self._stats.active += 1
         try:
             with self.rooms.transfer(pull.room) as name:
-                await wire.send(await self._answer(wire, pull, name))
+                await peer.send(await self._answer(peer, pull, name))
         finally:
             self._stats.active -= 1
 
@@ -155,7 +143,7 @@ class Exporter:
         assert plan.transfers
         flag = "--disaggregation-transfer-backend"  # The peer logs the difference by this name.
         theirs = pull.identity | {flag: pull.backend}
-        ours = plan.transfers.identity | WIRE_VERSION | {flag: backend}
+        ours = plan.transfers.identity | wire.WIRE_VERSION | {flag: backend}
         if differences := disagreement(theirs, ours):
             return differences
         if len(pull.prompt) > plan.context_length:
@@ -167,7 +155,7 @@ class Exporter:
         )
         return "" if in_range else "a token, a page or a position is out of range"
 
-    async def _answer(self, wire: Wire, pull: Pull, name: str) -> End | Declined:
+    async def _answer(self, peer: Wire, pull: Pull, name: str) -> End | Declined:
         if fault := self._fault(pull):
             self._stats.failures += 1
             return Declined(fault)
@@ -179,7 +167,7 @@ class Exporter:
         try:
             with self._submit([SequenceInput(name, request)], export) as stream:
                 while export.ready or stream.running:
-                    await self._send_next(wire, export)
+                    await self._send_next(peer, export)
                 (delta,) = await stream.collect()
         except FerruleError as error:
             return Declined(str(error))
@@ -190,16 +178,16 @@ class Exporter:
         if delta.finish.kind != "length":
             # A shutdown is an error, after which the decode server computes the prompt itself.
             return Declined(delta.finish.message or "", aborted=delta.finish.kind == "abort")
-        for first in range(0, len(delta.prompt_scores), BATCH_SCORES):
-            await wire.send(Scores(delta.prompt_scores[first : first + BATCH_SCORES]))
+        for first in range(0, len(delta.prompt_scores), wire.BATCH_SCORES):
+            await peer.send(wire.Scores(delta.prompt_scores[first : first + wire.BATCH_SCORES]))
         self._stats.done(monotonic() - began_s)
         return End()
 
-    async def _send_next(self, wire: Wire, export: Export) -> None:
+    async def _send_next(self, peer: Wire, export: Export) -> None:
         if export.ready:
             staging, buffers, first = export.ready[0]
             try:
-                await self._backend.send(wire, staging, buffers, first)
+                await self._backend.send(peer, staging, buffers, first)
             except TimeoutError:  # Each of its other calls would hold the buffers for as long.
                 self._drop(self._tasks[_this_task()])
                 raise
@@ -211,4 +199,4 @@ class Exporter:
             async with asyncio.timeout(KEEP_ALIVE_S):
                 await export.changed.wait()
         except TimeoutError:
-            await wire.send(Waiting())
+            await peer.send(wire.Waiting())

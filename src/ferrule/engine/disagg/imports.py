@@ -12,19 +12,9 @@ from time import monotonic
 
 from ferrule.config.peer_keys import transfer_key
 from ferrule.config.settings import Settings
+from ferrule.engine.disagg import wire
 from ferrule.engine.disagg.backends import TRANSFER_BACKENDS, checksums
-from ferrule.engine.disagg.wire import (
-    SILENCE_S,
-    WIRE_VERSION,
-    Declined,
-    End,
-    Pages,
-    Pull,
-    Reply,
-    Scores,
-    Wire,
-    explain,
-)
+from ferrule.engine.disagg.wire import SILENCE_S, Declined, End, Pull, Wire
 from ferrule.engine.dispatch import Dispatcher
 from ferrule.engine.output.state import OutputState
 from ferrule.engine.sequence import Bootstrap
@@ -66,21 +56,21 @@ class Import:
 
     def on_update(self, update: Update, sequence: OutputState, staging: Staging | None) -> None:
         if update.wants is not None:
-            self._task = asyncio.create_task(self._run(update, sequence, self._dispatcher))
+            self._task = asyncio.create_task(self._run(update, sequence))
 
     def stop(self) -> None:
         if task := self._task:
             task.cancel()
 
-    async def _run(self, update: Update, sequence: OutputState, dispatcher: Dispatcher) -> None:
-        importer, began_s = self._importer, monotonic()
+    async def _run(self, update: Update, sequence: OutputState) -> None:
+        importer, dispatcher, began_s = self._importer, self._dispatcher, monotonic()
         importer.stats.active += 1
         try:
             async with asyncio.timeout(importer.settings.disaggregation_timeout):
                 with await self._connect() as connection:
-                    declined = await self._fetch(Wire(connection), update, sequence, dispatcher)
+                    declined = await self._fetch(Wire(connection), update, sequence)
         except OSError as error:
-            declined = Declined(explain(error))
+            declined = Declined(wire.explain(error))
         except Exception as error:  # A bug here must not leave the sequence waiting.
             log.exception("A transfer failed.")
             declined = Declined(repr(error))
@@ -114,31 +104,28 @@ class Import:
                 return connection
         raise failure
 
-    async def _fetch(
-        self, wire: Wire, update: Update, sequence: OutputState, dispatcher: Dispatcher
-    ) -> Declined | None:
-        plan, staging = dispatcher.plan, dispatcher.staging
+    async def _fetch(self, peer: Wire, update: Update, sequence: OutputState) -> Declined | None:
+        plan, staging = self._dispatcher.plan, self._dispatcher.staging
         assert staging
         pull = self._pull(sequence.seq_input.request, update.wants or 0, plan)
         try:
-            await wire.authenticate(transfer_key(self._importer.settings), listening=False)
+            await peer.authenticate(transfer_key(self._importer.settings), listening=False)
         except Refused as error:
             advice = "give both sides the same --disaggregation-key, or else the same --api-key"
             raise Refused(f"{error}; {advice}") from None
-        await wire.send(pull)
+        await peer.send(pull)
         length = len(pull.prompt)
         page, pages = pull.first_page, len(plan.transfer_order(length))
         scores: list[TokenLogprobs] = []
         owed = length - (pull.score_from or length)
-        while not isinstance(reply := await wire.receive(Reply), End | Declined):
-            if isinstance(reply, Scores):
+        while not isinstance(reply := await peer.receive(wire.Reply), End | Declined):
+            if isinstance(reply, wire.Scores):
                 scores += reply.scores
-            elif isinstance(reply, Pages):
+            elif isinstance(reply, wire.Pages):
                 if reply.first != page or (page := page + len(reply.checksums)) > pages:
                     raise Refused("its pages are out of order")
-                staging.send(
-                    [Arrived(update.sequence_id, await self._receive_pages(wire, staging, reply))]
-                )
+                buffers = await self._receive_pages(peer, staging, reply)
+                staging.send([Arrived(update.sequence_id, buffers)])
             if len(scores) > owed:
                 raise Refused("it sent too many logprobs")
         if isinstance(reply, Declined):
@@ -153,7 +140,7 @@ class Import:
         assert plan.transfers
         wanted = request.logprobs or Logprobs()
         return Pull(
-            identity=plan.transfers.identity | WIRE_VERSION,
+            identity=plan.transfers.identity | wire.WIRE_VERSION,
             backend=self._importer.settings.disaggregation_transfer_backend,
             caller=self._importer.name,
             room=self._source.room,
@@ -166,11 +153,11 @@ class Import:
             named=wanted.token_ids,
         )
 
-    async def _receive_pages(self, wire: Wire, staging: Staging, pages: Pages) -> list[int]:
+    async def _receive_pages(self, peer: Wire, staging: Staging, pages: wire.Pages) -> list[int]:
         buffers = await staging.take(len(pages.checksums))
         try:
             async with asyncio.timeout(SILENCE_S * len(buffers)):
-                await self._importer.backend.fetch(wire, staging, buffers, pages)
+                await self._importer.backend.fetch(peer, staging, buffers, pages)
             if checksums(staging, buffers) != pages.checksums:
                 raise Refused("a page was damaged")
         except BaseException:

@@ -101,11 +101,8 @@ class InputProcessor:
         if len({repr(one.constraints) for one in distinct.values()}) > limits.MAX_GRAMMARS:
             message = f"A batch may have {limits.MAX_GRAMMARS} different grammars."
             raise BadRequest(message, inputs[0].field("sampling"))
-        shared = {
-            key: self._check_options(one)
-            for key, one in distinct.items()
-            if not isinstance(one.prompt, ChatPrompt)
-        }
+        plain = {k: one for k, one in distinct.items() if not isinstance(one.prompt, ChatPrompt)}
+        shared = {key: self._check_options(one) for key, one in plain.items()}
         seq_inputs: list[SequenceInput] = []
         totals, owner = _Totals(), next(_owners)
         for index, one in enumerate(inputs):
@@ -203,11 +200,8 @@ class InputProcessor:
         if isinstance(value, str):
             text, tokenizer = value, self.need_tokenizer(field)
             if truncate:
-                value = encode_enough(
-                    lambda size: tokenizer.encode(text[:size], True, field),
-                    len(text),
-                    self.service.plan.context_length,
-                )
+                most, encode = self.service.plan.context_length, tokenizer.encode
+                value = encode_enough(lambda n: encode(text[:n], True, field), len(text), most)
             else:
                 self._check_length(len(text), field)
                 value = tokenizer.encode(text, True, field)

@@ -30,9 +30,8 @@ def dp_rank_of(body: Routed, count: int) -> int | None:
         dp_rank: int | None = getattr(body, field)
         if dp_rank is not None:
             if dp_rank >= count:
-                raise BadRequest(
-                    f"{dp_rank} is no DP rank of this server. Use 0 to {count - 1}.", field
-                )
+                message = f"{dp_rank} is no DP rank of this server. Use 0 to {count - 1}."
+                raise BadRequest(message, field)
             return dp_rank
     return None
 

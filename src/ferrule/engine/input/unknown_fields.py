@@ -76,9 +76,8 @@ def _attributes(kind: type[Struct]) -> dict[str, str]:
 def _advice(name: str, known: dict[str, str]) -> str:
     if name in _HOMES and "messages" in known:
         return f"Send it {_HOMES[name]}."
-    suggestion = "".join(
-        f"Did you mean {near}? " for near in get_close_matches(name[:80], known, 1, 0.8)
-    )
+    matches = get_close_matches(name[:80], known, 1, 0.8)
+    suggestion = "".join(f"Did you mean {near}? " for near in matches)
     if "sampling_params" in known:
         return f"{suggestion}Options such as temperature and max_new_tokens go in sampling_params."
     return f"{suggestion}/openapi.json lists the options."

@@ -34,11 +34,7 @@ class OutputState:
     """Takes Updates and gives Deltas. It holds all that a new worker needs to carry on."""
 
     def __init__(
-        self,
-        seq_input: SequenceInput,
-        index: int,
-        dp_rank: DpRank,
-        detokenizer: Detokenizer | None,
+        self, seq_input: SequenceInput, index: int, dp_rank: DpRank, detokenizer: Detokenizer | None
     ) -> None:
         self.seq_input = seq_input
         self.dp_rank = dp_rank
@@ -57,12 +53,8 @@ class OutputState:
         self.queued = True  # until it is first admitted
         self.last_token_s: float | None = None
         self._detokenizer = detokenizer
-        self._stops = (
-            StopStrings(seq_input.text.stop, seq_input.text.no_stop_trim)
-            if seq_input.text.stop
-            else None
-        )
-        reply = seq_input.text.reply
+        text, reply = seq_input.text, seq_input.text.reply
+        self._stops = StopStrings(text.stop, text.no_stop_trim) if text.stop else None
         self._reasoning = ReasoningCounter(reply) if reply and reply.thinking != "off" else None
         self._preemptions = self._earlier_preemptions = 0
         self._text: list[str] = []
@@ -82,9 +74,8 @@ class OutputState:
         if (room := context_length - len(request.prompt)) < request.max_new_tokens:
             least = min(request.min_new_tokens, room)
             request = replace(request, max_new_tokens=room, min_new_tokens=least)
-        submit = Submit(
-            sequence_id, request, self.seq_input.choice, self.tokens, self.dp_rank.group
-        )
+        choice, group = self.seq_input.choice, self.dp_rank.group
+        submit = Submit(sequence_id, request, choice, self.tokens, group)
         if self.transfer:
             self.transfer.amend(submit)
         return submit

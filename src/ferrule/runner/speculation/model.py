@@ -80,9 +80,8 @@ class ModelProposer:
             step.scheduled.append(ScheduledSequence(tree.state.req_index, 0, 0, tree=nodes))
         self.backend.forward(step)
         random = any(_temperature(tree.state) for tree in trees)
-        rows = zip(
-            *self.backend.top_logits(SAMPLED_CANDIDATES if random else self._top_k), strict=True
-        )
+        top = SAMPLED_CANDIDATES if random else self._top_k
+        rows = zip(*self.backend.top_logits(top), strict=True)
         return [
             self._best(tree.state, len(tree.state.tokens) + node.depth, *next(rows))
             for tree in trees
@@ -97,9 +96,8 @@ class ModelProposer:
         if progress.tokens_sent:
             seq.tokens = tokens
         else:
-            step.new_sequences.append(
-                NewSequence(state.req_index, Request(tokens, 1), 0, [], progress.computed)
-            )
+            new = NewSequence(state.req_index, Request(tokens, 1), 0, [], progress.computed)
+            step.new_sequences.append(new)
         for page in state.pages[progress.computed // size : (progress.computed + rows) // size]:
             self._filled[state.first_page + page] = True
         progress.computed += rows

@@ -34,9 +34,8 @@ class NgramProposer:
 
     def propose(self, trees: list[Tree]) -> list[DraftTokens]:
         for state in (tree.state for tree in trees):
-            self._texts[state.req_index] += _as_text(
-                state.tokens[len(self._texts[state.req_index]) :]
-            )
+            known = len(self._texts[state.req_index])
+            self._texts[state.req_index] += _as_text(state.tokens[known:])
         return [self._after(tree.state, node) for tree in trees for node in tree.frontier]
 
     def _after(self, state: DraftState, node: Node) -> DraftTokens:

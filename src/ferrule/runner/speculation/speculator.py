@@ -34,9 +34,8 @@ class Speculator:
         """The step with its trees, for the target to run and sample before `accept`."""
         self._began = self._clock()
         for new in step.new_sequences:
-            self._states[new.req_index] = DraftState(
-                new, new.req_index // self.plan.max_running_requests * self.plan.pages
-            )
+            group = new.req_index // self.plan.max_running_requests
+            self._states[new.req_index] = DraftState(new, group * self.plan.pages)
             self.proposer.admit(self._states[new.req_index])
         self._trees, self._prefilling = {}, []
         for index, seq in enumerate(step.scheduled):

@@ -71,14 +71,10 @@ class TreePolicy:
     def prefill_draft(self, states: list[DraftState], rows: int, running: int) -> None:
         """Let the proposer read what the target has just read, if it is likely to be asked."""
         rate = self._rate(running)
-        pays = self.acceptance.expected_gain(
-            1, self._row_cost(running, rate)
-        ) > rate * self._draft_s(1)
-        if self._shape.fixed or (running <= FEW_SEQUENCES and pays):
-            self._catch_up(
-                [state for state in states if state.remaining > 1],
-                min(rows, self._max_batch_tokens),
-            )
+        gain = self.acceptance.expected_gain(1, self._row_cost(running, rate))
+        if self._shape.fixed or (running <= FEW_SEQUENCES and gain > rate * self._draft_s(1)):
+            unfinished = [state for state in states if state.remaining > 1]
+            self._catch_up(unfinished, min(rows, self._max_batch_tokens))
 
     def record(self, decoders: int, nodes: int, tokens: int, verify_s: float) -> None:
         """Learn from a step of decoding alone."""
@@ -106,10 +102,8 @@ class TreePolicy:
         # A backlog is paid once. An answer is likely to go on for as long as it has.
         steps = [max(1, min(state.remaining / 2, 64 + state.generated)) for state in states]
         rows = len(states) + sum(late / left for late, left in zip(backlogs, steps, strict=True))
-        expected_gain = len(states) * self.acceptance.expected_gain(
-            1, self._row_cost(decoders, rate)
-        )
-        if expected_gain >= rate * self._draft_s(rows):
+        gain_each = self.acceptance.expected_gain(1, self._row_cost(decoders, rate))
+        if len(states) * gain_each >= rate * self._draft_s(rows):
             self._probing = False
             return True
         probe_s = self._draft_s(sum(backlogs)) + PROBE_STEPS * self._draft_s(len(states))
@@ -120,9 +114,7 @@ class TreePolicy:
         """Those whose backlog fits into this step. The others get a little nearer."""
         ready, late, most = [], [], CATCH_UP_ROWS + self._shape.rows
         groups = Counter(tree.state.first_page for tree in trees)  # Each has the plan's rows.
-        rooms = {
-            group: min(most, self._max_batch_tokens - count) for group, count in groups.items()
-        }
+        rooms = {group: min(most, self._max_batch_tokens - n) for group, n in groups.items()}
         for tree in trees:
             if (backlog := self._proposer.backlog(tree.state)) <= rooms[tree.state.first_page]:
                 ready.append(tree)
@@ -149,9 +141,8 @@ class TreePolicy:
                 parent.expanded = True
                 for index, (token, confidence) in enumerate(next(draft_tokens)):
                     chance = parent.chance * self.acceptance.chance(confidence, index)
-                    parent.children.append(
-                        Node(token, parent, parent.depth + 1, confidence, chance)
-                    )
+                    node = Node(token, parent, parent.depth + 1, confidence, chance)
+                    parent.children.append(node)
             tree.frontier = [child for parent in tree.frontier for child in parent.children]
             tree.nodes += tree.frontier
         self._drafted(rows, began)

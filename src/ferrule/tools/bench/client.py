@@ -141,6 +141,7 @@ class Client:
         The key goes to `self.url` alone: no redirect is followed, and no proxy is used.
         """
         try:
+            method, url = "GET" if body is None else "POST", self.url + path
             async with (
                 aiohttp.ClientSession(
                     connector=aiohttp.TCPConnector(force_close=True),
@@ -148,12 +149,7 @@ class Client:
                     headers=self._headers,
                     trust_env=False,
                 ) as session,
-                session.request(
-                    "GET" if body is None else "POST",
-                    self.url + path,
-                    json=body,
-                    allow_redirects=False,
-                ) as reply,
+                session.request(method, url, json=body, allow_redirects=False) as reply,
             ):
                 if reply.status != 200:
                     raise await _refusal(path, reply)

@@ -122,9 +122,8 @@ async def generate(
                 reasons = {each.index or 0: each.finish_reason for each in chunk.choices or ()}
             ends = {index: _finish(reason) for index, reason in reasons.items()}
             finishes |= {index: end or finishes.get(index) for index, end in ends.items()}
-            yield BenchPiece(
-                text, reasoning, counts, any(end in TRUNCATED for end in ends.values())
-            )
+            truncated = any(end in TRUNCATED for end in ends.values())
+            yield BenchPiece(text, reasoning, counts, truncated)
     if not finishes or not all(finishes.values()):
         raise BenchFailed("The answer ended with no finish reason, so it was cut off")
 

@@ -27,9 +27,8 @@ WARMUP_OUTPUT_TOKENS = 32
 
 
 async def measure_accuracy(client: Client, o: Namespace) -> None:
-    requests, labels = gsm8k.read_questions(
-        Path(o.dataset_path), o.num_shots, o.num_questions, o.max_new_tokens
-    )
+    path = Path(o.dataset_path)
+    requests, labels = gsm8k.read_questions(path, o.num_shots, o.num_questions, o.max_new_tokens)
     backend, protocol, _ = await _identify(client, o)
     model, protocol = protocol.model, replace(protocol, stream=False)
     run = await Sender(client, protocol, o.timeout).run(requests, BenchLoad(concurrency=o.parallel))
@@ -55,6 +54,7 @@ async def measure_speed(client: Client, o: Namespace) -> None:
         for outcome in run.successes:
             if outcome.output_tokens is None:
                 outcome.output_tokens = workloads.count(outcome.text)
+        accept_length = await _accept_length(client, protocol) if "sglang" in backend else None
         result = {
             "backend": backend,
             "model": protocol.model,
@@ -65,9 +65,7 @@ async def measure_speed(client: Client, o: Namespace) -> None:
             "random_output_len": o.random_output_len,
             "random_range_ratio": o.random_range_ratio,
             **report.summarize(run),
-            "accept_length": await _accept_length(client, protocol)
-            if "sglang" in backend
-            else None,
+            "accept_length": accept_length,
         }
         _write_result(result, report.table(result), o)
         results.append(result)
@@ -163,6 +161,5 @@ def _write_result(result: dict[str, Any], table: str, o: Namespace) -> None:
         raise StartError(f"Every request failed; the first cause: {result['first_error']}")
     if result["failed"]:
         counts = f"{result['failed']:,} of {result['failed'] + result['completed']:,}"
-        print(
-            f"{counts} requests failed; the first cause: {result['first_error']}", file=sys.stderr
-        )
+        cause = result["first_error"]
+        print(f"{counts} requests failed; the first cause: {cause}", file=sys.stderr)

@@ -54,9 +54,8 @@ class Workloads:
         prefixes = [self._random_words(prefix_tokens) for _ in range(groups)]
         texts = [prefix + self._random_words(question_tokens) for prefix in prefixes * each]
         self._rng.shuffle(texts)
-        return [
-            BenchRequest(text, prefix_tokens + question_tokens, output_tokens) for text in texts
-        ]
+        prompt_tokens = prefix_tokens + question_tokens
+        return [BenchRequest(text, prompt_tokens, output_tokens) for text in texts]
 
     def from_file(
         self,

@@ -147,9 +147,8 @@ class Generator:
     def _last_sentence_end(self, dialogue: _Dialogue) -> int:
         tokens, spell = dialogue.tokens, self._target.tokenizer.token_bytes
         places = range(len(tokens), (dialogue.first + len(tokens)) // 2, -1)
-        return next(
-            (p for p in places if spell(tokens[p - 1]).endswith(SENTENCE_ENDS)), len(tokens)
-        )
+        sentence_ends = (p for p in places if spell(tokens[p - 1]).endswith(SENTENCE_ENDS))
+        return next(sentence_ends, len(tokens))
 
     def _keep(self, dialogue: _Dialogue, pages: list[int]) -> None:
         tokens = np.array(dialogue.tokens[:-1], np.int32)  # The newest has no state yet.

@@ -87,9 +87,8 @@ def _generate(
     if prompts.given:
         print(f"Answering {len(prompts.given):,} prompts; if time is left, the model writes more.")
     heartbeat = np.zeros(1, np.uint64)
-    runner = load_backend(
-        settings, target.folder, target.tokenizer.size, heartbeat, store_hidden=True
-    )
+    size = target.tokenizer.size
+    runner = load_backend(settings, target.folder, size, heartbeat, store_hidden=True)
     try:
         Generator(runner, settings, target, prompts, shards).run(Budget(total_s, shards.spent_s))
     finally:

@@ -94,9 +94,8 @@ class Trainer:
         for depth, states in enumerate(self._network.unroll(batch, len(weights))):
             error = ((states - batch.wanted) @ self._whitener).square().sum(1)
             token_loss = cross_entropy(states @ head.T, teacher, reduction="none")
-            losses.append(
-                ((token_loss + REGRESSION_WEIGHT * error) * (batch.ranks >= depth)).mean()
-            )
+            row_losses = token_loss + REGRESSION_WEIGHT * error
+            losses.append((row_losses * (batch.ranks >= depth)).mean())
         total = torch.stack(losses) @ head.new_tensor(weights) / sum(weights)
         if not math.isfinite(total.item()):
             raise StartError("The loss is not finite; run again to go on from the last checkpoint.")
@@ -113,9 +112,8 @@ class Trainer:
         """
         hidden, ranked = self._network.hidden, self._ranked
         sampled = torch.randint(len(ranked), [hidden], generator=self._generator).to(ranked)
-        candidates: Tensor = torch.cat(
-            [ranked[: 3 * hidden], batch.tokens, ranked[sampled]]
-        ).unique()
+        parts = [ranked[: 3 * hidden], batch.tokens, ranked[sampled]]
+        candidates: Tensor = torch.cat(parts).unique()
         return candidates
 
     def _save(self, path: Path, spent_s: float) -> None:
