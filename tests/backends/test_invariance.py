@@ -5,6 +5,7 @@ import random
 import pytest
 
 from ferrule.protocol.request import Logprobs, Request, Sampling
+from ferrule.scheduler.pages import PagePool
 from tests.support.driver import Driver
 from tests.support.families import write_family
 
@@ -84,9 +85,14 @@ def test_in_chunks_of_16(driver, alone):
     assert max(seq.rows for step in d.steps for seq in step.scheduled) == 16
 
 
-def test_after_a_preemption(driver, alone):
-    with driver(max_total_tokens=400, disable_radix_cache=True) as d:
-        _, answer = d.run(make_request(1, 30, new_tokens=70), REQUEST)
+def test_after_a_preemption(driver, alone, monkeypatch):
+    # A window needs so few pages that the usual headroom would rule pre-emption out.
+    monkeypatch.setattr(PagePool, "headroom", lambda *_: 0)
+    with driver(max_total_tokens=400, disable_radix_cache=True, chunked_prefill_size=64) as d:
+        others = [make_request(1, 30, new_tokens=70)]
+        if any(group.window for group in d.executor.plan.caches):
+            others = [make_request(seed, 2, new_tokens=90) for seed in range(8)]
+        *_, answer = d.run(*others, REQUEST)
 
     assert answer.preemptions > 0
     assert answer == alone

@@ -5,11 +5,10 @@ from functools import cache
 
 import numpy as np
 import pytest
-import torch
 
 from ferrule.protocol.request import Logprobs, Request, Sampling
 from tests.support.driver import Driver
-from tests.support.families import FAMILIES, family_model, write_family
+from tests.support.families import FAMILIES, write_clearly_routed, write_family
 from tests.support.formats import write_quantized
 from tests.support.layouts import LAYOUTS, MODELS
 from tests.support.oracle import random_tokens
@@ -53,24 +52,8 @@ def written(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def clearly_routed(tmp_path_factory):
-    """Two experts of four, by margins that rounding cannot cross: a flip would move later tokens.
-
-    The routers read four channels that only the embedding writes, two high and two low.
-    """
-    family, sizes = MODELS["moe"]
-    model = family_model(family, **sizes, num_local_experts=4, num_experts_per_tok=2)
-    with torch.no_grad():
-        embedding = model.model.embed_tokens.weight
-        command = torch.rand(len(embedding), 4).argsort()
-        embedding[:, :4] = torch.tensor([1.0, 0.6, -0.6, -1.0])[command]
-        for layer in model.model.layers:
-            layer.self_attn.o_proj.weight[:4] = 0
-            layer.mlp.experts.down_proj[:, :4] = 0
-            layer.post_attention_layernorm.weight[:4] = 1
-            layer.mlp.gate.weight.copy_(torch.eye(4, embedding.shape[1]))
-    folder = tmp_path_factory.mktemp("routed")
-    model.to(torch.bfloat16).save_pretrained(folder)
-    return folder
+    (family, sizes), two_of_four = MODELS["moe"], {"num_local_experts": 4, "num_experts_per_tok": 2}
+    return write_clearly_routed(tmp_path_factory.mktemp("routed"), family, **sizes, **two_of_four)
 
 
 @cache

@@ -13,7 +13,7 @@ from ferrule import Engine
 from tests.matrix.features import DRAFTS, FEATURES, NEEDS, covering_runs, page
 from tests.support.checkpoints import with_tokenizer
 from tests.support.crowd import crowd, seeded
-from tests.support.families import write_family
+from tests.support.families import write_clearly_routed, write_family
 from tests.support.fleet import decode_server, prefill_server, sent_to
 from tests.support.random_drafts import write_draft
 from tests.support.server import Server, events
@@ -28,9 +28,11 @@ PROMPTS = [[5, 6, 7] * 12, [5, 6, 7] * 12 + [9] * 5, [11]]
 def models(smollm, tmp_path_factory):
     @cache
     def write(family):
-        # Short enough that every long prompt leaves a page behind.
-        config = {"vocab_size": 49152} | ({"sliding_window": 12} if family == "window" else {})
-        folder = write_family(tmp_path_factory.mktemp(family), FAMILIES[family], **config)
+        # The window is so short that every long prompt leaves a page behind.
+        own = {"window": {"sliding_window": 12}, "MLA": {"n_group": 1, "topk_group": 1}}
+        writer = write_clearly_routed if family in ("MoE", "MLA") else write_family
+        folder = tmp_path_factory.mktemp(family)
+        writer(folder, FAMILIES[family], vocab_size=49152, **own.get(family, {}))
         return with_tokenizer(folder, smollm)
 
     return write

@@ -77,3 +77,28 @@ def family_model(name, **changes):
 def write_family(folder, name, **changes):
     family_model(name, **changes).to(torch.bfloat16).save_pretrained(folder)
     return folder
+
+
+def write_clearly_routed(folder, name, **changes):
+    """Its routers choose by margins that rounding cannot cross, since a flip moves a logprob far.
+
+    They read one channel for each expert, which only the embedding writes.
+    """
+    model = family_model(name, **changes)
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    routers = [tensor for key, tensor in tensors.items() if key.endswith("mlp.gate.weight")]
+    experts, embedding = len(routers[0]), model.model.embed_tokens.weight
+    with torch.no_grad():
+        ranking = torch.rand(len(embedding), experts).argsort()
+        embedding[:, :experts] = torch.linspace(1, -1, experts)[ranking]
+        for router in routers:
+            router.copy_(torch.eye(*router.shape))
+        for key, tensor in tensors.items():
+            if key.endswith(("o_proj.weight", "down_proj.weight", "experts.down_proj")):
+                tensor[..., :experts, :] = 0
+            elif key.endswith("post_attention_layernorm.weight"):
+                tensor[:experts] = 1
+            elif key.endswith("e_score_correction_bias"):
+                tensor.zero_()
+    model.to(torch.bfloat16).save_pretrained(folder)
+    return folder

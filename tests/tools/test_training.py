@@ -7,7 +7,7 @@ import json
 import re
 import shlex
 import shutil
-from itertools import count
+from itertools import count, islice
 from random import Random
 
 import numpy as np
@@ -178,7 +178,9 @@ def test_the_network_computes_what_the_engine_does_at_each_depth(tmp_path, famil
     checkpoint.lender = Checkpoint(folder, pair.target)
     runner = start_runner(pair.target, checkpoint.lender)
     draft = start_runner(pair.draft, checkpoint, runner)
-    runner.forward(Step([new_sequence(tokens)], [ScheduledSequence(0, 0, len(tokens), PAGES)]))
+    others = iter(range(8, runner.plan.pages))  # for the cache groups after the first
+    pages = [p for page in PAGES for p in (page, *islice(others, len(runner.plan.caches) - 1))]
+    runner.forward(Step([new_sequence(tokens)], [ScheduledSequence(0, 0, len(tokens), pages)]))
     runner.sample({})()
     states = runner.read_hidden(PAGES)[: len(tokens)].copy()
 
