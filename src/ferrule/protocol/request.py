@@ -41,6 +41,7 @@ class CacheKey(Struct, frozen=True, omit_defaults=True):
     """All but the tokens that cached pages depend on. Requests share pages only if it is equal."""
 
     salt: str = ""
+    tenant: str = ""  # the name of the key that the request came with; no client field sets it
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
