@@ -1,11 +1,10 @@
-"""The worker compiles a grammar once for its owner, and keeps each sequence's place in it."""
+"""The worker compiles a grammar once for each call, and keeps each sequence's place in it."""
 
 import threading
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 
 from ferrule.protocol.messages import Abort, Finish, Start, Submit, Update
 from ferrule.protocol.plan import Vocab
@@ -43,11 +42,12 @@ def worker(tmp_path, monkeypatch):
     return SimpleNamespace(grammars=grammars, settle=settle, allowed=allowed, compiled=compiled)
 
 
-def submit(sequence_id, grammar=GRAMMAR, output=()):
-    return Submit(sequence_id, Request([1], 9, grammar=grammar), output=list(output))
+def submit(sequence_id, grammar=GRAMMAR, output=(), call_id=0):
+    request = Request([1], 9, grammar=grammar, call_id=call_id)
+    return Submit(sequence_id, request, output=list(output))
 
 
-def test_one_owners_sequences_compile_once_and_go_their_own_ways(worker):
+def test_one_calls_sequences_compile_once_and_go_their_own_ways(worker):
     submits = [submit(0), submit(1), submit(2, output=[TWO])]
     assert worker.settle([*submits, submit(3), Abort(3)]) == [Abort(3), *submits]
     assert worker.allowed(0) == [ONE, TWO]
@@ -55,7 +55,7 @@ def test_one_owners_sequences_compile_once_and_go_their_own_ways(worker):
     assert worker.settle([submit(4)], wakes=0) == [submit(4)]
     assert [*map(worker.allowed, (0, 1, 2, 4))] == [[SEVEN], [ONE, TWO], [EIGHT], [ONE, TWO]]
     assert len(worker.compiled) == 1
-    worker.settle([submit(5, replace(GRAMMAR, owner=1))])
+    worker.settle([submit(5, call_id=1)])
     assert len(worker.compiled) == 2
 
 

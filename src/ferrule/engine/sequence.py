@@ -1,9 +1,13 @@
 """What callers hand to the Service: one SequenceInput for each sequence to generate."""
 
+from itertools import count
+
 from msgspec import Struct
 
 from ferrule.protocol.request import Request
 from ferrule.text.parsers import ReplyFormat
+
+call_ids = count(1)
 
 
 class TextOptions(Struct, frozen=True):

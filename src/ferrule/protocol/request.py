@@ -34,7 +34,6 @@ class Grammar(Struct, frozen=True):
     """A constraint on the output, as llguidance's grammar text."""
 
     source: str
-    owner: int = 0  # the client's call, whose sequences may share one compilation
 
 
 class CacheKey(Struct, frozen=True, omit_defaults=True):
@@ -56,3 +55,4 @@ class Request(Struct, frozen=True, omit_defaults=True):
     grammar: Grammar | None = None
     priority: int = 0  # higher goes first
     cache_key: CacheKey = CacheKey()
+    call_id: int = 0  # the same for all prompts and choices of one client call

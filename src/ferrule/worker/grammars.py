@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ferrule.text.matcher import GrammarCompiler, Matcher
 
 COMPILE_THREADS = 2  # so that one slow grammar does not hold up the others
+CallGrammar = tuple[int, Grammar]  # with the call_id: only one call's sequences share a compilation
 
 
 class Grammars:
@@ -32,8 +33,8 @@ class Grammars:
         self._compiler: GrammarCompiler | None = None
         # Sequences with an equal grammar compile it once. Each takes a copy only when it first
         # samples, so a long queue holds no copies.
-        self._compiling: dict[Grammar, tuple[Future[Matcher], dict[int, Submit]]] = {}
-        self._compiled: WeakValueDictionary[Grammar, Matcher] = WeakValueDictionary()
+        self._compiling: dict[CallGrammar, tuple[Future[Matcher], dict[int, Submit]]] = {}
+        self._compiled: WeakValueDictionary[CallGrammar, Matcher] = WeakValueDictionary()
         self._starts: dict[int, tuple[Matcher, list[int]]] = {}  # with the output before a replay
         self._matchers: dict[int, Matcher] = {}
         self._endings: list[Update] = []
@@ -44,7 +45,8 @@ class Grammars:
             return events
         passed: list[Event] = []
         for event in events:
-            if isinstance(event, Submit) and (grammar := event.request.grammar):
+            if isinstance(event, Submit) and event.request.grammar:
+                grammar = event.request.call_id, event.request.grammar
                 if not (start := self._compiled.get(grammar)):
                     self._hold(event, grammar)
                     continue
@@ -88,14 +90,14 @@ class Grammars:
         endings, self._endings = self._endings, []
         return endings
 
-    def _hold(self, submit: Submit, grammar: Grammar) -> None:
+    def _hold(self, submit: Submit, grammar: CallGrammar) -> None:
         if grammar not in self._compiling:
-            future = self._threads.submit(self._compile, grammar)
+            future = self._threads.submit(self._compile, grammar[1])
             future.add_done_callback(lambda _: self._wake())
             self._compiling[grammar] = future, {}
         self._compiling[grammar][1][submit.sequence_id] = submit
 
-    def _release(self, grammar: Grammar) -> list[Submit]:
+    def _release(self, grammar: CallGrammar) -> list[Submit]:
         future, held = self._compiling.pop(grammar)
         try:
             start = self._compiled[grammar] = future.result()

@@ -18,7 +18,7 @@ from ferrule.engine.disagg.rooms import Rooms
 from ferrule.engine.disagg.wire import SILENCE_S, Declined, End, Pull, Wire
 from ferrule.engine.output.state import OutputState
 from ferrule.engine.output.stream import Stream
-from ferrule.engine.sequence import SequenceInput
+from ferrule.engine.sequence import SequenceInput, call_ids
 from ferrule.engine.staging import Staging
 from ferrule.engine.stats import TransferStats
 from ferrule.protocol.messages import Submit, Update
@@ -161,7 +161,12 @@ class Exporter:
             return Declined(fault)
         logprobs = Logprobs(pull.top, pull.named, pull.score_from) if pull.score_from else None
         request = Request(
-            pull.prompt, 0, logprobs=logprobs, priority=pull.priority, cache_key=pull.cache_key
+            pull.prompt,
+            0,
+            logprobs=logprobs,
+            priority=pull.priority,
+            cache_key=pull.cache_key,
+            call_id=next(call_ids),
         )
         export, began_s = Export(pull.first_page), monotonic()
         try:

@@ -4,7 +4,6 @@ import random
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, convert, structs
@@ -14,7 +13,7 @@ from ferrule.engine.input.chat import callable_tools, conversation_of
 from ferrule.engine.input.generate_input import ChatPrompt, GenerateInput, Prompt, ToolSpec
 from ferrule.engine.input.routing import bootstrap_of, dp_rank_of
 from ferrule.engine.input.sampling_options import Constraint, SamplingOptions
-from ferrule.engine.sequence import SequenceInput, TextOptions
+from ferrule.engine.sequence import SequenceInput, TextOptions, call_ids
 from ferrule.engine.service import Service
 from ferrule.protocol.request import (
     MAX_TOP_LOGPROBS,
@@ -38,7 +37,6 @@ if TYPE_CHECKING:
 # The sampler works in float32. Below this, dividing by a setting could overflow.
 _LEAST_DIVISOR = 1e-6
 _SUPPRESSING_BIAS = -1e30
-_owners = count(1)  # of grammars: one for each body
 
 
 class _CheckedOptions(Struct, frozen=True):
@@ -104,7 +102,7 @@ class InputProcessor:
         plain = {k: one for k, one in distinct.items() if not isinstance(one.prompt, ChatPrompt)}
         shared = {key: self._check_options(one) for key, one in plain.items()}
         seq_inputs: list[SequenceInput] = []
-        totals, owner = _Totals(), next(_owners)
+        totals, call_id = _Totals(), next(call_ids)
         for index, one in enumerate(inputs):
             routing = one.routing
             dp_rank = dp_rank_of(routing, len(self.service.dp_ranks)) if routing else None
@@ -113,7 +111,7 @@ class InputProcessor:
             else:
                 prompt = self._prompt(one.prompt, one.field("prompt"), one.sampling)
                 options = shared[id(one.sampling)]
-            request, n = self._request(one, options, prompt, owner), one.sampling.n or 1
+            request, n = self._request(one, options, prompt, call_id), one.sampling.n or 1
             totals.add(request, n)
             first = SequenceInput(
                 one.request_id,
@@ -277,7 +275,7 @@ class InputProcessor:
         return _CheckedOptions(sampling, stop_token_ids, grammar, text)
 
     def _request(
-        self, one: GenerateInput, checked: _CheckedOptions, prompt: list[int], owner: int
+        self, one: GenerateInput, checked: _CheckedOptions, prompt: list[int], call_id: int
     ) -> Request:
         options, logprobs = one.sampling, self._logprobs(one, len(prompt))
         context = self.service.plan.context_length
@@ -300,8 +298,9 @@ class InputProcessor:
             sampling=structs.replace(checked.sampling, seed=seed),
             stop_token_ids=checked.stop_token_ids,
             logprobs=logprobs,
-            grammar=checked.grammar and structs.replace(checked.grammar, owner=owner),
+            grammar=checked.grammar,
             priority=one.priority,
+            call_id=call_id,
             cache_key=CacheKey(repr(salts) if any(salts) else ""),
         )
 
