@@ -29,10 +29,11 @@ def proxied(tiny_llama):
 
 
 @contextmanager
-def routed(server, *flags, env=None):
+def routed(server, *flags, env=None, others=()):
     """A client of `ferrule route`."""
     port, metrics_port = free_port(), free_port()
-    command = [sys.executable, "-m", "ferrule", "route", server.url, "--log-level", "error"]
+    command = [sys.executable, "-m", "ferrule", "route", *(s.url for s in (server, *others))]
+    command += ["--log-level", "error"]
     command += ["--port", str(port), "--prometheus-port", str(metrics_port), *flags]
     process = psutil.Popen(command, env=os.environ | {"NO_PROXY": "*"} | (env or {}))
 
@@ -130,6 +131,8 @@ def test_off_loopback_nobody_ends_others_work_without_a_key(tiny_llama):
         ({"api_key": "s3cret", "open_admin_routes": True}, {}, 401),
         ({"admin_api_key": "s3cret-admin"}, ADMIN, 200),
         ({"admin_api_key": "s3cret-admin"}, {}, 401),
+        ({"tenant_keys": ("a=s3cret",), "open_admin_routes": True}, USER, 403),
+        ({"tenant_keys": ("a=s3cret",), "open_admin_routes": True}, {}, 401),
         ({"open_admin_routes": True, "allowed_hosts": ("llm.example",)}, FOREIGN, 403),
         ({"open_admin_routes": True, "fastapi_root_path": "/v1"}, {}, 200),
     ],

@@ -125,6 +125,7 @@ def test_a_variable_is_read_under_its_older_name_unless_the_newer_is_set(monkeyp
 
 def test_keys_are_never_shown():
     secret = settings_from({"model": "m", "api_key": "hunter2", "admin_api_key": "hunter2"})
+    secret = msgspec.structs.replace(secret, tenant_keys=("a=hunter2",))
 
     assert secret.api_key == secret.admin_api_key == "hunter2"
     for shown in (repr(secret), str(secret), pretty_repr(secret), str(public_settings(secret))):

@@ -81,9 +81,16 @@ def _private(public: RouterArgs, key: str | None) -> RouterArgs:
 
 
 def _endpoints(
-    settings: Settings, session: aiohttp.ClientSession, url: str, key: str | None
+    settings: Settings,
+    session: aiohttp.ClientSession,
+    url: str,
+    data_key: str | None,
+    key: str | None,
 ) -> list[Endpoint]:
-    data, control = Upstream(session, url), Upstream(session, url, key)
+    """The router knows one key for its data routes, and so none of the other tenants'."""
+    data_key = data_key if settings.tenant_keys else None
+    data = Upstream(session, url, data_key, passes_callers_key=True)
+    control = Upstream(session, url, key)
     reads: Access = "user" if key else "open"
     writes: Access = "admin" if key else "open"
     flush = control.flush_cache if key and settings.admin_api_key else control.forward
@@ -93,6 +100,7 @@ def _endpoints(
         Endpoint("user", "GET", _INFO, data.forward),
         Endpoint(reads, "GET", "/workers /workers/{id} /get_loads /v1/loads", control.forward),
         Endpoint(writes, "POST", "/flush_cache", flush),
+        *([Endpoint("owner", "POST", "/abort_request", control.abort)] if key else []),
         # The rest add servers and read paths, and a later router may have more that do.
         Endpoint(writes, "GET POST PUT DELETE", "/{path:path}", control.forward),
     ]
@@ -122,7 +130,7 @@ async def _serve(
         url = f"http://{private.host}:{private.port}"
         exporter = Upstream(session, f"http://{private.host}:{private.prometheus_port}")
         ports = [
-            (api, _endpoints(settings, session, url, key), tls),
+            (api, _endpoints(settings, session, url, private.api_key, key), tls),
             (metrics, [Endpoint("open", "GET", "/{path:path}", exporter.forward)], None),
         ]
 

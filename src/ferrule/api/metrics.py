@@ -1,6 +1,7 @@
 """Prometheus metrics, under SGLang's names and labels so that its dashboards work."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 from types import SimpleNamespace
@@ -9,6 +10,8 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from ferrule.config.mesh import Mesh, even_share
+from ferrule.config.settings import Settings
+from ferrule.config.tenants import keys_by_tenant
 from ferrule.engine.output.state import OutputState
 from ferrule.engine.service import Service
 from ferrule.engine.stats import Latency
@@ -121,6 +124,15 @@ class Metrics:
                 ("num_requests", usage.sequences, "Sequences that have ended."),
             ]
             yield labels, rows
+        for tenant in keys_by_tenant(self._service.settings):
+            usage = stats.by_tenant[tenant]
+            rows = [
+                ("tenant_requests", usage.sequences, "A tenant's sequences that have ended."),
+                ("tenant_prompt_tokens", usage.prompt_tokens, "A tenant's prompt tokens."),
+                ("tenant_cached_tokens", usage.cached_tokens, "Those found in its cache."),
+                ("tenant_generation_tokens", usage.generated_tokens, "Tokens generated for it."),
+            ]
+            yield {"tenant": tenant}, rows
         rows = [("cached_tokens", stats.cached_tokens, "Prompt tokens found in the cache.")]
         yield {"cache_source": "device"}, rows
         yield _FIRST_RANK, [("num_retracted_requests", stats.preemptions, "Pre-emptions.")]
@@ -170,10 +182,29 @@ class Metrics:
         histogram.sum_s += seconds
 
 
-def render(models: list[Metrics]) -> bytes:
+class Refusals:
+    """Of the whole port, since a request may be refused before its model is known."""
+
+    def __init__(self, settings: Settings) -> None:
+        tenants = keys_by_tenant(settings)
+        self._counts = Counter({(tenant, status): 0 for tenant in tenants for status in (400, 429)})
+
+    def count(self, tenant: str | None, status: int) -> None:
+        if tenant is not None:
+            self._counts[tenant, status] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        about, labels = "A tenant's requests that got an error status.", ["tenant", "status"]
+        for (tenant, status), count in self._counts.items():
+            family = CounterMetricFamily("sglang:tenant_refusals", about, labels=labels)
+            family.add_metric([tenant, str(status)], count)
+            yield family
+
+
+def render(sources: list[Metrics | Refusals]) -> bytes:
     """A name may stand only once, so the samples of all models and labels share their families."""
     families: dict[str, Metric] = {}
-    for family in (family for metrics in models for family in metrics.collect()):
+    for family in (family for source in sources for family in source.collect()):
         if (first := families.setdefault(family.name, family)) is not family:
             first.samples += family.samples
     return generate_latest(SimpleNamespace(collect=families.values))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 import aiohttp
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -35,42 +36,73 @@ def client_session() -> aiohttp.ClientSession:
 
 
 class Upstream:
-    def __init__(self, session: aiohttp.ClientSession, url: str, key: str | None = None) -> None:
-        """A `key` is sent in place of the caller's."""
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        key: str | None = None,
+        passes_callers_key: bool = False,
+    ) -> None:
+        """A `key` is sent in place of the caller's, or before it.
+
+        The router checks the first key and passes on both. A server with tenants reads the last.
+        """
         self.session, self.url = session, url
-        self.credentials = {"authorization": f"Bearer {key}"} if key else {}
+        self.credentials = [("authorization", f"Bearer {key}")] if key else []
+        self.passes_callers_key = passes_callers_key or not key
 
     async def forward(self, request: Request) -> Response:
-        body = bytearray()
         with suppress(ClientDisconnect):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > limits.MAX_BODY_BYTES:
-                    message = f"The body is larger than {limits.MAX_BODY_BYTES} bytes."
-                    return ErrorResponse(413, message)
-            carry = partial(carry_fields, request.scope["path"], bytes(body))
+            body = await _read(request)
+            carry = partial(carry_fields, request.scope["path"], body)
             data = carry() if len(body) <= INLINE_BYTES else await asyncio.to_thread(carry)
             return _Relay(self, request, data)
         return Response(status_code=499)  # nobody reads it
 
     async def flush_cache(self, request: Request) -> Response:
         """With the caller's key: the router would send the servers its --api-key."""
+        statuses = await self._call_servers(request, "/flush_cache", b"")
+        if failed := [url for url, status in statuses.items() if status != 200]:
+            return ErrorResponse(502, f"These servers kept their cache: {', '.join(failed)}.")
+        return JSONResponse({"status": "success", "workers_flushed": len(statuses)})
+
+    async def abort(self, request: Request) -> Response:
+        """The router lacks this route, and any server may have the request."""
+        with suppress(ClientDisconnect):
+            statuses = await self._call_servers(request, "/abort_request", await _read(request))
+            if 400 in statuses.values():
+                return ErrorResponse(400, "Give a request's id as rid, or set abort_all.", "rid")
+            if failed := [url for url, status in statuses.items() if status != 200]:
+                return ErrorResponse(502, f"These servers aborted nothing: {', '.join(failed)}.")
+            return Response()
+        return Response(status_code=499)
+
+    async def _call_servers(
+        self, request: Request, path: str, body: bytes
+    ) -> dict[str, int | None]:
+        """Posts to every server, with the caller's key. None is the status of one that is down."""
         async with self.session.get(f"{self.url}/workers", headers=self.credentials) as reply:
             workers = (await reply.json())["workers"]
         # With --dp-aware, each rank of a server is listed, as URL@RANK.
         urls = sorted({worker["url"].partition("@")[0] for worker in workers})
-        headers = {"authorization": request.headers["authorization"]}
+        headers = [("authorization", key) for key in request.headers.getlist("authorization")]
 
-        async def flushes(url: str) -> bool:
+        async def call(url: str) -> int | None:
             with suppress(aiohttp.ClientError):
-                async with self.session.post(f"{url}/flush_cache", headers=headers) as reply:
-                    return reply.ok
-            return False
+                async with self.session.post(url + path, headers=headers, data=body) as reply:
+                    return reply.status
+            return None
 
-        done = await asyncio.gather(*map(flushes, urls))
-        if failed := [url for url, flushed in zip(urls, done, strict=True) if not flushed]:
-            return ErrorResponse(502, f"These servers kept their cache: {', '.join(failed)}.")
-        return JSONResponse({"status": "success", "workers_flushed": len(urls)})
+        return dict(zip(urls, await asyncio.gather(*map(call, urls)), strict=True))
+
+
+async def _read(request: Request) -> bytes:
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > limits.MAX_BODY_BYTES:
+            raise HTTPException(413, f"The body is larger than {limits.MAX_BODY_BYTES} bytes.")
+    return bytes(body)
 
 
 class _Relay(Response):
@@ -95,10 +127,12 @@ class _Relay(Response):
         target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"])))
         headers = {k: v for k, v in request.headers.items() if not k.startswith(_OWN_HEADERS)}
         headers.pop("content-length", None)
+        if not upstream.passes_callers_key:
+            headers.pop("authorization", None)
         async with upstream.session.request(
             request.method,
             URL(upstream.url + target.decode("latin-1"), encoded=True),
-            headers=headers | upstream.credentials,
+            headers=[*upstream.credentials, *headers.items()],
             data=self._body or None,
             allow_redirects=False,
         ) as reply:

@@ -7,10 +7,11 @@ from contextlib import suppress
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from ferrule.api.auth import TENANT
 from ferrule.api.bodies import BodyReader
 from ferrule.api.catalog import Catalog
 from ferrule.api.errors import handle_error
-from ferrule.api.metrics import CONTENT_TYPE, Metrics, render
+from ferrule.api.metrics import CONTENT_TYPE, Metrics, Refusals, render
 from ferrule.api.openapi import describe_api
 from ferrule.api.page import keep_polls_out_of_log, page_endpoints
 from ferrule.api.replies import EventStream, json_response, while_connected
@@ -34,6 +35,7 @@ class Api:
         """`address` is the one that the port is bound to."""
         self._services, self._catalog = services, Catalog(services)
         self._metrics = [Metrics(p.service, name) for name, p in self._catalog.processors.items()]
+        self._refusals = Refusals(services[0].settings)
         self._bodies = BodyReader()
         self._probing = asyncio.Lock()
         self.started = asyncio.Event()
@@ -69,7 +71,7 @@ class Api:
         asks_of_one = "model" in request.query_params
         services = [self._catalog.asked(request).service] if asks_of_one else self._services
         if not any(service.healthy for service in services):
-            raise Unavailable("The engine is starting, stopping or stalled.")
+            raise Unavailable(services[0].failure or "The engine is starting, stopping or stalled.")
         return Response()
 
     async def health_generate(self, request: Request) -> Response:
@@ -88,7 +90,7 @@ class Api:
 
     async def metrics(self, request: Request) -> Response:
         """Metrics for Prometheus."""
-        return Response(render(self._metrics), media_type=CONTENT_TYPE)
+        return Response(render([*self._metrics, self._refusals]), media_type=CONTENT_TYPE)
 
     async def openapi(self, request: Request) -> Response:
         """This description."""
@@ -105,7 +107,9 @@ class Api:
             except ClientDisconnect:
                 return Response(status_code=499)  # nobody reads it
             except Exception as error:
-                return await handle_error(request, error)
+                response = await handle_error(request, error)
+                self._refusals.count(request.scope[TENANT], response.status_code)
+                return response
 
         return endpoint._replace(handler=handle)
 
@@ -120,7 +124,8 @@ class Api:
     async def _prepare(self, request: Request, dialect: type[Dialect]) -> Generation:
         async with self._bodies.read(request, dialect.BODY) as (body, size):
             processor = self._catalog.find(body.model)
-            generation = await self._bodies.run(size, Generation, dialect(body, processor))
+            tenant = request.scope[TENANT] or ""
+            generation = await self._bodies.run(size, Generation, dialect(body, processor), tenant)
             await self._bodies.run(size, generation.prepare, compiles=generation.compiles)
         return generation
 

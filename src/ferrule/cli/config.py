@@ -97,6 +97,11 @@ def _at(node: Node, path: Path, problem: str) -> StartError:
 
 def _secret(name: str, node: Node) -> object:
     """YAML reads `#key` as a comment, `&key` as an anchor and `!key` as a tag."""
+    if isinstance(node, SequenceNode) and not _has_own_tag(node):
+        return [_secret(name, item) for item in node.value]
+    if isinstance(node, MappingNode) and not _has_own_tag(node):
+        # One mapping for each entry, so that a name which is given twice is seen twice.
+        return [{str(key.value): _secret(name, item)} for key, item in node.value]
     if _has_own_tag(node) or (value := _value(node)) is None:
         raise StartError(
             f"{dashed(name)} takes text, but YAML reads no key here. "

@@ -55,9 +55,8 @@ class SettingsParser(CommandParser):
             stray = extra[0].partition("=")[0]
             raise StartError(f"{quoted(stray)} belongs to no flag; see --help.")
         if parsed.MODEL and "model_path" in options:
-            raise StartError(
-                f"{quoted(parsed.MODEL[0])} belongs to no flag, and --model-path names the model."
-            )
+            stray = quoted(parsed.MODEL[0].partition("=")[0])
+            raise StartError(f"{stray} belongs to no flag, and --model-path names the model.")
         shared: Options = {}
         sections: dict[str, Options] = {}
         for file in parsed.config:
@@ -92,6 +91,8 @@ def _metavar(flag: Flag) -> str:
         return "{" + ",".join(flag.choices) + "}"
     if flag.type in (int, float):
         return "N" if flag.type is int else "X"
+    if flag.form == "secret" and flag.type == Words:
+        return "NAME=KEY"
     return flag.form.upper()
 
 

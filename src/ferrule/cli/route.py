@@ -1,14 +1,17 @@
 """`ferrule route`: starts sglang-router in front of some servers, with the same access checks."""
 
 import asyncio
+from argparse import Namespace
 from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import Any
 
 import msgspec
 
 from ferrule.cli.command import CommandParser
 from ferrule.config.flags import dashed, quoted
 from ferrule.config.settings import FLAGS, Settings
+from ferrule.config.tenants import check_tenants, keys_by_tenant
 from ferrule.tools.bench.client import BenchFailed, Client
 from ferrule.utils.errors import StartError
 
@@ -39,14 +42,14 @@ def run(arguments: Sequence[str]) -> None:
     settings = Settings(
         model_path="",
         host=options.host,
-        api_key=options.api_key,
-        admin_api_key=options.admin_api_key,
+        **_keys(options),
         ssl_certfile=options.tls_cert_path,
         ssl_keyfile=options.tls_key_path,
         allowed_origins=tuple(options.cors_allowed_origins),
         allowed_hosts=tuple(options.allowed_hosts),
         open_admin_routes=options.open_admin_routes,
     )
+    options.api_key = _own_key(settings)
     serve_router(settings, RouterArgs.from_cli_args(options))
 
 
@@ -67,12 +70,15 @@ def router_arguments(arguments: Sequence[str]) -> list[str]:
     parser.add_argument(*origins, nargs="*", metavar="NAMES", help=FLAGS["allowed_origins"].help)
     _add_auth_flags(parser)
     own, rest = parser.parse_known_args(arguments)
-    keys = {name: _key(name, getattr(own, name)) for name in ("api_key", "admin_api_key")}
+    keys = Settings(model_path="", **_keys(own))
+    check_tenants(keys)
     urls = [(url if "://" in url else f"http://{url}").rstrip("/") for url in own.URL]
     urls = [url.removesuffix("/v1") for url in urls]
-    servers = {url: _ask(url, keys["api_key"]) for url in urls}
+    servers = {url: _ask(url, _own_key(keys)) for url in urls}
     flags = ["--host", own.host, "--prometheus-host", own.host]
-    flags += [f"{dashed(name)}={key}" for name, key in keys.items() if key]
+    flags += [f"--api-key={keys.api_key}"] if keys.api_key else []
+    flags += [f"--admin-api-key={keys.admin_api_key}"] if keys.admin_api_key else []
+    flags += [f"--tenant-keys={entry}" for entry in own.tenant_keys or ()]
     flags += ["--open-admin-routes"] * own.open_admin_routes
     for name, flag in (("allowed_origins", origins[1]), ("allowed_hosts", "--allowed-hosts")):
         theirs = [getattr(server, name) for server in servers.values()]
@@ -85,6 +91,7 @@ def router_arguments(arguments: Sequence[str]) -> list[str]:
 def _add_auth_flags(parser: CommandParser) -> None:
     """A server's flags that the router itself lacks."""
     for name, shape in (
+        ("tenant_keys", {"action": "extend", "nargs": "+", "metavar": "NAME=KEY"}),
         ("admin_api_key", {}),
         ("allowed_hosts", {"nargs": "+", "default": [], "metavar": "NAMES"}),
         ("open_admin_routes", {"action": "store_true"}),
@@ -92,9 +99,17 @@ def _add_auth_flags(parser: CommandParser) -> None:
         parser.add_argument(dashed(name), help=FLAGS[name].help, **shape)
 
 
-def _key(name: str, typed: str | None) -> str | None:
-    flag = FLAGS[name]
-    return flag.secret_from_environment() if typed is None else str(flag.parse(typed))
+def _keys(options: Namespace) -> dict[str, Any]:
+    def read(name: str) -> object:
+        flag, typed = FLAGS[name], getattr(options, name)
+        return flag.secret_from_environment() if typed is None else flag.parse(typed)
+
+    return {name: read(name) for name in ("api_key", "tenant_keys", "admin_api_key")}
+
+
+def _own_key(settings: Settings) -> str | None:
+    """The key with which the router asks the servers about themselves."""
+    return next(iter(keys_by_tenant(settings).values()), settings.api_key)
 
 
 def _allowed_by_all(lists: list[list[str]]) -> list[str]:

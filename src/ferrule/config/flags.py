@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -19,6 +19,7 @@ _NO = ("false", "0", "no", "n", "off")
 _SIZE = re.compile(r"(-?[0-9]{1,20}(?:\.[0-9]{1,20})?)(k|M|G|T|Ki|Mi|Gi|Ti|)")
 # What a shell, Kubernetes or a template should have replaced with a variable's value.
 _PLACEHOLDER = re.compile(r"\$[A-Z_]+|\$\{.*\}|\$\(.*\)|\{\{.*\}\}")
+_TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _UNITS |= {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 
@@ -71,7 +72,7 @@ class Flag:
         if self.type is bool:
             return "true or false"
         if self.type == Words:
-            return "one or more values"
+            return "one or more NAME=KEY" if self.form == "secret" else "one or more values"
         if self.form == "route":
             return "a URL's path, such as /llm"
         return "a path" if self.form == "path" else "text"
@@ -81,16 +82,37 @@ class Flag:
         if as_text(value) in self.tuning_values:
             return self.default
         if self.form == "secret":
-            return self._secret(value, dashed(self.name))
+            return self._secrets(value, dashed(self.name))
         try:
             return self._convert(self.synonyms.get(as_text(value).lower(), value))
         except (ValueError, TypeError, RecursionError):
             given = quoted(value)
             raise StartError(f"{dashed(self.name)} takes {self.allowed}, not {given}.") from None
 
-    def secret_from_environment(self) -> str | None:
+    def secret_from_environment(self) -> object:
         value = os.getenv(self.variable)
-        return None if value is None else self._secret(value, self.variable)
+        return self.default if value is None else self._secrets(value, self.variable)
+
+    def _secrets(self, value: object, source: str) -> str | Words:
+        """One key, or several as NAME=KEY. No message shows a name, which may be a stray key."""
+        if self.type != Words:
+            return self._secret(value, source)
+        keys: dict[str, str] = {}
+        for number, (name, key) in enumerate(_named_values(value), 1):
+            entry = f"Entry {number} of {source}"
+            # Base64 ends in "=", so a key with no name can look like a name with a key.
+            is_padding = isinstance(key, str) and key.startswith("=")
+            if key is None or is_padding or not (isinstance(name, str) and _TENANT.fullmatch(name)):
+                raise StartError(
+                    f"{entry} is not NAME=KEY, with a name of up to 64 letters, digits, dots, "
+                    "dashes and underscores."
+                )
+            if name in keys:
+                raise StartError(f"{entry} has the name of an earlier one.")
+            keys[name] = self._secret(key, entry)
+        if not keys:
+            raise StartError(f"{source} takes a key, but is empty; give one, or leave it out.")
+        return tuple(f"{name}={key}" for name, key in keys.items())
 
     def _secret(self, value: object, source: str) -> str:
         """No message shows the value."""
@@ -181,6 +203,21 @@ def as_text(value: object) -> str:
 
 def is_off(value: object) -> bool:
     return as_text(value).lower() in _NO
+
+
+def _named_values(value: object) -> Iterator[tuple[object, object]]:
+    """Of a mapping, or of text such as "a=1,b=2 c=3". A word with no "=" has the value None."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _named_values(item)
+    elif isinstance(value, Mapping):
+        yield from value.items()
+    elif isinstance(value, str):
+        for word in re.findall(r"[^\s,]+", value):
+            name, equals, rest = word.partition("=")
+            yield name, rest if equals else None
+    else:
+        yield value, None
 
 
 def _one_of(value: object, words: Words) -> str:

@@ -19,6 +19,7 @@ from ferrule.config.sglang_flags import (
     VARIABLE_PREFIXES,
     spelled,
 )
+from ferrule.config.tenants import check_tenants
 from ferrule.utils.errors import StartError
 
 logger = logging.getLogger("ferrule")
@@ -61,6 +62,7 @@ def settings_from(
     if settings.sleep_after and settings.nnodes > 1:
         raise StartError("--sleep-after and --nnodes do not combine; remove one.")
     mesh_of(settings)
+    check_tenants(settings)
     for line in notes:
         note(line)
     return settings

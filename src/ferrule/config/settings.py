@@ -449,6 +449,15 @@ class Settings(Struct, frozen=True, kw_only=True):
     api_key: Annotated[
         str | None, _http("A bearer token for all routes but health and metrics.", form="secret")
     ] = None
+    tenant_keys: Annotated[
+        tuple[str, ...],
+        _http(
+            "A bearer token for each tenant, which has its own prefix cache, request ids, share "
+            "and metrics.",
+            form="secret",
+            in_sglang="Has no such flag.",
+        ),
+    ] = ()
     admin_api_key: Annotated[
         str | None, _http("A bearer token for the routes that manage the server.", form="secret")
     ] = None

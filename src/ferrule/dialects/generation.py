@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ferrule.dialects.base import Dialect
 from ferrule.engine.disagg.rooms import Rooms
 from ferrule.engine.input.json_body import Json
-from ferrule.engine.output.events import SHUT_DOWN, Delta
+from ferrule.engine.output.events import Delta
 from ferrule.engine.output.processor import OutputProcessor
 from ferrule.engine.output.stream import Stream
 from ferrule.engine.sequence import SequenceInput
@@ -18,10 +18,12 @@ from ferrule.utils.errors import BadRequest, FerruleError, Unavailable
 class Generation:
     """Make it and `prepare` it on any thread. The rest belongs on the Service's event loop."""
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, tenant: str = "") -> None:
         self.dialect = dialect
         self.service = dialect.processor.service
         self._inputs = dialect.parse()
+        for one in self._inputs:
+            one.tenant = tenant
         self._outputs: list[OutputProcessor] = []
         self.compiles = any(one.compiles for one in self._inputs)
         """Whether `prepare` may have to wait for a grammar or a schema to be checked."""
@@ -72,8 +74,8 @@ class Generation:
 
 
 def _raise_failure(delta: Delta) -> None:
-    if delta.finish is SHUT_DOWN:
-        raise Unavailable(SHUT_DOWN.message)
+    if delta.finish and delta.finish.unavailable:
+        raise Unavailable(delta.finish.message)
     if delta.finish and delta.finish.kind == "error":
         error = BadRequest if delta.finish.bad_request else FerruleError
         raise error(delta.finish.message or "")

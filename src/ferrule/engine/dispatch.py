@@ -38,7 +38,7 @@ class Dispatcher:
         self.staging: Staging | None = None
         self.comm_stats: CommStats | None = None
         self.live: dict[OutputState, None] = {}  # in order of arrival
-        self.by_request: dict[str, set[OutputState]] = {}
+        self.by_request: dict[tuple[str, str], set[OutputState]] = {}  # by request_key
         self.empty = asyncio.Event()
         self.empty.set()
         self.emptied_s = monotonic()
@@ -53,7 +53,7 @@ class Dispatcher:
             self.empty.clear()
             self.wanted.set()
             self.live[sequence] = None
-            self.by_request.setdefault(sequence.seq_input.request_id, set()).add(sequence)
+            self.by_request.setdefault(sequence.seq_input.request_key, set()).add(sequence)
             self.stats_logger.arrived(sequence)
         self._end_too_long(sequences)
         if not self._suspect:
@@ -68,10 +68,10 @@ class Dispatcher:
             self.stats_logger.ended(sequence)
             sequence.dp_rank.release(sequence.seq_input.request, ran=not sequence.queued)
             del self.live[sequence]
-            siblings = self.by_request[sequence.seq_input.request_id]
+            siblings = self.by_request[sequence.seq_input.request_key]
             siblings.remove(sequence)
             if not siblings:
-                del self.by_request[sequence.seq_input.request_id]
+                del self.by_request[sequence.seq_input.request_key]
         if ending and not self.live:
             self.empty.set()
             self.wanted.clear()
@@ -130,7 +130,8 @@ class Dispatcher:
             request_id = ran_alone.seq_input.request_id
             log.error("Failing request %.200r: it stops the worker, even alone.", request_id)
             message = f"This request stopped the engine {ran_alone.crashes} times, even run alone."
-            self.end(self.by_request[request_id], Finish("error", message=message))
+            siblings = self.by_request[ran_alone.seq_input.request_key]
+            self.end(siblings, Finish("error", message=message))
 
     def _admit(self, sequence: OutputState, now_s: float) -> None:
         sequence.admitted = True

@@ -41,3 +41,12 @@ class SequenceInput(Struct, frozen=True):
     streams: bool = False
     echo: str = ""  # the prompt as text, if the client wants it back
     logprob_start: int = -1  # as in GenerateInput
+
+    @property
+    def tenant(self) -> str:
+        return self.request.cache_key.tenant
+
+    @property
+    def request_key(self) -> tuple[str, str]:
+        """What names a request in the whole server: each tenant has its own ids."""
+        return self.tenant, self.request_id

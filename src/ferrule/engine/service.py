@@ -29,6 +29,7 @@ from ferrule.utils.errors import BadRequest, Overloaded, StartError, Unavailable
 from ferrule.utils.system import free_memory_bytes
 
 UNHEALTHY_AFTER_S = 20.0
+FROZEN_S = 6.0  # after which a prefill server sends its peers away; they wait under 10 s in all
 ABORTED = Finish("abort", message="The request was aborted.")
 _by_context = attrgetter("context_length")
 
@@ -56,7 +57,9 @@ class Service:
         self._importer = Importer(settings, self.stats.transfers) if decodes else None
         with ExitStack() as undo:
             if settings.disaggregation_mode == "prefill":
-                exporter = Exporter(settings, self.stats.transfers, lambda: self.plan, self.submit)
+                exporter = Exporter(
+                    settings, self.stats.transfers, lambda: self.plan, self.submit, self._is_stuck
+                )
                 self.exporter = undo.enter_context(closing(exporter))
             workers = [undo.enter_context(closing(WorkerProcess())) for _ in range(mesh.replicas)]
             self.checkpoint = checkpoint = ModelFiles(settings)
@@ -124,16 +127,22 @@ class Service:
         return self._supervisors[0].worker.pid
 
     @property
+    def failure(self) -> str | None:
+        """Why no worker can be started, while that is so. The supervisors go on trying."""
+        failures = [supervisor.failure for supervisor in self._supervisors]
+        return failures[0] if all(failures) else None
+
+    @property
     def healthy(self) -> bool:
         """False while every worker is down or stalled, and while draining. True when only busy."""
         return not self._refusal and bool(self._open_dp_ranks())
 
     def submit(self, seq_inputs: list[SequenceInput], transfer: Transfer | None = None) -> Stream:
         """Start all of the sequences, or none: raises Overloaded, BadRequest or Unavailable."""
-        if refusal := self._failure() or self._refusal:
+        if refusal := self._refusal or self.failure:
             raise Unavailable(refusal)
-        for request_id in (seq_input.request_id for seq_input in seq_inputs):
-            if any(request_id in dispatcher.by_request for dispatcher in self._dispatchers):
+        for tenant, request_id in (seq_input.request_key for seq_input in seq_inputs):
+            if any((tenant, request_id) in d.by_request for d in self._dispatchers):
                 raise BadRequest(f"{request_id!r:.80} is the id of a running request.", "rid")
         queue = self.settings.max_queued_requests
         capacity = self.plan.max_running_requests * len(self.dp_ranks) + queue
@@ -147,13 +156,14 @@ class Service:
             raise Overloaded(f"The request queue is full (--max-queued-requests is {queue}).")
         return self._open(seq_inputs, transfer)
 
-    def abort(self, request_id: str | None) -> None:
-        """End a request's sequences, or with None all sequences, with Finish "abort"."""
+    def abort(self, request_id: str | None, tenant: str | None = None) -> None:
+        """End a tenant's request with Finish "abort". For either, None stands for every one."""
         if self.exporter and request_id:
             for transfer_id in self.exporter.rooms.transfers_of(request_id):
-                self.abort(transfer_id)
+                self.abort(transfer_id, tenant)
         for d in self._dispatchers:
-            d.end(d.live if request_id is None else d.by_request.get(request_id, ()), ABORTED)
+            own = (one for one in d.live if tenant in (None, one.seq_input.tenant))
+            d.end((one for one in own if request_id in (None, one.seq_input.request_id)), ABORTED)
 
     def flush_cache(self) -> bool:
         """Forget the cached prefixes. Refused, with False, while sequences run or wait."""
@@ -172,21 +182,13 @@ class Service:
         if self.exporter:
             await self.exporter.drain()
 
-    async def failure(self) -> str:
-        """Wait until a worker cannot be started again, and say why. The Service is then done."""
-        waits = [asyncio.create_task(supervisor.failed.wait()) for supervisor in self._supervisors]
-        try:
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
-        return self._failure()
-
     def shutdown(self) -> None:
         """Fail every sequence and end the worker. Safe before `start`, and safe to repeat."""
         self._refusal = SHUT_DOWN.message
         if self.exporter:
             self.exporter.close()
+        if self._importer:
+            self._importer.peers.close()
         for supervisor, dispatcher in zip(self._supervisors, self._dispatchers, strict=True):
             supervisor.stop()
             dispatcher.end(dispatcher.live, SHUT_DOWN)
@@ -194,8 +196,11 @@ class Service:
     def _live(self) -> int:
         return sum(len(dispatcher.live) for dispatcher in self._dispatchers)
 
-    def _failure(self) -> str:
-        return next((s.failure for s in self._supervisors if s.failure), "")
+    def _is_stuck(self, request_id: str) -> bool:
+        """Whether the request's worker, or before it has one every worker, is stopped or down."""
+        pairs = zip(self._supervisors, self._dispatchers, strict=True)
+        own = [supervisor for supervisor, d in pairs if request_id in d.by_request]
+        return all(s.failure or s.worker.frozen_s >= FROZEN_S for s in own or self._supervisors)
 
     def _open_dp_ranks(self) -> list[DpRank]:
         well = [

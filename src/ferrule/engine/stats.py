@@ -58,6 +58,7 @@ class Stats(Usage):
     speculation: SpeculationStats = SpeculationStats()
     by_dp_rank: dict[DpRank, Usage] = field(default_factory=lambda: defaultdict(Usage))
     by_streaming: dict[bool, Usage] = field(default_factory=lambda: defaultdict(Usage))
+    by_tenant: dict[str, Usage] = field(default_factory=lambda: defaultdict(Usage))
     dp_rank_tokens_per_s: dict[DpRank, float] = {}  # over the last --decode-log-interval steps
 
     @property
@@ -66,8 +67,13 @@ class Stats(Usage):
         return sum(self.dp_rank_tokens_per_s.values(), 0.0)
 
     def counting(self, sequence: OutputState) -> tuple[Usage, ...]:
-        streams = sequence.seq_input.streams
-        return self, self.by_dp_rank[sequence.dp_rank], self.by_streaming[streams]
+        seq_input = sequence.seq_input
+        return (
+            self,
+            self.by_dp_rank[sequence.dp_rank],
+            self.by_streaming[seq_input.streams],
+            self.by_tenant[seq_input.tenant],
+        )
 
 
 class StatsLogger:

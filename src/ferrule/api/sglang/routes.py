@@ -7,6 +7,7 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from ferrule.api.auth import TENANT
 from ferrule.api.bodies import BodyReader
 from ferrule.api.catalog import Catalog
 from ferrule.api.replies import json_response
@@ -32,7 +33,7 @@ class SglangRoutes:
             Endpoint("user", "GET", "/server_info /get_server_info", self.server_info),
             Endpoint("user", "GET", "/get_load", self.get_load),
             Endpoint("user", "GET", "/v1/loads", self.loads),
-            Endpoint("admin", "POST", "/abort_request", self.abort, AbortBody, ()),
+            Endpoint("owner", "POST", "/abort_request", self.abort, AbortBody, ()),
             Endpoint("admin", "GET POST", "/flush_cache", self.flush_cache, None, (TEXT,)),
         ]
 
@@ -66,12 +67,12 @@ class SglangRoutes:
         return json_response(loads(self._catalog.asked(request).service))
 
     async def abort(self, request: Request) -> Response:
-        """End one request, or all of them."""
+        """End one request, or all of them. A tenant ends only its own."""
         async with self._bodies.read(request, AbortBody) as (body, _):
             if body.rid is None and not body.abort_all:
                 raise BadRequest("Give a request's id, or set abort_all.", "rid")
         for service in self._services:
-            service.abort(None if body.abort_all else body.rid)
+            service.abort(None if body.abort_all else body.rid, request.scope[TENANT])
         return Response()
 
     async def flush_cache(self, request: Request) -> Response:

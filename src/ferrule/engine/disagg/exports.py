@@ -25,12 +25,14 @@ from ferrule.protocol.messages import Submit, Update
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Logprobs, Request
 from ferrule.utils.channel import disagreement
+from ferrule.utils.connections import accept_connections, mark_idle, unmark_idle
 from ferrule.utils.errors import FerruleError
 from ferrule.utils.listening import listen
 
 log = logging.getLogger("ferrule")
 
 KEEP_ALIVE_S = 0.5
+STUCK = Declined("its worker is stopped, or cannot be started")
 
 
 def _this_task() -> "asyncio.Task[None]":
@@ -69,8 +71,10 @@ class Exporter:
         stats: TransferStats,
         plan: Callable[[], Plan],
         submit: Callable[[list[SequenceInput], Export], Stream],
+        is_stuck: Callable[[str], bool],
     ) -> None:
-        """Takes the port at once. Raises StartError."""
+        """Takes the port at once. Raises StartError. `is_stuck` is given a request's id."""
+        self._is_stuck = is_stuck
         self._settings, self._stats, self._plan, self._submit = settings, stats, plan, submit
         self._backend = TRANSFER_BACKENDS[settings.disaggregation_transfer_backend](settings)
         port = settings.disaggregation_bootstrap_port
@@ -104,36 +108,36 @@ class Exporter:
         task.add_done_callback(self._tasks.pop)
 
     async def _accept(self) -> None:
-        self._listener.setblocking(False)
         with self._listener:
-            while True:
-                try:
-                    connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-                except OSError:  # such as for want of descriptors
-                    await asyncio.sleep(KEEP_ALIVE_S)
-                else:
-                    self._spawn(asyncio.create_task(self._serve(connection)))
+            await accept_connections(
+                self._listener, lambda new: self._spawn(asyncio.create_task(self._serve(new)))
+            )
 
     async def _serve(self, connection: socket.socket) -> None:
         with connection:
             try:
                 peer = Wire(connection)
+                mark_idle(connection)
                 async with asyncio.timeout(SILENCE_S):
                     await peer.authenticate(transfer_key(self._settings), listening=True)
                 async with asyncio.timeout(self._settings.disaggregation_timeout):
                     # msgpack takes up to five bytes for a token id.
                     most_bytes = wire.MOST_BYTES + 5 * self._plan().context_length
                     pull = await peer.receive(Pull, most_bytes)
+                    unmark_idle(connection)
                     self._tasks[_this_task()] = pull.caller
                     await self._transfer(peer, pull)
             except OSError as error:
-                self._stats.failures += 1
+                if self._tasks[_this_task()]:  # A probe asks for nothing, and is no failure.
+                    self._stats.failures += 1
                 log.debug("A decode server is gone: %a.", wire.explain(error))
+            finally:
+                unmark_idle(connection)
 
     async def _transfer(self, peer: Wire, pull: Pull) -> None:
         self._stats.active += 1
         try:
-            with self.rooms.transfer(pull.room) as name:
+            with self.rooms.transfer((pull.cache_key.tenant, pull.room)) as name:
                 await peer.send(await self._answer(peer, pull, name))
         finally:
             self._stats.active -= 1
@@ -159,6 +163,9 @@ class Exporter:
         if fault := self._fault(pull):
             self._stats.failures += 1
             return Declined(fault)
+        if self._is_stuck(name):
+            self._stats.failures += 1
+            return STUCK
         logprobs = Logprobs(pull.top, pull.named, pull.score_from) if pull.score_from else None
         request = Request(
             pull.prompt,
@@ -172,6 +179,9 @@ class Exporter:
         try:
             with self._submit([SequenceInput(name, request)], export) as stream:
                 while export.ready or stream.running:
+                    if not export.ready and self._is_stuck(name):
+                        self._stats.failures += 1
+                        return STUCK
                     await self._send_next(peer, export)
                 (delta,) = await stream.collect()
         except FerruleError as error:

@@ -17,14 +17,16 @@ from ferrule.protocol.messages import Finish
 GRACE_S = 1.0  # the router's request waits so long for a room's first transfer
 REMEMBERED_ROOMS = 2**14
 
+Room = tuple[str, int]  # a tenant and a number: a client may send any number
+
 
 class Rooms:
     def __init__(self) -> None:
-        self._transfers: dict[str, int] = {}  # each one's room, by its request id
-        self._running: Counter[int] = Counter()  # the same, counted by room
-        self._seen: OrderedDict[int, None] = OrderedDict()
-        self._watchers: dict[int, set[asyncio.Event]] = {}
-        self._held: dict[int, str] = {}  # the id of the router's request, by room
+        self._transfers: dict[str, Room] = {}  # each one's room, by its request id
+        self._running: Counter[Room] = Counter()  # the same, counted by room
+        self._seen: OrderedDict[Room, None] = OrderedDict()
+        self._watchers: dict[Room, set[asyncio.Event]] = {}
+        self._held: dict[Room, str] = {}  # the id of the router's request, by room
 
     def transfers_of(self, request_id: str) -> list[str]:
         """The transfers in the rooms of one of the router's requests."""
@@ -34,7 +36,7 @@ class Rooms:
     async def attend(self, seq_input: SequenceInput) -> Delta:
         """Waits, in place of a sequence of the router's, until its room's transfers end."""
         assert seq_input.bootstrap
-        room, changed = seq_input.bootstrap.room, asyncio.Event()
+        room, changed = (seq_input.tenant, seq_input.bootstrap.room), asyncio.Event()
         self._watchers.setdefault(room, set()).add(changed)
         self._held[room] = seq_input.request_id
         try:
@@ -52,7 +54,7 @@ class Rooms:
         return Delta(0, prompt_tokens=len(seq_input.request.prompt), finish=Finish("length"))
 
     @contextmanager
-    def transfer(self, room: int) -> Iterator[str]:
+    def transfer(self, room: Room) -> Iterator[str]:
         """A transfer runs in the room during this block. Gives its request id."""
         self._seen[room] = None
         if len(self._seen) > REMEMBERED_ROOMS:
@@ -65,7 +67,7 @@ class Rooms:
             del self._transfers[name]
             self._count(room, -1)
 
-    def _count(self, room: int, change: int) -> None:
+    def _count(self, room: Room, change: int) -> None:
         self._running[room] += change
         if not self._running[room]:
             del self._running[room]

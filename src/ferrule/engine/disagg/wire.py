@@ -23,10 +23,10 @@ from ferrule.utils.channel import NONCE_BYTES, Handshake, Refused
 
 PURPOSE = "ferrule transfer 1"
 # Sent in a Pull's identity. Raise it when a message gains a field, which an old peer would skip.
-WIRE_VERSION = {"the transfer protocol": "2"}
+WIRE_VERSION = {"the transfer protocol": "3"}
 HEADER = struct.Struct("!II")  # the body's size and its CRC-32
 MOST_BYTES = 2**20  # of a frame, beside any prompt
-SILENCE_S = 10.0  # A prefill server that is only busy still says so, many times within this.
+SILENCE_S = 8.0  # A prefill server that is only busy still says so, many times within this.
 BATCH_PAGES = 16
 BATCH_SCORES = 128
 
@@ -82,11 +82,11 @@ Reply = Waiting | Pages | Scores | End | Declined
 class Wire:
     """Raises OSError: TimeoutError after a silence, and Refused for what no peer would send."""
 
-    def __init__(self, connection: socket.socket, silence_s: float = SILENCE_S) -> None:
+    def __init__(self, connection: socket.socket, silence_s: float | None = None) -> None:
         connection.setblocking(False)
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket, self._silence_s = connection, silence_s
+        self._socket, self._silence_s = connection, silence_s or SILENCE_S
         self._loop = asyncio.get_running_loop()
 
     async def authenticate(self, key: str | None, listening: bool) -> None:

@@ -51,6 +51,7 @@ class GenerateInput(Struct, kw_only=True):
     echo: bool = False
     priority: int = 0
     cache_salts: tuple[str | None, str | None, str | None] = (None, None, None)
+    tenant: str = ""  # from the request's key, never from its body
     routing: Routed | None = None
     field_names: dict[str, str] = {}  # the dialect's, where they differ from ours
 

@@ -301,7 +301,7 @@ class InputProcessor:
             grammar=checked.grammar,
             priority=one.priority,
             call_id=call_id,
-            cache_key=CacheKey(repr(salts) if any(salts) else ""),
+            cache_key=CacheKey(repr(salts) if any(salts) else "", one.tenant),
         )
 
     def _sampling(self, one: GenerateInput) -> Sampling:
