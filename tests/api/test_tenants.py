@@ -78,7 +78,7 @@ def abort(door, tenant, **body):
 
 
 def test_each_tenant_has_its_own_prefix_cache(door, request):
-    prompt = request.node.name + " one two three" * 20
+    prompt = request.node.callspec.id + " one two three" * 20
     tenants = ("red", "blue", "default")
 
     assert [cached(door, tenant, prompt) for tenant in tenants] == [0, 0, 0]
@@ -132,7 +132,7 @@ def test_each_tenant_has_its_own_usage(door, shared, request):
         return [*counts, shared.metric("tenant_refusals_total", tenant=tenant, status="400")]
 
     red, blue = usage("red"), usage("blue")
-    prompt = request.node.name + " seven" * 40
+    prompt = request.node.callspec.id + " seven" * 40
     first, second = (complete(door, "blue", prompt).json()["usage"] for _ in range(2))
     complete(door, "blue", max_tokens=10**7)
 
@@ -156,7 +156,7 @@ def test_no_key_is_shown(shared, router):
     for http, path in (
         (shared.http, "/server_info"),
         (shared.http, "/metrics"),
-        (router, "/server_info"),
+        (router, "/get_server_info"),
         (router, "/workers"),
     ):
         shown.append(http.get(path, headers=key("blue")).raise_for_status().text)
@@ -180,3 +180,5 @@ def test_tenants_stay_apart_on_a_prefill_server(tiny_llama):
         for server in (prefill, decode):
             assert server.metric("tenant_prompt_tokens_total", tenant="blue") > 100
         assert prefill.metric("cached_tokens_total") == 0
+        refused = [complete((http, "any"), "red", max_tokens=10**7) for _ in range(15)]
+        assert {reply.status_code for reply in refused} == {400}

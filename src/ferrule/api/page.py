@@ -42,14 +42,14 @@ def page_endpoints() -> list[Endpoint]:
 
 
 def keep_polls_out_of_log() -> None:
-    """An open page would otherwise add a line a second. A poll that fails is still logged."""
+    """An open page or a router would add a line every second or two. A failure is still logged."""
     logging.getLogger("uvicorn.access").addFilter(_is_news)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
     match record.args:
         case (_, "GET", str(target), _, 200):
-            return not target.endswith(POLL)
+            return not target.endswith((POLL, "/health"))
     return True
 
 

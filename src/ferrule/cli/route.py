@@ -16,6 +16,7 @@ from ferrule.tools.bench.client import BenchFailed, Client
 from ferrule.utils.errors import StartError
 
 ASK_TIMEOUT_S = 600  # A server that is still loading its model may answer late.
+HEALTH_INTERVAL_S = 2
 
 
 class _ServerInfo(msgspec.Struct):
@@ -120,7 +121,10 @@ def _allowed_by_all(lists: list[list[str]]) -> list[str]:
 def _workers(servers: dict[str, _ServerInfo]) -> list[str]:
     modes = {server.disaggregation_mode for server in servers.values()}
     if modes == {"null"}:
-        return ["--worker-urls", *servers]
+        # In this mode the breaker counts a 400 as a server's failure, so ten bad requests would
+        # shut out every client. Health checks find a dead server in its place.
+        health = ["--health-check-interval-secs", str(HEALTH_INTERVAL_S)]
+        return ["--worker-urls", *servers, "--disable-circuit-breaker", *health]
     if modes != {"prefill", "decode"}:
         found = ", ".join(f"{url} is {info.disaggregation_mode}" for url, info in servers.items())
         raise StartError(

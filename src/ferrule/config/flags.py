@@ -110,7 +110,7 @@ class Flag:
             if name in keys:
                 raise StartError(f"{entry} has the name of an earlier one.")
             keys[name] = self._secret(key, entry)
-        if not keys:
+        if not keys and value != self.default:
             raise StartError(f"{source} takes a key, but is empty; give one, or leave it out.")
         return tuple(f"{name}={key}" for name, key in keys.items())
 
