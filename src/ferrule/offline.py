@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future
@@ -19,6 +20,7 @@ from ferrule.engine.info import model_info, server_info
 from ferrule.engine.input.json_body import Json, convert_body
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.output.stream import Stream
+from ferrule.engine.pending import PendingCall
 from ferrule.engine.service import Service
 from ferrule.utils.errors import BadRequest, Unavailable
 
@@ -29,12 +31,14 @@ class Engine:
     """A loaded model. Keywords are the server's flags, with underscores for dashes.
 
     Any thread and any event loop may call it. The Service runs on a thread of its own.
+    A forked child lacks that thread, so its calls raise Unavailable.
     """
 
     def __init__(self, model_path: object = None, **options: object) -> None:
         named = {} if model_path is None else {"model_path": model_path}
         settings = settings_from({"log_level": "error"} | named | options)
         logs.configure(settings)
+        self._pid = os.getpid()
         self._service = Service(settings)
         self._loop = asyncio.new_event_loop()
         self._lock = threading.Lock()  # no work is handed to the loop once `_open` is false
@@ -60,6 +64,8 @@ class Engine:
     ) -> Any:
         """/generate's reply: a dict, a list for a batch, or an iterator with `stream=True`."""
         generation = self._parse(prompt, sampling_params, input_ids, options)
+        if generation.compiles:
+            self._wait(self._check(generation))
         if generation.dialect.streams:
             return self._iterate(generation)
         return self._wait(self._collect(generation))
@@ -68,8 +74,11 @@ class Engine:
         self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **options: Any
     ) -> Any:
         """As `generate`, but a stream is an async iterator."""
+        self._refuse_if_forked()
         arguments = prompt, sampling_params, input_ids, options
         generation = await asyncio.to_thread(self._parse, *arguments)
+        if generation.compiles:
+            await self._wait_async(self._check(generation))
         if generation.dialect.streams:
             return self._iterate_async(generation)
         return await self._wait_async(self._collect(generation))
@@ -86,12 +95,22 @@ class Engine:
 
     def shutdown(self) -> None:
         """End the worker. Calls that still run raise Unavailable. Safe to repeat."""
+        if os.getpid() != self._pid:  # The worker is the parent's.
+            return
         with self._lock:
             if self._open:
                 self._loop.call_soon_threadsafe(self._loop.stop)
             self._open = False
         atexit.unregister(self.shutdown)
         self._thread.join()
+
+    def _refuse_if_forked(self) -> None:
+        """Call before taking any lock: a thread that held it at the fork is gone."""
+        if os.getpid() != self._pid:
+            raise Unavailable(
+                f"This Engine belongs to process {self._pid}, and cannot be used after a fork. "
+                "Make an Engine in this process, or call a server."
+            )
 
     def _run_loop(self) -> None:
         self._loop.run_forever()
@@ -109,10 +128,15 @@ class Engine:
         return self._prepare(Generate, body)
 
     def _prepare(self, dialect: type[Dialect], body: Json) -> Generation:
+        self._refuse_if_forked()
         plain = {field: _plain(value, field) for field, value in body.items()}
         generation = Generation(dialect(convert_body(plain, dialect.BODY), self._processor))
         generation.prepare()
         return generation
+
+    async def _check(self, generation: Generation) -> None:
+        with PendingCall([self._service.pending]) as call:
+            await generation.check(call)
 
     async def _collect(self, generation: Generation) -> Json | list[Json]:
         with generation.submit() as stream:
@@ -130,11 +154,15 @@ class Engine:
                     yield chunk
 
     def _schedule(self, work: Coroutine[Any, Any, Value]) -> Future[Value]:
-        with self._lock:
-            if self._open:
-                return asyncio.run_coroutine_threadsafe(work, self._loop)
-        work.close()
-        raise Unavailable("The engine has been shut down.")
+        try:
+            self._refuse_if_forked()
+            with self._lock:
+                if self._open:
+                    return asyncio.run_coroutine_threadsafe(work, self._loop)
+            raise Unavailable("The engine has been shut down.")
+        except Unavailable:
+            work.close()
+            raise
 
     def _wait(self, work: Coroutine[Any, Any, Value]) -> Value:
         future = self._schedule(work)

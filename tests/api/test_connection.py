@@ -6,10 +6,9 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
-import uvicorn
 
 from ferrule.api import replies
-from ferrule.api.connection import Connection
+from ferrule.api.http import HttpServer
 from ferrule.dialects.openai.completions import CompletionBody, Completions
 from ferrule.engine import limits
 from ferrule.utils.errors import FerruleError
@@ -29,8 +28,7 @@ async def connect(monkeypatch):
             pass
         await replies.EventStream(generation, nullcontext())(scope, receive, send)
 
-    config = uvicorn.Config(app, http=Connection, lifespan="off", ws="none", log_config=None)
-    server, writers = uvicorn.Server(config), []
+    server, writers = HttpServer(app, None, 1), []
     listener = socket.create_server(("127.0.0.1", 0))
     serving = asyncio.create_task(server.serve([listener]))
 
@@ -44,7 +42,7 @@ async def connect(monkeypatch):
     yield connect
     for writer in writers:
         writer.close()
-    server.should_exit = True
+    server.closing.set()
     await serving
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -149,7 +150,34 @@ def test_a_lost_pool_folder_and_a_failed_wake_pass(wide, tmp_path):
 
         wait_until(lambda: "asleep" in server.log.splitlines()[-1])
         config = (folder / "config.json").rename(tmp_path / "away")
-        assert "cannot be woken" in server.http.post("/generate", json=body).text
-        config.rename(folder / "config.json")
+        with ThreadPoolExecutor() as pool:
+            accepted = pool.submit(server.post, "/generate", **body)
+            wait_until(lambda: server.http.get("/health").status_code == 503)
+            for reply in server.http.get("/health"), server.http.post("/generate", json=body):
+                assert (reply.status_code, reply.headers["Retry-After"]) == (503, "5")
+                assert "model is gone" in reply.json()["message"]
+            config.rename(folder / "config.json")
 
-        assert outputs([server.post("/generate", **body)]) == expected
+            assert outputs([accepted.result()]) == expected
+
+
+def test_a_full_pool_folder_costs_no_request_and_no_worker(wide, capsys):
+    with Server(*wide, "--memory-pool", "own", "--memory-pool-size", "1G") as server:
+        (member,) = PoolRegistry("own").records()
+
+        def block_writes():  # A folder in the place of the worker's draft fails them, as root too.
+            with suppress(FileExistsError):
+                (pools_folder() / "own" / f"{member}.{server.worker.pid}").mkdir()
+                return True
+
+        wait_until(block_writes)
+        (before,) = members(capsys).values()
+        bodies = burst("any", count=4)
+        cramped = outputs(crowd(server.port, bodies))
+
+        assert 0 < kv_bytes(psutil.Process(server.process.pid)) <= before["floor"]
+        assert server.log.count("cannot grow meanwhile") == 1
+        (pools_folder() / "own" / f"{member}.{server.worker.pid}").rmdir()
+        assert outputs(crowd(server.port, bodies)) == cramped
+        assert next(iter(members(capsys).values()))["committed"] > before["floor"]
+        assert server.metric("num_worker_restarts_total") == 0

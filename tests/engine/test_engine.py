@@ -138,6 +138,41 @@ def test_ids_only_truncation_deltas_and_a_fixed_seed(tiny_llama):
     assert [token for chunk in chunks for token in chunk["output_ids"]] == whole["output_ids"]
 
 
+FORK = """
+import asyncio, gc, os, sys, ferrule
+folder, short = sys.argv[1], {"temperature": 0, "regex": "[a-z]{9}"}
+engine = ferrule.Engine(folder, cpu_threads=1, memory_pool="own")
+expected = engine.generate("Hi", short)["text"]
+stream = engine.generate("Hi", {"max_new_tokens": 300, "ignore_eos": True}, stream=True)
+next(stream)
+worker = engine._service.worker_pid
+if not (child := os.fork()):
+    calls = [lambda: engine.generate("Hi"), lambda: asyncio.run(engine.async_generate("Hi"))]
+    for call in [*calls, engine.flush_cache, lambda: list(stream)]:
+        try:
+            call()
+        except ferrule.Unavailable as error:
+            print("after a fork" in str(error))
+    engine.shutdown()
+    del engine, stream
+    gc.collect()
+    with ferrule.Engine(folder, cpu_threads=1) as own:
+        print(own.generate("Hi", short)["text"] == expected)
+    sys.exit()
+assert os.waitpid(child, 0)[1] == 0
+assert len(list(stream)[-1]["output_ids"]) == 300
+assert engine.generate("Hi", short)["text"] == expected
+assert engine._service.worker_pid == worker
+"""
+
+
+def test_a_forked_child_is_refused_makes_its_own_engine_and_leaves_the_parent_s(tiny_llama):
+    command = [sys.executable, "-c", FORK, tiny_llama]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert (done.returncode, done.stdout) == (0, "True\n" * 5), done.stderr
+    assert "Traceback" not in done.stderr
+
+
 def test_a_script_needs_no_guard_or_shutdown_and_the_import_is_light(tiny_llama):
     script = f"""
 import sys, ferrule

@@ -1,6 +1,7 @@
 """The Service with a real worker that is killed, stalled and poisoned."""
 
 import asyncio
+import errno
 import json
 import os
 import shutil
@@ -139,19 +140,65 @@ async def test_a_request_that_no_longer_fits_ends_and_the_rest_go_on(tiny_llama,
     assert "context of 512" in too_long.finish.message
 
 
-async def test_a_worker_that_cannot_start_again_is_given_up(tiny_llama, faults):
-    before = children()
-    async with running(tiny_llama) as service:
-        faults(fail="The disk is gone.")
-        with service.submit([seq_input(0, 4000)]) as stream:
+async def test_requests_outlast_a_folder_that_is_away_but_only_for_so_long(
+    tiny_llama, tmp_path, monkeypatch
+):
+    folder, away = shutil.copytree(tiny_llama, tmp_path / "model"), tmp_path / "away"
+    async with running(folder) as service:
+        (calm,) = await generate(service, seq_input(0, 400))
+        with service.submit([seq_input(0, 400)]) as stream:
+            deltas = [await anext(stream)]
             kill(service)
-            (delta,) = await stream.collect()
-        reason = "The worker cannot be restarted: The disk is gone."
-        assert (delta.finish.message, await service.failure()) == (reason, reason)
-        assert not service.healthy
-        with pytest.raises(Unavailable, match="disk is gone"):
-            service.submit([seq_input(1)])
-        assert children() == before
+            folder.rename(away)
+            await until(lambda: service.failure)
+            assert not service.healthy
+            with pytest.raises(Unavailable, match="model is gone"):
+                service.submit([seq_input(1)])
+            away.rename(folder)
+            deltas += [delta async for delta in stream]
+        assert output_of(*deltas) == output_of(calm)
+
+        monkeypatch.setattr(supervisor, "RESTART_WAIT_S", 0.01)
+        kill(service)
+        folder.rename(away)
+        (late,) = await generate(service, seq_input(0))
+        assert (late.finish.unavailable, late.finish.message) == (True, service.failure)
+        away.rename(folder)
+        await until(lambda: service.healthy)
+        assert output_of(*await generate(service, seq_input(0, 400))) == output_of(calm)
+
+
+async def test_spawns_that_fail_leak_no_descriptor_and_are_tried_again(tiny_llama, monkeypatch):
+    tries, spawn = [], process._spawn
+
+    def refuse_at_first(descriptors):
+        tries.append(psutil.Process().num_fds())
+        if len(tries) <= 20:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return spawn(descriptors)
+
+    async with running(tiny_llama) as service:
+        monkeypatch.setattr(process, "_spawn", refuse_at_first)
+        kill(service)
+        (delta,) = await generate(service, seq_input(0))
+    assert delta.finish.kind == "length"
+    assert tries[-1] <= tries[0]
+
+
+async def test_kills_while_a_model_sleeps_and_wakes_lose_no_request(tiny_llama):
+    async with running(tiny_llama, sleep_after=0.05, memory_pool="own") as service:
+        (calm,) = await generate(service, seq_input(0))
+        await until(lambda: service._supervisors[0].asleep)
+        kill(service)
+        spare = service.worker_pid
+        with service.submit([seq_input(0)]) as stream:
+            await until(lambda: service.worker_pid != spare)
+            kill(service)
+            waking = service.worker_pid
+            await until(lambda: service.worker_pid != waking)
+            answers = await generate(service, seq_input(0, request_id="meanwhile"))
+            answers += await stream.collect()
+    assert list(map(output_of, answers)) == [output_of(calm)] * 2
 
 
 async def test_a_worker_that_dies_while_loading_fails_the_start(tiny_llama, faults):
@@ -225,15 +272,19 @@ async def test_killing_the_front_end_leaves_no_process(tiny_llama, pytestconfig,
     await until(lambda: is_gone(worker))
 
 
-async def test_a_restarted_worker_refuses_another_model(tiny_llama, tmp_path):
+async def test_a_restarted_worker_refuses_another_model_until_its_own_is_back(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     async with running(folder) as service:
+        (first,) = await generate(service, seq_input(0))
         write_llama(folder, seed=1, vocab_size=49152, bos_token_id=1, eos_token_id=2)
         kill(service)
-        await until(lambda: service.stats.restarts or service._failure())
+        await until(lambda: service.stats.restarts or service.failure)
 
         with pytest.raises(Unavailable, match="Since the server started, the checkpoint changed"):
             service.submit([seq_input(0)])
+        shutil.copytree(tiny_llama, folder, dirs_exist_ok=True)
+        await until(lambda: service.healthy)
+        assert output_of(*await generate(service, seq_input(0))) == output_of(first)
 
 
 async def test_a_model_wakes_only_with_the_files_that_it_began_with(tiny_llama, tmp_path):
@@ -244,13 +295,13 @@ async def test_a_model_wakes_only_with_the_files_that_it_began_with(tiny_llama, 
     ]
     async with running(folder, sleep_after=0.05) as service:
         (first,) = await generate(service, seq_input(0))
-        await until(lambda: service._supervisors[0].asleep)
         for name, keys, named in changes:
+            await until(lambda: service._supervisors[0].asleep)
             text = (folder / name).read_text()
             (folder / name).write_text(json.dumps(json.loads(text) | keys))
-            (refused,) = await generate(service, seq_input(0))
-            assert refused.finish.kind == "error"
-            assert named in refused.finish.message
-            (folder / name).write_text(text)
-
-        assert output_of(*await generate(service, seq_input(0))) == output_of(first)
+            with service.submit([seq_input(0)]) as stream:
+                await until(lambda: service.failure)
+                with pytest.raises(Unavailable, match=named):
+                    service.submit([seq_input(1)])
+                (folder / name).write_text(text)
+                assert output_of(*await stream.collect()) == output_of(first)

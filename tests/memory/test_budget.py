@@ -1,14 +1,17 @@
 """Members of a pool never hold more than it has, with no lock, whoever dies."""
 
+import errno
 import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from ferrule.cli.main import main
 from ferrule.memory.budget import PoolMember, divide
-from ferrule.memory.registry import MemoryDemand, PoolRegistry
+from ferrule.memory.registry import MemoryDemand, PoolRegistry, pools_folder
 from ferrule.protocol.footprint import CHUNK_BYTES, Footprint
 from ferrule.utils.errors import StartError
 
@@ -56,6 +59,31 @@ def test_a_dead_member_s_share_comes_back():
 
     assert second.hold(100)
     assert [record.name for record in PoolRegistry("pool").records().values()] == ["second"]
+
+
+def test_with_a_full_folder_a_member_stays_within_its_last_record(monkeypatch, capsys):
+    def fail(path, data):
+        path.touch()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    grown, fresh = join("grown", 10), join("fresh", 10)
+    assert grown.hold(40)
+    files = set((pools_folder() / "pool").iterdir())
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", fail)
+
+        assert grown.negotiate(MemoryDemand(10, 40, 80, 80), 40, 0)[1] == 40
+        assert [grown.hold(n) for n in (41, 20, 40)] == [False, True, True]
+        assert [fresh.hold(n) for n in (11, 10)] == [False, True]
+        restarted = PoolMember(PoolRegistry("pool"), fresh._id, "fresh", 10, 100)
+        assert restarted.hold(10)
+        assert main(["pool", "--size", "1G"]) == 1
+        assert "No space left on device. Nothing was changed." in capsys.readouterr().err
+        assert set((pools_folder() / "pool").iterdir()) == files
+        with pytest.raises(OSError, match=r"Cannot write .* No space left"):
+            join("new", 10)
+
+    assert grown.hold(80)
 
 
 def test_members_that_grow_at_once_never_pass_the_size():

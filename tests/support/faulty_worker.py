@@ -1,14 +1,16 @@
 """The real worker, with faults that a test asks for.
 
 A request's cache salt names what happens when the executor is handed it: "crash" or "hang", with
-"@N" to wait for the step that samples its Nth token. The file named by FAULTS may hold a JSON
-object that changes the next start: {"fail": message}, {"exit": code} or {"settings": {...}}.
+"@N" to wait for the step that samples its Nth token; or "spin", which computes for a while with no
+heartbeat. The file named by FAULTS may hold a JSON object that changes the next start:
+{"fail": message}, {"exit": code} or {"settings": {...}}.
 """
 
 import ctypes
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -37,6 +39,9 @@ class FaultyExecutor:
                 if fault == "crash":
                     os.kill(os.getpid(), signal.SIGUSR1)  # fatal, and leaves no core file
                 ctypes.PyDLL(None).sleep(600)  # in native code, holding the GIL
+            until_s = time.monotonic() + 1.5
+            while fault == "spin" and time.monotonic() < until_s:
+                pass
         self.executor.execute(step)
 
 

@@ -1,13 +1,16 @@
 """One client's connection: uvicorn's protocol, with the deadlines and the limit that it lacks."""
 
 import asyncio
+import socket
 from collections.abc import Callable
+from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from ferrule.dialects.errors import error_body
 from ferrule.engine import limits
+from ferrule.utils.connections import mark_idle, unmark_idle
 
 
 class Connection(HttpToolsProtocol):
@@ -17,12 +20,17 @@ class Connection(HttpToolsProtocol):
     _head_bytes = 0
     _recent_bytes = 0  # since the read deadline was set
 
+    def __init__(self, accepted: socket.socket, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._socket = accepted
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_bytes()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        unmark_idle(self._socket)
         _cancel(self._read_deadline)
         _cancel(self._write_deadline)
 
@@ -40,6 +48,7 @@ class Connection(HttpToolsProtocol):
             self._head_bytes = 0
         elif self._head_bytes > limits.MAX_HEAD_BYTES:
             self._refuse(431, f"The headers are longer than {limits.MAX_HEAD_BYTES} bytes.")
+        self._note_idleness()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -58,6 +67,10 @@ class Connection(HttpToolsProtocol):
             super().on_message_complete()
             if self.cycle.response_complete and not self.pipeline:
                 self._expect_bytes()  # refused early: the rest of the body undid uvicorn's timer
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._note_idleness()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -89,6 +102,15 @@ class Connection(HttpToolsProtocol):
     def _read_on(self, rest: bytes) -> None:
         if rest and not self.transport.is_closing():
             self.data_received(rest)
+
+    def _note_idleness(self) -> None:
+        """It is idle while the next move is the client's, also in the middle of a request."""
+        cycle = self.cycle
+        answering = cycle and not cycle.response_complete and not cycle.more_body
+        if answering or self.pipeline or self.flow.read_paused or self.transport.is_closing():
+            unmark_idle(self._socket)
+        else:
+            mark_idle(self._socket)
 
     def _expect_bytes(self) -> None:
         _cancel(self._read_deadline)

@@ -14,7 +14,6 @@ from ferrule.api.http import HttpServer
 from ferrule.api.routes import Api
 from ferrule.config.settings import Settings
 from ferrule.engine.service import Service
-from ferrule.utils.errors import StartError
 
 log = logging.getLogger("ferrule")
 
@@ -49,8 +48,7 @@ async def _serve(
             name = repr(service.settings.served_model_name) if len(services) > 1 else "The model"
             log.info("%s runs on: %s.", name, service.backend)
         _announce(services[0].settings, listener.getsockname()[1])
-        # One model that cannot be restarted leaves the others serving.
-        raise StartError((await asyncio.gather(*(service.failure() for service in services)))[0])
+        await stopping.wait()
 
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, lambda: stop(not api.started.is_set()))

@@ -2,29 +2,32 @@
 
 import asyncio
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from ferrule.api.auth import TENANT
-from ferrule.api.bodies import BodyReader
+from ferrule.api.bodies import INLINE_BYTES, BodyReader
 from ferrule.api.catalog import Catalog
 from ferrule.api.errors import handle_error
 from ferrule.api.metrics import CONTENT_TYPE, Metrics, Refusals, render
 from ferrule.api.openapi import describe_api
 from ferrule.api.page import keep_polls_out_of_log, page_endpoints
-from ferrule.api.replies import EventStream, json_response, while_connected
+from ferrule.api.replies import EventStream, json_response, while_connected, whole_reply
 from ferrule.api.sglang.routes import SglangRoutes
 from ferrule.api.table import EVENTS, JSON, TEXT, AuthenticatedApp, Endpoint
+from ferrule.config.tenants import keys_by_tenant
 from ferrule.dialects.base import Dialect
 from ferrule.dialects.generation import Generation
 from ferrule.dialects.openai.chat import ChatCompletions
 from ferrule.dialects.openai.completions import Completions
 from ferrule.dialects.sglang.generate import Generate
+from ferrule.engine.pending import PendingCall
 from ferrule.engine.sequence import SequenceInput
 from ferrule.engine.service import Service
 from ferrule.protocol.request import Request as ModelRequest
+from ferrule.protocol.request import as_tokens
 from ferrule.utils.errors import Overloaded, Unavailable
 
 PROBE_TIMEOUT_S = 20
@@ -36,7 +39,7 @@ class Api:
         self._services, self._catalog = services, Catalog(services)
         self._metrics = [Metrics(p.service, name) for name, p in self._catalog.processors.items()]
         self._refusals = Refusals(services[0].settings)
-        self._bodies = BodyReader()
+        self._bodies = BodyReader(len(keys_by_tenant(services[0].settings)) or 1)
         self._probing = asyncio.Lock()
         self.started = asyncio.Event()
         """Requests that come while the model loads wait for this."""
@@ -79,7 +82,8 @@ class Api:
         service = self._catalog.asked(request).service
         busy = service.load.running or service.load.waiting or self._probing.locked()
         if not (busy or service.settings.sleep_after):  # A probe would keep it awake.
-            probe = SequenceInput(f"health-{uuid.uuid4().hex}", ModelRequest([0], max_new_tokens=1))
+            one_token = ModelRequest(as_tokens([0]), max_new_tokens=1)
+            probe = SequenceInput(f"health-{uuid.uuid4().hex}", one_token)
             async with self._probing:
                 # After a timeout, /health knows whether the engine is stalled or only busy.
                 with suppress(Overloaded, TimeoutError), service.submit([probe]) as stream:
@@ -122,11 +126,17 @@ class Api:
         return Endpoint("user", methods, paths, handle, dialect.BODY, gives, dialect.error_body)
 
     async def _prepare(self, request: Request, dialect: type[Dialect]) -> Generation:
-        async with self._bodies.read(request, dialect.BODY) as (body, size):
-            processor = self._catalog.find(body.model)
-            tenant = request.scope[TENANT] or ""
-            generation = await self._bodies.run(size, Generation, dialect(body, processor), tenant)
+        async def prepare() -> None:
             await self._bodies.run(size, generation.prepare, compiles=generation.compiles)
+            await generation.check(call)
+
+        tenant = request.scope[TENANT] or ""
+        with PendingCall((service.pending for service in self._services), tenant) as call:
+            async with self._bodies.read(request, dialect.BODY) as (body, size):
+                parser = dialect(body, self._catalog.find(body.model))
+                generation = await self._bodies.run(size, Generation, parser, tenant)
+                waits = generation.compiles or size > INLINE_BYTES
+                await (while_connected(request.receive, prepare()) if waits else prepare())
         return generation
 
 
@@ -135,8 +145,11 @@ async def _answer(request: Request, generation: Generation) -> Response:
     if exporter and all(seq_input.bootstrap for seq_input in generation.seq_inputs):
         attending = generation.attend(exporter.rooms)
         return json_response(await while_connected(request.receive, attending))
+    generation.dialect.lazy = True
     stream = generation.submit()
     if generation.dialect.streams:
         return EventStream(generation, stream)
-    with stream:
-        return json_response(await while_connected(request.receive, generation.collect(stream)))
+    with ExitStack() as held:
+        held.enter_context(stream)
+        reply = await while_connected(request.receive, generation.collect(stream))
+        return whole_reply(generation.dialect.encoder.pieces_of(reply), held)

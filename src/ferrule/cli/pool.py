@@ -60,7 +60,10 @@ def _change(
             limits.pop(member, None)
             if limit[1] != "0":
                 limits[member] = _bytes("limit", limit[1], floors[member])
-    registry.write("limits", limits)
+    try:
+        registry.write("limits", limits)
+    except OSError as error:
+        raise StartError(f"{registry.explain(error)} Nothing was changed.") from None
     for member in records:
         registry.ring(member)
 

@@ -2,17 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ferrule.dialects.base import Dialect
+from ferrule.engine.admission import OUT_OF_MEMORY
 from ferrule.engine.disagg.rooms import Rooms
 from ferrule.engine.input.json_body import Json
+from ferrule.engine.limits import PIECE_BYTES
 from ferrule.engine.output.events import Delta
 from ferrule.engine.output.processor import OutputProcessor
 from ferrule.engine.output.stream import Stream
+from ferrule.engine.pending import PendingCall
 from ferrule.engine.sequence import SequenceInput
-from ferrule.utils.errors import BadRequest, FerruleError, Unavailable
+from ferrule.engine.service import ABORTED
+from ferrule.protocol.request import Grammar
+from ferrule.utils.errors import BadRequest, FerruleError, Overloaded, Unavailable
 
 
 class Generation:
@@ -24,9 +30,15 @@ class Generation:
         self._inputs = dialect.parse()
         for one in self._inputs:
             one.tenant = tenant
+        dialect.body = _only_numbers(dialect.body)
         self._outputs: list[OutputProcessor] = []
         self.compiles = any(one.compiles for one in self._inputs)
-        """Whether `prepare` may have to wait for a grammar or a schema to be checked."""
+        """Whether it has a grammar or a schema, which takes time to `prepare` and `check`."""
+        self._grammar_fields = [
+            next((constraint.field for constraint in one.constraints), "tools")
+            for one in self._inputs
+        ]
+        self._aborted: set[str] = set()
 
     @property
     def seq_inputs(self) -> list[SequenceInput]:
@@ -37,8 +49,33 @@ class Generation:
         self.dialect.seq_inputs = self.dialect.processor.process(self._inputs, self.dialect.streams)
         self._inputs, self._outputs = [], list(map(OutputProcessor, self.seq_inputs))
 
+    async def check(self, call: PendingCall) -> None:
+        """After `prepare`: has its grammars tried, one at a time. Raises BadRequest.
+
+        Requests whose abort `call` hears of need no trial, and end as soon as they are submitted.
+        """
+        call.identify({seq_input.request_id for seq_input in self.seq_inputs})
+        self._aborted = call.aborted
+        firsts = [seq_input for seq_input in self.seq_inputs if not seq_input.choice]
+        users: dict[Grammar, dict[str, str]] = {}  # each request's field, by its id
+        for first, field in zip(firsts, self._grammar_fields, strict=True):
+            if first.request.grammar:
+                users.setdefault(first.request.grammar, {})[first.request_id] = field
+        checked: dict[Grammar | None, Grammar | None] = {None: None}
+        for grammar, fields in users.items():
+            checker, field = self.dialect.processor.grammar_checker, next(iter(fields.values()))
+            checking = checker.check(grammar, field, call.tenant)
+            checked[grammar] = await call.unless_aborted(fields, checking)
+        for index, seq_input in enumerate(self.seq_inputs if users else ()):
+            if not seq_input.choice:  # The other choices share its Request.
+                request = replace(seq_input.request, grammar=checked[seq_input.request.grammar])
+            self.seq_inputs[index] = replace(seq_input, request=request)
+
     def submit(self) -> Stream:
-        return self.service.submit(self.seq_inputs)
+        stream = self.service.submit(self.seq_inputs)
+        if self._aborted:
+            stream.abort(self._aborted)
+        return stream
 
     async def collect(self, stream: Stream) -> Json | list[Json]:
         deltas = await stream.collect()
@@ -54,14 +91,20 @@ class Generation:
             replace(seq_input, request=replace(seq_input.request, logprobs=None))
             for seq_input in self.seq_inputs
         ]
-        deltas = await asyncio.gather(*map(rooms.attend, self.seq_inputs))
+
+        async def attend(seq_input: SequenceInput) -> Delta:
+            if seq_input.request_id in self._aborted:
+                return Delta(0, prompt_tokens=len(seq_input.request.prompt), finish=ABORTED)
+            return await rooms.attend(seq_input)
+
+        deltas = await asyncio.gather(*map(attend, self.seq_inputs))
         return self.whole([replace(delta, index=n) for n, delta in enumerate(deltas)])
 
     async def follow(self, stream: Stream) -> AsyncIterator[list[Json]]:
         async for delta in stream:
             if delta.finish:
                 _raise_failure(delta)
-            if delta.prompt_scores:
+            if delta.prompt_scores.data or len(delta.scores.data) > PIECE_BYTES:
                 yield await asyncio.to_thread(self.chunks, delta)
             else:
                 yield self.chunks(delta)
@@ -73,7 +116,14 @@ class Generation:
         return self.dialect.render_chunks(self._outputs[delta.index].process(delta))
 
 
+def _only_numbers(body: Any) -> Any:
+    fields = asdict(body).items()
+    return replace(body, **{k: None for k, v in fields if not isinstance(v, int | float | None)})
+
+
 def _raise_failure(delta: Delta) -> None:
+    if delta.finish is OUT_OF_MEMORY:
+        raise Overloaded(OUT_OF_MEMORY.message)
     if delta.finish and delta.finish.unavailable:
         raise Unavailable(delta.finish.message)
     if delta.finish and delta.finish.kind == "error":

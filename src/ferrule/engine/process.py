@@ -1,6 +1,7 @@
 """One worker process, from its spawn to its death: the link to it and the watchdog on it."""
 
 import asyncio
+import errno
 import mmap
 import os
 import signal
@@ -10,36 +11,32 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from ferrule.protocol.messages import Event, Failed, Ready, Report, Start
 from ferrule.utils.channel import frame
 from ferrule.utils.errors import StartError
-from ferrule.utils.system import anonymous_file
+from ferrule.utils.system import anonymous_file, cpu_time_s
 from ferrule.worker.link import FrameReader, frame_events
 
 # -P keeps the current folder off the module path.
 COMMAND = [sys.executable, "-P", "-m", "ferrule.worker"]
 START_STALL_S = 120.0  # imports on a cold disk give no heartbeat
+CHECK_EVERY_S = 1.0
+LEAST_CPU_SHARE = 0.02  # of one core; a process that only polls for another uses less
 
 
 class WorkerProcess(asyncio.Protocol):
     def __init__(self) -> None:
         """Spawn the process. It imports what it needs, and then waits for `configure`."""
         self.stalled_s = 0.0  # how long it has had work and done none
+        self.frozen_s = 0.0  # and has used no CPU either, as it would in one long op
         self.timed_out = False
-        self._socket, theirs = socket.socketpair()
-        counter, self.staging = anonymous_file(8), os.fdopen(anonymous_file(0), "rb")
-        self._heartbeat = memoryview(mmap.mmap(counter, 8)).cast("Q")
+        self._parent_pid, self._cpu_at_check_s = os.getpid(), 0.0
         try:
-            self._process = _spawn([theirs.fileno(), counter, self.staging.fileno()])
+            self._open()
         except OSError as error:
-            self._socket.close()
-            self.staging.close()
             raise StartError(f"Cannot start the worker process: {error.strerror}.") from None
-        finally:
-            theirs.close()
-            os.close(counter)
         self.pid = self._process.pid
         self._frames = FrameReader(Report | Ready | Failed)
         self._transport: asyncio.Transport | None = None
@@ -49,9 +46,20 @@ class WorkerProcess(asyncio.Protocol):
         self._watchdog: asyncio.TimerHandle | None = None
         self._beats_at_check = self._beats_at_send = 0
 
+    def _open(self) -> None:
+        with ExitStack() as passed_on, ExitStack() as undo:
+            self._socket, theirs = socket.socketpair()
+            undo.enter_context(self._socket)
+            passed_on.enter_context(theirs)
+            passed_on.callback(os.close, counter := anonymous_file(8))
+            self.staging = undo.enter_context(os.fdopen(anonymous_file(0), "rb"))
+            self._heartbeat = memoryview(mmap.mmap(counter, 8)).cast("Q")
+            self._process = _spawn([theirs.fileno(), counter, self.staging.fileno()])
+            undo.pop_all()
+
     def configure(self, start: Start) -> None:
         self._timeout_s = start.settings.watchdog_timeout
-        self._check_every_s = min(1.0, self._timeout_s / 4)
+        self._check_every_s = min(CHECK_EVERY_S, self._timeout_s / 4)
         with suppress(ConnectionError):  # `ready` says how it died.
             self._socket.sendall(frame(start))
 
@@ -76,7 +84,14 @@ class WorkerProcess(asyncio.Protocol):
     def killed_from_outside(self) -> bool:
         return self._process.returncode == -signal.SIGKILL and not self.timed_out
 
+    @property
+    def _is_inherited(self) -> bool:
+        """In a forked child, whose clean-up must not reach its parent's worker."""
+        return os.getpid() != self._parent_pid
+
     def send(self, events: list[Event]) -> None:
+        if self._is_inherited:
+            return
         if events and self.alive and self._transport and not self._transport.is_closing():
             self._beats_at_send = self._heartbeat[0]
             self._transport.write(frame_events(events))
@@ -97,11 +112,14 @@ class WorkerProcess(asyncio.Protocol):
 
     def close(self) -> None:
         """End the process now. It holds nothing that needs saving."""
+        if self._is_inherited:
+            return
         self._process.kill()
         self._process.wait()
         assert self._process.stdin
         self._process.stdin.close()
         self.staging.close()
+        self._heartbeat = memoryview(bytes(8)).cast("Q")  # The mapping held a descriptor.
         if self._watchdog:
             self._watchdog.cancel()
         if not self._transport:
@@ -110,7 +128,8 @@ class WorkerProcess(asyncio.Protocol):
             self._transport.abort()
 
     def data_received(self, data: bytes) -> None:
-        self.stalled_s = 0  # A slow start or a past stall must not count until the next check.
+        # A slow start or a past stall must not count until the next check.
+        self.stalled_s = self.frozen_s = 0
         for message in self._frames.feed(data):
             if isinstance(message, Report):
                 self._on_report(message)
@@ -124,7 +143,7 @@ class WorkerProcess(asyncio.Protocol):
 
     def _watch(self) -> None:
         if not self._watchdog:
-            self._beats_at_check = self._heartbeat[0]
+            self._beats_at_check, self._cpu_at_check_s = self._heartbeat[0], cpu_time_s(self.pid)
             self._watchdog = asyncio.get_running_loop().call_later(self._check_every_s, self._check)
 
     def _check(self) -> None:
@@ -133,6 +152,9 @@ class WorkerProcess(asyncio.Protocol):
         self._watchdog = None
         stalled = beats == self._beats_at_check
         self.stalled_s = self.stalled_s + self._check_every_s if stalled else 0
+        cpu_share = (cpu_time_s(self.pid) - self._cpu_at_check_s) / self._check_every_s
+        frozen = stalled and cpu_share < LEAST_CPU_SHARE
+        self.frozen_s = self.frozen_s + self._check_every_s if frozen else 0
         if self.stalled_s >= (self._timeout_s if self._answer else self._timeout_s + START_STALL_S):
             self.timed_out = True
             self._process.kill()
@@ -141,7 +163,7 @@ class WorkerProcess(asyncio.Protocol):
         elif not self._answer or self._busy() or beats == self._beats_at_send:
             self._watch()
         else:
-            self.stalled_s = 0
+            self.stalled_s = self.frozen_s = 0
 
 
 def _spawn(descriptors: list[int]) -> subprocess.Popen[bytes]:
@@ -165,5 +187,8 @@ def _spawn(descriptors: list[int]) -> subprocess.Popen[bytes]:
             spawned.set_result(process)
             process.wait()
 
-    threading.Thread(target=be_its_parent, name="ferrule-worker-parent", daemon=True).start()
+    try:
+        threading.Thread(target=be_its_parent, name="ferrule-worker-parent", daemon=True).start()
+    except RuntimeError as error:  # The user, or the cgroup, is at its limit of processes.
+        raise OSError(errno.EAGAIN, str(error)) from None
     return spawned.result()

@@ -9,13 +9,15 @@ from msgspec.structs import astuple, replace
 
 from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
+from ferrule.engine.admission import Admission
 from ferrule.engine.disagg.exports import Exporter
 from ferrule.engine.disagg.imports import Import, Importer
 from ferrule.engine.dispatch import Dispatcher
 from ferrule.engine.model_files import ModelFiles
-from ferrule.engine.output.events import SHUT_DOWN
+from ferrule.engine.output.events import ABORTED, SHUT_DOWN
 from ferrule.engine.output.state import OutputState, Transfer
 from ferrule.engine.output.stream import Stream
+from ferrule.engine.pending import PendingCall
 from ferrule.engine.process import WorkerProcess
 from ferrule.engine.router import DpRank, Router
 from ferrule.engine.sequence import SequenceInput
@@ -23,14 +25,13 @@ from ferrule.engine.stats import Stats, StatsLogger
 from ferrule.engine.supervisor import Supervisor
 from ferrule.protocol.messages import Finish, Flush, Load
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.request import Request
+from ferrule.protocol.request import Request, as_tokens
 from ferrule.protocol.step import CommStats
-from ferrule.utils.errors import BadRequest, Overloaded, StartError, Unavailable
+from ferrule.utils.errors import BadRequest, StartError, Unavailable
 from ferrule.utils.system import free_memory_bytes
 
 UNHEALTHY_AFTER_S = 20.0
 FROZEN_S = 6.0  # after which a prefill server sends its peers away; they wait under 10 s in all
-ABORTED = Finish("abort", message="The request was aborted.")
 _by_context = attrgetter("context_length")
 
 
@@ -47,6 +48,7 @@ class Service:
         """
         self.settings = settings
         self.stats = Stats()
+        self.pending: set[PendingCall] = set()
         self._refusal: str | None = "The server is still starting."
         mesh = mesh_of(settings)
         if settings.node_rank:
@@ -76,6 +78,7 @@ class Service:
         """Wait for the worker and warm it up. Raises StartError, and then leaves no process."""
         try:
             await asyncio.gather(*(supervisor.start() for supervisor in self._supervisors))
+            self.admission = Admission(self.settings, self.plan)
             if not self.settings.skip_server_warmup:
                 await self._warm_up()
         except BaseException:
@@ -144,20 +147,12 @@ class Service:
         for tenant, request_id in (seq_input.request_key for seq_input in seq_inputs):
             if any((tenant, request_id) in d.by_request for d in self._dispatchers):
                 raise BadRequest(f"{request_id!r:.80} is the id of a running request.", "rid")
-        queue = self.settings.max_queued_requests
-        capacity = self.plan.max_running_requests * len(self.dp_ranks) + queue
-        if len(seq_inputs) > capacity:
-            raise BadRequest(
-                f"{len(seq_inputs)} sequences can never be taken at once. The most is {capacity}: "
-                "--max-running-requests plus --max-queued-requests.",
-                "n",
-            )
-        if self._live() + len(seq_inputs) > capacity:
-            raise Overloaded(f"The request queue is full (--max-queued-requests is {queue}).")
         return self._open(seq_inputs, transfer)
 
     def abort(self, request_id: str | None, tenant: str | None = None) -> None:
         """End a tenant's request with Finish "abort". For either, None stands for every one."""
+        for call in self.pending:
+            call.abort(request_id, tenant)
         if self.exporter and request_id:
             for transfer_id in self.exporter.rooms.transfers_of(request_id):
                 self.abort(transfer_id, tenant)
@@ -185,6 +180,8 @@ class Service:
     def shutdown(self) -> None:
         """Fail every sequence and end the worker. Safe before `start`, and safe to repeat."""
         self._refusal = SHUT_DOWN.message
+        for call in self.pending:
+            call.abort(None, None)
         if self.exporter:
             self.exporter.close()
         if self._importer:
@@ -196,10 +193,10 @@ class Service:
     def _live(self) -> int:
         return sum(len(dispatcher.live) for dispatcher in self._dispatchers)
 
-    def _is_stuck(self, request_id: str) -> bool:
-        """Whether the request's worker, or before it has one every worker, is stopped or down."""
+    def _is_stuck(self, seq_input: SequenceInput) -> bool:
+        """Whether a sequence's worker, or before it has one every worker, is stopped or down."""
         pairs = zip(self._supervisors, self._dispatchers, strict=True)
-        own = [supervisor for supervisor, d in pairs if request_id in d.by_request]
+        own = [supervisor for supervisor, d in pairs if seq_input.request_key in d.by_request]
         return all(s.failure or s.worker.frozen_s >= FROZEN_S for s in own or self._supervisors)
 
     def _open_dp_ranks(self) -> list[DpRank]:
@@ -214,7 +211,7 @@ class Service:
         unread = StatsLogger(replace(self.settings, log_requests=False), Stats())
         for dispatcher in self._dispatchers:
             dispatcher.stats_logger = unread
-        request, numbers = Request([0], max_new_tokens=1), range(len(self.dp_ranks))
+        request, numbers = Request(as_tokens([0]), max_new_tokens=1), range(len(self.dp_ranks))
         seq_inputs = [SequenceInput("warm-up", request, dp_rank=number) for number in numbers]
         with self._open(seq_inputs) as stream:
             deltas = await stream.collect()
@@ -225,6 +222,7 @@ class Service:
                 raise StartError(f"The warm-up request failed: {delta.finish.message}")
 
     def _open(self, seq_inputs: list[SequenceInput], transfer: Transfer | None = None) -> Stream:
+        reservation = self.admission.reserve(seq_inputs)
         sequences, plan, dp_ranks = [], self.plan, self._open_dp_ranks() or self.dp_ranks
         for index, seq_input in enumerate(seq_inputs):
             allowed = dp_ranks if seq_input.dp_rank is None else [self.dp_ranks[seq_input.dp_rank]]
@@ -236,14 +234,14 @@ class Service:
                 dispatcher = self._dispatchers[dp_rank.replica]
                 sequence.transfer = Import(self._importer, seq_input.bootstrap, dispatcher)
             sequences.append(sequence)
-        stream = Stream(sequences, self.settings.stream_interval, self._abort)
+        stream = Stream(sequences, self.settings.stream_interval, self._end, reservation)
         for dispatcher, own in self._by_replica(sequences):
             dispatcher.add(own)
         return stream
 
-    def _abort(self, sequences: list[OutputState]) -> None:
+    def _end(self, sequences: list[OutputState], finish: Finish) -> None:
         for dispatcher, own in self._by_replica(sequences):
-            dispatcher.end(own, ABORTED)
+            dispatcher.end(own, finish)
 
     def _by_replica(
         self, sequences: list[OutputState]

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from contextlib import suppress
+from itertools import count
 from time import monotonic
 
 from msgspec.structs import replace
@@ -17,8 +18,9 @@ from ferrule.utils.errors import StartError
 
 log = logging.getLogger("ferrule")
 
-# The pause before each try at a restart. When all of the tries in a row have failed, we give up.
-BACKOFF_S = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+# The pause before each try at a restart. The last is repeated until a worker starts.
+BACKOFF_S = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0)
+RESTART_WAIT_S = 60.0  # for which accepted requests outlast tries that fail
 SETTLED_S = 10.0  # a worker that lasts this long, or gives a token, resets the pause
 
 
@@ -51,8 +53,7 @@ class Supervisor:
     def __init__(self, worker: WorkerProcess, start: Start, dispatcher: Dispatcher) -> None:
         self.worker = worker
         self._dispatcher = dispatcher
-        self.failure: str | None = None
-        self.failed = asyncio.Event()
+        self.failure: str | None = None  # why there is no worker, until one starts again
         self.asleep = False  # or waking
         self._task: asyncio.Task[None] | None = None
         self._start = start
@@ -105,16 +106,14 @@ class Supervisor:
                 dispatcher.crashed(self.worker.killed_from_outside)
                 served = dispatcher.stats_logger.stats.generated_tokens > tokens
                 setbacks = 0 if served or monotonic() - began_s > SETTLED_S else setbacks + 1
-                await asyncio.sleep(BACKOFF_S[min(setbacks, len(BACKOFF_S) - 1)])
-                await self._restart()
+                await asyncio.sleep(_backoff_s(setbacks))
+                await self._bring_up()
                 dispatcher.stats_logger.stats.restarts += 1
                 log.info("The worker is back, with %d sequences to resume.", len(dispatcher.live))
-        except Exception as error:
-            self.failure = f"The worker cannot be restarted: {error}"
-            log.error("%s", self.failure, exc_info=not isinstance(error, StartError))
-            dispatcher.end(dispatcher.live, Finish("error", message=self.failure))
-            self.failed.set()
-        finally:
+        except Exception as error:  # A bug of ours must not leave requests waiting.
+            log.exception("The supervisor has failed.")
+            self.failure = f"The worker cannot be restarted: {error!r}"
+            self._end_waiting()
             self._close()
 
     async def _fate(self) -> str | None:
@@ -135,28 +134,44 @@ class Supervisor:
     async def _sleep(self) -> None:
         """The next worker waits with its imports done, so that waking is only the loading."""
         log.info("%r is asleep.", self._start.settings.model_path)
-        while self.asleep:
-            self.worker = WorkerProcess()
-            await self._dispatcher.wanted.wait()
+        spare = None
+        with suppress(StartError):  # Waking tries again.
+            self.worker = spare = WorkerProcess()
+        await self._dispatcher.wanted.wait()
+        await self._bring_up(spare)
+
+    async def _bring_up(self, spare: WorkerProcess | None = None) -> None:
+        """Tries until a worker is ready: files and memory that are gone may come back."""
+        first_failure_s, logged = None, ""
+        for tries in count(1):
+            worker, spare = spare, None
             try:
+                self.worker = worker = worker or WorkerProcess()
                 self._configure()
                 await self._connect()
-                self.asleep = False
-            except StartError as error:  # Others may have taken its memory, for now.
-                log.error("%s", failure := f"The model cannot be woken: {error}")
-                self.worker.close()
-                self._dispatcher.end(self._dispatcher.live, Finish("error", message=failure))
+                break
+            except (StartError, OSError) as error:
+                reason = f"The worker cannot be started: {error}"
+            # A kill says nothing of the next try, so new requests may wait for that.
+            killed = worker is not None and worker.killed_from_outside
+            self.worker.close()
+            if self._membership:
+                self._membership.clear()
+            if reason != logged:
+                log.error("%s Trying again until it starts.", logged := reason)
+            first_failure_s = first_failure_s or monotonic()
+            overdue = monotonic() - first_failure_s >= RESTART_WAIT_S
+            if overdue or not killed:
+                self.failure, self.asleep = reason, False
+            if overdue:
+                self._end_waiting()
+            await asyncio.sleep(_backoff_s(tries))
+        self.failure, self.asleep = None, False
 
-    async def _restart(self) -> None:
-        for pause_s in BACKOFF_S[1:]:
-            try:
-                return await self._replace()
-            except StartError as error:
-                log.error("%s Trying again in %g s.", error, pause_s)
-                await asyncio.sleep(pause_s)
-        return await self._replace()
+    def _end_waiting(self) -> None:
+        finish = Finish("error", message=self.failure, unavailable=True)
+        self._dispatcher.end(self._dispatcher.live, finish)
 
-    async def _replace(self) -> None:
-        self.worker = WorkerProcess()
-        self._configure()
-        await self._connect()
+
+def _backoff_s(setbacks: int) -> float:
+    return BACKOFF_S[min(setbacks, len(BACKOFF_S) - 1)]

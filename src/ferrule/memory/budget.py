@@ -1,13 +1,15 @@
 """How the members of a pool share its bytes. Each works out the same shares from the registry."""
 
+import logging
 import os
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import suppress
 
 from ferrule.memory.registry import ENLARGE_POOL, MemoryDemand, PoolRegistry, Record
 from ferrule.utils.errors import StartError
+
+log = logging.getLogger("ferrule")
 
 FLOOR_TIMEOUT_S = 60.0
 
@@ -35,6 +37,7 @@ class PoolMember:
     ) -> None:
         """`size` is the pool's, if this is its first member. Raises StartError."""
         self._registry, self._id = registry, member
+        self._recorded: int | None = None  # while writes fail, the bytes that others leave to it
         self.bell = registry.listen(member)
         earlier = registry.records().get(member)  # of a worker that has died, or gone to sleep
         self._record = Record(name, os.getppid(), time.time(), size, MemoryDemand(floor))
@@ -80,10 +83,19 @@ class PoolMember:
         return True
 
     def _write_record(self) -> dict[str, Record]:
-        with suppress(FileNotFoundError):
+        failure = None
+        try:
             self._registry.write(self._id, self._record)
+        except OSError as error:
+            failure = error
         if self._id not in (records := self._registry.records()):
+            if failure and not isinstance(failure, FileNotFoundError):
+                raise LostPool(self._registry.explain(failure))
             raise LostPool(f"The memory pool {self._registry.name} has lost its folder.")
+        if failure and self._recorded is None:
+            log.warning("%s The KV pool cannot grow meanwhile.", self._registry.explain(failure))
+        last = records[self._id].demand
+        self._recorded = max(last.held, last.floor) if failure else None
         return records | {self._id: self._record}
 
     def _await_floor(self) -> None:
@@ -103,7 +115,8 @@ class PoolMember:
         others = [record.demand for member, record in records.items() if member != self._id]
         unreserved = self.size - sum(max(demand.held, demand.floor) for demand in others)
         unheld = self.size - sum(demand.held for demand in others)
-        return max(unreserved, min(unheld, self._record.demand.floor))
+        room = max(unreserved, min(unheld, self._record.demand.floor))
+        return room if self._recorded is None else min(room, self._recorded)
 
 
 def _mb(size: int) -> str:

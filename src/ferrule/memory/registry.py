@@ -52,7 +52,12 @@ def pools_folder() -> Path:
         return Path(given)
     root = Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())
     folder = root / f"ferrule-{os.getuid()}"
-    folder.mkdir(0o700, exist_ok=True)
+    try:
+        folder.mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        raise StartError(
+            f"Cannot make {folder}: {error.strerror}; name a folder in {FOLDER_VARIABLE}."
+        ) from None
     if (status := folder.lstat()).st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
         raise StartError(f"{folder} is another user's; name a folder in {FOLDER_VARIABLE}.")
     return folder
@@ -91,7 +96,8 @@ class PoolRegistry:
 
     def leave(self, member: str) -> None:
         for path in (self._bell(member), self._folder / member):
-            path.unlink(missing_ok=True)
+            with suppress(OSError):
+                path.unlink()
         if self.name == own_pool():  # Nobody else will use the folder again.
             with suppress(OSError):
                 self._folder.rmdir()
@@ -129,8 +135,19 @@ class PoolRegistry:
         return limits.get(WHOLE) or next(iter(records.values())).size
 
     def write(self, name: str, value: Record | dict[str, int]) -> None:
-        (draft := self._folder / f"{name}.{os.getpid()}").write_bytes(json.encode(value))
-        draft.replace(self._folder / name)
+        """Raises OSError, and then leaves the file as it was."""
+        draft = self._folder / f"{name}.{os.getpid()}"
+        try:
+            draft.write_bytes(json.encode(value))
+            draft.replace(self._folder / name)
+        except OSError:
+            with suppress(OSError):
+                draft.unlink()
+            raise
+
+    def explain(self, error: OSError) -> str:
+        """A sentence for an error from `write`."""
+        return f"Cannot write to the memory pool's folder {self._folder}: {error.strerror}."
 
     def clear(self, member: str) -> None:
         """Its worker is gone, and its memory with it. Its floor stays reserved."""

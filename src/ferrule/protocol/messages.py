@@ -7,7 +7,7 @@ from msgspec import Struct
 from ferrule.config.settings import Settings
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Request
-from ferrule.protocol.step import CommStats, TokenLogprobs
+from ferrule.protocol.step import CommStats
 
 
 class Start(Struct, tag=True, array_like=True):
@@ -71,6 +71,7 @@ class Finish(Struct, frozen=True, array_like=True):
     matched: int | str | None = None  # the stop token, or the stop string
     message: str | None = None
     bad_request: bool = False  # the error is the client's to fix, as a grammar's dead end is
+    unavailable: bool = False  # the error is no fault of the request, which may be sent again
 
 
 class Update(Struct, array_like=True):
@@ -78,8 +79,8 @@ class Update(Struct, array_like=True):
 
     sequence_id: int
     tokens: list[int] = []
-    scores: list[TokenLogprobs] = []
-    prompt_scores: list[TokenLogprobs] = []  # from Logprobs.prompt_start on, each position once
+    scores: bytes = b""  # these two are as `pack_logprobs` gives them
+    prompt_scores: bytes = b""  # from Logprobs.prompt_start on, each position once
     cached_tokens: int = 0  # of the prompt, found in the cache when first admitted
     preemptions: int = 0  # so far
     finish: Finish | None = None

@@ -34,7 +34,7 @@ class Overloaded(FerruleError):
 
 
 class Unavailable(FerruleError):
-    """The engine is shutting down, or its worker cannot be restarted."""
+    """The engine is shutting down, has no worker for now, or belongs to another process."""
 
 
 def unreadable(path: Path, error: OSError) -> StartError:

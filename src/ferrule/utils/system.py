@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -155,6 +156,15 @@ def die_with_parent() -> None:
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
         _libc().prctl(pr_set_pdeathsig, signal.SIGKILL)
+
+
+def cpu_time_s(pid: int) -> float:
+    """What all of a process's threads have used. 0 if it is gone, or the system does not say."""
+    clock = ctypes.c_int()
+    if sys.platform == "linux" and not _libc().clock_getcpuclockid(pid, ctypes.byref(clock)):
+        with suppress(OSError):
+            return time.clock_gettime(clock.value)
+    return 0.0
 
 
 def anonymous_file(size_bytes: int) -> int:

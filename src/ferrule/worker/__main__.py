@@ -49,6 +49,8 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
         _end_with_rank(reason, killed)
 
     try:
+        if start.identity:
+            _check_folders(start)
         if start.tokenizer_folder:
             check_tokenizer(Path(start.tokenizer_folder), start.tokenizer_digest)
         model = Path(start.folder), start.tokenizer_size, np.frombuffer(heartbeat, np.uint64)
@@ -67,12 +69,19 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
     resizer = PoolResizer(plan, scheduler, resize, member) if plan.elastic else None
     if resizer and member:
         link.wake_on(member.bell, resizer.ring)
-    grammars = Grammars(start, plan, link.wake)
+    grammars = Grammars(start, plan, scheduler, link.wake)
     gc.freeze()  # Full collections would otherwise walk every imported module between two steps.
     ready = True
     link.send(Ready(plan, executor.description, identity))
     overlap = not settings.disable_overlap_schedule
     serve(link, scheduler, executor, grammars, resizer, memoryview(heartbeat).cast("Q"), overlap)
+
+
+def _check_folders(start: Start) -> None:
+    """A folder that is away would otherwise read as one whose files have changed."""
+    for folder in filter(None, (start.folder, start.tokenizer_folder)):
+        if not any(Path(folder).glob("*")):  # An unmounted one is empty.
+            raise StartError(f"The folder {folder} is gone, empty or unreadable; put it back.")
 
 
 def _join_pool(start: Start, plan: Plan) -> PoolMember | None:
@@ -83,6 +92,8 @@ def _join_pool(start: Start, plan: Plan) -> PoolMember | None:
     sizes = plan.floor_bytes * plan.mesh.groups, asked or plan.elastic.usual_budget
     try:
         member = PoolMember(PoolRegistry(settings.memory_pool), start.member, name, *sizes)
+    except LostPool as error:
+        raise StartError(str(error)) from None
     except OSError as error:
         raise StartError(f"Cannot join the memory pool {settings.memory_pool}: {error}.") from None
     if asked and asked != member.size:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
 from ferrule.engine.disagg.nixl_agent import Agent, limit_devices
-from ferrule.engine.disagg.wire import Pages, Taken, Wire
+from ferrule.engine.disagg.wire import SILENCE_S, Pages, Taken, Wire
 from ferrule.engine.staging import Staging
 from ferrule.utils.channel import Refused
 from ferrule.utils.errors import StartError
@@ -70,7 +70,9 @@ class Nixl:
             raise Refused("its pages have no addresses")
         read = (await self._agent(staging)).read(pages.agent, pages.addresses, buffers)
         staging.hold(buffers, read)
-        if (state := await asyncio.shield(read)) != "DONE":
+        async with asyncio.timeout(SILENCE_S):
+            state = await asyncio.shield(read)
+        if state != "DONE":
             raise ConnectionError(f"NIXL gave {state:.80}")
         await wire.send(Taken())
 

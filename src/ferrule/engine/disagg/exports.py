@@ -8,6 +8,7 @@ import logging
 import socket
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from time import monotonic
 
 from ferrule.config.peer_keys import transfer_key
@@ -23,7 +24,7 @@ from ferrule.engine.staging import Staging
 from ferrule.engine.stats import TransferStats
 from ferrule.protocol.messages import Submit, Update
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.request import Logprobs, Request
+from ferrule.protocol.request import Logprobs, Request, as_tokens
 from ferrule.utils.channel import disagreement
 from ferrule.utils.connections import accept_connections, mark_idle, unmark_idle
 from ferrule.utils.errors import FerruleError
@@ -71,9 +72,9 @@ class Exporter:
         stats: TransferStats,
         plan: Callable[[], Plan],
         submit: Callable[[list[SequenceInput], Export], Stream],
-        is_stuck: Callable[[str], bool],
+        is_stuck: Callable[[SequenceInput], bool],
     ) -> None:
-        """Takes the port at once. Raises StartError. `is_stuck` is given a request's id."""
+        """Takes the port at once. Raises StartError."""
         self._is_stuck = is_stuck
         self._settings, self._stats, self._plan, self._submit = settings, stats, plan, submit
         self._backend = TRANSFER_BACKENDS[settings.disaggregation_transfer_backend](settings)
@@ -163,23 +164,25 @@ class Exporter:
         if fault := self._fault(pull):
             self._stats.failures += 1
             return Declined(fault)
-        if self._is_stuck(name):
-            self._stats.failures += 1
-            return STUCK
         logprobs = Logprobs(pull.top, pull.named, pull.score_from) if pull.score_from else None
         request = Request(
-            pull.prompt,
+            as_tokens(pull.prompt),
             0,
             logprobs=logprobs,
             priority=pull.priority,
             cache_key=pull.cache_key,
             call_id=next(call_ids),
         )
+        pull.prompt.clear()  # A list takes nine times the memory, and the call may wait long.
+        seq_input = SequenceInput(name, request)
+        if self._is_stuck(seq_input):
+            self._stats.failures += 1
+            return STUCK
         export, began_s = Export(pull.first_page), monotonic()
         try:
-            with self._submit([SequenceInput(name, request)], export) as stream:
+            with self._submit([seq_input], export) as stream:
                 while export.ready or stream.running:
-                    if not export.ready and self._is_stuck(name):
+                    if not export.ready and self._is_stuck(seq_input):
                         self._stats.failures += 1
                         return STUCK
                     await self._send_next(peer, export)
@@ -193,8 +196,9 @@ class Exporter:
         if delta.finish.kind != "length":
             # A shutdown is an error, after which the decode server computes the prompt itself.
             return Declined(delta.finish.message or "", aborted=delta.finish.kind == "abort")
-        for first in range(0, len(delta.prompt_scores), wire.BATCH_SCORES):
-            await peer.send(wire.Scores(delta.prompt_scores[first : first + wire.BATCH_SCORES]))
+        scores = iter(delta.prompt_scores)
+        while batch := list(islice(scores, wire.BATCH_SCORES)):
+            await peer.send(wire.Scores(batch))
         self._stats.done(monotonic() - began_s)
         return End()
 

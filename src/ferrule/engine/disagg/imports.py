@@ -7,23 +7,23 @@ that did arrive.
 import asyncio
 import logging
 import secrets
-import socket
 from time import monotonic
 
 from ferrule.config.peer_keys import transfer_key
 from ferrule.config.settings import Settings
 from ferrule.engine.disagg import wire
 from ferrule.engine.disagg.backends import TRANSFER_BACKENDS, checksums
+from ferrule.engine.disagg.peers import PrefillPeers
 from ferrule.engine.disagg.wire import SILENCE_S, Declined, End, Pull, Wire
 from ferrule.engine.dispatch import Dispatcher
 from ferrule.engine.output.state import OutputState
 from ferrule.engine.sequence import Bootstrap
 from ferrule.engine.staging import Staging
 from ferrule.engine.stats import TransferStats
+from ferrule.protocol.logprobs import pack_logprobs, row_format
 from ferrule.protocol.messages import Arrived, Finish, Submit, Update
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Logprobs, Request
-from ferrule.protocol.step import TokenLogprobs
 from ferrule.utils.channel import Refused
 
 log = logging.getLogger("ferrule")
@@ -35,6 +35,7 @@ class Importer:
     def __init__(self, settings: Settings, stats: TransferStats) -> None:
         self.settings, self.stats = settings, stats
         self.backend = TRANSFER_BACKENDS[settings.disaggregation_transfer_backend](settings)
+        self.peers = PrefillPeers(transfer_key(settings))
         self.name = secrets.token_hex(8)
         self._last_warning = ""
 
@@ -65,10 +66,13 @@ class Import:
     async def _run(self, update: Update, sequence: OutputState) -> None:
         importer, dispatcher, began_s = self._importer, self._dispatcher, monotonic()
         importer.stats.active += 1
+        address = self._source.host.strip("[]"), self._source.port
         try:
-            async with asyncio.timeout(importer.settings.disaggregation_timeout):
-                with await self._connect() as connection:
-                    declined = await self._fetch(Wire(connection), update, sequence)
+            async with (
+                asyncio.timeout(importer.settings.disaggregation_timeout),
+                importer.peers.call(address) as peer,
+            ):
+                declined = await self._fetch(peer, update, sequence)
         except OSError as error:
             declined = Declined(wire.explain(error))
         except Exception as error:  # A bug here must not leave the sequence waiting.
@@ -86,41 +90,20 @@ class Import:
             sequence.transfer = None
             dispatcher.resubmit(sequence)
 
-    async def _connect(self) -> socket.socket:
-        loop, failure = asyncio.get_running_loop(), OSError("its name has no address")
-        host, port = self._source.host.strip("[]"), self._source.port
-        for family, *_, address in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
-            connection = socket.socket(family)
-            connection.setblocking(False)
-            try:
-                async with asyncio.timeout(SILENCE_S):  # wait_for can swallow a cancellation
-                    await loop.sock_connect(connection, address)
-            except BaseException as error:
-                connection.close()
-                if not isinstance(error, OSError):
-                    raise
-                failure = error
-            else:
-                return connection
-        raise failure
-
     async def _fetch(self, peer: Wire, update: Update, sequence: OutputState) -> Declined | None:
         plan, staging = self._dispatcher.plan, self._dispatcher.staging
         assert staging
         pull = self._pull(sequence.seq_input.request, update.wants or 0, plan)
-        try:
-            await peer.authenticate(transfer_key(self._importer.settings), listening=False)
-        except Refused as error:
-            advice = "give both sides the same --disaggregation-key, or else the same --api-key"
-            raise Refused(f"{error}; {advice}") from None
         await peer.send(pull)
         length = len(pull.prompt)
         page, pages = pull.first_page, len(plan.transfer_order(length))
-        scores: list[TokenLogprobs] = []
-        owed = length - (pull.score_from or length)
+        scores, shape = bytearray(), (min(pull.top, plan.vocab.config_size), len(pull.named))
+        owed = (length - (pull.score_from or length)) * row_format(*shape).size
         while not isinstance(reply := await peer.receive(wire.Reply), End | Declined):
             if isinstance(reply, wire.Scores):
-                scores += reply.scores
+                if any((len(score.top), len(score.named)) != shape for score in reply.scores):
+                    raise Refused("its logprobs are not those that were asked for")
+                scores += pack_logprobs(reply.scores)
             elif isinstance(reply, wire.Pages):
                 if reply.first != page or (page := page + len(reply.checksums)) > pages:
                     raise Refused("its pages are out of order")
@@ -132,7 +115,7 @@ class Import:
             return reply
         if (page, len(scores)) != (pages, owed):
             raise Refused("it ended early")
-        sequence.add(Update(update.sequence_id, prompt_scores=scores))
+        sequence.add(Update(update.sequence_id, prompt_scores=bytes(scores)))
         staging.send([Arrived(update.sequence_id, [], complete=True)])
         return None
 
@@ -144,7 +127,7 @@ class Import:
             backend=self._importer.settings.disaggregation_transfer_backend,
             caller=self._importer.name,
             room=self._source.room,
-            prompt=request.prompt,
+            prompt=request.prompt.tolist(),
             first_page=first_page,
             cache_key=request.cache_key,
             priority=request.priority,

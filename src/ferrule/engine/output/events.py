@@ -4,19 +4,21 @@ Token ids and logprobs are the Delta's, not an event's: a parser holds text back
 what it is, so a token may belong to several events or to none.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from ferrule.protocol.logprobs import NO_LOGPROBS, PackedLogprobs
 from ferrule.protocol.messages import Finish, Update
-from ferrule.protocol.step import TokenLogprobs
+from ferrule.protocol.request import Tokens, as_tokens
 
-SHUT_DOWN = Finish("error", message="The server is shutting down.")
+ABORTED = Finish("abort", message="The request was aborted.")
+SHUT_DOWN = Finish("error", message="The server is shutting down.", unavailable=True)
 """Not an abort, which clients take for a whole answer: nobody asked for this end."""
 
 
 class Started(Struct):
     """A sequence's first event."""
 
-    prompt: list[int]
+    prompt: Tokens
     echo: str  # the prompt as text, if the client wants it back
 
 
@@ -74,9 +76,10 @@ class Delta(Struct):
 
     index: int  # the sequence's place among those submitted with it
     text: str = ""  # as the model wrote it, with any markup of reasoning and calls
-    token_ids: list[int] = []  # ends with the stop token, or the token that ended a stop string
-    scores: list[TokenLogprobs] = []  # aligned with token_ids, when the request wants logprobs
-    prompt_scores: list[TokenLogprobs] = []  # all of them, in the sequence's first Delta
+    # These end with the stop token, or the token that ended a stop string.
+    token_ids: Tokens = field(default_factory=as_tokens)
+    scores: PackedLogprobs = NO_LOGPROBS  # aligned with token_ids, if the request wants them
+    prompt_scores: PackedLogprobs = NO_LOGPROBS  # all of them, in the sequence's first Delta
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
