@@ -47,8 +47,11 @@ def test_hanging_up_aborts_running_and_waiting_requests(slow_server, stream):
 
 
 def test_a_full_queue_is_a_429_and_the_server_stays_healthy(slow_server):
-    with send(slow_server, **ENDLESS, n=4):
+    with send(slow_server, **ENDLESS, n=4), ExitStack() as stack:
         wait_for_load(slow_server, 2, 2)
+        assert slow_server.http.post(TEXT, json={"prompt": "Hi", "n": 2}).status_code == 429
+        stack.enter_context(send(slow_server, **ENDLESS))  # a small request has a place of its own
+        wait_for_load(slow_server, 2, 3)
         reply = slow_server.http.post(TEXT, json={"prompt": "Hi", "stream": True})
         assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
         assert reply.json()["error"]["type"] == "rate_limit_error"
@@ -72,17 +75,14 @@ def test_abort_ends_its_target_alone_and_a_live_id_is_not_reused(slow_server):
     slow_server.wait_until_idle()
 
 
-def test_a_higher_priority_leaves_the_queue_first(slow_server):
+def test_a_higher_priority_preempts_and_passes_the_queue(slow_server):
     with ExitStack() as stack:
-        stack.enter_context(send(slow_server, **ENDLESS))
-        leaver = stack.enter_context(send(slow_server, **ENDLESS))
-        wait_for_load(slow_server, 2, 0)
-        stack.enter_context(send(slow_server, **ENDLESS))
+        for _ in range(3):
+            stack.enter_context(send(slow_server, **ENDLESS))
         wait_for_load(slow_server, 2, 1)
         urgent = stack.enter_context(send(slow_server, prompt="Hi", priority=5))
-        wait_for_load(slow_server, 2, 2)
-        leaver.close()
         assert urgent.recv(12) == b"HTTP/1.1 200"
+        wait_for_load(slow_server, 2, 1)
     slow_server.wait_until_idle()
 
 

@@ -82,7 +82,7 @@ def test_the_guilty_fail_and_the_innocent_lose_nothing(seed):
     for sequence, salt in zip(world.sequences, salts, strict=True):
         if sequence not in left:
             assert sequence.finish.kind == ("error" if salt else "length")
-            assert sequence.tokens == list(range(int(salt or 8)))
+            assert sequence.tokens.tolist() == list(range(int(salt or 8)))
     assert not world.held
     assert not world.dispatcher.by_request
 
@@ -93,7 +93,7 @@ def test_a_lone_request_survives_any_number_of_kills_between_its_tokens():
         for _ in range(GUILTY_AFTER_KILLS):
             world.crash(killed=True)
         world.step()
-    assert world.sequences[0].tokens == list(range(30))
+    assert world.sequences[0].tokens.tolist() == list(range(30))
 
 
 def test_a_request_that_always_draws_the_out_of_memory_killer_is_failed_with_its_choices():

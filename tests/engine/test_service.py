@@ -56,7 +56,8 @@ async def test_a_stream_joins_to_the_plain_reply(service):
 
 async def test_a_prompt_can_be_scored_without_generating(service):
     (delta,) = await generate(service, seq_input(1, tokens=0, logprobs=Logprobs(prompt_start=5)))
-    assert (delta.token_ids, len(delta.prompt_scores), delta.finish) == ([], 15, Finish("length"))
+    assert (len(delta.token_ids), len(delta.prompt_scores)) == (0, 15)
+    assert delta.finish == Finish("length")
 
 
 @pytest.mark.parametrize("keep", [False, True])
@@ -69,7 +70,7 @@ async def test_a_stop_string_cuts_text_ids_and_scores_at_one_token(service, keep
     (cut,) = await generate(service, seq_input(2, ENDLESS, text=text, logprobs=Logprobs()))
 
     assert cut.text == before[:-2] + stop * keep
-    assert (cut.token_ids, cut.scores) == (free.token_ids[:10], free.scores[:10])
+    assert (cut.token_ids, [*cut.scores]) == (free.token_ids[:10], [*free.scores][:10])
     assert (cut.completion_tokens, cut.finish) == (10, Finish("stop", stop))
 
 
@@ -159,7 +160,7 @@ async def test_a_grammar_binds_its_own_sequence_and_fails_alone(service):
 
     assert re.fullmatch(r"\d{5}-[a-c]{3}", first.text)
     assert first.finish.matched in ends
-    assert (second.finish.kind, second.token_ids) == ("error", [])
+    assert (second.finish.kind, len(second.token_ids)) == ("error", 0)
     assert "does not compile" in second.finish.message
     assert output_of(third) == output_of(plain)
 

@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +13,10 @@ from tests.support.service import seq_input
 async def play(express, tokens):
     """Each Delta's tokens and its way, when the reader has a turn after each token."""
     sequence, got = OutputState(seq_input(0), 0, DpRank(0, 0), None), []
-    stream = Stream([sequence], 1, abort=None)
-    stream.express = lambda take: express(sequence.tokens[-1]) and not got.append(take().token_ids)
+    stream = Stream([sequence], 1, None, SimpleNamespace(sequence_ended=lambda: None))
+    stream.express = lambda take: (
+        express(sequence.tokens[-1]) and not got.append([*take().token_ids])
+    )
 
     async def read():
         async for delta in stream:

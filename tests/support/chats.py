@@ -33,4 +33,4 @@ def chat_call(processor, **body):
 
 
 def chat_prompt(processor, messages, **body):
-    return chat_call(processor, messages=messages, **body).seq_inputs[0].request.prompt
+    return chat_call(processor, messages=messages, **body).seq_inputs[0].request.prompt.tolist()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ferrule.config.options import settings_from
+from ferrule.protocol.logprobs import PackedLogprobs
 from ferrule.protocol.messages import Submit
 from ferrule.protocol.request import Logprobs, Request
 from ferrule.scheduler.scheduler import Scheduler
@@ -61,8 +62,8 @@ class Driver:
             for update in report.updates if report else ():
                 answer = answers[update.sequence_id]
                 answer.tokens += update.tokens
-                answer.scores += update.scores
-                answer.prompt_scores += update.prompt_scores
+                answer.scores += PackedLogprobs(update.scores)
+                answer.prompt_scores += PackedLogprobs(update.prompt_scores)
                 answer.finish = update.finish
                 answer.cached_tokens, answer.preemptions = update.cached_tokens, update.preemptions
                 answer.accepted += len(update.tokens[1:])

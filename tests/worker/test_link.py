@@ -59,6 +59,18 @@ def test_a_requests_choices_cross_as_one_copy(ends):
     assert got[0].request is got[49].request
 
 
+def test_a_prompt_crosses_as_int32_and_is_shared_with_a_choice_that_comes_later(ends):
+    ours, link = ends
+    request = Request(range(100_000, 110_000), 1, call_id=7)
+    other = Request(range(10_000), 1, call_id=7)
+    events = [Submit(0, request), Submit(1, other), Submit(2, request, 1)]
+    assert len(frame_events(events[:1])) < 4 * 10_000 + 100
+    ours.sendall(frame_events(events))
+    got = link.receive(wait=True)
+    assert got == events
+    assert got[0].request.prompt is got[2].request.prompt
+
+
 def test_waking_never_blocks_and_ends_the_next_wait(ends):
     _, link = ends
     for _ in range(10_000):

@@ -1,6 +1,7 @@
 """Reads bodies within their limits, and keeps slow work on them off the event loop."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -9,45 +10,64 @@ from typing import Any, TypeVar
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from ferrule.api.auth import TENANT
 from ferrule.engine import limits
+from ferrule.engine.admission import SMALL_BYTES
 from ferrule.engine.input.json_body import decode_body
+from ferrule.engine.quota import Quota
 from ferrule.utils.errors import Overloaded
 
 Body = TypeVar("Body")
 Value = TypeVar("Value")
 
 INLINE_BYTES = 8192  # a smaller body is parsed sooner than a busy machine wakes a thread
+LARGE_AT_ONCE = 3  # of a tenant's large bodies, which take many times their size once decoded
 
 
 class BodyReader:
-    def __init__(self) -> None:
-        self._pending_bytes = 0
-        # Requests wait here for their grammars, and so never use up the threads of the others.
+    def __init__(self, tenants: int) -> None:
+        self._pending = Quota(limits.MAX_PENDING_BYTES, tenants)
+        self._turns: dict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(LARGE_AT_ONCE)
+        )
+        self._parsing: dict[
+            int, asyncio.Semaphore
+        ] = {}  # by the id of the request whose turn it is
+        # Schemas are rewritten as grammars here, and so never use up the threads of the others.
         self._compilers = ThreadPoolExecutor(32, "grammar")
 
     @asynccontextmanager
     async def read(self, request: Request, kind: type[Body]) -> AsyncIterator[tuple[Body, int]]:
         """The body and its size, which counts as pending during the block."""
         too_large = HTTPException(413, f"The body is larger than {limits.MAX_BODY_BYTES} bytes.")
-        if int(request.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
+        if (length := int(request.headers.get("content-length", 0))) > limits.MAX_BODY_BYTES:
             raise too_large
-        data = bytearray()
+        data, owner = bytearray(), (request.scope[TENANT] or "", 0 < length <= SMALL_BYTES)
         try:
             async for piece in request.stream():
+                if piece and not self._pending.fits(*owner, len(piece)):
+                    raise Overloaded("Too many large requests are waiting to be read.")
                 data += piece
-                self._pending_bytes += len(piece)
+                self._pending.add(*owner, len(piece))
                 if len(data) > limits.MAX_BODY_BYTES:
                     raise too_large
-                if self._pending_bytes > limits.MAX_PENDING_BYTES:
-                    raise Overloaded("Too many large requests are waiting to be read.")
+            if len(data) > SMALL_BYTES:
+                await (turns := self._turns[owner[0]]).acquire()
+                self._parsing[id(request)] = turns
             yield await self.run(len(data), decode_body, data, kind), len(data)
         finally:
-            self._pending_bytes -= len(data)
+            self._pending.add(*owner, -len(data))
+            self.parsed(request)
+
+    def parsed(self, request: Request) -> None:
+        """Lets the next large body be decoded, before the block of `read` ends."""
+        if turns := self._parsing.pop(id(request), None):
+            turns.release()
 
     async def run(
         self, size: int, work: Callable[..., Value], *arguments: Any, compiles: bool = False
     ) -> Value:
-        """Does work on a body of this size. `compiles` says that it may wait for a grammar."""
+        """Does work on a body of this size. `compiles` says that it may have a grammar."""
         if size <= INLINE_BYTES and not compiles:
             return work(*arguments)
         threads = self._compilers if compiles else None

@@ -128,6 +128,7 @@ class Api:
     async def _prepare(self, request: Request, dialect: type[Dialect]) -> Generation:
         async def prepare() -> None:
             await self._bodies.run(size, generation.prepare, compiles=generation.compiles)
+            self._bodies.parsed(request)
             await generation.check(call)
 
         tenant = request.scope[TENANT] or ""
@@ -135,6 +136,7 @@ class Api:
             async with self._bodies.read(request, dialect.BODY) as (body, size):
                 parser = dialect(body, self._catalog.find(body.model))
                 generation = await self._bodies.run(size, Generation, parser, tenant)
+                del body  # its grammars may wait long for their checks
                 waits = generation.compiles or size > INLINE_BYTES
                 await (while_connected(request.receive, prepare()) if waits else prepare())
         return generation

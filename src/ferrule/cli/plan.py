@@ -144,7 +144,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"  Full-context sequences in the pool: {report['full_context_sequences']:,}"
     yield f"\n{'Limits':<34}Set by"
     for name, limit in report["limits"].items():
-        yield f"  {name.replace('_', ' '):<18}{limit['value']:>12,}  {limit['set_by']}"
+        yield f"  {name.replace('_', ' '):<16}{limit['value']:>14,}  {limit['set_by']}"
     yield "\nIt fits." if report["fits"] else "\nIt does not fit, even with no more KV than this."
 
 

@@ -125,6 +125,16 @@ class Settings(Struct, frozen=True, kw_only=True):
             in_sglang="Has no limit by default, and answers 503.",
         ),
     ] = 8192
+    front_end_memory: Annotated[
+        int | None,
+        _scheduling(
+            "The bytes for requests' prompts, logprobs and unsent output, such as 2G, if not the "
+            "plan's choice of up to 1 GiB. Further requests get a 429.",
+            low=2**20,
+            high=2**50,
+            in_sglang="Has no such flag, and no such limit.",
+        ),
+    ] = None
     chunked_prefill_size: Annotated[
         int | None,
         _scheduling(

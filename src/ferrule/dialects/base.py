@@ -1,18 +1,16 @@
 """What a dialect is: it parses a body into GenerateInputs, and renders their events."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
-import msgspec
-
 from ferrule.dialects import errors
+from ferrule.dialects.encoder import BATCH_VALUES, LazyList, ReplyEncoder
 from ferrule.engine.input.generate_input import GenerateInput
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.output.events import Delta
 from ferrule.engine.sequence import SequenceInput
-
-_encode = msgspec.json.Encoder().encode
 
 
 class Dialect(ABC):
@@ -26,10 +24,15 @@ class Dialect(ABC):
         self.processor = processor
         self.streams = bool(body.stream)
         self.seq_inputs: list[SequenceInput] = []  # by a Delta's index; set before any rendering
+        self.encoder = ReplyEncoder()
+        self.lazy = False  # its replies go to `encoder`, and not to a Python caller
 
     @abstractmethod
     def parse(self) -> list[GenerateInput]:
-        """One input for each prompt. Raises BadRequest."""
+        """One input for each prompt. Raises BadRequest.
+
+        Afterwards `body` keeps only its numbers and flags, so that a waiting request is small.
+        """
 
     @abstractmethod
     def render(self, deltas: list[Delta]) -> Json | list[Json]:
@@ -39,9 +42,15 @@ class Dialect(ABC):
     def render_chunks(self, delta: Delta) -> list[Json]:
         """What a stream says about one Delta."""
 
+    def listed(self, items: Iterable[Any], count: int, width: int = 1) -> list[Any] | LazyList:
+        """A list for a reply, of `count` items that have about `width` values each."""
+        if count * width <= BATCH_VALUES or not self.lazy:
+            return list(items)
+        return LazyList(items, max(1, BATCH_VALUES // width))
+
     def encode_chunk(self, chunk: Json) -> bytes:
         """As a server-sent event."""
-        return b"data: %s\n\n" % _encode(chunk)
+        return b"data: %s\n\n" % self.encoder.encode(chunk)
 
     def encode_end(self, error: Exception | None) -> bytes:
         """The last server-sent events of a stream that has ended or failed."""

@@ -14,7 +14,7 @@ MAX_SEQUENCES = 4096  # `n` times the number of prompts
 MAX_INPUT_ITEMS = 1 << 24  # prompt tokens and grammar characters, over all sequences
 MAX_TOKEN_RULES = 1 << 20  # biases and stop tokens over all sequences; each can take 100 bytes
 MAX_LOGPROBS = 1 << 22  # over all sequences, counting up to USUAL_OUTPUT_TOKENS of each output
-USUAL_OUTPUT_TOKENS = 4096
+USUAL_OUTPUT_TOKENS = 4096  # a request also reserves memory for so many when it arrives
 MAX_STOP_STRINGS = 32
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1024
@@ -23,6 +23,8 @@ MAX_TOOLS = 512
 MAX_TOOL_CHARACTERS = 64 << 10  # in the schema of one tool
 MAX_TOOLS_CHARACTERS = 512 << 10  # in all of them
 MAX_NAME_CHARACTERS = 1024  # request ids, cache salts, model names and tool names
+
+PIECE_BYTES = 64 << 10  # a longer reply is rendered and sent about so much at a time
 
 READ_TIMEOUT_S = 30  # for each MAX_HEAD_BYTES of a request to arrive
 WRITE_TIMEOUT_S = 300  # for a client to read on, once the socket's buffers are full

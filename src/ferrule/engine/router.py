@@ -34,10 +34,13 @@ class Router:
     def __init__(self, replicas: int, groups: int, caching: bool) -> None:
         self.dp_ranks = [DpRank(r, group) for r in range(replicas) for group in range(groups)]
         self._caching = caching and len(self.dp_ranks) > 1
+        self._newest: tuple[Request | None, list[int]] = None, []  # choices share their prefixes
 
     def assign(self, request: Request, plan: Plan, dp_ranks: list[DpRank]) -> DpRank:
         """Chooses among these ranks. Call its `release` when the sequence ends."""
-        prefixes = _prefixes(request) if self._caching else []
+        if self._caching and request is not self._newest[0]:
+            self._newest = request, _prefixes(request)
+        prefixes = self._newest[1]
         least = min(dp_rank.sequences for dp_rank in dp_ranks)
         near = (one for one in dp_ranks if one.sequences <= least + max(SLACK, least // 4))
 

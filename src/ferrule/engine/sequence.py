@@ -39,6 +39,7 @@ class SequenceInput(Struct, frozen=True):
     dp_rank: int | None = None  # if the client chose one
     bootstrap: Bootstrap | None = None
     streams: bool = False
+    cumulative: bool = False  # each chunk of its stream repeats all the output so far
     echo: str = ""  # the prompt as text, if the client wants it back
     logprob_start: int = -1  # as in GenerateInput
 

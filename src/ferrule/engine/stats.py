@@ -14,6 +14,7 @@ from ferrule.engine.output.state import OutputState
 from ferrule.engine.router import DpRank
 from ferrule.protocol.messages import Load, Update
 from ferrule.protocol.plan import Plan
+from ferrule.protocol.request import Tokens
 from ferrule.text.tokenizer import Tokenizer
 
 log = logging.getLogger("ferrule")
@@ -165,8 +166,8 @@ class StatsLogger:
         self._window_tokens.clear()
         self._steps = 0
 
-    def _quote(self, tokens: list[int]) -> str:
-        first, tokenizer = tokens[:LOGGED_TOKENS], self._tokenizer
+    def _quote(self, tokens: Tokens) -> str:
+        first, tokenizer = tokens[:LOGGED_TOKENS].tolist(), self._tokenizer
         shown = tokenizer.decode(first, skip_special_tokens=False) if tokenizer else first
         # repr escapes newlines and terminal codes, so that a user's text cannot forge a line.
         return f"{shown!r}{'...' * (len(tokens) > LOGGED_TOKENS)} ({len(tokens)} tokens)"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ferrule.config.settings import Settings
-from ferrule.planning.planner import DoesNotFit
+from ferrule.planning.planner import LEAST_FRONT_END_BYTES, DoesNotFit
 from ferrule.protocol.plan import Plan
 from ferrule.utils.errors import StartError
 
@@ -29,6 +29,7 @@ def smaller_settings(
         "dtype": "bfloat16" if settings.dtype == "float32" else settings.dtype,
         "kv_cache_dtype": "fp8_e4m3",
         "context_length": None,  # The plan then takes the longest that fits.
+        "front_end_memory": settings.front_end_memory and LEAST_FRONT_END_BYTES,
         "max_running_requests": min(refused.max_running_requests, 16),
         "chunked_prefill_size": min(refused.max_prefill_tokens, 256),
         "mem_fraction_static": settings.mem_fraction_static and 1.0,

@@ -34,8 +34,8 @@ from ferrule.weights.sizes import weight_bytes
 MIB = 2**20
 LEAST_CONTEXT = 256
 LEAST_STAGING_BUFFERS = 64
-# Two interpreters, the tokenizer, and the requests that wait.
-PROCESS_BYTES = 256 * MIB
+PROCESS_BYTES = 192 * MIB  # two interpreters and the tokenizer
+LEAST_FRONT_END_BYTES, MOST_FRONT_END_BYTES = 64 * MIB, 1024 * MIB  # unless the flag is given
 # A model with no attention has empty pages, which still cost their radix nodes about this much.
 NODE_BYTES = 1024
 # A running sequence has its newest checkpoint, and one that a step is writing.
@@ -94,6 +94,7 @@ def make_plan(
 
     plan = _without_pool(models, vocab, settings, hardware)
     plan = replace(plan, memory_bytes=_memory_beside_pool(plan, models, settings, hardware))
+    plan = _with_front_end(plan, models, settings, hardware)
     if specs := state_specs(models[0].placed):
         plan = _with_states(plan, StatePool(specs, 0), hardware)
     return _with_pool(plan, models, settings, hardware)
@@ -178,6 +179,29 @@ def _memory_beside_pool(
     return memory
 
 
+def _with_front_end(
+    plan: Plan, models: list[_PlacedModel], settings: Settings, hardware: Hardware
+) -> Plan:
+    """Requests get up to an eighth of the memory that a sequence of the full context leaves."""
+    ranks = 1 if hardware.on_gpu else plan.mesh.share_of_host(0)[1]
+    kv_bytes = plan.pages_to_run(plan.context_length) * _page_bytes(plan, models)
+    spare = hardware.memory_bytes - sum(plan.memory_bytes.values()) - kv_bytes * 100 // 90
+    # A power of two, so that it does not follow every change in the free memory.
+    size = 1 << max(LEAST_FRONT_END_BYTES, spare * ranks // 8).bit_length() - 1
+    set_by = "the free memory"
+    if size >= MOST_FRONT_END_BYTES or hardware.on_gpu:
+        size, set_by = MOST_FRONT_END_BYTES, "the default"
+    if settings.front_end_memory:
+        size, set_by = settings.front_end_memory, "--front-end-memory"
+    memory = plan.memory_bytes | ({} if hardware.on_gpu else {"front_end": size // ranks})
+    reasons = plan.set_by | {"front_end_bytes": set_by}
+    return replace(plan, front_end_bytes=size, memory_bytes=memory, set_by=reasons)
+
+
+def _page_bytes(plan: Plan, models: list[_PlacedModel]) -> int:
+    return sum(model.kv.page_bytes for model in models) + plan.page_hidden_bytes or NODE_BYTES
+
+
 def _with_states(plan: Plan, states: StatePool, hardware: Hardware) -> Plan:
     """Recurrent state gets up to a third of the memory that is left, and may limit the batch."""
     free_bytes = hardware.memory_bytes - sum(plan.memory_bytes.values())
@@ -197,8 +221,7 @@ def _with_pool(
 ) -> Plan:
     """Gives the memory that is left to pages. One sequence must fit, so few shorten the context."""
     kv, context, set_by = plan.kv, plan.context_length, dict(plan.set_by)
-    page_bytes = sum(model.kv.page_bytes for model in models) + plan.page_hidden_bytes
-    page_bytes = page_bytes or NODE_BYTES
+    page_bytes = _page_bytes(plan, models)
     pages, bound = _pages(plan, page_bytes, settings, hardware)
     tokens, set_by["pages"] = _longest_sequence(plan, pages, settings), bound
     least = _least_context(kv, settings, bound, tokens, context)

@@ -13,6 +13,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "step_tokens": (plan.max_batch_tokens, "max_batch_tokens"),
         "prefill_tokens": (plan.max_prefill_tokens, "max_prefill_tokens"),
         "logit_rows": (plan.logit_rows, "logit_rows"),
+        "front_end_bytes": (plan.front_end_bytes, "front_end_bytes"),
     }
     if plan.graph_rows:
         limits["graph_rows"] = (plan.graph_rows[-1], "graph_rows")

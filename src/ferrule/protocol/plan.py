@@ -163,6 +163,7 @@ class Plan(Struct, frozen=True):
     transfers: Transfers | None = None
     elastic: Elastic | None = None
     states: StatePool | None = None
+    front_end_bytes: int = 2**30  # for the whole server's prompts, logprobs and unsent output
 
     @property
     def caches(self) -> tuple[CacheGroup, ...]:

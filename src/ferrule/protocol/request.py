@@ -1,9 +1,24 @@
 """A parsed request: every value in it is in range, so nothing further in checks again."""
 
+from array import array
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 MAX_TOP_LOGPROBS = 128
 """The most alternatives, and the most named tokens, that a request may score at a position."""
+
+if TYPE_CHECKING:
+    Tokens = array[int]
+else:
+    Tokens = array  # Python 3.11 cannot subscript it
+
+
+def as_tokens(ids: Iterable[int] = ()) -> Tokens:
+    """Token ids as int32, in a ninth of the memory that a list takes."""
+    return array("i", ids)
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -34,6 +49,7 @@ class Grammar(Struct, frozen=True):
     """A constraint on the output, as llguidance's grammar text."""
 
     source: str
+    compile_s: float = 0.0  # the CPU time that it took in the front end's trial
 
 
 class CacheKey(Struct, frozen=True, omit_defaults=True):
@@ -46,7 +62,7 @@ class CacheKey(Struct, frozen=True, omit_defaults=True):
 class Request(Struct, frozen=True, omit_defaults=True):
     """What a client asked for. Prompt and output together fit the plan's context length."""
 
-    prompt: list[int]  # never empty
+    prompt: Tokens  # never empty, and never changed: choices and sequences share it
     max_new_tokens: int  # 0 computes the prompt and samples nothing
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()  # with the model's end tokens, unless ignored
@@ -56,3 +72,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     priority: int = 0  # higher goes first
     cache_key: CacheKey = CacheKey()
     call_id: int = 0  # the same for all prompts and choices of one client call
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.prompt, array):
+            force_setattr(self, "prompt", as_tokens(self.prompt))

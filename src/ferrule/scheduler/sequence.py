@@ -1,12 +1,15 @@
 """A sequence as the scheduler sees it: the tokens that are known, and how many are computed."""
 
-from array import array
-
+from ferrule.protocol.logprobs import pack_logprobs
 from ferrule.protocol.messages import Finish, Submit, Update
+from ferrule.protocol.request import as_tokens
 from ferrule.protocol.step import ScheduledSequence, SequenceOutput
 from ferrule.scheduler.radix import Pages, RadixNode
 
 NO_REQ_INDEX = -1
+
+CallKey = tuple[str, int, int]
+"""What the sequences of one client call have in common: tenant, call id and priority."""
 
 
 class Sequence:
@@ -15,8 +18,11 @@ class Sequence:
         self.id = submit.sequence_id
         self.request = request
         self.choice = submit.choice
+        self.tenant = request.cache_key.tenant
+        self.call: CallKey = self.tenant, request.call_id, request.priority
         self.order = order  # priority, arrival: the lowest is admitted first and pre-empted last
-        self.tokens = array("i", request.prompt + submit.output)  # as Updates have reported them
+        # As Updates have reported them. Until it has output, it shares its request's array.
+        self.tokens = request.prompt + as_tokens(submit.output) if submit.output else request.prompt
         self.prompt_length = len(request.prompt)
         self.max_length = self.prompt_length + request.max_new_tokens
 
@@ -40,8 +46,12 @@ class Sequence:
         self.computed = 0  # leading tokens whose KV is committed
         self.planned = 0  # the most that it can be, once the steps in flight have ended
         self.stopped = False
+        self.awaits_mask = False  # it gets no new run until its grammar's next mask is there
+        self.late = False  # its run in flight samples with no mask, so that token does not count
 
-        self.overtaken = 0  # by later arrivals, while it waited
+        self.overtaken = 0  # by others, in its present wait
+        self.most_computed = 0  # before any pre-emption
+        self.turn_end = 0  # it gives way to no waiting sequence until this many are computed
         self.cached_tokens = 0
         self.preemptions = 0
 
@@ -81,10 +91,13 @@ class Sequence:
     def accept(self, result: SequenceOutput) -> Update | None:
         """Take in the result of the run just computed, and say what the client should hear."""
         counts = self.cached_tokens, self.preemptions
+        scores = pack_logprobs(result.scores) if result.scores else b""
         if result.fault is not None:
             failed = Finish("error", message=result.fault)
-            return Update(self.id, result.tokens, result.scores, [], *counts, failed)
+            return Update(self.id, result.tokens, scores, b"", *counts, failed)
         finish = None
+        if self.tokens is self.request.prompt and result.tokens:
+            self.tokens = self.tokens[:]
         for token in result.tokens:
             self.tokens.append(token)
             if token in self.request.stop_token_ids:
@@ -95,5 +108,7 @@ class Sequence:
             finish = Finish("length")
         if not (result.tokens or result.prompt_scores or finish):
             return None
-        scores = result.scores, result.prompt_scores
-        return Update(self.id, result.tokens, *scores, *counts, finish, result.drafted)
+        prompt_scores = pack_logprobs(result.prompt_scores) if result.prompt_scores else b""
+        return Update(
+            self.id, result.tokens, scores, prompt_scores, *counts, finish, result.drafted
+        )

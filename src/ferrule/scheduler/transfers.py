@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 
-from ferrule.protocol.messages import Update
+from ferrule.protocol.messages import Finish, Update
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import PageCopy, StateCopy, Step
 from ferrule.scheduler.free_list import FreeList
@@ -47,6 +47,15 @@ class TransferScheduler:
         staging_buffers = [self.staging_buffers.take() for _ in range(count)]
         self._plan_copies(sequence, pool, staging_buffers, step.exports, step.state_exports)
         return staging_buffers
+
+    def commit_export(self, sequence: Sequence, buffers: list[int], last: bool) -> Update | None:
+        """Hand filled staging buffers to the front end, or free them if the sequence stopped."""
+        if sequence.stopped:
+            self.staging_buffers.give_all(buffers)
+            return None
+        counts = sequence.cached_tokens, sequence.preemptions
+        finish = Finish("length") if last else None
+        return Update(sequence.id, [], b"", b"", *counts, finish, staging_buffers=buffers)
 
     def _plan_copies(
         self,

@@ -44,6 +44,8 @@ class Tokenizer:
 
         added = self.backend.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: id_ for id_, token in added.items()}
+        self.absorbs_spaces = any(token.lstrip or token.rstrip for token in added.values())
+        """Whether some token takes in all the whitespace beside it."""
         named = {self.token_id(text) for text in self.named_tokens.values()}
         self.special_ids = frozenset(i for i, token in added.items() if token.special or i in named)
         """What `skip_special_tokens` leaves out."""

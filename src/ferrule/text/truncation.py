@@ -1,4 +1,4 @@
-"""Shortens prompts for --allow-auto-truncate, with work that the context bounds."""
+"""Finds prompts that are too long, and shortens them, with work that the context bounds."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -8,10 +8,28 @@ from typing import TypeVar
 
 from ferrule.text.control import ControlTokens, Pieces
 from ferrule.text.conversation import Conversation
+from ferrule.text.tokenizer import Tokenizer
 
 Segment = TypeVar("Segment", str, list[int])
 
 _CHARACTERS_PER_TOKEN = 8  # twice that of prose, so the first try mostly decides
+_USUAL_BYTES_PER_TOKEN = 4
+_SLICE_CHARACTERS = 16384
+_CUT_TOKENS = 64  # more than a cut adds, even through the spelling of a control token
+
+
+def surely_exceeds(tokenizer: Tokenizer, text: str, tokens: int, field: str) -> bool:
+    """Counts a long text's tokens a slice at a time, and stops once they pass `tokens`."""
+    if len(text.encode(errors="surrogatepass")) <= _USUAL_BYTES_PER_TOKEN * tokens:
+        return False  # It costs no more than prose that fits, and is not worth reading twice.
+    least = 0
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        part = text[start : start + _SLICE_CHARACTERS]
+        part = part.strip() if tokenizer.absorbs_spaces else part
+        least += len(tokenizer.encode(part, False, field)) - _CUT_TOKENS
+        if least > tokens:
+            return True
+    return False
 
 
 def encode_enough(encode: Callable[[int], list[int]], characters: int, tokens: int) -> list[int]:

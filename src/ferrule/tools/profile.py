@@ -8,7 +8,7 @@ import numpy as np
 
 from ferrule.backends.cpu.executor import CpuExecutor
 from ferrule.program.ops import Attention, Experts, HeadLinear, Linear, Op
-from ferrule.protocol.request import Request
+from ferrule.protocol.request import Request, as_tokens
 from ferrule.protocol.step import NULL_PAGE, NewSequence, ScheduledSequence, Step
 from ferrule.tools.limits import Limits
 from ferrule.utils.errors import StartError
@@ -87,7 +87,7 @@ def _step(executor: CpuExecutor, shape: ProfileShape) -> Step:
     ) -> tuple[NewSequence, ScheduledSequence]:
         rng = np.random.default_rng(req_index)
         prompt = rng.integers(plan.vocab.tokenizer_size, size=context + rows)
-        new = NewSequence(req_index, Request(prompt.tolist(), 1), 0, [], context)
+        new = NewSequence(req_index, Request(as_tokens(prompt), 1), 0, [], context)
         return new, ScheduledSequence(req_index, req_index, rows, list(table), sample=True)
 
     def together(pairs: list[tuple[NewSequence, ScheduledSequence]]) -> Step:

@@ -3,7 +3,8 @@
 import hmac
 import secrets
 import socket
-from collections.abc import Mapping
+from array import array
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec import MsgspecError, Struct, msgpack
@@ -11,7 +12,7 @@ from msgspec import MsgspecError, Struct, msgpack
 HEADER_BYTES = 4
 NONCE_BYTES = 32
 SILENCE_S = 20  # after which a peer whose host does not answer counts as gone
-_encoder = msgpack.Encoder()
+_encoder = msgpack.Encoder(enc_hook=array.tobytes)  # the only arrays are of int32 token ids
 
 
 class Refused(ConnectionError):
@@ -21,6 +22,14 @@ class Refused(ConnectionError):
 def frame(message: Struct) -> bytes:
     body = _encoder.encode(message)
     return len(body).to_bytes(HEADER_BYTES) + body
+
+
+def decoder(types: Any) -> Callable[[bytes | bytearray], Any]:
+    def token_ids(_: type, data: bytes) -> "array[int]":
+        (ids := array("i")).frombytes(data)
+        return ids
+
+    return msgpack.Decoder(types, dec_hook=token_ids).decode
 
 
 class Handshake:
@@ -58,7 +67,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket, types: Any, most_bytes: int = 2**31) -> None:
         self.socket = connection
-        self._decode = msgpack.Decoder(types).decode
+        self._decode = decoder(types)
         self._most_bytes = most_bytes
         if connection.family != socket.AF_UNIX:
             _keep_alive(connection)

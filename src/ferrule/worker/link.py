@@ -10,13 +10,14 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
-from msgspec import Struct, msgpack
-from msgspec.structs import astuple
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from ferrule.protocol.messages import Event, Start, Submit
-from ferrule.protocol.request import Request
-from ferrule.utils.channel import HEADER_BYTES, frame
+from ferrule.protocol.request import Request, Tokens
+from ferrule.utils.channel import HEADER_BYTES, decoder, frame
 
 
 class _Sibling(Struct, tag=True, array_like=True):
@@ -33,7 +34,7 @@ class _Sibling(Struct, tag=True, array_like=True):
 def frame_events(events: list[Event]) -> bytes:
     frames, request = [], None
     for event in events:
-        if isinstance(event, Submit) and event.request is request:
+        if isinstance(event, Submit) and event.request == request:
             sequence_id, _, *rest = astuple(event)
             frames.append(frame(_Sibling(sequence_id, *rest)))
         else:
@@ -46,7 +47,7 @@ class FrameReader:
     """Turns bytes, however they were cut, back into messages of the given types."""
 
     def __init__(self, types: Any) -> None:
-        self._decode = msgpack.Decoder(types).decode
+        self._decode = decoder(types)
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Any]:
@@ -69,6 +70,8 @@ class Link:
         self._connection = connection
         self._frames = FrameReader(Start | Event | _Sibling)
         self._request: Request | None = None  # of the newest Submit
+        # By call and length: a choice that is submitted again, by itself, still shares its prompt.
+        self._prompts: WeakValueDictionary[tuple[int, int], Tokens] = WeakValueDictionary()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
         self._callbacks: dict[int, Callable[[], None]] = {}
@@ -111,5 +114,9 @@ class Link:
             sequence_id, *rest = astuple(message)
             return Submit(sequence_id, self._request, *rest)
         if isinstance(message, Submit):
+            request = message.request
+            known = self._prompts.setdefault((request.call_id, len(request.prompt)), request.prompt)
+            if known is not request.prompt and known == request.prompt:
+                message.request = replace(request, prompt=known)
             self._request = message.request
         return message

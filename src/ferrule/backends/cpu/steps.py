@@ -50,7 +50,7 @@ def _admission(new: NewSequence) -> _native.NewSequence:
     )
     return _native.NewSequence(
         new.req_index,
-        request.prompt + new.output,
+        request.prompt.tolist() + new.output,
         len(request.prompt),
         new.cached,
         sampling,

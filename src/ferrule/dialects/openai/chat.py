@@ -1,6 +1,7 @@
 """/v1/chat/completions: replies as messages or as deltas."""
 
 import uuid
+from collections.abc import Iterator
 
 from ferrule.dialects.openai.chat_body import ChatBody
 from ferrule.dialects.openai.common import OpenAiDialect
@@ -37,8 +38,9 @@ class ChatCompletions(OpenAiDialect):
     def choices(self, delta: Delta, started: Started | None) -> list[Json]:
         fields = _fold(delta.events)
         logprobs = None
-        if self.seq_inputs[delta.index].request.logprobs:
-            logprobs = {"content": self._logprobs_of(delta)}
+        if asked := self.seq_inputs[delta.index].request.logprobs:
+            entries, width = self._logprobs_of(delta), 3 * (1 + asked.top)
+            logprobs = {"content": self.listed(entries, len(delta.token_ids), width)}
         if not self.streams:
             content = None if "tool_calls" in fields else ""
             message = {"content": content, "reasoning_content": None, "tool_calls": None} | fields
@@ -51,17 +53,16 @@ class ChatCompletions(OpenAiDialect):
             choices.append(_choice(delta, "delta", {}))
         return choices
 
-    def _logprobs_of(self, delta: Delta) -> list[Json]:
+    def _logprobs_of(self, delta: Delta) -> Iterator[Json]:
         tokenizer = self.processor.need_tokenizer("messages")
 
         def entry(token_id: int, logprob: float) -> Json:
             data = tokenizer.token_bytes(token_id)
             return {"token": data.decode(errors="replace"), "bytes": [*data], "logprob": logprob}
 
-        return [
-            entry(token_id, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top]}
-            for token_id, score in zip(delta.token_ids, delta.scores, strict=True)
-        ]
+        for token_id, score in zip(delta.token_ids, delta.scores, strict=True):
+            tops = [entry(*top) for top in score.top]
+            yield entry(token_id, score.logprob) | {"top_logprobs": tops}
 
 
 def _fold(events: list[OutputEvent]) -> Json:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, structs
 
 from ferrule.dialects.base import Dialect
+from ferrule.dialects.encoder import BATCH_VALUES
 from ferrule.engine.input.generate_input import ChatPrompt, GenerateInput, Prompt
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.processor import InputProcessor
@@ -123,7 +124,8 @@ class OpenAiDialect(Dialect):
         ]
 
     def render(self, deltas: list[Delta]) -> Json:
-        choices = [choice for delta in deltas for choice in self._all_choices(delta)]
+        each = (choice for delta in deltas for choice in self._all_choices(delta))
+        choices = self.listed(each, len(deltas), BATCH_VALUES)
         return self._envelope | {"choices": choices, "usage": self.usage(deltas)}
 
     def render_chunks(self, delta: Delta) -> list[Json]:
@@ -165,7 +167,7 @@ class OpenAiDialect(Dialect):
         if delta.finish and isinstance(finished := events[-1], Finished):
             choices[-1] |= {"finish_reason": finished.reason, "matched_stop": finished.matched}
         if self.body.return_token_ids:
-            choices[-1]["token_ids"] = delta.token_ids
+            choices[-1]["token_ids"] = self.listed(delta.token_ids, len(delta.token_ids))
             if started:
-                choices[0]["prompt_token_ids"] = started.prompt
+                choices[0]["prompt_token_ids"] = self.listed(started.prompt, len(started.prompt))
         return choices

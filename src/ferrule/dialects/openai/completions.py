@@ -1,6 +1,8 @@
 """/v1/completions, in and out."""
 
-from itertools import accumulate
+from array import array
+from collections.abc import Iterable
+from itertools import accumulate, chain
 
 from ferrule.dialects.openai.common import OpenAiBody, OpenAiDialect
 from ferrule.engine.input.generate_input import GenerateInput, split_prompts
@@ -50,18 +52,20 @@ class Completions(OpenAiDialect):
         if not request.logprobs:
             return None
         token_ids = delta.token_ids
-        scores: list[TokenLogprobs | None] = [*delta.scores]
+        chosen: Iterable[float | None] = delta.scores.chosen()
+        tops: Iterable[Json | None] = map(self._top, delta.scores)
         if first and self.body.echo:
             token_ids = request.prompt[: 1 + len(delta.prompt_scores)] + token_ids
-            scores = [None, *delta.prompt_scores, *scores]
-        lengths = (len(self.processor.token_text(token_id)) for token_id in token_ids)
-        *offsets, end = accumulate(lengths, initial=self._offsets.get(delta.index, 0))
-        self._offsets[delta.index] = end
+            chosen = chain([None], delta.prompt_scores.chosen(), chosen)
+            tops = chain([None], map(self._top, delta.prompt_scores), tops)
+        lengths, count = map(len, map(self.processor.token_text, token_ids)), len(token_ids)
+        offsets = array("q", accumulate(lengths, initial=self._offsets.get(delta.index, 0)))
+        self._offsets[delta.index] = offsets.pop()
         return {
-            "text_offset": offsets,
-            "tokens": list(map(self._key, token_ids)),
-            "token_logprobs": [score.logprob if score else None for score in scores],
-            "top_logprobs": [self._top(score) if score else None for score in scores],
+            "text_offset": self.listed(offsets, count),
+            "tokens": self.listed(map(self._key, token_ids), count),
+            "token_logprobs": self.listed(chosen, count),
+            "top_logprobs": self.listed(tops, count, 1 + request.logprobs.top),
         }
 
     def _top(self, score: TokenLogprobs) -> dict[str, float]:

@@ -2,20 +2,24 @@
 
 import time
 import uuid
+from collections.abc import Iterable
+from itertools import chain
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, field
 
 from ferrule.dialects.base import Dialect
+from ferrule.dialects.encoder import BATCH_VALUES, GrowingList
 from ferrule.engine.input.generate_input import GenerateInput, split_prompts
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.input.routing import Hosts, Ports, RoomIds
 from ferrule.engine.input.sampling_options import Count, Integer, Name, SamplingOptions, TopLogprobs
-from ferrule.engine.output.events import Delta
+from ferrule.engine.output.events import Delta, Started
 from ferrule.engine.sequence import SequenceInput
+from ferrule.protocol.logprobs import PackedLogprobs
 from ferrule.protocol.messages import Finish
-from ferrule.protocol.step import TokenLogprobs
+from ferrule.protocol.request import Tokens
 from ferrule.utils.errors import BadRequest
 
 Value = TypeVar("Value")
@@ -71,7 +75,7 @@ class Generate(Dialect):
     def __init__(self, body: GenerateBody, processor: InputProcessor) -> None:
         super().__init__(body, processor)
         self._began_s = time.perf_counter()
-        self._cumulative = not processor.settings.incremental_streaming_output
+        self._cumulative = self.streams and not processor.settings.incremental_streaming_output
         self._with_text = bool(body.return_text_in_logprobs and processor.tokenizer)
         self._so_far: dict[int, Json] = {}
         self._is_list = False
@@ -119,23 +123,25 @@ class Generate(Dialect):
                 logprob_start=starts[i],
                 priority=body.priority or 0,
                 cache_salts=(salts[i], keys[i], None),
+                cumulative=self._cumulative,
                 routing=body,
                 field_names=_FIELD_NAMES | {"prompt": name},
             )
             for i, (prompt, name) in enumerate(prompts)
         ]
 
-    def render(self, deltas: list[Delta]) -> Json | list[Json]:
-        replies = [self._reply(delta, None) for delta in deltas]
-        return replies if self._is_list else replies[0]
+    def render(self, deltas: list[Delta]) -> Any:
+        ended_s = time.perf_counter()
+        replies = (self._reply(delta, ended_s) for delta in deltas)
+        return self.listed(replies, len(deltas), BATCH_VALUES) if self._is_list else next(replies)
 
     def render_chunks(self, delta: Delta) -> list[Json]:
-        reply = self._reply(delta, self._so_far.pop(delta.index, None))
-        if not delta.finish:
-            self._so_far[delta.index] = reply
-        return [reply | {"index": delta.index} if self._is_list else reply.copy()]
+        reply = self._reply(delta, time.perf_counter() if delta.finish else 0)
+        if self._is_list:
+            reply["index"] = delta.index
+        return [reply]
 
-    def _reply(self, delta: Delta, previous: Json | None) -> Json:
+    def _reply(self, delta: Delta, ended_s: float) -> Json:
         seq_input = self.seq_inputs[delta.index]
         meta: Json = {
             "id": seq_input.request_id,
@@ -148,51 +154,63 @@ class Generate(Dialect):
             "weight_version": "default",
         }
         if delta.finish:
-            meta["e2e_latency"] = time.perf_counter() - self._began_s
+            meta["e2e_latency"] = ended_s - self._began_s
         if delta.finish and (steps := delta.speculation.steps):
             meta["spec_verify_ct"], meta["spec_accept_rate"] = steps, delta.speculation.rate
             meta["spec_accept_length"] = delta.completion_tokens / steps
-        reply: Json = {"text": delta.text, "output_ids": delta.token_ids, "meta_info": meta}
-        columns: dict[str, list[Any]] = {}
+        text, first = delta.text, bool(delta.events) and isinstance(delta.events[0], Started)
+        lists = {"output_ids": self.listed(delta.token_ids, len(delta.token_ids))}
         if seq_input.request.logprobs:
-            start = seq_input.logprob_start
-            scored = seq_input.request.prompt[start:] if start >= 0 and previous is None else []
-            columns = self._columns("input", seq_input, scored, [None, *delta.prompt_scores])
-            columns |= self._columns("output", seq_input, delta.token_ids, [*delta.scores])
-            meta |= columns
-        if previous and self._cumulative:
-            reply["text"] = previous.get("text", "") + delta.text
-            reply["output_ids"] = previous["output_ids"] + delta.token_ids
-            meta |= {key: previous["meta_info"][key] + new for key, new in columns.items()}
+            start, prompt = seq_input.logprob_start, seq_input.request.prompt
+            scored = prompt[start:] if start >= 0 and first else prompt[:0]
+            lists |= self._columns("input", seq_input, scored, delta.prompt_scores)
+            lists |= self._columns("output", seq_input, delta.token_ids, delta.scores)
+        if self._cumulative and not (first and delta.finish):
+            text = self._accumulate(delta, lists)
+        reply: Json = {"text": text, "output_ids": lists.pop("output_ids"), "meta_info": meta}
+        meta |= lists
         if not self.processor.tokenizer:
             del reply["text"]
         return reply
 
+    def _accumulate(self, delta: Delta, lists: Json) -> str:
+        """Puts the sequence's earlier items before those in `lists`, and gives all of its text."""
+        so_far = self._so_far.pop(delta.index, None)
+        if so_far is None:
+            so_far = {key: GrowingList() if self.lazy else [] for key in lists} | {"text": ""}
+        for key, new in lists.items():
+            if self.lazy:
+                lists[key] = so_far[key].extend(new)
+            else:
+                lists[key] = so_far[key] = so_far[key] + new
+        text: str = so_far["text"] + delta.text
+        if not delta.finish:
+            so_far["text"] = text
+            self._so_far[delta.index] = so_far
+        return text
+
     def _columns(
-        self,
-        side: str,
-        seq_input: SequenceInput,
-        token_ids: list[int],
-        scores: list[TokenLogprobs | None],
-    ) -> dict[str, list[Any]]:
+        self, side: str, seq_input: SequenceInput, token_ids: Tokens, scores: PackedLogprobs
+    ) -> Json:
         def entry(logprob: float | None, token_id: int) -> list[Any]:
             text = self.processor.token_text(token_id) if self._with_text else None
             return [logprob, token_id, text]
 
+        def column(values: Iterable[Any], width: int) -> Any:
+            return self.listed(values, len(token_ids), width) if token_ids else []
+
         asked = seq_input.request.logprobs
         assert asked
-        pairs = list(zip(token_ids, scores, strict=False))  # an abort can cut a prompt's scores
-        columns: dict[str, list[Any]] = {
-            f"{side}_token_logprobs": [entry(s.logprob if s else None, t) for t, s in pairs]
-        }
+        # The first listed token of a prompt has no logprob. An abort can cut the rest short.
+        unscored = [None] if side == "input" else []
+        chosen = chain(unscored, scores.chosen())
+        columns = {f"{side}_token_logprobs": column(map(entry, chosen, token_ids), 1)}
         if asked.top:
-            columns[f"{side}_top_logprobs"] = [
-                [entry(logprob, t) for t, logprob in s.top] if s else None for _, s in pairs
-            ]
-        if asked.token_ids:
-            columns[f"{side}_token_ids_logprobs"] = [
-                list(map(entry, s.named, asked.token_ids)) if s else None for _, s in pairs
-            ]
+            tops = ([entry(logprob, t) for t, logprob in s.top] for s in scores)
+            columns[f"{side}_top_logprobs"] = column(chain(unscored, tops), asked.top)
+        if ids := asked.token_ids:
+            named = (list(map(entry, s.named, ids)) for s in scores)
+            columns[f"{side}_token_ids_logprobs"] = column(chain(unscored, named), len(ids))
         return columns
 
 

@@ -49,6 +49,7 @@ class GenerateInput(Struct, kw_only=True):
     logprob_token_ids: list[int] = []
     logprob_start: int = -1  # the prompt is listed from here on, its first token with no logprob
     echo: bool = False
+    cumulative: bool = False  # as in SequenceInput
     priority: int = 0
     cache_salts: tuple[str | None, str | None, str | None] = (None, None, None)
     tenant: str = ""  # from the request's key, never from its body

@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct, convert, structs
 
@@ -22,17 +22,16 @@ from ferrule.protocol.request import (
     Logprobs,
     Request,
     Sampling,
+    as_tokens,
 )
 from ferrule.text import grammar as grammars
+from ferrule.text.checker import GrammarChecker
 from ferrule.text.conversation import Conversation
 from ferrule.text.generation import GenerationDefaults
 from ferrule.text.parsers import ModelFormats, ReplyFormat
 from ferrule.text.tokenizer import Tokenizer
-from ferrule.text.truncation import encode_chat, encode_enough, truncate_chat
+from ferrule.text.truncation import encode_chat, encode_enough, surely_exceeds, truncate_chat
 from ferrule.utils.errors import BadRequest
-
-if TYPE_CHECKING:
-    from ferrule.text.matcher import GrammarCompiler
 
 # The sampler works in float32. Below this, dividing by a setting could overflow.
 _LEAST_DIVISOR = 1e-6
@@ -57,7 +56,7 @@ class _Totals:
     def add(self, request: Request, n: int) -> None:
         prompt, logprobs = request.prompt, request.logprobs
         self._sequences += n
-        # Each sequence has its own copy of these in the executor, and its own logprobs here.
+        # A sequence that has begun has its own copy of these, and its own logprobs.
         grammar = request.grammar.source if request.grammar else ""
         self._input_items += n * (len(prompt) + len(grammar))
         self._token_rules += n * (len(request.sampling.logit_bias) + len(request.stop_token_ids))
@@ -94,7 +93,7 @@ class InputProcessor:
         self._defaults = convert(checkpoint.sampling_defaults, GenerationDefaults)
 
     def process(self, inputs: list[GenerateInput], streams: bool) -> list[SequenceInput]:
-        """The sequences of one body: `n` for each of its inputs. Raises BadRequest."""
+        """The sequences of one body: `n` for each input, its grammar unchecked. Raises BadRequest."""
         distinct = {id(one.sampling): one for one in inputs}
         if len({repr(one.constraints) for one in distinct.values()}) > limits.MAX_GRAMMARS:
             message = f"A batch may have {limits.MAX_GRAMMARS} different grammars."
@@ -120,6 +119,7 @@ class InputProcessor:
                 dp_rank=dp_rank,
                 bootstrap=bootstrap_of(routing, index, self.settings) if routing else None,
                 streams=streams,
+                cumulative=one.cumulative,
                 echo=self._echo(one, prompt, options.text) if one.echo else "",
                 logprob_start=one.logprob_start,
             )
@@ -201,7 +201,7 @@ class InputProcessor:
                 most, encode = self.service.plan.context_length, tokenizer.encode
                 value = encode_enough(lambda n: encode(text[:n], True, field), len(text), most)
             else:
-                self._check_length(len(text), field)
+                self._check_length(text, field)
                 value = tokenizer.encode(text, True, field)
         if truncate and not self._fits(value, options):
             value = value[: self._truncated_length(options)]
@@ -216,15 +216,17 @@ class InputProcessor:
             if not self._fits(ids, options):
                 ids = truncate_chat(chat, self._truncated_length(options))
         else:
-            self._check_length(sum(map(len, pieces)), field)
+            self._check_length("".join(pieces), field)
             ids = chat.template.control.encode(pieces)
         return self._check_prompt(ids, field), "".join(pieces)
 
-    def _check_length(self, characters: int, field: str) -> None:
-        """Refuses a text that is too long to be worth tokenizing."""
+    def _check_length(self, text: str, field: str) -> None:
+        """Refuses a text that is far too long, before it is tokenized whole."""
         context = self.service.plan.context_length
-        if characters > context * limits.MAX_CHARACTERS_PER_TOKEN:
-            raise _past_context(f"The prompt has {characters} characters", context, field)
+        if len(text) > context * limits.MAX_CHARACTERS_PER_TOKEN:
+            raise _past_context(f"The prompt has {len(text)} characters", context, field)
+        if surely_exceeds(self.need_tokenizer(field), text, context, field):
+            raise _past_context(f"The prompt has more than {context} tokens", context, field)
 
     def _check_prompt(self, ids: list[int], field: str) -> list[int]:
         if not ids:
@@ -253,9 +255,6 @@ class InputProcessor:
         stop_token_ids = frozenset(options.stop_token_ids or ())
         sampling = self._sampling(one)
         grammar = reply.grammar if reply else self._grammar(one.constraints)
-        if grammar:
-            field = next((constraint.field for constraint in one.constraints), "tools")
-            self._compiler.validate(grammar, field)
         if grammar or not options.ignore_eos:  # nothing but an end token can follow a whole match
             stop_token_ids |= self.checkpoint.end_tokens
         stop = _listed(options.stop)
@@ -292,7 +291,7 @@ class InputProcessor:
         seed = self._seeds.getrandbits(64) if options.seed is None else options.seed % 2**64
         salts = [salt or "" for salt in one.cache_salts]
         return Request(
-            prompt,
+            as_tokens(prompt),
             max_new_tokens=min(most, room),
             min_new_tokens=min(least, room),
             sampling=structs.replace(checked.sampling, seed=seed),
@@ -354,11 +353,9 @@ class InputProcessor:
         return (grammars.from_regex if kind == "regex" else grammars.from_ebnf)(str(value), field)
 
     @cached_property
-    def _compiler(self) -> "GrammarCompiler":
-        from ferrule.text.matcher import GrammarCompiler  # the front end's only use for NumPy
-
+    def grammar_checker(self) -> GrammarChecker:
         size = self.service.plan.vocab.config_size
-        return GrammarCompiler(self.need_tokenizer("grammar"), size, self.checkpoint.end_tokens)
+        return GrammarChecker(self.need_tokenizer("grammar"), size, self.checkpoint.end_tokens)
 
 
 def _listed(strings: str | list[str] | None) -> list[str]:

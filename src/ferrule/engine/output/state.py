@@ -6,15 +6,19 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from ferrule.engine.admission import TEXT_BYTES, output_bytes
 from ferrule.engine.output.events import Delta, SpeculationStats
 from ferrule.engine.router import DpRank
 from ferrule.engine.sequence import SequenceInput
 from ferrule.engine.staging import Staging
+from ferrule.protocol.logprobs import NO_LOGPROBS, PackedLogprobs
 from ferrule.protocol.messages import Finish, Submit, Update
-from ferrule.protocol.step import TokenLogprobs
+from ferrule.protocol.request import as_tokens
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.parsers import ReasoningCounter
 from ferrule.text.stop import StopStrings
+
+COUNT_EVERY = 256  # tokens
 
 
 class Transfer(Protocol):
@@ -40,8 +44,9 @@ class OutputState:
         self.dp_rank = dp_rank
         self.transfer: Transfer | None = None
         self.index = index
-        self.tokens: list[int] = []
+        self.tokens = as_tokens()
         self.taken = 0  # tokens that the reader has had
+        self.counted = COUNT_EVERY  # tokens for which its call has reserved memory
         self.cached_tokens = 0
         self.speculation = SpeculationStats()
         self.finish: Finish | None = None
@@ -57,9 +62,8 @@ class OutputState:
         self._stops = StopStrings(text.stop, text.no_stop_trim) if text.stop else None
         self._reasoning = ReasoningCounter(reply) if reply and reply.thinking != "off" else None
         self._preemptions = self._earlier_preemptions = 0
-        self._text: list[str] = []
-        self._scores: list[TokenLogprobs] = []
-        self._prompt_scores: list[TokenLogprobs] = []
+        # What the reader has not had: UTF-8, and packed logprobs.
+        self._text, self._scores, self._prompt_scores = bytearray(), bytearray(), bytearray()
 
     def submit(self, sequence_id: int, context_length: int) -> Submit:
         """The event that starts this sequence, or resumes it after its last token."""
@@ -67,7 +71,7 @@ class OutputState:
         self._earlier_preemptions = self._preemptions
         request = self.seq_input.request
         if not self.tokens:
-            self._prompt_scores = []  # The reader has had none, so they can all come again.
+            self._prompt_scores.clear()  # The reader has had none, so they can all come again.
         elif request.logprobs:
             request = replace(request, logprobs=replace(request.logprobs, prompt_start=None))
         # A restarted worker may have found less memory, and planned a shorter context.
@@ -75,7 +79,7 @@ class OutputState:
             least = min(request.min_new_tokens, room)
             request = replace(request, max_new_tokens=room, min_new_tokens=least)
         choice, group = self.seq_input.choice, self.dp_rank.group
-        submit = Submit(sequence_id, request, choice, self.tokens, group)
+        submit = Submit(sequence_id, request, choice, self.tokens.tolist(), group)
         if self.transfer:
             self.transfer.amend(submit)
         return submit
@@ -104,9 +108,9 @@ class OutputState:
                 if self._write(text, len(self.tokens) + count):
                     tokens, finish = tokens[:count], Finish("stop", self._matched)
                     break
-        self.tokens += tokens
-        if update.scores:
-            self._scores += update.scores[: len(tokens)]
+        self.tokens.fromlist(tokens)
+        if scores := update.scores:
+            self._scores += scores[: len(scores) // len(update.tokens) * len(tokens)]
         return finish
 
     def end(self, finish: Finish) -> None:
@@ -115,9 +119,9 @@ class OutputState:
             if completes_a_stop and finish.kind in ("stop", "length"):
                 finish = Finish("stop", self._matched)
         if self._stops:
-            self._text.append(self._stops.flush())
+            self._text += self._stops.flush().encode()
         if not self.tokens and finish.kind in ("abort", "error"):
-            self._prompt_scores = []  # They may be incomplete.
+            self._prompt_scores.clear()  # They may be incomplete.
         self.finish = finish
         self.on_change(self)
         self.on_change = _ignore  # breaks the cycle with the reader, so memory is freed at once
@@ -126,10 +130,10 @@ class OutputState:
         """All that the reader has not had yet."""
         delta = Delta(
             self.index,
-            "".join(self._text),
+            self._text.decode(),
             self.tokens[self.taken :],
-            self._scores,
-            self._prompt_scores,
+            NO_LOGPROBS,
+            NO_LOGPROBS,
             len(self.seq_input.request.prompt),
             len(self.tokens),
             self.cached_tokens,
@@ -139,8 +143,20 @@ class OutputState:
             self.speculation,
         )
         self.taken = len(self.tokens)
-        self._text, self._scores, self._prompt_scores = [], [], []
+        self._text.clear()
+        if self._scores:
+            delta.scores, self._scores = PackedLogprobs(self._scores), bytearray()
+        if self._prompt_scores:
+            delta.prompt_scores = PackedLogprobs(self._prompt_scores)
+            self._prompt_scores = bytearray()
         return delta
+
+    def count_ahead(self) -> int:
+        """The bytes that its output will take, if unread, when it is next counted."""
+        more = min(COUNT_EVERY, self.seq_input.request.max_new_tokens - len(self.tokens))
+        self.counted = tokens = len(self.tokens) + more
+        text_bytes = len(self._text) + TEXT_BYTES * more
+        return output_bytes(self.seq_input, tokens, tokens - self.taken, text_bytes)
 
     @property
     def _matched(self) -> str | None:
@@ -149,7 +165,7 @@ class OutputState:
     def _write(self, text: str, tokens: int) -> bool:
         """Add the text that makes so many tokens, and say whether a stop string has ended it."""
         stops, too_soon = self._stops, tokens <= self.seq_input.request.min_new_tokens
-        self._text.append(text if stops is None else stops.push(text, too_soon))
+        self._text += (text if stops is None else stops.push(text, too_soon)).encode()
         return stops is not None and stops.matched is not None
 
 

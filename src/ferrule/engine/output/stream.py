@@ -6,14 +6,17 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Self
 
-from ferrule.engine.output.events import Delta
+from ferrule.engine.admission import Reservation
+from ferrule.engine.output.events import ABORTED, Delta
 from ferrule.engine.output.state import OutputState
+from ferrule.protocol.messages import Finish
 
 
 class Stream:
     """An async iterator of Deltas that ends when every sequence has finished.
 
-    Use it in a `with` block: leaving the block, by cancellation too, aborts what still runs.
+    Use it in a `with` block: leaving the block, by cancellation too, aborts what still runs,
+    and gives back the memory that was reserved. So leave it only once the output is sent.
     A wait may time out or be cancelled without losing a Delta. What the reader has not taken
     is merged into one Delta for each sequence, so a slow reader delays nobody.
     """
@@ -22,7 +25,8 @@ class Stream:
         self,
         sequences: list[OutputState],
         interval: int,
-        abort: Callable[[list[OutputState]], None],
+        end: Callable[[list[OutputState], Finish], None],
+        reservation: Reservation,
     ) -> None:
         self.express: Callable[[Callable[[], Delta]], bool] | None = None
         """While the reader waits, this may take a Delta in its place, and says whether it did.
@@ -32,7 +36,7 @@ class Stream:
         self._loop = asyncio.get_running_loop()
         self._sequences = sequences
         self._interval: float = interval
-        self._abort = abort
+        self._end, self._reservation = end, reservation
         self._running = len(sequences)
         self._unread: OrderedDict[int, None] = OrderedDict()  # indices, the longest waiting first
         self._reader: asyncio.Future[None] | None = None  # lighter than an Event
@@ -69,16 +73,27 @@ class Stream:
         self._unread.clear()
         return [sequence.take() for sequence in self._sequences]
 
+    def abort(self, request_ids: set[str]) -> None:
+        self._abort([one for one in self._sequences if one.seq_input.request_id in request_ids])
+
     def close(self) -> None:
         """Abort the sequences that still run. Harmless after the end."""
         if self._running:
-            self._abort(self._sequences)
+            self._end(self._sequences, ABORTED)
+        self._reservation.release()
 
     def _offer(self, sequence: OutputState) -> None:
         reader = None if self._reader is None or self._reader.done() else self._reader
+        tokens = len(sequence.tokens)
         if sequence.finish:
             self._running -= 1
-        elif len(sequence.tokens) - sequence.taken < self._interval:
+            self._reservation.sequence_ended()
+        elif tokens >= sequence.counted and (
+            refusal := self._reservation.grow(sequence.index, sequence.count_ahead())
+        ):
+            self._end(self._sequences, refusal)
+            return
+        elif tokens - sequence.taken < self._interval:
             return
         elif reader is not None and self.express and sequence.taken:
             try:

@@ -9,7 +9,7 @@ import numpy as np
 from ferrule.protocol.executor import Backend
 from ferrule.protocol.noise import gumbel_noise
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.request import Request
+from ferrule.protocol.request import Request, as_tokens
 from ferrule.protocol.step import NewSequence, ScheduledSequence, Step
 from ferrule.runner.speculation.tree import DraftState, DraftTokens, Tree
 
@@ -96,7 +96,8 @@ class ModelProposer:
         if progress.tokens_sent:
             seq.tokens = tokens
         else:
-            new = NewSequence(state.req_index, Request(tokens, 1), 0, [], progress.computed)
+            request = Request(as_tokens(tokens), 1)
+            new = NewSequence(state.req_index, request, 0, [], progress.computed)
             step.new_sequences.append(new)
         for page in state.pages[progress.computed // size : (progress.computed + rows) // size]:
             self._filled[state.first_page + page] = True

@@ -16,7 +16,7 @@ class DraftState:
         self.first_page = first_page  # of its group, among the pages of all
         self.request = new.request
         self.key = noise_key(new.request.sampling.seed, new.choice)
-        self.tokens = new.request.prompt + new.output
+        self.tokens = new.request.prompt.tolist() + new.output
         self.pages: list[int] = []  # of the target's first cache group
         self.computed = new.cached
         self.ended = False  # it has stopped, though a step that was built ahead may still run it

@@ -9,7 +9,7 @@ import numpy as np
 from ferrule.config.settings import Settings
 from ferrule.protocol.executor import DeviceBackend
 from ferrule.protocol.messages import Submit, Update
-from ferrule.protocol.request import Request, Sampling
+from ferrule.protocol.request import Request, Sampling, as_tokens
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.tools.training.budget import SAVES, Budget
 from ferrule.tools.training.prompts import Prompts
@@ -124,7 +124,8 @@ class Generator:
 
     def _submit(self, dialogue: _Dialogue, most: int, temperature: float, least: int) -> None:
         sampling = Sampling(temperature=temperature, min_p=0.02, seed=dialogue.rng.getrandbits(63))
-        request = Request(list(dialogue.tokens), most, sampling, self._target.end_tokens, least)
+        prompt = as_tokens(dialogue.tokens)
+        request = Request(prompt, most, sampling, self._target.end_tokens, least)
         sequence_id = next(self._ids)
         self._dialogues[sequence_id] = dialogue
         self._scheduler.handle(Submit(sequence_id, request))

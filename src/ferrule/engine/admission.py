@@ -1,0 +1,133 @@
+"""Takes or refuses each call, by its sequences and by the memory that it holds until it is read.
+
+A call reserves its prompts and the usual length of its outputs when it arrives. Outputs that grow
+longer draw on a part of the memory that arrivals cannot fill.
+"""
+
+from sys import getsizeof
+
+from ferrule.config.settings import Settings
+from ferrule.config.tenants import keys_by_tenant
+from ferrule.engine import limits
+from ferrule.engine.quota import Quota
+from ferrule.engine.sequence import SequenceInput
+from ferrule.protocol.logprobs import row_format
+from ferrule.protocol.messages import Finish
+from ferrule.protocol.plan import Plan
+from ferrule.utils.errors import BadRequest, Overloaded
+
+SMALL_BYTES = 256 << 10  # a call of one sequence that reserves no more is a small one
+GROWTH_PART = 4  # a quarter of the memory is for growth
+
+CALL_BYTES = 24 << 10  # its connection and its tasks
+SEQUENCE_BYTES = 4 << 10  # its objects in both processes
+ID_BYTES = 4
+TEXT_BYTES = 6  # of a token, until its real text is known
+RULE_BYTES = 200  # of a bias or a stop token, in both processes
+JSON_ENTRY_BYTES = 48  # of a logprob, with its token's id and text
+
+OUT_OF_MEMORY = Finish("error", message="The memory for replies is full (--front-end-memory).")
+_TOO_LONG = Finish(
+    "error",
+    message="The reply has outgrown --front-end-memory. Stream it, or ask for less at once.",
+    bad_request=True,
+)
+
+
+class Reservation:
+    """What one call holds. Its Stream gives it back."""
+
+    def __init__(self, admission: "Admission", seq_inputs: list[SequenceInput], size: int) -> None:
+        self._admission, self._size = admission, size
+        self._owner = seq_inputs[0].tenant, len(seq_inputs) == 1 and size <= SMALL_BYTES
+        self._outputs = list(map(_usual_output_bytes, seq_inputs))  # reserved for each sequence
+        self._grown = 0
+        queue, memory = admission.queue, admission.memory
+        if not queue.fits(*self._owner, len(seq_inputs)):
+            most = admission.settings.max_queued_requests
+            raise Overloaded(f"The request queue is full (--max-queued-requests is {most}).")
+        if not memory.fits(*self._owner, size):
+            raise Overloaded("The memory for waiting requests is full (--front-end-memory).")
+        queue.add(*self._owner, len(seq_inputs))
+        memory.add(*self._owner, size)
+
+    def sequence_ended(self) -> None:
+        self._admission.queue.add(*self._owner, -1)
+
+    def grow(self, index: int, output_bytes: int) -> Finish | None:
+        """Makes room for so much output of one sequence, or says how the call must end."""
+        if (more := output_bytes - self._outputs[index]) <= 0:
+            return None
+        growth = self._admission.growth
+        if not growth.fits(*self._owner, more):
+            return _TOO_LONG if self._grown + more > growth.limit else OUT_OF_MEMORY
+        growth.add(*self._owner, more)
+        self._grown += more
+        self._outputs[index] = output_bytes
+        return None
+
+    def release(self) -> None:
+        """Safe to repeat."""
+        self._admission.memory.add(*self._owner, -self._size)
+        self._admission.growth.add(*self._owner, -self._grown)
+        self._size = self._grown = 0
+
+
+class Admission:
+    def __init__(self, settings: Settings, plan: Plan) -> None:
+        self.settings, self._replicas = settings, plan.mesh.replicas
+        tenants = len(keys_by_tenant(settings)) or 1
+        running = plan.max_running_requests * plan.mesh.replicas * plan.mesh.groups
+        growth_bytes = plan.front_end_bytes // GROWTH_PART
+        self.queue = Quota(running + settings.max_queued_requests, tenants)
+        self.memory = Quota.within(plan.front_end_bytes - growth_bytes, tenants)
+        self.growth = Quota.within(growth_bytes, tenants)
+
+    def reserve(self, seq_inputs: list[SequenceInput]) -> Reservation:
+        """For the sequences of one call. Raises Overloaded, or BadRequest if they can never fit."""
+        if len(seq_inputs) > self.queue.limit:
+            raise BadRequest(
+                f"{len(seq_inputs)} sequences can never be taken at once. The most is "
+                f"{self.queue.limit}: --max-running-requests plus --max-queued-requests.",
+                "n",
+            )
+        if (size := self._call_bytes(seq_inputs)) > self.memory.limit:
+            raise BadRequest(
+                f"The request's prompts, output and logprobs need {size / 1e6:,.1f} MB, and "
+                f"--front-end-memory leaves one request {self.memory.limit / 1e6:,.1f} MB. "
+                "Split it up, or ask for fewer tokens or logprobs."
+            )
+        return Reservation(self, seq_inputs, size)
+
+    def _call_bytes(self, seq_inputs: list[SequenceInput]) -> int:
+        outputs = sum(map(_usual_output_bytes, seq_inputs))
+        size = CALL_BYTES + SEQUENCE_BYTES * len(seq_inputs) + outputs
+        if len(seq_inputs) > 1 or seq_inputs[0].request.logprobs:
+            size += min(3 * limits.PIECE_BYTES, 8 * outputs)  # as JSON, on its way to the socket
+        copies = 2 + min(self._replicas, len(seq_inputs))  # here, on the link, and in the workers
+        for one in {id(one.request): one for one in seq_inputs}.values():
+            request = one.request
+            grammar = request.grammar.source if request.grammar else ""
+            size += copies * (ID_BYTES * len(request.prompt) + getsizeof(grammar))
+            size += RULE_BYTES * (len(request.sampling.logit_bias) + len(request.stop_token_ids))
+            size += sum(map(getsizeof, (one.echo, *one.text.stop)))
+        return size
+
+
+def output_bytes(seq_input: SequenceInput, tokens: int, unread: int, text_bytes: int) -> int:
+    """Of a sequence with so many tokens, of which the reader has yet to take `unread`."""
+    logprobs, size = seq_input.request.logprobs, ID_BYTES * tokens + text_bytes
+    if seq_input.cumulative:
+        size += 2 * (ID_BYTES + TEXT_BYTES) * tokens
+    if logprobs:
+        length, named = len(seq_input.request.prompt), len(logprobs.token_ids)
+        scored = length - (logprobs.prompt_start or length)
+        size += (scored + unread) * row_format(logprobs.top, named).size
+        if seq_input.cumulative:
+            size += (scored + tokens) * (1 + logprobs.top + named) * JSON_ENTRY_BYTES
+    return size
+
+
+def _usual_output_bytes(seq_input: SequenceInput) -> int:
+    tokens = min(seq_input.request.max_new_tokens, limits.USUAL_OUTPUT_TOKENS)
+    return output_bytes(seq_input, tokens, tokens, TEXT_BYTES * tokens)
