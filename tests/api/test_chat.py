@@ -165,8 +165,6 @@ def test_usage_counts_the_tokens_of_reasoning(chat, tokenizer, template, reasoni
     assert usage["completion_tokens_details"] == {"reasoning_tokens": usage["reasoning_tokens"]}
 
 
-def test_only_the_sequences_of_one_call_share_a_grammar(chat):
-    first, second = (
-        [one.request.grammar for one in chat(regex="a", n=2).seq_inputs] for _ in range(2)
-    )
+def test_only_the_sequences_of_one_call_share_its_id(chat):
+    first, second = ([one.request.call_id for one in chat(n=2).seq_inputs] for _ in range(2))
     assert first[0] == first[1] != second[0]

@@ -12,7 +12,7 @@ from starlette.requests import Request
 
 from ferrule.api.auth import TENANT
 from ferrule.engine import limits
-from ferrule.engine.admission import SMALL_BYTES
+from ferrule.engine.account import SMALL_BYTES
 from ferrule.engine.input.json_body import decode_body
 from ferrule.engine.quota import Quota
 from ferrule.utils.errors import Overloaded

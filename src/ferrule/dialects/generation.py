@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from ferrule.dialects.base import Dialect
-from ferrule.engine.admission import OUT_OF_MEMORY
+from ferrule.engine.account import OUT_OF_MEMORY
 from ferrule.engine.disagg.rooms import Rooms
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.limits import PIECE_BYTES

@@ -9,7 +9,7 @@ from msgspec.structs import astuple, replace
 
 from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
-from ferrule.engine.admission import Admission
+from ferrule.engine.account import Account
 from ferrule.engine.disagg.exports import Exporter
 from ferrule.engine.disagg.imports import Import, Importer
 from ferrule.engine.dispatch import Dispatcher
@@ -78,7 +78,7 @@ class Service:
         """Wait for the worker and warm it up. Raises StartError, and then leaves no process."""
         try:
             await asyncio.gather(*(supervisor.start() for supervisor in self._supervisors))
-            self.admission = Admission(self.settings, self.plan)
+            self.account = Account(self.settings, self.plan)
             if not self.settings.skip_server_warmup:
                 await self._warm_up()
         except BaseException:
@@ -222,7 +222,7 @@ class Service:
                 raise StartError(f"The warm-up request failed: {delta.finish.message}")
 
     def _open(self, seq_inputs: list[SequenceInput], transfer: Transfer | None = None) -> Stream:
-        reservation = self.admission.reserve(seq_inputs)
+        reservation = self.account.reserve(seq_inputs)
         sequences, plan, dp_ranks = [], self.plan, self._open_dp_ranks() or self.dp_ranks
         for index, seq_input in enumerate(seq_inputs):
             allowed = dp_ranks if seq_input.dp_rank is None else [self.dp_ranks[seq_input.dp_rank]]

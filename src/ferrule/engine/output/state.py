@@ -6,7 +6,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from ferrule.engine.admission import TEXT_BYTES, output_bytes
+from ferrule.engine.account import TEXT_BYTES, output_bytes
 from ferrule.engine.output.events import Delta, SpeculationStats
 from ferrule.engine.router import DpRank
 from ferrule.engine.sequence import SequenceInput

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Self
 
-from ferrule.engine.admission import Reservation
+from ferrule.engine.account import Reservation
 from ferrule.engine.output.events import ABORTED, Delta
 from ferrule.engine.output.state import OutputState
 from ferrule.protocol.messages import Finish

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from ferrule.config.settings import Settings
-from ferrule.engine.admission import OUT_OF_MEMORY, Admission
+from ferrule.engine.account import OUT_OF_MEMORY, Account
 from ferrule.engine.output.state import OutputState
 from ferrule.engine.output.stream import Stream
 from ferrule.engine.quota import Quota
@@ -25,10 +25,10 @@ MIB = 2**20
 SCORE = TokenLogprobs(-0.5, [(token, -1.25) for token in range(128)])
 
 
-def admission_of(memory_bytes, queue=8192, tenants=""):
+def account_of(memory_bytes, queue=8192, tenants=""):
     keys = tuple(f"{name}=key-{name}" for name in tenants)
     plan = Plan(KvLayout(), Vocab(9, 9), 1, 2**20, 4, 4, 4, 4, front_end_bytes=memory_bytes)
-    return Admission(Settings(model_path="", max_queued_requests=queue, tenant_keys=keys), plan)
+    return Account(Settings(model_path="", max_queued_requests=queue, tenant_keys=keys), plan)
 
 
 def call(tenant="", n=1, **fields):
@@ -36,23 +36,23 @@ def call(tenant="", n=1, **fields):
     return [replace(first, choice=choice) for choice in range(n)]
 
 
-def fill(admission, seq_inputs):
+def fill(account, seq_inputs):
     """The reservations that it takes before it refuses."""
     taken = []
     with suppress(Overloaded):
         while True:
-            taken.append(admission.reserve(seq_inputs))
+            taken.append(account.reserve(seq_inputs))
     return taken
 
 
-def open_stream(admission, seq_inputs):
+def open_stream(account, seq_inputs):
     def end(sequences, finish):
         for sequence in sequences:
             if not sequence.finish:
                 sequence.end(finish)
 
     sequences = [OutputState(one, n, DpRank(0, 0), None) for n, one in enumerate(seq_inputs)]
-    return Stream(sequences, 1, end, admission.reserve(seq_inputs)), sequences[0]
+    return Stream(sequences, 1, end, account.reserve(seq_inputs)), sequences[0]
 
 
 def advance(sequence, tokens, reads=False):
@@ -85,43 +85,43 @@ def test_a_quota_stays_within_its_bound_and_keeps_each_share(seed):
 
 
 def test_large_calls_leave_room_for_small_ones():
-    memory = admission_of(16 * MIB)
+    memory = account_of(16 * MIB)
     prompts = fill(memory, call(prompt_tokens=60_000))
     assert 0 < len(prompts) * 60_000 * 8 < 16 * MIB
     assert len(fill(memory, call())) > 40
 
-    queue = admission_of(1024 * MIB, queue=60)
+    queue = account_of(1024 * MIB, queue=60)
     assert len(fill(queue, call(n=64))) == 1
     assert len(fill(queue, call())) == 8
-    assert len(fill(admission_of(1024 * MIB, queue=60), call())) == 64
+    assert len(fill(account_of(1024 * MIB, queue=60), call())) == 64
 
 
 def test_what_can_never_fit_is_a_bad_request_and_choices_share_their_prompt():
-    admission = admission_of(16 * MIB)
+    account = account_of(16 * MIB)
     with pytest.raises(BadRequest, match="--front-end-memory"):
-        admission.reserve(call(prompt_tokens=20_000, logprobs=Logprobs(128, prompt_start=1)))
-    assert admission.memory.used == admission.queue.used == 0
-    admission.reserve(call(n=200, prompt_tokens=60_000))
-    assert admission.memory.used < 2 * MIB
+        account.reserve(call(prompt_tokens=20_000, logprobs=Logprobs(128, prompt_start=1)))
+    assert account.memory.used == account.queue.used == 0
+    account.reserve(call(n=200, prompt_tokens=60_000))
+    assert account.memory.used < 2 * MIB
 
 
 @pytest.mark.parametrize(("memory_mib", "fields"), [(1024, {"n": 2}), (32, {"tokens": 4000})])
 def test_a_tenant_may_use_all_and_another_still_gets_half(memory_mib, fields):
-    admission = admission_of(memory_mib * MIB, queue=1000, tenants="ab")
-    first = fill(admission, call("a", **fields))
-    second = fill(admission, call("b", **fields))
+    account = account_of(memory_mib * MIB, queue=1000, tenants="ab")
+    first = fill(account, call("a", **fields))
+    second = fill(account, call("b", **fields))
     assert len(second) == len(first) // 2 > 50
     for reservation in first[len(second) :]:
         reservation.release()
         for _ in range(fields.get("n", 1)):
             reservation.sequence_ended()
-    assert len(fill(admission, call("a", **fields))) <= 1
+    assert len(fill(account, call("a", **fields))) <= 1
 
 
 async def test_unread_output_ends_only_the_calls_that_pile_it_up():
-    admission, heavy = admission_of(64 * MIB), call(tokens=10**5, logprobs=Logprobs(128))
+    account, heavy = account_of(64 * MIB), call(tokens=10**5, logprobs=Logprobs(128))
     calls = (heavy, heavy, heavy, call(tokens=10**5))
-    opened = [open_stream(admission, seq_inputs) for seq_inputs in calls]
+    opened = [open_stream(account, seq_inputs) for seq_inputs in calls]
     first, second, read, plain = (sequence for _, sequence in opened)
     advance(first, 10**5)
     assert first.finish.bad_request
@@ -134,7 +134,7 @@ async def test_unread_output_ends_only_the_calls_that_pile_it_up():
 
     for stream, _ in opened * 2:
         stream.close()
-    assert admission.memory.used == admission.growth.used == admission.queue.used == 0
+    assert account.memory.used == account.growth.used == account.queue.used == 0
 
 
 def test_waiting_choices_share_one_array_that_running_leaves_as_it_was():

@@ -37,14 +37,14 @@ _TOO_LONG = Finish(
 class Reservation:
     """What one call holds. Its Stream gives it back."""
 
-    def __init__(self, admission: "Admission", seq_inputs: list[SequenceInput], size: int) -> None:
-        self._admission, self._size = admission, size
+    def __init__(self, account: "Account", seq_inputs: list[SequenceInput], size: int) -> None:
+        self._account, self._size = account, size
         self._owner = seq_inputs[0].tenant, len(seq_inputs) == 1 and size <= SMALL_BYTES
         self._outputs = list(map(_usual_output_bytes, seq_inputs))  # reserved for each sequence
         self._grown = 0
-        queue, memory = admission.queue, admission.memory
+        queue, memory = account.queue, account.memory
         if not queue.fits(*self._owner, len(seq_inputs)):
-            most = admission.settings.max_queued_requests
+            most = account.settings.max_queued_requests
             raise Overloaded(f"The request queue is full (--max-queued-requests is {most}).")
         if not memory.fits(*self._owner, size):
             raise Overloaded("The memory for waiting requests is full (--front-end-memory).")
@@ -52,13 +52,13 @@ class Reservation:
         memory.add(*self._owner, size)
 
     def sequence_ended(self) -> None:
-        self._admission.queue.add(*self._owner, -1)
+        self._account.queue.add(*self._owner, -1)
 
     def grow(self, index: int, output_bytes: int) -> Finish | None:
         """Makes room for so much output of one sequence, or says how the call must end."""
         if (more := output_bytes - self._outputs[index]) <= 0:
             return None
-        growth = self._admission.growth
+        growth = self._account.growth
         if not growth.fits(*self._owner, more):
             return _TOO_LONG if self._grown + more > growth.limit else OUT_OF_MEMORY
         growth.add(*self._owner, more)
@@ -68,12 +68,12 @@ class Reservation:
 
     def release(self) -> None:
         """Safe to repeat."""
-        self._admission.memory.add(*self._owner, -self._size)
-        self._admission.growth.add(*self._owner, -self._grown)
+        self._account.memory.add(*self._owner, -self._size)
+        self._account.growth.add(*self._owner, -self._grown)
         self._size = self._grown = 0
 
 
-class Admission:
+class Account:
     def __init__(self, settings: Settings, plan: Plan) -> None:
         self.settings, self._replicas = settings, plan.mesh.replicas
         tenants = len(keys_by_tenant(settings)) or 1
