@@ -71,6 +71,15 @@ def test_a_prompt_crosses_as_int32_and_is_shared_with_a_choice_that_comes_later(
     assert got[0].request.prompt is got[2].request.prompt
 
 
+def test_long_prompts_are_read_together_and_not_one_a_step(ends, monkeypatch):
+    monkeypatch.setattr("ferrule.worker.link.FRAME_WAIT_S", 60)
+    ours, link = ends
+    data = frame_events(EVENTS[2:])
+    ours.sendall(data[:99])
+    threading.Timer(0.01, ours.sendall, [data[99:]]).start()
+    assert link.receive(wait=False)[0] == EVENTS[2]
+
+
 def test_waking_never_blocks_and_ends_the_next_wait(ends):
     _, link = ends
     for _ in range(10_000):

@@ -11,12 +11,11 @@ from ferrule.engine.account import OUT_OF_MEMORY
 from ferrule.engine.disagg.rooms import Rooms
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.limits import PIECE_BYTES
-from ferrule.engine.output.events import Delta
+from ferrule.engine.output.events import ABORTED, Delta
 from ferrule.engine.output.processor import OutputProcessor
 from ferrule.engine.output.stream import Stream
 from ferrule.engine.pending import PendingCall
 from ferrule.engine.sequence import SequenceInput
-from ferrule.engine.service import ABORTED
 from ferrule.protocol.request import Grammar
 from ferrule.utils.errors import BadRequest, FerruleError, Overloaded, Unavailable
 

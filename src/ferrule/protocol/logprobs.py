@@ -4,11 +4,20 @@ import struct
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct
 
 from ferrule.protocol.step import TokenLogprobs
+
+Row = tuple[Any, ...]
+logprob_of = itemgetter(2)  # the logprob of a row's own token
+
+
+def top_of(row: Row) -> Iterator[tuple[int, float]]:
+    values = iter(row[3 : 3 + 2 * row[0]])
+    return zip(values, values)  # noqa: B905 (there is an even number, and `strict` is slow)
 
 
 @lru_cache(maxsize=1024)
@@ -26,7 +35,9 @@ def pack_logprobs(scores: list[TokenLogprobs]) -> bytes:
         return b""
     top, named = len(scores[0].top), len(scores[0].named)
     pack = row_format(top, named).pack
-    return b"".join([pack(top, named, s.logprob, *chain(*s.top), *s.named) for s in scores])
+    if len(scores) > 1:
+        return b"".join([pack(top, named, s.logprob, *chain(*s.top), *s.named) for s in scores])
+    return pack(top, named, scores[0].logprob, *chain(*scores[0].top), *scores[0].named)
 
 
 class PackedLogprobs(Struct, frozen=True):
@@ -39,16 +50,14 @@ class PackedLogprobs(Struct, frozen=True):
         return len(data) // row_format(data[0], data[1]).size if data else 0
 
     def __iter__(self) -> Iterator[TokenLogprobs]:
-        for row in self._rows():
-            end = 3 + 2 * row[0]
-            top = list(zip(row[3:end:2], row[4:end:2], strict=True))
-            yield TokenLogprobs(row[2], top, list(row[end:]))
+        for row in self.rows():
+            yield TokenLogprobs(row[2], list(top_of(row)), list(row[3 + 2 * row[0] :]))
 
     def chosen(self) -> Iterator[float]:
-        """The logprob of each position's own token."""
-        return (row[2] for row in self._rows())
+        return map(logprob_of, self.rows())
 
-    def _rows(self) -> Iterator[tuple[Any, ...]]:
+    def rows(self) -> Iterator[Row]:
+        """Quicker than TokenLogprobs. Read them with `logprob_of` and `top_of`."""
         data = self.data
         return row_format(data[0], data[1]).iter_unpack(data) if data else iter(())
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,7 @@ class Tokenizer:
         self._start_ids = self._configured_start()
         self.token_bytes: Callable[[int], bytes] = cache(self.spell)
         """`spell`, for ids that come again and again."""
+        self.token_text: Callable[[int], str] = lru_cache(8192)(self._token_text)
 
     def _add_configured_tokens(self) -> None:
         """Some checkpoints list tokens in tokenizer_config.json that tokenizer.json lacks."""
@@ -151,7 +152,7 @@ class Tokenizer:
             token = token.replace(old, new)
         return token.encode()
 
-    def token_text(self, token_id: int) -> str:
+    def _token_text(self, token_id: int) -> str:
         """The token as logprobs show it: with its leading space, and U+FFFD for a partial one."""
         return self.token_bytes(token_id).decode(errors="replace")
 

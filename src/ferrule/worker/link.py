@@ -9,6 +9,7 @@ import select
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,6 +19,8 @@ from msgspec.structs import astuple, replace
 from ferrule.protocol.messages import Event, Start, Submit
 from ferrule.protocol.request import Request, Tokens
 from ferrule.utils.channel import HEADER_BYTES, decoder, frame
+
+FRAME_WAIT_S = 0.1  # in all, for the rest of frames that the front end has begun to write
 
 
 class _Sibling(Struct, tag=True, array_like=True):
@@ -49,6 +52,10 @@ class FrameReader:
     def __init__(self, types: Any) -> None:
         self._decode = decoder(types)
         self._buffer = bytearray()
+
+    @property
+    def in_frame(self) -> bool:
+        return bool(self._buffer)
 
     def feed(self, data: bytes) -> list[Any]:
         buffer = self._buffer
@@ -91,8 +98,19 @@ class Link:
         """The messages that have arrived. With `wait`, sleep until one does, or until `wake`."""
         timeout_ms = None if timeout_s is None else 1000 * timeout_s
         messages: list[Any] = []
-        woken = False
-        while ready := self._poll.poll(timeout_ms if wait and not (messages or woken) else 0):
+        woken, deadline_s = False, None
+
+        def patience_ms() -> float | None:
+            # A socket holds one long prompt. Reading one a step would keep later requests waiting.
+            nonlocal deadline_s
+            if wait and not (messages or woken):
+                return timeout_ms
+            if not self._frames.in_frame:
+                return 0
+            deadline_s = deadline_s or monotonic() + FRAME_WAIT_S
+            return max(0, 1000 * (deadline_s - monotonic()))
+
+        while ready := self._poll.poll(patience_ms()):
             for descriptor, _ in ready:
                 if callback := self._callbacks.get(descriptor):
                     woken = bool(os.read(descriptor, 4096))

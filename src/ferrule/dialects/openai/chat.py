@@ -16,6 +16,7 @@ from ferrule.engine.output.events import (
     ToolCallArguments,
     ToolCallStart,
 )
+from ferrule.protocol.logprobs import logprob_of, top_of
 from ferrule.utils.errors import BadRequest
 
 
@@ -55,14 +56,18 @@ class ChatCompletions(OpenAiDialect):
 
     def _logprobs_of(self, delta: Delta) -> Iterator[Json]:
         tokenizer = self.processor.need_tokenizer("messages")
-
-        def entry(token_id: int, logprob: float) -> Json:
-            data = tokenizer.token_bytes(token_id)
-            return {"token": data.decode(errors="replace"), "bytes": [*data], "logprob": logprob}
-
-        for token_id, score in zip(delta.token_ids, delta.scores, strict=True):
-            tops = [entry(*top) for top in score.top]
-            yield entry(token_id, score.logprob) | {"top_logprobs": tops}
+        text_of, bytes_of = tokenizer.token_text, tokenizer.token_bytes
+        for place, row in enumerate(delta.scores.rows()):
+            own, tops = delta.token_ids[place], []
+            for token_id, logprob in top_of(row):
+                data = [*bytes_of(token_id)]
+                tops.append({"token": text_of(token_id), "bytes": data, "logprob": logprob})
+            yield {
+                "token": text_of(own),
+                "bytes": [*bytes_of(own)],
+                "logprob": logprob_of(row),
+                "top_logprobs": tops,
+            }
 
 
 def _fold(events: list[OutputEvent]) -> Json:

@@ -10,7 +10,7 @@ from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.input.sampling_options import Count, TopLogprobs
 from ferrule.engine.output.events import Delta, Started
-from ferrule.protocol.step import TokenLogprobs
+from ferrule.protocol.logprobs import Row, logprob_of, top_of
 
 
 class CompletionBody(OpenAiBody, kw_only=True):
@@ -51,27 +51,36 @@ class Completions(OpenAiDialect):
         request = self.seq_inputs[delta.index].request
         if not request.logprobs:
             return None
-        token_ids = delta.token_ids
+        token_ids, prompt_scores = delta.token_ids, delta.prompt_scores
+        text_of, offset = self.processor.token_text, self._offsets.get(delta.index, 0)
+        if len(token_ids) == 1 and not first:  # a stream's usual chunk, which must be quick
+            (row,) = delta.scores.rows()
+            self._offsets[delta.index] = offset + len(text_of(token_ids[0]))
+            return _logprobs(
+                [offset], [self._key(token_ids[0])], [logprob_of(row)], [self._top(row)]
+            )
         chosen: Iterable[float | None] = delta.scores.chosen()
-        tops: Iterable[Json | None] = map(self._top, delta.scores)
+        tops: Iterable[Json | None] = map(self._top, delta.scores.rows())
         if first and self.body.echo:
-            token_ids = request.prompt[: 1 + len(delta.prompt_scores)] + token_ids
-            chosen = chain([None], delta.prompt_scores.chosen(), chosen)
-            tops = chain([None], map(self._top, delta.prompt_scores), tops)
-        lengths, count = map(len, map(self.processor.token_text, token_ids)), len(token_ids)
-        offsets = array("q", accumulate(lengths, initial=self._offsets.get(delta.index, 0)))
-        self._offsets[delta.index] = offsets.pop()
-        return {
-            "text_offset": self.listed(offsets, count),
-            "tokens": self.listed(map(self._key, token_ids), count),
-            "token_logprobs": self.listed(chosen, count),
-            "top_logprobs": self.listed(tops, count, 1 + request.logprobs.top),
-        }
+            token_ids = request.prompt[: 1 + len(prompt_scores)] + token_ids
+            chosen = chain([None], prompt_scores.chosen(), chosen)
+            tops = chain([None], map(self._top, prompt_scores.rows()), tops)
+        offsets = array("q", accumulate(map(len, map(text_of, token_ids)), initial=offset))
+        self._offsets[delta.index], count = offsets.pop(), len(token_ids)
+        return _logprobs(
+            self.listed(offsets, count),
+            self.listed(map(self._key, token_ids), count),
+            self.listed(chosen, count),
+            self.listed(tops, count, 1 + request.logprobs.top),
+        )
 
-    def _top(self, score: TokenLogprobs) -> dict[str, float]:
+    def _top(self, row: Row) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token_id, logprob in score.top:
-            key = self._key(token_id)  # A byte's token can spell the same as a letter's.
+        text_of = self.processor.token_text
+        for token_id, logprob in top_of(row):
+            if "\ufffd" in (key := text_of(token_id)):
+                key = self._key(token_id)
+            # A byte's token can spell the same as a letter's.
             top[f"token_id:{token_id}" if key in top else key] = logprob
         return top
 
@@ -82,3 +91,12 @@ class Completions(OpenAiDialect):
         if data is not None and data != text.encode():
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
         return text
+
+
+def _logprobs(offsets: object, tokens: object, chosen: object, tops: object) -> Json:
+    return {
+        "text_offset": offsets,
+        "tokens": tokens,
+        "token_logprobs": chosen,
+        "top_logprobs": tops,
+    }

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -84,6 +84,9 @@ class InputProcessor:
         self.settings = service.settings
         self.checkpoint = checkpoint = service.checkpoint
         self.tokenizer = checkpoint.tokenizer
+        self.token_text: Callable[[int], str] = (
+            self.tokenizer.token_text if self.tokenizer else "token_id:{}".format
+        )
         self.model_name = self.settings.served_model_name or self.settings.model_path
         self.formats: ModelFormats | None = None
         if self.tokenizer and checkpoint.template:
@@ -131,9 +134,6 @@ class InputProcessor:
         assert self.checkpoint.template
         defaults = self.settings.default_chat_template_kwargs
         return conversation_of(chat, tools, self.checkpoint.template, defaults)
-
-    def token_text(self, token_id: int) -> str:
-        return self.tokenizer.token_text(token_id) if self.tokenizer else f"token_id:{token_id}"
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if not self.tokenizer:

@@ -164,9 +164,11 @@ class OutputState:
 
     def _write(self, text: str, tokens: int) -> bool:
         """Add the text that makes so many tokens, and say whether a stop string has ended it."""
-        stops, too_soon = self._stops, tokens <= self.seq_input.request.min_new_tokens
-        self._text += (text if stops is None else stops.push(text, too_soon)).encode()
-        return stops is not None and stops.matched is not None
+        if (stops := self._stops) is None:
+            self._text += text.encode()
+            return False
+        self._text += stops.push(text, tokens <= self.seq_input.request.min_new_tokens).encode()
+        return stops.matched is not None
 
 
 def _ignore(sequence: OutputState) -> None:

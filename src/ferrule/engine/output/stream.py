@@ -74,7 +74,8 @@ class Stream:
         return [sequence.take() for sequence in self._sequences]
 
     def abort(self, request_ids: set[str]) -> None:
-        self._abort([one for one in self._sequences if one.seq_input.request_id in request_ids])
+        aborted = [one for one in self._sequences if one.seq_input.request_id in request_ids]
+        self._end(aborted, ABORTED)
 
     def close(self) -> None:
         """Abort the sequences that still run. Harmless after the end."""
