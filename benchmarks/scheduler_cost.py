@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 from time import thread_time
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from ferrule.distributed.backend import split_step
 from ferrule.distributed.messages import Forward
 from ferrule.protocol.messages import Abort, Submit
 from ferrule.protocol.plan import KvLayout, Plan, Vocab
-from ferrule.protocol.request import Request
+from ferrule.protocol.request import CacheKey, Request, as_tokens
 from ferrule.protocol.step import SequenceOutput, Step, StepOutput
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.utils.channel import frame
@@ -44,10 +44,14 @@ class Bench:
         self.ids = count()
         self.rng = random.Random(0)
 
-    def requests(self, number: int, prompt: int, output: int) -> list[Submit]:
-        prompts = (self.rng.choices(range(50000), k=prompt) for _ in range(number))
-        requests = zip((Request(tokens, output) for tokens in prompts), self.ids, strict=False)
-        return [Submit(n, request, group=n % self.plan.mesh.groups) for request, n in requests]
+    def requests(self, number: int, prompt: int, output: int, tenants: int = 1) -> list[Submit]:
+        """Each is a call of its own."""
+        submits = []
+        for n in islice(self.ids, number):
+            tokens, key = self.rng.choices(range(50000), k=prompt), CacheKey("", str(n % tenants))
+            request = Request(as_tokens(tokens), output, cache_key=key, call_id=n)
+            submits.append(Submit(n, request, group=n % self.plan.mesh.groups))
+        return submits
 
     def handle(self, events: list[Submit] | list[Abort]) -> float:
         """Give the seconds an event."""
@@ -86,12 +90,12 @@ def decode_in_a_full_pool(waiting: int) -> float:
     return bench.turn(1000)
 
 
-def churn(waiting: int) -> float:
+def churn(waiting: int, tenants: int = 1) -> float:
     """About four sequences end and four begin in each step."""
     bench = Bench()
-    submits = bench.requests(256 + waiting + 1200, 100, 0)
+    submits = bench.requests(256 + waiting + 1200, 100, 0, tenants)
     for submit in submits:
-        submit.request = Request(submit.request.prompt, bench.rng.randint(32, 96))
+        submit.request = replace(submit.request, max_new_tokens=bench.rng.randint(32, 96))
     bench.handle(submits)
     bench.turn(100)
     seconds = bench.turn(200)
@@ -134,6 +138,7 @@ def figures() -> Iterator[tuple[str, float]]:
     yield "step: 256 running, 2,000 waiting", decode(256, 2000)
     for waiting in (2000, 8192):
         yield f"step: 256 running, {waiting:,} waiting, 4 replaced a step", churn(waiting)
+        yield "  of 4 tenants", churn(waiting, tenants=4)
     for pages in (8192, 81920):
         yield f"request of 512 tokens: tree of {pages:,} pages", evicting_request(pages)
     for groups in (8, 64, 256):

@@ -49,11 +49,12 @@ def test_small_requests_cannot_starve_one_that_needs_the_whole_pool():
     rig.submit(Request([0], 8))
     large = rig.submit(Request(list(range(100, 163)), 1))
 
-    for index in range(20):
-        rig.submit(Request([index], 8))
-        rig.turn()
+    for index in range(2 * MOST_OVERTAKES):
+        rig.submit(Request([index], 5 + index % 7))  # so that they never all end together
+    rig.run()
 
-    assert rig.clients[large].finish.kind == "length"
+    start = rig.clients[large].turns[0]
+    assert sum(client.turns[0] < start for client in rig.clients[large:]) == MOST_OVERTAKES
 
 
 def test_short_prompts_pass_a_long_one_and_take_at_most_half_its_rows():

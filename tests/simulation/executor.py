@@ -14,7 +14,7 @@ POISON = -1  # stands for NaN, or for memory that was never written
 
 
 def root(request):
-    return zlib.crc32(request.cache_key.salt.encode())
+    return zlib.crc32(repr(request.cache_key).encode())
 
 
 def next_hash(previous, token):
@@ -77,6 +77,7 @@ class FakeExecutor:
         checkpoints = plan.mesh.groups * plan.states.checkpoints if plan.states else 0
         self.checkpoints = [[POISON for _ in self.parts] for _ in range(checkpoints)]
         self.most_dispatched = 0
+        self.unmasked = []  # runs in flight whose masks are late, so that they sample a wrong token
         self.sequences = {}
         self.staging_buffers = {}
         self.committed = set(range(plan.mesh.groups * plan.pages))
@@ -86,7 +87,7 @@ class FakeExecutor:
     def forward(self, step):
         plan, groups = self.plan, len(self.windows)
         for new in step.new_sequences:
-            tokens = new.request.prompt + new.output
+            tokens = [*new.request.prompt, *new.output]
             assert 0 <= new.req_index < plan.max_running_requests * plan.mesh.groups, "no req_index"
             imported = plan.transfers and new.cached == len(tokens) - 1
             assert new.cached % self.size == 0 or imported, "a cache hit ends inside a page"
@@ -207,6 +208,11 @@ class FakeExecutor:
             for table in tables:
                 self.pages[table[slot // self.size]][slot % self.size] = POISON
         result = self._run(seq, own, start, tables)
+        if any(seq is other for other in self.unmasked):
+            self.unmasked = [other for other in self.unmasked if other is not seq]
+            own.tokens[-1] = (own.tokens[-1] + 1) % VOCAB
+            result.tokens = [] if result.fault else own.tokens[-1:]
+            return result
         depth = seq.lookahead_slots and self.accepts(
             min(seq.lookahead_slots, self.plan.speculation.depth)
         )

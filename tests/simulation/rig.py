@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from ferrule.config.settings import Settings
+from ferrule.protocol.logprobs import PackedLogprobs
 from ferrule.protocol.messages import Abort, Finish, Flush, Submit
 from ferrule.protocol.plan import CacheGroup, KvLayout, Plan, StatePool, Vocab
 from ferrule.protocol.request import CacheKey, Request
@@ -12,7 +13,9 @@ from ferrule.protocol.step import NULL_PAGE
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.worker.pool_resizer import RETRY_S
 from tests.simulation.executor import POISON, VOCAB, FakeExecutor, answer
+from tests.simulation.masks import LateMasks
 from tests.simulation.peer import Peer
+from tests.simulation.referee import Referee
 
 
 def make_plan(
@@ -74,6 +77,10 @@ class Rig:
         self.turns = 0
         self.seen = Counter()  # the hard cases that have happened
         self.peer, self.role = Peer(self), None
+        self.masks = LateMasks(self)
+        self.tenants = [""]  # those that random traffic comes from
+        self.served = Counter()  # each tenant's rows and accepted draft tokens
+        self.referees = [Referee(self, group) for group in self.scheduler.groups]
         self._quiet_turns = 0
 
     def submit(self, request, choice=0, replayed=0, group=0, **transfer):
@@ -116,27 +123,32 @@ class Rig:
         """One pass of the worker's loop: build a step, then commit the oldest one."""
         self.turns += 1
         was_running = bool(self.executor.in_flight)
+        self.masks.arrive()
         lacks_memory = self.tend() == RETRY_S
         step = self.scheduler.next_step()
         if notices := self.scheduler.take_notices():
             self.peer.hear(notices)
-        waits = self.scheduler.idle or self.peer.busy or lacks_memory
+        waits = self.scheduler.idle or self.peer.busy or lacks_memory or self.masks.due
         assert step or was_running or waits, "the scheduler is stuck"
         if step:
             self._start(step)
         self._check_pages()
+        if not self.overlap:
+            self.masks.mask(step)
         if was_running or (step and not self.overlap):
             oldest = self.steps[-len(self.executor.in_flight)]
             self._hear(self.scheduler.commit(self.executor.step_output(self.seconds(oldest))))
             self._check_pages()
+        if self.overlap:
+            self.masks.mask(step)
         # A grammar has seen the reported tokens, and must now mask the step that is left.
         for work in self.executor.in_flight:
             for seq, state, *_ in work:
                 if seq.sequence_id in self.live:
                     client = self.clients[seq.sequence_id]
-                    assert state.tokens == client.request.prompt + client.tokens, "tokens differ"
+                    assert state.tokens == [*client.request.prompt, *client.tokens], "tokens differ"
         # Even one row a step gets some prefill to its end within this many turns.
-        self._quiet_turns = self._quiet_turns + 1 if self.live else 0
+        self._quiet_turns = self._quiet_turns + 1 if self.live and not self.masks.due else 0
         assert self._quiet_turns <= 2 * self.plan.context_length + 4 + 200 * bool(
             self.plan.transfers or self.plan.elastic
         ), "no progress"
@@ -147,6 +159,7 @@ class Rig:
         for seq in step.scheduled:
             assert seq.sequence_id in self.live, "a stopped sequence runs"
             self.clients[seq.sequence_id].rows += seq.rows
+            self.served[self.clients[seq.sequence_id].request.cache_key.tenant] += seq.rows
             self.clients[seq.sequence_id].turns.append(self.turns)
         for new in step.new_sequences:
             self.seen["cache hit"] += new.cached > 0
@@ -187,9 +200,10 @@ class Rig:
                     client.prompt_scores and update.prompt_scores
                 )
             self.seen["accepted draft tokens"] += len(update.tokens) > 1
+            self.served[client.request.cache_key.tenant] += max(0, len(update.tokens) - 1)
             client.tokens += update.tokens
-            client.scores += update.scores
-            client.prompt_scores += update.prompt_scores
+            client.scores += PackedLogprobs(update.scores)
+            client.prompt_scores += PackedLogprobs(update.prompt_scores)
             client.cached_tokens, client.preemptions = update.cached_tokens, update.preemptions
             assert client.cached_tokens <= len(client.request.prompt), "too many cached tokens"
             self._quiet_turns = 0

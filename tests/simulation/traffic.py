@@ -54,6 +54,8 @@ def random_rig(rng, amend=lambda plan: plan):
     rig.executor.fails = lambda run: rng.random() < fault_rate
     rig.executor.accepts = lambda most: rng.randint(0, most)
     rig.seconds = lambda step: rng.choice([0.0, 0.001, 0.3, 60.0])
+    rig.tenants = rng.choice([[""], [""], ["a", "a", "b"], ["a", "b", "c"]])
+    rig.masks.rng, rig.masks.rate = rng, rng.choice([0, 0, 0.2])
     rig.role = plan.transfers and rng.choice(["prefill", "decode"])
     return rig
 
@@ -66,7 +68,7 @@ def random_request(rng, rig):
         return earlier.request
     prompt = []
     if earlier and rng.random() < 0.7:
-        prompt = earlier.request.prompt + earlier.tokens
+        prompt = [*earlier.request.prompt, *earlier.tokens]
         prompt = prompt[: rng.choice([len(prompt), rng.randint(0, len(prompt))])]
     fresh = rng.randint(not prompt, rng.choice([3, context_length // 2]))
     prompt = (prompt + rng.choices(range(VOCAB), k=fresh))[:context_length]
@@ -79,7 +81,8 @@ def random_request(rng, rig):
         stop_token_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 1]))),
         logprobs=Logprobs(prompt_start=prompt_start) if rng.random() < 0.4 else None,
         priority=rng.choice([0, 0, 0, 1, -1]),
-        cache_key=CacheKey(rng.choice(["", "", "", "tenant"])),
+        cache_key=CacheKey(rng.choice(["", "", "", "salt"]), rng.choice(rig.tenants)),
+        call_id=rng.choice([0, 0, len(rig.clients)]),
     )
 
 

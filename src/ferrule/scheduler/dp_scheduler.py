@@ -7,18 +7,17 @@ from itertools import count
 from msgspec import Struct
 
 from ferrule.config.settings import Settings
-from ferrule.protocol.messages import Arrived, Finish, Load, Submit, Update
+from ferrule.protocol.messages import Arrived, Load, Submit, Update
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import NewSequence, ScheduledSequence, SequenceOutput, Step
+from ferrule.scheduler.admission import Admission
+from ferrule.scheduler.fairness import SHORT_RATIO, Fairness, begin_turn
 from ferrule.scheduler.free_list import FreeList
 from ferrule.scheduler.pages import PagePool
 from ferrule.scheduler.prefill_budget import PrefillBudget, work_of
-from ferrule.scheduler.queue import QUEUE_DEPTH, Queue, by_order
+from ferrule.scheduler.queue import MOST_OVERTAKES
 from ferrule.scheduler.sequence import NO_REQ_INDEX, Sequence
 from ferrule.scheduler.transfers import TransferScheduler
-
-SHORT_PREFILL_RATIO = 4
-"""A prefill this many times shorter than the oldest one shares its steps instead of waiting."""
 
 
 class InFlightStep(Struct):
@@ -46,7 +45,7 @@ class DpScheduler:
         self._first_req_index = number * plan.max_running_requests
         self._priority_sign = 1 if settings.schedule_low_priority_values_first else -1
         self.pool = PagePool(plan, not settings.disable_radix_cache, empty)
-        self._queue = Queue(cache_aware=settings.schedule_policy == "lpm")
+        self._fairness = Fairness(plan, cache_aware=settings.schedule_policy == "lpm")
         self._prefill_budget = PrefillBudget(plan)
         self._cache_groups = len(plan.caches)
         self._depth = plan.speculation.depth if plan.speculation else 0
@@ -57,8 +56,12 @@ class DpScheduler:
         self._exporting: dict[int, Sequence] = {}  # also in one of the next two
         self._prefilling: dict[int, Sequence] = {}  # in order of admission
         self._decoding: dict[int, Sequence] = {}  # every known token is planned, but the newest
+        self._giving_way: dict[int, Sequence] = {}  # decoders whose masks are long in coming
+        self._unqueued: dict[int, Sequence] = {}  # pre-empted while they await masks
         self._in_flight: deque[InFlightStep] = deque()
-        self._pool_full = False  # nobody can be admitted until the queue changes or pages return
+        self._waiting = 0
+        self._pause = 0.0  # steps without admission, unless the queue changes or pages return
+        self._wants_preemption = False  # for a waiting sequence, once no step is in flight
         self._preemptions = self._prefilled = 0
         self.draining = False  # it admits nobody, until it is down to its share of memory
 
@@ -72,7 +75,7 @@ class DpScheduler:
 
     @property
     def load(self) -> Load:
-        waiting = len(self._queue.waiting)
+        waiting = self._waiting + len(self._unqueued)
         cached = self.pool.cached
         used = self.pool.granted - len(self.pool.free) - cached
         running = len(self._sequences) - waiting
@@ -87,18 +90,21 @@ class DpScheduler:
         plan, pool = self._plan, self.pool
         lookahead = plan.speculation.slots if plan.speculation else 0
         pages = len(self._decoding) * (1 + plan.kv.pages_for(lookahead)) * self._cache_groups
-        if self._req_indices and (front := self._queue.waiting[:QUEUE_DEPTH]):
+        # A sequence that may pre-empt another needs its pages first.
+        admissions = len(self._req_indices) or int(self._pause < 1 or self._wants_preemption)
+        if self._waiting and admissions:
+            front = [s for tenant in self._fairness.tenants.values() for s in tenant.queue.front()]
             needs = sorted(plan.pages_to_run(len(s.tokens)) + pool.headroom(s) for s in front)
             # The cache decides which of them go first, so it may be the largest.
             pages += sum(map(pool.headroom, self._running()))
-            pages += sum(needs[-len(self._req_indices) :])
+            pages += sum(needs[-admissions:])
         elif pool.windows:  # A prefill takes its window pages step by step.
             pages += sum(map(pool.headroom, self._prefilling.values()))
         return pages
 
     def grant(self, pages: list[int]) -> None:
         self.pool.grant(pages)
-        self._pool_full = False
+        self._pause = 0
 
     def submit(self, submit: Submit) -> None:
         order = self._priority_sign * submit.request.priority, next(self._arrivals)
@@ -106,12 +112,27 @@ class DpScheduler:
         assert sequence.id not in self._sequences
         assert sequence.max_length <= self._plan.context_length
         self._sequences[sequence.id] = sequence
-        self._queue.add(sequence)
-        self._pool_full = False
+        self._fairness.enter(sequence)
+        self._enqueue(sequence)
+        self._pause = 0
 
     def abort(self, sequence_id: int) -> None:
         self._stop(self._sequences[sequence_id])
-        self._pool_full = False
+        self._pause = 0
+
+    def await_mask(self, sequence_id: int, late: bool, gives_way: bool) -> None:
+        sequence = self._sequences[sequence_id]
+        sequence.awaits_mask = True
+        sequence.late |= late
+        if gives_way and sequence_id in self._decoding:
+            self._giving_way[sequence_id] = sequence
+
+    def mask_ready(self, sequence_id: int) -> None:
+        self._sequences[sequence_id].awaits_mask = False
+        self._giving_way.pop(sequence_id, None)
+        if sequence := self._unqueued.pop(sequence_id, None):
+            self._enqueue(sequence)
+            self._pause = 0
 
     def take_import(self, arrived: Arrived) -> None:
         sequence = self._importing[arrived.sequence_id]
@@ -120,13 +141,13 @@ class DpScheduler:
         if arrived.complete:
             sequence.imports = False
             self._prefilling[sequence.id] = self._importing.pop(sequence.id)
-        self._pool_full = False
+        self._pause = 0
 
     def flush(self) -> None:
         self.pool.flush()
         for in_flight in self._in_flight:
             in_flight.flush = any(sequence.stopped for sequence in in_flight.sequences)
-        self._pool_full = False
+        self._pause = 0
 
     def next_step(self, paced: bool) -> Step | None:
         """None means that nothing can run before the next commit or event.
@@ -134,13 +155,24 @@ class DpScheduler:
         `paced` says that another group decodes, and would wait for a long step of ours.
         """
         self._prefill_budget.shares_steps = paced
+        if self._giving_way and self._waiting and (self._pause > 0 or not self._req_indices):
+            for sequence in self._giving_way.values():
+                if sequence.computed == sequence.planned:
+                    self._preempt(sequence)
+                    break
+        if self._wants_preemption:
+            if self._in_flight:
+                return None
+            self._admit(len(self._decoding), may_preempt=True)
         most_needed = len(self._decoding) * self._cache_groups
         if self.pool.available < most_needed and not self._make_room():
             return None
         in_flight = InFlightStep(Step([], []), [])
         self._decode(in_flight)
-        if self._queue.waiting and self._req_indices and not (self._pool_full or self.draining):
-            self._admit(in_flight.decoders)
+        if self._waiting:
+            self._pause -= 1
+            if self._pause < 0:
+                self._admit(in_flight.decoders, may_preempt=False)
         if self._prefilling:
             self._prefill(in_flight)
         if self._depth and in_flight.decoders:
@@ -151,7 +183,9 @@ class DpScheduler:
             self._export(in_flight)
         if not (in_flight.sequences or in_flight.exports):
             if not self._in_flight and self._prefills_lack_pages():
-                self._preempt()  # No step is left whose commit could free a page.
+                self._preempt_for_pages()  # No step is left whose commit could free a page.
+                return self.next_step(paced)
+            if self._wants_preemption and not self._in_flight:
                 return self.next_step(paced)
             return None
         self._in_flight.append(in_flight)
@@ -164,6 +198,8 @@ class DpScheduler:
         runs = zip(in_flight.sequences, in_flight.step.scheduled, results, strict=True)
         for sequence, seq, result in runs:
             rows = seq.rows
+            if sequence.late:
+                result.tokens, result.scores = [], []
             if seq.lookahead_slots:  # It was planned as if every draft token were accepted.
                 rows += max(0, len(result.tokens) - 1)
                 sequence.planned -= seq.rows + min(seq.lookahead_slots, self._depth) - rows
@@ -182,11 +218,19 @@ class DpScheduler:
                 updates.append(update)
                 if update.finish:
                     self._stop(sequence)
-        if in_flight.exports:
-            updates += self._commit_exports(in_flight)
+            if sequence.late and not sequence.stopped:  # The executor has a token that it lacks.
+                self._preempt(sequence)
+                sequence.late = False
+        if len(self._fairness.tenants) > 1:
+            self._fairness.charge(in_flight.sequences, in_flight.step.scheduled, results)
+        for sequence, buffers, last in in_flight.exports:
+            if update := self._transfers.commit_export(sequence, buffers, last):
+                updates.append(update)
+                if last:
+                    self._stop(sequence)
         if in_flight.prefill_work:
             if self.pool.windows:  # A prefill gives up the pages behind its window.
-                self._pool_full = False
+                self._pause = 0
             self._prefill_budget.record(in_flight.prefill_work, in_flight.decoders, seconds)
         if in_flight.flush:
             self.pool.flush()
@@ -210,7 +254,7 @@ class DpScheduler:
         while len(needy) * self._cache_groups > self.pool.available:
             if self._in_flight:
                 return False
-            needy.discard(self._preempt().id)
+            needy.discard(self._preempt_for_pages().id)
         return True
 
     def _prefills_lack_pages(self) -> bool:
@@ -219,13 +263,26 @@ class DpScheduler:
             return False
         return not any(map(self.pool.rows_with_pages, prefills))
 
-    def _preempt(self) -> Sequence:
-        victim = max((self._decoding | self._prefilling).values(), key=by_order)
-        self._withdraw(victim)
+    def _preempt_for_pages(self) -> Sequence:
+        victim = self._fairness.last_in_line((self._decoding | self._prefilling).values())
+        self._preempt(victim)
+        victim.overtaken = MOST_OVERTAKES  # Others would only fill the pool again.
+        return victim
+
+    def _preempt(self, victim: Sequence) -> None:
+        victim.most_computed = max(victim.most_computed, victim.computed)
+        victim.overtaken = 0
         victim.preemptions += 1
         self._preemptions += 1
-        self._queue.add(victim)
-        return victim
+        self._withdraw(victim)
+        if victim.awaits_mask:
+            self._unqueued[victim.id] = victim
+        else:
+            self._enqueue(victim)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._fairness.enqueue(sequence, self._prefilling.values())
+        self._waiting += 1
 
     def _decode(self, in_flight: InFlightStep) -> None:
         """Give each decoder one row. The plan has a row and a logit row for every req_index."""
@@ -234,6 +291,8 @@ class DpScheduler:
         for sequence in self._decoding.values():
             if sequence.planned >= sequence.max_length - 1:
                 continue  # its last token is in flight
+            if sequence.awaits_mask or sequence.late:
+                continue
             seq = ScheduledSequence(sequence.req_index, sequence.id, 1, [], True)
             if sequence.planned == sequence.pages_sent * page_size:
                 seq.pages = self.pool.allocate(sequence, sequence.planned + 1)
@@ -266,58 +325,45 @@ class DpScheduler:
                 start = len(sequence.tokens) - 1
             self.pool.states.plan(sequence, seq, start, decodes)
 
-    def _admit(self, decoders: int) -> None:
-        """Admit waiting sequences while this step has rows for them and the pool has room."""
-        if any(in_flight.flush for in_flight in self._in_flight):
+    def _admit(self, decoders: int, may_preempt: bool) -> None:
+        self._wants_preemption = False
+        if self.draining or any(in_flight.flush for in_flight in self._in_flight):
+            self._pause = 0
             return
-        pool = self.pool
-        oldest = next(iter(self._prefilling.values()), None)
-        oldest_remaining, position = (oldest.remaining_tokens, oldest.planned) if oldest else (0, 0)
-        backlog = sum(sequence.remaining_tokens for sequence in self._prefilling.values())
-        rows = self._prefill_budget.rows(decoders, position, backlog)
-        running = self._running()
-        headroom = sum(map(pool.headroom, running))
-        under_way = {pool.key(s, len(s.cached_prefix), len(s.tokens)) for s in running}
-        deferred = False
-        for sequence in self._queue.candidates(pool.match):
-            uncached = len(sequence.tokens) - pool.match(sequence)
-            remaining_tokens = 0 if sequence.imports else uncached
-            wanted = pool.key(sequence, sequence.hit, sequence.reusable)
-            if wanted and wanted in under_way:
-                deferred = True  # another sequence is computing its next page
-                continue
-            is_short = remaining_tokens * SHORT_PREFILL_RATIO <= oldest_remaining
-            shares = is_short and backlog - oldest_remaining < rows // 2
-            if backlog >= rows and remaining_tokens and not shares:
-                return
-            headroom += (growth := pool.headroom(sequence))
-            alone = not (self._prefilling or self._decoding or self._importing)
-            needed = pool.pages_needed(sequence) + (0 if alone else headroom)
-            if needed > pool.available or (pool.states and not pool.states.admits(sequence)):
-                self._pool_full = not deferred
-                return
-            self._allocate(sequence)
-            if pool.windows:  # It takes its window pages later, so keep them for it.
-                headroom += pool.headroom(sequence) - growth
-            if not self._req_indices:
-                return
-            under_way.add(pool.key(sequence, sequence.hit, len(sequence.tokens)))
-            backlog += remaining_tokens
-            oldest_remaining = oldest_remaining or remaining_tokens
+        prefills = self._prefilling.values()
+        position = next(iter(prefills)).planned if prefills else 0
+        backlog = sum(sequence.remaining_tokens for sequence in prefills)
+        admission = Admission(
+            self._plan,
+            self.pool,
+            self._req_indices,
+            self._fairness,
+            self._running(),
+            prefills,
+            self._prefill_budget.rows(decoders, position, backlog),
+            self._allocate,
+            self._preempt if may_preempt else None,
+        )
+        admission.run()
+        self._wants_preemption = admission.wants_preemption
+        # No second pass in this step: it could ask for a pre-emption that this one ruled out.
+        self._pause = max(admission.pause, may_preempt)
 
     def _prefill(self, in_flight: InFlightStep) -> None:
-        """Share the rest of the step in order of admission. Up to half goes to short prefills."""
+        """Share the rest of the step in order. Up to half goes to short prefills."""
         pool = self.pool
-        oldest, *others = sequences = list(self._prefilling.values())
+        first, *others = self._fairness.prefill_order(self._prefilling.values())
+        short = [s for s in others if s.remaining_tokens * SHORT_RATIO <= first.remaining_tokens]
+        short.sort(key=lambda sequence: sequence.remaining_tokens)
+        sequences = dict.fromkeys([first, *short, *others])
         backlog = sum(sequence.remaining_tokens for sequence in sequences)
         position = max(sequence.planned for sequence in sequences)
         rows = self._prefill_budget.rows(in_flight.decoders, position, backlog)
         logit_rows = self._plan.logit_rows - self._plan.draft_rows - in_flight.decoders
-        lengths = (other.remaining_tokens for other in others)
-        short = sum(n for n in lengths if n * SHORT_PREFILL_RATIO <= oldest.remaining_tokens)
+        short_rows = sum(sequence.remaining_tokens for sequence in short)
         for sequence in sequences:
             start = sequence.planned
-            share = rows - min(short, rows // 2) if sequence is oldest else rows
+            share = rows - min(short_rows, rows // 2) if sequence is first else rows
             if pool.windows:
                 share = min(share, pool.rows_with_pages(sequence))
             seq = sequence.plan_prefill(share, logit_rows)
@@ -345,23 +391,8 @@ class DpScheduler:
                 last = sequence.next_copy == len(sequence.copies)
                 in_flight.exports.append((sequence, buffers, last))
 
-    def _commit_exports(self, in_flight: InFlightStep) -> list[Update]:
-        updates = []
-        for sequence, buffers, last in in_flight.exports:
-            if sequence.stopped:
-                for staging_buffer in buffers:
-                    self._transfers.staging_buffers.give(staging_buffer)
-                continue
-            counts = sequence.cached_tokens, sequence.preemptions
-            finish = Finish("length") if last else None
-            update = Update(sequence.id, [], [], [], *counts, finish, staging_buffers=buffers)
-            updates.append(update)
-            if last:
-                self._stop(sequence)
-        return updates
-
     def _allocate(self, sequence: Sequence) -> None:
-        self._queue.admit(sequence)
+        self._waiting -= 1
         self.pool.acquire(sequence)
         sequence.req_index = self._first_req_index + self._req_indices.take()
         (self._importing if sequence.imports else self._prefilling)[sequence.id] = sequence
@@ -369,21 +400,28 @@ class DpScheduler:
             self._transfers.start(sequence)
         if sequence.exports:
             self._exporting[sequence.id] = sequence
-        if not sequence.preemptions:
+        if sequence.preemptions:
+            begin_turn(sequence)
+        else:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
 
     def _stop(self, sequence: Sequence) -> None:
         sequence.stopped = True
         del self._sequences[sequence.id]
-        if sequence.req_index == NO_REQ_INDEX:
-            self._queue.remove(sequence)
+        if sequence.id in self._unqueued:
+            del self._unqueued[sequence.id]
+        elif sequence.req_index == NO_REQ_INDEX:
+            self._fairness.tenants[sequence.tenant].queue.remove(sequence)
+            self._waiting -= 1
         else:
             self._withdraw(sequence)
+        self._fairness.leave(sequence)
 
     def _withdraw(self, sequence: Sequence) -> None:
         """Plan no more runs for an admitted sequence."""
         for admitted in (self._importing, self._exporting, self._prefilling, self._decoding):
             admitted.pop(sequence.id, None)
+        self._giving_way.pop(sequence.id, None)
         self._free_unless_in_flight(sequence)
 
     def _free_unless_in_flight(self, sequence: Sequence) -> None:
@@ -391,4 +429,4 @@ class DpScheduler:
             self.pool.release(sequence)
             self._req_indices.give(sequence.req_index - self._first_req_index)
             sequence.req_index = NO_REQ_INDEX
-            self._pool_full = False
+            self._pause = 0

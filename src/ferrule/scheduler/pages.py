@@ -11,7 +11,7 @@ from itertools import chain
 from ferrule.protocol.plan import Plan
 from ferrule.scheduler.free_list import FreeList
 from ferrule.scheduler.managers import CacheManager, StateManager, WindowManager
-from ferrule.scheduler.radix import Key, Pages, RadixTree
+from ferrule.scheduler.radix import Key, Pages, RadixNode, RadixTree
 from ferrule.scheduler.sequence import Sequence
 
 MIN_HEADROOM_PAGES = 2
@@ -110,6 +110,19 @@ class PagePool:
         pages = (self._pages_for(len(sequence.tokens)) - shared) * self._full_groups
         for window in self.windows:
             pages += window.pages_needed(sequence)
+        return pages
+
+    def pages_freed(self, sequence: Sequence, released: Counter[RadixNode]) -> int:
+        """The least that `available` rises if it is released after the nodes in `released`."""
+        path = sequence.cached_prefix
+        released.update(path)
+        shared = sum(1 for node in path if node.ref_count > released[node])
+        pages = (len(sequence.pages) - shared) * self._full_groups
+        for window in self.windows:
+            table, cached = window.tables[sequence], window.cached.of
+            held = [node for node in path[table.first :] if node in cached]
+            shared = sum(1 for node in held if cached[node].ref_count > 1 or released[node] < 1)
+            pages += (len(table.pages) - table.first - shared) * window.width
         return pages
 
     def headroom(self, sequence: Sequence) -> int:

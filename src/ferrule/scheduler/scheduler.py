@@ -61,6 +61,17 @@ class Scheduler:
                 for group in self.groups:
                     group.flush()
 
+    def await_mask(self, sequence_id: int, late: bool = False, gives_way: bool = False) -> None:
+        """Plan no run for a sequence that has sampled, until `mask_ready`.
+
+        If `late`, its run in flight has no mask either: that run's token is dropped, and the
+        sequence is pre-empted. If it `gives_way`, it is pre-empted as soon as another has to wait.
+        """
+        self._group_of[sequence_id].await_mask(sequence_id, late, gives_way)
+
+    def mask_ready(self, sequence_id: int) -> None:
+        self._group_of[sequence_id].mask_ready(sequence_id)
+
     def next_step(self) -> Step | None:
         """None means that nothing can run before the next commit or event."""
         transfers, shares = self._transfers, []
