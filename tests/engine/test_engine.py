@@ -1,6 +1,7 @@
 """The offline Engine."""
 
 import asyncio
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +10,13 @@ import numpy as np
 import pytest
 
 import ferrule
+from ferrule.text import checker
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.utils.errors import Unavailable
 from tests.support.checkpoints import write_llama
 from tests.support.sentencepiece import write_sentencepiece
 from tests.support.server import wait_until
-from tests.support.service import children
+from tests.support.service import children, until
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8}
 ENDLESS = {"max_new_tokens": 100_000, "ignore_eos": True}
@@ -182,3 +185,22 @@ print(len(next(stream)["output_ids"]) > 0)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert (done.stdout, done.stderr) == (b"True\n", b"")
+
+
+async def test_a_grammars_trial_ends_with_its_call_or_with_the_engine(tiny_llama, monkeypatch):
+    trials, start_trial = [], checker._start_trial
+
+    def start_stopped():
+        (process := start_trial()).send_signal(signal.SIGSTOP)
+        trials.append(process)
+        return process
+
+    monkeypatch.setattr(checker, "_start_trial", start_stopped)
+    with start(tiny_llama) as engine:
+        calls = [asyncio.create_task(engine.async_generate("Hi", {"regex": r})) for r in "ab"]
+        await until(lambda: len(trials) == 2)
+        calls[0].cancel()
+        await until(lambda: any(trial.returncode for trial in trials))
+    with pytest.raises(Unavailable):
+        await calls[1]
+    await until(lambda: all(trial.returncode for trial in trials))

@@ -1,8 +1,24 @@
 """Stands in for a model under a grammar: follows a given text, or samples at random."""
 
+import asyncio
 import random
 
 import numpy as np
+
+from ferrule.text.checker import GrammarChecker
+from ferrule.text.matcher import GrammarCompiler
+from ferrule.text.spellings import spellings_of
+
+
+class Compiler(GrammarCompiler):
+    """The worker's compiler and the front end's check in one."""
+
+    def __init__(self, tokenizer, size, end_ids):
+        super().__init__(spellings_of(tokenizer, size, end_ids), end_ids)
+        self._checker = GrammarChecker(tokenizer, size, end_ids)
+
+    def validate(self, grammar, field):
+        asyncio.run(self._checker.check(grammar, field))
 
 
 def allowed(matcher):

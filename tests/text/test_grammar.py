@@ -1,15 +1,12 @@
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import numpy as np
 import pytest
 
-from ferrule.engine.limits import MAX_GRAMMARS
 from ferrule.text.grammar import from_ebnf, from_json_schema, from_regex, from_structural_tag
-from ferrule.text.matcher import GrammarCompiler
 from ferrule.utils.errors import BadRequest, GrammarError
-from tests.support.grammars import accepts, allowed, wander
+from tests.support.grammars import Compiler, accepts, allowed, wander
 
 SCHEMA = {
     "type": "object",
@@ -27,7 +24,7 @@ NESTED = 'root ::= list\nlist ::= "[" (item ("," item)*)? "]"\nitem ::= [0-9]+ |
 
 @pytest.fixture(scope="module")
 def compiler(byte_level):
-    return GrammarCompiler(byte_level, byte_level.size + 70, frozenset({0, 2}))
+    return Compiler(byte_level, byte_level.size + 70, frozenset({0, 2}))
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +33,7 @@ def fits(compiler, byte_level):
 
 
 def test_any_output_under_a_schema_is_valid(tokenizer):
-    compiler = GrammarCompiler(tokenizer, tokenizer.size + 70, frozenset({2}))
+    compiler = Compiler(tokenizer, tokenizer.size + 70, frozenset({2}))
     grammar = from_json_schema(json.dumps(SCHEMA), "schema")
     compiler.validate(grammar, "schema")
     for seed in range(10):
@@ -87,7 +84,7 @@ def test_a_dead_end_fails_that_matcher_alone(compiler, byte_level):
 
 
 def test_a_finished_grammar_without_end_tokens_is_a_dead_end(sentencepiece):
-    compiler = GrammarCompiler(sentencepiece, sentencepiece.size, frozenset())
+    compiler = Compiler(sentencepiece, sentencepiece.size, frozenset())
     matcher = compiler.matcher(from_regex("a", "regex"))
     matcher.advance([sentencepiece.token_id("a")])
     with pytest.raises(GrammarError, match="none of the model's tokens"):
@@ -200,22 +197,3 @@ def test_a_bad_grammar_is_refused_with_its_field_and_cause(compiler, build, sour
 def test_a_bad_structural_tag_is_refused(byte_level, spec, message):
     with pytest.raises(BadRequest, match=message):
         from_structural_tag(spec, byte_level, "structural_tag")
-
-
-def test_a_grammar_has_one_trial_however_often_it_comes(sentencepiece, monkeypatch):
-    tried = []
-    monkeypatch.setattr(GrammarCompiler, "_run_trial", lambda _, source: tried.append(source))
-    compiler = GrammarCompiler(sentencepiece, sentencepiece.size, frozenset())
-    batch = [from_regex(f"a{n}", "regex") for n in range(MAX_GRAMMARS)] * 2
-    with ThreadPoolExecutor(4) as clients:
-        list(clients.map(lambda _: [compiler.validate(one, "regex") for one in batch], range(4)))
-    assert len(tried) == MAX_GRAMMARS
-
-
-def test_a_trial_that_could_not_start_is_tried_again(sentencepiece, monkeypatch):
-    compiler = GrammarCompiler(sentencepiece, sentencepiece.size, frozenset())
-    with monkeypatch.context() as patch:
-        patch.setattr("sys.executable", "/no/such/python")
-        with pytest.raises(FileNotFoundError):
-            compiler.validate(from_regex("a", "regex"), "regex")
-    compiler.validate(from_regex("a", "regex"), "regex")

@@ -7,11 +7,10 @@ from hypothesis import strategies as st
 
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.grammar import from_regex
-from ferrule.text.matcher import GrammarCompiler
 from ferrule.text.parsers import ModelFormats, Piece, ReplyParser
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.utils.errors import BadRequest, StartError
-from tests.support.grammars import accepts, wander
+from tests.support.grammars import Compiler, accepts, wander
 from tests.support.sentencepiece import write_sentencepiece
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -233,7 +232,7 @@ def model(request, tmp_path_factory):
     markers = [marker for marker in MARKERS if "▁" not in marker]  # SentencePiece's own sign
     folder = write_sentencepiece(tmp_path_factory.mktemp("model"), **{request.param: markers})
     tokenizer = Tokenizer(folder)
-    return tokenizer, GrammarCompiler(tokenizer, tokenizer.size, frozenset({2}))
+    return tokenizer, Compiler(tokenizer, tokenizer.size, frozenset({2}))
 
 
 def generate(model, form, seed):
@@ -268,7 +267,7 @@ def test_a_forced_model_may_write_calls_as_it_was_trained_to(byte_level, style, 
 
 @pytest.fixture(scope="module")
 def compiler(byte_level):
-    return GrammarCompiler(byte_level, byte_level.size, frozenset({2}))
+    return Compiler(byte_level, byte_level.size, frozenset({2}))
 
 
 @pytest.mark.parametrize("reasoning", ["qwen3", "deepseek-r1"])

@@ -10,10 +10,9 @@ import jsonschema
 import pytest
 
 from ferrule.text.grammar import from_json_schema
-from ferrule.text.matcher import GrammarCompiler
 from ferrule.text.parsers import ModelFormats
 from ferrule.utils.errors import BadRequest, GrammarError
-from tests.support.grammars import accepts, allowed
+from tests.support.grammars import Compiler, accepts, allowed
 
 BIG = 1234567890123456789
 INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
@@ -21,7 +20,7 @@ INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
 
 @pytest.fixture(scope="module")
 def compiler(sentencepiece):
-    return GrammarCompiler(sentencepiece, sentencepiece.size, frozenset({2}))
+    return Compiler(sentencepiece, sentencepiece.size, frozenset({2}))
 
 
 def spelled(text):
@@ -227,7 +226,7 @@ def test_a_format_admits_only_what_validates(fits, name, good, bad):
 
 @pytest.mark.parametrize("more", [{}, {"minLength": 5}])
 def test_a_format_goes_with_the_schemas_own_pattern(byte_level, more):
-    compiler = GrammarCompiler(byte_level, byte_level.size, frozenset({2}))
+    compiler = Compiler(byte_level, byte_level.size, frozenset({2}))
     grammar = from_json_schema({"format": "email", "pattern": r"@x\.com$", **more}, "s")
     texts = ['"ab@x.com"', '"ab@y.com"', '"a..b@x.com"']
     assert [t for t in texts if accepts(compiler, grammar, byte_level.encode(t))] == texts[:1]
@@ -248,7 +247,7 @@ def optional_keys(count, **more):
     ids=["499", "2040", "at least one"],
 )
 def test_a_wide_object_is_written_to_its_end(byte_level, schema):
-    compiler = GrammarCompiler(byte_level, byte_level.size, frozenset({2}))
+    compiler = Compiler(byte_level, byte_level.size, frozenset({2}))
     text = json.dumps({"key0": "a b", "key1": "", "key59": "c"}, indent=1)
     assert accepts(compiler, from_json_schema(schema, "s"), byte_level.encode(text))
 

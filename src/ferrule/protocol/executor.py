@@ -24,16 +24,12 @@ NOT_FINITE = "The model's values are not finite for this request, or no token is
 class GrammarState(Protocol):
     """A sequence's place in its grammar."""
 
-    def copy(self) -> "GrammarState": ...
-
-    def advance(self, token_ids: Sequence[int]) -> None: ...
-
-    def mask(self) -> NDArray[np.int32]:
-        """Raises FerruleError if the grammar cannot go on."""
+    def mask_after(self, accepted: Sequence[int]) -> NDArray[np.int32] | None:
+        """The mask after the tokens that it has sampled in this step, or None to end there."""
 
 
 GrammarStates = Mapping[int, GrammarState]
-"""What gave each of the Masks. An executor that samples past the first token advances a copy."""
+"""For each constrained sequence, what an executor asks to sample past the first token."""
 
 UNCONSTRAINED: GrammarStates = {}
 

@@ -11,7 +11,7 @@ from ferrule.worker.grammars import Grammars
 from ferrule.worker.link import Link
 from ferrule.worker.pool_resizer import PoolResizer
 
-TRANSFER_WAKE_S = 0.05
+WAKE_S = 0.05
 
 
 def serve(
@@ -34,9 +34,9 @@ def serve(
         link.send(report)
 
     while True:
-        if wait and scheduler.awaits_peer:
-            # Wake often during a KV transfer, or the watchdog will restart us.
-            timeout_s = TRANSFER_WAKE_S
+        if wait and (scheduler.awaits_peer or grammars.in_use):
+            # Wake often while a KV transfer or a mask is awaited, or the watchdog will restart us.
+            timeout_s = WAKE_S
         for event in grammars.screen(link.receive(wait, timeout_s)):
             scheduler.handle(event)
         heartbeat[0] += 1
@@ -50,10 +50,10 @@ def serve(
                 send(Report([], load := scheduler.load, _admitted(step)))
             executor.execute(step)
         if running:
-            report = scheduler.commit(running())
+            report = scheduler.commit(output := running())
             send(report)
             load = report.load
-            grammars.advance(report.updates)
+            grammars.advance(report.updates, output.seconds)
         wait = not (step or running)
         running = executor.sample(*grammars.masks(step)) if step else None
         endings = grammars.take_endings()

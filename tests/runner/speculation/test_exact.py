@@ -123,8 +123,8 @@ class NoRepeats:
     def __init__(self, tokens=()):
         self.tokens = list(tokens)
 
-    def copy(self):
-        return NoRepeats(self.tokens)
+    def mask_after(self, accepted):
+        return NoRepeats([*self.tokens, *accepted]).mask()
 
     def advance(self, token_ids):
         self.tokens += token_ids

@@ -96,7 +96,7 @@ class InputProcessor:
         self._defaults = convert(checkpoint.sampling_defaults, GenerationDefaults)
 
     def process(self, inputs: list[GenerateInput], streams: bool) -> list[SequenceInput]:
-        """One body's sequences: `n` for each input, its grammar unchecked. Raises BadRequest."""
+        """One body's sequences: `n` an input, with grammars unchecked. Raises BadRequest."""
         distinct = {id(one.sampling): one for one in inputs}
         if len({repr(one.constraints) for one in distinct.values()}) > limits.MAX_GRAMMARS:
             message = f"A batch may have {limits.MAX_GRAMMARS} different grammars."

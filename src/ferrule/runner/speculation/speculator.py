@@ -9,11 +9,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ferrule.protocol.executor import Backend, GrammarState, GrammarStates, Masks
+from ferrule.protocol.executor import Backend, GrammarStates, Masks
 from ferrule.protocol.step import SequenceOutput, Step, StepOutput
 from ferrule.runner.speculation.tree import DraftState, Node, Proposer, Tree
 from ferrule.runner.speculation.tree_policy import TreePolicy
-from ferrule.utils.errors import FerruleError
 
 
 class Speculator:
@@ -78,17 +77,14 @@ class Speculator:
     def _walk(self, results: list[SequenceOutput], grammar_states: GrammarStates) -> None:
         """Follow each sampled token into its tree, and sample again, until it leaves the tree."""
         nodes = {index: tree.root for index, tree in self._trees.items()}
-        copies: dict[int, GrammarState] = {}
         while nodes := self._descend(nodes):
             masks: Masks = {}
             for index in nodes.keys() & grammar_states.keys():
-                if index not in copies:
-                    copies[index] = grammar_states[index].copy()
-                try:
-                    copies[index].advance([nodes[index].token])
-                    masks[index] = copies[index].mask()
-                except FerruleError:  # The worker meets it again at the next step, and says so.
+                mask = grammar_states[index].mask_after(results[index].tokens)
+                if mask is None:
                     del nodes[index]
+                else:
+                    masks[index] = mask
             numbers = {index: node.number for index, node in nodes.items()}
             for index, more in zip(numbers, self.target.accept(numbers, masks), strict=True):
                 _advance(self._trees[index].state, 1, more)
