@@ -124,17 +124,33 @@ async def test_unread_output_ends_only_the_calls_that_pile_it_up():
     opened = [open_stream(account, seq_inputs) for seq_inputs in calls]
     first, second, read, plain = (sequence for _, sequence in opened)
     advance(first, 10**5)
-    assert first.finish.bad_request
-    assert len(first.take().scores.data) < (16 + 5) * MIB
+    assert first.finish is OUT_OF_MEMORY
+    assert len(first.take().scores.data) < (64 - 2 * 4) * MIB
     advance(second, 10**5)
     assert second.finish is OUT_OF_MEMORY
     advance(read, 50_000, reads=True)
     advance(plain, 50_000)
     assert read.finish is plain.finish is None
+    open_stream(account, call())[0].close()
 
     for stream, _ in opened * 2:
         stream.close()
     assert account.memory.used == account.growth.used == account.queue.used == 0
+
+
+@pytest.mark.parametrize(("top", "tokens"), [(20, 2**17), (128, 2**15)])
+async def test_a_lone_answer_may_fill_the_least_memory_before_it_is_too_long(top, tokens):
+    account = account_of(64 * MIB)
+    stream, sequence = open_stream(account, call(tokens=10**6, logprobs=Logprobs(top)))
+    scores = pack_logprobs([replace(SCORE, top=SCORE.top[:top])]) * 64
+    while not sequence.finish:
+        sequence.add(Update(0, [1] * 64, scores))
+        sequence.on_change(sequence)
+    assert len(sequence.tokens) > tokens
+    assert sequence.finish.bad_request
+    assert len(sequence.take().scores.data) < 64 * MIB
+    stream.close()
+    assert account.memory.used == account.growth.used == 0
 
 
 def test_waiting_choices_share_one_array_that_running_leaves_as_it_was():

@@ -1,7 +1,7 @@
 """Takes or refuses each call, by its sequences and by the memory that it holds until it is read.
 
 A call reserves its prompts and the usual length of its outputs when it arrives. Outputs that grow
-longer draw on a part of the memory that arrivals cannot fill.
+longer draw on a part of the memory that arrivals cannot fill, and then on what arrivals have left.
 """
 
 from sys import getsizeof
@@ -41,7 +41,7 @@ class Reservation:
         self._account, self._size = account, size
         self._owner = seq_inputs[0].tenant, len(seq_inputs) == 1 and size <= SMALL_BYTES
         self._outputs = list(map(_usual_output_bytes, seq_inputs))  # reserved for each sequence
-        self._grown = 0
+        self._grown = self._borrowed = 0  # of the part for growth, and of that for arrivals
         queue, memory = account.queue, account.memory
         if not queue.fits(*self._owner, len(seq_inputs)):
             most = account.settings.max_queued_requests
@@ -58,11 +58,16 @@ class Reservation:
         """Makes room for so much output of one sequence, or says how the call must end."""
         if (more := output_bytes - self._outputs[index]) <= 0:
             return None
-        growth = self._account.growth
-        if not growth.fits(*self._owner, more):
-            return _TOO_LONG if self._grown + more > growth.limit else OUT_OF_MEMORY
-        growth.add(*self._owner, more)
-        self._grown += more
+        growth, memory, tenant = self._account.growth, self._account.memory, self._owner[0]
+        if growth.fits(*self._owner, more):
+            growth.add(*self._owner, more)
+            self._grown += more
+        elif memory.fits(tenant, False, more):  # never from what small arrivals are sure of
+            memory.add(tenant, False, more)
+            self._borrowed += more
+        else:
+            alone = growth.used + memory.used == self._size + self._grown + self._borrowed
+            return _TOO_LONG if alone else OUT_OF_MEMORY
         self._outputs[index] = output_bytes
         return None
 
@@ -70,7 +75,8 @@ class Reservation:
         """Safe to repeat."""
         self._account.memory.add(*self._owner, -self._size)
         self._account.growth.add(*self._owner, -self._grown)
-        self._size = self._grown = 0
+        self._account.memory.add(self._owner[0], False, -self._borrowed)
+        self._size = self._grown = self._borrowed = 0
 
 
 class Account:
