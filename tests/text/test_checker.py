@@ -112,3 +112,10 @@ async def test_a_trial_that_could_not_start_is_tried_again(checker, monkeypatch)
         with pytest.raises(FileNotFoundError):
             await checker.check(QUICK, "regex")
     await checker.check(QUICK, "regex")
+
+
+async def test_a_tenant_shares_no_trial_and_no_verdict_with_another(checker, tried):
+    await asyncio.gather(*checking(checker, [QUICK], "a"), *checking(checker, [QUICK], "b"))
+    for tenant in "abc":
+        await checker.check(QUICK, "regex", tenant)
+    assert tried == [QUICK.source] * 3

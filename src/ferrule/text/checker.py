@@ -28,6 +28,7 @@ _TOO_COMPLEX = (
     f"{trial.MAX_COMPILE_S} s or too much memory to compile. Simplify it."
 )
 
+TrialKey = tuple[str, str]  # source and tenant: a quick verdict would tell of another's grammar
 Verdict = tuple[str, float]  # what is wrong, if anything, and the CPU seconds of the compilation
 
 
@@ -70,34 +71,34 @@ class GrammarChecker:
     def __init__(self, tokenizer: Tokenizer, config_size: int, end_ids: frozenset[int]) -> None:
         special = (i for i in tokenizer.special_ids | end_ids if i < config_size)
         self._vocabulary = config_size, {tokenizer.token_text(i): i for i in special}
-        self._verdicts: OrderedDict[str, Verdict] = OrderedDict()  # least recently used first
-        self._trials: dict[str, asyncio.Task[Verdict]] = {}
-        self._waiters: Counter[str] = Counter()
+        self._verdicts: OrderedDict[TrialKey, Verdict] = OrderedDict()  # least recently used first
+        self._trials: dict[TrialKey, asyncio.Task[Verdict]] = {}
+        self._waiters: Counter[TrialKey] = Counter()
         self._short, self._long = _TrialQueue(SHORT_TRIALS), _TrialQueue(LONG_TRIALS)
         self._threads = ThreadPoolExecutor(SHORT_TRIALS + LONG_TRIALS, "trial")
 
     async def check(self, grammar: Grammar, field: str, tenant: str = "") -> Grammar:
         """Adds its `compile_s`. Refuses a grammar that is wrong, too costly, or fits no text."""
-        source = grammar.source
-        verdict = self._verdicts.pop(source, None) or await self._share_trial(source, tenant)
-        self._verdicts[source] = problem, compile_s = verdict
+        key = grammar.source, tenant
+        verdict = self._verdicts.pop(key, None) or await self._share_trial(key)
+        self._verdicts[key] = problem, compile_s = verdict
         if len(self._verdicts) > REMEMBERED_TRIALS:
             self._verdicts.popitem(last=False)
         if problem:
             raise BadRequest(problem, field)
-        return Grammar(source, compile_s)
+        return Grammar(grammar.source, compile_s)
 
-    async def _share_trial(self, source: str, tenant: str) -> Verdict:
-        if source not in self._trials:
-            self._trials[source] = asyncio.create_task(self._judge(source, tenant))
-        self._waiters[source] += 1
+    async def _share_trial(self, key: TrialKey) -> Verdict:
+        if key not in self._trials:
+            self._trials[key] = asyncio.create_task(self._judge(*key))
+        self._waiters[key] += 1
         try:
-            return await asyncio.shield(self._trials[source])
+            return await asyncio.shield(self._trials[key])
         finally:
-            self._waiters[source] -= 1
-            if not self._waiters[source]:
-                del self._waiters[source]
-                self._trials.pop(source).cancel()
+            self._waiters[key] -= 1
+            if not self._waiters[key]:
+                del self._waiters[key]
+                self._trials.pop(key).cancel()
 
     async def _judge(self, source: str, tenant: str) -> Verdict:
         for queue, limit_s in (
