@@ -94,22 +94,24 @@ def test_another_sites_link_cannot_flush_the_cache(server):
 
 def test_a_later_hosts_port_refuses_a_foreign_host_name(monkeypatch):
     from ferrule.api import node
+    from ferrule.api.http import HttpServer
 
-    statuses = []
+    statuses, servers = [], []
 
     def ask(settings):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/health"
         callers = ({}, FOREIGN, {"Origin": "https://other.example"})
         statuses.extend(httpx.get(url, headers=h, trust_env=False).status_code for h in callers)
 
-    def serve_three(self, _):
-        for _ in range(3):
-            self.handle_request()
+    def remember(*arguments):
+        servers.append(HttpServer(*arguments))
+        return servers[0]
 
     monkeypatch.setattr(node, "keep_ranks", ask)
-    monkeypatch.setattr(node.ThreadingHTTPServer, "serve_forever", serve_three)
+    monkeypatch.setattr(node, "HttpServer", remember)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         node.serve_node(Settings(model_path="m"), listener)
+    servers[0].should_exit = True
 
     assert statuses == [200, 403, 403]
 
