@@ -3,7 +3,7 @@
 A request's cache salt names what happens when the executor is handed it: "crash" or "hang", with
 "@N" to wait for the step that samples its Nth token; or "spin", which computes for a while with no
 heartbeat. The file named by FAULTS may hold a JSON object that changes the next start:
-{"fail": message}, {"exit": code} or {"settings": {...}}.
+{"fail": message}, {"exit": code}, {"mask_s": seconds that each mask takes} or {"settings": {...}}.
 """
 
 import ctypes
@@ -52,6 +52,11 @@ def load_faulty(settings, *arguments):
         raise StartError(faults["fail"])
     if "exit" in faults:
         os._exit(faults["exit"])
+    if "mask_s" in faults:
+        from ferrule.text.matcher import Matcher
+
+        mask = Matcher.mask
+        Matcher.mask = lambda self: time.sleep(faults["mask_s"]) or mask(self)
     settings = replace(settings, **faults.get("settings", {}))
     return FaultyExecutor(load_executor(settings, *arguments))
 
