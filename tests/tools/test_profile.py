@@ -4,7 +4,7 @@ import pytest
 
 from ferrule.cli.main import main
 from ferrule.tools import limits
-from ferrule.tools.profile import ProfileShape, profile
+from ferrule.tools.profile import ProfileShape, make_step, profile, time_step
 from ferrule.utils.errors import StartError
 from tests.support.checkpoints import write_llama
 from tests.support.driver import Driver
@@ -12,12 +12,14 @@ from tests.support.driver import Driver
 LIMITS = limits.Limits(bytes_per_s=1e9, float_ops_per_s=1e9, integer_ops_per_s=4e9)
 
 
+def lines_of(executor, shape):
+    return profile(executor, shape, LIMITS, time_step(executor, make_step(executor, shape)))
+
+
 def test_bytes_and_operations_follow_from_the_shapes(tmp_path, monkeypatch):
     monkeypatch.setenv("FERRULE_SQUEEZE", "0")
     with Driver(write_llama(tmp_path)) as driver:
-        lines = profile(
-            driver.executor.target, ProfileShape("x", 3, context=20, rows=5), LIMITS, seconds=0
-        )
+        lines = lines_of(driver.executor.target, ProfileShape("x", 3, context=20, rows=5))
 
     assert lines["gate+up"].read_bytes == 2 * (2 * 160 * 64) * 2
     assert lines["gate+up"].operations == 2 * (2 * 160 * 64) * 2 * 15
@@ -29,9 +31,7 @@ def test_bytes_and_operations_follow_from_the_shapes(tmp_path, monkeypatch):
 
 def test_integer_weights_are_held_to_the_integer_limit(tmp_path):
     with Driver(write_llama(tmp_path), quantization="int4") as driver:
-        down = profile(driver.executor.target, ProfileShape("x", 1, 0, 99), LIMITS, seconds=0)[
-            "down"
-        ]
+        down = lines_of(driver.executor.target, ProfileShape("x", 1, 0, 99))["down"]
 
     assert down.read_bytes == 2 * 160 * 64 * 4.5 / 8
     assert down.least_seconds == pytest.approx(down.operations / 4e9)
@@ -42,7 +42,7 @@ def test_a_step_past_the_plan_names_the_flag(tmp_path):
         Driver(write_llama(tmp_path), max_running_requests=4) as driver,
         pytest.raises(StartError, match="--max-running-requests sets to 4"),
     ):
-        profile(driver.executor.target, ProfileShape("batch", 32, 1, 1), LIMITS, seconds=0)
+        lines_of(driver.executor.target, ProfileShape("batch", 32, 1, 1))
 
 
 def test_the_command_prints_a_table_for_each_step(tmp_path, capsys, monkeypatch):

@@ -34,8 +34,8 @@ def run(arguments: Sequence[str]) -> None:
 
     from ferrule.backends.cpu.executor import CpuExecutor
     from ferrule.runner.files import fetch_model
-    from ferrule.tools.limits import measure_limits
-    from ferrule.tools.profile import ProfileShape, profile
+    from ferrule.tools.limits import Limits, read_bandwidth
+    from ferrule.tools.profile import ProfileShape, make_step, median_time, profile
     from ferrule.worker.load import load_backend
 
     native = structs.replace(settings, executor="native")
@@ -43,17 +43,25 @@ def run(arguments: Sequence[str]) -> None:
     executor = load_backend(native, folder, None, np.zeros(1, np.uint64))
     assert isinstance(executor, CpuExecutor)
     executor.enter_thread()
-    limits = measure_limits(executor.shared.device, executor.kernels)
-    print(
-        f"{executor.description}. Limits: {limits.bytes_per_s / 1e9:.1f} GB/s, "
-        f"{limits.float_ops_per_s / 1e9:.0f} GFLOP/s, {limits.integer_ops_per_s / 1e9:.0f} GOP/s."
-    )
+    device, kernels = executor.shared.device, executor.kernels
+    bytes_per_s = read_bandwidth(device, kernels)
+    print(f"{executor.description}. Memory is read at {bytes_per_s / 1e9:.1f} GB/s.")
     for name in own.step or SHAPES:
         sequences, context, rows = SHAPES[name]
         context = max(0, min(context, executor.plan.context_length - rows - 1))
-        lines = profile(executor, ProfileShape(name, sequences, context, rows), limits, own.seconds)
+        shape = ProfileShape(name, sequences, context, rows)
+        step = make_step(executor, shape)
+        # A virtual core halves its rate whenever the host gives its other hardware thread work.
+        before = device.arithmetic_rates(kernels)
+        time = median_time(executor, step, own.seconds)
+        floats, integers = map(sorted, zip(before, device.arithmetic_rates(kernels), strict=True))
+        lines = profile(executor, shape, Limits(bytes_per_s, floats[1], integers[1]), time)
         rate = sequences * rows / sum(line.seconds for line in lines.values())
         print(f"\n{name}: {sequences} x {rows} tokens after {context}, {rate:.1f} tokens/s")
+        print(
+            f"Peaks around it: {floats[0] / 1e9:.0f} to {floats[1] / 1e9:.0f} GFLOP/s, "
+            f"{integers[0] / 1e9:.0f} to {integers[1] / 1e9:.0f} GOP/s."
+        )
         print("\n".join(_table(lines)))
     executor.close()
 

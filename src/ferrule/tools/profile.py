@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,24 +36,36 @@ class Line:
     least_seconds: float = 0  # what memory or arithmetic allows, whichever is slower
 
 
-def profile(
-    executor: CpuExecutor, shape: ProfileShape, limits: Limits, seconds: float
-) -> dict[str, Line]:
-    """The step of median time, among those that fit into `seconds`. "rest" is outside any op."""
-    step = _step(executor, shape)
-    samples: list[tuple[float, list[float]]] = []
-    while len(samples) < 3 or sum(total for total, _ in samples) < seconds:
-        before = np.array(executor.cpu_model.op_seconds())
-        executor.forward(step)
-        total = executor.sample({})().seconds
-        samples.append((total, (executor.cpu_model.op_seconds() - before).tolist()))
-    total, op_seconds = sorted(samples)[len(samples) // 2]
+class StepTime(NamedTuple):
+    seconds: float
+    op_seconds: list[float]
 
+
+def time_step(executor: CpuExecutor, step: Step) -> StepTime:
+    before = np.array(executor.cpu_model.op_seconds())
+    executor.forward(step)
+    seconds = executor.sample({})().seconds
+    return StepTime(seconds, (executor.cpu_model.op_seconds() - before).tolist())
+
+
+def median_time(executor: CpuExecutor, step: Step, seconds: float) -> StepTime:
+    """Of as many runs as fit into `seconds`, and at least three."""
+    runs: list[StepTime] = []
+    while len(runs) < 3 or sum(run.seconds for run in runs) < seconds:
+        runs.append(time_step(executor, step))
+    return sorted(runs)[len(runs) // 2]
+
+
+def profile(
+    executor: CpuExecutor, shape: ProfileShape, limits: Limits, time: StepTime
+) -> dict[str, Line]:
+    """Sets a step's times beside its work. "rest" is outside any op."""
+    total, op_seconds = time
     lines: defaultdict[str, Line] = defaultdict(Line)
     for op, took, size in zip(executor.program.ops, op_seconds, executor.weight_bytes, strict=True):
         read_bytes, operations = _work(executor, op, size, shape)
         rate = limits.integer_ops_per_s if _integer(executor.scheme, op) else limits.float_ops_per_s
-        line = lines[_name(op)]
+        line = lines[op_name(op)]
         line.seconds += took
         line.read_bytes += read_bytes
         line.operations += operations
@@ -60,7 +73,7 @@ def profile(
     return lines | {"rest": Line(total - sum(op_seconds))}
 
 
-def _step(executor: CpuExecutor, shape: ProfileShape) -> Step:
+def make_step(executor: CpuExecutor, shape: ProfileShape) -> Step:
     plan, length = executor.plan, shape.context + shape.rows
     groups = len(plan.caches)
     # For each entry of a sequence's page tables, in a step's order: whether a row sees it.
@@ -104,7 +117,7 @@ def _step(executor: CpuExecutor, shape: ProfileShape) -> Step:
     return together([admitted(i, shape.context, shape.rows, t) for i, t in enumerate(tables)])
 
 
-def _name(op: Op) -> str:
+def op_name(op: Op) -> str:
     if not isinstance(op, Linear):
         return type(op).__name__.lower()
     names = (part.module.rpartition(".")[2].removesuffix("_proj") for part in op.weight.parts)
