@@ -154,7 +154,8 @@ void CpuModel::add(const Call& op) {
   });
 }
 
-void CpuModel::add(Attention op) {
+void CpuModel::add(Attention op, std::vector<Rows> carried) {
+  require(!drops_rows_, "attention cannot follow an op that drops rows");
   Cache& cache = op.cache;
   for (int size : {cache.heads, cache.key_dim, cache.value_dim})
     require(0 < size && size <= 4096, "the cache's shape is out of range");
@@ -180,7 +181,38 @@ void CpuModel::add(Attention op) {
   cache.null_page = limits_.pages;
   std::vector<Cache>& layers = layers_[cache.group];
   if (!std::ranges::count(layers, cache.offset, &Cache::offset)) layers.push_back(cache);
-  append(kernels_.attention, op);
+  if (carried.empty()) return append(kernels_.attention, op);
+  drops_rows_ = op.logit_rows_only = true;
+  reserve(kernels_.attention, op);
+  append([this, op, carried](const Context& context) {
+    kernels_.attention.run(op, context);
+    keep_logit_rows(carried);
+  });
+}
+
+void CpuModel::keep_logit_rows(const std::vector<Rows>& carried) {
+  Batch& batch = context_.batch;
+  const int rows = batch.logit_rows;
+  if (rows == batch.rows) return;
+  // The indices rise, so each row has moved before another takes its place. Tasks divide columns.
+  constexpr int kColumns = 64;
+  const int32_t* from = batch.logits_indices;
+  for (const Rows& x : carried) {
+    context_.pool->run(rows ? ceil_div(x.width, kColumns) : 0, [&](int task, int) {
+      const int first = task * kColumns, count = lesser(kColumns, x.width - first);
+      for (int row = 0; row < rows; ++row)
+        if (from[row] != row) std::copy_n(x[from[row]] + first, count, x[row] + first);
+    });
+  }
+  kept_.faults.assign(rows, 0);
+  kept_.indices.resize(rows);
+  kept_.slots.resize(rows);
+  for (int row = 0; row < rows; ++row)
+    kept_.indices[row] = row, kept_.slots[row] = batch.slots[from[row]];
+  batch.rows = rows;
+  batch.logits_indices = kept_.indices.data();
+  batch.slots = kept_.slots.data();
+  batch.faults = kept_.faults.data();
 }
 
 void CpuModel::forward(std::vector<NewSequence> admitted,
@@ -226,14 +258,18 @@ Batch CpuModel::view_batch() {
 void CpuModel::run(const Batch& batch) {
   using Clock = std::chrono::steady_clock;
   context_.batch = batch;
+  kept_.faults.clear();
   auto began = Clock::now();
   for (size_t i = 0; i < ops_.size(); ++i) {
+    if (TaskLog* log = context_.pool->log) log->op = static_cast<int>(i);
     ops_[i](context_);
     __atomic_fetch_add(heartbeat_, 1, __ATOMIC_RELAXED);
     const auto ended = Clock::now();
     op_seconds_[i] += std::chrono::duration<double>(ended - began).count();
     began = ended;
   }
+  for (size_t row = 0; row < kept_.faults.size(); ++row)
+    batch.faults[batch.logits_indices[row]] |= kept_.faults[row];
 }
 
 std::vector<SequenceOutput> CpuModel::sample(const Masks& masks) {
@@ -270,6 +306,7 @@ std::span<const SampleTask> CpuModel::top_logits(int top) {
 
 void CpuModel::run_sampler(std::span<SampleTask> tasks) {
   const Sample op{tasks.data(), static_cast<int>(tasks.size()), logits_.width, sampled_vocab_};
+  if (TaskLog* log = context_.pool->log) log->op = static_cast<int>(ops_.size());
   kernels_.sample.run(op, context_);
 }
 

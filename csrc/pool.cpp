@@ -1,13 +1,28 @@
 #include "pool.h"
 
+#include <algorithm>
+#include <chrono>
 #include <system_error>
 
+#include "require.h"
 #include "system.h"
 #include "wait.h"
 
 namespace ferrule {
+namespace {
 
-Pool::Pool(const std::vector<int>& cpus) : stretches_(cpus.size()) {
+constexpr int kGroup = 8;               // what reports to one counter
+constexpr int kMostInStretch = 0xFFFF;  // what a Taken can count
+constexpr uint32_t kRefresh = 1 << 16;  // jobs; far fewer than it takes their numbers to wrap
+
+}  // namespace
+
+Pool::Pool(const std::vector<int>& cpus, const std::vector<int>& nodes)
+    : stretches_(cpus.size()), counters_(cpus.size()) {
+  require(nodes.empty() || nodes.size() == cpus.size(), "each thread needs a node");
+  for (int thread = 1; thread < std::ssize(nodes); ++thread)
+    if (nodes[thread] != nodes[thread - 1]) node_ends_.push_back(thread);
+  node_ends_.push_back(threads());
   try {
     for (int thread = 1; thread < threads(); ++thread) {
       workers_.emplace_back([this, thread, cpu = cpus[thread]] {
@@ -25,55 +40,130 @@ Pool::~Pool() { close(); }
 
 void Pool::close() {
   closing_ = true;
-  ++jobs_;
-  jobs_.notify_all();
+  ++posted_;
+  posted_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
 int Pool::threads() const { return static_cast<int>(stretches_.size()); }
 
+int Pool::nodes() const { return static_cast<int>(node_ends_.size()); }
+
+// Rounded up, so that the caller's stretch is never empty.
+int Pool::stretch_start(int count, int stretch) const {
+  return static_cast<int>((int64_t{count} * stretch + threads() - 1) / threads());
+}
+
+// Orders the tasks by node, then by run, then by their place in the run.
+int Pool::in_node_order(int index, int count, int period) const {
+  const int runs = count / period;
+  for (int node = 0, begin = 0;; ++node) {
+    const int end = stretch_start(period, node_ends_[node]), own = index - runs * begin;
+    if (index < runs * end) return own / (end - begin) * period + begin + own % (end - begin);
+    begin = end;
+  }
+}
+
 void Pool::dispatch(int count, const void* closure, Call call) {
+  if (log) return run_logged(count, closure, call);
   if (count <= 1 || workers_.empty()) {
     for (int index = 0; index < count; ++index) call(closure, index, 0);
     return;
   }
-  // A thread reads these only while it holds a task, so one that is late from the last job is safe.
-  closure_ = closure;
-  call_ = call;
-  unfinished_.store(count, std::memory_order_relaxed);
-  const uint64_t shares = stretches_.size();
-  for (uint64_t share = 0; share < shares; ++share) {
-    const uint64_t begin = count * share / shares, end = count * (share + 1) / shares;
-    stretches_[share].bounds.store(end << 32 | begin, std::memory_order_release);
+  for (int first = 0, part; first < count; first += part) {
+    part = std::min(count - first, kMostInStretch * threads());
+    post(part, first, closure, call, kStealing);
   }
-  ++jobs_;
-  jobs_.notify_all();
-  drain(0);
-  while (!await([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) continue;
 }
 
-void Pool::drain(int thread) {
-  int done = 0;
-  for (int distance = 0; distance < threads(); ++distance) {
-    std::atomic<uint64_t>& bounds = stretches_[(thread + distance) % threads()].bounds;
-    uint64_t seen = bounds.load(std::memory_order_relaxed);
-    while (static_cast<uint32_t>(seen) < seen >> 32) {
-      const uint64_t rest = distance == 0 ? seen + 1 : seen - (uint64_t{1} << 32);
-      if (!bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire)) continue;
-      call_(closure_, static_cast<int>(distance == 0 ? seen : rest >> 32), thread);
-      ++done;
-      seen = rest;
-    }
+void Pool::run_logged(int count, const void* closure, Call call) {
+  using Clock = std::chrono::steady_clock;
+  std::vector<double>& seconds = log->jobs.emplace_back(log->op, count).second;
+  auto began = Clock::now();
+  for (int index = 0; index < count; ++index) {
+    call(closure, index, static_cast<int>(int64_t{index} * threads() / count));
+    const auto ended = Clock::now();
+    seconds[index] = std::chrono::duration<double>(ended - began).count();
+    began = ended;
   }
-  if (done) unfinished_.fetch_sub(done, std::memory_order_release);
+}
+
+void Pool::post(int count, int first, const void* closure, Call call, Stealing stealing) {
+  const Job job{posted_.load(std::memory_order_relaxed) + 1, static_cast<uint32_t>(count),
+                stealing == kStealing};
+  closure_ = closure;
+  call_ = call;
+  first_ = first;
+  due_ += count;
+  job_.store(job, std::memory_order_release);
+  posted_ = job.number;
+  posted_.notify_all();
+  work(job, 0);
+  // The caller alone looks at every stretch, in case all who would take from one are off their
+  // cores. It does so only while it has to wait anyway.
+  const auto ended = [&] { return done_.load(std::memory_order_acquire) == due_; };
+  for (int stretch = 1; job.stealing && stretch < threads() && !ended(); ++stretch)
+    drain(job, stretch, 0);
+  while (!await(ended)) continue;
+  // A stretch that stayed empty until the numbers wrapped would seem to be of a later job.
+  if (job.number % kRefresh == 0)
+    post(threads(), 0, nullptr, [](const void*, int, int) {}, kStealing);
+}
+
+// A thread helps the others of its group, then the one in its own place in each other group. So
+// slow cores get help whether they lie together or apart, and few threads contend for a stretch.
+void Pool::work(Job job, int thread) {
+  if (stretch_start(job.count, thread) == stretch_start(job.count, thread + 1)) return;
+  if (!drain(job, thread, thread) || !job.stealing) return;
+  const auto help = [&](int distance) {
+    return (thread ^ distance) >= threads() || drain(job, thread ^ distance, thread);
+  };
+  for (int distance = 1; distance < kGroup; ++distance)
+    if (!help(distance)) return;
+  for (int distance = kGroup; distance < 2 * threads(); distance += kGroup)
+    if (!help(distance)) return;
+}
+
+// Runs what is left of a stretch. Returns false if the job turns out to have ended.
+bool Pool::drain(Job job, int stretch, int thread) {
+  if (job_.load(std::memory_order_relaxed).number != job.number) return false;
+  const int begin = stretch_start(job.count, stretch), end = stretch_start(job.count, stretch + 1);
+  if (begin == end) return true;
+  int done = 0;
+  for (Taken seen = stretches_[stretch].load(std::memory_order_relaxed);;) {
+    if (static_cast<int32_t>(seen.job - job.number) > 0) return false;
+    Taken next = seen.job == job.number ? seen : Taken{job.number, 0, 0};
+    if (next.front + next.back == end - begin) break;
+    const int index = stretch == thread ? begin + next.front++ : end - ++next.back;
+    if (!stretches_[stretch].compare_exchange_weak(seen, next, std::memory_order_relaxed)) continue;
+    call_(closure_, first_ + index, thread);
+    ++done;
+    seen = next;
+  }
+  if (done) report(job, stretch, done);
+  return true;
+}
+
+// A combining tree: whoever completes a group clears its counter and reports for all of it.
+void Pool::report(Job job, int stretch, int done) {
+  for (int width = kGroup, level = 0; width < threads(); width *= kGroup) {
+    const int group = stretch / width, end = std::min(threads(), (group + 1) * width);
+    const int all = stretch_start(job.count, end) - stretch_start(job.count, group * width);
+    std::atomic<int>& counter = counters_[level + group];
+    if (counter.fetch_add(done, std::memory_order_acq_rel) + done < all) return;
+    counter.store(0, std::memory_order_relaxed);
+    done = all;
+    level += (threads() + width - 1) / width;
+  }
+  done_.fetch_add(done, std::memory_order_release);
 }
 
 void Pool::serve(int thread) {
   for (uint32_t seen = 0;;) {
-    if (!await([&] { return jobs_.load() != seen; })) jobs_.wait(seen);
-    seen = jobs_.load();
+    if (!await([&] { return posted_.load() != seen; })) posted_.wait(seen);
+    seen = posted_.load();
     if (closing_) return;
-    drain(thread);
+    work(job_.load(std::memory_order_acquire), thread);
   }
 }
 

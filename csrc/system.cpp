@@ -18,7 +18,6 @@
 #define ASAN_UNPOISON_MEMORY_REGION(address, size)
 #endif
 
-#include <algorithm>
 #include <cstdint>
 #include <new>
 #include <utility>
@@ -27,7 +26,6 @@
 
 namespace ferrule {
 
-constexpr size_t kHugePage = size_t{2} << 20;
 // Kernels' last loads may pass the end of a mapping by kOverread. A sanitizer watches what follows.
 [[maybe_unused]] constexpr size_t kOverread = 256, kWatched = 64 << 10;
 
@@ -63,15 +61,6 @@ Mapping::~Mapping() {
   if (!base_) return;
   ASAN_UNPOISON_MEMORY_REGION(data_ + size_ + kOverread, kWatched);
   munmap(base_, reserved_);
-}
-
-std::byte* Arena::take_bytes(size_t bytes) {
-  bytes = round_up(bytes, 64);
-  if (chunks_.empty() || used_ + bytes > chunks_.back().size()) {
-    chunks_.emplace_back(std::max(bytes, 256 * kHugePage), Mapping::kHuge);
-    used_ = 0;
-  }
-  return chunks_.back().data() + std::exchange(used_, used_ + bytes);
 }
 
 void pin_thread([[maybe_unused]] int cpu) {

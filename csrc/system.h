@@ -2,9 +2,10 @@
 #pragma once
 
 #include <cstddef>
-#include <vector>
 
 namespace ferrule {
+
+constexpr size_t kHugePage = size_t{2} << 20;
 
 // Zeroed address space. Memory is committed when it is first touched.
 class Mapping {
@@ -28,22 +29,6 @@ class Mapping {
   size_t reserved_ = 0;
   std::byte* data_ = nullptr;
   size_t size_ = 0;
-};
-
-// Hands out weights' memory back to back, so that small matrices share huge pages.
-class Arena {
- public:
-  // Zeroed, and aligned to a cache line.
-  template <class T>
-  T* take(size_t count) {
-    return reinterpret_cast<T*>(take_bytes(count * sizeof(T)));
-  }
-
- private:
-  std::byte* take_bytes(size_t bytes);
-
-  std::vector<Mapping> chunks_;
-  size_t used_ = 0;
 };
 
 // Keeps the calling thread on one CPU, where the system allows that.

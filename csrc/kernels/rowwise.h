@@ -28,13 +28,19 @@ INLINE void add_row(float* x, const float* add, float scale, int width) {
 inline void norm(const Norm& op, const Context& context) {
   const int group = op.group;
   for_rows(context, context.batch.rows, [&](int row) {
-    if (op.add.data) add_row(op.x[row], op.add[row], op.scale, op.x.width);
+    const Vec add_scale = splat(op.scale);
     for (int first = 0; first < op.x.width; first += group) {
-      const float* x = op.x[row] + first;
-      float* out = op.out[row] + first;
+      float *x = op.x[row] + first, *out = op.out[row] + first;
+      const float *add = op.add.data ? op.add[row] + first : nullptr, *gain = op.gain;
       Vec squares{};
       for (int i = 0; i < group; i += kLanes) {
-        const Vec v = load_some(x + i, group - i);
+        // The weights that went by since the last use have pushed these out of the cache.
+        __builtin_prefetch(gain + i), __builtin_prefetch(out + i, 1);
+        Vec v = load_some(x + i, group - i);
+        if (add) {
+          v = fma(load_some(add + i, group - i), add_scale, v);
+          store_some(x + i, group - i, v);
+        }
         squares = fma(v, v, squares);
       }
       const float mean = sum_of(squares) / static_cast<float>(group);
@@ -42,7 +48,7 @@ inline void norm(const Norm& op, const Context& context) {
       const float scale = 1 / __builtin_sqrtf(mean + op.eps);
       for (int i = 0; i < group; i += kLanes) {
         const int count = group - i;
-        store_some(out + i, count, load_some(x + i, count) * scale * load_some(op.gain + i, count));
+        store_some(out + i, count, load_some(x + i, count) * scale * load_some(gain + i, count));
       }
     }
   });

@@ -46,9 +46,9 @@ class Carver {
 // Calls body(row), or body(row, thread), for each row. A few rows are not worth a barrier.
 template <class Body>
 void for_rows(const Context& context, int rows, const Body& body) {
-  constexpr int kRun = 8;
-  context.pool->run(ceil_div(rows, kRun), [&](int task, int thread) {
-    for (int row = task * kRun; row < lesser(rows, (task + 1) * kRun); ++row) {
+  const int each = rows <= 4 ? rows : 1;
+  context.pool->run(each ? rows / each : 0, [&](int task, int thread) {
+    for (int row = task * each; row < (task + 1) * each; ++row) {
       if constexpr (requires { body(row); })
         body(row);
       else

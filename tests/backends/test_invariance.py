@@ -98,6 +98,7 @@ def test_after_a_preemption(driver, alone, monkeypatch):
     assert answer == alone
 
 
-def test_on_one_thread(driver, alone):
-    with driver(cpu_threads=1) as d:
+@pytest.mark.parametrize("threads", [1, 7, 64])
+def test_on_any_number_of_threads(driver, alone, threads):
+    with driver(cpu_threads=threads) as d:
         assert d.run(REQUEST) == [alone]

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ferrule.utils.system import free_memory_bytes, usable_cpus
+from ferrule.utils.system import free_memory_bytes, numa_nodes, thread_cpus, usable_cpus
 
 MEMINFO = {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable:    8000 kB\n"}
 V2 = {"proc/self/cgroup": "0::/pod/app\n"}
@@ -126,3 +126,49 @@ def test_threads_follow_the_mask_the_cores_and_the_quota(tmp_path, monkeypatch, 
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 4, 5}, raising=False)
 
     assert usable_cpus(root(tmp_path, files)) == cpus
+
+
+def machine(tmp_path, monkeypatch, cpus, **columns):
+    """Each column has a value for each CPU, or None where its file is missing."""
+    monkeypatch.setattr("sys.platform", "linux")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)), raising=False)
+    names = {
+        "siblings": "topology/thread_siblings_list",
+        "capacity": "cpu_capacity",
+        "l3": "cache/index3/level",
+        "node": "node{}/cpulist",
+    }
+    files = {
+        f"sys/devices/system/cpu/cpu{cpu}/{names[column].format(value)}": f"{value}\n"
+        for column, values in columns.items()
+        for cpu, value in enumerate(values)
+        if value is not None
+    }
+    return root(tmp_path, files)
+
+
+def test_a_nodes_threads_are_together_and_one_to_a_core(tmp_path, monkeypatch):
+    siblings = ["0,4", "1,5", "2,6", "3,7"] * 2
+    made = machine(tmp_path, monkeypatch, 8, siblings=siblings, node=[0, 1] * 4)
+
+    assert thread_cpus(None, root=made) == ([], [0, 2, 1, 3])
+    assert numa_nodes([0, 2, 1, 3], made) == [0, 0, 1, 1]
+    assert thread_cpus(None, 1, 2, made) == ([1, 3], [1, 3])
+    assert numa_nodes(thread_cpus(3, root=made)[1], made) == [0, 0, 0]
+
+
+def test_efficiency_cores_come_last_and_low_power_ones_not_at_all(tmp_path, monkeypatch):
+    siblings = [0, "1-2", "1-2", "3-4", "3-4", 5, 6, 7]
+    made = machine(tmp_path, monkeypatch, 8, siblings=siblings, l3=[3] * 6)
+    root(made, {"sys/devices/cpu_atom/cpus": "0,5-7\n"})
+
+    assert thread_cpus(None, root=made) == ([], [1, 3, 0, 5])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {6, 7})
+    assert usable_cpus(made) == [6, 7]
+
+
+def test_little_cores_are_left_out_unless_asked_for(tmp_path, monkeypatch):
+    made = machine(tmp_path, monkeypatch, 6, capacity=[400, 400, 400, 870, 870, 1024])
+
+    assert thread_cpus(None, root=made) == ([], [5, 3, 4])
+    assert thread_cpus(6, root=made) == ([], [-1] * 6)

@@ -22,7 +22,7 @@ MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 def usable_cpus(root: Path = ROOT) -> list[int]:
-    """One CPU for each physical core that the affinity mask and the cgroup's quota allow."""
+    """One CPU for each core worth a thread that the affinity mask and the cgroup's quota allow."""
     cores = _cores(root)
     count = len(cores)
     for group in _cgroups(root, "cpu"):
@@ -44,10 +44,13 @@ def thread_cpus(
     cores = _cores(root)
     each = len(cores) // ranks
     count = threads or max(1, len(usable_cpus(root)) // ranks)
-    if ranks > 1:
-        cores.sort(key=lambda cpu: _numa_node(cpu, root))
     own = cores[rank * each : (rank + 1) * each]
     return own if ranks > 1 else [], own if count == each else [-1] * count
+
+
+def numa_nodes(cpus: Collection[int], root: Path = ROOT) -> list[int]:
+    """Each CPU's node. An unpinned thread's, as any that the system does not name, is 0."""
+    return [_numa_node(cpu, root) for cpu in cpus]
 
 
 def run_on(cpus: Collection[int]) -> None:
@@ -195,13 +198,41 @@ def _libc() -> ctypes.CDLL:
 
 
 def _cores(root: Path) -> list[int]:
+    """One CPU of each physical core, by NUMA node, and there the fastest first.
+
+    Efficiency cores count, since the other threads take over what they do not get to. Those with
+    under half the best core's capacity, or outside the last cache, delay each barrier too much.
+    """
     if sys.platform != "linux":
-        return list(range(os.cpu_count() or 1))
-    cores: dict[str, int] = {}
+        return list(range(_performance_cores() or os.cpu_count() or 1))
+    folder = root / "sys/devices/system/cpu"
+    by_siblings: dict[str, int] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
-        topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
-        cores.setdefault(_read(topology / "thread_siblings_list") or str(cpu), cpu)
-    return list(cores.values())
+        siblings = _read(folder / f"cpu{cpu}/topology/thread_siblings_list")
+        by_siblings.setdefault(siblings or str(cpu), cpu)
+    cores = list(by_siblings.values())
+    capacity = {cpu: int(_read(folder / f"cpu{cpu}/cpu_capacity") or 1024) for cpu in cores}
+    best = max(capacity.values())
+    cores = [cpu for cpu in cores if 2 * capacity[cpu] >= best]
+    atoms = _cpu_list(_read(root / "sys/devices/cpu_atom/cpus"))  # Intel's efficiency cores
+    low_power = {cpu for cpu in atoms if not (folder / f"cpu{cpu}/cache/index3").exists()}
+    cores = [cpu for cpu in cores if cpu not in low_power] or cores
+    return sorted(cores, key=lambda cpu: (_numa_node(cpu, root), cpu in atoms, -capacity[cpu]))
+
+
+def _performance_cores() -> int:
+    """On macOS; else 0."""
+    count, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    if ask := getattr(_libc(), "sysctlbyname", None):
+        name = b"hw.perflevel0.physicalcpu"
+        ask(name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return count.value
+
+
+def _cpu_list(text: str) -> set[int]:
+    """Reads the kernel's `0-3,8`."""
+    spans = (span.split("-") for span in text.split(",") if span)
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def _numa_node(cpu: int, root: Path) -> int:
