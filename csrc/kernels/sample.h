@@ -13,13 +13,21 @@ INLINE T scramble(T x) {
   return x ^ x >> 16;
 }
 
+// Each pass over the vocabulary goes chunk by chunk, and folds the chunks' results in order. So it
+// has the same bits whether one thread runs it or many.
 class Sampler {
  public:
-  Sampler(const Sample& op, Carver& memory)
+  static constexpr int kChunk = 4096;  // tokens
+
+  // With a pool, the chunks are spread over its threads.
+  Sampler(const Sample& op, Carver& memory, Pool* pool = nullptr)
       : op_(op),
+        pool_(pool),
         size_(round_up(op.vocab, kLanes)),
+        count_(ceil_div(size_, kChunk)),
         logits_(memory.take<float>(size_)),
-        weights_(memory.take<float>(size_)) {}
+        weights_(memory.take<float>(size_)),
+        chunks_(memory.take<Chunk>(count_)) {}
 
   void run(SampleTask& task) {
     const Sampling* sampling = task.sampling;
@@ -27,7 +35,7 @@ class Sampler {
     task.fault = !read(task.logits);
     if (task.fault) return;
     if (sampling) adjust(task);
-    const int best = argmax([&](int i) INLINE_LAMBDA { return load(logits_ + i); });
+    const int best = sampling ? best_allowed(task) : best_logit(nullptr);
     task.fault = logits_[best] == -kInfinity;
     if (task.fault) return;
 
@@ -42,16 +50,46 @@ class Sampler {
   }
 
  private:
+  struct Best {
+    float value;
+    int token;
+  };
+  // What the last passes found. Each has a cache line to itself.
+  struct alignas(64) Chunk {
+    Best best;
+    float peak;  // its highest logit
+    float sum, kept;
+  };
+
+  // Calls body(chunk, its first token, the token after its last).
+  template <class Body>
+  INLINE void each_chunk(const Body& body) const {
+    const auto task = [&](int c, int) {
+      body(chunks_[c], c * kChunk, lesser(size_, (c + 1) * kChunk));
+    };
+    if (pool_) return pool_->run(count_, task);
+    for (int c = 0; c < count_; ++c) task(c, 0);
+  }
+
+  INLINE float total_of(float Chunk::* part) const {
+    float total = 0;
+    for (int c = 0; c < count_; ++c) total += chunks_[c].*part;
+    return total;
+  }
+
   // Returns whether every logit is finite.
   bool read(const float* from) {
-    Vec zeros{};
-    for (int i = 0; i < size_; i += kLanes) {
-      const Vec v = load_some(from + i, op_.vocab - i);
-      zeros += v - v;
-      store(logits_ + i, v);
-    }
+    each_chunk([from, to = logits_, vocab = op_.vocab](Chunk& chunk, int begin, int end) {
+      Vec zeros{};
+      for (int i = begin; i < end; i += kLanes) {
+        const Vec v = load_some(from + i, vocab - i);
+        zeros += v - v;
+        store(to + i, v);
+      }
+      chunk.sum = sum_of(zeros);
+    });
     for (int i = op_.vocab; i < size_; ++i) logits_[i] = -kInfinity;
-    return sum_of(zeros) == 0;
+    return total_of(&Chunk::sum) == 0;
   }
 
   void adjust(const SampleTask& task) {
@@ -75,52 +113,70 @@ class Sampler {
       x = bounded(x + task.biases[i]);
     }
     for (int i = op_.sampled_vocab; i < op_.vocab; ++i) logits_[i] = -kInfinity;
-    if (task.mask) {
-      for (int i = 0; i < size_; i += kLanes) {
-        const Words bits = (task.mask[i / 32] >> i % 32) + Words{};
+  }
+
+  int best_allowed(const SampleTask& task) {
+    const List<int32_t> banned = task.banned;
+    const int best = best_logit(task.mask);
+    if (!banned.size) return best;
+    for (int i = 0; i < banned.size; ++i) weights_[banned.data[i]] = logits_[banned.data[i]];
+    for (int i = 0; i < banned.size; ++i) logits_[banned.data[i]] = -kInfinity;
+    const int other = best_logit(nullptr);
+    if (logits_[other] > -kInfinity) return other;
+    // A grammar that can only end outranks the least length.
+    for (int i = 0; i < banned.size; ++i) logits_[banned.data[i]] = weights_[banned.data[i]];
+    return best_logit(nullptr);
+  }
+
+  // Strikes out what the mask forbids, if there is one, and notes each chunk's peak.
+  int best_logit(const uint32_t* mask) {
+    each_chunk([mask, logits = logits_](Chunk& chunk, int begin, int end) {
+      for (int i = begin; mask && i < end; i += kLanes) {
+        const Words bits = (mask[i / 32] >> i % 32) + Words{};
         const Ints allowed = (bits >> bits_as<Words>(lane_numbers()) & 1) != 0;
-        store(logits_ + i, allowed ? load(logits_ + i) : splat(-kInfinity));
+        store(logits + i, allowed ? load(logits + i) : splat(-kInfinity));
       }
-    }
-    if (task.banned.size) ban(task.banned);
+      chunk.best = argmax(begin, end, [&](int i) INLINE_LAMBDA { return load(logits + i); });
+      chunk.peak = chunk.best.value;
+    });
+    return best_of_chunks();
   }
 
-  // A grammar that can only end outranks the least length.
-  void ban(List<int32_t> tokens) {
-    __builtin_memcpy(weights_, logits_, size_ * sizeof(float));
-    for (int i = 0; i < tokens.size; ++i) logits_[tokens.data[i]] = -kInfinity;
-    const int best = argmax([&](int i) INLINE_LAMBDA { return load(logits_ + i); });
-    if (logits_[best] == -kInfinity) __builtin_memcpy(logits_, weights_, size_ * sizeof(float));
-  }
-
-  // The lowest index wins a tie.
+  // The lowest index wins a tie, here and among the chunks.
   template <class Values>
-  INLINE int argmax(const Values& values) const {
+  static INLINE Best argmax(int begin, int end, const Values& values) {
     Vec peaks = splat(-kInfinity);
-    Ints places{};
-    for (int i = 0; i < size_; i += kLanes) {
+    Ints places = begin + Ints{};
+    for (int i = begin; i < end; i += kLanes) {
       const Vec v = values(i);
       places = v > peaks ? lane_numbers() + i : places;
       peaks = max(v, peaks);
     }
-    int best = 0;
-    for (int lane = 1; lane < kLanes; ++lane) {
-      const bool tie = peaks[lane] == peaks[best] && places[lane] < places[best];
-      if (tie || peaks[lane] > peaks[best]) best = lane;
-    }
-    return places[best];
+    const float peak = max_of(peaks);
+    return {peak, -max_of(peaks == peak ? -places : -end + Ints{})};
+  }
+
+  int best_of_chunks() const {
+    Best best = chunks_[0].best;
+    for (int c = 1; c < count_; ++c)
+      if (chunks_[c].best.value > best.value) best = chunks_[c].best;
+    return best.token;
   }
 
   // Leaves logits that are at most 0, and their exponentials. Returns the sum of those.
   float weigh(float peak, float coldness) {
-    Vec total{};
-    for (int i = 0; i < size_; i += kLanes) {
-      const Vec x = (load(logits_ + i) - peak) * coldness, weight = exp(x);
-      store(logits_ + i, x);
-      store(weights_ + i, weight);
-      total += weight;
-    }
-    return sum_of(total);
+    each_chunk([=, logits = logits_, weights = weights_](Chunk& chunk, int begin, int end) {
+      Vec total{};
+      for (int i = begin; i < end; i += kLanes) {
+        const Vec x = (load(logits + i) - peak) * coldness, weight = exp(x);
+        store(logits + i, x);
+        store(weights + i, weight);
+        total += weight;
+      }
+      chunk.sum = sum_of(total);
+      chunk.peak = (chunk.peak - peak) * coldness;
+    });
+    return total_of(&Chunk::sum);
   }
 
   // The lowest logit that the filters keep, by bisection over the bits of its magnitude.
@@ -130,15 +186,27 @@ class Sampler {
     const float enough_count = s.top_k ? static_cast<float>(s.top_k) : kInfinity;
     const float enough_mass = s.top_p < 1 ? s.top_p * total : kInfinity;
     uint32_t low = 0, high = bits_as<uint32_t>(kInfinity);
+    float too_few = 0;  // the tokens above `low`
     while (low < high) {
       const uint32_t middle = low + (high - low) / 2;
-      Vec count{}, mass{};
-      for (int i = 0; i < size_; i += kLanes) {
-        const Ints kept = load(logits_ + i) >= -bits_as<float>(middle);
-        count = kept ? count + 1 : count;
-        mass = kept ? mass + load(weights_ + i) : mass;
-      }
-      if (sum_of(count) >= enough_count || sum_of(mass) >= enough_mass)
+      const float lowest = -bits_as<float>(middle);
+      each_chunk([&](Chunk& chunk, int begin, int end) {
+        Vec count{}, mass{};
+        if (chunk.peak < lowest) end = begin;
+        for (int i = begin; i < end; i += kLanes) {
+          const Ints kept = load(logits_ + i) >= lowest;
+          count = kept ? count + 1 : count;
+          mass = kept ? mass + load(weights_ + i) : mass;
+        }
+        chunk.kept = sum_of(count);
+        chunk.sum = sum_of(mass);
+      });
+      const float kept = total_of(&Chunk::kept);
+      const bool is_enough = kept >= enough_count || total_of(&Chunk::sum) >= enough_mass;
+      // With one token between the bounds, every cutoff that is left keeps the same tokens.
+      if (is_enough && kept == too_few + 1) return greater(floor, lowest);
+      if (!is_enough) too_few = kept;
+      if (is_enough)
         high = middle;
       else
         low = middle + 1;
@@ -150,12 +218,16 @@ class Sampler {
   int race(const Sampling& s, int position, float lowest) const {
     const uint32_t a = scramble(static_cast<uint32_t>(s.key) + position * 0x9E3779B9u);
     const uint32_t b = scramble(static_cast<uint32_t>(s.key >> 32) ^ a);
-    return argmax([&](int i) INLINE_LAMBDA {
+    const auto speeds = [&](int i) INLINE_LAMBDA {
       const Words bits = scramble(scramble(bits_as<Words>(lane_numbers() + i) + a) ^ b);
       const Vec uniform =
           (__builtin_convertvector(bits_as<Ints>(bits >> 9), Vec) + 0.5f) * 0x1p-23f;
       return load(logits_ + i) >= lowest ? load(weights_ + i) / -log(uniform) : splat(-1);
+    };
+    each_chunk([&](Chunk& chunk, int begin, int end) {
+      chunk.best = chunk.peak < lowest ? Best{-1, begin} : argmax(begin, end, speeds);
     });
+    return best_of_chunks();
   }
 
   void score(const SampleTask& task, float log_total) const {
@@ -166,21 +238,35 @@ class Sampler {
     out.logprob = logprob(task.token);
     for (int i = 0; i < task.named.size; ++i) out.named[i] = logprob(task.named.data[i]);
     int* top = out.top_ids;
-    for (int token = 0, held = 0; task.top && token < op_.vocab; ++token) {
-      if (held == task.top && logits_[token] <= logits_[top[held - 1]]) continue;
-      int at = held < task.top ? held++ : held - 1;
-      for (; at > 0 && logits_[top[at - 1]] < logits_[token]; --at) top[at] = top[at - 1];
-      top[at] = token;
+    int held = 0;
+    const auto is_out = [&](float x) { return held == task.top && x <= logits_[top[held - 1]]; };
+    for (int first = 0; task.top && first < op_.vocab; first += kLanes) {
+      if (is_out(chunks_[first / kChunk].peak) || is_out(max_of(load(logits_ + first)))) continue;
+      for (int token = first; token < lesser(first + kLanes, op_.vocab); ++token) {
+        if (is_out(logits_[token])) continue;
+        int at = held < task.top ? held++ : held - 1;
+        for (; at > 0 && logits_[top[at - 1]] < logits_[token]; --at) top[at] = top[at - 1];
+        top[at] = token;
+      }
     }
     for (int i = 0; i < task.top; ++i) out.top[i] = logprob(top[i]);
   }
 
   const Sample& op_;
-  const int size_;
+  Pool* const pool_;
+  const int size_, count_;
   float *const logits_, *const weights_;
+  Chunk* const chunks_;
 };
 
 inline void sample(const Sample& op, const Context& context) {
+  // A spread row pays a barrier for each pass, so it gains only where most threads would be idle.
+  if (2 * int64_t{op.count} * op.count <= context.pool->threads()) {
+    Carver memory(context, 0);
+    Sampler sampler(op, memory, context.pool);
+    for (int index = 0; index < op.count; ++index) sampler.run(op.tasks[index]);
+    return;
+  }
   context.pool->run(op.count, [&](int index, int thread) {
     Carver memory(context, thread);
     Sampler(op, memory).run(op.tasks[index]);

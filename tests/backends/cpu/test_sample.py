@@ -20,9 +20,11 @@ NEUTRAL = {
 CHANCES = np.array([0.02, 0.4, 0.005, 0.25, 0.05, 0.15, 0.1, 0.025] + [1e-30] * 29)
 
 
-def draw(kernels, logits, seeds=(0,), output=(), allowed=None, admission=None, **sampling):
+def draw(
+    kernels, logits, seeds=(0,), output=(), allowed=None, admission=None, threads=2, **sampling
+):
     """One result for each seed."""
-    rig = Rig(kernels, rows=len(seeds), vocab=len(logits))
+    rig = Rig(kernels, rows=len(seeds), vocab=len(logits), threads=threads)
     rig.logits[:] = logits
     tokens = [0, *output]
     for req_index, seed in enumerate(seeds):
@@ -155,3 +157,35 @@ def test_an_empty_mask_is_a_fault(kernels):
 @every_kernel_set
 def test_a_temperature_too_small_to_invert_takes_the_best_token(kernels):
     assert token(kernels, np.log(CHANCES), temperature=1e-40) == 1
+
+
+WIDE = np.random.default_rng(1).normal(size=3 * 4096 + 37).astype(np.float32)  # four chunks
+
+
+@every_kernel_set
+@pytest.mark.parametrize("sampling", [{}, {"top_k": 40}, {"top_p": 0.6}, {"min_p": 0.1}], ids=str)
+def test_a_wide_row_has_the_same_bits_on_any_threads(kernels, sampling):
+    options = {"admission": {"top": 9}, "temperature": 1.0, **sampling}
+    expected = WIDE - np.logaddexp.reduce(WIDE.astype(np.float64))
+
+    crowd = draw(kernels, WIDE, range(5), threads=1, **options)
+
+    assert draw(kernels, WIDE, threads=2, **options) == crowd[:1]
+    assert draw(kernels, WIDE, threads=7, **options) == crowd[:1]
+    assert draw(kernels, WIDE, range(5), threads=64, **options) == crowd
+    ids, logprobs = zip(*crowd[0][1][0][1], strict=True)
+    assert list(ids) == np.argsort(-WIDE)[:9].tolist()
+    assert logprobs == pytest.approx(expected[list(ids)], abs=1e-5)
+
+
+@every_kernel_set
+def test_filters_ties_and_masks_reach_across_chunks(kernels):
+    logits = WIDE.copy()
+    logits[[12300, 5000, 9000, 7]] = 30, 30, 29.9, 29.8
+
+    for sampling in ({"top_k": 3}, {"top_p": 0.7}):
+        drawn = draw(kernels, logits, range(60), temperature=1.0, **sampling)
+        assert {tokens[0] for tokens, _, _ in drawn} == {12300, 5000, 9000}
+    assert token(kernels, logits) == 5000
+    assert token(kernels, logits, allowed=[4095, 9000]) == 9000
+    assert draw(kernels, [*logits, np.nan]) == [None]
