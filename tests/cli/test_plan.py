@@ -30,7 +30,7 @@ def plan(run, tmp_path, capsys):
 
 
 def test_deepseek_v3_has_its_published_size(plan):
-    report = plan(DEEPSEEK_V3, "--device-memory 1T")
+    report = plan(DEEPSEEK_V3, "--device-memory 1T --speculative-algorithm NONE")
 
     assert report["fits"]
     assert report["parameters"] // 10**9 == 671

@@ -15,7 +15,7 @@ FEATURES = {
     "executor": {"native": "--executor native", "torch": "--executor torch --dtype float32"},
     "radix cache": {"on": "", "off": "--disable-radix-cache"},
     "chunks": {"large": "", "small": "--chunked-prefill-size 16"},
-    "drafter": {"none": ""}
+    "drafter": {"AUTO": "", "none": "--speculative-algorithm NONE"}
     | {d: f"--speculative-algorithm {d} --speculative-num-steps 2" for d in ("NGRAM", *DRAFTS)},
     "token map": {"off": "", "on": ""},
     "grammar": {"off": "", "on": ""},

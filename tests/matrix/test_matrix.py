@@ -44,7 +44,7 @@ def flags_of(run, *features):
 
 def plain_replies(folder, run, bodies):
     """With no feature but the formats and the executor."""
-    flags = flags_of(run, "weights", "KV", "executor")
+    flags = flags_of(run | {"drafter": "none"}, "weights", "KV", "executor", "drafter")
     if [run[name] for name in ("executor", "KV", "DP attention")] == ["native", "FP8", "off"]:
         # An FP8 cache magnifies the rounding of split attention tenfold, which would hide a fault.
         # So split it here too; test_layouts.py compares that with one rank.
@@ -132,8 +132,9 @@ def test_a_covering_run(run, models, tmp_path):
         for found in (replies, alone):
             whole = [assert_close(*pair, bound) for pair in zip(found, expected, strict=True)]
             assert whole.count(False) <= 1
+    speculates = native if drafter == "AUTO" else drafter != "none"
     for reply in replies:
-        assert ("spec_verify_ct" in reply["meta_info"]) == (drafter != "none")
+        assert ("spec_verify_ct" in reply["meta_info"]) == speculates
         assert ("output_token_logprobs" in reply["meta_info"]) == scored
     if scored:
         assert len(replies[0]["meta_info"]["input_token_logprobs"]) == len(PROMPTS[0]) - 3

@@ -45,7 +45,8 @@ def test_it_serves_with_the_output_of_plain_decoding(tmp_path, smollm):
     drafted, rates = served(COMMAND.format(target=target, draft=draft, token_map=token_map))
 
     assert {token * 4 // VOCAB for token in ids} == {0, 1, 2, 3}
-    assert drafted == served(f"--model {target} --tensor-parallel-size 4")[0]
+    plain = f"--model {target} --tensor-parallel-size 4 --speculative-algorithm NONE"
+    assert drafted == served(plain)[0]
     assert min(rates) > 0
     flags = f"--speculative-draft-model-path {draft} --speculative-token-map {token_map}"
     flags += " --speculative-eagle-topk 8"

@@ -28,8 +28,8 @@ class Referee:
 
     def _preempt(self, preempt, victim):
         assert not self.rig.in_flight(victim.id), "pre-empted in flight"
-        self.rig.seen["gave way for its mask"] += victim.id in self.group._giving_way
-        if not (self.lacks_pages or victim.late or victim.id in self.group._giving_way):
+        self.rig.seen["gave way for its mask"] += victim.id in self.group._masks.giving_way
+        if not (self.lacks_pages or victim.late or victim.id in self.group._masks.giving_way):
             assert victim.computed > self.reached.get(victim.id, -1), "pre-empted with no progress"
             self.reached[victim.id] = victim.computed
             self.victims.append(victim)

@@ -83,7 +83,7 @@ def test_no_step_passes_the_dispatch_limit_with_drafts_replays_and_prompts_press
             moe_a2a_backend="deepep",
             deepep_mode="low_latency",
             deepep_max_dispatch_tokens=rng.randint(1, 5),
-            speculative_algorithm=rng.choice(["NONE", "NGRAM"]),
+            speculative_algorithm=rng.choice(["NONE", "NGRAM", "AUTO"]),
         )
         limits = step_limits(settings, mesh := mesh_of(settings), 0, True, None)._asdict()
         rigs.append(Rig(make_plan(pages=24, context_length=48, mesh=mesh, **limits)))
@@ -217,7 +217,7 @@ def unpin_the_hit_s_checkpoint(plan_checkpoints):
         (Sequence, "plan_prefill", give_one_logit_row_more, "over logit_rows"),
         (PrefillBudget, "rows", give_one_row_more, "over max_(batch|prefill)_tokens"),
         (RadixTree, "release", evict_parents_first, "evicted before its child"),
-        (DpScheduler, "_free_unless_in_flight", free_pages_in_flight, "not pinned"),
+        (DpScheduler, "_free_unless_in_flight", free_pages_in_flight, "not pinned|table is lost"),
         (DpScheduler, "commit", cache_a_faulty_run, "wrong answer"),
         (WindowManager, "commit", free_by_planned_position, "not pinned|null page"),
         (KvLayout, "first_page", shorten_the_window, "not pinned|null page"),

@@ -24,6 +24,7 @@ def random_rig(rng, amend=lambda plan: plan):
     context_length = rng.randint(8, 48) + 3 * page_size
     max_prefill_tokens = rng.choice([1, 2, 3, 5, 8, 16, 200])
     depth, draft_rows = rng.randint(1, 5), rng.choice([0, 0, 4, 20])
+    by_default = Speculation(depth, 2, 4, False, 9, 8, reserves_rows=False) if depth > 3 else None
     caches = random_caches(rng)
     transfers = Transfers(
         rng.randint(1, 9), 1, 1, {}, rng.randint(1, 3) * bool(caches["checkpoints"])
@@ -38,7 +39,7 @@ def random_rig(rng, amend=lambda plan: plan):
         + rng.choice([0, 1, max_running_requests])
         + draft_rows,
         logit_rows=max_running_requests + rng.choice([0, 0, 2, 20]) + draft_rows,
-        speculation=Speculation(depth, 2, 4, True, draft_rows, 8) if draft_rows else None,
+        speculation=Speculation(depth, 2, 4, True, draft_rows, 8) if draft_rows else by_default,
         transfers=rng.choice([None, None, transfers]),
         mesh=Mesh(ranks=4, groups=rng.choice([1, 1, 1, 1, 2, 4])),
     )

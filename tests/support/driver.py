@@ -31,7 +31,8 @@ class Driver:
     def __init__(self, folder, **options):
         if options.get("executor") == "torch":  # so that tests can share a GPU
             options.setdefault("max_total_tokens", 2**14)
-        settings = settings_from({"model_path": str(folder), "executor": "native", **options})
+        plain = {"executor": "native", "speculative_algorithm": "NONE"}  # which others compare with
+        settings = settings_from({"model_path": str(folder), **plain, **options})
         self.executor = load_executor(settings, folder, None, np.zeros(1, np.uint64))
         self.scheduler = Scheduler(self.executor.plan, settings)
         self.steps = []

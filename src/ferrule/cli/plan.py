@@ -86,20 +86,18 @@ def _read(settings: Settings, native: bool) -> tuple[Path, "ModelPrograms", int 
 
 def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
     from ferrule.planning.advice import GB, Changes, more_memory, smaller_settings
-    from ferrule.planning.planner import DoesNotFit, make_plan
+    from ferrule.planning.planner import DoesNotFit
     from ferrule.weights.schemes import read_scheme
 
     folder, files, tokenizer_size = _read(settings, hardware.executor == "native")
-    config, schemes = files.config, (checkpoint.scheme for checkpoint in files.checkpoints)
-    (program, stored), *draft = zip(files.programs, schemes, strict=True)
+    config = files.config
 
     def make(changes: Changes, memory_bytes: int) -> Plan:
         s = structs.replace(settings, **changes)
-        typed = program if s.dtype == "auto" else replace(program, dtype=s.dtype)
         as_given = s.quantization == settings.quantization
-        scheme = stored if as_given else read_scheme(folder, config, s.quantization)
+        scheme = None if as_given else read_scheme(folder, config, s.quantization)
         memory = replace(hardware, memory_bytes=memory_bytes)
-        return make_plan(typed, s, memory, tokenizer_size, scheme, *draft)
+        return files.plan(s, memory, tokenizer_size, scheme)
 
     advice, free = [], hardware.memory_bytes
     try:

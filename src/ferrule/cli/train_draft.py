@@ -67,7 +67,7 @@ def _check(settings: Settings) -> None:
     unfit = {
         "--load-format dummy": settings.load_format == "dummy",
         "--skip-tokenizer-init": settings.skip_tokenizer_init,
-        "--speculative-algorithm": settings.speculative_algorithm != "NONE",
+        "--speculative-algorithm": settings.speculative_algorithm not in ("AUTO", "NONE"),
     }
     for flag in filter(unfit.get, unfit):
         raise StartError(f"`ferrule train-draft` cannot work with {flag}; remove it.")

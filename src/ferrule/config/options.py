@@ -88,12 +88,14 @@ def _from_environment(given: Mapping[str, object]) -> dict[str, Any]:
 
 
 def _check_speculation(values: dict[str, Any]) -> Iterator[str]:
-    algorithm = values.get("speculative_algorithm", "NONE")
+    algorithm = values.get("speculative_algorithm", "AUTO")
     given = [name for name in values if name.startswith("speculative_")]
-    if algorithm == "NONE" and "speculative_draft_model_path" in given:
+    if algorithm in ("AUTO", "NONE") and "speculative_draft_model_path" in given:
         raise StartError("--speculative-draft-model-path needs --speculative-algorithm too.")
+    others = [name for name in given if name != "speculative_algorithm"]
     idle = {
-        "NONE": [name for name in given if name != "speculative_algorithm"],
+        "AUTO": others,
+        "NONE": others,
         "NGRAM": [name for name in given if "draft_model" in name or "token_map" in name],
         "EAGLE3": [name for name in given if "token_map" in name],
     }

@@ -20,7 +20,7 @@ Quantization = Literal[
     "auto", "int8", "int4", "fp8", "mxfp4", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16",
     "modelopt", "modelopt_fp8", "modelopt_fp4", "compressed-tensors", "w8a8_fp8", "w8a8_int8",
 ]  # fmt: skip
-Algorithm = Literal["NONE", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM"]
+Algorithm = Literal["AUTO", "NONE", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM"]
 
 _model = partial(Flag, "The model")
 _scheduling = partial(Flag, "Memory and scheduling")
@@ -79,6 +79,16 @@ class Settings(Struct, frozen=True, kw_only=True):
             in_sglang="Has more formats, and quantizes to fp8 without blocks.",
         ),
     ] = "auto"
+    weight_cache_size: Annotated[
+        int,
+        _model(
+            "The bytes on disk, such as 50G, for weights that were quantized at load, which the "
+            "next start then only reads. 0 turns that off.",
+            low=0,
+            high=2**50,
+            in_sglang="Has no such flag.",
+        ),
+    ] = 32 * 10**9
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8_e4m3"],
         _model(
@@ -177,8 +187,12 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     speculative_algorithm: Annotated[
         Algorithm,
-        _speculation("What drafts tokens for the model to verify. The output stays the same."),
-    ] = "NONE"
+        _speculation(
+            "What drafts tokens for the model to verify. The output stays the same. AUTO is the "
+            "checkpoint's own MTP layer or else n-grams, and NONE on the torch executor.",
+            in_sglang="Defaults to none.",
+        ),
+    ] = "AUTO"
     speculative_draft_model_path: Annotated[
         str | None,
         _speculation(
@@ -452,7 +466,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     incremental_streaming_output: Annotated[
         bool, _requests("Stream only what is new from /generate.", aliases=("stream_output",))
     ] = False
-    stream_interval: Annotated[int, _requests("Tokens in each chunk of a stream.")] = 1
+    stream_interval: Annotated[int, _requests("Tokens that a stream's chunk waits for.")] = 1
 
     host: Annotated[str, _http("The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, _http("The port to listen on.", low=0, high=65535)] = 30000

@@ -24,7 +24,7 @@ class DistributedExecutor(ModelRunner):
         staging: int,
     ) -> None:
         self._rank_worker, self._followers = rank_worker, followers
-        models = range(len(rank_worker.backends))
+        models = range(len(rank_worker.backends) if followers.have_draft else 1)
         over_ranks = [DistributedBackend(model, rank_worker, followers) for model in models]
         super().__init__(rank_worker.backends, draft_tokens, staging, over_ranks)
 

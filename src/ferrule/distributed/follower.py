@@ -48,7 +48,7 @@ def follow(join: Join, starter: Channel | None) -> None:
     except StartError as error:
         leader.send(Failed(str(error)))
         return
-    leader.send(Loading(done=True))
+    leader.send(Loading(done=True, has_draft=len(rank_worker.backends) > 1))
     _serve(rank_worker, leader)
 
 

@@ -46,6 +46,7 @@ class Followers:
     def __init__(self) -> None:
         self.channels: dict[int, Channel] = {}  # by rank
         self.processes: dict[int, subprocess.Popen[bytes]] = {}  # of those on this host
+        self.have_draft = True  # all that have loaded
         self._loaded = threading.Event()
         self._failure: str | None = None
         self._closing = False
@@ -109,12 +110,13 @@ class Followers:
             poll.register(descriptor, select.POLLIN)
         while (rank := ranks[descriptor := poll.poll()[0][0]]) in loading:
             try:
-                done = self.receive(rank).done
+                message = self.receive(rank)
             except StartError as error:
                 self._failure = str(error)
                 break
             beat()
-            if done:  # What it says from now on is for the thread that makes the steps.
+            if message.done:  # What it says from now on is for the thread that makes the steps.
+                self.have_draft &= message.has_draft
                 poll.modify(descriptor, HANG_UP)
                 loading.remove(rank)
             if not loading:

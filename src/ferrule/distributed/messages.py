@@ -40,6 +40,7 @@ class Loading(Struct, tag=True, array_like=True):
     """A sign of life; or, once `done`, the last message before the steps."""
 
     done: bool = False
+    has_draft: bool = False  # the default's draft model may have failed to load on this rank alone
 
 
 class Forward(Struct, tag=True, array_like=True):

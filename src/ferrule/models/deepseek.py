@@ -13,6 +13,7 @@ from ferrule.program.splits import QueryHeads, Replicated, Row
 from ferrule.weights.unapplied import any_value
 
 LATENT_EPS = 1e-6  # The norms of the two latents do not read rms_norm_eps.
+MTP_KEYS = ("num_mtp_layers", "num_nextn_predict_layers")
 
 
 def deepseek(b: Builder, c: Config, version: int) -> None:
@@ -27,8 +28,7 @@ def deepseek(b: Builder, c: Config, version: int) -> None:
 
 def mtp_layers(c: Config) -> int:
     """How many multi-token prediction layers the checkpoint holds after the model's own."""
-    key = c.spelling("num_mtp_layers", "num_nextn_predict_layers")
-    return min(c.size(key, 0, least=0), c.layers)
+    return min(c.size(c.spelling(*MTP_KEYS), 0, least=0), c.layers)
 
 
 def block(b: Builder, c: Config, x: Residual, version: int, sparse: bool) -> None:

@@ -113,6 +113,10 @@ def is_deepseek(raw: dict[str, Any]) -> bool:
     return name.startswith("Deepseek") and name in FAMILIES
 
 
+def names_mtp_layer(raw: dict[str, Any]) -> bool:
+    return is_deepseek(raw) and any(map(raw.get, deepseek.MTP_KEYS))
+
+
 def standalone(target: Program, raw: dict[str, Any]) -> Pair:
     return Pair(target, build_program(raw, target.dtype, overridable=False))
 

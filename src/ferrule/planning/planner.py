@@ -81,6 +81,8 @@ def make_plan(
     draft: tuple[Program, Scheme] | None = None,
 ) -> Plan:
     """Raises StartError: DoesNotFit, if the memory is the obstacle."""
+    if settings.speculative_algorithm == "AUTO" and hardware.executor == "torch":
+        settings = replace(settings, speculative_algorithm="NONE")  # A tree would change its bits.
     vocab, mesh = _vocab(program, tokenizer_size), mesh_of(settings)
     wholes = [(program, scheme), *([draft] if draft else [])]
     check_layout([whole for whole, _ in wholes], settings)
@@ -98,6 +100,14 @@ def make_plan(
     if specs := state_specs(models[0].placed):
         plan = _with_states(plan, StatePool(specs, 0), hardware)
     return _with_pool(plan, models, settings, hardware)
+
+
+def keeps_limits(drafted: Plan, alone: Plan) -> bool:
+    """Whether the plan with a draft model serves all that the model alone would."""
+    limits = ["context_length", "max_running_requests", "max_prefill_tokens", "front_end_bytes"]
+    if alone.set_by["pages"] == "--max-total-tokens":
+        limits.append("pages")
+    return all(getattr(drafted, name) >= getattr(alone, name) for name in limits)
 
 
 def draft_plan(plan: Plan, draft: Program) -> Plan:

@@ -48,8 +48,8 @@ def step_limits(
     capped = has_experts and mesh.dispatch == "low_latency"
     most = mesh.dispatch_rows * mesh.group_size if capped else 3 * MOST_ROWS
     trees = plan_trees(settings, bool(gpu_bytes), running, draft_kv, most // 2)
-    draft_rows = trees.rows if trees else 0
-    if trees:
+    draft_rows = trees.reserved_rows if trees else 0
+    if draft_rows:
         for limit in ("max_batch_tokens", "logit_rows"):
             set_by[limit] += ", with the drafts"
     room = most - draft_rows

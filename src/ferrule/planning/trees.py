@@ -28,4 +28,6 @@ def plan_trees(
     rows, knee = (512, 128) if on_gpu else (128 if fixed else 31, 8)
     slots = Speculation(depth, top_k, nodes, fixed, rows, knee, draft_kv).slots
     rows = min(max(slots, min(rows, max_running_requests * slots)), most_rows)
-    return Speculation(depth, top_k, nodes, fixed, rows, knee, draft_kv)
+    # The default's n-grams take nothing from the plan, so they cannot lower any of its limits.
+    reserves_rows = fixed or draft_kv is not None or settings.speculative_algorithm != "AUTO"
+    return Speculation(depth, top_k, nodes, fixed, rows, knee, draft_kv, reserves_rows)

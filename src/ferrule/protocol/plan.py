@@ -1,13 +1,15 @@
 """The Plan: every size and limit, fixed at start. Buffers and the scheduler both read it."""
 
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from msgspec import Struct
 
 from ferrule.config.mesh import Mesh
 from ferrule.program.cache import PagedSpec, RecurrentState
-from ferrule.program.ops import Rows
 from ferrule.protocol.footprint import Footprint
+
+if TYPE_CHECKING:  # The front end reads plans, and starts sooner without the ops.
+    from ferrule.program.ops import Rows
 
 KvType = Literal["bfloat16", "float16", "float32", "fp8_e4m3"]
 KV_ELEMENT_BYTES: dict[KvType, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8_e4m3": 1}
@@ -109,9 +111,15 @@ class Speculation(Struct, frozen=True):
     top_k: int  # children of a node, and nodes of a level that get children
     nodes: int  # verified, without the root
     fixed: bool  # flags ask for that very tree; otherwise it is chosen step by step
-    rows: int  # of max_batch_tokens and logit_rows, this many are for all the trees of a step
+    rows: int  # the most for all the trees of a step
     knee: int  # until steps are measured: the rows that take as long as reading the weights
     kv: KvLayout | None = None  # a draft model's, in a pool with cache group 0's page numbers
+    reserves_rows: bool = True  # otherwise trees get only the rows that a step leaves unused
+
+    @property
+    def reserved_rows(self) -> int:
+        """Of max_batch_tokens and logit_rows, this many are kept for trees."""
+        return self.rows if self.reserves_rows else 0
 
     @property
     def slots(self) -> int:
@@ -233,7 +241,7 @@ class Plan(Struct, frozen=True):
         budget = self.elastic and self.elastic.budget
         return self.pages_within(budget) if budget else self.pages
 
-    def rows(self, kind: Rows) -> int:
+    def rows(self, kind: "Rows") -> int:
         sizes = {
             "step": self.max_batch_tokens,
             "logit": self.logit_rows,
@@ -248,7 +256,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def draft_rows(self) -> int:
-        return self.speculation.rows if self.speculation else 0
+        return self.speculation.reserved_rows if self.speculation else 0
 
     @property
     def page_hidden_bytes(self) -> int:

@@ -3,23 +3,32 @@
 `serve` and `plan` both come through here, so they refuse the same models.
 """
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ferrule.config.settings import Settings
 from ferrule.models import build_program
 from ferrule.models.drafts import storing_hidden
+from ferrule.planning.planner import Hardware, keeps_limits, make_plan
 from ferrule.planning.ranks import check_layout
-from ferrule.runner.speculation.drafts import open_draft, read_draft
+from ferrule.program.ops import Program
+from ferrule.protocol.plan import Plan
+from ferrule.runner.speculation.drafts import Draft, open_draft, read_draft
+from ferrule.utils.errors import StartError
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 from ferrule.weights.digests import FileDigests
 from ferrule.weights.dummy import DummyCheckpoint
 from ferrule.weights.hub import find_model
 from ferrule.weights.identity import config_digest
-from ferrule.weights.schemes import read_scheme
+from ferrule.weights.schemes import Scheme, read_scheme
 from ferrule.weights.tensors import weight_files
+
+logger = logging.getLogger("ferrule")
 
 
 class Source(NamedTuple):
@@ -44,16 +53,16 @@ class ModelPrograms:
         self.target = program  # without the ops that a draft adds
         draft_name = settings.speculative_draft_model_path or settings.model_path
         real_draft = real and has_weights(draft_name)
-        draft = read_draft(settings, program, folder, config, native, real_draft)
-        if draft:
-            program = draft.target
-        elif store_hidden:
+        draft = None
+        with optional_by_default(settings):
+            draft = read_draft(settings, program, folder, config, native, real_draft)
+        if store_hidden:
             program = storing_hidden(program)
-        self.programs = [program, *([draft.program] if draft else [])]
+        self.programs = [program]
         check_layout(self.programs, settings)
         scheme = read_scheme(folder, config, settings.quantization)
         self.digests = FileDigests()
-        self.sources: list[Source] = []  # of the target, then of any draft
+        self.sources: list[Source] = []  # of the target, then of a draft that was asked for
         stored = real and has_weights(settings.model_path)
         self._add_source(folder, config, settings.load_format if stored else "dummy")
         self.checkpoints = [
@@ -61,20 +70,63 @@ class ModelPrograms:
             if stored
             else DummyCheckpoint(program, scheme)
         ]
+        self.checkpoints[0].for_cache(program, settings.kv_cache_dtype)  # refuses unusable scales
         self.draft_tokens: Sequence[int] = ()  # one for each column of the draft's logits
         if draft:
             load_format = settings.load_format if real_draft else "dummy"
-            self._add_source(draft.folder, draft.config, load_format)
-            opened, self.draft_tokens = open_draft(draft, self.checkpoints[0], load_format)
-            self.checkpoints.append(opened)
-        for checkpoint, own in zip(self.checkpoints, self.programs, strict=True):
-            checkpoint.for_cache(own, settings.kv_cache_dtype)  # refuses scales that it cannot use
+            if settings.speculative_algorithm != "AUTO":
+                self._add_source(draft.folder, draft.config, load_format)
+            with optional_by_default(settings):
+                self._add_draft(draft, settings, load_format)
+
+    def plan(
+        self,
+        settings: Settings,
+        hardware: Hardware,
+        tokenizer_size: int | None,
+        scheme: Scheme | None = None,
+    ) -> Plan:
+        """Raises StartError. `settings` and `scheme` may be others than the files were read for."""
+        stored, *draft_schemes = (checkpoint.scheme for checkpoint in self.checkpoints)
+        drafts = list(zip(self.programs[1:], draft_schemes, strict=True))
+
+        def make(target: Program, *draft: tuple[Program, Scheme]) -> Plan:
+            typed = target if settings.dtype == "auto" else replace(target, dtype=settings.dtype)
+            return make_plan(typed, settings, hardware, tokenizer_size, scheme or stored, *draft)
+
+        if not drafts or settings.speculative_algorithm != "AUTO":
+            return make(self.programs[0], *drafts)
+        alone = make(self.target)
+        with optional_by_default(settings):
+            if keeps_limits(drafted := make(self.programs[0], *drafts), alone):
+                return drafted
+            raise StartError("It would lower the context, or another limit of the plan.")
+        return alone
+
+    def _add_draft(self, draft: Draft, settings: Settings, load_format: str) -> None:
+        programs = [draft.target, draft.program]
+        check_layout(programs, settings)
+        checkpoint, tokens = open_draft(draft, self.checkpoints[0], load_format)
+        checkpoint.for_cache(draft.program, settings.kv_cache_dtype)
+        self.programs, self.draft_tokens = programs, tokens
+        self.checkpoints.append(checkpoint)
 
     def _add_source(self, folder: Path, config: dict[str, Any], load_format: str) -> None:
         """Comes before the headers are read, so that any later change of a file is noticed."""
         paths = [] if load_format == "dummy" else weight_files(folder, load_format)
         self.digests.add(paths)
         self.sources.append(Source(config_digest(folder, config), paths))
+
+
+@contextmanager
+def optional_by_default(settings: Settings) -> Iterator[None]:
+    """A draft model that nobody asked for must not stop the start."""
+    try:
+        yield
+    except StartError as error:
+        if settings.speculative_algorithm != "AUTO":
+            raise
+        logger.info("Drafting with n-grams, not with the model's MTP layer. %s", error)
 
 
 def check_configs(settings: Settings, folder: Path) -> None:

@@ -13,6 +13,7 @@ from ferrule.protocol.step import NewSequence, ScheduledSequence, SequenceOutput
 from ferrule.scheduler.admission import Admission
 from ferrule.scheduler.fairness import SHORT_RATIO, Fairness, begin_turn
 from ferrule.scheduler.free_list import FreeList
+from ferrule.scheduler.masks import MaskWaits
 from ferrule.scheduler.pages import PagePool
 from ferrule.scheduler.prefill_budget import PrefillBudget, work_of
 from ferrule.scheduler.queue import MOST_OVERTAKES
@@ -56,8 +57,7 @@ class DpScheduler:
         self._exporting: dict[int, Sequence] = {}  # also in one of the next two
         self._prefilling: dict[int, Sequence] = {}  # in order of admission
         self._decoding: dict[int, Sequence] = {}  # every known token is planned, but the newest
-        self._giving_way: dict[int, Sequence] = {}  # decoders whose masks are long in coming
-        self._unqueued: dict[int, Sequence] = {}  # pre-empted while they await masks
+        self._masks = MaskWaits()
         self._in_flight: deque[InFlightStep] = deque()
         self._waiting = 0
         self._pause = 0.0  # steps without admission, unless the queue changes or pages return
@@ -75,7 +75,7 @@ class DpScheduler:
 
     @property
     def load(self) -> Load:
-        waiting = self._waiting + len(self._unqueued)
+        waiting = self._waiting + len(self._masks.unqueued)
         cached = self.pool.cached
         used = self.pool.granted - len(self.pool.free) - cached
         running = len(self._sequences) - waiting
@@ -88,7 +88,8 @@ class DpScheduler:
     def need(self) -> int:
         """The pages that it would take in the next steps, if the pool had no end."""
         plan, pool = self._plan, self.pool
-        lookahead = plan.speculation.slots if plan.speculation else 0
+        trees = plan.speculation
+        lookahead = min(trees.slots, trees.rows // max(len(self._decoding), 1)) if trees else 0
         pages = len(self._decoding) * (1 + plan.kv.pages_for(lookahead)) * self._cache_groups
         # A sequence that may pre-empt another needs its pages first.
         admissions = len(self._req_indices) or int(self._pause < 1 or self._wants_preemption)
@@ -122,15 +123,10 @@ class DpScheduler:
 
     def await_mask(self, sequence_id: int, late: bool, gives_way: bool) -> None:
         sequence = self._sequences[sequence_id]
-        sequence.awaits_mask = True
-        sequence.late |= late
-        if gives_way and sequence_id in self._decoding:
-            self._giving_way[sequence_id] = sequence
+        self._masks.begin(sequence, late, gives_way and sequence_id in self._decoding)
 
     def mask_ready(self, sequence_id: int) -> None:
-        self._sequences[sequence_id].awaits_mask = False
-        self._giving_way.pop(sequence_id, None)
-        if sequence := self._unqueued.pop(sequence_id, None):
+        if self._masks.end(sequence := self._sequences[sequence_id]):
             self._enqueue(sequence)
             self._pause = 0
 
@@ -155,11 +151,9 @@ class DpScheduler:
         `paced` says that another group decodes, and would wait for a long step of ours.
         """
         self._prefill_budget.shares_steps = paced
-        if self._giving_way and self._waiting and (self._pause > 0 or not self._req_indices):
-            for sequence in self._giving_way.values():
-                if sequence.computed == sequence.planned:
-                    self._preempt(sequence)
-                    break
+        lacks_room = self._waiting and (self._pause > 0 or not self._req_indices)
+        if lacks_room and (victim := self._masks.victim()):
+            self._preempt(victim)
         if self._wants_preemption:
             if self._in_flight:
                 return None
@@ -276,7 +270,7 @@ class DpScheduler:
         self._preemptions += 1
         self._withdraw(victim)
         if victim.awaits_mask:
-            self._unqueued[victim.id] = victim
+            self._masks.unqueued[victim.id] = victim
         else:
             self._enqueue(victim)
 
@@ -303,15 +297,21 @@ class DpScheduler:
 
     def _leave_room_for_drafts(self, in_flight: InFlightStep) -> None:
         """Give decoders lookahead slots from what is left, and plan as if drafts were right."""
-        trees, kv = self._plan.speculation, self._plan.kv
+        trees, kv, decoders = self._plan.speculation, self._plan.kv, in_flight.decoders
         assert trees
-        share = min(trees.slots, trees.rows // in_flight.decoders)
-        decoders = in_flight.sequences[: in_flight.decoders]
-        for sequence, seq in zip(decoders, in_flight.step.scheduled, strict=False):
+        unused = min(self._plan.max_batch_tokens, self._plan.logit_rows) - decoders
+        share = min(trees.slots, min(trees.rows, unused) // decoders)
+        if not share or (in_flight.prefill_work and not trees.fixed):  # A prefill is compute-bound.
+            return
+        # A sequence whose last token may be in flight misses a step, which others would not await.
+        undrafted = 2 if decoders > 1 and not trees.fixed else 1
+        runs = zip(in_flight.sequences[:decoders], in_flight.step.scheduled, strict=False)
+        for sequence, seq in runs:
             # The next step may need a page for every decoder.
             more = self.pool.available // self._cache_groups - len(self._decoding)
             pages = sequence.pages_sent + max(0, more)
-            end = min(sequence.planned + share, sequence.max_length - 1, pages * kv.page_size)
+            last = max(sequence.planned, sequence.max_length - undrafted)
+            end = min(sequence.planned + share, last, pages * kv.page_size)
             seq.pages += self.pool.allocate(sequence, end)
             seq.lookahead_slots = end - sequence.planned
             sequence.planned += min(seq.lookahead_slots, trees.depth)
@@ -408,8 +408,8 @@ class DpScheduler:
     def _stop(self, sequence: Sequence) -> None:
         sequence.stopped = True
         del self._sequences[sequence.id]
-        if sequence.id in self._unqueued:
-            del self._unqueued[sequence.id]
+        if sequence.id in self._masks.unqueued:
+            del self._masks.unqueued[sequence.id]
         elif sequence.req_index == NO_REQ_INDEX:
             self._fairness.tenants[sequence.tenant].queue.remove(sequence)
             self._waiting -= 1
@@ -421,7 +421,7 @@ class DpScheduler:
         """Plan no more runs for an admitted sequence."""
         for admitted in (self._importing, self._exporting, self._prefilling, self._decoding):
             admitted.pop(sequence.id, None)
-        self._giving_way.pop(sequence.id, None)
+        self._masks.giving_way.pop(sequence.id, None)
         self._free_unless_in_flight(sequence)
 
     def _free_unless_in_flight(self, sequence: Sequence) -> None:

@@ -64,7 +64,9 @@ def test_one_at_a_time(pair, tree):
     assert accepted(answers) > 10
     if tree == "wide":
         assert all(answer.accepted for answer in answers[1:5])
-        assert max(answer.most_drafted for answer in answers) == 63
+        # N-grams offer only what followed their longest matches, which does not fill the tree.
+        largest = 38 if pair.options["speculative_algorithm"] == "NGRAM" else 63
+        assert max(answer.most_drafted for answer in answers) == largest
 
 
 def test_together_in_small_chunks_and_again_from_the_cache(pair):

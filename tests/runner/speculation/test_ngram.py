@@ -20,15 +20,19 @@ def draft_tokens(tokens, path=(), top_k=4):
     return [token for token, _ in found]
 
 
-def test_the_longest_match_comes_first_and_then_the_latest():
-    tokens = [1, 2, 3, 10, 2, 3, 11, 3, 12, 3, 13, 1, 2, 3]
+def test_only_the_longest_matches_count():
+    assert draft_tokens([1, 2, 3, 10, 2, 3, 11, 3, 12, 3, 13, 1, 2, 3]) == [10]
 
-    assert draft_tokens(tokens) == [10, 11, 13, 12]
+
+def test_the_most_frequent_token_comes_first_and_then_the_latest():
+    tokens = [3, 10, 3, 10, 3, 11, 3, 12, 3]
+
+    assert draft_tokens(tokens) == [10, 12, 11]
     assert draft_tokens(tokens, top_k=1) == [10]
 
 
 def test_a_drafted_path_counts_as_text():
-    assert draft_tokens([5, 6, 7, 8, 7, 9, 5], path=[6, 7]) == [8, 9]
+    assert draft_tokens([5, 6, 7, 8, 7, 9, 5], path=[6, 7]) == [8]
 
 
 def test_a_new_token_gives_no_draft_token():

@@ -34,7 +34,7 @@ def answers(model, **options):
 
 @pytest.fixture(scope="module")
 def plain(smollm):
-    return answers(smollm)[0]
+    return answers(smollm, speculative_algorithm="NONE")[0]
 
 
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE"])

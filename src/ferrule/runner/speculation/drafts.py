@@ -47,7 +47,9 @@ def read_draft(
 ) -> Draft | None:
     """Reads configs and, if `weights`, the names of the tensors. Raises StartError."""
     algorithm = settings.speculative_algorithm
-    if algorithm in ("NONE", "NGRAM"):
+    if algorithm == "AUTO" and native and _tries_own_layer(settings, target_config):
+        algorithm = "NEXTN"
+    if algorithm in ("AUTO", "NONE", "NGRAM"):
         return None
     own = find_draft(settings, weights)
     has_mtp = algorithm in ("EAGLE", "NEXTN") and drafts.is_deepseek(target_config)
@@ -100,6 +102,12 @@ def open_draft(
         if len(ids) != width or len(set(ids)) != width or not 0 <= min(ids) <= max(ids) < vocab:
             raise StartError(f"Its d2t must give {width} distinct token ids below {vocab}.")
         return checkpoint, ids
+
+
+def _tries_own_layer(settings: Settings, config: dict[str, Any]) -> bool:
+    """Its hidden states enlarge a page, which a peer or a memory pool would have to allow for."""
+    shares_pages = settings.disaggregation_mode != "null" or settings.memory_pool
+    return not shares_pages and settings.load_format != "dummy" and drafts.names_mtp_layer(config)
 
 
 def _pair(

@@ -8,6 +8,7 @@ import numpy as np
 from ferrule.runner.speculation.tree import Node
 
 LEARNED_ROWS = 64
+SETTLED, UPDATE_EVERY = 32, 8  # in records
 
 # The filter's variances, in the logarithm of a step's seconds. A noise of 4e-3 is 6% of a step.
 _SIZES = np.log1p(np.arange(LEARNED_ROWS + 1))
@@ -29,14 +30,19 @@ class StepCost:
         self._errors = np.full(LEARNED_ROWS + 1, math.log(seconds))
         self._factors: list[float] = np.exp(self._errors).tolist()
         self._covariance = _SHAPE + 1
-        self._records = 0
+        self._records = self._last_rows = 0
 
     def __call__(self, rows: float) -> float:
         return self._factors[min(round(rows), LEARNED_ROWS)] * (1 + rows / self._knee)
 
     def record(self, rows: int, seconds: float) -> None:
-        surprise = math.log(max(seconds, 1e-9) / self(rows))
+        """An update takes time too, so most that would only confirm the last are left out."""
         self._records += 1
+        confirms = rows == self._last_rows and abs(seconds / self(rows) - 1) < 0.25
+        if confirms and self._records > SETTLED and self._records % UPDATE_EVERY:
+            return
+        self._last_rows = rows
+        surprise = math.log(max(seconds, 1e-9) / self(rows))
         if self._records <= 2:  # The first steps run cold, and tell nothing of the shape.
             self._errors += surprise
         else:
@@ -45,7 +51,7 @@ class StepCost:
             variance = column[min(rows, LEARNED_ROWS)] + _NOISE
             most = 3 * math.sqrt(variance)  # so that a pause of the process does little harm
             self._errors += column * (max(-most, min(surprise, most)) / variance)
-            self._covariance -= np.outer(column, column / variance)
+            self._covariance -= column[:, None] * (column / variance)
         self._factors = np.exp(self._errors).tolist()
 
 
@@ -76,7 +82,7 @@ class Acceptance:
 
     def expected_gain(self, chance: float, row_cost: float) -> float:
         """The tokens that drafting after a node should gain, when a row costs `row_cost` tokens."""
-        gains = [gain for best in self._best if (gain := chance * best - row_cost) > 0]
+        gains = [gain for best in self._best if best and (gain := chance * best - row_cost) > 0]
         return sum(gains) / len(self._best)
 
     def _bin(self, confidence: float, index: int) -> int:

@@ -4,13 +4,28 @@ import sys
 
 from ferrule.runner.speculation.tree import DraftState, DraftTokens, Node, Tree
 
-LENGTHS = (16, 8, 5, 3, 2, 1)
+LENGTHS = (1, 2, 3, 4, 6, 8, 16)
 WINDOW = 2**15  # tokens searched, so that drafting costs no more in a longer context
+VOTERS = 6  # of the longest matches, the latest so many are counted
+# The odds against a match are about ODDS / length ** power. A model copies its prompt more
+# faithfully than its own output. These fit SmolLM2's answers; the policy corrects them as it runs.
+ODDS, PROMPT_POWER, OUTPUT_POWER = 2.4, 1.5, 0.9
 
 
 def _as_text(tokens: list[int]) -> str:
     """A character a token, since str.rfind searches far faster than any loop of ours."""
     return "".join([chr(token % sys.maxunicode) for token in tokens])
+
+
+def _longest_match(text: str, tail: str) -> tuple[int, int]:
+    """Its length, or 0, and where its latest occurrence ends. A token must follow that."""
+    longest, end = 0, len(text) - 1
+    for length in LENGTHS:
+        # A longer match is also a shorter one, so all the searches make one pass over the text.
+        if length > len(tail) or (found := text.rfind(tail[-length:], -WINDOW, end)) < 0:
+            break
+        longest, end = length, found + length
+    return longest, end
 
 
 class NgramProposer:
@@ -34,25 +49,28 @@ class NgramProposer:
 
     def propose(self, trees: list[Tree]) -> list[DraftTokens]:
         for state in (tree.state for tree in trees):
-            known = len(self._texts[state.req_index])
-            self._texts[state.req_index] += _as_text(state.tokens[known:])
+            if new := state.tokens[len(self._texts[state.req_index]) :]:
+                self._texts[state.req_index] += _as_text(new)
         return [self._after(tree.state, node) for tree in trees for node in tree.frontier]
 
     def _after(self, state: DraftState, node: Node) -> DraftTokens:
-        """What followed the latest matches of each length. A longer one is more to be trusted."""
+        """What followed the longest matches, with Witten-Bell estimates of its chances."""
         path: list[int] = []
         while node.parent:
-            path.insert(0, node.token)
+            path.append(node.token)
             node = node.parent
         text = self._texts[state.req_index]
-        tail = text[-LENGTHS[0] :] + _as_text(path)
-        draft_tokens: dict[int, float] = {}
-        for length in LENGTHS:
-            end = len(text) - 1
-            for _ in range(self._top_k if length <= len(tail) else 0):
-                if (found := text.rfind(tail[-length:], -WINDOW, end)) < 0:
-                    break
-                confidence = (1 - sum(draft_tokens.values())) * length / (length + 2)
-                draft_tokens.setdefault(state.tokens[found + length], confidence)
-                end = found + length - 1
-        return list(draft_tokens.items())[: self._top_k]
+        tail = text[-LENGTHS[-1] :] + _as_text(path[::-1])
+        length, end = _longest_match(text, tail)
+        if not length:
+            return []
+        power = PROMPT_POWER if end < len(state.request.prompt) else OUTPUT_POWER
+        votes: dict[int, int] = {}
+        for _ in range(VOTERS):
+            votes[state.tokens[end]] = votes.get(state.tokens[end], 0) + 1
+            if (found := text.rfind(tail[-length:], -WINDOW, end - 1)) < 0:
+                break
+            end = found + length
+        total = sum(votes.values()) + len(votes) * ODDS / length**power
+        best = sorted(votes, key=votes.__getitem__, reverse=True)[: self._top_k]
+        return [(token, votes[token] / total) for token in best]

@@ -76,7 +76,7 @@ class Speculator:
 
     def _walk(self, results: list[SequenceOutput], grammar_states: GrammarStates) -> None:
         """Follow each sampled token into its tree, and sample again, until it leaves the tree."""
-        nodes = {index: tree.root for index, tree in self._trees.items()}
+        nodes = {index: tree.root for index, tree in self._trees.items() if tree.root.expanded}
         while nodes := self._descend(nodes):
             masks: Masks = {}
             for index in nodes.keys() & grammar_states.keys():

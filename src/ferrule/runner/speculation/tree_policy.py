@@ -18,6 +18,7 @@ CATCH_UP_ROWS = 128  # a decode step's most draft prefill, so that resuming stal
 FEW_SEQUENCES = 4  # with more, prompts are left until it is clear that drafting will pay
 PROBE_SHARE = 0.02  # of the time goes to finding out whether a paused proposer has become useful
 PROBE_STEPS = 16
+SHORT_PROBE_SHARE = 0.005  # for a proposer with no backlog to pay for, one step is a probe
 # Now and then a step's rows are scaled by one of these, to learn what other sizes cost.
 EXPLORE_EVERY, EXPLORATIONS = 16, (0, 1.3, 0.7, 1.3, 0.7, 1.3)
 
@@ -36,7 +37,7 @@ class TreePolicy:
         self._draft_s = StepCost(self._shape.knee, 1e-3)
         self._tokens = self._plain_tokens = 1.0  # lately given, and what plain steps would have
         self._drafting_s = 0.0  # in this step
-        self._credit_s = 0.0
+        self._credit_s, self._probe_share = 0.0, PROBE_SHARE
         self._probing = False
         self._steps = 0
 
@@ -48,9 +49,11 @@ class TreePolicy:
         rate = self._rate(decoders)
         if not self._starts([tree.state for tree in trees], decoders, rate):
             return
+        began = self._clock()
         growing = self._ready(trees)
-        while growing:
-            self._expand(growing)
+        nodes: list[Node] = []
+        count = 0
+        while growing and self._expand(growing):
             nodes, count = self._choose(trees, decoders, rate)
             row_cost = self._row_cost(decoders + count, rate)
             if count:  # A new node may also take the row of the worst.
@@ -59,7 +62,6 @@ class TreePolicy:
             growing = [tree for tree in growing if tree.frontier]
             if expected_gain < rate * self._draft_s(sum(len(tree.frontier) for tree in growing)):
                 break
-        nodes, count = self._choose(trees, decoders, rate)
         turn, phase = divmod(self._steps, EXPLORE_EVERY)
         self._steps += 1
         if phase == 4 and not self._shape.fixed:
@@ -67,6 +69,7 @@ class TreePolicy:
             count = max(0, int((decoders + count) * factor) + (factor > 1) - decoders)
         for node in nodes[:count]:
             node.verified = True
+        self._drafting_s = self._clock() - began
 
     def prefill_draft(self, states: list[DraftState], rows: int, running: int) -> None:
         """Let the proposer read what the target has just read, if it is likely to be asked."""
@@ -84,7 +87,7 @@ class TreePolicy:
         plain = decoders * seconds / self._verify_s(decoders)
         self._plain_tokens = 0.95 * self._plain_tokens + plain
         if not self._drafting_s:
-            self._credit_s += PROBE_SHARE * seconds
+            self._credit_s += self._probe_share * seconds
         elif self._probing:
             self._credit_s -= self._drafting_s
             self._probing = self._credit_s > 0
@@ -99,22 +102,29 @@ class TreePolicy:
 
     def _starts(self, states: list[DraftState], decoders: int, rate: float) -> bool:
         backlogs = [self._proposer.backlog(state) for state in states]
-        # A backlog is paid once. An answer is likely to go on for as long as it has.
-        steps = [max(1, min(state.remaining / 2, 64 + state.generated)) for state in states]
-        rows = len(states) + sum(late / left for late, left in zip(backlogs, steps, strict=True))
+        rows: float = len(states)
+        for state, late in zip(states, backlogs, strict=True):
+            if late:  # It is paid once. An answer is likely to go on for as long as it has.
+                rows += late / max(1, min(state.remaining / 2, 64 + state.generated))
         gain_each = self.acceptance.expected_gain(1, self._row_cost(decoders, rate))
         if len(states) * gain_each >= rate * self._draft_s(rows):
             self._probing = False
             return True
-        probe_s = self._draft_s(sum(backlogs)) + PROBE_STEPS * self._draft_s(len(states))
+        probe_s, self._probe_share = self._draft_s(len(states)), SHORT_PROBE_SHARE
+        if any(backlogs):
+            probe_s = self._draft_s(sum(backlogs)) + PROBE_STEPS * probe_s
+            self._probe_share = PROBE_SHARE
         self._probing |= self._credit_s > probe_s
         return self._probing
 
     def _ready(self, trees: list[Tree]) -> list[Tree]:
         """Those whose backlog fits into this step. The others get a little nearer."""
-        ready, late, most = [], [], CATCH_UP_ROWS + self._shape.rows
+        if not any(self._proposer.backlog(tree.state) for tree in trees):
+            return trees
         groups = Counter(tree.state.first_page for tree in trees)  # Each has the plan's rows.
+        most = CATCH_UP_ROWS + self._shape.rows
         rooms = {group: min(most, self._max_batch_tokens - n) for group, n in groups.items()}
+        ready, late = [], []
         for tree in trees:
             if (backlog := self._proposer.backlog(tree.state)) <= rooms[tree.state.first_page]:
                 ready.append(tree)
@@ -130,8 +140,8 @@ class TreePolicy:
             self._proposer.catch_up(states, rows)
             self._drafted(rows, began)
 
-    def _expand(self, trees: list[Tree]) -> None:
-        """Gives each frontier its children, which become the frontier."""
+    def _expand(self, trees: list[Tree]) -> bool:
+        """Gives each frontier its children, which become the frontier. False: none had any."""
         rows = sum(len(tree.frontier) for tree in trees)
         rows += sum(self._proposer.backlog(tree.state) for tree in trees if not tree.expanded)
         began = self._clock()
@@ -146,11 +156,10 @@ class TreePolicy:
             tree.frontier = [child for parent in tree.frontier for child in parent.children]
             tree.nodes += tree.frontier
         self._drafted(rows, began)
+        return any(tree.frontier for tree in trees)
 
     def _drafted(self, rows: int, began: float) -> None:
-        seconds = self._clock() - began
-        self._draft_s.record(rows, seconds)
-        self._drafting_s += seconds
+        self._draft_s.record(rows, self._clock() - began)
 
     def _advance(self, tree: Tree, row_cost: float) -> float:
         """Cuts the frontier down to the nodes worth expanding, and gives what they should gain."""
