@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include "system.h"
@@ -26,6 +28,18 @@ bool has_tiles() {
   __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   return (features & kBf16TileInt8) == kBf16TileInt8 && (saved & kTileState) == kTileState;
 }
+
+bool has_avx_vnni() {
+  unsigned last_leaf, features, b, c, d;
+  __cpuid_count(7, 0, last_leaf, b, c, d);
+  __cpuid_count(7, 1, features, b, c, d);
+  return last_leaf >= 1 && features & 1 << 4;
+}
+#elif defined(__aarch64__) && defined(__linux__)
+bool has_i8mm_and_bf16() {
+  constexpr unsigned long kBoth = 1 << 13 | 1 << 14;  // HWCAP2_I8MM and HWCAP2_BF16
+  return (getauxval(AT_HWCAP2) & kBoth) == kBoth;
+}
 #endif
 
 // Whether each set can run here.
@@ -35,6 +49,7 @@ struct Cpu {
   // These also check that the operating system saves the registers.
 #define HAS(feature) __builtin_cpu_supports(feature)
   bool avx2 = HAS("avx2") && HAS("fma");  // every such CPU has F16C
+  bool avx_vnni = avx2 && has_avx_vnni();
   bool avx512 = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq");
   bool avx512_vnni = avx512 && HAS("avx512vnni");
   bool avx512_bf16 = avx512_vnni && HAS("avx512bf16");
@@ -42,6 +57,9 @@ struct Cpu {
   bool amx_model = avx512_bf16;
 #elif defined(__aarch64__)
   bool neon = has_dot_product();
+#if defined(__linux__)
+  bool neon_i8mm = neon && has_i8mm_and_bf16();
+#endif
 #endif
 };
 

@@ -13,7 +13,7 @@ template <class Reader>
 class MatrixUnit {
  public:
   static constexpr int kRows = 32;
-  static constexpr int height(int rows) { return tile_height(rows); }
+  static constexpr int kSlice = 1024;  // long, since storing the tiles' sums is slow
   static constexpr int passes(int) { return 1; }
 
   ~MatrixUnit() {
@@ -21,29 +21,33 @@ class MatrixUnit {
   }
 
   // Tiles round floats in their own way, so every height takes them. Integer sums are exact.
-  void multiply(const Matrix& weight, int panel, const typename Reader::Span* x, int rows,
-                Ahead& ahead, Sums out) {
+  template <class Source>
+  const std::byte* multiply(const Source& reader, const Slice& slice,
+                            const typename Reader::Span* x, int rows, Ahead& ahead, Sums out) {
     if constexpr (kBytes) {
       if (rows <= VectorUnit<Reader>::kRows)
-        return VectorUnit<Reader>().multiply(weight, panel, x, rows, ahead, out);
+        return VectorUnit<Reader>().multiply(reader, slice, x, rows, ahead, out);
     }
-    if (!configured_) configure(period_of(weight));
-    Walk walk{Reader(weight, panel), ahead, x, rows, period_of(weight)};
-    if constexpr (kIsScaled<Reader>) __builtin_memset(out, 0, rows * sizeof *out);
+    if (!configured_) configure(slice.period);
+    Walk<Source> walk{reader, ahead, x, rows, slice.period};
+    alignas(64) float sums[kRows][kPanel];
+    if constexpr (kIsScaled<Reader>) __builtin_memset(sums, 0, rows * sizeof *sums);
     if constexpr (kBytes)
-      walk.integers(weight, out);
+      walk.integers(slice, sums);
     else
-      walk.floats(weight, out);
+      walk.floats(slice, sums);
+    if (slice.adds)
+      add_sums(out, sums, rows);
+    else
+      __builtin_memcpy(out, sums, rows * sizeof *sums);
     ahead = walk.ahead;
+    return walk.reader.at;
   }
 
  private:
   static constexpr bool kBytes = kIsInteger<Reader>;
   static constexpr int kInputBytes = kBytes ? 1 : sizeof(Bf16);
   static constexpr size_t kLine = 4 * kPanel;  // a word for each of the panel's rows
-  // Whether the panel already holds what the tiles multiply.
-  static constexpr bool kInPlace =
-      !requires { typename Reader::Plain; } && !requires { requires Reader::kSmall; };
 
   // The state belongs to the thread, and other libraries may change it between our tasks.
   void configure(int period) {
@@ -58,13 +62,18 @@ class MatrixUnit {
     configured_ = true;
   }
 
+  template <class Source>
   struct Walk {
-    Reader reader;
+    // Whether the panel already holds what the tiles multiply.
+    static constexpr bool kInPlace = !requires { typename Source::Plain; };
+    Source reader;
     Ahead ahead;
     const typename Reader::Span* const x;
     const int rows, period;
 
-    INLINE const typename Reader::Span* spans(int k) const { return x + k / kSpan * height(rows); }
+    INLINE const typename Reader::Span* spans(int k) const {
+      return x + k / kSpan * tile_height(rows);
+    }
 
     // sums = the product of inputs [begin, end).
     INLINE void sum(int begin, int end, Sums sums) {
@@ -104,48 +113,64 @@ class MatrixUnit {
       return weights;
     }
 
-    INLINE void floats(const Matrix& weight, Sums out) {
+    INLINE void floats(const Slice& slice, Sums out) {
       if constexpr (!kIsScaled<Reader>) {
-        sum(0, weight.depth, out);
+        sum(0, slice.depth, out);
       } else {
-        for (int k = 0; k < weight.depth; k += weight.group) {
+        for (int k = 0; k < slice.depth; k += slice.group) {
           alignas(64) float part[kRows][kPanel];
-          reader.group();
-          sum(k, lesser(weight.depth, k + weight.group), part);
-          for (int lane = 0; lane < kPanel; lane += kLanes) {
-            const Vec scale = reader.scale(lane);
-            for (int r = 0; r < rows; ++r)
-              store(out[r] + lane, fma(load(part[r] + lane), scale, load(out[r] + lane)));
-          }
+          if (k) reader.group();
+          sum(k, lesser(slice.depth, k + slice.group), part);
+          add_group(part, {reader.scale(0), reader.scale(kLanes)}, out);
         }
       }
     }
 
-    // The float steps are add_period's. They run a period behind, while the tiles are busy.
-    INLINE void integers(const Matrix& weight, Sums out) {
-      alignas(64) float dots[2][kRows][kPanel];
+    INLINE void add_group(Sums part, const Vec (&scales)[2], Sums out) const {
+      for (int r = 0; r < rows; ++r) {
+        UNROLLED (v, 2) {
+          float* sum = out[r] + v * kLanes;
+          store(sum, fma(load(part[r] + v * kLanes), scales[v], load(sum)));
+        }
+      }
+    }
+
+    // The float steps are those of add_spans and add_groups. They run a period behind, while the
+    // tiles are busy.
+    INLINE void integers(const Slice& slice, Sums out) {
+      alignas(64) float dots[2][kRows][kPanel], part[kRows][kPanel] = {};
       Vec scales[2] = {};
-      for (int k = 0, next_group = 0, turn = 0; k <= weight.depth; k += period, turn ^= 1) {
-        if (k < weight.depth) {
-          if (k == next_group) reader.group(), next_group += weight.group;
+      for (int k = 0, next_group = slice.group, turn = 0; k <= slice.depth;
+           k += period, turn ^= 1) {
+        const bool ends_group = k == next_group || k == slice.depth;
+        if (k < slice.depth) {
+          if (ends_group) reader.group(), next_group += slice.group;
           sum(k, k + period, dots[turn]);
         }
-        if (k) add_dots(k - period, dots[turn ^ 1], scales, out);
+        if (k && slice.group == kSpan) {
+          add_dots(k - period, dots[turn ^ 1], out,
+                   [&](Vec dot, int v) INLINE_LAMBDA { return scale_dot(dot, scales[v]); });
+        } else if (k) {
+          add_dots(k - period, dots[turn ^ 1], part,
+                   [](Vec dot, int) INLINE_LAMBDA { return dot - kRounder; });
+          if (ends_group) add_group(part, scales, out), __builtin_memset(part, 0, sizeof part);
+        }
         UNROLLED (v, 2) scales[v] = reader.scale(v * kLanes);
       }
     }
 
-    // Weights that are read in place carry no offset.
-    INLINE void add_dots(int k, Sums dots, const Vec (&scales)[2], Sums out) const {
+    // Tiles read int8 weights in place, where they carry no offset.
+    template <class Value>
+    INLINE void add_dots(int k, Sums dots, Sums out, const Value& value) const {
       const int half = k % kSpan / kBlock;
       for (int r = 0; r < rows; ++r) {
         const auto& span = spans(k)[r];
-        const int32_t start = kInPlace ? 0 : span.start(half);
-        const float scale = span.scales[half];
+        const uint32_t start = Source::kSmall ? span.starts[half] : bits_as<int32_t>(kRounder);
+        const Vec scale = splat(span.scales[half]);
         UNROLLED (v, 2) {
-          const Vec dot = __builtin_convertvector(load<Ints>(dots[r] + v * kLanes) + start, Vec);
+          const Vec dot = bits_as<Vec>(load<Words>(dots[r] + v * kLanes) + start);
           float* sum = out[r] + v * kLanes;
-          store(sum, fma(dot, scales[v] * scale, load(sum)));
+          store(sum, fma(value(dot, v), scale, load(sum)));
         }
       }
     }

@@ -12,7 +12,9 @@ using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using NarrowBytes = int8_t __attribute__((vector_size(kLanes)));
 
 INLINE NarrowBytes low_bytes(Ints x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return bits_as<NarrowBytes>(_mm512_maskz_cvtepi32_epi8(0xFFFF, bits_as<__m512i>(x)));
+#elif defined(__AVX2__)
   const __m256i four = _mm256_shuffle_epi8(bits_as<__m256i>(x), _mm256_set1_epi32(0x0C080400));
   const Words words = bits_as<Words>(four);
   return bits_as<NarrowBytes>(words[0] | uint64_t{words[4]} << 32);
@@ -60,11 +62,46 @@ INLINE void expand_e4m3(Words codes, Words& high, Words& low) {
   low = bits_as<Words>((normal << 4 & 0x0FF0) + (top << 8));
 }
 
+// The bf16 values, exactly, of a vector's worth of e4m3 codes in a row.
+INLINE Words widen_e4m3(const Fp8* codes) {
+#if defined(__AVX2__)
+  // A code's bits are moved into place and the bias is added. A subnormal then needs one of these.
+  static constexpr int16_t kFix[32] = {-0x3C00, -0x110, -0xA0, -0x70, -0x40, -0x30, -0x20, -0x10};
+#if defined(__AVX512F__)
+  const __m512i x = _mm512_cvtepi8_epi16(load<__m256i>(codes));
+  const __mmask32 subnormal = _mm512_testn_epi16_mask(x, _mm512_set1_epi16(0x78));
+  const __m512i bias = _mm512_set1_epi16(0x3C00);
+  const __m512i table = _mm512_add_epi16(load<__m512i>(kFix), bias);
+  const auto add = bits_as<Halves>(_mm512_mask_permutexvar_epi16(bias, subnormal, x, table));
+#else
+  // The indices of a normal code's two bytes get their top bits set, which looks up zero.
+  const __m256i x = _mm256_cvtepi8_epi16(load<__m128i>(codes));
+  const Halves twice = (bits_as<Halves>(x) & 0x7F) * 0x0202;
+  const __m256i indices = _mm256_adds_epu8(bits_as<__m256i>(twice), _mm256_set1_epi16(0x7170));
+  const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(kFix));
+  const Halves add = bits_as<Halves>(_mm256_shuffle_epi8(table, indices)) + 0x3C00;
+#endif
+  return bits_as<Words>((bits_as<Halves>(x) << 4 & 0x87F0) + add);
+#else
+  using Codes = uint8_t __attribute__((vector_size(2 * kLanes)));
+  Words high, low;
+  expand_e4m3(bits_as<Words>(__builtin_convertvector(load<Codes>(codes), Halves)), high, low);
+  return low;
+#endif
+}
+
 // VNNI multiplies unsigned bytes by signed ones, so there int8 weights carry an offset.
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr int kInt8Offset = 128;
 #else
 constexpr int kInt8Offset = 0;
+#endif
+
+// Whether dot_small_bytes is any faster than two dot_bytes.
+#if defined(__AVX2__)
+constexpr bool kPairsSmallBytes = kInt8Offset == 0;
+#else
+constexpr bool kPairsSmallBytes = false;
 #endif
 
 #if defined(__AVX2__)
@@ -79,15 +116,18 @@ INLINE Ints add_now(Ints sums, V products) {
 
 // Each lane gains the dot product of its four weights and four inputs. Inputs are never -128.
 INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
-#if defined(__AVX512F__)
-  __m512i w = bits_as<__m512i>(weights), x = bits_as<__m512i>(inputs);
 #if defined(__AVX512VNNI__)
-  return bits_as<Ints>(_mm512_dpbusd_epi32(bits_as<__m512i>(sums), w, x));
-#else
+  // Around the intrinsic, GCC copies the sums from register to register.
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+  return sums;
+#elif defined(__AVXVNNI__)
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));
+  return sums;
+#elif defined(__AVX512F__)
+  __m512i w = bits_as<__m512i>(weights), x = bits_as<__m512i>(inputs);
   x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
   w = _mm512_abs_epi8(w);
   return add_now(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(w, x), _mm512_set1_epi16(1)));
-#endif
 #elif defined(__AVX2__)
   __m256i w = bits_as<__m256i>(weights), x = bits_as<__m256i>(inputs);
   x = _mm256_sign_epi8(x, w);
@@ -117,5 +157,32 @@ INLINE Ints dot_small_bytes(Ints sums, Words w0, Words x0, Words w1, Words x1) {
   return dot_bytes(dot_bytes(sums, w0, x0), w1, x1);
 #endif
 }
+
+// Arm's i8mm multiplies 2 by 8 inputs with 8 by 2 weights, at twice the rate of dot_bytes. Its
+// operands are those of dot_bytes, rearranged in pairs of vectors.
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+constexpr bool kHasByteMatrices = true;
+
+// From two words of weights for four outputs, to eight weights for two outputs in each vector.
+INLINE void pair_weights(Words& first, Words& second) {
+  const Words low = vzip1q_u32(first, second);
+  second = vzip2q_u32(first, second), first = low;
+}
+
+// From a vector of sums for each of two rows, to both rows' sums for two outputs in each; and back.
+INLINE void pair_sums(Ints& first, Ints& second) {
+  const auto a = bits_as<int64x2_t>(first), b = bits_as<int64x2_t>(second);
+  first = bits_as<Ints>(vzip1q_s64(a, b)), second = bits_as<Ints>(vzip2q_s64(a, b));
+}
+
+INLINE Ints dot_byte_matrices(Ints sums, Words weights, const int8_t* x0, const int8_t* x1) {
+  return vmmlaq_s32(sums, vcombine_s8(vld1_s8(x0), vld1_s8(x1)), bits_as<int8x16_t>(weights));
+}
+#else
+constexpr bool kHasByteMatrices = false;
+void pair_weights(Words&, Words&);
+void pair_sums(Ints&, Ints&);
+Ints dot_byte_matrices(Ints, Words, const int8_t*, const int8_t*);
+#endif
 
 }  // namespace ferrule::FERRULE_ISA

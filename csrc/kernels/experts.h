@@ -129,28 +129,38 @@ struct Assignments {
 };
 
 inline void experts(const Experts& op, const Context& context) {
-  const int total = context.batch.count(op.over) * (op.choices.width / 2), count = op.down.size;
+  const int rows = context.batch.count(op.over);
+  const int total = rows * (op.choices.width / 2), count = op.down.size;
   Carver scratch(context.shared);
   const Assignments assignments(scratch, total, count);
   assignments.sort(op, total);
 
-  const auto apply = [&](List<Matrix> weights, Rows out, Rows x, const int32_t* x_rows) {
+  const auto apply = [&](List<Matrix> weights, Rows out, Rows x, const int32_t* x_rows,
+                         bool shares_rows) {
+    Product* const products = assignments.products;
     int used = 0;
     for (int e = 0, first = 0; e < count; first = assignments.ends[e++]) {
       if (assignments.ends[e] == first) continue;
-      assignments.products[used++] = {weights.data + e,
-                                      out,
-                                      x,
-                                      assignments.ends[e] - first,
-                                      op.activation,
-                                      1,
-                                      assignments.sorted + first,
-                                      x_rows + first};
+      products[used++] = {weights.data + e,
+                          out,
+                          x,
+                          assignments.ends[e] - first,
+                          op.activation,
+                          1,
+                          assignments.sorted + first,
+                          x_rows + first,
+                          false};
+      shares_rows &= packs_alike(*products->weight, weights.data[e]);
     }
-    multiply(assignments.products, used, scratch, context);
+    Carver rest = scratch;
+    if (used && shares_rows) {
+      std::byte* packed = pack_rows(x, rows, *products->weight, rest, context);
+      for (int i = 0; i < used; ++i) products[i].packed = packed, products[i].gathers = true;
+    }
+    multiply(products, used, rest, context);
   };
-  apply(op.gate_up, op.inner, op.x, assignments.sorted_rows);
-  apply(op.down, op.results, op.inner, assignments.sorted);
+  apply(op.gate_up, op.inner, op.x, assignments.sorted_rows, true);
+  apply(op.down, op.results, op.inner, assignments.sorted, false);
 
   const int here = assignments.ends[count - 1];
   for_rows(context, total - here, [&](int at) {

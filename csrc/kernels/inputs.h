@@ -12,14 +12,13 @@ constexpr int kSpanVecs = kSpan / kLanes;
 template <class Element>
 struct FloatSpan {
   Element values[kSpan];
-
-  INLINE void set(const Vec (&x)[kSpanVecs], int) {
-    UNROLLED (v, kSpanVecs) put(values + v * kLanes, x[v]);
-  }
 };
 
 // Inputs that share a scale: a span, or half of one if the weights' groups end there.
 INLINE int period_of(const Matrix& matrix) { return matrix.group % kSpan ? kBlock : kSpan; }
+
+// An integer below 2^22 in size that is added to this float's bits is added to its value.
+constexpr float kRounder = 0x1.8p23f;
 
 // Each period of each row is quantized by itself, so no other row can change it.
 template <int kOffset>
@@ -27,55 +26,115 @@ struct IntSpan {
   static constexpr int kWeightOffset = kOffset;
   int8_t values[kSpan];
   float scales[2];
-  int32_t starts[2];  // undoes the offset that the weights carry
-
-  INLINE void set(const Vec (&x)[kSpanVecs], int period) {
-    if (period == kSpan) return set<kSpanVecs>(x, 0);
-    set<kSpanVecs / 2>(x, 0);
-    set<kSpanVecs / 2>(x + kSpanVecs / 2, 1);
-  }
-
-  INLINE int32_t start(int half) const { return kOffset ? starts[half] : 0; }
-
- private:
-  template <int kVecs>
-  INLINE void set(const Vec* x, int half) {
-    // As integers, sizes keep their order and NaN is the largest: it reaches the scale.
-    Ints sizes{};
-    UNROLLED (v, kVecs) sizes = larger(sizes, bits_as<Ints>(x[v]) & 0x7FFFFFFF);
-    const float peak = bits_as<float>(max_of(sizes));
-    const Vec rounder = splat(0x1.8p23f), stretch = splat(peak > 1e-30f ? 127 / peak : 0);
-    Vec total{};
-    UNROLLED (v, kVecs) {
-      const Vec rounded = fma(x[v], stretch, rounder);
-      store(values + half * kBlock + v * kLanes, low_bytes(bits_as<Ints>(rounded)));
-      total += rounded - rounder;
-    }
-    scales[half] = peak * (1.0f / 127);
-    if constexpr (kOffset)
-      starts[half] = peak < kInfinity ? -kOffset * static_cast<int>(sum_of(total)) : 0;
-  }
-
-  static INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+  int32_t starts[2];  // kRounder's bits, less what the weights' offset adds to a dot product
 };
 
-// Fills to[0], to[height], ... from one row.
-template <class Span>
-void pack_row(const float* x, const Matrix& weight, Span* to, int height) {
-  const int period = period_of(weight);
-  for (int k = 0; k < weight.depth; k += kSpan, to += height) {
-    const int count = lesser(kSpan, weight.columns - k);
+// A span that is short, or whose inputs the weight takes in another order.
+[[gnu::noinline]] inline void gather_span(const float* x, const Matrix& weight, int k, float* to) {
+  for (int i = 0; i < kSpan; ++i, ++k)
+    to[i] = k < weight.columns ? x[weight.order ? weight.order[k] : k] : 0;
+}
+
+// Hands use(i, values) each span of inputs [begin, end), as the weight takes them.
+template <class Use>
+INLINE void each_span(const float* x, const Matrix& weight, int begin, int end, const Use& use) {
+  const int plain_end = weight.order ? 0 : weight.columns;
+  const bool rotated = weight.rotated;
+  for (int k = begin, i = 0; k < end; k += kSpan, ++i) {
     const float* from = x + k;
     float gathered[kSpan];
-    if (weight.order) {
-      for (int i = 0; i < count; ++i) gathered[i] = x[weight.order[k + i]];
-      from = gathered;
-    }
+    if (__builtin_expect(k + kSpan > plain_end, 0))
+      gather_span(x, weight, k, gathered), from = gathered;
+    prefetch(x + k + 512), prefetch(x + k + 528);
     Vec values[kSpanVecs];
-    UNROLLED (v, kSpanVecs) values[v] = load_some(from + v * kLanes, count - v * kLanes);
-    if (weight.rotated) hadamard(values);
-    to->set(values, period);
+    UNROLLED (v, kSpanVecs) values[v] = load(from + v * kLanes);
+    if (rotated) hadamard(values);
+    use(i, values);
   }
+}
+
+// Lane i gets the lanes of all[i], combined. That takes a fraction of a reduce for each.
+template <int kCount, class V, class Combine>
+INLINE V reduce_each(const V (&all)[kCount], const Combine& combine) {
+  if constexpr (kCount == 1) {
+    return all[0];
+  } else {
+    constexpr int kHalf = kCount / 2;
+    const auto upper = (lane_numbers() & kHalf) != 0;
+    V halves[kHalf];
+    UNROLLED (i, kHalf) {
+      const V a = all[i], b = all[i + kHalf];
+      halves[i] = combine(upper ? b : a, partners<kHalf>(upper ? a : b));
+    }
+    return reduce_each(halves, combine);
+  }
+}
+
+// Quantizes up to kLanes periods. Their scales are worked out together, one in each lane.
+template <int kPeriod, int kOffset>
+INLINE void quantize_periods(const float* x, const Matrix& weight, int begin, int end,
+                             IntSpan<kOffset>* to, int height) {
+  constexpr int kVecs = kPeriod / kLanes, kHalves = kSpan / kPeriod;
+  const auto larger = [](Ints a, Ints b) INLINE_LAMBDA { return a > b ? a : b; };
+  const unsigned count = (end - begin) / kPeriod;
+  Vec values[kLanes][kVecs];
+  Ints sizes[kLanes];
+  Words totals[kLanes];
+  UNROLLED (i, kLanes) sizes[i] = Ints{}, totals[i] = Words{};
+  each_span(x, weight, begin, end, [&](int span, const Vec(&own)[kSpanVecs]) INLINE_LAMBDA {
+    UNROLLED (half, kHalves) {
+      // As integers, sizes keep their order and NaN is the largest: it reaches the scale.
+      Ints size{};
+      UNROLLED (v, kVecs) {
+        values[span * kHalves + half][v] = own[half * kVecs + v];
+        size = larger(size, bits_as<Ints>(own[half * kVecs + v]) & 0x7FFFFFFF);
+      }
+      sizes[span * kHalves + half] = size;
+    }
+  });
+  const Vec peaks = bits_as<Vec>(reduce_each(sizes, larger));
+  float stretches[kLanes], scales[kLanes];
+  store(stretches, peaks > 1e-30f ? 127 / peaks : Vec{});
+  store(scales, peaks * (1.0f / 127));
+  for (unsigned i = 0; i < count; ++i) {
+    int8_t* const codes = to[i / kHalves * height].values + i % kHalves * kPeriod;
+    Words total{};
+    UNROLLED (v, kVecs) {
+      const Vec rounded = fma(values[i][v], splat(stretches[i]), splat(kRounder));
+      store(codes + v * kLanes, low_bytes(bits_as<Ints>(rounded)));
+      total += bits_as<Words>(rounded);
+    }
+    totals[i] = total;
+  }
+  constexpr auto kBits = __builtin_bit_cast(uint32_t, kRounder);
+  const Words sums = reduce_each(totals, [](Words a, Words b) INLINE_LAMBDA { return a + b; });
+  int32_t starts[kLanes];
+  store(starts, kBits - kOffset * (sums - kPeriod * kBits));
+  for (unsigned i = 0; i < count; ++i) {
+    to[i / kHalves * height].scales[i % kHalves] = scales[i];
+    to[i / kHalves * height].starts[i % kHalves] = starts[i];
+  }
+}
+
+// Fills to[0], to[height], ... from inputs [begin, end) of one row.
+template <int kOffset>
+void pack_row(const float* x, const Matrix& weight, int begin, int end, IntSpan<kOffset>* to,
+              int height) {
+  const int period = period_of(weight), step = kLanes * period;
+  for (int k = begin; k < end; k += step, to += step / kSpan * height) {
+    if (period == kSpan)
+      quantize_periods<kSpan>(x, weight, k, lesser(end, k + step), to, height);
+    else
+      quantize_periods<kBlock>(x, weight, k, lesser(end, k + step), to, height);
+  }
+}
+
+template <class Element>
+void pack_row(const float* x, const Matrix& weight, int begin, int end, FloatSpan<Element>* to,
+              int height) {
+  each_span(x, weight, begin, end, [&](int span, const Vec(&values)[kSpanVecs]) INLINE_LAMBDA {
+    UNROLLED (v, kSpanVecs) put(to[span * height].values + v * kLanes, values[v]);
+  });
 }
 
 }  // namespace ferrule::FERRULE_ISA

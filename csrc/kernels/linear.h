@@ -24,6 +24,7 @@ inline void head_linear(const HeadLinear& op, const Context& context) {
                       {op.out.data + head * out, op.out.stride, out - op.kept},
                       {op.x.data + head * in, op.x.stride, in - op.kept},
                       context.batch.rows};
+    products[head].has_parts = false;
   }
   multiply(products, heads, scratch, context);
   for_rows(context, op.kept ? context.batch.rows : 0, [&](int row) {

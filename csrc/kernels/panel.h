@@ -19,14 +19,52 @@ struct Ahead {
 
 using Sums = float (*)[kPanel];
 
-// Adds one period of inputs. Integer sums are exact; only the last step rounds.
-template <int kPeriod, class Reader, int R, int V>
-INLINE void add_period(Reader& reader, int lane, const typename Reader::Span* spans, int half,
-                       Ahead& ahead, Vec (&sums)[R][V]) {
-  Ints dots[R][V];
-  UNROLLED (r, R) {
-    UNROLLED (v, V) dots[r][v] = spans[r].start(half) + Ints{};
+INLINE void add_sums(Sums to, Sums from, int rows) {
+  for (int r = 0; r < rows; ++r) {
+    for (int lane = 0; lane < kPanel; lane += kLanes)
+      store(to[r] + lane, load(to[r] + lane) + load(from[r] + lane));
   }
+}
+
+// The inputs that a tile takes in one call: whole groups, or a piece of a row's only group.
+struct Slice {
+  int depth, group, period;
+  bool adds;  // to the sums of the slices before it
+};
+
+// An initializer would become a call to memset.
+template <int R, int V>
+INLINE void clear(Vec (&sums)[R][V]) {
+  UNROLLED (r, R) {
+    UNROLLED (v, V) sums[r][v] = Vec{};
+  }
+}
+
+// Where the sums do not fit beside what is being added up, they wait in memory. Left alone, the
+// compiler spills what the inner loop needs.
+template <int kSets, int R, int V>
+INLINE void make_room(Vec (&sums)[R][V]) {
+  if constexpr (kSets * R * V > kTileRows * kTileVecs) __asm__("" : "+m"(sums));
+}
+
+// Hands use(r, v, dot) the exact dot products of one period of inputs, as kRounder + dot.
+template <int kPeriod, int R, int V, class Reader, class Use>
+INLINE void dot_period(Reader& reader, int lane, const typename Reader::Span* spans, int half,
+                       Ahead& ahead, const Use& use) {
+  constexpr bool kPaired = Reader::kPaired;
+  constexpr int kHeight = kPaired ? round_up(R, 2) : R;  // an odd row pairs with itself
+  Ints dots[kHeight][V];
+  const auto pair_rows = [&]() INLINE_LAMBDA {
+    if constexpr (kPaired) {
+      UNROLLED (pair, kHeight / 2) {
+        UNROLLED (v, V) pair_sums(dots[2 * pair][v], dots[2 * pair + 1][v]);
+      }
+    }
+  };
+  UNROLLED (r, kHeight) {
+    UNROLLED (v, V) dots[r][v] = spans[lesser(r, R - 1)].starts[half] + Ints{};
+  }
+  pair_rows();
   UNROLLED (block, kPeriod / kBlock) {
     const int8_t* inputs = spans->values + (half + block) * kBlock;
     const auto four = [&](int r, int i) INLINE_LAMBDA {
@@ -34,36 +72,62 @@ INLINE void add_period(Reader& reader, int lane, const typename Reader::Span* sp
     };
     Words last[V] = {};
     reader.template block<V>(lane, [&](int i, const Words(&w)[V]) INLINE_LAMBDA {
-      UNROLLED (r, R) {
+      UNROLLED (r, kHeight) {
         UNROLLED (v, V) {
-          if constexpr (!Reader::kSmall)
-            dots[r][v] = dot_bytes(dots[r][v], w[v], four(r, i));
-          else if (i % 8)
-            dots[r][v] = dot_small_bytes(dots[r][v], last[v], four(r, i - 4), w[v], four(r, i));
+          Ints& dot = dots[r][v];
+          if constexpr (kPaired) {
+            const int8_t* first = inputs + r / 2 * 2 * sizeof *spans + i / 8 * 8;
+            const int8_t* second = (r | 1) < R ? first + sizeof *spans : first;
+            if (i % 8) dot = dot_byte_matrices(dot, r % 2 ? w[v] : last[v], first, second);
+          } else if constexpr (Reader::kSmall && kPairsSmallBytes) {
+            if (i % 8) dot = dot_small_bytes(dot, last[v], four(r, i - 4), w[v], four(r, i));
+          } else {
+            dot = dot_bytes(dot, w[v], four(r, i));
+          }
         }
       }
       UNROLLED (v, V) last[v] = w[v];
     });
   }
-  UNROLLED (v, V) {
-    const Vec scale = reader.scale(lane + v * kLanes);
-    UNROLLED (r, R) {
-      const Vec dot = __builtin_convertvector(dots[r][v], Vec);
-      sums[r][v] = fma(dot, scale * spans[r].scales[half], sums[r][v]);
-    }
+  pair_rows();
+  UNROLLED (r, R) {
+    UNROLLED (v, V) use(r, v, bits_as<Vec>(dots[r][v]));
   }
   ahead.fetch(kPeriod / kBlock);
 }
 
-template <int kPeriod, class Reader, int R, int V>
-INLINE void add_integers(Reader& reader, int lane, const typename Reader::Span* x, int depth,
-                         int group, Ahead& ahead, Vec (&sums)[R][V]) {
-  for (int k = 0, next_group = 0; k < depth; k += kPeriod) {
-    if (k == next_group) reader.group(), next_group += group;
-    const int half = kPeriod < kSpan && k % kSpan;
-    add_period<kPeriod>(reader, lane, x, half, ahead, sums);
-    if (kPeriod == kSpan || half) x += R;
+// (biased - kRounder) * scale. The scale was a float16, so its product with kRounder is exact.
+INLINE Vec scale_dot(Vec biased, Vec scale) {
+  return kFusesMultiplyAdd ? fma(biased, scale, scale * -kRounder) : (biased - kRounder) * scale;
+}
+
+// For groups of one span: two float operations for each sum and group.
+template <class Reader, int R, int V>
+INLINE void add_spans(Reader& reader, int lane, const typename Reader::Span* x, int depth,
+                      Ahead& ahead, Vec (&sums)[R][V]) {
+  for (const auto* const end = x + depth / kSpan * R;; reader.group()) {
+    make_room<2>(sums);
+    dot_period<kSpan, R, V>(reader, lane, x, 0, ahead, [&](int r, int v, Vec dot) INLINE_LAMBDA {
+      const Vec scaled = scale_dot(dot, reader.scale(lane + v * kLanes));
+      sums[r][v] = fma(scaled, splat(x[r].scales[0]), sums[r][v]);
+    });
+    if ((x += R) == end) break;
   }
+}
+
+template <int kPeriod, class Reader, int R, int V>
+INLINE void add_periods(Reader& reader, int lane, const typename Reader::Span* x, unsigned begin,
+                        unsigned end, Ahead& ahead, Vec (&sums)[R][V]) {
+  unsigned k = begin;
+  do {
+    const auto* spans = x + k / kSpan * R;
+    const int half = kPeriod < kSpan && k % kSpan;
+    make_room<2>(sums);
+    dot_period<kPeriod, R, V>(
+        reader, lane, spans, half, ahead, [&](int r, int v, Vec dot) INLINE_LAMBDA {
+          sums[r][v] = fma(dot - kRounder, splat(spans[r].scales[half]), sums[r][v]);
+        });
+  } while ((k += kPeriod) < end);
 }
 
 template <class Reader, int R, int V>
@@ -77,87 +141,124 @@ INLINE void add_floats(Reader& reader, int lane, const typename Reader::Span* x,
   }
 }
 
-// out[r][lane...] = the tile's row r times the panel's rows from `lane` on.
-template <class Reader, int R, int V>
-[[gnu::noinline]] void tile_product(const Matrix& weight, int panel, int lane,
-                                    const typename Reader::Span* x, Ahead& shared_ahead, Sums out) {
-  if constexpr (V * kLanes == kPanel) lane = 0;
-  Reader reader(weight, panel);
-  Ahead ahead = shared_ahead;
-  const unsigned depth = weight.depth, group = weight.group;
-  float* to = out[0] + lane;
-  Vec sums[R][V] = {};
-  if constexpr (requires { Reader::kResumes; }) {
-    UNROLLED (r, R) {
-      UNROLLED (v, V) sums[r][v] = load(to + r * kPanel + v * kLanes);
+// The weights' scale waits for the end of each group.
+template <int kPeriod, class Reader, int R, int V>
+INLINE void add_groups(Reader& reader, int lane, const typename Reader::Span* x, unsigned depth,
+                       unsigned group, Ahead& ahead, Vec (&sums)[R][V]) {
+  for (unsigned k = 0; k < depth; k += group) {
+    Vec part[R][V];
+    clear(part);
+    if (k) reader.group();
+    make_room<2 + kIsInteger<Reader>>(sums);
+    if constexpr (kIsInteger<Reader>)
+      add_periods<kPeriod>(reader, lane, x, k, lesser(depth, k + group), ahead, part);
+    else
+      add_floats(reader, lane, x, k, lesser(depth, k + group), ahead, part);
+    UNROLLED (v, V) {
+      const Vec scale = reader.scale(lane + v * kLanes);
+      UNROLLED (r, R) sums[r][v] = fma(part[r][v], scale, sums[r][v]);
     }
   }
-  if constexpr (!kIsScaled<Reader>) {
-    add_floats(reader, lane, x, 0, depth, ahead, sums);
-  } else if constexpr (kIsInteger<Reader>) {
-    if (period_of(weight) == kSpan)
-      add_integers<kSpan>(reader, lane, x, depth, group, ahead, sums);
-    else
-      add_integers<kBlock>(reader, lane, x, depth, group, ahead, sums);
-  } else {
-    for (unsigned k = 0; k < depth; k += group) {
-      Vec part[R][V] = {};
-      reader.group();
-      add_floats(reader, lane, x, k, lesser(depth, k + group), ahead, part);
-      UNROLLED (v, V) {
-        UNROLLED (r, R) sums[r][v] = fma(part[r][v], reader.scale(lane + v * kLanes), sums[r][v]);
-      }
+}
+
+// out[r][lane...] = the tile's row r times the panel's rows from `lane` on. Returns where the
+// reader's slice ends. kPeriod is 0 for floats, and for integers in groups of one span.
+template <class Reader, int R, int V, int kPeriod>
+[[gnu::noinline]] const std::byte* tile_product(const Reader& start, const Slice& slice, int lane,
+                                                const typename Reader::Span* x, Ahead& shared_ahead,
+                                                Sums out) {
+  if constexpr (V * kLanes == kPanel) lane = 0;
+  Reader reader = start;
+  Ahead ahead = shared_ahead;
+  Vec sums[R][V];
+  clear(sums);
+  if constexpr (!kIsScaled<Reader>)
+    add_floats(reader, lane, x, 0, slice.depth, ahead, sums);
+  else if constexpr (kIsInteger<Reader> && !kPeriod)
+    add_spans(reader, lane, x, slice.depth, ahead, sums);
+  else
+    add_groups<kPeriod>(reader, lane, x, slice.depth, slice.group, ahead, sums);
+  if (slice.adds) {
+    UNROLLED (r, R) {
+      UNROLLED (v, V) sums[r][v] += load(out[r] + lane + v * kLanes);
     }
   }
   UNROLLED (r, R) {
-    UNROLLED (v, V) store(to + r * kPanel + v * kLanes, sums[r][v]);
+    UNROLLED (v, V) store(out[r] + lane + v * kLanes, sums[r][v]);
   }
   shared_ahead = ahead;
+  return reader.at;
 }
 
-// Writes the reader's next inputs as the one panel of `plain`, in its Plain form.
+// Writes the reader's slice in its Plain form, and returns where the slice ends.
 template <class Reader>
-[[gnu::noinline]] void expand(Reader& shared_reader, const Matrix& plain, std::byte* to) {
-  Reader reader = shared_reader;
-  for (int k = 0, next_group = 0, depth = plain.depth; k < depth; k += kBlock) {
+[[gnu::noinline]] const std::byte* expand(const Reader& start, const Slice& slice, std::byte* to) {
+  constexpr bool kToFloats = kExpandsToFloats && !kIsInteger<Reader>;
+  Reader reader = start;
+  for (int k = 0, next_group = 0, depth = slice.depth, group = slice.group; k < depth;
+       k += kBlock) {
     if constexpr (kIsScaled<Reader>) {
       if (k == next_group) {
-        reader.group();
-        __builtin_memcpy(to, reader.scales, kPanel * sizeof(float));
+        if (k) reader.group();
+        UNROLLED (v, kPanel / kLanes) store(to + v * sizeof(Vec), reader.scale(v * kLanes));
         to += kPanel * sizeof(float);
-        next_group += plain.group;
+        next_group += group;
       }
     }
-    reader.template block<kPanel / kLanes>(0, [&](int, const auto& pairs) INLINE_LAMBDA {
+    reader.template block<kPanel / kLanes>(0, [&](int i, const auto& words) INLINE_LAMBDA {
       UNROLLED (v, kPanel / kLanes) {
-        store(to + v * sizeof(Words), kExpandsToFloats ? pairs[v] << 16 : pairs[v]);
-        if (kExpandsToFloats) store(to + sizeof pairs + v * sizeof(Words), pairs[v] & 0xFFFF0000);
+        Words word = kToFloats ? words[v] << 16 : words[v];
+        if constexpr (kHasByteMatrices && kIsInteger<Reader>) {
+          if (i % 8) {
+            std::byte* const before = to - sizeof words + v * sizeof(Words);
+            Words last = load<Words>(before);
+            pair_weights(last, word);
+            store(before, last);
+          }
+        }
+        store(to + v * sizeof(Words), word);
+        if (kToFloats) store(to + sizeof words + v * sizeof(Words), words[v] & 0xFFFF0000);
       }
-      to += sizeof pairs << kExpandsToFloats;
+      to += sizeof words << kToFloats;
     });
   }
-  shared_reader = reader;
+  return reader.at;
 }
 
 // Multiplies tiles in vector registers.
 template <class Reader>
 struct VectorUnit {
-  // Integer tiles hold two sums for each output. With 32 registers, half the rows keep both in
-  // them. With 16, four rows keep the integer ones.
-  static constexpr int kIntegerRows = kLanes == 16 ? kTileRows / 2 : 4;
+  // With 32 registers, an integer tile keeps its float sums in them too. With 16 it does not, and
+  // without VNNI it needs some of them for each product.
+  static constexpr int kIntegerRows = kLanes == 16 || kInt8Offset ? 6 : 4;
   static constexpr int kRows = kIsInteger<Reader> ? kIntegerRows : kTileRows;
-  static constexpr int height(int rows) { return tile_height(rows); }
+  // Inputs whose weights, once expanded, fit the first-level cache. Bf12Reader is a Bf16Reader, and
+  // must sum as it does.
+  static constexpr bool kHasPairs =
+      std::is_base_of_v<Bf16Reader, Reader> || std::is_same_v<Reader, E4m3Reader>;
+  static constexpr int kSlice = kHasPairs && kExpandsToFloats                                ? 128
+                                : kIsInteger<Reader> && (kLanes == 16 || Reader::kBits == 8) ? 1024
+                                                                                             : 512;
 
   static constexpr int vecs(int height) { return tile_vecs(height, kPanel / kLanes); }
-  static constexpr int passes(int rows) { return kPanel / kLanes / vecs(height(rows)); }
+  static constexpr int passes(int rows) { return kPanel / kLanes / vecs(tile_height(rows)); }
 
-  void multiply(const Matrix& weight, int panel, const typename Reader::Span* x, int rows,
-                Ahead& ahead, Sums out) const {
-    with_height<kRows>(rows, [&]<int R>() {
+  template <class Source>
+  INLINE const std::byte* multiply(const Source& reader, const Slice& slice,
+                                   const typename Reader::Span* x, int rows, Ahead& ahead,
+                                   Sums out) const {
+    const std::byte* end = nullptr;
+    with_height<kRows>(rows, [&]<int R>() INLINE_LAMBDA {
       constexpr int V = vecs(R);
+      auto* kernel = tile_product<Source, R, V, 0>;
+      if constexpr (kIsInteger<Source>) {
+        if (slice.group != kSpan) kernel = tile_product<Source, R, V, kSpan>;
+        if (slice.period != kSpan) kernel = tile_product<Source, R, V, kBlock>;
+      }
       for (int lane = 0; lane < kPanel; lane += V * kLanes)
-        tile_product<Reader, R, V>(weight, panel, lane, x, ahead, out);
+        end = kernel(reader, slice, lane, x, ahead, out);
     });
+    return end;
   }
 };
 

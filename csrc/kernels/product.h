@@ -10,6 +10,17 @@
 
 namespace ferrule::FERRULE_ISA {
 
+// A product is cut four ways. Its weight's shape alone fixes the first two, and with them the order
+// of every sum. The others follow the batch and the threads, and change no bit.
+//   slice  Inputs that a tile sums in registers. A part adds up its slices' sums in order.
+//   part   Slices that one task can take by itself. An output adds up its parts' sums in order.
+//   band   Rows that share one reading of the weights.
+//   block  Slices of a band that stay in the second-level cache while a task's panels pass by.
+constexpr int kMostBand = 192, kLeastBand = 48;                   // rows
+constexpr size_t kBlockBytes = (kLanes == 16 ? 384 : 256) << 10;  // about half of a usual L2 cache
+constexpr int kMostBlockedPanels = 4;  // in a task that keeps their sums from block to block
+constexpr int kWantedParts = 256;      // over all panels: four for each of 64 threads
+
 // out[out_rows[i]] = weight times x[x_rows[i]] for i below `rows`. Null lists are 0, 1, 2, ...
 struct Product {
   const Matrix* weight;
@@ -18,18 +29,51 @@ struct Product {
   Activation activation = Activation::kSilu;
   float scale = 1;
   const int32_t *out_rows = nullptr, *x_rows = nullptr;
+  bool has_parts = true;  // experts and heads make tasks enough without
 
-  // Set by multiply. A band of rows stays in the core's cache while every panel passes by.
-  std::byte* packed = nullptr;
-  int band = 0, first_tile = 0, first_task = 0;
+  // Set by multiply. The first three count inputs.
+  int slice = 0, part = 0, block = 0;
+  int band = 0, task_panels = 0, first_pack = 0, first_task = 0;
+  std::byte* packed = nullptr;  // [band][slice][tile][span][row]; or all of x, as [row][span]
+  bool gathers = false;         // the latter
+  // If each part is a task: their sums as [panel][part][row], and how many of them are done.
+  Sums part_sums = nullptr;
+  int* parts_done = nullptr;
+
+  INLINE int parts() const { return ceil_div(weight->depth, part); }
+  INLINE int bands() const { return ceil_div(rows, band); }
+  INLINE int band_tasks() const {
+    return ceil_div(weight->panels, task_panels) * (part_sums ? parts() : 1);
+  }
+};
+
+// Room for part_sums and parts_done. A product that needs more has enough tasks without them.
+constexpr size_t part_bytes(size_t rows) {
+  return 2 * kWantedParts * (lesser<size_t>(rows + 1, 64) * sizeof(float[kPanel]) + 64);
+}
+
+// A thread's scratch: sums, an expanded slice with a scale for every 16 inputs, gathered inputs.
+struct TaskScratch {
+  Sums sums;
+  std::byte *expanded, *gathered;
+
+  INLINE TaskScratch(Carver& memory, size_t depth)
+      : sums(memory.take<float[kPanel]>(2 * kMostBlockedPanels * kMostBand)),
+        expanded(memory.take<std::byte>(depth * kPanel * sizeof(Operand) +
+                                        depth / kBlock * kPanel * sizeof(float))),
+        gathered(memory.take<std::byte>(0)) {}
 };
 
 // Scratch for so many rows in all, after `taken`. A tile may have a padding row, and the matrix
-// unit reads past it. Each thread may expand a panel, with a scale for every block.
+// unit reads past it.
 inline Needs product_needs(const Carver& taken, size_t rows, size_t products, int columns) {
   const size_t depth = round_up(columns, kSpan);
-  return {taken.bytes() + (rows + products) * depth * sizeof(float) + 64 * products + 4096,
-          depth * kPanel * sizeof(Operand) + depth / kBlock * kPanel * sizeof(float)};
+  Carver own;
+  TaskScratch(own, depth);
+  own.take<std::byte>(greater(kBlockBytes, 64 * depth) + 4096);  // a block, or one tile
+  return {taken.bytes() + (rows + products) * depth * sizeof(float) + 64 * products + 4096 +
+              part_bytes(rows),
+          own.bytes()};
 }
 
 INLINE Vec activate(Vec x, Activation activation) {
@@ -37,12 +81,25 @@ INLINE Vec activate(Vec x, Activation activation) {
   return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f)));
 }
 
+INLINE float* output_row(const Product& product, int row) {
+  return product.out[product.out_rows ? product.out_rows[row] : row];
+}
+
+// Outputs lie a row apart, where the CPU does not fetch ahead by itself.
+INLINE void prefetch_outputs(const Product& product, int panel, int first, int rows) {
+  const int width = kPanel >> product.weight->gated;
+  for (int r = 0; r < rows; ++r) {
+    const float* out = output_row(product, first + r) + panel * width;
+    prefetch(out), prefetch(out + width - 1);
+  }
+}
+
 // Applies the factors, the bias, and the gate or the scale, and writes a tile's outputs.
 inline void finish_tile(const Product& product, int panel, int first, int rows, Sums sums) {
   const Matrix& weight = *product.weight;
   const int width = kPanel >> weight.gated;
   for (int r = 0; r < rows; ++r) {
-    float* out = product.out[product.out_rows ? product.out_rows[first + r] : first + r];
+    float* out = output_row(product, first + r);
     const auto value = [&](int lane) INLINE_LAMBDA {
       Vec sum = load(sums[r] + lane);
       if (weight.factors) sum *= load(weight.factors + panel * kPanel + lane);
@@ -56,102 +113,255 @@ inline void finish_tile(const Product& product, int panel, int first, int rows, 
   }
 }
 
+// Rows of a product, and where their packed inputs lie.
 template <class Reader>
-INLINE typename Reader::Span* tile_inputs(const Product& product, size_t row) {
-  return reinterpret_cast<typename Reader::Span*>(product.packed) +
-         row * product.weight->depth / kSpan;
-}
+struct Band {
+  using Span = typename Reader::Span;
+  static constexpr int kRows = Unit<Reader>::kRows;
+  int first, rows, height;  // the height counts a padding row
+  Span* spans;
+  int begin = 0;  // the first input that `spans` holds
 
-template <class Reader>
-void pack_tile(const Product& product, int tile) {
-  const int first = tile * Unit<Reader>::kRows,
-            rows = lesser(Unit<Reader>::kRows, product.rows - first);
-  const int height = Unit<Reader>::height(rows);
-  for (int r = 0; r < height; ++r) {
-    const int row = first + lesser(r, rows - 1);
-    const float* x = product.x[product.x_rows ? product.x_rows[row] : row];
-    pack_row(x, *product.weight, tile_inputs<Reader>(product, first) + r, height);
+  INLINE Band(const Product& product, int band)
+      : first(band * product.band),
+        rows(lesser(product.band, product.rows - first)),
+        height(rows / kRows * kRows + tile_height(rows % kRows)),
+        spans(reinterpret_cast<Span*>(product.packed) +
+              static_cast<size_t>(first) * (product.weight->depth / kSpan)) {}
+
+  // The tile from `row` on, in the slice of `depth` inputs from k on.
+  INLINE Span* tile(int row, int k, int depth) const {
+    return spans + static_cast<size_t>(k - begin) / kSpan * height + row * (depth / kSpan);
   }
+
+  // Calls fill(row of x, k, end, to, height) for each row of a tile, in each slice of [from, end).
+  template <class Fill>
+  INLINE void fill_tile(const Product& product, int row, int from, int end,
+                        const Fill& fill) const {
+    const int own_height = lesser(kRows, height - row);
+    for (int r = 0; r < own_height; ++r) {
+      const int at = first + lesser(row + r, rows - 1);
+      const int x_row = product.x_rows ? product.x_rows[at] : at;
+      for (int k = from; k < end; k += product.slice) {
+        const int depth = lesser(product.slice, end - k);
+        fill(x_row, k, k + depth, tile(row, k, depth) + r, own_height);
+      }
+    }
+  }
+};
+
+// Inputs of one tile that are worth a task: whole slices, and more of them where tiles are many.
+INLINE int pack_depth(const Product& product, int tile_rows) {
+  const int values = 4096 + 256 * lesser(product.rows, 256);
+  return round_up(ceil_div(values, lesser(product.rows, tile_rows)), product.slice);
 }
 
-constexpr int kMostBand = 384;  // rows; a multiple of every unit's
-
-// One task: a band of a product's rows times one panel of its weights.
 template <class Reader>
-class BandTimesPanel {
+void pack_tile(const Product& product, int task) {
+  constexpr int kRows = Unit<Reader>::kRows;
+  const Matrix& weight = *product.weight;
+  const int depth = pack_depth(product, kRows), pieces = ceil_div(weight.depth, depth);
+  const int row = task / pieces * kRows, k = task % pieces * depth;
+  const Band<Reader> band(product, row / product.band);
+  band.fill_tile(product, row - band.first, k, lesser(k + depth, weight.depth),
+                 [&](int x_row, int begin, int end, auto* to, int height) {
+                   pack_row(product.x[x_row], weight, begin, end, to, height);
+                 });
+}
+
+// One task: a band of a product's rows times a few panels, over all inputs or over one part.
+template <class Reader>
+class BandTimesPanels {
  public:
-  INLINE BandTimesPanel(const Product& product, int band, int panel, Sums sums)
-      : product_(product),
-        weight_(*product.weight),
-        panel_(panel),
-        first_(band * product.band),
-        count_(lesser(product.band, product.rows - first_)),
-        sums_(sums),
-        ahead_(plan_prefetch()),
-        prefetch_end_(ahead_.at + weight_.panel_bytes) {}
+  INLINE BandTimesPanels(const Product& product, int band, const TaskScratch& scratch)
+      : product_(product), weight_(*product.weight), band_(product, band), scratch_(scratch) {
+    const size_t passes = ceil_div(band_.rows, kRows) * unit_.passes(lesser(band_.rows, kRows));
+    one_pass_ = passes == 1;
+    slice_bytes_ = weight_.panel_bytes * product.slice / weight_.depth;
+    lines_ = static_cast<int>(ceil_div(slice_bytes_, 64 * passes * (product.slice / kBlock)));
+  }
 
-  INLINE int rows() const { return count_; }
-
-  // Each tile decodes the packed weights for itself.
-  INLINE void multiply_packed() { each_tile(Unit<Reader>(), weight_, panel_, 0); }
-
-  // Decodes a stretch of the panel once for all tiles. Their sums resume from stretch to stretch.
-  INLINE void multiply_expanded(std::byte* scratch) {
-    const int stretch = stretch_of<Reader>(weight_);
-    if (kExpandsToFloats) __builtin_memset(sums_, 0, round_up(count_, kRows) * sizeof *sums_);
-    Reader reader(weight_, panel_);
-    Matrix plain = weight_;
-    plain.data = scratch;
-    for (int k = 0; k < weight_.depth; k += stretch) {
-      plain.depth = lesser(stretch, weight_.depth - k);
-      expand(reader, plain, scratch);
-      each_tile(Unit<typename Reader::Plain>(), plain, 0, k);
+  INLINE void multiply(int first_panel, int end_panel, int begin, int end) {
+    const bool is_blocked = end - begin > product_.block;
+    for (int k = begin; k < end; k += product_.block) {
+      const int stop = lesser(end, k + product_.block);
+      if (product_.gathers) gather(k, stop);
+      for (int panel = first_panel; panel < end_panel; ++panel) {
+        // The next task is most likely the one that follows in memory.
+        int next_panel = panel + 1, next_k = k;
+        if (next_panel == end_panel && stop == weight_.depth)
+          next_k = 0;
+        else if (next_panel == end_panel)
+          next_panel = first_panel, next_k = stop;
+        const std::byte* const next =
+            one_pass_ ? nullptr
+                      : reader_at<Reader>(weight_, next_panel % weight_.panels, next_k).at;
+        const int slot = is_blocked ? panel - first_panel : 0;
+        multiply_block(panel, k, stop, scratch_.sums + 2 * slot * band_.height, next);
+      }
     }
+    if (product_.part_sums) finish_part(first_panel);
   }
 
  private:
+  using Span = typename Reader::Span;
   static constexpr int kRows = Unit<Reader>::kRows;
 
-  // One pass over the panel is bound by memory, and fetches just ahead of itself. Several passes
-  // share the fetching of the next panel among them.
-  INLINE Ahead plan_prefetch() const {
-    const size_t passes = ceil_div(count_, kRows) * Unit<Reader>::passes(lesser(count_, kRows));
-    const size_t lines = ceil_div(weight_.panel_bytes / 64, passes * weight_.depth / kBlock);
-    return {Reader(weight_, panel_).at + (passes == 1 ? 4096 : weight_.panel_bytes),
-            static_cast<int>(lines)};
+  // Copies a block of the band's rows into tiles. One row already is a tile.
+  INLINE void gather(int begin, int end) {
+    const auto row_at = [&](int x_row) {
+      return reinterpret_cast<Span*>(product_.packed) +
+             static_cast<size_t>(x_row) * (weight_.depth / kSpan);
+    };
+    if (band_.rows == 1) {
+      band_.spans = row_at(product_.x_rows[band_.first]);
+      return;
+    }
+    band_.spans = reinterpret_cast<Span*>(scratch_.gathered);
+    band_.begin = begin;
+    for (int row = 0; row < band_.rows; row += kRows) {
+      band_.fill_tile(product_, row, begin, end,
+                      [&](int x_row, int k, int stop, Span* to, int height) {
+                        const Span* from = row_at(x_row);
+                        for (int i = k / kSpan; i < stop / kSpan; ++i, to += height) *to = from[i];
+                      });
+    }
   }
 
-  // Multiplies by the inputs from k on, as many as the source has.
-  template <class AnyUnit>
-  INLINE void each_tile(AnyUnit unit, const Matrix& source, int source_panel, int k) {
-    const bool is_last_stretch = k + source.depth == weight_.depth;
-    for (int row = 0; row < count_; row += kRows) {
-      const int rows = lesser(kRows, count_ - row);
-      const auto* x = tile_inputs<Reader>(product_, first_ + row) + k / kSpan * unit.height(rows);
-      const Sums own = sums_ + (kExpandsToFloats ? row : 0);
-      unit.multiply(source, source_panel, x, rows, ahead_, own);
-      // Fetching more would push the band out of the cache.
-      if (ahead_.at >= prefetch_end_) ahead_.lines = 0;
-      if (is_last_stretch) finish_tile(product_, panel_, first_ + row, rows, own);
+  INLINE Sums part_sums(int panel, int part) const {
+    const size_t at = static_cast<size_t>(panel) * product_.parts() + part;
+    return product_.part_sums + at * tile_height(product_.rows) + band_.first;
+  }
+
+  // `total` is followed by room for the sums of a later part.
+  INLINE void multiply_block(int panel, int begin, int end, Sums total, const std::byte* next) {
+    Reader reader = reader_at<Reader>(weight_, panel, begin);
+    int part = begin / product_.part;
+    for (int k = begin; k < end; k += product_.slice) {
+      const int stop = lesser(end, k + product_.slice), part_begin = part * product_.part;
+      const Slice slice{stop - k, weight_.group, period_of(weight_), k > part_begin};
+      const bool ends_part = stop == lesser(weight_.depth, part_begin + product_.part);
+      const bool is_alone = product_.part_sums;
+      const Sums sums = is_alone ? part_sums(panel, part) : part ? total + band_.height : total;
+      if constexpr (kIsScaled<Reader>) {
+        if (k > begin && weight_.group < weight_.depth) reader.group();
+      }
+      // One pass over the weights is bound by memory, and fetches just ahead of itself. Several
+      // passes share the fetching of the next slice among them.
+      Ahead ahead{one_pass_    ? reader.at + 4096
+                  : stop < end ? reader.at + slice_bytes_
+                               : next,
+                  lines_};
+      const std::byte* const ahead_end = ahead.at + slice_bytes_;
+      const auto each_tile = [&](const auto& source) INLINE_LAMBDA {
+        const std::byte* source_end = nullptr;
+        for (int row = 0; row < band_.rows; row += kRows) {
+          const int rows = lesser(kRows, band_.rows - row);
+          if (stop == weight_.depth) prefetch_outputs(product_, panel, band_.first + row, rows);
+          source_end = unit_.multiply(source, slice, band_.tile(row, k, slice.depth), rows, ahead,
+                                      sums + row);
+          if (ahead.at >= ahead_end) ahead.lines = 0;
+          if (is_alone || !ends_part) continue;
+          if (part) add_sums(total + row, sums + row, rows);
+          if (stop == weight_.depth)
+            finish_tile(product_, panel, band_.first + row, rows, total + row);
+        }
+        return source_end;
+      };
+      move_on(reader, slice, multiply_slice(reader, slice, each_tile));
+      part += ends_part;
     }
+  }
+
+  // Returns where the slice's weights end.
+  template <class EachTile>
+  INLINE const std::byte* multiply_slice(const Reader& reader, const Slice& slice,
+                                         const EachTile& each_tile) const {
+    if constexpr (requires { Reader::kPlainRows; }) {
+      if (band_.rows >= Reader::kPlainRows) {
+        const std::byte* const end = expand(reader, slice, scratch_.expanded);
+        typename Reader::Plain plain(scratch_.expanded);
+        if constexpr (kIsScaled<Reader>) plain.group();
+        each_tile(plain);
+        return end;
+      }
+    }
+    return each_tile(reader);
+  }
+
+  static INLINE void move_on(Reader& reader, const Slice& slice, const std::byte* end) {
+    reader.at = end;
+    if constexpr (requires { reader.raw; }) reader.raw += slice.depth / kBlock;
+  }
+
+  // Whichever task ends a panel's last part adds them all up, so no barrier is needed.
+  INLINE void finish_part(int panel) const {
+    int* const done = product_.parts_done + band_.first / product_.band * weight_.panels + panel;
+    if (__atomic_add_fetch(done, 1, __ATOMIC_ACQ_REL) < product_.parts()) return;
+    const Sums total = part_sums(panel, 0);
+    for (int part = 1; part < product_.parts(); ++part)
+      add_sums(total, part_sums(panel, part), band_.rows);
+    finish_tile(product_, panel, band_.first, band_.rows, total);
   }
 
   const Product& product_;
   const Matrix& weight_;
-  const int panel_, first_, count_;
-  const Sums sums_;
-  Ahead ahead_;
-  const std::byte* const prefetch_end_;
+  Band<Reader> band_;
+  const TaskScratch& scratch_;
+  Unit<Reader> unit_;
+  bool one_pass_;
+  size_t slice_bytes_;
+  int lines_;
 };
 
 template <class Reader>
-void band_times_panel(const Product& product, int band, int panel, std::byte* scratch) {
-  alignas(64) float sums[kExpandsToFloats ? kMostBand : Unit<Reader>::kRows][kPanel];
-  BandTimesPanel<Reader> task(product, band, panel, sums);
-  if constexpr (requires { Reader::kPlainRows; }) {
-    if (task.rows() >= Reader::kPlainRows) return task.multiply_expanded(scratch);
-  }
-  task.multiply_packed();
+[[gnu::noinline]] void run_task(const Product& product, int task, Carver memory) {
+  const Matrix& weight = *product.weight;
+  const int parts = product.part_sums ? product.parts() : 1;
+  const int depth = product.part_sums ? product.part : weight.depth;
+  const int runs = ceil_div(weight.panels, product.task_panels);
+  const int k = task % parts * depth, panel = task / parts % runs * product.task_panels;
+  const TaskScratch scratch(memory, product.slice);
+  BandTimesPanels<Reader>(product, task / parts / runs, scratch)
+      .multiply(panel, lesser(weight.panels, panel + product.task_panels), k,
+                lesser(weight.depth, k + depth));
+}
+
+// The cuts that fix the order of the sums.
+template <class Reader>
+void cut_inputs(Product& product) {
+  const Matrix& weight = *product.weight;
+  const bool has_groups = kIsScaled<Reader> && weight.group < weight.depth;
+  const int unit = has_groups ? weight.group * (kSpan / period_of(weight)) : kSpan;
+  int slice = Unit<Reader>::kSlice;
+  // Short slices cost time, so a narrow product makes do with about half of the parts it wants.
+  while (product.has_parts && slice > 256 && weight.panels * ceil_div(weight.depth, slice) < 120)
+    slice /= 2;
+  product.slice = lesser(round_up(slice, unit), weight.depth);
+  const int slices = ceil_div(weight.depth, product.slice);
+  const int parts = product.has_parts ? ceil_div(kWantedParts, weight.panels) : 1;
+  product.part = greater(slices / parts, 1) * product.slice;
+}
+
+// The cuts that give each thread work. `panels` counts those of all the products in the job.
+template <class Reader>
+void cut_rows(Product& product, int panels, int threads) {
+  constexpr int kRows = Unit<Reader>::kRows;
+  const int wanted = lesser(ceil_div(4 * threads, panels), product.rows / kLeastBand);
+  const size_t row_bytes = product.slice / kSpan * sizeof(typename Reader::Span);
+  const int fit = static_cast<int>(greater<size_t>(kBlockBytes / row_bytes / kRows, 1)) * kRows;
+  const int bands = greater(ceil_div(product.rows, lesser(fit, kMostBand)), wanted);
+  product.band = round_up(ceil_div(product.rows, bands), kRows);
+  const size_t slice_bytes = lesser(product.band, tile_height(product.rows)) * row_bytes;
+  const int slices = ceil_div(product.weight->depth, product.slice);
+  const int blocks = ceil_div(slices, greater<size_t>(kBlockBytes / slice_bytes, 1));
+  product.block = ceil_div(slices, blocks) * product.slice;
+  // A task brings each block into the cache anew, or gathers it. More panels share that cost.
+  const int share = panels * product.bands() / threads;
+  const int most = blocks > 1        ? lesser(share / 8, kMostBlockedPanels)
+                   : product.gathers ? share / 16
+                                     : 1;
+  product.task_panels = greater(most, 1);
 }
 
 // The last product whose `first` is at most the index.
@@ -167,39 +377,83 @@ INLINE const Product& product_at(const Product* products, int count, int Product
   return *products;
 }
 
-inline void multiply(Product* products, int count, Carver scratch, const Context& context) {
-  constexpr size_t kBandBytes = 384 << 10;  // three quarters of a 512 KiB L2 cache
-  int tiles = 0, tasks = 0, rows = 0;
-  for (Product* p = products; p < products + count; ++p) {
-    with_reader(*p->weight, [&]<class Reader>() {
-      constexpr int kRows = Unit<Reader>::kRows;
-      const size_t row_bytes = p->weight->depth / kSpan * sizeof(typename Reader::Span);
-      const int own = ceil_div(p->rows, kRows),
-                fit = static_cast<int>(kBandBytes / (kRows * row_bytes));
-      const int most = lesser(greater(fit, ceil_div(48, kRows)), kMostBand / kRows);
-      const int bands = ceil_div(own, most);
-      p->packed = scratch.take<std::byte>((p->rows + 1) * row_bytes);
-      p->band = bands ? ceil_div(own, bands) * kRows : kRows;
-      p->first_tile = tiles;
-      p->first_task = tasks;
-      tiles += own;
-      tasks += ceil_div(p->rows, p->band) * p->weight->panels;
-      rows += p->rows;
-    });
-  }
-  const int together = rows <= 16 ? greater(tiles, 1) : 1;  // too little to be worth a barrier
-  context.pool->run(tiles / together, [&](int task, int) {
-    for (int tile = task; tile < task + together; ++tile) {
-      const Product& p = product_at(products, count, &Product::first_tile, tile);
-      with_reader(*p.weight, [&]<class Reader>() { pack_tile<Reader>(p, tile - p.first_tile); });
-    }
+// Makes each part a task of its own, if `room` holds their sums.
+inline void split_parts(Product& product, Carver& scratch, size_t& room) {
+  const size_t panels = product.weight->panels, counters = panels * product.bands();
+  const size_t rows = panels * product.parts() * tile_height(product.rows);
+  const size_t bytes = rows * sizeof(float[kPanel]) + round_up(counters * sizeof(int), 64);
+  if (product.parts() == 1 || bytes > room) return;
+  room -= bytes;
+  product.task_panels = 1;
+  product.part_sums = scratch.take<float[kPanel]>(rows);
+  product.parts_done = scratch.take<int>(counters);
+  __builtin_memset(product.parts_done, 0, counters * sizeof(int));
+}
+
+// Calls body(task) for each task: on this thread if there are too few values to be worth a
+// barrier.
+template <class Body>
+void run_packing(const Context& context, int tasks, size_t values, const Body& body) {
+  const int together = values <= 8192 ? greater(tasks, 1) : 1;
+  context.pool->run(tasks / together, [&](int first, int) {
+    for (int task = first; task < first + together; ++task) body(task);
   });
-  context.pool->run(tasks, [&](int task, int thread) {
+}
+
+// Whether the inputs that are packed for one weight serve the other.
+INLINE bool packs_alike(const Matrix& a, const Matrix& b) {
+  return a.format == b.format && period_of(a) == period_of(b) && a.rotated == b.rotated &&
+         a.order == b.order;
+}
+
+// Packs each row of x once, for products that gather their rows from there.
+inline std::byte* pack_rows(Rows x, int rows, const Matrix& weight, Carver& scratch,
+                            const Context& context) {
+  std::byte* packed = nullptr;
+  with_reader(weight, [&]<class Reader>() {
+    const size_t spans = weight.depth / kSpan;
+    auto* const to = scratch.take<typename Reader::Span>(rows * spans);
+    run_packing(context, rows, rows * spans * kSpan,
+                [&](int row) { pack_row(x[row], weight, 0, weight.depth, to + row * spans, 1); });
+    packed = reinterpret_cast<std::byte*>(to);
+  });
+  return packed;
+}
+
+// Products with `gathers` come with their inputs packed.
+inline void multiply(Product* products, int count, Carver scratch, const Context& context) {
+  const int threads = context.pool->threads();
+  int panels = 0, rows = 0, packs = 0, tasks = 0;
+  size_t values = 0;
+  for (Product* p = products; p < products + count; ++p)
+    panels += p->weight->panels, rows += p->rows;
+  if (!rows) return;
+  size_t room = part_bytes(rows);
+  for (Product* p = products; p < products + count; ++p) {
+    const Matrix& weight = *p->weight;
+    p->first_pack = packs;
+    p->first_task = tasks;
+    with_reader(weight, [&]<class Reader>() {
+      constexpr int kRows = Unit<Reader>::kRows;
+      cut_inputs<Reader>(*p);
+      cut_rows<Reader>(*p, panels, threads);
+      if (p->gathers) return;
+      p->packed = reinterpret_cast<std::byte*>(
+          scratch.take<typename Reader::Span>((p->rows + size_t{1}) * (weight.depth / kSpan)));
+      packs += ceil_div(p->rows, kRows) * ceil_div(weight.depth, pack_depth(*p, kRows));
+      values += static_cast<size_t>(p->rows) * weight.depth;
+    });
+    if (threads > 1 && panels * p->bands() < 4 * threads) split_parts(*p, scratch, room);
+    tasks += p->bands() * p->band_tasks();
+  }
+  run_packing(context, packs, values, [&](int task) {
+    const Product& p = product_at(products, count, &Product::first_pack, task);
+    with_reader(*p.weight, [&]<class Reader>() { pack_tile<Reader>(p, task - p.first_pack); });
+  });
+  context.pool->run_by_node(tasks, products->band_tasks(), [&](int task, int thread) {
     const Product& p = product_at(products, count, &Product::first_task, task);
-    const int own = task - p.first_task, panels = p.weight->panels;
     with_reader(*p.weight, [&]<class Reader>() {
-      band_times_panel<Reader>(p, own / panels, own % panels,
-                               Carver(context, thread).take<std::byte>(0));
+      run_task<Reader>(p, task - p.first_task, Carver(context, thread));
     });
   });
 }

@@ -18,6 +18,7 @@ constexpr bool kIsScaled = requires(Reader reader) { reader.group(); };
 struct Cursor {
   const std::byte* at;
 
+  INLINE explicit Cursor(const std::byte* expanded) : at(expanded) {}
   INLINE Cursor(const Matrix& matrix, int panel) : at(matrix.data + panel * matrix.panel_bytes) {}
 
   // One word from each of V vectors of rows.
@@ -42,6 +43,7 @@ struct GroupCursor : Cursor {
 
 template <class Base>
 struct PairReader : Base {
+  static constexpr int kBits = 16;
   using Span = FloatSpan<Operand>;
   using Base::Base;
 
@@ -59,11 +61,13 @@ using Bf16Reader = PairReader<Cursor>;
 
 template <class Element, class Base = Cursor>
 struct FloatReader : Base {
+  static constexpr int kBits = 8 * sizeof(Element);
   using Span = FloatSpan<float>;
   using Base::Base, Base::at;
 
   template <int V, class Use>
   INLINE void block(int lane, const Use& use) {
+#pragma GCC unroll 4  // AVX2's step is so short that counting would be a fifth of its instructions
     for (int k = 0; k < kBlock; ++k, at += sizeof(Element) * kPanel) {
       Vec w[V];
       UNROLLED (v, V) w[v] = widen(reinterpret_cast<const Element*>(at) + lane + v * kLanes);
@@ -72,27 +76,13 @@ struct FloatReader : Base {
   }
 };
 
-// With 16 registers, a full tile has none left to split pairs in. So they are expanded to floats,
-// a stretch of inputs at a time that the first-level cache holds. Its sums go on from the last's.
+// With 16 registers, a full tile has none left to split pairs in. So they are expanded to floats.
 constexpr bool kExpandsToFloats = kLanes == 8;
 template <class Base>
-struct StretchReader : FloatReader<float, Base> {
-  static constexpr bool kResumes = true;
-  using FloatReader<float, Base>::FloatReader;
-};
-template <class Base>
-using Expanded = std::conditional_t<kExpandsToFloats, StretchReader<Base>, PairReader<Base>>;
+using Expanded = std::conditional_t<kExpandsToFloats, FloatReader<float, Base>, PairReader<Base>>;
 
-// A stretch is whole spans and whole groups.
-template <class Reader>
-INLINE int stretch_of(const Matrix& matrix) {
-  constexpr int kUsual = 128;
-  if (!kExpandsToFloats) return matrix.depth;
-  return kIsScaled<Reader> && kUsual % matrix.group ? kSpan / kBlock * matrix.group : kUsual;
-}
-
-// A reader that works to make its pairs names a Plain one. From kPlainRows rows on, it pays to
-// expand each panel once and let that one read it for every tile.
+// A reader that works to make its weights names a Plain one. From kPlainRows rows on, it pays to
+// expand each slice once and let that one read it for every tile.
 struct Bf12Reader : Bf16Reader {
   using Plain = Expanded<Cursor>;
   static constexpr int kPlainRows = kExpandsToFloats ? 5 : 4 * kTileRows;
@@ -103,6 +93,13 @@ struct Bf12Reader : Bf16Reader {
         raw(matrix.raw_blocks + static_cast<size_t>(panel) * (matrix.depth / kBlock)) {
     at += matrix.panel_starts[panel];
     prefetch(raw + 128);
+  }
+
+  INLINE void skip_blocks(int count) {
+    int whole = 0;
+    for (int i = 0; i < count; ++i) whole += raw[i] != 0;
+    at += (3 * count + whole) * (kBlock * kPanel / 2);
+    raw += count;
   }
 
   template <int V, class Use>
@@ -128,7 +125,7 @@ struct Bf12Reader : Bf16Reader {
 
 struct E4m3Reader : GroupCursor<float> {
   using Plain = Expanded<GroupCursor<float>>;
-  static constexpr int kPlainRows = kTileRows;
+  static constexpr int kPlainRows = kTileRows, kBits = 8;
   using Span = FloatSpan<Operand>;
   using GroupCursor::GroupCursor;
 
@@ -144,27 +141,42 @@ struct E4m3Reader : GroupCursor<float> {
   }
 };
 
-struct Int8Reader : GroupCursor<Fp16> {
-  static constexpr bool kSmall = false;
-  using Span = IntSpan<kInt8Offset>;
-  using GroupCursor::GroupCursor;
+// Bytes as they are stored or, with float scales, as they are expanded: with their offset, and
+// paired for dot_byte_matrices if the CPU has it.
+template <class Scale, int kOffset>
+struct ByteReader : GroupCursor<Scale> {
+  static constexpr bool kExpanded = sizeof(Scale) == sizeof(float);
+  static constexpr bool kSmall = kOffset == kNibbleOffset, kPaired = kExpanded && kHasByteMatrices;
+  static constexpr int kBits = 8;
+  using Span = IntSpan<kOffset>;
+  using GroupCursor<Scale>::GroupCursor;
 
   template <int V, class Use>
   INLINE void block(int lane, const Use& use) {
     UNROLLED (i, kBlock / 4) {
       Words w[V];
-      next_words(lane, w);
-      UNROLLED (v, V) w[v] ^= kInt8Offset * 0x01010101u;
+      this->next_words(lane, w);
+      UNROLLED (v, V) w[v] ^= kExpanded ? 0 : kOffset * 0x01010101u;
       use(4 * i, w);
     }
   }
 };
 
+struct PairedInt8Reader : ByteReader<Fp16, kInt8Offset> {
+  using Plain = ByteReader<float, kInt8Offset>;
+  static constexpr int kPlainRows = 13;
+  using ByteReader::ByteReader;
+};
+using Int8Reader =
+    std::conditional_t<kHasByteMatrices, PairedInt8Reader, ByteReader<Fp16, kInt8Offset>>;
+
 template <bool kZeros>
 struct NibbleReader : GroupCursor<Fp16> {
-  static constexpr bool kSmall = true;
+  static constexpr bool kSmall = true, kPaired = false;
+  static constexpr int kPlainRows = kLanes == 16 ? 49 : 13, kBits = 4;
+  using Plain = ByteReader<float, kNibbleOffset>;
   using Span = IntSpan<kNibbleOffset>;
-  const Bytes table;
+  Bytes table;
 
   INLINE NibbleReader(const Matrix& matrix, int panel)
       : GroupCursor(matrix, panel), table(load_table(matrix.table)) {}
@@ -196,6 +208,26 @@ struct NibbleReader : GroupCursor<Fp16> {
     }
   }
 };
+
+// A reader at input k of a panel. It has been told of the group that k is in.
+template <class Reader>
+INLINE Reader reader_at(const Matrix& matrix, int panel, int k) {
+  constexpr size_t kInputBytes = Reader::kBits * kPanel / 8;
+  Reader reader(matrix, panel);
+  if constexpr (kIsScaled<Reader>) {
+    const std::byte* const start = reader.at;
+    reader.group();
+    const size_t group_bytes = reader.at - start + matrix.group * kInputBytes;
+    reader.at = start + k / matrix.group * group_bytes;
+    reader.group();
+    reader.at += k % matrix.group * kInputBytes;
+  } else if constexpr (requires { reader.skip_blocks(0); }) {
+    reader.skip_blocks(k / kBlock);
+  } else {
+    reader.at += k * kInputBytes;
+  }
+  return reader;
+}
 
 // Calls body.operator()<Reader>() with the matrix's reader.
 template <class Body>

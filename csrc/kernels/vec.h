@@ -70,6 +70,12 @@ INLINE void store_some(float* to, int count, Vec v) {
   if (count > 0) __builtin_memcpy(to, &v, count * sizeof(float));
 }
 
+#if defined(__AVX2__) || defined(__aarch64__)
+constexpr bool kFusesMultiplyAdd = true;
+#else
+constexpr bool kFusesMultiplyAdd = false;
+#endif
+
 // The build turns contraction off, so this is the only place where roundings merge.
 INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
@@ -159,6 +165,9 @@ INLINE Vec widen(const Fp16* from) {
 #if defined(__AVX512BF16__)
 using Operand = Bf16;
 INLINE void put(Bf16* to, Vec v) { store(to, _mm512_cvtneps_pbh(v)); }
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+using Operand = Bf16;
+INLINE void put(Bf16* to, Vec v) { store(to, vcvt_bf16_f32(v)); }
 #else
 using Operand = float;
 INLINE void put(Bf16* to, Vec v) {
@@ -184,6 +193,11 @@ INLINE void accumulate(Vec (&sums)[R][V], const Operand* x, size_t stride, const
   UNROLLED (r, R) {
     const auto pair = bits_as<__m512bh>(load<uint32_t>(x + r * stride) + Words{});
     UNROLLED (v, V) sums[r][v] = _mm512_dpbf16_ps(sums[r][v], pair, bits_as<__m512bh>(w[v]));
+  }
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+  UNROLLED (r, R) {
+    const auto pair = bits_as<bfloat16x8_t>(load<uint32_t>(x + r * stride) + Words{});
+    UNROLLED (v, V) sums[r][v] = vbfdotq_f32(sums[r][v], pair, bits_as<bfloat16x8_t>(w[v]));
   }
 #else
   // Where registers run out, the pairs wait in memory. Left alone, the compiler spills a sum.

@@ -34,5 +34,5 @@ cmake -S . -B "$at/native" -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NA
   -DPython_INCLUDE_DIR="$at/root/usr/include/$python" \
   -Dnanobind_DIR="$(python -m nanobind --cmake_dir)" > /dev/null
 cmake --build "$at/native"
-PYTHONPATH="src:$at/site" exec qemu-aarch64 -cpu neoverse-n1 -L "$at/root" \
+PYTHONPATH="src:$at/site" exec qemu-aarch64 -cpu max,sve=off,pauth=off -L "$at/root" \
   "$at/root/usr/bin/$python" -m tests.support.with_native "$at/native" "$@"

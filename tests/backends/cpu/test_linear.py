@@ -16,7 +16,9 @@ ACTIVATIONS = {
 
 def pack(rig, weight, dtype, cuts=(), **options):
     parts = [part.view(np.uint8) for part in np.split(weight.astype(DTYPES[dtype]), cuts)]
-    return rig.device.pack(_native.Format[dtype], weight.shape[1], parts, **options)
+    return rig.device.pack(
+        _native.Format[dtype], weight.shape[1], parts, kernels=rig.kernels, **options
+    )
 
 
 def multiply(kernels, x, weight, dtype="bfloat16", threads=2):
@@ -52,6 +54,18 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, dtype):
 
     for count in [*range(1, 15), 33]:
         assert np.array_equal(multiply(kernels, x[-count:], weight, dtype, 1), together[-count:])
+
+
+@every_kernel_set
+def test_a_deep_product_has_the_same_bits_in_blocks_as_in_a_task_for_each_part(kernels):
+    rng = np.random.default_rng(7)
+    x, weight = to_bf16(rng.normal(size=(200, 2100))), to_bf16(rng.normal(size=(270, 2100)))
+
+    in_blocks = multiply(kernels, x, weight, threads=1)
+
+    np.testing.assert_allclose(in_blocks, x.astype(np.float64) @ weight.T, atol=2e-4)
+    for count in (1, 7, 200):
+        assert np.array_equal(multiply(kernels, x[:count], weight, threads=16), in_blocks[:count])
 
 
 @every_kernel_set
@@ -135,7 +149,9 @@ def test_bf12_weights_give_the_very_bits_of_bf16(kernels, shape):
     out, embedded = rig.buffer(outputs), rig.buffer(inputs)
     bits = weight.astype(ml_dtypes.bfloat16)
 
-    as_bf12 = rig.device.pack(_native.Format.bfloat12, inputs, [bits.view(np.uint8)])
+    as_bf12 = rig.device.pack(
+        _native.Format.bfloat12, inputs, [bits.view(np.uint8)], kernels=kernels
+    )
     rig.cpu_model.linear(out, x, as_bf12)
     rig.cpu_model.embed(embedded, as_bf12, 1.0)
     rig.run_rows(rows)

@@ -18,6 +18,7 @@ FORMS = {
     "fp8 groups": {"code": "e4m3", "group": 48},
     "int8": {"code": "int8", "group": 32},
     "int8 channels": {"code": "int8", "group": 208},
+    "int8 rows": {"code": "int8", "group": 4096},
     "nvfp4": {"code": "e2m1", "group": 16},
     "int4": {"code": "int4", "group": 48},
     "awq": {"code": "int4", "group": 64, "zeros": True},
@@ -26,8 +27,8 @@ FORMS = {
 every_form = pytest.mark.parametrize("form", FORMS)
 
 
-def random_weight(rows, columns, code, group, zeros=False, order=False):
-    rng = np.random.default_rng(0)
+def random_weight(rows, columns, code, group, zeros=False, order=False, seed=0):
+    rng = np.random.default_rng(seed)
     codes = rng.integers(256, size=(rows, -(-columns * CODE_BITS[code] // 8)), dtype=np.uint8)
     if code == "e4m3":
         codes[codes & 0x7F == 0x7F] = 0
@@ -47,7 +48,9 @@ def random_weight(rows, columns, code, group, zeros=False, order=False):
 def multiply(kernels, x, weight, threads=2):
     rig = Rig(kernels, rows=len(x), threads=threads)
     out = rig.buffer(len(weight.codes))
-    rig.cpu_model.linear(out, x.astype(np.float32), pack(rig.device, Matrix([weight])))
+    rig.cpu_model.linear(
+        out, x.astype(np.float32), pack(rig.device, Matrix([weight]), kernels=rig.kernels)
+    )
     rig.run_rows(len(x))
     return out
 
@@ -55,7 +58,7 @@ def multiply(kernels, x, weight, threads=2):
 def embed(kernels, table):
     rig = Rig(kernels, rows=40, vocab=40)
     out = rig.buffer(table.columns)
-    rig.cpu_model.embed(out, pack(rig.device, Matrix([table])), 1.0)
+    rig.cpu_model.embed(out, pack(rig.device, Matrix([table]), kernels=rig.kernels), 1.0)
     rig.admit(40, tokens=range(40))
     rig.step(run(40, range(3)))
     return out
@@ -117,6 +120,45 @@ def test_a_row_has_the_same_bits_in_any_batch(kernels, form):
     assert not together[2].any()
     for count in [*range(1, 15), 17, 33]:
         assert np.array_equal(multiply(kernels, x[-count:], weight, 1), together[-count:])
+
+
+@every_kernel_set
+@every_form
+def test_a_deep_product_has_the_same_bits_in_blocks_as_in_a_task_for_each_part(kernels, form):
+    weight = random_weight(33, 2100, **FORMS[form])
+    x = np.random.default_rng(6).normal(size=(150, 2100))
+    expected = x @ weight.expand().astype(np.float64).T
+
+    in_blocks = multiply(kernels, x, weight, threads=1)
+
+    assert np.linalg.norm(in_blocks - expected) <= 0.01 * np.linalg.norm(expected)
+    for count in (1, 35):
+        assert np.array_equal(multiply(kernels, x[:count], weight, threads=8), in_blocks[:count])
+
+
+@every_kernel_set
+@pytest.mark.parametrize("form", ["fp8 blocks", "int8", "gptq"])
+@pytest.mark.parametrize("rows", [1, 170])
+def test_experts_that_share_their_packed_rows_match_plain_products(kernels, form, rows):
+    """GPTQ's experts cannot share them, since each takes the inputs in its own order."""
+    columns, rng = 2100, np.random.default_rng(7)
+    x = rng.normal(size=(rows, columns)).astype(np.float32)
+    weights = [random_weight(32, columns, **FORMS[form], seed=seed) for seed in range(3)]
+    chosen = np.stack([np.zeros(rows, int), rng.integers(1, 3, rows)], 1)
+    rig = Rig(kernels, rows=rows)
+    gate_ups = [pack(rig.device, Matrix([weight]), gated=True) for weight in weights]
+    downs = [pack(rig.device, Matrix([np.ones((columns, 16), np.float32)]))] * 3
+    results, inner = (np.zeros((2 * rows, width), np.float32) for width in (columns, 16))
+    choices = np.hstack([chosen, np.ones((rows, 2))]).astype(np.float32)
+    plain = np.zeros((3, rows, 16), np.float32)
+
+    rig.cpu_model.experts(results, inner, x, choices, gate_ups, downs, 0, _native.Activation.silu)
+    for out, weight in zip(plain, gate_ups, strict=True):
+        rig.cpu_model.linear(out, x, weight, _native.Activation.silu)
+    rig.run_rows(rows)
+
+    expected = plain[chosen, np.arange(rows)[:, None]].reshape(-1, 16)
+    assert np.linalg.norm(inner - expected) < 1e-5 * np.linalg.norm(expected)
 
 
 @every_kernel_set

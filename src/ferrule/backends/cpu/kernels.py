@@ -21,7 +21,7 @@ logger = logging.getLogger("ferrule")
 FORCE_VARIABLE = "FERRULE_KERNELS"
 BF12_VARIABLE = "FERRULE_SQUEEZE"
 # Those on which 12-bit weights were measured to decode faster.
-BF12_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2")
+BF12_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2")
 
 # Every set gets tiles of its full height and a short one, and rows enough to expand a panel first.
 PROBE_ROWS = 67
@@ -64,7 +64,8 @@ def _probe(kernels: str, max_batch_tokens: int = PROBE_ROWS) -> NDArray[np.float
     rows, width, depth = PROBE_ROWS, PROBE_WIDTH, PROBE_DEPTH
     values = np.sin(np.arange(depth * depth, dtype=np.float32) ** 1.5).reshape(-1, depth)
     device = _native.Device([-1])
-    weights = [pack(device, Matrix([part]), pack_bf12=s) for part, s in _formats(values[-width:])]
+    formats = _formats(values[-width:])
+    weights = [pack(device, Matrix([part]), False, bf12, kernels) for part, bf12 in formats]
     x, qkv, angles = (np.zeros((rows, n), np.float32) for n in (depth, 3 * width, width))
     outs = np.zeros((1 + len(weights), rows, width), np.float32)
     pages = list(range(-(-rows // 16)))
