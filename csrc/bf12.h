@@ -6,15 +6,13 @@
 // be stored. A block in which any weight falls outside stays at 16 bits.
 #pragma once
 
-#include <vector>
-
-#include "matrix.h"
-#include "pool.h"
-#include "system.h"
+#include "arena.h"
+#include "ops.h"
 
 namespace ferrule {
 
-// Fills in the data of a Format::kBf12 matrix, from each place's bf16 row; null is padding.
-void pack_bf12(const std::vector<const std::byte*>& rows, Matrix& matrix, Arena& arena, Pool& pool);
+// Fills in the data of a Format::kBf12 matrix, from its bf16 rows.
+void pack_bf12(const Kernels& kernels, const PanelRows& rows, Matrix& matrix, Arena& arena,
+               Pool& pool);
 
 }  // namespace ferrule

@@ -18,6 +18,7 @@
 #include "isa.h"
 #include "numbers.h"
 #include "pack.h"
+#include "rates.h"
 #include "require.h"
 
 namespace nb = nanobind;
@@ -37,7 +38,7 @@ using Counter = nb::ndarray<uint64_t, nb::shape<1>, nb::device::cpu>;
 
 // The threads and the weights' memory. One call uses them at a time.
 struct Device {
-  explicit Device(const std::vector<int>& cpus) : pool(cpus) {}
+  Device(const std::vector<int>& cpus, const std::vector<int>& nodes) : pool(cpus, nodes) {}
 
   // A second Python thread gets an error: waiting here, with the GIL, could deadlock.
   std::unique_lock<std::mutex> claim() {
@@ -47,7 +48,8 @@ struct Device {
   }
 
   Pool pool;
-  Arena arena;
+  Arena arena{pool};
+  TaskLog log;
   std::mutex busy;
 };
 
@@ -71,24 +73,24 @@ std::span<const T> span_of(const std::optional<Values<T>>& values) {
   return values ? std::span(values->data(), values->size()) : std::span<const T>{};
 }
 
+const Kernels& kernels_named(const std::string& name) {
+  for (const KernelSet& set : usable_kernel_sets())
+    if (set.name == name) return *set.kernels;
+  throw std::invalid_argument("this CPU cannot run that kernel set");
+}
+
 Weight pack_weight(std::shared_ptr<Device> device, Format format, int columns,
                    const std::vector<Bytes>& values, const std::optional<Floats>& bias, bool gated,
                    int group, const std::vector<Bytes>& scales, const std::vector<Bytes>& zeros,
                    const std::optional<Floats>& factors,
                    const std::optional<Values<int32_t>>& order, const std::vector<int8_t>& table,
-                   bool rotated) {
+                   bool rotated, const std::string& kernels) {
   const Source source{format,           columns,        gated,         slabs(values),
                       span_of(bias),    group,          slabs(scales), slabs(zeros),
                       span_of(factors), span_of(order), table,         rotated};
   const auto lock = device->claim();
   nb::gil_scoped_release release;
-  return {pack(source, device->arena, device->pool), device};
-}
-
-const Kernels& kernels_named(const std::string& name) {
-  for (const KernelSet& set : usable_kernel_sets())
-    if (set.name == name) return *set.kernels;
-  throw std::invalid_argument("this CPU cannot run that kernel set");
+  return {pack(kernels_named(kernels), source, device->arena, device->pool), device};
 }
 
 template <class T>
@@ -233,10 +235,10 @@ struct PyCpuModel : Holdings {
     return {reinterpret_cast<Bf16*>(hold(pool).data()), static_cast<int>(pool.shape(1))};
   }
 
-  template <class Op>
-  void add(const Op& op) {
+  template <class... Op>
+  void add(const Op&... op) {
     const auto lock = device->claim();
-    cpu_model.add(op);
+    cpu_model.add(op...);
   }
 
   void idle() {
@@ -474,13 +476,17 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   cpu_model.def(
       "attention",
       [](PyCpuModel& m, Buffer out, Buffer q, Buffer k, std::optional<Buffer> v, Buffer angles,
-         const Cache& cache, int heads, float scale, int window, bool interleaved,
-         bool skips_first) {
+         const Cache& cache, int heads, float scale, int window, bool interleaved, bool skips_first,
+         const std::vector<Buffer>& carried) {
+        std::vector<Rows> moved;
+        for (const Buffer& buffer : carried) moved.push_back(m.step(buffer));
         m.add(Attention{m.step(out), m.step(q), m.step(k), m.step(v), m.step(angles), cache, heads,
-                        scale, window, interleaved, skips_first});
+                        scale, window, interleaved, skips_first},
+              moved);
       },
       out, "q"_a.noconvert(), "k"_a.noconvert(), "v"_a.noconvert().none(), "angles"_a.noconvert(),
-      "cache"_a, "heads"_a, "scale"_a, "window"_a, "interleaved"_a, "skips_first"_a = false);
+      "cache"_a, "heads"_a, "scale"_a, "window"_a, "interleaved"_a, "skips_first"_a = false,
+      "carried"_a.noconvert() = nb::list());
 }
 
 }  // namespace
@@ -502,17 +508,43 @@ NB_MODULE(_native, m) {
     return weight.matrix.panel_bytes * weight.matrix.panels;
   });
   nb::class_<Device>(m, "Device")
-      .def(nb::new_([](const std::vector<int>& cpus) {
+      .def(nb::new_([](const std::vector<int>& cpus, const std::vector<int>& nodes) {
              require(!cpus.empty() && cpus.size() <= 4096, "the number of threads is out of range");
-             return std::make_shared<Device>(cpus);
+             return std::make_shared<Device>(cpus, nodes);
            }),
-           "cpus"_a)
+           "cpus"_a, "nodes"_a = nb::list())
+      .def_prop_ro("threads", [](const Device& self) { return self.pool.threads(); })
+      .def(
+          "read_rate",
+          [](Device& self, const std::string& kernels, size_t bytes) {
+            const auto lock = self.claim();
+            return read_rate(kernels_named(kernels).peaks, self.pool, bytes);
+          },
+          "kernels"_a, "bytes"_a)
+      .def(
+          "arithmetic_rates",
+          [](Device& self, const std::string& kernels) {
+            const auto lock = self.claim();
+            return arithmetic_rates(kernels_named(kernels).peaks, self.pool);
+          },
+          "kernels"_a)
+      .def("start_task_log",
+           [](Device& self) {
+             const auto lock = self.claim();
+             self.pool.log = &self.log;
+           })
+      .def("finish_task_log",
+           [](Device& self) {
+             const auto lock = self.claim();
+             self.pool.log = nullptr;
+             return std::exchange(self.log.jobs, {});
+           })
       .def("quantize", &quantize, "kernels"_a, "format"_a, "values"_a, "bits"_a, "reaches"_a,
            "codes"_a.noconvert(), "scales"_a.noconvert(), "rotated"_a, "bend"_a, "table"_a)
       .def("pack", &pack_weight, "format"_a, "columns"_a, "values"_a, "bias"_a = nb::none(),
            "gated"_a = false, "group"_a = 0, "scales"_a = nb::list(), "zeros"_a = nb::list(),
            "factors"_a = nb::none(), "order"_a = nb::none(), "table"_a = nb::list(),
-           "rotated"_a = false);
+           "rotated"_a = false, "kernels"_a = "portable");
 
   const auto waits = nb::call_guard<nb::gil_scoped_release>();
   nb::class_<PyMailboxes>(m, "Mailboxes")

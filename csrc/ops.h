@@ -197,7 +197,7 @@ struct Combine {
   Over over;
 };
 
-// Rotates the last angles.width dims of each head of q and k in place, stores k and v, attends.
+// Rotates the last angles.width dims of each head of q and k, stores k and v, and attends.
 struct Attention {
   Rows out, q, k, v, angles;
   Cache cache;
@@ -205,7 +205,8 @@ struct Attention {
   float scale;
   int window;  // 0: all of the past
   bool interleaved;
-  bool skips_first;  // no row but its own sees position 0
+  bool skips_first;              // no row but its own sees position 0
+  bool logit_rows_only = false;  // the other rows store k and v, and may get no output
 };
 
 struct TokenLogprobs {
@@ -256,6 +257,17 @@ struct Quantize {
   const int8_t* table;  // each nibble's value
 };
 
+// The rows that are to be packed, by place: 32 for each panel. A null row is padding.
+struct PanelRows {
+  const std::byte* const* rows;
+  size_t row_bytes;
+  size_t ahead_bytes;  // from a row to, most likely, the same lane's in the next panel
+
+  [[gnu::always_inline]] PanelRows of_panel(int panel) const {
+    return {rows + panel * kPanel, row_bytes, ahead_bytes};
+  }
+};
+
 struct Limits {
   int max_running_requests, max_batch_tokens, logit_rows, context, pages, gathered_rows;
   int earlier_nodes;  // in the trees that a step adds to
@@ -271,6 +283,13 @@ template <class Op>
 struct Kernel {
   void (*run)(const Op&, const Context&);
   Needs (*needs)(const Op&, const Context&, const Limits&);  // null: none
+};
+
+// Bare loops. The last two return how many operations they did in so many steps.
+struct Peaks {
+  uint32_t (*read)(const std::byte* memory, size_t bytes);
+  double (*multiply_floats)(int steps);
+  double (*multiply_integers)(int steps);
 };
 
 // One instruction set's kernels.
@@ -290,7 +309,13 @@ struct Kernels {
   Kernel<Attention> attention;
   Kernel<Sample> sample;
   Kernel<Move> move;
+  Peaks peaks;
   void (*quantize)(const Quantize&, Pool&);
+  // Each of these packs one panel. `header_bytes` are skipped before each `group_bytes` of a row.
+  void (*lay_panel)(Format, const PanelRows&, size_t group_bytes, size_t header_bytes, std::byte*);
+  // Finds each row's top exponent, and marks the blocks that do not fit 12 bits.
+  void (*survey_bf12)(const PanelRows&, uint16_t* tops, uint8_t* raw);
+  void (*encode_bf12)(const PanelRows&, const uint16_t* tops, const uint8_t* raw, std::byte*);
 };
 
 }  // namespace ferrule

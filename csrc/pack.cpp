@@ -61,55 +61,6 @@ const float* by_place(const Matrix& matrix, std::span<const float> values, Arena
   return placed;
 }
 
-// Lays bytes [begin, end) of 32 rows side by side, a Unit at a time, onto zeros.
-template <class Unit, class Arrange>
-void interleave(const std::byte* const* rows, size_t begin, size_t end, std::byte* to,
-                const Arrange& arrange) {
-  constexpr size_t kLine = 64;
-  for (size_t at = begin; at < end; at += kLine) {
-    const size_t bytes = std::min(kLine, end - at);
-    for (int lane = 0; lane < kPanel; ++lane) {
-      if (!rows[lane]) continue;
-      Unit* out = reinterpret_cast<Unit*>(to + (at - begin) * kPanel) + lane;
-      Unit line[kLine / sizeof(Unit)] = {};
-      const auto copy = [&](size_t count) __attribute__((always_inline)) {
-        std::memcpy(line, rows[lane] + at, count);
-        for (size_t i = 0; i < ceil_div(count, sizeof(Unit)); ++i)
-          out[i * kPanel] = arrange(line[i]);
-      };
-      __builtin_prefetch(rows[lane] + at + 4 * kLine);
-      bytes == kLine ? copy(kLine) : copy(bytes);
-    }
-  }
-}
-
-uint32_t arrange_e4m3(uint32_t w) {
-  return (w >> 16 & 0xFF) | (w & 0xFF) << 8 | (w >> 24) << 16 | (w >> 8 & 0xFF) << 24;
-}
-
-uint32_t arrange_nibbles(uint32_t w) {
-  const auto spread = [](uint32_t four) {
-    four = (four | four << 8) & 0x00FF00FF;
-    return (four | four << 4) & 0x0F0F0F0F;
-  };
-  return spread(w & 0xFFFF) | spread(w >> 16) << 4;
-}
-
-void lay_codes(Format format, const std::byte* const* rows, size_t begin, size_t end,
-               std::byte* to) {
-  const auto same = [](auto unit) { return unit; };
-  switch (format) {
-    case Format::kFp16:
-      return interleave<uint16_t>(rows, begin, end, to, same);
-    case Format::kE4m3:
-      return interleave<uint32_t>(rows, begin, end, to, arrange_e4m3);
-    case Format::kNibble:
-      return interleave<uint32_t>(rows, begin, end, to, arrange_nibbles);
-    default:
-      return interleave<uint32_t>(rows, begin, end, to, same);
-  }
-}
-
 void describe_codes(const Source& source, Matrix& matrix, Arena& arena) {
   require(source.group > 0 && source.group % kBlock == 0, "a group is a multiple of 16 inputs");
   matrix.group = source.group >= matrix.columns ? matrix.depth : source.group;
@@ -138,7 +89,7 @@ void describe_codes(const Source& source, Matrix& matrix, Arena& arena) {
 
 }  // namespace
 
-Matrix pack(const Source& source, Arena& arena, Pool& pool) {
+Matrix pack(const Kernels& kernels, const Source& source, Arena& arena, Pool& pool) {
   int64_t stored = 0;
   for (const Slab& slab : source.values) stored += slab.rows;
   require(0 < stored && stored < 1 << 24 && 0 < source.columns && source.columns < 1 << 24,
@@ -161,9 +112,10 @@ Matrix pack(const Source& source, Arena& arena, Pool& pool) {
   const size_t groups = ceil_div(matrix.columns, group), header = header_bytes(matrix);
   const size_t row_bytes = ceil_div(matrix.columns * bits, 8), group_bytes = group * bits / 8;
   const RowTable values = rows_by_place(matrix, source.values, row_bytes);
+  const PanelRows rows{values.data(), row_bytes, row_bytes * (kPanel >> matrix.gated)};
   if (source.format == Format::kBf12) {
     require(!matrix.factors, "bf16 rows take no factors");
-    pack_bf12(values, matrix, arena, pool);
+    pack_bf12(kernels, rows, matrix, arena, pool);
     return matrix;
   }
   const RowTable scales =
@@ -176,14 +128,15 @@ Matrix pack(const Source& source, Arena& arena, Pool& pool) {
   pool.run(matrix.panels, [&](int panel, int) {
     const int first = panel * kPanel;
     std::byte* to = data + panel * matrix.panel_bytes;
-    for (size_t g = 0; g < groups; ++g, to += header + group_bytes * kPanel) {
-      for (int lane = 0; header && lane < kPanel; ++lane) {
+    kernels.lay_panel(source.format, rows.of_panel(panel), group_bytes, header, to);
+    for (size_t g = 0; header && g < groups; ++g, to += header + group_bytes * kPanel) {
+      for (int lane = 0; lane < kPanel; ++lane) {
         if (!values[first + lane]) continue;
-        std::memcpy(to + lane * scale, scales[first + lane] + g * scale, scale);
+        const std::byte* from = scales[first + lane] + g * scale;
+        // A constant size makes the copy one move.
+        scale == 2 ? std::memcpy(to + lane * 2, from, 2) : std::memcpy(to + lane * 4, from, 4);
         if (matrix.has_zeros) to[kPanel * scale + 2 * lane] = zeros[first + lane][g];
       }
-      const size_t begin = g * group_bytes, end = std::min(row_bytes, begin + group_bytes);
-      lay_codes(source.format, &values[first], begin, end, to + header);
     }
   });
   matrix.data = data;

@@ -4,9 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "matrix.h"
-#include "pool.h"
-#include "system.h"
+#include "arena.h"
+#include "ops.h"
 
 namespace ferrule {
 
@@ -35,6 +34,6 @@ struct Source {
 };
 
 // Throws std::invalid_argument if the source's sizes disagree.
-Matrix pack(const Source& source, Arena& arena, Pool& pool);
+Matrix pack(const Kernels& kernels, const Source& source, Arena& arena, Pool& pool);
 
 }  // namespace ferrule

@@ -6,6 +6,8 @@
 #include "embed.h"
 #include "experts.h"
 #include "linear.h"
+#include "peaks.h"
+#include "pack.h"
 #include "quantize.h"
 #include "rowwise.h"
 #include "sample.h"
@@ -29,7 +31,11 @@ constinit const Kernels kKernels = {
     .attention = {attention, attention_needs},
     .sample = {sample, sample_needs},
     .move = {move, nullptr},
+    .peaks = {peaks::read, peaks::multiply_floats, peaks::multiply_integers},
     .quantize = quantize,
+    .lay_panel = packing::lay_panel,
+    .survey_bf12 = packing::survey_bf12,
+    .encode_bf12 = packing::encode_bf12,
 };
 
 }  // namespace ferrule::FERRULE_ISA

@@ -4,6 +4,7 @@
 #include "bytes.h"
 #include "hadamard.h"
 #include "tile.h"
+#include "transpose.h"
 
 namespace ferrule::FERRULE_ISA {
 
@@ -51,18 +52,37 @@ INLINE Vec quantize_groups(const Quantize& op, Vec (&x)[kSpan]) {
   return best_scale * peak + zeros;
 }
 
-// The matrix is a run of whole groups. Words move to and from lanes through memory.
+template <int kBits>
+INLINE void store_codes(const Quantize& op, size_t first, int count, const Vec (&x)[kSpan]) {
+  constexpr int kInWord = 32 / kBits, kWords = kSpan / kInWord, kStored = lesser(kWords, kLanes);
+  UNROLLED (part, kWords / kStored) {
+    Words words[kLanes] = {};
+    UNROLLED (i, kStored * kInWord) {
+      const Words code = bits_as<Words>(x[part * kStored * kInWord + i]) & ((1u << kBits) - 1);
+      words[i / kInWord] |= code << i % kInWord * kBits;
+    }
+    transpose_words(words);
+    uint8_t* to = op.codes + 4 * (first * kWords + part * kStored);
+    UNROLLED (lane, kLanes)
+      if (lane < count) __builtin_memcpy(to + 4 * lane * kWords, &words[lane], 4 * kStored);
+  }
+}
+
+// The matrix is a run of whole groups.
 template <class Element>
 void quantize_run(const Quantize& op, size_t first, int count) {
   constexpr int kWords = kSpan * sizeof(Element) / 4;
-  const int bits = op.bits, code_words = kSpan * bits / 32;
-  alignas(64) uint32_t words[kSpan][kLanes] = {};
-  for (int lane = 0; lane < count; ++lane)
-    UNROLLED (i, kWords)
-      words[i][lane] = load<uint32_t>(op.values + 4 * ((first + lane) * kWords + i));
+  const int bits = op.bits;
+  Words words[kWords / kLanes][kLanes];
+  UNROLLED (part, kWords / kLanes) {
+    const std::byte* from = op.values + 4 * (first * kWords + part * kLanes);
+    UNROLLED (lane, kLanes)
+      words[part][lane] = lane < count ? load<Words>(from + 4 * lane * kWords) : Words{};
+    transpose_words(words[part]);
+  }
   Vec x[kSpan];
   UNROLLED (i, kWords) {
-    const Words w = load<Words>(words[i]);
+    const Words w = words[i / kLanes][i % kLanes];
     if constexpr (sizeof(Element) == 4) {
       x[i] = bits_as<Vec>(w);
     } else if (op.format == Format::kBf16) {
@@ -76,14 +96,7 @@ void quantize_run(const Quantize& op, size_t first, int count) {
   if (op.rotated) hadamard_across(x);
   const Vec scales = bits == 4 ? quantize_groups<true>(op, x) : quantize_groups<false>(op, x);
   store_some(op.scales + first, count, scales * (op.rotated ? 1.0f / kSpan : 1));
-  for (int w = 0, i = 0; w < code_words; ++w) {
-    Words word{};
-    for (int shift = 0; shift < 32; shift += bits) {
-      word |= (bits_as<Words>(x[i++]) & ((1u << bits) - 1)) << shift;
-    }
-    for (int lane = 0; lane < count; ++lane)
-      store(op.codes + 4 * ((first + lane) * code_words + w), word[lane]);
-  }
+  bits == 4 ? store_codes<4>(op, first, count, x) : store_codes<8>(op, first, count, x);
 }
 
 inline void quantize(const Quantize& op, Pool& pool) {

@@ -15,7 +15,7 @@ def to_bf16(values):
 
 class Rig:
     def __init__(self, kernels, rows=64, threads=2, vocab=8, page_bytes=0, pages=64, windows=(0,)):
-        self.rows, self.admitted = rows, {}
+        self.rows, self.admitted, self.kernels = rows, {}, kernels
         self.device = _native.Device([-1] * threads)
         self.logits = np.zeros((rows, vocab), np.float32)
         limits = _native.Limits(

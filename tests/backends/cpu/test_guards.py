@@ -5,7 +5,7 @@ import gc
 import numpy as np
 import pytest
 
-from ferrule.backends.cpu import _native, kernels
+from ferrule.backends.cpu import _native, kernels, packing
 from ferrule.utils.errors import StartError
 from tests.backends.cpu.rig import Rig, run
 
@@ -189,6 +189,7 @@ def test_a_kernel_set_whose_bits_depend_on_the_batch_is_passed_over(monkeypatch,
     monkeypatch.delenv("FERRULE_KERNELS", raising=False)
     monkeypatch.setattr(_native, "ScheduledSequence", note_rows)
     monkeypatch.setattr(_native, "CpuModel", UnevenModel)
+    monkeypatch.setattr(kernels, "pack", lambda *how: packing.pack(*how[:4]))
     monkeypatch.setattr(_native, "kernel_sets", lambda: ["uneven", "even", "portable"])
 
     assert kernels.choose_kernels() == "even"

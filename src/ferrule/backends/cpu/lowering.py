@@ -15,8 +15,10 @@ from ferrule.backends.cpu.steps import native_limits
 from ferrule.backends.progress import loading
 from ferrule.memory.pool_memory import HostSpace
 from ferrule.program import ops
+from ferrule.program.last_layer import logit_tail
 from ferrule.program.ops import Program, Value, Weight
 from ferrule.protocol.plan import Plan
+from ferrule.utils.system import numa_nodes
 from ferrule.weights.checkpoint import Checkpoint
 
 LINE_FLOATS = 16
@@ -34,7 +36,7 @@ class Shared(NamedTuple):
     def new(cls, cpus: list[int], plan: Plan, communicator: Communicator | None) -> "Shared":
         slots, width = plan.pages * plan.kv.page_size, plan.hidden_width
         states = HostSpace.reserve(2 * slots * width).memory.view(np.uint16).reshape(slots, width)
-        return cls(_native.Device(cpus), states, {}, communicator)
+        return cls(_native.Device(cpus, numa_nodes(cpus)), states, {}, communicator)
 
 
 class Lowered(NamedTuple):
@@ -75,7 +77,7 @@ def lower(
     def packed(weight: Weight, gated: bool) -> _native.Weight:
         if weight.original:
             return shared.vocabulary[weight.original]
-        matrix = pack(device, checkpoint.matrix(weight), gated, pack_bf12)
+        matrix = pack(device, checkpoint.matrix(weight), gated, pack_bf12, kernels)
         if weight.role == "vocabulary":
             shared.vocabulary.setdefault(weight, matrix)
         return matrix
@@ -84,14 +86,15 @@ def lower(
     def each_packed(
         weights: ops.ExpertWeights | ops.HeadWeights, gated: bool
     ) -> list[_native.Weight]:
-        return [pack(device, m, gated, pack_bf12) for m in checkpoint.matrices(weights)]
+        return [pack(device, m, gated, pack_bf12, kernels) for m in checkpoint.matrices(weights)]
 
     kv, logits = plan.kv, rows(program.outputs["logits"])
     places, fp8 = kv.places, kv.element == "fp8_e4m3"
     sampled, known = plan.vocab.tokenizer_size, plan.vocab.config_size
     limits = native_limits(plan)
     m = _native.CpuModel(device, kernels, *limits, kv.page_bytes, logits, sampled, heartbeat, known)
-    for op in loading(program.ops, heartbeat):
+    tail = logit_tail(program)
+    for index, op in enumerate(loading(program.ops, heartbeat)):
         out, over = rows(op.out), _native.Over[program.rows_of(op.out)]
         weight_bytes.append(0)
         match op:
@@ -133,7 +136,9 @@ def lower(
                 spec, group, offset = places[op.layer]
                 shape = spec.heads, spec.key_dim, op.out.head_dim
                 layer = _native.Cache(group, offset, *shape, not spec.value_dim, fp8)
-                m.attention(out, q, k, v, angles, layer, op.q.heads, *how)
+                carried = tail.carried if tail and index == tail.start else ()
+                whole = [buffers[b][:, : program.buffers[b].width] for b in carried]
+                m.attention(out, q, k, v, angles, layer, op.q.heads, *how, whole)
             case ops.Select():
                 m.select(out, rows(op.x))
             case ops.Add():

@@ -13,14 +13,21 @@ FORMATS = {dtype: _native.Format[name] for name, dtype in DTYPES.items()}
 
 
 def pack(
-    device: _native.Device, matrix: Matrix, gated: bool = False, pack_bf12: bool = False
+    device: _native.Device,
+    matrix: Matrix,
+    gated: bool = False,
+    pack_bf12: bool = False,
+    kernels: str = "portable",
 ) -> _native.Weight:
-    """With `pack_bf12`, bf16 weights take about 12 bits each and give the same results."""
+    """With `pack_bf12`, bf16 weights take about 12 bits each and give the same results.
+
+    Every set of `kernels` packs alike.
+    """
     dense = [part for part in matrix.parts if not isinstance(part, Quantized)]
     if dense:
         dtype, values = dense[0].dtype, [part.view(np.uint8) for part in dense]
         form = _native.Format.bfloat12 if pack_bf12 and dtype == BF16 else FORMATS[dtype]
-        return device.pack(form, dense[0].shape[1], values, matrix.bias, gated)
+        return device.pack(form, dense[0].shape[1], values, matrix.bias, gated, kernels=kernels)
 
     parts = [part for part in matrix.parts if isinstance(part, Quantized)]
     first = parts[0]
@@ -41,6 +48,7 @@ def pack(
         first.order,
         [int(stretch * value) - middle for value in CODE_VALUES[first.code]] if nibbles else [],
         first.rotated,
+        kernels=kernels,
     )
 
 
