@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.commits = {}  # each one's files
         self.refs = {}  # by repository, then by branch
         self.downloads = []  # as repository/file
+        self.requests = 0
         self._faults = []
 
     def push(self, repository, files, branch="main"):
@@ -41,6 +42,7 @@ class Hub(ThreadingHTTPServer):
         self.server_close()
 
     def answer(self, method, path):
+        self.requests += 1
         for fault in self._faults:
             if fault[0] in f"{method} {path}" and fault[1]:
                 fault[1] -= 1
@@ -101,6 +103,10 @@ def running_hub():
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
         patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        # The same for the processes that a test starts.
+        patch.setenv("HF_ENDPOINT", url)
+        patch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+        patch.setenv("HF_HUB_OFFLINE", "0")
         try:
             assert hf_hub_url("us/open", "config.json").startswith(url)
             yield server

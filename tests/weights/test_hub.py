@@ -2,10 +2,13 @@
 
 import json
 import os
+import runpy
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
 
 from ferrule.config.settings import Settings
@@ -13,6 +16,8 @@ from ferrule.engine.model_files import ModelFiles
 from ferrule.utils.errors import StartError
 from ferrule.weights import hub as client
 from ferrule.weights.hub import find_model, needed_files
+from ferrule.weights.snapshots import default_cache
+from ferrule.weights.updates import look_for_updates
 from tests.support.checkpoints import write_llama
 from tests.support.hub import running_hub
 
@@ -269,3 +274,71 @@ def test_a_commit_that_cannot_be_listed_is_not_taken_as_it_lies(hub, find, tmp_p
     hf_hub_download("us/open", "config.json", cache_dir=tmp_path)
     hub.fail("/tree/", 403)
     assert contents(find()) == {*SMALL, *WEIGHTS}
+
+
+@pytest.mark.parametrize("revision", [None, "other"])
+def test_a_cached_model_starts_unasked_and_a_newer_commit_serves_the_next_start(
+    hub, find, caplog, revision
+):
+    hub.push("us/open", FILES, "other")
+    old = find(revision, unasked=[])
+    commit, asked = hub.push("us/open", NEWER, revision or "main"), hub.requests
+    unasked = []
+    assert find(revision, unasked=unasked) == old
+    assert hub.requests == asked
+
+    with caplog.at_level("INFO"):
+        look_for_updates(unasked).join()
+    assert f"newer commit, {commit}" in caplog.text
+    hub.fail("/api/", 500)
+    assert find(revision, unasked=[]) == old
+    hub.mend()
+    assert find(revision, unasked=[]).name == commit
+    asked = hub.requests
+    assert find(revision, unasked=[]).name == commit
+    assert hub.requests == asked
+
+
+def test_an_unasked_start_takes_only_its_own_revision_and_only_whole(hub, find):
+    main, commit = find(), hub.push("us/open", NEWER, "other")
+    assert find("other", unasked=[]).name == commit
+    unasked = []
+    assert find(main.name, unasked=unasked) == main
+    assert not unasked  # A commit cannot move.
+    os.truncate(main / "chat_template.jinja", 4)
+    assert (find(unasked=[]) / "chat_template.jinja").read_text() == "chat_template.jinja"
+
+
+@pytest.mark.parametrize(
+    ("flags", "asks"),
+    [({}, False), ({"nnodes": 2}, True), ({"disaggregation_mode": "decode"}, True)],
+)
+def test_only_hosts_that_must_agree_ask_for_a_cached_model(hub, tmp_path, flags, asks):
+    hub.push("us/model", write_llama(tmp_path / "model"))
+    where = {"model_path": "us/model", "download_dir": str(tmp_path), "skip_tokenizer_init": True}
+    ModelFiles(Settings(**where))
+    asked = hub.requests
+    ModelFiles(Settings(**where, **flags))
+    assert (hub.requests > asked) == asks
+
+
+CACHE_VARIABLES = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME"]
+
+
+@pytest.mark.parametrize("unset", range(5))
+def test_the_cache_is_where_the_client_has_it(monkeypatch, unset):
+    for name in CACHE_VARIABLES:
+        monkeypatch.setenv(name, f"~/$HOME/{name}")
+    for name in CACHE_VARIABLES[:unset]:
+        monkeypatch.delenv(name)
+    assert default_cache() == runpy.run_path(constants.__file__)["HF_HUB_CACHE"]
+
+
+def test_a_cached_model_is_found_without_importing_the_client(hub, find, tmp_path):
+    find()
+    program = (
+        "import sys, ferrule.api.lifecycle, ferrule.weights.hub as hub;"
+        "hub.find_model('us/open', None, sys.argv[1], unasked=[]);"
+        "print({'huggingface_hub', 'numpy', 'tqdm', 'jinja2'} & {*sys.modules})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path]) == b"set()\n"

@@ -16,10 +16,14 @@ from ferrule.text.tokenizer_files import check_embedding_rows
 from ferrule.weights.config import read_config
 from ferrule.weights.hub import find_model, find_tokenizer
 from ferrule.weights.identity import tokenizer_digest
+from ferrule.weights.snapshots import Snapshots
+from ferrule.weights.updates import look_for_updates
 
 
 class TextFiles:
     """The config, the tokenizer, the template and the generation config, read and checked."""
+
+    _unasked: list[Snapshots] | None = None  # as in find_model
 
     def __init__(
         self, settings: Settings, folder: Path, tokenizes: bool, config_file: str = "config.json"
@@ -45,7 +49,7 @@ class TextFiles:
             if settings.chat_template:
                 check_override(settings.chat_template, template_kwargs)
             return
-        folder = find_tokenizer(settings, self.folder)
+        folder = find_tokenizer(settings, self.folder, self._unasked)
         self.tokenizer_digest = tokenizer_digest(folder)
         self.tokenizer = Tokenizer(folder)
         if isinstance(rows := self.config.get("vocab_size"), int):
@@ -61,9 +65,13 @@ class ModelFiles(TextFiles):
             _check_configs(settings, folder)
             TextFiles(settings, folder, tokenizes=True)
 
+        # Hosts that work together must agree on the commit, whatever each has in its cache.
+        is_alone = settings.nnodes == 1 and settings.disaggregation_mode == "null"
+        unasked: list[Snapshots] | None = [] if is_alone else None
+        self._unasked = unasked
         weights, cache = settings.load_format != "dummy", settings.download_dir
         name, revision = settings.model_path, settings.revision
-        folder = find_model(name, revision, cache, weights, check_before_download)
+        folder = find_model(name, revision, cache, weights, check_before_download, unasked)
         super().__init__(settings, folder, tokenizes=True)
         # The worker is given folders, since its watchdog allows no download, and since a name on
         # the hub may stand for other files by the time that a worker is restarted.
@@ -71,9 +79,14 @@ class ModelFiles(TextFiles):
         if draft := settings.speculative_draft_model_path:
             revision = settings.speculative_draft_model_revision
             paths["speculative_draft_model_path"] = find_model(
-                draft, revision, cache, weights, lambda _: _check_configs(settings, folder)
+                draft, revision, cache, weights, lambda _: _check_configs(settings, folder), unasked
             )
         self._worker_settings = replace(settings, **{k: str(path) for k, path in paths.items()})
+
+    def look_for_updates(self) -> None:
+        """In the background, for whatever was taken from the hub's cache unasked."""
+        if self._unasked:
+            look_for_updates(self._unasked)
 
     def start_message(self, replica: int, host_bytes: int) -> Start:
         return Start(

@@ -19,6 +19,7 @@ logger = logging.getLogger("ferrule")
 T = TypeVar("T")
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+LONGEST_NAME = 200  # beyond the hub's own limit, and within a file system's
 BUSY_STATUSES = (429, 500, 502, 503, 504)
 RETRY_PAUSES_S = (1.0, 2.0, 4.0, 8.0)
 LONGEST_PAUSE_S = 300.0  # the hub's rate limits are by five minutes
@@ -40,10 +41,13 @@ def find_model(
     download_dir: str | None = None,
     weights: bool = True,
     check: Callable[[Path], object] | None = None,
+    unasked: list[Snapshots] | None = None,
 ) -> Path:
     """The folder `name`, or else a whole snapshot of the hub repository of that name.
 
     If weights must be downloaded, `check` first sees the folder with all the other files.
+    Given `unasked`, a model that is whole in the cache is taken without asking the hub, and is
+    added to that list if the hub may have a newer commit.
     """
     if folder := local_folder(name):
         return folder
@@ -51,10 +55,16 @@ def find_model(
         raise StartError(f"{name} is a file; give the folder that holds the model's config.json.")
     if not HUB_NAME.fullmatch(name):
         raise StartError(f"There is no folder {name!r}, and that is not a hub name (owner/model).")
+    if len(name) > LONGEST_NAME or "--" in name:  # The cache's folders have that for a slash.
+        raise StartError(f"{quoted(name)} is neither a folder nor a model's name on the hub.")
     cached = None
     try:
         with _client_errors():
             snapshots = Snapshots(name, revision, download_dir)
+            if unasked is not None and (folder := snapshots.current(weights)):
+                unasked += [snapshots] if snapshots.can_move else []
+                logger.info("%s is at commit %s in the cache.", name, folder.name)
+                return folder
             cached = snapshots.newest_whole(weights)
         return _download(snapshots, weights, check, patient=not cached)
     except _HubFailure as failure:
@@ -67,10 +77,12 @@ def find_model(
     return cached
 
 
-def find_tokenizer(settings: Settings, model_folder: Path) -> Path:
+def find_tokenizer(
+    settings: Settings, model_folder: Path, unasked: list[Snapshots] | None = None
+) -> Path:
     if settings.tokenizer_path in (None, settings.model_path):
         return model_folder
-    return find_model(settings.tokenizer_path, None, settings.download_dir, weights=False)
+    return find_model(settings.tokenizer_path, None, settings.download_dir, False, None, unasked)
 
 
 def retrying(call: Callable[[], T], patient: bool = True) -> T:
@@ -128,6 +140,7 @@ def _download(
     # An offline start follows the revision, so that must not leave weights for a snapshot of none.
     if weights or snapshots.lacks(snapshots.last_seen(), True):
         snapshots.remember(commit)
+        snapshots.mark_current()
     if weights:
         logger.info("%s is at commit %s.", name, commit)
     return folder

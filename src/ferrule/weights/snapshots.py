@@ -1,9 +1,15 @@
 """Which files of a hub repository serving needs, and which cached snapshots hold them all."""
 
+import os
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+import msgspec
 
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import read_json, read_text, write_whole
@@ -15,6 +21,18 @@ OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_t
 # as model-*.safetensors and as consolidated.safetensors.
 WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.pt")
 INDEXED = ("model.safetensors", "pytorch_model.bin")
+COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class _ListedFile(msgspec.Struct):
+    size: int
+
+
+class _Listing(msgspec.Struct):
+    """The client's record of a commit's files."""
+
+    format_version: Literal[1]
+    files: dict[str, _ListedFile]
 
 
 def needed_files(listing: Collection[str], weights: bool, folder: Path | None = None) -> list[str]:
@@ -52,16 +70,30 @@ def _named_shards(index: Path) -> list[str]:
     return sorted(set(map(str, names.values()))) if isinstance(names, dict) else []
 
 
+def default_cache() -> str:
+    """The client's HF_HUB_CACHE."""
+    user = os.getenv("XDG_CACHE_HOME", "~/.cache")
+    home = os.getenv("HF_HOME", str(Path(user, "huggingface")))
+    legacy = os.getenv("HUGGINGFACE_HUB_CACHE", str(Path(home, "hub")))
+    return os.path.expandvars(os.path.expanduser(os.getenv("HF_HUB_CACHE", legacy)))  # noqa: PTH111
+
+
 class Snapshots:
-    """One repository's folder in the hub client's cache, and one revision of it."""
+    """One repository's folder in the hub client's cache, and one revision of it.
+
+    This reads the cache by itself, as importing the client takes longer than loading a small model.
+    """
 
     def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
-        from huggingface_hub import constants
-        from huggingface_hub.file_download import repo_folder_name
+        self.name, self.revision = name, revision or "main"
+        self.cache = Path(cache or default_cache()).expanduser().resolve()
+        self._root = self.cache / "--".join(["models", *name.split("/")])
+        # Moving the revision's ref instead would leave other programs no model while offline.
+        self._outdated = self._root / ".ferrule" / f"v1-outdated-{quote(self.revision, safe='')}"
 
-        self.name, self.revision = name, revision or constants.DEFAULT_REVISION
-        self.cache = Path(cache or constants.HF_HUB_CACHE).expanduser().resolve()
-        self._root = self.cache / repo_folder_name(repo_id=name, repo_type="model")
+    @property
+    def can_move(self) -> bool:
+        return not COMMIT.fullmatch(self.revision)
 
     def folder(self, commit: str) -> Path:
         return self._root / "snapshots" / commit
@@ -78,6 +110,27 @@ class Snapshots:
             with suppress(StartError):  # The cache may be read-only.
                 write_whole(self._root / "refs" / self.revision, commit.encode())
 
+    def mark_outdated(self, commit: str) -> bool:
+        """Notes that the hub has moved the revision on from this commit. False if we cannot."""
+        try:
+            write_whole(self._outdated, commit.encode())
+        except StartError:
+            return False
+        return True
+
+    def mark_current(self) -> None:
+        with suppress(OSError):
+            self._outdated.unlink()
+
+    def current(self, weights: bool) -> Path | None:
+        """The revision's snapshot, if that is whole and no newer commit is known."""
+        commit = self.last_seen()
+        with suppress(StartError):
+            if read_text(self._outdated) == commit:
+                return None
+        is_whole = self.folder(commit).is_dir() and not self.lacks(commit, weights)
+        return self.folder(commit) if is_whole else None
+
     def newest_whole(self, weights: bool) -> Path | None:
         commits = [last := self.last_seen()]
         # Any program that fetches one file moves the branch to a snapshot with only that file.
@@ -93,14 +146,12 @@ class Snapshots:
 
     def sizes(self, commit: str) -> dict[str, int]:
         """Every file of the commit, by the client's record. Empty if it has kept none."""
-        from huggingface_hub import get_cached_repo_tree
-        from huggingface_hub.errors import CachedRepoTreeNotFoundError
-
         try:
-            tree = get_cached_repo_tree(self.name, revision=commit, cache_dir=self.cache)
-        except (CachedRepoTreeNotFoundError, OSError):
+            record = (self._root / "trees" / f"{commit}.json").read_bytes()
+            listing = msgspec.json.decode(record, type=_Listing)
+        except (OSError, ValueError):
             return {}
-        return {file.path: file.size for file in tree}
+        return {path: file.size for path, file in listing.files.items()}
 
     def lacks(self, commit: str, weights: bool) -> list[str]:
         """The files that the snapshot needs and does not hold, or may need, for all we know."""
