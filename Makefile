@@ -89,6 +89,7 @@ gpu-check:
 	  echo "Ferrule needs Python's headers. Install them: 'sudo apt install python3-dev'." >&2; exit 1; }
 	@echo "Building Ferrule ..."
 	@PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable .
+	@$(BIN)/python -m compileall -q src # pip does so only for an install that is not editable
 	@touch $@
 
 .PRECIOUS: .venv/.%-group

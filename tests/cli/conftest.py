@@ -19,7 +19,7 @@ def run(monkeypatch, capsys):
 
     def run(line, serve=None):
         served = []
-        server = SimpleNamespace(serve=serve or (lambda *models: served.extend(models)))
+        server = SimpleNamespace(serve=serve or (lambda models, _: served.extend(models)))
         monkeypatch.setitem(sys.modules, "ferrule.api.server", server)
         status = main(shlex.split(line))
         lines = capsys.readouterr().err.splitlines()

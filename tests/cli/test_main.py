@@ -58,7 +58,7 @@ def test_a_command_without_settings_refuses_in_one_sentence_too(refusal, line):
     ],
 )
 def test_a_start_that_ends_early_shows_no_traceback(run, error, status, lines):
-    def serve(settings):
+    def serve(models, spawned):
         raise error
 
     result = run("serve m", serve)

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from ferrule.config.settings import Settings
-from ferrule.engine import process, supervisor
 from ferrule.engine import service as service_module
+from ferrule.engine import spawn, supervisor
 from ferrule.engine.service import Service
 from ferrule.protocol.request import CacheKey, Logprobs
 from ferrule.text.grammar import from_regex
@@ -31,7 +31,7 @@ def faults(monkeypatch, tmp_path):
     """Sets what goes wrong at the worker's next start."""
     path = tmp_path / "faults.json"
     monkeypatch.setenv("FAULTS", str(path))
-    monkeypatch.setattr(process, "COMMAND", [sys.executable, "-P", faulty_worker.__file__])
+    monkeypatch.setattr(spawn, "COMMAND", [sys.executable, "-P", faulty_worker.__file__])
     monkeypatch.setattr(supervisor, "BACKOFF_S", (0, 0.01, 0.02))
     return lambda **what: path.write_text(json.dumps(what))
 
@@ -60,6 +60,38 @@ async def test_killing_the_worker_changes_no_stream(tiny_llama):
         assert service.stats.restarts == 3
         assert service.stats.generated_tokens == 2 * 16 * 250
     assert [output_of(*mine) for mine in deltas] == [output_of(delta) for delta in calm]
+
+
+async def test_a_kill_beside_a_slow_grammar_changes_no_answer(tiny_llama, faults):
+    grammar = from_regex(r"[a-z]{400}", "regex")
+    seq_inputs = [seq_input(0, 10, grammar=grammar, logprobs=Logprobs(top=2)), seq_input(1, 1500)]
+    async with running(tiny_llama) as service:
+        calm = await generate(service, *seq_inputs)
+        faults(mask_s=0.06)
+        kill(service)
+        await until(lambda: service.stats.restarts == 1)
+        with service.submit(seq_inputs) as stream:
+            slow = stream._sequences[0]
+            await until(lambda: len(slow.tokens) >= 3)
+            kill(service)
+            assert not slow.finish
+            replayed = await stream.collect()
+        assert service.stats.restarts == 2
+    assert slow._preemptions
+    assert list(map(output_of, replayed)) == list(map(output_of, calm))
+
+
+async def test_a_first_grammar_is_unavailable_while_the_folder_is_away(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    constrained = seq_input(0, 4, grammar=from_regex(r"[a-z]{400}", "regex"))
+    async with running(folder) as service:
+        away = folder.rename(tmp_path / "away")
+        refused, plain = await generate(service, constrained, seq_input(1, 4))
+        away.rename(folder)
+        (served,) = await generate(service, constrained)
+        assert not service.stats.restarts
+    assert (refused.finish.unavailable, refused.finish.bad_request) == (True, False)
+    assert plain.finish.kind == served.finish.kind == "length"
 
 
 async def test_a_kill_during_a_scored_prompt_loses_and_doubles_no_score(tiny_llama):
@@ -169,16 +201,16 @@ async def test_requests_outlast_a_folder_that_is_away_but_only_for_so_long(
 
 
 async def test_spawns_that_fail_leak_no_descriptor_and_are_tried_again(tiny_llama, monkeypatch):
-    tries, spawn = [], process._spawn
+    tries, real_spawn = [], spawn._spawn
 
     def refuse_at_first(descriptors):
         tries.append(psutil.Process().num_fds())
         if len(tries) <= 20:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        return spawn(descriptors)
+        return real_spawn(descriptors)
 
     async with running(tiny_llama) as service:
-        monkeypatch.setattr(process, "_spawn", refuse_at_first)
+        monkeypatch.setattr(spawn, "_spawn", refuse_at_first)
         kill(service)
         (delta,) = await generate(service, seq_input(0))
     assert delta.finish.kind == "length"
@@ -226,12 +258,12 @@ async def test_the_worker_outlives_its_spawning_thread_and_the_terminals_signals
 
 PARENT = """
 import asyncio, sys
-from ferrule.engine import process
+from ferrule.engine import spawn
 from ferrule.protocol.request import CacheKey
 from tests.support.service import seq_input, running, until
 
 async def main(folder, salt, *command):
-    process.COMMAND = [sys.executable, *command]
+    spawn.COMMAND = [sys.executable, *command]
     async with running(folder, skip_server_warmup=True) as service:
         service.submit([seq_input(0, 8000, cache_key=CacheKey(salt))])
         await until(lambda: service.load.running)

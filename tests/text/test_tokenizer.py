@@ -122,3 +122,11 @@ def test_sampling_defaults_come_from_generation_config(tmp_path):
     path.write_text('{"top_p": "high"}')
     with pytest.raises(StartError, match="top_p"):
         sampling_defaults(tmp_path)
+
+
+@pytest.mark.parametrize("last_id", [2, 9])
+def test_the_size_covers_ids_beyond_a_gap(tmp_path, last_id):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "c": last_id}, []))
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer(tmp_path).size == last_id + 1

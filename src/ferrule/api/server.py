@@ -1,5 +1,6 @@
-"""Starts a server. The order makes it quick: the port, the worker, and then our own imports."""
+"""Starts a server. The order makes it quick: the worker loads while we import what HTTP needs."""
 
+import gc
 import signal
 import sys
 from contextlib import ExitStack
@@ -7,34 +8,40 @@ from typing import TYPE_CHECKING
 
 from ferrule.config import logs
 from ferrule.config.settings import Settings
+from ferrule.engine.spawn import SpawnedWorker
 from ferrule.utils.errors import StartError
 from ferrule.utils.listening import listen
-from ferrule.utils.system import raise_open_file_limit
 
 if TYPE_CHECKING:
     import ssl
 
 
-def serve(*models: Settings) -> None:
-    """Serve until SIGTERM or Ctrl-C. The port has the first model's settings."""
+def serve(models: list[Settings], spawned: SpawnedWorker) -> None:
+    """Serve until SIGTERM or Ctrl-C. The first model gives the port its settings.
+
+    `spawned` becomes that model's worker. This turns the garbage collector on.
+    """
     settings = models[0]
     logs.configure(settings)
-    raise_open_file_limit()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # there is nothing to drain yet
     tls = load_certificate(settings)
     with listen(settings.host, settings.port, "--host", "--port") as listener, ExitStack() as stack:
         if settings.node_rank:
             from ferrule.api.node import serve_node
 
+            spawned.close()
+            gc.enable()
             return serve_node(settings, listener)
         from ferrule.engine.service import Service
 
-        services = []
+        services: list[Service] = []
         for model in models:
-            services.append(Service(model))
+            services.append(Service(model, None if services else spawned))
             stack.callback(services[-1].shutdown)
         from ferrule.api.lifecycle import run
 
+        gc.freeze()
+        gc.enable()
         return run(services, listener, tls)
 
 

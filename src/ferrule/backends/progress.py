@@ -3,17 +3,23 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 logger = logging.getLogger("ferrule")
 T = TypeVar("T")
 
 LOG_INTERVAL_S = 2.0
+
+
+def _under_bar(items: Sequence[T]) -> Iterable[T]:
+    from tqdm import tqdm  # Its import would slow a start that shows no bar.
+
+    bar: Iterable[T] = tqdm(items, "Loading weights", leave=False)
+    return bar
 
 
 def loading(items: Sequence[T], heartbeat: NDArray[np.uint64]) -> Iterator[T]:
@@ -23,7 +29,7 @@ def loading(items: Sequence[T], heartbeat: NDArray[np.uint64]) -> Iterator[T]:
     """
     has_bar = sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)
     shown = time.monotonic()
-    for done, item in enumerate(tqdm(items, "Loading weights", leave=False) if has_bar else items):
+    for done, item in enumerate(_under_bar(items) if has_bar else items):
         heartbeat += 1
         if not has_bar and time.monotonic() - shown > LOG_INTERVAL_S:
             logger.info("Loading weights: %d%%", 100 * done // len(items))

@@ -1,42 +1,32 @@
 """One worker process, from its spawn to its death: the link to it and the watchdog on it."""
 
 import asyncio
-import errno
-import mmap
 import os
 import signal
-import socket
-import subprocess
-import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
+from ferrule.engine.spawn import SpawnedWorker
 from ferrule.protocol.messages import Event, Failed, Ready, Report, Start
 from ferrule.utils.channel import frame
 from ferrule.utils.errors import StartError
-from ferrule.utils.system import anonymous_file, cpu_time_s
+from ferrule.utils.system import cpu_time_s
 from ferrule.worker.link import FrameReader, frame_events
 
-# -P keeps the current folder off the module path.
-COMMAND = [sys.executable, "-P", "-m", "ferrule.worker"]
 START_STALL_S = 120.0  # imports on a cold disk give no heartbeat
 CHECK_EVERY_S = 1.0
 LEAST_CPU_SHARE = 0.02  # of one core; a process that only polls for another uses less
 
 
 class WorkerProcess(asyncio.Protocol):
-    def __init__(self) -> None:
-        """Spawn the process. It imports what it needs, and then waits for `configure`."""
+    def __init__(self, spawned: SpawnedWorker | None = None) -> None:
+        """Spawn the process, unless that is done. It waits for `configure`."""
         self.stalled_s = 0.0  # how long it has had work and done none
         self.frozen_s = 0.0  # and has used no CPU either, as it would in one long op
         self.timed_out = False
         self._parent_pid, self._cpu_at_check_s = os.getpid(), 0.0
-        try:
-            self._open()
-        except OSError as error:
-            raise StartError(f"Cannot start the worker process: {error.strerror}.") from None
+        self._spawned = spawned = spawned or SpawnedWorker()
+        self._process, self._socket, self.staging = spawned.process, spawned.socket, spawned.staging
         self.pid = self._process.pid
         self._frames = FrameReader(Report | Ready | Failed)
         self._transport: asyncio.Transport | None = None
@@ -45,17 +35,6 @@ class WorkerProcess(asyncio.Protocol):
         self._gone = asyncio.Event()
         self._watchdog: asyncio.TimerHandle | None = None
         self._beats_at_check = self._beats_at_send = 0
-
-    def _open(self) -> None:
-        with ExitStack() as passed_on, ExitStack() as undo:
-            self._socket, theirs = socket.socketpair()
-            undo.enter_context(self._socket)
-            passed_on.enter_context(theirs)
-            passed_on.callback(os.close, counter := anonymous_file(8))
-            self.staging = undo.enter_context(os.fdopen(anonymous_file(0), "rb"))
-            self._heartbeat = memoryview(mmap.mmap(counter, 8)).cast("Q")
-            self._process = _spawn([theirs.fileno(), counter, self.staging.fileno()])
-            undo.pop_all()
 
     def configure(self, start: Start) -> None:
         self._timeout_s = start.settings.watchdog_timeout
@@ -93,7 +72,7 @@ class WorkerProcess(asyncio.Protocol):
         if self._is_inherited:
             return
         if events and self.alive and self._transport and not self._transport.is_closing():
-            self._beats_at_send = self._heartbeat[0]
+            self._beats_at_send = self._spawned.heartbeat[0]
             self._transport.write(frame_events(events))
             self._watch()
 
@@ -114,12 +93,7 @@ class WorkerProcess(asyncio.Protocol):
         """End the process now. It holds nothing that needs saving."""
         if self._is_inherited:
             return
-        self._process.kill()
-        self._process.wait()
-        assert self._process.stdin
-        self._process.stdin.close()
-        self.staging.close()
-        self._heartbeat = memoryview(bytes(8)).cast("Q")  # The mapping held a descriptor.
+        self._spawned.close()
         if self._watchdog:
             self._watchdog.cancel()
         if not self._transport:
@@ -143,12 +117,15 @@ class WorkerProcess(asyncio.Protocol):
 
     def _watch(self) -> None:
         if not self._watchdog:
-            self._beats_at_check, self._cpu_at_check_s = self._heartbeat[0], cpu_time_s(self.pid)
+            self._beats_at_check, self._cpu_at_check_s = (
+                self._spawned.heartbeat[0],
+                cpu_time_s(self.pid),
+            )
             self._watchdog = asyncio.get_running_loop().call_later(self._check_every_s, self._check)
 
     def _check(self) -> None:
         # Counting checks, not reading a clock, leaves out time in which we were suspended too.
-        beats = self._heartbeat[0]
+        beats = self._spawned.heartbeat[0]
         self._watchdog = None
         stalled = beats == self._beats_at_check
         self.stalled_s = self.stalled_s + self._check_every_s if stalled else 0
@@ -164,31 +141,3 @@ class WorkerProcess(asyncio.Protocol):
             self._watch()
         else:
             self.stalled_s = self.frozen_s = 0
-
-
-def _spawn(descriptors: list[int]) -> subprocess.Popen[bytes]:
-    """Start a worker from a thread that outlives it: Linux kills it when that thread ends."""
-    spawned: Future[subprocess.Popen[bytes]] = Future()
-
-    def be_its_parent() -> None:
-        # The worker inherits the mask. So a Ctrl-C or SIGTERM to the whole process group leaves
-        # it running, from its first instruction on, while the front end drains.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-        try:
-            process = subprocess.Popen(
-                [*COMMAND, *map(str, descriptors)],
-                stdin=subprocess.PIPE,  # the lifeline: it closes when we die
-                pass_fds=descriptors,
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},  # or NumPy starts one a core
-            )
-        except OSError as error:
-            spawned.set_exception(error)
-        else:
-            spawned.set_result(process)
-            process.wait()
-
-    try:
-        threading.Thread(target=be_its_parent, name="ferrule-worker-parent", daemon=True).start()
-    except RuntimeError as error:  # The user, or the cgroup, is at its limit of processes.
-        raise OSError(errno.EAGAIN, str(error)) from None
-    return spawned.result()

@@ -21,6 +21,7 @@ from ferrule.engine.pending import PendingCall
 from ferrule.engine.process import WorkerProcess
 from ferrule.engine.router import DpRank, Router
 from ferrule.engine.sequence import SequenceInput
+from ferrule.engine.spawn import SpawnedWorker
 from ferrule.engine.stats import Stats, StatsLogger
 from ferrule.engine.supervisor import Supervisor
 from ferrule.protocol.messages import Finish, Flush, Load
@@ -41,10 +42,11 @@ class Service:
     From `start` on, use it on that event loop's thread only.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, spawned: SpawnedWorker | None = None) -> None:
         """Spawn the worker, fetch the model and load its tokenizer. Blocks; raises StartError.
 
         The worker loads weights from here on, so do other slow things between this and `start`.
+        `spawned` is a worker that the caller has started already.
         """
         self.settings = settings
         self.stats = Stats()
@@ -63,7 +65,8 @@ class Service:
                     settings, self.stats.transfers, lambda: self.plan, self.submit, self._is_stuck
                 )
                 self.exporter = undo.enter_context(closing(exporter))
-            workers = [undo.enter_context(closing(WorkerProcess())) for _ in range(mesh.replicas)]
+            given = [spawned, *[None] * (mesh.replicas - 1)]
+            workers = [undo.enter_context(closing(WorkerProcess(each))) for each in given]
             self.checkpoint = checkpoint = ModelFiles(settings)
             self.stats_logger = StatsLogger(settings, self.stats, checkpoint.tokenizer)
             self._dispatchers = [Dispatcher(self.stats_logger) for _ in workers]
@@ -85,6 +88,7 @@ class Service:
             self.shutdown()
             raise
         self._refusal = None
+        self.checkpoint.look_for_updates()
         if self.exporter:
             self.exporter.start()
 

@@ -1,8 +1,11 @@
 """Cache specs: what each layer of a program keeps from one step to the next."""
 
+from typing import TYPE_CHECKING
+
 from msgspec import Struct
 
-from ferrule.program.ops import Attention, Program
+if TYPE_CHECKING:  # The front end reads specs, and starts sooner without the ops.
+    from ferrule.program.ops import Attention, Program
 
 
 class _KV(Struct, frozen=True, tag=True):
@@ -37,11 +40,11 @@ PagedSpec = FullKV | WindowKV
 CacheSpec = PagedSpec | RecurrentState
 
 
-def cache_specs(program: Program) -> list[CacheSpec]:
+def cache_specs(program: "Program") -> list[CacheSpec]:
     """In the order of the ops. An op that keeps a new kind of cache adds its spec here."""
     return [_kv_spec(op) for op in program.attentions]
 
 
-def _kv_spec(op: Attention) -> PagedSpec:
+def _kv_spec(op: "Attention") -> PagedSpec:
     shape = op.layer, op.k.heads, op.k.head_dim, op.v.head_dim if op.v else 0
     return WindowKV(*shape, op.window) if op.window else FullKV(*shape)

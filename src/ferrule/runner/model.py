@@ -1,5 +1,7 @@
 """A model as one rank sees it: checked, and ready to plan, before any weight is read."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -14,14 +16,15 @@ from ferrule.backends.devices import open_device
 from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
 from ferrule.planning.placement import place
-from ferrule.planning.planner import draft_plan, make_plan, rank_plan
+from ferrule.planning.planner import draft_plan, rank_plan
 from ferrule.program.ops import Program
 from ferrule.protocol.executor import DeviceBackend
 from ferrule.protocol.plan import Plan
-from ferrule.runner.files import ModelPrograms
+from ferrule.runner.files import ModelPrograms, optional_by_default
 from ferrule.utils.errors import StartError
 from ferrule.utils.version import VERSION
 from ferrule.weights.checkpoint import Checkpoint
+from ferrule.weights.disk_cache import WeightCache, code_digest
 from ferrule.weights.identity import digest_of, weights_digest
 
 if TYPE_CHECKING:
@@ -29,6 +32,11 @@ if TYPE_CHECKING:
 
 # Parts of the identity that the target's KV does not depend on, or that its layout says better.
 NOT_OF_KV = ("DeepEP", "the draft", "the token map", "--kv-cache-dtype")
+# The code that decides what a quantizer gives.
+QUANTIZER_MODULES = (
+    *(f"weights.{name}" for name in ("floats", "forms", "integers", "quantize")),
+    *("backends.cpu.packing", "backends.cpu._native"),
+)
 
 
 class Model:
@@ -49,7 +57,7 @@ class Model:
         self.device, self.hardware = open_device(settings, share[0])
         files = ModelPrograms(settings, folder, not self.device, store_hidden=store_hidden)
         self.programs, self.draft_tokens = files.programs, files.draft_tokens
-        self._checkpoints, self._sources = files.checkpoints, files.sources
+        self._files = files
         self.digests = files.digests
         if heartbeat is not None:
             self.digests.progress = partial(_beat, heartbeat)
@@ -59,11 +67,13 @@ class Model:
 
         This waits for every byte of the weights to be hashed, unless an earlier start did that.
         """
-        settings, program = self.settings, self.programs[0]
+        settings = self.settings
         (config, weights), *draft = [
             (source.config_digest, weights_digest(source.weight_files, self.digests))
-            for source in self._sources
+            for source in self._files.sources
         ]
+        # The default's draft is left out, since a restarted worker may have no room for it.
+        program = self.programs[0] if draft else self._files.target
         draft_form = settings.speculative_algorithm, settings.speculative_draft_model_quantization
         return {
             "the version": VERSION,
@@ -88,10 +98,8 @@ class Model:
         return choose_kernels()
 
     def plan(self, memory_bytes: int, tokenizer_size: int | None) -> Plan:
-        schemes = (checkpoint.scheme for checkpoint in self._checkpoints)
-        (program, scheme), *draft = zip(self.programs, schemes, strict=True)
         hardware = replace(self.hardware, memory_bytes=memory_bytes)
-        plan = make_plan(program, self.settings, hardware, tokenizer_size, scheme, *draft)
+        plan = self._files.plan(self.settings, hardware, tokenizer_size)
         if not plan.transfers:
             return plan
         kv, size, facts = plan.kv, plan.transfers.page_bytes, self.identity()
@@ -107,8 +115,12 @@ class Model:
     ) -> list[DeviceBackend]:
         """Loads this rank's weights. Gives the back end of the target, then that of any draft."""
         backends: list[DeviceBackend] = []
-        for program, checkpoint in zip(self.programs, self._checkpoints, strict=True):
-            placed = place(program, self.mesh, communicator.rank if communicator else 0)
+        rank = communicator.rank if communicator else 0
+
+        def load(program: Program) -> None:
+            checkpoint = self._files.checkpoints[len(backends)]
+            caches.enter_context(self._weight_cache(len(backends), rank))
+            placed = place(program, self.mesh, rank)
             own = rank_plan(draft_plan(plan, program) if backends else plan, placed)
             shared = heartbeat, backends[0] if backends else None, communicator
             try:
@@ -118,10 +130,48 @@ class Model:
                     "Too little memory: the system refused to map the weights and the KV pool; "
                     "lower --max-total-tokens, or raise `ulimit -v`."
                 ) from None
-        self.digests.check_unchanged()
+
+        has_room = plan.speculation and plan.speculation.kv
+        with ExitStack() as caches:
+            load(self.programs[0] if has_room or len(self.programs) == 1 else self._files.target)
+            if has_room:
+                with optional_by_default(self.settings):
+                    load(self.programs[1])
+            self.digests.check_unchanged()
         if communicator:
             communicator.reset_comm_stats()
         return backends
+
+    @contextmanager
+    def _weight_cache(self, index: int, rank: int) -> Iterator[None]:
+        """For the target's checkpoint or the draft's. A failed start adds nothing to the cache."""
+        settings, checkpoint = self.settings, self._files.checkpoints[index]
+        sources = self._files.sources[: index + 1]  # A draft borrows from its target.
+        is_stored = all(source.weight_files for source in sources)
+        if not (settings.weight_cache_size and checkpoint.scheme.at_load and is_stored):
+            yield
+            return
+        specs = [find_spec(f"ferrule.{name}") for name in QUANTIZER_MODULES]
+        code = code_digest(Path(spec.origin) for spec in specs if spec and spec.origin)
+        forms = [quantizer.form for quantizer in checkpoint.scheme.at_load.values()]
+        quantizer = VERSION, code, np.__version__, self._kernel_set, forms
+        part = index, self.programs[index].dtype, repr(self.mesh), rank
+
+        def key() -> str:
+            files = [
+                (s.config_digest, weights_digest(s.weight_files, self.digests)) for s in sources
+            ]
+            self.digests.check_unchanged()
+            return digest_of([files, quantizer, part])
+
+        limit_bytes, loaded = settings.weight_cache_size, False
+        checkpoint.cache = cache = WeightCache(key, self.digests.known, limit_bytes, self.share[1])
+        try:
+            yield
+            loaded = True
+        finally:
+            checkpoint.cache = None
+            cache.close(keep=loaded)
 
     def _backend(
         self, program: Program, checkpoint: Checkpoint, plan: Plan, *shared: Any
@@ -129,7 +179,8 @@ class Model:
         if not self.device:
             from ferrule.backends.cpu.executor import CpuExecutor
 
-            return CpuExecutor(program, checkpoint, plan, self.settings, self.share, *shared)
+            executor_for = partial(CpuExecutor, kernels=self._kernel_set)
+            return executor_for(program, checkpoint, plan, self.settings, self.share, *shared)
         from ferrule.backends.torch import executor
 
         return executor.start(program, checkpoint, plan, self.settings, self.device, *shared)

@@ -49,13 +49,20 @@ class Tokenizer:
         named = {self.token_id(text) for text in self.named_tokens.values()}
         self.special_ids = frozenset(i for i, token in added.items() if token.special or i in named)
         """What `skip_special_tokens` leaves out."""
-        self.size: int = max(self.backend.get_vocab(with_added_tokens=True).values(), default=0) + 1
+        self.size: int = max([self._largest_plain_id(), *added]) + 1
         """One more than the largest id. A model's own vocabulary is often larger."""
         self._read_decoder()
         self._start_ids = self._configured_start()
         self.token_bytes: Callable[[int], bytes] = cache(self.spell)
         """`spell`, for ids that come again and again."""
         self.token_text: Callable[[int], str] = lru_cache(8192)(self._token_text)
+
+    def _largest_plain_id(self) -> int:
+        """Copying the vocabulary is slow, and only one with gaps in its ids needs that."""
+        count: int = self.backend.get_vocab_size(with_added_tokens=False)
+        if count and None not in map(self.backend.model.id_to_token, range(count)):
+            return count - 1
+        return max(self.backend.get_vocab(with_added_tokens=False).values(), default=0)
 
     def _add_configured_tokens(self) -> None:
         """Some checkpoints list tokens in tokenizer_config.json that tokenizer.json lacks."""

@@ -15,6 +15,12 @@ from typing import Any
 from ferrule.utils.errors import StartError
 
 
+def cache_folder(name: str) -> Path:
+    """One of the folders that Ferrule can fill again."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(cache, "ferrule", name)
+
+
 def marked_encoding(head: bytes) -> str:
     """The encoding that a file's byte-order mark states. With no mark it is UTF-8."""
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):

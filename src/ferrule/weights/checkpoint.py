@@ -13,8 +13,10 @@ from ferrule.config.flags import either
 from ferrule.program.ops import ExpertWeights, HeadWeights, Parameter, Part, Program, Vector, Weight
 from ferrule.utils.errors import StartError
 from ferrule.weights import cache_scales
+from ferrule.weights.disk_cache import WeightCache
 from ferrule.weights.floats import DTYPES, Array, convert, to_float32
 from ferrule.weights.forms import Form, Matrix, Quantized
+from ferrule.weights.identity import digest_of
 from ferrule.weights.integers import IntegerQuantizer
 from ferrule.weights.quantize import Quantizer
 from ferrule.weights.readers import Gptq, Module, Need, QuantReader
@@ -37,6 +39,7 @@ STRIP_VALUES = 2**20  # compared at a time
 class Checkpoint:
     # An executor may set this, to make integer weights in a way of its own.
     adapt: Callable[[IntegerQuantizer], IntegerQuantizer] | None = None
+    cache: WeightCache | None = None
     lender: "Checkpoint"  # holds the program's borrowed weights, if it has any
 
     def __init__(
@@ -86,9 +89,13 @@ class Checkpoint:
                 yield Matrix([np.ascontiguousarray(rows.T if weights.transposed else rows)])
         elif name := self._stacked(weights):
             ends = np.cumsum([part.rows for part in weight.parts[:-1]], dtype=int)
-            for expert in self._read(name)[weights.held.start : weights.held.stop]:
-                held = zip(np.split(expert, ends), weight.held.rows, strict=True)
-                parts = [Window.on(name, part, rows, weight.held.columns) for part, rows in held]
+            stacked = self._read(name)
+            for number in weights.held:
+                held = zip(np.split(stacked[number], ends), weight.held.rows, strict=True)
+                parts = [
+                    Window.on(name, part, rows, weight.held.columns, f"expert {number}, part {i}")
+                    for i, (part, rows) in enumerate(held)
+                ]
                 form = self.scheme.form(weight)
                 yield Matrix(self._pieces(parts, weight.role, form, self._dtype))
         else:
@@ -135,7 +142,7 @@ class Checkpoint:
         parts = source._parts(weight)
         dtype = DTYPES["float32"] if weight.role == "router" else self._dtype
         if weight.row_ids or weight.borrowed:  # It takes this checkpoint's form, not its own.
-            parts = [self._selected_rows(part, weight.row_ids, dtype) for part in parts]
+            parts = [self._selected_rows(part, weight, dtype) for part in parts]
         return Matrix(self._pieces(parts, weight.role, form, dtype), bias)
 
     def _require_no_bias(self, weight: Weight) -> None:
@@ -155,13 +162,13 @@ class Checkpoint:
                 """'{"tie_word_embeddings": false}'""",
             )
 
-    def _selected_rows(
-        self, part: Window, row_ids: tuple[int, ...], dtype: np.dtype[np.generic]
-    ) -> Window:
+    def _selected_rows(self, part: Window, weight: Weight, dtype: np.dtype[np.generic]) -> Window:
         values = part.values.expand() if isinstance(part.values, Quantized) else part.values
-        if row_ids:
-            return Window(part.name, self._dense(part.name, values[list(row_ids)], dtype))
-        return replace(part, values=self._dense(part.name, values, dtype))
+        origin = digest_of([part.origin, weight.borrowed, weight.row_ids, str(weight.held)])
+        if weight.row_ids:
+            selected = self._dense(part.name, values[list(weight.row_ids)], dtype)
+            return Window(part.name, selected, None, origin)
+        return replace(part, values=self._dense(part.name, values, dtype), origin=origin)
 
     def _pieces(
         self, parts: list[Window], role: str | None, form: Form | None, dtype: np.dtype[np.generic]
@@ -175,7 +182,7 @@ class Checkpoint:
         for part in parts:
             values = part.values
             if quantizer and not isinstance(values, Quantized):
-                values = self._quantize(part.name, values, quantizer)
+                values = self._quantize(part, values, quantizer)
             if not form and isinstance(values, Quantized):
                 values = self._dense(part.name, values, dtype)
             values = part.trim(values)
@@ -199,13 +206,20 @@ class Checkpoint:
     def _module(self, name: str, rows: int, columns: int) -> Module:
         return Module(self._prefix + name, rows, columns, self._tensors)
 
-    def _quantize(self, name: str, values: Array, quantizer: Quantizer) -> Quantized:
+    def _quantize(self, part: Window, values: Array, quantizer: Quantizer) -> Quantized:
         if isinstance(quantizer, IntegerQuantizer) and self.adapt:
             quantizer = self.adapt(quantizer)
+        key = f"{part.name} {part.origin} {values.shape} {quantizer.form}"
+        if self.cache and (kept := self.cache.get(key)):
+            return kept
         try:
-            return quantizer(values)
+            quantized = quantizer(values)
         except FloatingPointError:
-            raise self._fault(name, "holds NaN or infinity, so it cannot be quantized") from None
+            fault = "holds NaN or infinity, so it cannot be quantized"
+            raise self._fault(part.name, fault) from None
+        if self.cache:
+            self.cache.put(key, quantized)
+        return quantized
 
     def _dense(self, name: str, values: Array | Quantized, dtype: np.dtype[np.generic]) -> Array:
         try:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ferrule.utils.errors import StartError, unreadable
-from ferrule.utils.files import write_whole
+from ferrule.utils.files import cache_folder, write_whole
 
 FORMAT_VERSION = 1  # of a cache entry, and of how a digest is taken
 PIECE_BYTES = 2**26  # Pieces are hashed apart, so that one large file can use many cores.
@@ -64,6 +64,13 @@ class FileDigests:
             else:
                 threading.Thread(target=self._hash, args=[known], daemon=True).start()
         return self._digests.done()
+
+    @property
+    def known(self) -> bool:
+        """Whether no digest needs any more hashing. This starts none."""
+        if self._digests:
+            return self._digests.done()
+        return all(_read_cached(path, stamp) for path, stamp in self._stamps.items())
 
     def __getitem__(self, path: Path) -> str:
         self.begin()
@@ -137,15 +144,10 @@ def _settle(stamp: Stamp) -> bool:
     return True
 
 
-def _cache_folder() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(cache, "ferrule", "digests")
-
-
 def _entry(path: Path, stamp: Stamp) -> Path:
     """Each digest has a file of its own, so that servers that start together need no lock."""
     key = repr((os.path.realpath(path), *stamp))
-    return _cache_folder() / f"v{FORMAT_VERSION}-{hashlib.sha256(key.encode()).hexdigest()}"
+    return cache_folder("digests") / f"v{FORMAT_VERSION}-{hashlib.sha256(key.encode()).hexdigest()}"
 
 
 def _with_checksum(entry: Path, digest: str) -> bytes:
@@ -171,6 +173,8 @@ def _write_cached(path: Path, stamp: Stamp, digest: str) -> None:
 
 def _evict_oldest() -> None:
     with suppress(OSError):
-        entries = sorted(_cache_folder().iterdir(), key=lambda entry: entry.stat().st_mtime_ns)
+        entries = sorted(
+            cache_folder("digests").iterdir(), key=lambda entry: entry.stat().st_mtime_ns
+        )
         for entry in entries[:-MAX_CACHE_ENTRIES]:
             entry.unlink(missing_ok=True)

@@ -18,14 +18,16 @@ class Window:
     name: str
     values: Array | Quantized
     wanted: tuple[range, range] | None = None  # the shard's rows and columns in there, if not all
+    origin: str = ""  # tells these values from others that were read under the same name
 
     @staticmethod
-    def on(name: str, floats: Array, rows: range, columns: range) -> "Window":
+    def on(name: str, floats: Array, rows: range, columns: range, origin: str = "") -> "Window":
         if (len(rows), len(columns)) == floats.shape:
-            return Window(name, floats)
+            return Window(name, floats, None, origin)
         high, wide = _around(rows, BLOCK, len(floats)), _around(columns, BLOCK, floats.shape[1])
         values = floats[high.start : high.stop, wide.start : wide.stop]
-        return Window(name, values, (_within(rows, high), _within(columns, wide)))
+        wanted = _within(rows, high), _within(columns, wide)
+        return Window(name, values, wanted, f"{origin} {high} {wide}")
 
     @staticmethod
     def read(name: str, reader: QuantReader, m: Module, rows: range, columns: range) -> "Window":

@@ -10,6 +10,9 @@ import sys
 import traceback
 from pathlib import Path
 
+if __name__ == "__main__":
+    gc.disable()  # until `main`: the imports make many objects and little garbage
+
 import numpy as np
 
 from ferrule.config import logs
@@ -111,6 +114,8 @@ def _end_with_rank(reason: str, killed: bool) -> None:
 
 
 def main() -> None:
+    gc.freeze()
+    gc.enable()
     die_with_parent()
     link_descriptor, heartbeat_descriptor, staging = map(int, sys.argv[1:])
     # A child that held the link would hide our death from the front end.

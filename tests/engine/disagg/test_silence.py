@@ -8,7 +8,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from ferrule.engine import process
+from ferrule.engine import process, spawn
 from ferrule.engine import service as service_module
 from ferrule.engine.disagg import exports, peers, wire
 from ferrule.engine.sequence import Bootstrap
@@ -21,7 +21,7 @@ from tests.support.service import generate, output_of, running, seq_input, until
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch, tmp_path):
     monkeypatch.setenv("FAULTS", str(tmp_path / "none"))
-    monkeypatch.setattr(process, "COMMAND", [sys.executable, "-P", faulty_worker.__file__])
+    monkeypatch.setattr(spawn, "COMMAND", [sys.executable, "-P", faulty_worker.__file__])
     monkeypatch.setattr(process, "CHECK_EVERY_S", 0.1)
     monkeypatch.setattr(service_module, "FROZEN_S", 0.5)
     monkeypatch.setattr(exports, "KEEP_ALIVE_S", 0.05)
@@ -51,7 +51,7 @@ async def test_only_a_peer_that_does_nothing_is_given_up_and_only_while_it_does(
     listening.set()
     side = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": port}
     async with running(tiny_llama, **side) as prefill:
-        monkeypatch.setattr(process, "COMMAND", [sys.executable, "-P", "-m", "ferrule.worker"])
+        monkeypatch.setattr(spawn, "COMMAND", [sys.executable, "-P", "-m", "ferrule.worker"])
         async with running(tiny_llama, disaggregation_mode="decode") as decode:
             # One op that outlasts both limits, on a system that tells a process's CPU time.
             assert sys.platform != "linux" or not await falls_back(0, cache_key=CacheKey("spin"))

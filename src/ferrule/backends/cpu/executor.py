@@ -35,14 +35,16 @@ class CpuExecutor:
         heartbeat: NDArray[np.uint64],
         target: "CpuExecutor | None" = None,
         communicator: Communicator | None = None,
+        kernels: str | None = None,
     ) -> None:
         """A draft's executor shares the threads, states and vocabulary of its `target`.
 
-        `share` is this rank's number among those on the host, and their count.
+        `share` is this rank's number among those on the host, and their count. `kernels` is a set
+        that has passed its self-test.
         """
         program = checkpoint.for_cache(program, plan.kv.element)
         self._home, self._cpus = thread_cpus(settings.cpu_threads, *share)
-        self.kernels = choose_kernels()
+        self.kernels = kernels or choose_kernels()
         self.plan, self.program, self.scheme = plan, program, checkpoint.scheme
         self.description = f"cpu, {self.kernels} kernels, {len(self._cpus)} threads"
         with running_on(self._home):  # Memory comes from the NUMA node that first touches it.
