@@ -44,7 +44,9 @@ class CpuModel {
   void add(const Route& op);
   void add(const Experts& op);
   void add(const Combine& op);
-  void add(Attention op);
+  // With any `carried` buffers, the later ops run on the logit rows only. Those rows of each buffer
+  // move to its front.
+  void add(Attention op, std::vector<Rows> carried = {});
   void add(const AllReduce& op);
   void add(const Call& op);
 
@@ -74,6 +76,7 @@ class CpuModel {
   void append(const Kernel<Op>& kernel, const Op& op);
   void append(std::function<void(const Context&)> op);
   void run(const Batch& batch);
+  void keep_logit_rows(const std::vector<Rows>& carried);
   Batch view_batch();
   void run_sampler(std::span<SampleTask> tasks);
 
@@ -91,6 +94,11 @@ class CpuModel {
   std::vector<Sequence> sequences_;
   std::vector<const int32_t*> page_tables_;
   std::vector<uint8_t> faults_;
+  struct {
+    Ints32 indices, slots;
+    std::vector<uint8_t> faults;
+  } kept_;  // the same, once the batch is down to its logit rows
+  bool drops_rows_ = false;
   HiddenStates states_{};
   Context context_{};
   std::vector<std::function<void(const Context&)>> ops_;

@@ -51,15 +51,6 @@ static inline float to_float(Fp8 x) {
   return code & 0x80 ? -value : value;
 }
 
-// Rounds to the nearest, ties to even. Anything larger than 448, and NaN, saturates.
-static inline Fp8 to_fp8(float x) {
-  const float size = lesser(__builtin_fabsf(x), 448.0f);
-  const uint32_t bits = bits_as<uint32_t>(size);
-  const uint32_t code = size < 0x1p-6f ? bits_as<uint32_t>(size + 0x1p14f) & 15
-                                       : ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3);
-  return static_cast<Fp8>(code | (bits_as<uint32_t>(x) >> 24 & 0x80));
-}
-
 // Rounds to the nearest, ties to even.
 static inline Bf16 to_bf16(float x) {
   const uint32_t bits = bits_as<uint32_t>(x);

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ferrule.backends.cpu.executor import CpuExecutor
+from ferrule.program.last_layer import logit_tail
 from ferrule.program.ops import Attention, Experts, HeadLinear, Linear, Op
 from ferrule.protocol.request import Request, as_tokens
 from ferrule.protocol.step import NULL_PAGE, NewSequence, ScheduledSequence, Step
@@ -62,8 +63,12 @@ def profile(
     """Sets a step's times beside its work. "rest" is outside any op."""
     total, op_seconds = time
     lines: defaultdict[str, Line] = defaultdict(Line)
-    for op, took, size in zip(executor.program.ops, op_seconds, executor.weight_bytes, strict=True):
-        read_bytes, operations = _work(executor, op, size, shape)
+    tail = logit_tail(executor.program)
+    last_rows = replace(shape, context=shape.context + shape.rows - 1, rows=1)
+    timed = zip(executor.program.ops, op_seconds, executor.weight_bytes, strict=True)
+    for index, (op, took, size) in enumerate(timed):
+        computed = last_rows if tail and index >= tail.start else shape
+        read_bytes, operations = _work(executor, op, size, computed)
         rate = limits.integer_ops_per_s if _integer(executor.scheme, op) else limits.float_ops_per_s
         line = lines[op_name(op)]
         line.seconds += took

@@ -52,12 +52,14 @@ SHAPES = [
     Shape(kv_heads=1, key_dim=42, value_dim=34, rotary=8, interleaved=True, latent=True),
     Shape(kv_heads=1, key_dim=42, value_dim=34, rotary=8, latent=True, fp8=True),
     Shape(key_dim=34, value_dim=19, fp8=True),
+    Shape(value_dim=64, window=300),
+    Shape(value_dim=64, fp8=True),
 ]
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=lambda s: str(SHAPES.index(s)))
 
 
 class Layer(Rig):
-    def __init__(self, kernels, shape, threads=2):
+    def __init__(self, kernels, shape, threads=2, drops_rows=False):
         dims = shape.kv_heads, shape.key_dim, shape.value_dim
         layer_bytes = 32 * shape.kv_heads * (shape.key_dim + shape.value_dim)
         cache = _native.Cache(0, layer_bytes, *dims, shape.latent, shape.fp8)
@@ -78,6 +80,7 @@ class Layer(Rig):
             scale=shape.key_dim**-0.5,
             window=shape.window,
             interleaved=shape.interleaved,
+            carried=[self.out] if drops_rows else [],
         )
 
     def feed(self, qkv, *runs):
@@ -183,6 +186,49 @@ def test_sequences_in_one_step_do_not_see_each_other(kernels):
     together = layer.feed(np.vstack(inputs), *runs)
 
     assert np.array_equal(together, np.vstack([Layer(kernels, shape).chain(x) for x in inputs]))
+
+
+@every_kernel_set
+@pytest.mark.parametrize("shape", SHAPES[-2:], ids=["bf16", "fp8"])
+def test_a_page_can_be_shared_in_the_step_that_fills_it(kernels, shape):
+    qkv = shape.draw(18)
+    layer = Layer(kernels, shape, threads=1)
+    layer.admit(16, req_index=1)
+    layer.feed(qkv[:15], run(15, [3], req_index=1))
+    layer.admit(18, cached=16)
+    layer.admit(18, cached=16, req_index=2)
+
+    # Whichever way the tasks are ordered, a reader comes before the sequence that fills the page.
+    runs = run(2, [3, 4]), run(1, req_index=1), run(2, [3, 5], req_index=2)
+    together = layer.feed(qkv[[16, 17, 15, 16, 17]], *runs)
+
+    assert np.array_equal(together, Layer(kernels, shape).chain(qkv)[[16, 17, 15, 16, 17]])
+
+
+@every_kernel_set
+@every_shape
+def test_the_last_layer_gives_the_logit_rows_their_bits(kernels, shape):
+    qkv = shape.draw(330)
+
+    def outputs(drops_rows):
+        layer = Layer(kernels, shape, threads=3, drops_rows=drops_rows)
+        layer.admit(20)
+        layer.admit(300, req_index=1, top=0)
+        layer.admit(7, req_index=2)
+        first = layer.feed(
+            qkv,
+            run(19, [0, 1]),
+            run(300, range(2, 22), req_index=1, sample=True, score_from=240, scored=30),
+            run(7, [22], req_index=2, sample=True, tree=[(0, -1), (0, -1), (0, 1), (0, 0)]),
+        )
+        return first, layer.feed(qkv[:1], run(1, sample=True))
+
+    (kept, kept_next), (whole, whole_next) = outputs(True), outputs(False)
+
+    logit_rows = [*range(19 + 240, 19 + 270), 318, *range(325, 330)]
+    assert np.array_equal(kept[: len(logit_rows)], whole[logit_rows])
+    assert np.isnan(kept[100:250]).all()  # never computed
+    assert np.array_equal(kept_next, whole_next)  # but every row's keys and values were stored
 
 
 @every_kernel_set

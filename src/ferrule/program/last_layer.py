@@ -1,0 +1,54 @@
+"""Finds where a program stops needing the rows that get no logits."""
+
+from dataclasses import dataclass
+
+from ferrule.program import ops
+from ferrule.program.ops import Op, Program, Value
+
+ROW_BY_ROW = (
+    ops.Norm | ops.Linear | ops.HeadLinear | ops.Route | ops.Experts | ops.Combine
+    | ops.Add | ops.Scale | ops.Select
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class LogitTail:
+    """After the last attention has stored its keys and values, only logit rows matter."""
+
+    start: int  # that attention's index among the ops
+    carried: tuple[int, ...]  # the buffers of step rows that later ops read from before
+
+
+def logit_tail(program: Program) -> LogitTail | None:
+    """None if every row is needed: for a draft's hidden states, or by other attention groups."""
+    starts = [index for index, op in enumerate(program.ops) if isinstance(op, ops.Attention)]
+    if not starts or any(program.rows_of(x) != "logit" for x in program.outputs.values()):
+        return None
+    tail = program.ops[starts[-1] + 1 :]
+    if not all(_can_drop_rows(program, op) for op in tail):
+        return None
+    written: list[Value] = []
+    carried: set[int] = set()
+    for op in tail:
+        values = ops.values_of(op)
+        results = () if isinstance(op, ops.Scale | ops.StoreHidden) else ("out", "inner")
+        for name, value in values.items():
+            if name not in results and not any(_covers(done, value) for done in written):
+                carried.add(value.buffer)
+        written += (value for name, value in values.items() if name in results)
+    of_step = (buffer for buffer in sorted(carried) if program.buffers[buffer].rows == "step")
+    return LogitTail(starts[-1], tuple(of_step))
+
+
+def _can_drop_rows(program: Program, op: Op) -> bool:
+    match op:
+        case ops.StoreHidden():
+            return program.rows_of(op.out) == "logit"
+        case ops.Collective():  # The ranks of one attention group all drop the same rows.
+            return op.kind in ("all_reduce", "all_gather_columns")
+    return isinstance(op, ROW_BY_ROW)
+
+
+def _covers(whole: Value, part: Value) -> bool:
+    inside = whole.offset <= part.offset and part.offset + part.width <= whole.offset + whole.width
+    return whole.buffer == part.buffer and inside
