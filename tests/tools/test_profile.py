@@ -22,7 +22,8 @@ def test_bytes_and_operations_follow_from_the_shapes(tmp_path, monkeypatch):
         lines = lines_of(driver.executor.target, ProfileShape("x", 3, context=20, rows=5))
 
     assert lines["gate+up"].read_bytes == 2 * (2 * 160 * 64) * 2
-    assert lines["gate+up"].operations == 2 * (2 * 160 * 64) * 2 * 15
+    # The last layer runs only on the three rows that sample.
+    assert lines["gate+up"].operations == (2 * 160 * 64) * 2 * (15 + 3)
     assert lines["gate+up"].least_seconds == pytest.approx(lines["gate+up"].operations / 1e9)
     assert lines["head"].operations == 512 * 64 * 2 * 3
     assert lines["attention"].read_bytes == 3 * 25 * 256

@@ -1,6 +1,7 @@
 """`ferrule profile`: a table of where a step's time goes on the native executor."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -34,7 +35,7 @@ def run(arguments: Sequence[str]) -> None:
 
     from ferrule.backends.cpu.executor import CpuExecutor
     from ferrule.runner.files import fetch_model
-    from ferrule.tools.limits import Limits, read_bandwidth
+    from ferrule.tools.limits import Limits, measure_limits
     from ferrule.tools.profile import ProfileShape, make_step, median_time, profile
     from ferrule.worker.load import load_backend
 
@@ -44,24 +45,21 @@ def run(arguments: Sequence[str]) -> None:
     assert isinstance(executor, CpuExecutor)
     executor.enter_thread()
     device, kernels = executor.shared.device, executor.kernels
-    bytes_per_s = read_bandwidth(device, kernels)
-    print(f"{executor.description}. Memory is read at {bytes_per_s / 1e9:.1f} GB/s.")
+    print(executor.description)
+    after = measure_limits(device, kernels)
     for name in own.step or SHAPES:
         sequences, context, rows = SHAPES[name]
         context = max(0, min(context, executor.plan.context_length - rows - 1))
         shape = ProfileShape(name, sequences, context, rows)
-        step = make_step(executor, shape)
+        time = median_time(executor, make_step(executor, shape), own.seconds)
         # A virtual core halves its rate whenever the host gives its other hardware thread work.
-        before = device.arithmetic_rates(kernels)
-        time = median_time(executor, step, own.seconds)
-        floats, integers = map(sorted, zip(before, device.arithmetic_rates(kernels), strict=True))
-        lines = profile(executor, shape, Limits(bytes_per_s, floats[1], integers[1]), time)
+        before, after = after, measure_limits(device, kernels)
+        ranges = [sorted(pair) for pair in zip(astuple(before), astuple(after), strict=True)]
+        lines = profile(executor, shape, Limits(*(high for _, high in ranges)), time)
         rate = sequences * rows / sum(line.seconds for line in lines.values())
         print(f"\n{name}: {sequences} x {rows} tokens after {context}, {rate:.1f} tokens/s")
-        print(
-            f"Peaks around it: {floats[0] / 1e9:.0f} to {floats[1] / 1e9:.0f} GFLOP/s, "
-            f"{integers[0] / 1e9:.0f} to {integers[1] / 1e9:.0f} GOP/s."
-        )
+        read, floats, integers = (f"{low / 1e9:.0f} to {high / 1e9:.0f}" for low, high in ranges)
+        print(f"Limits around it: {read} GB/s, {floats} GFLOP/s, {integers} GOP/s.")
         print("\n".join(_table(lines)))
     executor.close()
 

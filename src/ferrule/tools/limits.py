@@ -17,7 +17,8 @@ class Limits:
     integer_ops_per_s: float
 
 
-def read_bandwidth(device: _native.Device, kernels: str) -> float:
-    """Bytes a second, on all of the device's threads."""
+def measure_limits(device: _native.Device, kernels: str) -> Limits:
+    """On all of the device's threads, with the instructions that this kernel set multiplies by."""
     wanted = STREAM_BYTES * -(-device.threads // THREADS_PER_STREAM)
-    return device.read_rate(kernels, min(wanted, free_memory_bytes() // 2))
+    bytes_per_s = device.read_rate(kernels, min(wanted, free_memory_bytes() // 2))
+    return Limits(bytes_per_s, *device.arithmetic_rates(kernels))
