@@ -27,7 +27,7 @@ def test_bytes_and_operations_follow_from_the_shapes(tmp_path, monkeypatch):
     assert lines["gate+up"].least_seconds == pytest.approx(lines["gate+up"].operations / 1e9)
     assert lines["head"].operations == 512 * 64 * 2 * 3
     assert lines["attention"].read_bytes == 3 * 25 * 256
-    assert lines["attention"].operations == 2 * 3 * sum(range(21, 26)) * 4 * 64
+    assert lines["attention"].operations == 3 * (sum(range(21, 26)) + 25) * 4 * 64
 
 
 def test_integer_weights_are_held_to_the_integer_limit(tmp_path):
@@ -35,7 +35,9 @@ def test_integer_weights_are_held_to_the_integer_limit(tmp_path):
         down = lines_of(driver.executor.target, ProfileShape("x", 1, 0, 99))["down"]
 
     assert down.read_bytes == 2 * 160 * 64 * 4.5 / 8
-    assert down.least_seconds == pytest.approx(down.operations / 4e9)
+    # The last layer has one row, and is bound by memory.
+    first, last = 99 * 2 * 160 * 64 / 4e9, down.read_bytes / 2 / 1e9
+    assert down.least_seconds == pytest.approx(first + last)
 
 
 def test_a_step_past_the_plan_names_the_flag(tmp_path):
