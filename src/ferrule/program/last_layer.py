@@ -44,8 +44,9 @@ def _can_drop_rows(program: Program, op: Op) -> bool:
     match op:
         case ops.StoreHidden():
             return program.rows_of(op.out) == "logit"
-        case ops.Collective():  # The ranks of one attention group all drop the same rows.
-            return op.kind in ("all_reduce", "all_gather_columns")
+        case ops.Collective():
+            # All ranks must decide alike, and only rank 0 has a tally.
+            return op.kind in ("all_reduce", "all_gather_columns", "tally")
     return isinstance(op, ROW_BY_ROW)
 
 

@@ -15,6 +15,7 @@ from tests.backends.test_invariance import make_request
 from tests.planning.test_placement import MOE
 from tests.support.driver import Driver
 from tests.support.families import write_family
+from tests.support.layouts import LAYOUTS
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "gemma3", "granite_moe"])
@@ -45,3 +46,13 @@ def test_rows_stay_where_a_draft_or_another_attention_group_needs_them():
     assert logit_tail(placed(tp_size=2))
     assert not logit_tail(placed(tp_size=2, dp_size=2, enable_dp_attention=True))
     assert not logit_tail(storing_hidden(program))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_all_ranks_drop_rows_or_none_does(layout):
+    program = build_program(MOE | {"num_local_experts": 8})
+    mesh = mesh_of(settings_from({"model_path": "model"} | LAYOUTS[layout]))
+
+    drops = {bool(logit_tail(place(program, mesh, rank))) for rank in range(mesh.ranks)}
+
+    assert len(drops) == 1
