@@ -1,7 +1,7 @@
 // A mixture of experts: routes each row, then runs each chosen expert once over all its rows.
 #pragma once
 
-#include "product.h"
+#include "multiply.h"
 
 namespace ferrule::FERRULE_ISA {
 

@@ -1,7 +1,7 @@
 // The ops that are one matrix product, or one for each head.
 #pragma once
 
-#include "product.h"
+#include "multiply.h"
 
 namespace ferrule::FERRULE_ISA {
 
