@@ -89,8 +89,8 @@ void Pool::run_logged(int count, const void* closure, Call call) {
 }
 
 void Pool::post(int count, int first, const void* closure, Call call, Stealing stealing) {
-  const Job job{posted_.load(std::memory_order_relaxed) + 1, static_cast<uint32_t>(count),
-                stealing == kStealing};
+  const ParallelFor job{posted_.load(std::memory_order_relaxed) + 1, static_cast<uint32_t>(count),
+                        stealing == kStealing};
   closure_ = closure;
   call_ = call;
   first_ = first;
@@ -112,7 +112,7 @@ void Pool::post(int count, int first, const void* closure, Call call, Stealing s
 
 // A thread helps the others of its group, then the one in its own place in each other group. So
 // slow cores get help whether they lie together or apart, and few threads contend for a stretch.
-void Pool::work(Job job, int thread) {
+void Pool::work(ParallelFor job, int thread) {
   if (stretch_start(job.count, thread) == stretch_start(job.count, thread + 1)) return;
   if (!drain(job, thread, thread) || !job.stealing) return;
   const auto help = [&](int distance) {
@@ -125,7 +125,7 @@ void Pool::work(Job job, int thread) {
 }
 
 // Runs what is left of a stretch. Returns false if the job turns out to have ended.
-bool Pool::drain(Job job, int stretch, int thread) {
+bool Pool::drain(ParallelFor job, int stretch, int thread) {
   if (job_.load(std::memory_order_relaxed).number != job.number) return false;
   const int begin = stretch_start(job.count, stretch), end = stretch_start(job.count, stretch + 1);
   if (begin == end) return true;
@@ -145,7 +145,7 @@ bool Pool::drain(Job job, int stretch, int thread) {
 }
 
 // A combining tree: whoever completes a group clears its counter and reports for all of it.
-void Pool::report(Job job, int stretch, int done) {
+void Pool::report(ParallelFor job, int stretch, int done) {
   for (int width = kGroup, level = 0; width < threads(); width *= kGroup) {
     const int group = stretch / width, end = std::min(threads(), (group + 1) * width);
     const int all = stretch_start(job.count, end) - stretch_start(job.count, group * width);

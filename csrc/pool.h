@@ -58,7 +58,7 @@ class Pool {
   using Call = void (*)(const void*, int, int);
   enum Stealing { kStealing, kNoStealing };
 
-  struct alignas(8) Job {
+  struct alignas(8) ParallelFor {
     uint32_t number;
     uint32_t count : 31, stealing : 1;
   };
@@ -81,9 +81,9 @@ class Pool {
   void post(int count, int first, const void* closure, Call call, Stealing stealing);
   int stretch_start(int count, int stretch) const;
   int in_node_order(int index, int count, int period) const;
-  void work(Job job, int thread);
-  bool drain(Job job, int stretch, int thread);
-  void report(Job job, int stretch, int done);
+  void work(ParallelFor job, int thread);
+  bool drain(ParallelFor job, int stretch, int thread);
+  void report(ParallelFor job, int stretch, int done);
   void serve(int thread);
   void close();
 
@@ -92,7 +92,7 @@ class Pool {
   std::vector<int> node_ends_;         // the thread after each node's last
   std::vector<std::thread> workers_;
 
-  alignas(128) std::atomic<Job> job_{};
+  alignas(128) std::atomic<ParallelFor> job_{};
   std::atomic<uint32_t> posted_{0};  // the job's number again, in a word that a thread can sleep on
   std::atomic<bool> closing_{false};
   // A thread reads these only while it holds a task, so one that is late from the last job is safe.

@@ -61,12 +61,12 @@ INLINE V reduce_each(const V (&all)[kCount], const Combine& combine) {
   } else {
     constexpr int kHalf = kCount / 2;
     const auto upper = (lane_numbers() & kHalf) != 0;
-    V halves[kHalf];
+    V folded[kHalf];
     UNROLLED (i, kHalf) {
       const V a = all[i], b = all[i + kHalf];
-      halves[i] = combine(upper ? b : a, partners<kHalf>(upper ? a : b));
+      folded[i] = combine(upper ? b : a, partners<kHalf>(upper ? a : b));
     }
-    return reduce_each(halves, combine);
+    return reduce_each(folded, combine);
   }
 }
 

@@ -181,7 +181,9 @@ def test_a_native_stream_is_cumulative_and_ends_as_the_whole_reply(server):
 
     assert len(chunks) > 1
     assert all(whole["text"].startswith(chunk["text"]) for chunk in chunks)
-    for timed in ("e2e_latency", "spec_verify_ct", "spec_accept_length", "spec_accept_rate"):
+    # Speculation, where it is on, chooses its depth by the clock.
+    speculation = ("spec_verify_ct", "spec_accept_length", "spec_accept_rate")
+    for timed in ("e2e_latency", *(key for key in speculation if key in whole["meta_info"])):
         assert whole["meta_info"].pop(timed) >= 0 <= chunks[-1]["meta_info"].pop(timed)
     assert chunks[-1] == whole
 

@@ -137,6 +137,7 @@ def test_health_fails_while_the_model_loads_and_a_request_waits(tiny_llama):
         wait_until(lambda: any("ferrule.worker" in c.cmdline() for c in front_end.children()))
         worker = server.worker
         worker.suspend()
+        wait_until(lambda: any(c.status == "LISTEN" for c in front_end.net_connections()))
         early = pool.submit(server.post, TEXT, **HI)
         try:
             assert server.http.get("/health").status_code == 503

@@ -130,7 +130,8 @@ def test_the_plan_covers_a_target_and_its_draft(small_llama):
 
     with Driver(small_llama, executor="torch", load_format="dummy", **draft) as driver:
         memory = driver.executor.plan.memory_bytes
-        planned = sum(memory.values()) - memory["processes"] - memory["graphs"]
+        others = ("processes", "graphs", "front_end")
+        planned = sum(size for part, size in memory.items() if part not in others)
         assert 0.8 * planned < held_bytes() - before <= planned
     assert held_bytes() <= before
 

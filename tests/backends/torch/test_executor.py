@@ -188,7 +188,8 @@ def test_the_plan_covers_all_that_the_executor_holds(small_llama):
     with start(small_llama) as driver:
         driver.run(REQUEST)
         memory = driver.executor.plan.memory_bytes
-        planned = sum(memory.values()) - memory["processes"] - memory["graphs"]
+        others = ("processes", "graphs", "front_end")
+        planned = sum(size for part, size in memory.items() if part not in others)
         assert 0.8 * planned < held_bytes() - before <= planned
     assert held_bytes() <= before
 
