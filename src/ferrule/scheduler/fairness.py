@@ -109,14 +109,12 @@ class Fairness:
         own: dict[Tenant, list[Sequence]] = {tenant: [] for tenant in self.tenants.values()}
         for sequence in running:
             own[self.tenants[sequence.tenant]].append(sequence)
-        running = [(other, len(its)) for other, its in own.items() if its]
-        if has_req_index or len(running) == 1:
+        counts = [(other, len(its)) for other, its in own.items() if its]
+        if has_req_index or len(counts) == 1:
             return True
         return any(
             is_contested_within(tenant.queue, its, has_req_index)
-            or any(
-                self._holds_too_much(other, held, tenant, len(its), 1) for other, held in running
-            )
+            or any(self._holds_too_much(other, held, tenant, len(its), 1) for other, held in counts)
             for tenant, its in own.items()
             if tenant.queue.calls
         )
