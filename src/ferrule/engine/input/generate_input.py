@@ -18,6 +18,7 @@ class ToolSpec(Struct):
     description: str | None
     parameters: dict[str, Any] | None  # a JSON Schema
     field: str  # where the body has it
+    strict: bool = False  # its arguments must fit the schema, even if no call is forced
 
 
 class ChatPrompt(Struct, kw_only=True):
