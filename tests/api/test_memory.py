@@ -176,7 +176,7 @@ def test_a_text_past_the_context_is_not_tokenized_whole(tokenizer, monkeypatch, 
     read, encode = [], tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda *args: read.append(encode(*args)) or read[-1])
     body = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
-    with pytest.raises(BadRequest, match=r"more than 65536 tokens.* maximum context length"):
+    with pytest.raises(BadRequest, match=r"maximum context length.* more than 65536 tokens"):
         prepared(parser, ChatCompletions if chat else Completions, **body)
     assert sum(map(len, read)) < 2 * 65536
 

@@ -8,7 +8,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ferrule.dialects.errors import describe, error_body
-from ferrule.utils.errors import NoSuchModel
 
 ERROR_BODY = "ferrule.error_body"  # the scope's key for the route's way to write an error
 
@@ -40,8 +39,7 @@ class ErrorResponse(Response):
 
 async def handle_error(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        code = "model_not_found" if isinstance(error, NoSuchModel) else None
-        return ErrorResponse(*describe(error), code)
+        return ErrorResponse(*describe(error), getattr(error, "code", None))
     path = f"{request.scope['path']!r:.80}"
     message = {
         404: f"There is no route {path}. /openapi.json lists the routes.",

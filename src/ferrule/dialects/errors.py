@@ -44,6 +44,7 @@ def error_body(
 def describe(error: Exception) -> tuple[int, str, str | None]:
     """The status, message and field for an error. A bug of ours is logged here, not shown."""
     if isinstance(error, FerruleError):
-        return _STATUS.get(type(error), 500), str(error), getattr(error, "field", None)
+        status = next((_STATUS[kind] for kind in _STATUS if isinstance(error, kind)), 500)
+        return status, str(error), getattr(error, "field", None)
     log.error("A request failed.", exc_info=error)
     return 500, "The server failed on this request. Its log has the cause.", None

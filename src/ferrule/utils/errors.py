@@ -19,6 +19,12 @@ class BadRequest(FerruleError, ValueError):
         self.field = field
 
 
+class ContextOverflow(BadRequest):
+    """The prompt, or the prompt and its answer, do not fit the context."""
+
+    code = "context_length_exceeded"
+
+
 class GrammarError(FerruleError):
     """A grammar cannot go on. That ends its request, and nothing else."""
 
@@ -27,6 +33,7 @@ class NoSuchModel(FerruleError):
     """A request names a model that the server does not have."""
 
     field = "model"
+    code = "model_not_found"
 
 
 class Overloaded(FerruleError):

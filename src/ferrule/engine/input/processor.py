@@ -31,7 +31,7 @@ from ferrule.text.generation import GenerationDefaults
 from ferrule.text.parsers import ModelFormats, ReplyFormat
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.text.truncation import encode_chat, encode_enough, surely_exceeds, truncate_chat
-from ferrule.utils.errors import BadRequest
+from ferrule.utils.errors import BadRequest, ContextOverflow
 
 # The sampler works in float32. Below this, dividing by a setting could overflow.
 _LEAST_DIVISOR = 1e-6
@@ -362,7 +362,7 @@ def _listed(strings: str | list[str] | None) -> list[str]:
     return [strings] if isinstance(strings, str) else list(strings or ())
 
 
-def _past_context(size: str, context: int, field: str) -> BadRequest:
-    # Clients look for the words "maximum context length" to know that they should shorten.
-    message = f"{size}, but the model's maximum context length is {context} tokens."
-    return BadRequest(message, field)
+def _past_context(size: str, context: int, field: str) -> ContextOverflow:
+    # LiteLLM and others look for these very words to know that they should shorten.
+    message = f"This model's maximum context length is {context} tokens. {size}."
+    return ContextOverflow(message, field)
