@@ -20,6 +20,11 @@ TOKENS = random_tokens(300)
 WRONG_BASE = {"rope_parameters": ROPE | {"rope_theta": 2000.0}}
 # Each is a rule that the checkpoint was not made with.
 FAULTS = {
+    "smollm3": [
+        {"no_rope_layers": [1] * 5},
+        {"no_rope_layers": None, "no_rope_layer_interval": 2},
+        {"layer_types": None, "use_sliding_window": False},
+    ],
     "mistral": [WRONG_BASE, {"sliding_window": None}, {"sliding_window": 41}],
     "mixtral": [WRONG_BASE, {"num_experts_per_tok": 2}, {"sliding_window": 40}],
     "qwen2": [
@@ -153,6 +158,14 @@ def test_gemma_with_a_vision_tower_is_its_text_model(saved, score, tmp_path, pub
     norm = "language_model.model.norm.weight" if published else "model.language_model.norm.weight"
     assert norm in tensors_of(tmp_path)
     assert (score(tmp_path) == score(saved("gemma3"))).all()
+
+
+def test_smollm3_has_no_rope_in_every_fourth_layer_unless_its_config_lists_them(saved, score):
+    folder = saved("smollm3")
+
+    assert (score(folder, no_rope_layers=None, no_rope_layer_interval=None) == score(folder)).all()
+    with pytest.raises(StartError, match=r"no_rope_layers is .* 5 times 0 or 1"):
+        score(folder, no_rope_layers=[1, 0])
 
 
 def test_deepseek_v2_normalizes_in_place_of_scaling_as_its_publisher_does(saved, score):

@@ -16,7 +16,7 @@ from tests.support.published import DEEPSEEK_V3, GEMMA_3_4B, LLAMA_8B
 SMALL = LLAMA_8B | {"num_hidden_layers": 4, "max_position_embeddings": 4096}
 SPARSE = {"num_local_experts": 8, "moe_intermediate_size": 8}
 CONFIGS = {
-    **dict.fromkeys(("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma3", "Granite"), SMALL),
+    **dict.fromkeys(("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma3", "Granite", "SmolLM3"), SMALL),
     **{name: SMALL | {"num_local_experts": 8} for name in ("Mixtral", "GraniteMoe")},
     "Qwen3Moe": SMALL | SPARSE,
     "DeepseekV3": DEEPSEEK_V3 | {"num_hidden_layers": 4},

@@ -46,6 +46,11 @@ GEMMA = {
 }
 # The model type that transformers knows it by, and its config.
 FAMILIES = {
+    "smollm3": (
+        "smollm3",
+        {"num_hidden_layers": 5, "rope_parameters": YARN}
+        | {"use_sliding_window": True, "sliding_window": 40},
+    ),
     "mistral": ("mistral", {"sliding_window": 40, "head_dim": 24}),
     "mixtral": ("mixtral", EXPERTS),
     "qwen2": ("qwen2", QWEN | {"max_window_layers": 1, "rope_parameters": YARN}),

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ferrule.models import deepseek, gemma, granite, llama, mistral, qwen
+from ferrule.models import deepseek, gemma, granite, llama, mistral, qwen, smollm3
 from ferrule.models.config import Config, architecture
 from ferrule.models.rope import context_length
 from ferrule.program.builder import Builder
@@ -12,6 +12,7 @@ from ferrule.utils.errors import StartError
 
 FAMILIES = {
     "LlamaForCausalLM": llama.LLAMA,
+    "SmolLM3ForCausalLM": smollm3.SMOLLM3,
     "MistralForCausalLM": mistral.MISTRAL,
     "MixtralForCausalLM": mistral.MIXTRAL,
     "Qwen2ForCausalLM": qwen.QWEN2,
