@@ -48,6 +48,7 @@ class AuthMiddleware:
         await app(scope, receive, send)
 
     async def _authorize(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope = _with_api_key_as_bearer(scope)
         sent = Headers(scope=scope).getlist("authorization") or [""]
         # sglang-router sends its own key first, and then the client's.
         given = _bearer(sent[-1] if self._tenants else sent[0])
@@ -77,6 +78,16 @@ class AuthMiddleware:
         return None
 
 
+def _with_api_key_as_bearer(scope: Scope) -> Scope:
+    """Anthropic's clients send x-api-key. `ferrule route` passes on only a Bearer key's tenant."""
+    headers = Headers(scope=scope)
+    if "x-api-key" not in headers or any(map(_bearer, headers.getlist("authorization"))):
+        return scope
+    kept = [pair for pair in headers.raw if pair[0] not in (b"authorization", b"x-api-key")]
+    bearer = f"Bearer {headers['x-api-key']}".encode("latin-1")
+    return {**scope, "headers": [*kept, (b"authorization", bearer)]}
+
+
 def _bearer(header: str) -> bytes:
     """Empty, as no key is, if the header has another scheme."""
     scheme, _, given = header.encode("latin-1").partition(b" ")
@@ -88,5 +99,5 @@ def _unless_equal(given: bytes, key: str, wanted: str) -> Response | None:
 
 
 def _unauthorized(wanted: str) -> Response:
-    message = f"Unauthorized. Send {wanted} as 'Authorization: Bearer KEY'."
+    message = f"Unauthorized. Send {wanted} as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
     return ErrorResponse(401, message, code="invalid_api_key")

@@ -16,12 +16,18 @@ from ferrule.api.openapi import describe_api
 from ferrule.api.page import keep_polls_out_of_log, page_endpoints
 from ferrule.api.replies import EventStream, json_response, while_connected, whole_reply
 from ferrule.api.sglang.routes import SglangRoutes
+from ferrule.api.sglang.tokens import chat_tokens
+from ferrule.api.stored_responses import stored_response_endpoints
 from ferrule.api.table import EVENTS, JSON, TEXT, AuthenticatedApp, Endpoint
 from ferrule.config.tenants import keys_by_tenant
+from ferrule.dialects.anthropic.body import CountTokensBody
+from ferrule.dialects.anthropic.messages import AnthropicMessages
 from ferrule.dialects.base import Dialect
 from ferrule.dialects.generation import Generation
 from ferrule.dialects.openai.chat import ChatCompletions
 from ferrule.dialects.openai.completions import Completions
+from ferrule.dialects.responses.dialect import Responses
+from ferrule.dialects.responses.store import ResponseStore
 from ferrule.dialects.sglang.generate import Generate
 from ferrule.engine.pending import PendingCall
 from ferrule.engine.sequence import SequenceInput
@@ -43,9 +49,17 @@ class Api:
         self._probing = asyncio.Lock()
         self.started = asyncio.Event()
         """Requests that come while the model loads wait for this."""
+        store = ResponseStore(lambda: sum(each.account.store_share_bytes for each in services))
         self._endpoints = [
             self._generating("POST", "/v1/chat/completions", ChatCompletions),
             self._generating("POST", "/v1/completions", Completions),
+            self._generating("POST", "/v1/messages", AnthropicMessages),
+            Endpoint(
+                *("user", "POST", "/v1/messages/count_tokens", self.count_tokens, CountTokensBody),
+                error_body=AnthropicMessages.error_body,
+            ),
+            self._generating("POST", "/v1/responses", Responses, store),
+            *stored_response_endpoints(store),
             self._generating("POST PUT", "/generate", Generate),
             Endpoint("user", "GET", "/v1/models", self.models),
             Endpoint("user", "GET", "/v1/models/{model:path}", self.model),
@@ -58,6 +72,13 @@ class Api:
         keep_polls_out_of_log()
         endpoints = [*map(self._once_started, self._endpoints), *page_endpoints()]
         self.app = AuthenticatedApp(endpoints, services[0].settings, address)
+
+    async def count_tokens(self, request: Request) -> Response:
+        """Count the tokens of a conversation in Anthropic's format."""
+        async with self._bodies.read(request, CountTokensBody) as (body, size):
+            arguments, compiles = (self._catalog.find(body.model), body), bool(body.tools)
+            tokens = await self._bodies.run(size, chat_tokens, *arguments, compiles=compiles)
+        return json_response({"input_tokens": len(tokens)})
 
     async def models(self, request: Request) -> Response:
         """List the models."""
@@ -117,15 +138,21 @@ class Api:
 
         return endpoint._replace(handler=handle)
 
-    def _generating(self, methods: str, paths: str, dialect: type[Dialect]) -> Endpoint:
+    def _generating(
+        self, methods: str, paths: str, dialect: type[Dialect], *shared: object
+    ) -> Endpoint:
+        """`shared` are further arguments of the dialect's constructor."""
+
         async def handle(request: Request) -> Response:
-            return await _answer(request, await self._prepare(request, dialect))
+            return await _answer(request, await self._prepare(request, dialect, *shared))
 
         handle.__doc__ = dialect.__doc__
         gives = (JSON, EVENTS)
         return Endpoint("user", methods, paths, handle, dialect.BODY, gives, dialect.error_body)
 
-    async def _prepare(self, request: Request, dialect: type[Dialect]) -> Generation:
+    async def _prepare(
+        self, request: Request, dialect: type[Dialect], *shared: object
+    ) -> Generation:
         async def prepare() -> None:
             await self._bodies.run(size, generation.prepare, compiles=generation.compiles)
             self._bodies.parsed(request)
@@ -134,9 +161,10 @@ class Api:
         tenant = request.scope[TENANT] or ""
         with PendingCall((service.pending for service in self._services), tenant) as call:
             async with self._bodies.read(request, dialect.BODY) as (body, size):
-                parser = dialect(body, self._catalog.find(body.model))
+                parser = dialect(body, self._catalog.find(body.model), *shared)
                 generation = await self._bodies.run(size, Generation, parser, tenant)
                 del body  # its grammars may wait long for their checks
+                size = max(size, parser.held_bytes)  # a small body may continue a long conversation
                 waits = generation.compiles or size > INLINE_BYTES
                 await (while_connected(request.receive, prepare()) if waits else prepare())
         return generation

@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field
 
+from ferrule.dialects.anthropic.body import CountTokensBody
 from ferrule.dialects.openai.chat_body import ChatBody, Message
 from ferrule.engine import limits
 from ferrule.engine.input.chat import callable_tools
@@ -28,11 +29,7 @@ class DetokenizeBody(Struct):
 
 def tokenize(processor: InputProcessor, body: TokenizeBody) -> Json:
     if body.messages and body.prompt is None:
-        chat = body.chat()
-        conversation = processor.conversation(chat, callable_tools(chat, body.constraints()))
-        pieces = conversation.render()
-        _check_size(processor, ["".join(pieces)], "messages")
-        tokens = [conversation.template.control.encode(pieces)]
+        tokens = [chat_tokens(processor, body)]
     elif body.prompt is not None and not body.messages:
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         _check_size(processor, texts, "prompt")
@@ -47,6 +44,14 @@ def tokenize(processor: InputProcessor, body: TokenizeBody) -> Json:
     if isinstance(body.prompt, list):
         return {"tokens": tokens, "count": counts, "max_model_len": context}
     return {"tokens": tokens[0], "count": counts[0], "max_model_len": context}
+
+
+def chat_tokens(processor: InputProcessor, body: ChatBody | CountTokensBody) -> list[int]:
+    chat = body.chat()
+    conversation = processor.conversation(chat, callable_tools(chat, body.constraints()))
+    pieces = conversation.render()
+    _check_size(processor, ["".join(pieces)], "messages")
+    return conversation.template.control.encode(pieces)
 
 
 def _check_size(processor: InputProcessor, texts: list[str], name: str) -> None:

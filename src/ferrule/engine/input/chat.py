@@ -24,10 +24,10 @@ def callable_tools(chat: ChatPrompt, constraints: list[Constraint]) -> list[Tool
             raise BadRequest(
                 f"A tool's schema may have {limits.MAX_TOOL_CHARACTERS} characters, "
                 f"and all of them together {limits.MAX_TOOLS_CHARACTERS}.",
-                f"{tool.field}.parameters",
+                f"{tool.field}.{tool.schema_key}",
             )
         if problem := _schema_problem(schema):
-            raise BadRequest(problem, f"{tool.field}.parameters")
+            raise BadRequest(problem, f"{tool.field}.{tool.schema_key}")
         tools[tool.name] = tool
     if chat.tool_choice == "required" and not tools:
         raise BadRequest("A call cannot be required when there are no tools.", "tool_choice")

@@ -19,6 +19,7 @@ class ToolSpec(Struct):
     parameters: dict[str, Any] | None  # a JSON Schema
     field: str  # where the body has it
     strict: bool = False  # its arguments must fit the schema, even if no call is forced
+    schema_key: str = "parameters"  # what the body calls that, for errors
 
 
 class ChatPrompt(Struct, kw_only=True):
@@ -45,6 +46,7 @@ class GenerateInput(Struct, kw_only=True):
     sampling: SamplingOptions  # inputs that share this object must share `constraints` too
     constraints: list[Constraint]
     request_id: str
+    lowers_max_tokens: bool = False  # to the room that the prompt leaves, if it leaves any
     return_logprobs: bool = False
     top_logprobs: int = 0
     logprob_token_ids: list[int] = []

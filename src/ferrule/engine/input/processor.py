@@ -285,7 +285,8 @@ class InputProcessor:
         if least > most:
             message = f"{least} is more than the {most} tokens that {field} and the context allow."
             raise BadRequest(message, one.field("min_tokens"))
-        if most > room and not self.settings.allow_auto_truncate:
+        may_lower = self.settings.allow_auto_truncate or (one.lowers_max_tokens and room > 0)
+        if most > room and not may_lower:
             total = f"{len(prompt)} prompt tokens and {most} new ones make {len(prompt) + most}"
             raise _past_context(total, context, field)
         seed = self._seeds.getrandbits(64) if options.seed is None else options.seed % 2**64

@@ -50,7 +50,15 @@ _HOMES = {
 
 
 def check_fields(given: Any, typed: Any, path: str = "") -> None:
-    """Refuses each field of the JSON that its conversion, `typed`, has no place for."""
+    """Refuses each field of the JSON that its conversion, `typed`, has no place for.
+
+    A body with IGNORES_UNKNOWN_FIELDS is checked only for UNSUPPORTED options, at its top level,
+    and for any REFUSED_FIELDS that it lists.
+    """
+    if getattr(typed, "IGNORES_UNKNOWN_FIELDS", False):
+        lacked = UNSUPPORTED.keys() - _attributes(type(typed)).keys()
+        lacked.update(getattr(typed, "REFUSED_FIELDS", ()))
+        given = {name: value for name, value in given.items() if name in lacked}
     if isinstance(typed, list) and typed and isinstance(typed[0], Struct):
         for index, (item, typed_item) in enumerate(zip(given, typed, strict=True)):
             check_fields(item, typed_item, f"{path}[{index}]")

@@ -1,0 +1,130 @@
+"""Anthropic's turns and their content blocks, as the messages of a Conversation."""
+
+from base64 import b64decode, b64encode
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ferrule.engine.input.json_body import Json
+from ferrule.engine.input.sampling_options import Name
+from ferrule.text.conversation import Message
+from ferrule.utils.errors import BadRequest
+
+_BILLING_HEADER = "x-anthropic-billing-header:"
+_SIGNATURE = "ferrule1:"  # the number is the version of what follows
+
+
+class TextBlock(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class ContentBlock(Struct):
+    """One struct for all types, so that the error for another type lists these."""
+
+    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    text: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    id: Name | None = None
+    name: Name | None = None
+    input: dict[str, Any] | None = None
+    tool_use_id: Name | None = None
+    content: str | list[TextBlock] | None = None
+    is_error: bool | None = None
+
+
+class TurnConfig(Struct):
+    effort: Name | None = None
+
+
+class AnthropicTurn(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[ContentBlock]
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: TurnConfig | None = None
+
+
+# The role that may send each type of block, and the fields that the block must have.
+_RULES: dict[str, tuple[str | None, tuple[str, ...]]] = {
+    "text": (None, ("text",)),
+    "thinking": ("assistant", ("thinking",)),
+    "redacted_thinking": ("assistant", ()),
+    "tool_use": ("assistant", ("id", "name", "input")),
+    "tool_result": ("user", ("tool_use_id",)),
+}
+
+
+def signature_of(omitted_thinking: str = "") -> str:
+    """Thinking that a reply omits travels here, so that the next turn's prompt still has it."""
+    return _SIGNATURE + b64encode(omitted_thinking.encode()).decode()
+
+
+def system_messages(system: str | list[TextBlock] | None) -> list[Message]:
+    """Without Claude Code's billing header, which changes and so would spoil every prefix."""
+    if isinstance(system, list):
+        system = [block for block in system if not block.text.startswith(_BILLING_HEADER)]
+    elif system and system.startswith(_BILLING_HEADER):
+        system = system.partition("\n")[2]
+    return [_message("system", _text(system))] if system else []
+
+
+def turn_messages(turns: list[AnthropicTurn]) -> list[Message]:
+    last_user = max((n for n, turn in enumerate(turns) if turn.role == "user"), default=0)
+    messages = []
+    for place, turn in enumerate(turns):
+        cleared = turn.clear_at == "next_user_message" and place < last_user
+        if turn.role != "system" or (turn.content and not cleared):
+            messages += _split_turn(turn, f"messages[{place}].content")
+    return messages
+
+
+def _split_turn(turn: AnthropicTurn, field: str) -> list[Message]:
+    """A message for each tool's result, and then one for the rest of the turn."""
+    if isinstance(turn.content, str):
+        return [_message(turn.role, turn.content)]
+    texts, thoughts, results = [], [], []
+    calls: list[Json] = []
+    for index, block in enumerate(turn.content):
+        _check_block(block, turn.role, f"{field}[{index}]")
+        if block.type == "text":
+            texts.append(block.text or "")
+        elif block.type == "thinking":
+            thoughts.append(block.thinking or _omitted_thinking(block, f"{field}[{index}]"))
+        elif block.type == "tool_use":
+            function = {"name": block.name, "arguments": block.input}
+            calls.append({"id": block.id, "type": "function", "function": function})
+        elif block.type == "tool_result":
+            text = ("Error: " if block.is_error else "") + _text(block.content)
+            results.append(_message("tool", text) | {"tool_call_id": block.tool_use_id})
+    if results and not texts:
+        return results
+    rest = {"reasoning_content": "\n".join(thoughts) or None, "tool_calls": calls or None}
+    return [*results, _message(turn.role, "\n".join(texts)) | rest]
+
+
+def _check_block(block: ContentBlock, role: str, field: str) -> None:
+    sender, required = _RULES[block.type]
+    if sender not in (None, role):
+        raise BadRequest(f"A {block.type} block belongs in a message of the {sender}.", field)
+    for name in required:
+        if getattr(block, name) is None:
+            raise BadRequest("This field is required.", f"{field}.{name}")
+
+
+def _omitted_thinking(block: ContentBlock, field: str) -> str:
+    if not (block.signature and block.signature.startswith(_SIGNATURE)):
+        return ""  # another server's, which we cannot read
+    try:
+        return b64decode(block.signature.removeprefix(_SIGNATURE), validate=True).decode()
+    except ValueError:
+        raise BadRequest("Send this back as it came.", f"{field}.signature") from None
+
+
+def _text(content: str | list[TextBlock] | None) -> str:
+    return "\n".join(part.text for part in content) if isinstance(content, list) else content or ""
+
+
+def _message(role: str, text: str) -> Message:
+    unset = dict.fromkeys(("name", "reasoning_content", "tool_calls", "tool_call_id"))
+    return {"role": role, "content": text} | unset
