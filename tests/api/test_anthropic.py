@@ -253,6 +253,16 @@ def test_fields_that_a_chat_lacks_reach_the_prompt(processor):
     assert (keeping("all"), keeping({"type": "thinking_turns", "value": 1})) == (2, 1)
 
 
+def test_a_deferred_tool_is_shown_once_a_result_names_it(processor):
+    tools = [TOOLS[0], TOOLS[1] | {"defer_loading": True}]
+    found = RESULT | {"content": [{"type": "tool_reference", "tool_name": "g"}]}
+    later = [*HISTORY[:2], {"role": "user", "content": [found]}]
+
+    assert prompt_of(processor, tools=tools) == prompt_of(processor, tools=TOOLS[:1])
+    assert prompt_of(processor, tools=tools, messages=later) == prompt_of(processor, messages=later)
+    assert "The tool g can now be called." in prompt_of(processor, messages=later)
+
+
 def saying(*blocks, role="user"):
     return {"messages": [{"role": role, "content": list(blocks)}]}
 
@@ -268,7 +278,10 @@ def saying(*blocks, role="user"):
         ({"output_config": {"task_budget": {"total": 9}}}, "output_config.task_budget"),
         ({"context_management": {"edits": [{"type": "x"}]}}, "context_management.edits[0].type"),
         ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools[0].type"),
-        ({"tools": [TOOLS[0] | {"defer_loading": True}]}, "tools[0].defer_loading"),
+        (
+            saying(RESULT | {"content": [{"type": "image"}]}),
+            "messages[0].content[0].content[0].type",
+        ),
         ({"tools": [TOOLS[0] | {"input_schema": {"type": 5}}]}, "tools[0].input_schema"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
         (saying({"type": "image", "source": {}}), "messages[0].content[0].type"),

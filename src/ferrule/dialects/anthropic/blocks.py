@@ -19,6 +19,12 @@ class TextBlock(Struct):
     text: str
 
 
+class ResultBlock(Struct):
+    type: Literal["text", "tool_reference"]
+    text: str = ""
+    tool_name: Name = ""
+
+
 class ContentBlock(Struct):
     """One struct for all types, so that the error for another type lists these."""
 
@@ -30,7 +36,7 @@ class ContentBlock(Struct):
     name: Name | None = None
     input: dict[str, Any] | None = None
     tool_use_id: Name | None = None
-    content: str | list[TextBlock] | None = None
+    content: str | list[ResultBlock] | None = None
     is_error: bool | None = None
 
 
@@ -63,10 +69,10 @@ def signature_of(omitted_thinking: str = "") -> str:
 def system_messages(system: str | list[TextBlock] | None) -> list[Message]:
     """Without Claude Code's billing header, which changes and so would spoil every prefix."""
     if isinstance(system, list):
-        system = [block for block in system if not block.text.startswith(_BILLING_HEADER)]
+        system = "\n".join(b.text for b in system if not b.text.startswith(_BILLING_HEADER))
     elif system and system.startswith(_BILLING_HEADER):
         system = system.partition("\n")[2]
-    return [_message("system", _text(system))] if system else []
+    return [_message("system", system)] if system else []
 
 
 def turn_messages(turns: list[AnthropicTurn]) -> list[Message]:
@@ -77,6 +83,13 @@ def turn_messages(turns: list[AnthropicTurn]) -> list[Message]:
         if turn.role != "system" or (turn.content and not cleared):
             messages += _split_turn(turn, f"messages[{place}].content")
     return messages
+
+
+def referenced_tools(turns: list[AnthropicTurn]) -> set[str]:
+    """The tools that a client's search has found."""
+    blocks = (block for turn in turns if isinstance(turn.content, list) for block in turn.content)
+    parts = (part for block in blocks if isinstance(block.content, list) for part in block.content)
+    return {part.tool_name for part in parts if part.type == "tool_reference"}
 
 
 def _split_turn(turn: AnthropicTurn, field: str) -> list[Message]:
@@ -95,7 +108,7 @@ def _split_turn(turn: AnthropicTurn, field: str) -> list[Message]:
             function = {"name": block.name, "arguments": block.input}
             calls.append({"id": block.id, "type": "function", "function": function})
         elif block.type == "tool_result":
-            text = ("Error: " if block.is_error else "") + _text(block.content)
+            text = ("Error: " if block.is_error else "") + _result_text(block.content)
             results.append(_message("tool", text) | {"tool_call_id": block.tool_use_id})
     if results and not texts:
         return results
@@ -121,8 +134,13 @@ def _omitted_thinking(block: ContentBlock, field: str) -> str:
         raise BadRequest("Send this back as it came.", f"{field}.signature") from None
 
 
-def _text(content: str | list[TextBlock] | None) -> str:
-    return "\n".join(part.text for part in content) if isinstance(content, list) else content or ""
+def _result_text(content: str | list[ResultBlock] | None) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    return "\n".join(
+        part.text if part.type == "text" else f"The tool {part.tool_name} can now be called."
+        for part in content
+    )
 
 
 def _message(role: str, text: str) -> Message:

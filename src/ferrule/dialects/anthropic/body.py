@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from ferrule.dialects.anthropic.blocks import (
     AnthropicTurn,
     TextBlock,
+    referenced_tools,
     system_messages,
     turn_messages,
 )
@@ -33,11 +34,9 @@ class AnthropicTool(Struct, kw_only=True):
     input_schema: dict[str, Any]
     input_examples: list[dict[str, Any]] | None = None
     strict: bool | None = None
-    defer_loading: bool | None = None
+    defer_loading: bool | None = None  # hidden until a tool_reference names it
 
     def spec(self, field: str) -> ToolSpec:
-        if self.defer_loading:
-            raise BadRequest("The model is shown every tool at once.", f"{field}.defer_loading")
         description = self.description
         if self.input_examples:
             examples = json.dumps(self.input_examples, ensure_ascii=False)
@@ -135,9 +134,15 @@ class CountTokensBody(SamplingOptions, kw_only=True):
         choice = self.tool_choice or AnthropicToolChoice("auto")
         if choice.type == "tool" and choice.name is None:
             raise BadRequest("This field is required.", "tool_choice.name")
+        loaded = referenced_tools(self.messages) | {choice.name}
+        shown = [
+            tool.spec(f"tools[{index}]")
+            for index, tool in enumerate(self.tools or ())
+            if not tool.defer_loading or tool.name in loaded
+        ]
         return ChatPrompt(
             messages=messages,
-            tools=[tool.spec(f"tools[{index}]") for index, tool in enumerate(self.tools or ())],
+            tools=shown,
             tool_choice=choice.type if choice.type in ("auto", "none") else "required",
             required_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
