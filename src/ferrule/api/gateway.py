@@ -31,7 +31,7 @@ from ferrule.utils.system import raise_open_file_limit
 
 _HEALTH = "/health /health_generate /liveness /readiness /engine_metrics"
 _GENERATION = (
-    "/generate /v1/completions /v1/chat/completions "
+    "/generate /v1/completions /v1/chat/completions /v1/responses "
     "/v1/messages /v1/messages/count_tokens /v1/tokenize /v1/detokenize"
 )
 _INFO = "/v1/models /model_info /get_model_info /server_info /get_server_info"
@@ -100,7 +100,7 @@ def _endpoints(
     return [
         Endpoint("open", "GET", _HEALTH, data.forward),
         Endpoint("user", "POST", _GENERATION, data.forward),
-        Endpoint("user", "POST", "/v1/responses", data.forward),
+        Endpoint("user", "GET DELETE", "/v1/responses/{id}", data.forward),
         Endpoint("user", "GET", _INFO, data.forward),
         Endpoint(reads, "GET", "/workers /workers/{id} /get_loads /v1/loads", control.forward),
         Endpoint(writes, "POST", "/flush_cache", flush),

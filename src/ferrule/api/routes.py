@@ -24,6 +24,7 @@ from ferrule.dialects.anthropic.body import CountTokensBody
 from ferrule.dialects.anthropic.messages import AnthropicMessages
 from ferrule.dialects.base import Dialect
 from ferrule.dialects.generation import Generation
+from ferrule.dialects.llama_cpp.infill import Infill
 from ferrule.dialects.openai.chat import ChatCompletions
 from ferrule.dialects.openai.completions import Completions
 from ferrule.dialects.responses.dialect import Responses
@@ -61,6 +62,7 @@ class Api:
             self._generating("POST", "/v1/responses", Responses, store),
             *stored_response_endpoints(store),
             self._generating("POST PUT", "/generate", Generate),
+            self._generating("POST", "/infill", Infill),
             Endpoint("user", "GET", "/v1/models", self.models),
             Endpoint("user", "GET", "/v1/models/{model:path}", self.model),
             *SglangRoutes(self._catalog, self._bodies).endpoints,

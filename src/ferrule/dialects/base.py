@@ -24,6 +24,8 @@ class Dialect(ABC):
         self.processor = processor
         self.streams = bool(body.stream)
         self.seq_inputs: list[SequenceInput] = []  # by a Delta's index; set before any rendering
+        self.tenant = ""  # set before `parse`
+        self.held_bytes = 0  # of the body, that it keeps until the reply is sent
         self.encoder = ReplyEncoder()
         self.lazy = False  # its replies go to `encoder`, and not to a Python caller
 

@@ -26,6 +26,7 @@ class Generation:
     def __init__(self, dialect: Dialect, tenant: str = "") -> None:
         self.dialect = dialect
         self.service = dialect.processor.service
+        dialect.tenant = tenant
         self._inputs = dialect.parse()
         for one in self._inputs:
             one.tenant = tenant
@@ -46,6 +47,8 @@ class Generation:
     def prepare(self) -> None:
         """Renders, tokenizes and checks the inputs. Raises BadRequest."""
         self.dialect.seq_inputs = self.dialect.processor.process(self._inputs, self.dialect.streams)
+        if held_bytes := self.dialect.held_bytes:
+            self.seq_inputs[0] = replace(self.seq_inputs[0], held_bytes=held_bytes)
         self._inputs, self._outputs = [], list(map(OutputProcessor, self.seq_inputs))
 
     async def check(self, call: PendingCall) -> None:

@@ -14,10 +14,12 @@ from ferrule.engine.sequence import SequenceInput
 from ferrule.protocol.logprobs import row_format
 from ferrule.protocol.messages import Finish
 from ferrule.protocol.plan import Plan
+from ferrule.text.stop import REGEX_BYTES
 from ferrule.utils.errors import BadRequest, Overloaded
 
 SMALL_BYTES = 256 << 10  # a call of one sequence that reserves no more is a small one
-GROWTH_PART = 4  # a quarter of the memory is for growth
+GROWTH_PART = 8  # an eighth of the memory is for growth
+STORE_PART = 8  # and an eighth for stored responses
 
 CALL_BYTES = 24 << 10  # its connection and its tasks
 SEQUENCE_BYTES = 4 << 10  # its objects in both processes
@@ -86,7 +88,9 @@ class Account:
         running = plan.max_running_requests * plan.mesh.replicas * plan.mesh.groups
         growth_bytes = plan.front_end_bytes // GROWTH_PART
         self.queue = Quota(running + settings.max_queued_requests, tenants)
-        self.memory = Quota.within(plan.front_end_bytes - growth_bytes, tenants)
+        store_bytes = plan.front_end_bytes // STORE_PART
+        self.memory = Quota.within(plan.front_end_bytes - growth_bytes - store_bytes, tenants)
+        self.store_share_bytes = store_bytes // tenants
         self.growth = Quota.within(growth_bytes, tenants)
 
     def reserve(self, seq_inputs: list[SequenceInput]) -> Reservation:
@@ -107,7 +111,7 @@ class Account:
 
     def _call_bytes(self, seq_inputs: list[SequenceInput]) -> int:
         outputs = sum(map(_usual_output_bytes, seq_inputs))
-        size = CALL_BYTES + SEQUENCE_BYTES * len(seq_inputs) + outputs
+        size = CALL_BYTES + SEQUENCE_BYTES * len(seq_inputs) + outputs + seq_inputs[0].held_bytes
         if len(seq_inputs) > 1 or seq_inputs[0].request.logprobs:
             size += min(3 * limits.PIECE_BYTES, 8 * outputs)  # as JSON, on its way to the socket
         copies = 2 + min(self._replicas, len(seq_inputs))  # here, on the link, and in the workers
@@ -117,6 +121,7 @@ class Account:
             size += copies * (ID_BYTES * len(request.prompt) + getsizeof(grammar))
             size += RULE_BYTES * (len(request.sampling.logit_bias) + len(request.stop_token_ids))
             size += sum(map(getsizeof, (one.echo, *one.text.stop)))
+            size += REGEX_BYTES * len(one.text.stop_regex)
         return size
 
 

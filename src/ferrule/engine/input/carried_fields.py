@@ -10,6 +10,7 @@ from typing import Any
 _PROMPTS = {"/generate": ("text", "input_ids"), "/v1/chat/completions": ("messages",)}
 _MESSAGE_FIELDS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id"}
 _FIELD, _KEY = "session_params", "ferrule_fields"
+_ROUTED_CHARACTERS = 64 << 10  # of a response's conversation, by which the router chooses
 
 ROUTER_FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room", "data_parallel_rank")
 """The router's value for these wins over a client's."""
@@ -17,6 +18,8 @@ ROUTER_FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room", "data_par
 
 def carry_fields(path: str, data: bytes) -> bytes:
     """A body that cannot be read is left for the router or the server to refuse."""
+    if path == "/v1/responses":
+        return _carry_response(data)
     if path not in _PROMPTS:
         return data
     try:
@@ -32,9 +35,26 @@ def carry_fields(path: str, data: bytes) -> bytes:
         return data
 
 
+def _carry_response(data: bytes) -> bytes:
+    """The router refuses some items and tools, so the whole body goes in its `metadata`."""
+    try:
+        body = json.loads(text := data.decode("utf-8-sig"))
+        prompt = json.dumps([body.get("instructions"), body.get("input")])[:_ROUTED_CHARACTERS]
+        seen = {name: body[name] for name in ("model", "stream") if body.get(name)}
+        seen |= {"input": prompt, "metadata": {_KEY: text}}
+        return json.dumps(seen, ensure_ascii=False).encode(errors="backslashreplace")
+    except (AttributeError, ValueError, RecursionError):
+        return data
+
+
 def take_carried(body: dict[str, Any]) -> str | None:
     """Removes the carried fields from a body, and gives them as JSON."""
     holder = body.get(_FIELD)
     if isinstance(holder, dict) and isinstance(holder.get(_KEY), str):
         return str(body.pop(_FIELD)[_KEY])
+    holder = body.get("metadata")
+    if isinstance(holder, dict) and isinstance(holder.get(_KEY), str):
+        for name in body.keys() - ROUTER_FIELDS:  # stand-ins, and the router's own defaults
+            del body[name]
+        return str(holder[_KEY])
     return None

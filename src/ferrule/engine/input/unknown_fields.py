@@ -33,20 +33,17 @@ UNSUPPORTED: dict[str, object] = {
     "verbosity": "medium",
     **dict.fromkeys(("functions", "suffix", "prediction", "web_search_options", "prefix", "echo")),
     **dict.fromkeys(("audio", "audio_data", "image_data", "video_data", "input_embeds")),
-    **dict.fromkeys(("lora_path", "lora_id", "session_params", "stop_regex", "stream_interval")),
+    **dict.fromkeys(("lora_path", "lora_id", "session_params")),
     **dict.fromkeys(("custom_params", "custom_logit_processor", "chat_template", "background")),
     **dict.fromkeys(("return_hidden_states", "return_routed_experts", "prompt_logprobs")),
     **dict.fromkeys(("return_bytes", "return_entropy", "return_token_strs")),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar")),
     **dict.fromkeys(("structured_outputs", "allowed_token_ids", "bad_words")),
-    **dict.fromkeys(("use_beam_search", "truncate_prompt_tokens", "include_stop_str_in_output")),
+    **dict.fromkeys(("use_beam_search", "truncate_prompt_tokens")),
 }
 
 # Where an option goes that clients put in the wrong place.
-_HOMES = {
-    **dict.fromkeys(("enable_thinking", "thinking", "documents"), "in chat_template_kwargs"),
-    "reasoning": "as reasoning_effort",
-}
+_HOMES = dict.fromkeys(("thinking", "documents"), "in chat_template_kwargs")
 
 
 def check_fields(given: Any, typed: Any, path: str = "") -> None:
