@@ -119,7 +119,11 @@ class CountTokensBody(SamplingOptions, kw_only=True):
     def constraints(self) -> list[Constraint]:
         newer = self.output_config.format if self.output_config else None
         formats = {"output_config.format": newer, "output_format": self.output_format}
-        own = [Constraint(field, "json_schema", f.schema) for field, f in formats.items() if f]
+        own = [
+            Constraint(name, "json_schema", f.schema, strict=True)
+            for name, f in formats.items()
+            if f
+        ]
         return super().constraints() + own
 
     def chat(self) -> ChatPrompt:

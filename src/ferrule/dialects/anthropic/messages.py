@@ -112,10 +112,10 @@ class AnthropicMessages(Dialect):
     def _chunks(self, event: OutputEvent, delta: Delta) -> list[Json]:
         match event:
             case Started():
-                message = {"id": self._id, "type": "message", "role": "assistant"}
-                unknown = {"content": [], "stop_reason": None, "stop_sequence": None}
-                known = {"model": self._model, "usage": _usage(delta)}
-                return [{"type": "message_start", "message": message | unknown | known}]
+                message: Json = {"id": self._id, "type": "message", "role": "assistant"}
+                message |= {"model": self._model, "content": [], "usage": _usage(delta)}
+                message |= {"stop_reason": None, "stop_sequence": None}
+                return [{"type": "message_start", "message": message}]
             case Reasoning(text):
                 chunks = self._enter("thinking", thinking="", signature="")
                 if self._omits_thinking:
