@@ -164,7 +164,7 @@ class Responses(Dialect):
         if response["store"]:
             items = [*msgspec.json.decode(self._input, type=list[msgspec.Raw]), *output]
             stored = StoredResponse(_encode(response), (*self._earlier, _encode(items)))
-            response["store"] = self._store.put(self.tenant, response["id"], stored)
+            response["store"] = self._store.put(self.tenant, self._response["id"], stored)
         return response
 
 

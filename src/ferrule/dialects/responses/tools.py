@@ -96,7 +96,7 @@ def custom_arguments(text: str) -> str:
 def custom_input(arguments: str) -> str | None:
     """None if the arguments were cut."""
     try:
-        text = json.loads(arguments)["input"]
+        text: str = json.loads(arguments)["input"]
         return text.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
     except (ValueError, KeyError, TypeError, AttributeError):
         return None

@@ -53,7 +53,7 @@ def check_fields(given: Any, typed: Any, path: str = "") -> None:
     and for any REFUSED_FIELDS that it lists.
     """
     if getattr(typed, "IGNORES_UNKNOWN_FIELDS", False):
-        lacked = UNSUPPORTED.keys() - _attributes(type(typed)).keys()
+        lacked = UNSUPPORTED.keys() - typed.__struct_encode_fields__
         lacked.update(getattr(typed, "REFUSED_FIELDS", ()))
         given = {name: value for name, value in given.items() if name in lacked}
     if isinstance(typed, list) and typed and isinstance(typed[0], Struct):
