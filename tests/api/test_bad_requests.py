@@ -39,7 +39,7 @@ def refusal(reply, status=400):
         "logit_bias": [{VOCAB: -100}, {-1: 1}, {"x": 1}, {"٣": 1}, {1: "x"}, {1: 1e31}, [1]],
         "stop_token_ids": [[VOCAB], [-1], [True], [1] * (limits.MAX_STOP_TOKENS + 1)],
         "temperature": [-1, float("nan"), float("inf"), "hot", True, 10**400],
-        "top_p": [0, 1.5],
+        "top_p": [-0.1, 1.5],
         "top_k": [-2, 1.5, 2**63],
         "min_p": [-0.1, 2],
         "presence_penalty": [2.1],
@@ -160,10 +160,10 @@ def test_a_wrong_choice_lists_the_right_ones_whatever_it_says(server):
 
 
 def test_unsupported_options_are_refused_by_name(server):
-    for name in UNSUPPORTED:
+    for name in UNSUPPORTED.keys() - {"suffix"}:
         assert refusal(server.http.post(TEXT, json=USUAL[TEXT] | {name: 3}))["param"] == name
-    body = {"text": "Hi", "sampling_params": [{"stop_regex": "a"}]}
-    assert refusal(server.http.post(NATIVE, json=body))["param"] == "sampling_params[0].stop_regex"
+    body = {"text": "Hi", "sampling_params": [{"lora_path": "a"}]}
+    assert refusal(server.http.post(NATIVE, json=body))["param"] == "sampling_params[0].lora_path"
 
 
 @pytest.mark.parametrize(

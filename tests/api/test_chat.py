@@ -12,7 +12,6 @@ from ferrule.engine.router import DpRank
 from ferrule.protocol.messages import Finish, Update
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.tokenizer import Tokenizer
-from ferrule.utils.errors import BadRequest
 from tests.support.chats import chat_call, chat_parser
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("f", "g")]
@@ -130,10 +129,9 @@ def test_earlier_calls_reach_each_template_in_the_form_that_it_needs(chat, token
     asked, answered = json.loads(prompt("{# [TOOL_CALLS] #}{{ messages | tojson }}"))
     assert asked["tool_calls"][0]["id"] == answered["tool_call_id"]
     assert len(answered["tool_call_id"]) == 9
-    for broken in ('{"a": ', '"\\ud83d"'):
-        with pytest.raises(BadRequest) as caught:
-            prompt(QWEN, broken)
-        assert caught.value.field == arguments
+    for broken in ('{"a": ', '"\\ud83d"', "[1]", "a=1"):
+        assert prompt(frame % f"{arguments}.values() | join", broken) == f"{broken}2"
+        assert prompt(frame % f"'=' + {arguments}", broken) == f"={broken}2"
 
 
 def test_template_variables(chat, tokenizer):

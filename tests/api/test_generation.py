@@ -81,7 +81,7 @@ def test_choices_differ_and_a_seed_repeats_them(ask):
 
 def test_extreme_settings_are_greedy(ask):
     greedy = ask()
-    for extreme in ({"temperature": 1e-30}, {"top_k": 1}, {"top_p": 1e-300}, {"min_p": 1}):
+    for extreme in ({"temperature": 1e-30}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}):
         assert ask(**{"temperature": 1} | extreme) == greedy, extreme
     assert ask(temperature=1, seed=1, top_k=10**12) == ask(temperature=1, seed=1) != greedy
     for extreme in ({"temperature": 1e30}, {"repetition_penalty": 1e-300}):

@@ -139,11 +139,10 @@ UNENFORCEABLE = {
     "not": {"type": "string"},
     "contains": {"const": 1},
     "if": {"type": "string"},
-    "propertyNames": {"maxLength": 1},
+    "propertyNames": {"maxLength": 1, "pattern": "a"},
     "dependentRequired": {"a": ["b"]},
     "dependencies": {"a": ["b"]},
     "unevaluatedProperties": False,
-    "format": "sonnet",
     "oneOf": [{"type": "integer"}, {"minimum": 1}],
 }
 

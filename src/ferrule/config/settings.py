@@ -439,6 +439,15 @@ class Settings(Struct, frozen=True, kw_only=True):
             in_sglang="Also takes the names of its built-in templates.",
         ),
     ] = None
+    completion_template: Annotated[
+        str | None,
+        _requests(
+            "The markers for filling in the middle, if not the tokenizer's own: deepseek_coder, "
+            "qwen_coder, star_coder or a JSON file.",
+            form="path",
+            in_sglang="Without it, `suffix` has no effect.",
+        ),
+    ] = None
     default_chat_template_kwargs: Annotated[
         str, _requests("Variables for the chat template. A request's own win.", form="json")
     ] = "{}"

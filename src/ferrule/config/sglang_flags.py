@@ -99,7 +99,6 @@ _REFUSED = {
     "a choice of white space in JSON": """
         --constrained-json-whitespace-pattern X  --constrained-json-disable-any-whitespace
     """,
-    "completion templates": "--completion-template X",
     "tool servers": "--tool-server X",
     "gRPC": "--grpc-mode",
     "tracing and KV events": "--enable-trace  --otlp-traces-endpoint X  --kv-events-config X",
@@ -131,7 +130,10 @@ IGNORED_VARIABLES = {
     ),
     "KVCACHED_IPC_NAME": "all such servers share one pool; --memory-pool names another",
 }
-REFUSED_VARIABLES = {"SGLANG_USE_MODELSCOPE": "downloads from ModelScope"}
+REFUSED_VARIABLES = {
+    "SGLANG_USE_MODELSCOPE": "downloads from ModelScope",
+    "SGLANG_RETURN_ORIGINAL_LOGPROB": "logprobs that the temperature does not scale",
+}
 
 
 def spelled(variable: str) -> str:

@@ -9,6 +9,7 @@ from ferrule.engine.sequence import SequenceInput
 from ferrule.protocol.messages import Start
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.generation import end_token_ids, sampling_defaults
+from ferrule.text.infill import infill_format
 from ferrule.text.parsers import check_parser_names
 from ferrule.text.template import ChatTemplate, check_override
 from ferrule.text.tokenizer import Tokenizer
@@ -39,6 +40,7 @@ class TextFiles:
         self.tokenizer_digest = ""
         if not settings.skip_tokenizer_init:
             self._read_tokenizer(settings, tokenizes)
+        self.infill = infill_format(settings.completion_template, self.tokenizer)
         self.end_tokens = end_token_ids(folder, self.config, self.tokenizer)
         if self.template:
             self.end_tokens |= self.template.end_tokens
@@ -104,7 +106,8 @@ class ModelFiles(TextFiles):
         if not self.tokenizer:
             return None
         skip, keep = seq_input.text.skip_special_tokens, seq_input.text.keep_special
-        return Detokenizer(self.tokenizer, seq_input.request.prompt, skip, keep)
+        before = () if seq_input.text.starts_text else seq_input.request.prompt
+        return Detokenizer(self.tokenizer, before, skip, keep)
 
 
 def _check_configs(settings: Settings, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Turns a growing sequence of tokens into text, one token at a time."""
 
 from codecs import utf_8_decode
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ferrule.text.tokenizer import Tokenizer
 
@@ -42,3 +42,30 @@ class Detokenizer:
         """At the end: U+FFFD for a character that was left incomplete."""
         partial, self._partial = self._partial, b""
         return partial.decode(errors="replace")
+
+
+class TextOffsets:
+    """Where each token of an output starts in its text. A character's tokens share its place."""
+
+    __slots__ = ("_detokenizer", "_length", "_token_text")
+
+    def __init__(self, tokenizer: Tokenizer, detokenizer: Detokenizer, start: int = 0) -> None:
+        self._token_text, self._detokenizer, self._length = tokenizer.token_text, detokenizer, start
+
+    def push(self, token_id: int) -> int:
+        piece, own = self._detokenizer.push(token_id), self._token_text(token_id)
+        self._length += len(piece)
+        # The piece may begin with U+FFFD for a character that earlier tokens left incomplete.
+        return self._length - len(own if piece.endswith(own) else piece)
+
+
+def offsets_in(text: str, tokenizer: Tokenizer, token_ids: Sequence[int]) -> Iterator[int]:
+    """The same for a prompt, whose text may lack its special tokens and SentencePiece's spaces."""
+    detokenizer, place = Detokenizer(tokenizer, skip_special_tokens=False), 0
+    for token_id in token_ids:
+        yield min(place, len(text))
+        piece = detokenizer.push(token_id)
+        if text.startswith(piece, place):
+            place += len(piece)
+        elif token_id not in tokenizer.special_ids:
+            place += len(piece.removeprefix(" "))

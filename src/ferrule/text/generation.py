@@ -28,7 +28,7 @@ class SamplingFields(Struct, kw_only=True):
     """The options that have one name in requests and in generation_config.json."""
 
     temperature: Annotated[float, Meta(ge=0, le=1e30)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None

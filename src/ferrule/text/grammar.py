@@ -10,6 +10,8 @@ from typing import Any
 
 from ferrule.protocol.request import Grammar
 from ferrule.text.schema import MAX_GRAMMAR_CHARS, SchemaError, tighten
+from ferrule.text.schema_drafts import upgraded
+from ferrule.text.schema_keywords import fit_keywords
 from ferrule.text.schema_rules import schema_expression
 from ferrule.text.tokenizer import Tokenizer, check_unicode
 from ferrule.utils.errors import BadRequest
@@ -30,10 +32,12 @@ _GBNF_PIECE = re.compile(
 _GBNF_ESCAPE = re.compile(r"\\(?:x([0-9A-Fa-f]{2})|u([0-9A-Fa-f]{4})|U([0-9A-Fa-f]{8})|.)")
 
 
-def from_json_schema(schema: str | Mapping[str, Any] | bool, field: str) -> Grammar:
+def from_json_schema(
+    schema: str | Mapping[str, Any] | bool, field: str, strict: bool = True
+) -> Grammar:
     """JSON that fits a schema, given parsed or as text. JSON mode is {"type": "object"}."""
     parsed = _parse_json(schema, field)
-    return from_lark(f"start: {json_rule(parsed, field)}", field)
+    return from_lark(f"start: {json_rule(parsed, field, strict)}", field)
 
 
 def from_regex(pattern: str, field: str) -> Grammar:
@@ -115,8 +119,8 @@ def from_structural_tag(spec: str | Mapping[str, Any], tokenizer: Tokenizer, fie
     return from_lark("\n".join([f"start: ({tags})* {ANY_TEXT}", *rules]), field)
 
 
-def from_lark(lark: str, field: str) -> Grammar:
-    _check_text(lark, MAX_GRAMMAR_CHARS, field)
+def from_lark(lark: str, field: str, max_chars: int = MAX_GRAMMAR_CHARS) -> Grammar:
+    _check_text(lark, max_chars, field)
     return _from_parts([{"name": "body", "lark_grammar": lark + _LARK_OPTIONS}])
 
 
@@ -127,8 +131,8 @@ def with_preamble(grammar: Grammar, lark: str) -> Grammar:
     return _from_parts([whole, *parts])
 
 
-def json_rule(schema: Any, field: str) -> str:
-    """The Lark expression for JSON that fits a schema."""
+def json_rule(schema: Any, field: str, strict: bool = True) -> str:
+    """The Lark expression for JSON that fits a schema, as far as it can unless `strict`."""
     if not isinstance(schema, Mapping) and schema is not True:
         raise BadRequest(f"a schema must be a JSON object, not {schema!r:.40}.", field)
     try:
@@ -139,7 +143,7 @@ def json_rule(schema: Any, field: str) -> str:
         raise BadRequest(f"the schema is not valid JSON: {error!s:.200}", field) from None
     _check_text(text, MAX_GRAMMAR_CHARS, field)
     try:
-        return schema_expression(tighten(json.loads(text)))
+        return schema_expression(tighten(fit_keywords(upgraded(json.loads(text)), strict)))
     except SchemaError as error:
         raise BadRequest(f"the grammar cannot be enforced: {error}", field) from None
     except RecursionError:

@@ -77,7 +77,7 @@ class SchemaError(Exception):
 def tighten(root: Schema) -> Schema:
     """Rewrite the schema in place, and return it."""
     nodes = list(walk(root))
-    _check_divisors(nodes)
+    check_divisors(nodes)
     widths: dict[int, int] = {}
     for node in nodes:
         if (width := _width(node, root, widths)) > MAX_CHOICES:
@@ -171,8 +171,6 @@ def _tighten_bounds(node: Schema) -> None:
 def _take_bound(node: Schema, key: str, sign: int) -> tuple[float, bool] | None:
     """Remove one side's bounds. Give the tighter as a lower bound, and whether it is exclusive."""
     exclusive_key = f"exclusive{key.title()}"
-    if node.get(exclusive_key) is True and key in node:  # draft 4's spelling
-        node[exclusive_key] = node.pop(key)
     present = [name for name in (key, exclusive_key) if is_number(node.get(name))]
     return max(((sign * node.pop(name), name == exclusive_key) for name in present), default=None)
 
@@ -211,7 +209,7 @@ def is_inexact(value: Any) -> bool:
     return is_long or abs(value) > MAX_EXACT_INTEGER
 
 
-def _check_divisors(nodes: list[Schema]) -> None:
+def check_divisors(nodes: list[Schema]) -> None:
     """llguidance finds remainders and common multiples in 32 bits, and overflows in silence."""
     given = [node["multipleOf"] for node in nodes if is_number(node.get("multipleOf"))]
     steps = [Decimal(repr(abs(step))) for step in given if abs(step) < math.inf]

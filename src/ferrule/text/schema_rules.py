@@ -22,6 +22,7 @@ from ferrule.text.schema import (
     resolve,
     walk,
 )
+from ferrule.text.schema_drafts import problem_in
 
 # Given unbounded whitespace, a small model can write it until it runs out of tokens.
 _WHITESPACE = r" |\n[ \t]{0,24}"
@@ -91,10 +92,8 @@ def _leading_to_inexact(root: Schema) -> set[int]:
 
 def _check_schema(root: Schema) -> None:
     """llguidance will not see the whole schema, so it cannot say what is malformed."""
-    from jsonschema import Draft202012Validator
-
-    for error in Draft202012Validator(Draft202012Validator.META_SCHEMA).iter_errors(root):
-        raise SchemaError(f"{error.json_path} is not valid: {error.message:.200}")
+    if problem := problem_in(root):
+        raise SchemaError(f"it is {problem}")
 
 
 def _unsupported(what: str) -> SchemaError:

@@ -1,7 +1,36 @@
 """Finds strings in text that arrives in pieces, with the same result however it is cut."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from time import monotonic
+from typing import Any
+
+from ferrule.utils.errors import BadRequest
+
+# Patterns are searched for on the event loop, after each token. RE2 takes time in proportion to
+# the size of its program and the length of the text, so both have a limit.
+MAX_REGEX_INSTRUCTIONS = 2048
+REGEX_WINDOW = 256  # characters before the newest token
+REGEX_BYTES = 128 << 10  # of one pattern, with the states that RE2 keeps for it
+
+
+def compile_stop_regex(patterns: Iterable[str], field: str) -> tuple[Any, ...]:
+    import re2
+
+    options = re2.Options()
+    options.max_mem, options.never_capture, options.log_errors = REGEX_BYTES, True, False
+    compiled = []
+    for pattern in patterns:
+        try:
+            compiled.append(re2.compile(pattern, options))
+        except re2.error as error:
+            reason = error.args[0].decode(errors="replace")
+            message = f"RE2, which has no lookaround or backreference, refuses it: {reason:.200}."
+            raise BadRequest(message, field) from None
+    if sum(regex.programsize for regex in compiled) > MAX_REGEX_INSTRUCTIONS:
+        message = f"The patterns come to more than {MAX_REGEX_INSTRUCTIONS} instructions of RE2."
+        raise BadRequest(f"{message} Repeat less, or use + and *.", field)
+    return tuple(compiled)
 
 
 class Markers:
@@ -37,12 +66,43 @@ class Markers:
         return limit, None
 
 
+class StopPatterns:
+    """Ends a text after the match of a regex, or after a line once a time has passed."""
+
+    __slots__ = ("_began_s", "_patterns", "_start", "_tail", "_time_limit_s")
+
+    def __init__(self, patterns: Sequence[Any], time_limit_s: float = 0) -> None:
+        self._patterns, self._time_limit_s = patterns, time_limit_s
+        self._began_s: float | None = None
+        self._tail = ""
+        self._start = 0  # 1 once the tail is cut: its first character then only serves ^ and \b
+
+    def cut(self, text: str, too_soon: bool) -> tuple[str, str | None]:
+        """The part of the next piece that stays, and the pattern that ends it, if one does."""
+        whole = self._tail + text
+        matches = ((regex.search(whole, self._start), regex.pattern) for regex in self._patterns)
+        ends = [(max(match.end() - len(self._tail), 0), name) for match, name in matches if match]
+        self._began_s = self._began_s or monotonic()
+        if "\n" in text and 0 < self._time_limit_s < monotonic() - self._began_s:
+            ends.append((text.index("\n") + 1, "\n"))
+        if ends and not too_soon:
+            end, pattern = min(ends)
+            return text[:end], pattern
+        kept = 1 if ends else REGEX_WINDOW + 1  # A match that came too soon is forgotten.
+        self._tail = whole[-kept:]
+        self._start = 1 if len(whole) >= kept else self._start
+        return text, None
+
+
 class StopStrings:
     """Passes text on up to the first stop string, holding back what may be the start of one."""
 
-    __slots__ = ("_held", "_markers", "_no_stop_trim", "matched")
+    __slots__ = ("_held", "_markers", "_no_stop_trim", "_patterns", "matched")
 
-    def __init__(self, stops: Iterable[str], no_stop_trim: bool = False) -> None:
+    def __init__(
+        self, stops: Iterable[str], no_stop_trim: bool = False, patterns: StopPatterns | None = None
+    ) -> None:
+        self._patterns = patterns
         self._markers = Markers(stops)
         self._no_stop_trim = no_stop_trim
         self._held = ""
@@ -52,10 +112,15 @@ class StopStrings:
         """The text that is now safe to send. If `too_soon`, a stop string ending in it is text."""
         if self.matched is not None:
             return ""
+        pattern = None
+        if self._patterns and text:
+            text, pattern = self._patterns.cut(text, too_soon)
         text = self._held + text
         searched = len(text) if too_soon else len(self._held)
         place, self.matched = self._markers.find(text, searched=searched)
         if self.matched is None:
+            if pattern is not None:
+                self.matched, place = pattern, len(text)
             self._held = text[place:]
             return text[:place]
         self._held = ""

@@ -11,9 +11,33 @@ from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.sampling_options import Name, TopLogprobs
 
 
-class ContentPart(Struct):
-    type: Literal["text", "input_text", "output_text"]
+class TextPart(Struct):
+    type: Literal["text"]
     text: str
+
+
+class ContentPart(Struct):
+    type: Literal[
+        "text", "input_text", "output_text", "refusal", "thinking", "reasoning", "redacted_thinking"
+    ]
+    text: str | None = None
+    refusal: str | None = None
+    thinking: str | list[TextPart] | None = None  # Anthropic's form, or Mistral's
+    signature: str | None = None  # This and `data` are for the provider that wrote them.
+    data: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.type.endswith("text") and self.text is None:
+            raise ValueError("Object missing required field `text`")  # as msgspec words it
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self.type in ("thinking", "reasoning", "redacted_thinking")
+
+    def said(self) -> str:
+        if isinstance(self.thinking, list):
+            return "\n".join(part.text for part in self.thinking)
+        return self.text or self.thinking or self.refusal or ""
 
 
 class CalledFunction(Struct):
@@ -34,6 +58,7 @@ class Message(Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's name for it
     thinking: str | None = None  # Ollama's
+    thinking_blocks: list[ContentPart] | None = None  # LiteLLM's
     refusal: str | None = None  # OpenAI gives it in place of content
     tool_calls: list[ToolCall] | None = None
     tool_call_id: Name | None = None
@@ -41,7 +66,14 @@ class Message(Struct):
     def text(self) -> str:
         if not isinstance(self.content, list):
             return self.content or self.refusal or ""
-        return "\n".join(part.text for part in self.content)
+        return "\n".join(part.said() for part in self.content if not part.is_reasoning)
+
+    def thought(self) -> str | None:
+        parts = self.content if isinstance(self.content, list) else []
+        parts = [part for part in parts if part.is_reasoning] or self.thinking_blocks or []
+        in_parts = "\n".join(filter(None, map(ContentPart.said, parts)))
+        texts = (self.reasoning_content, self.reasoning, self.thinking, in_parts)
+        return next(filter(None, texts), self.reasoning_content)
 
 
 class Function(Struct):
@@ -56,6 +88,13 @@ class Tool(Struct, kw_only=True):
     function: Function
 
 
+class ReasoningOptions(Struct):
+    """As OpenRouter takes them."""
+
+    effort: Name | None = None
+    enabled: bool | None = None
+
+
 class ChatBody(OpenAiBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     tools: Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)] | None = None
@@ -67,6 +106,8 @@ class ChatBody(OpenAiBody, kw_only=True):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     reasoning_effort: Name | None = None
+    reasoning: ReasoningOptions | None = None
+    enable_thinking: bool | None = None
     separate_reasoning: bool | None = None
     stream_reasoning: bool | None = None
     input_ids: list[int] | None = None
@@ -74,6 +115,9 @@ class ChatBody(OpenAiBody, kw_only=True):
     def chat(self) -> ChatPrompt:
         choice = self.tool_choice or "auto"
         functions = [tool.function for tool in self.tools or ()]
+        reasoning = self.reasoning or ReasoningOptions()
+        thinks = reasoning.enabled if self.enable_thinking is None else self.enable_thinking
+        switches = {} if thinks is None else {"enable_thinking": thinks, "thinking": thinks}
         return ChatPrompt(
             messages=list(map(_as_dict, self.messages)),
             tools=[
@@ -83,8 +127,8 @@ class ChatBody(OpenAiBody, kw_only=True):
             tool_choice="required" if isinstance(choice, Tool) else choice,
             required_tool=choice.function.name if isinstance(choice, Tool) else None,
             parallel_tool_calls=self.parallel_tool_calls is not False,
-            template_kwargs=self.chat_template_kwargs or {},
-            reasoning_effort=self.reasoning_effort,
+            template_kwargs=switches | (self.chat_template_kwargs or {}),
+            reasoning_effort=self.reasoning_effort or reasoning.effort,
             separate_reasoning=self.separate_reasoning is not False,
             stream_reasoning=self.stream_reasoning is not False,
             continue_final_message=bool(self.continue_final_message),
@@ -98,12 +142,11 @@ def _as_dict(message: Message) -> Json:
         {"id": call.id, "type": "function", "function": structs.asdict(call.function)}
         for call in message.tool_calls or ()
     ]
-    reasonings = (message.reasoning_content, message.reasoning, message.thinking)
     return {
         "role": message.role,
         "content": message.text(),
         "name": message.name,
-        "reasoning_content": next((text for text in reasonings if text is not None), None),
+        "reasoning_content": message.thought(),
         "tool_calls": calls or None,
         "tool_call_id": message.tool_call_id,
     }

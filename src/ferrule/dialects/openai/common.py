@@ -16,6 +16,7 @@ from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.input.routing import Hosts, Ports, RoomIds
 from ferrule.engine.input.sampling_options import Constraint, Count, Integer, Name, SamplingOptions
 from ferrule.engine.output.events import Delta, Finished, Started
+from ferrule.text.infill import InfillPrompt
 from ferrule.utils.errors import BadRequest
 
 
@@ -25,7 +26,7 @@ class StreamOptions(Struct):
 
 
 class NamedSchema(Struct):
-    """The schema is enforced, strict or not. The model is shown none of this."""
+    """The model is shown none of this."""
 
     schema: dict[str, Any] | None = None
     name: str | None = None
@@ -65,8 +66,11 @@ class OpenAiBody(SamplingOptions, kw_only=True):
             case ResponseFormat("json_object", None, None, None, schema):
                 schema = {"type": "object"} | (schema or {})
                 constraints.append(Constraint("response_format", "json_schema", schema))
-            case ResponseFormat("json_schema", NamedSchema(dict(schema)), None, None, None):
-                constraints.append(Constraint("response_format", "json_schema", schema))
+            case ResponseFormat(
+                "json_schema", NamedSchema(dict(schema)) as named, None, None, None
+            ):
+                strict = bool(named.strict)
+                constraints.append(Constraint("response_format", "json_schema", schema, strict))
             case ResponseFormat("json_schema", None | NamedSchema(None)):
                 raise BadRequest("This field is required.", "response_format.json_schema.schema")
             case ResponseFormat("structural_tag", None, structures, triggers, None):
@@ -100,7 +104,7 @@ class OpenAiDialect(Dialect):
         """One choice for each chunk, or just one for a whole reply. The last takes the finish."""
 
     def inputs(
-        self, prompts: Iterable[tuple[Prompt | ChatPrompt, str]], **fields: Any
+        self, prompts: Iterable[tuple[Prompt | ChatPrompt | InfillPrompt, str]], **fields: Any
     ) -> list[GenerateInput]:
         """For prompts with their names in the body. `fields` are the route's own."""
         body: OpenAiBody = self.body

@@ -6,13 +6,13 @@ from functools import lru_cache
 from ferrule.engine import limits
 from ferrule.engine.input.generate_input import ChatPrompt, ToolSpec
 from ferrule.engine.input.json_body import Json, decode_embedded
-from ferrule.engine.input.sampling_options import Constraint
 from ferrule.text.conversation import Conversation, Message, ParsedArguments
+from ferrule.text.schema_drafts import problem_in, upgraded
 from ferrule.text.template import ChatTemplate
 from ferrule.utils.errors import BadRequest
 
 
-def callable_tools(chat: ChatPrompt, constraints: list[Constraint]) -> list[ToolSpec]:
+def callable_tools(chat: ChatPrompt) -> list[ToolSpec]:
     """The tools that the model is shown, and may call."""
     tools, characters = {}, 0
     for tool in chat.tools:
@@ -31,9 +31,6 @@ def callable_tools(chat: ChatPrompt, constraints: list[Constraint]) -> list[Tool
         tools[tool.name] = tool
     if chat.tool_choice == "required" and not tools:
         raise BadRequest("A call cannot be required when there are no tools.", "tool_choice")
-    if chat.tool_choice == "required" and constraints:
-        message = f"A call cannot be required together with {constraints[0].field}."
-        raise BadRequest(message, "tool_choice")
     if (name := chat.required_tool) is not None:
         if name not in tools:
             raise BadRequest(f"{name!r:.80} is not the name of any tool.", "tool_choice")
@@ -51,7 +48,7 @@ def conversation_of(
         variables["reasoning_effort"] = chat.reasoning_effort
     return Conversation(
         template,
-        [_with_parsed_arguments(m, f"messages[{i}]") for i, m in enumerate(chat.messages)],
+        list(map(_with_parsed_arguments, chat.messages)),
         list(map(_for_template, tools)),
         variables | chat.template_kwargs,
         chat.continue_final_message,
@@ -64,25 +61,31 @@ def _for_template(tool: ToolSpec) -> Json:
     return {"type": "function", "function": {k: v for k, v in fields.items() if v is not None}}
 
 
-def _with_parsed_arguments(message: Message, field: str) -> Message:
-    calls = []
-    for index, call in enumerate(message["tool_calls"] or ()):
-        arguments = call["function"]["arguments"] or {}
-        if isinstance(text := arguments, str):
-            where = f"{field}.tool_calls[{index}].function.arguments"
-            if isinstance(arguments := decode_embedded(text, where), dict):
-                arguments = ParsedArguments(arguments)
-                arguments.text = text
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+def _with_parsed_arguments(message: Message) -> Message:
+    calls = [
+        call
+        | {"function": call["function"] | {"arguments": _parsed(call["function"]["arguments"])}}
+        for call in message["tool_calls"] or ()
+    ]
     return message | {"tool_calls": calls or None}
+
+
+def _parsed(arguments: str | Json | None) -> Json:
+    """Templates need an object. A model may once have written a call that is cut off, or worse."""
+    if not isinstance(arguments, str):
+        return arguments or {}
+    if arguments.strip() in ("", "null"):
+        return {}
+    try:
+        value = decode_embedded(arguments, "arguments")
+    except BadRequest:
+        value = None
+    parsed = ParsedArguments(value if isinstance(value, dict) else {"arguments": arguments})
+    parsed.text = arguments
+    return parsed
 
 
 @lru_cache(maxsize=limits.MAX_TOOLS)  # an agent sends the same tools with every turn
 def _schema_problem(schema: str) -> str | None:
-    from jsonschema import Draft202012Validator
-
-    validator = Draft202012Validator(Draft202012Validator.META_SCHEMA)
-    error = next(validator.iter_errors(json.loads(schema)), None)
-    if not error:
-        return None
-    return f"This is not a valid JSON Schema at {error.json_path:.80}: {error.message:.200}."
+    problem = problem_in(upgraded(json.loads(schema)))
+    return problem and f"This is {problem}"

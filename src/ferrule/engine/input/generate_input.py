@@ -8,6 +8,7 @@ from ferrule.engine import limits
 from ferrule.engine.input.routing import Routed
 from ferrule.engine.input.sampling_options import Constraint, SamplingOptions
 from ferrule.text.conversation import Message
+from ferrule.text.infill import InfillPrompt
 from ferrule.utils.errors import BadRequest
 
 Prompt = str | list[int]
@@ -42,7 +43,7 @@ class ChatPrompt(Struct, kw_only=True):
 class GenerateInput(Struct, kw_only=True):
     """Its values have their types and bounds, but are not yet checked against the model."""
 
-    prompt: Prompt | ChatPrompt
+    prompt: Prompt | ChatPrompt | InfillPrompt
     sampling: SamplingOptions  # inputs that share this object must share `constraints` too
     constraints: list[Constraint]
     request_id: str
@@ -53,6 +54,7 @@ class GenerateInput(Struct, kw_only=True):
     logprob_start: int = -1  # the prompt is listed from here on, its first token with no logprob
     echo: bool = False
     cumulative: bool = False  # as in SequenceInput
+    time_limit_s: float = 0  # as in TextOptions
     priority: int = 0
     cache_salts: tuple[str | None, str | None, str | None] = (None, None, None)
     tenant: str = ""  # from the request's key, never from its body

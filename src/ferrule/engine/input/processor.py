@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from msgspec import Struct, convert, structs
@@ -28,7 +28,9 @@ from ferrule.text import grammar as grammars
 from ferrule.text.checker import GrammarChecker
 from ferrule.text.conversation import Conversation
 from ferrule.text.generation import GenerationDefaults
+from ferrule.text.infill import InfillPrompt
 from ferrule.text.parsers import ModelFormats, ReplyFormat
+from ferrule.text.stop import compile_stop_regex
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.text.truncation import encode_chat, encode_enough, surely_exceeds, truncate_chat
 from ferrule.utils.errors import BadRequest, ContextOverflow
@@ -90,8 +92,15 @@ class InputProcessor:
         self.model_name = self.settings.served_model_name or self.settings.model_path
         self.formats: ModelFormats | None = None
         if self.tokenizer and checkpoint.template:
-            flags = (self.settings.tool_call_parser, self.settings.reasoning_parser)
-            self.formats = ModelFormats(self.tokenizer, checkpoint.template.source, *flags)
+            template, settings = checkpoint.template, self.settings
+            self.formats = ModelFormats(
+                self.tokenizer,
+                template.source,
+                settings.tool_call_parser,
+                settings.reasoning_parser,
+                partial(template.probe, settings.default_chat_template_kwargs),
+                [*map(self.tokenizer.token_text, checkpoint.end_tokens), *template.end_strings],
+            )
         self._seeds = random.Random(self.settings.random_seed)
         self._defaults = convert(checkpoint.sampling_defaults, GenerationDefaults)
 
@@ -110,6 +119,8 @@ class InputProcessor:
             dp_rank = dp_rank_of(routing, len(self.service.dp_ranks)) if routing else None
             if isinstance(one.prompt, ChatPrompt):
                 prompt, options = self._chat(one, one.prompt)
+            elif isinstance(one.prompt, InfillPrompt):
+                prompt, options = self._infill(one, one.prompt, shared[id(one.sampling)])
             else:
                 prompt = self._prompt(one.prompt, one.field("prompt"), one.sampling)
                 options = shared[id(one.sampling)]
@@ -122,6 +133,7 @@ class InputProcessor:
                 dp_rank=dp_rank,
                 bootstrap=bootstrap_of(routing, index, self.settings) if routing else None,
                 streams=streams,
+                stream_interval=one.sampling.stream_interval,
                 cumulative=one.cumulative,
                 echo=self._echo(one, prompt, options.text) if one.echo else "",
                 logprob_start=one.logprob_start,
@@ -154,7 +166,7 @@ class InputProcessor:
     def _chat(self, one: GenerateInput, chat: ChatPrompt) -> tuple[list[int], _CheckedOptions]:
         """A chat's options depend on its prompt, which may leave the reasoning open."""
         tokenizer = self.need_tokenizer("messages")
-        tools = callable_tools(chat, one.constraints)
+        tools = callable_tools(chat)
         if chat.input_ids is None:
             prompt, text = self._chat_prompt(self.conversation(chat, tools), one)
         else:
@@ -164,13 +176,38 @@ class InputProcessor:
         reply = self.formats.reply_format(
             text,
             tools={tool.name: tool.parameters for tool in tools},
+            strict={tool.name for tool in tools if tool.strict},
             forced=chat.tool_choice == "required",
-            parallel=chat.parallel_tool_calls,
+            parallel=chat.parallel_tool_calls and chat.required_tool is None,
             grammar=self._grammar(one.constraints),
             continued=chat.messages[-1]["content"] if chat.continue_final_message else None,
             separate_reasoning=chat.separate_reasoning,
         )
         return prompt, self._check_options(one, reply)
+
+    def _infill(
+        self, one: GenerateInput, code: InfillPrompt, options: _CheckedOptions
+    ) -> tuple[list[int], _CheckedOptions]:
+        field, form = one.field("prompt"), self.checkpoint.infill
+        self.need_tokenizer(field)
+        if not form:
+            raise BadRequest(
+                "The model's tokenizer has no known markers for filling in the middle. "
+                "If the model has others, start the server with --completion-template.",
+                code.suffix_field,
+            )
+        if self.settings.allow_auto_truncate:
+            context = self.service.plan.context_length
+            ids = encode_enough(lambda n: form.encode(code.nearest(n)), code.characters, context)
+            if not self._fits(ids, one.sampling):
+                ids = form.encode_nearest(code, self._truncated_length(one.sampling))
+        else:
+            self._check_length("".join(code.texts), field)
+            ids = form.encode(code)
+        if not one.sampling.ignore_eos:
+            ends = options.stop_token_ids | form.end_tokens
+            options = structs.replace(options, stop_token_ids=ends)
+        return self._check_prompt(ids, field), options
 
     def _echo(self, one: GenerateInput, prompt: list[int], text: TextOptions) -> str:
         if isinstance(one.prompt, str) and one.prompt and not self.settings.allow_auto_truncate:
@@ -263,15 +300,28 @@ class InputProcessor:
         if self.checkpoint.template and not (grammar or options.ignore_eos):
             stop += _listed(self._defaults.stop_strings) if options.stop is None else []
             stop += self.checkpoint.template.end_strings if reply else ()
+        if patterns := list(filter(None, _listed(options.stop_regex))):
+            self.need_tokenizer(one.field("stop_regex"))
+        chat = one.prompt if isinstance(one.prompt, ChatPrompt) else None
+        new_turn = chat and chat.add_generation_prompt and not chat.continue_final_message
         text = TextOptions(
             stop=tuple(filter(None, stop)),
-            no_stop_trim=bool(options.no_stop_trim),
+            stop_regex=compile_stop_regex(patterns, one.field("stop_regex")) if patterns else (),
+            time_limit_s=one.time_limit_s,
+            no_stop_trim=bool(options.no_stop_trim or options.include_stop_str_in_output),
+            starts_text=bool(new_turn and not one.constraints),  # A grammar may ask for the space.
             skip_special_tokens=options.skip_special_tokens is not False,
-            keep_special=reply.keep if reply else frozenset(),
+            keep_special=self._tokens_in(stop) | (reply.keep if reply else frozenset()),
             reply=reply,
             stream_reasoning=not isinstance(one.prompt, ChatPrompt) or one.prompt.stream_reasoning,
         )
         return _CheckedOptions(sampling, stop_token_ids, grammar, text)
+
+    def _tokens_in(self, stop: list[str]) -> frozenset[int]:
+        """The added tokens that stop strings spell. Left out of the text, they could not match."""
+        text = "\0".join(stop)
+        added = self.tokenizer.added_tokens if self.tokenizer and text else {}
+        return frozenset(token_id for token, token_id in added.items() if token in text)
 
     def _request(
         self, one: GenerateInput, checked: _CheckedOptions, prompt: list[int], call_id: int
@@ -343,12 +393,12 @@ class InputProcessor:
         """The options' own constraint, not yet checked."""
         if not constraints:
             return None
-        field, kind, value = constraints[0]
+        field, kind, value, strict = constraints[0]
         if len(constraints) > 1:
             raise BadRequest(f"This cannot be used together with {field}.", constraints[1].field)
         tokenizer = self.need_tokenizer(field)
         if kind == "json_schema":
-            return grammars.from_json_schema(value, field)
+            return grammars.from_json_schema(value, field, strict)
         if kind == "structural_tag":
             return grammars.from_structural_tag(value, tokenizer, field)
         return (grammars.from_regex if kind == "regex" else grammars.from_ebnf)(str(value), field)

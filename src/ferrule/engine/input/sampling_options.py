@@ -14,6 +14,7 @@ Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Name = Annotated[str, Meta(max_length=limits.MAX_NAME_CHARACTERS)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
+Stops = Stop | Annotated[list[Stop], Meta(max_length=limits.MAX_STOP_STRINGS)]
 
 
 class Constraint(NamedTuple):
@@ -22,6 +23,7 @@ class Constraint(NamedTuple):
     field: str
     kind: ConstraintKind
     value: str | dict[str, Any]
+    strict: bool = False  # a schema that cannot be enforced in full is refused
 
 
 class SamplingOptions(SamplingFields, kw_only=True):
@@ -32,10 +34,13 @@ class SamplingOptions(SamplingFields, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=limits.MAX_SEQUENCES)] | None = None
     seed: int | None = None  # any int64 or uint64: wider than a Meta can say
     logit_bias: dict[str, Annotated[float, Meta(ge=-1e30, le=1e30)]] | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=limits.MAX_STOP_STRINGS)] | None = None
+    stop: Stops | None = None
+    stop_regex: Stops | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
+    include_stop_str_in_output: bool | None = None  # vLLM's name for it
+    stream_interval: Count | None = None
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None  # no effect with a tokenizer.json
     json_schema: str | dict[str, Any] | None = None
@@ -45,4 +50,4 @@ class SamplingOptions(SamplingFields, kw_only=True):
 
     def constraints(self) -> list[Constraint]:
         values = ((kind, getattr(self, kind)) for kind in get_args(ConstraintKind))
-        return [Constraint(kind, kind, value) for kind, value in values if value not in (None, "")]
+        return [Constraint(k, k, value, True) for k, value in values if value not in (None, "")]

@@ -15,8 +15,8 @@ from ferrule.protocol.logprobs import NO_LOGPROBS, PackedLogprobs
 from ferrule.protocol.messages import Finish, Submit, Update
 from ferrule.protocol.request import as_tokens
 from ferrule.text.detokenizer import Detokenizer
-from ferrule.text.parsers import ReasoningCounter
-from ferrule.text.stop import StopStrings
+from ferrule.text.parsers import ReasoningTracker
+from ferrule.text.stop import StopPatterns, StopStrings
 
 COUNT_EVERY = 256  # tokens
 
@@ -59,8 +59,11 @@ class OutputState:
         self.last_token_s: float | None = None
         self._detokenizer = detokenizer
         text, reply = seq_input.text, seq_input.text.reply
-        self._stops = StopStrings(text.stop, text.no_stop_trim) if text.stop else None
-        self._reasoning = ReasoningCounter(reply) if reply and reply.thinking != "off" else None
+        has_patterns = text.stop_regex or text.time_limit_s
+        patterns = StopPatterns(text.stop_regex, text.time_limit_s) if has_patterns else None
+        has_stops = text.stop or patterns
+        self._stops = StopStrings(text.stop, text.no_stop_trim, patterns) if has_stops else None
+        self._reasoning = ReasoningTracker(reply) if reply and reply.thinking != "off" else None
         self._preemptions = self._earlier_preemptions = 0
         # What the reader has not had: UTF-8, and packed logprobs.
         self._text, self._scores, self._prompt_scores = bytearray(), bytearray(), bytearray()
@@ -104,7 +107,7 @@ class OutputState:
             for count, token in enumerate(tokens[:-1] if trim else tokens, 1):
                 text = self._detokenizer.push(token)
                 if self._reasoning:
-                    self._reasoning.push(text)
+                    text = self._answer_of(*self._reasoning.push(text))
                 if self._write(text, len(self.tokens) + count):
                     tokens, finish = tokens[:count], Finish("stop", self._matched)
                     break
@@ -115,7 +118,10 @@ class OutputState:
 
     def end(self, finish: Finish) -> None:
         if self._detokenizer:
-            completes_a_stop = self._write(self._detokenizer.flush(), len(self.tokens))
+            text = self._detokenizer.flush()
+            if self._reasoning:
+                text = self._answer_of(*self._reasoning.flush(text))
+            completes_a_stop = self._write(text, len(self.tokens))
             if completes_a_stop and finish.kind in ("stop", "length"):
                 finish = Finish("stop", self._matched)
         if self._stops:
@@ -161,6 +167,11 @@ class OutputState:
     @property
     def _matched(self) -> str | None:
         return self._stops.matched if self._stops else None
+
+    def _answer_of(self, reasoning: str, answer: str) -> str:
+        """Reasoning goes straight to the reader: stop strings match in the answer only."""
+        self._text += reasoning.encode()
+        return answer
 
     def _write(self, text: str, tokens: int) -> bool:
         """Add the text that makes so many tokens, and say whether a stop string has ended it."""

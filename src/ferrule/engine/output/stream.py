@@ -35,7 +35,7 @@ class Stream:
         """
         self._loop = asyncio.get_running_loop()
         self._sequences = sequences
-        self._interval: float = interval
+        self._intervals: list[float] = [s.seq_input.stream_interval or interval for s in sequences]
         self._end, self._reservation = end, reservation
         self._running = len(sequences)
         self._unread: OrderedDict[int, None] = OrderedDict()  # indices, the longest waiting first
@@ -57,7 +57,7 @@ class Stream:
         return self
 
     async def __anext__(self) -> Delta:
-        """The next Delta. A sequence gives one for every --stream-interval tokens."""
+        """The next Delta. A sequence gives one for every `stream_interval` tokens."""
         while not self._unread:
             if not self._running:
                 raise StopAsyncIteration
@@ -67,7 +67,7 @@ class Stream:
 
     async def collect(self) -> list[Delta]:
         """Instead of iterating: wait for the end, and give one whole Delta a sequence, in order."""
-        self._interval = math.inf
+        self._intervals = [math.inf] * len(self._sequences)
         while self._running:
             await self._change()
         self._unread.clear()
@@ -94,7 +94,7 @@ class Stream:
         ):
             self._end(self._sequences, refusal)
             return
-        elif tokens - sequence.taken < self._interval:
+        elif tokens - sequence.taken < self._intervals[sequence.index]:
             return
         elif reader is not None and self.express and sequence.taken:
             try:
