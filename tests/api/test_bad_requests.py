@@ -99,7 +99,6 @@ def test_a_bad_option_is_named_before_the_stream_opens(server, route, option, va
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
-        (CHAT, {"tools": [TOOL], "tool_choice": "required", "regex": "a"}, "tool_choice"),
         (CHAT, {"tools": [TOOL, TOOL]}, "tools[1].function.name"),
         (
             CHAT,

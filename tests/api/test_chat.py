@@ -1,7 +1,5 @@
 """Tool calls and reasoning in a chat's replies, for output that a test dictates."""
 
-import json
-
 import pytest
 
 from ferrule.engine.output import events
@@ -113,27 +111,6 @@ def test_parsing_can_be_switched_off(chat):
     assert (choice["message"]["content"], choice["finish_reason"]) == (OUTPUT, "stop")
 
 
-def test_earlier_calls_reach_each_template_in_the_form_that_it_needs(chat, tokenizer):
-    def prompt(template, arguments='{"a": 1}'):
-        call = {"id": "call_" + "1" * 24, "function": {"name": "f", "arguments": arguments}}
-        messages = [
-            {"role": "assistant", "content": None, "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": call["id"], "content": "2"},
-        ]
-        return tokenizer.decode(chat(template, messages=messages).seq_inputs[0].request.prompt)
-
-    arguments = "messages[0].tool_calls[0].function.arguments"
-    frame = "{{ %s if messages[0].tool_calls }}{{ messages | join('', 'content') }}"
-    assert prompt(frame % f"{arguments}.a") == "12"
-    assert prompt(frame % f"'=' + {arguments}") == '={"a": 1}2'
-    asked, answered = json.loads(prompt("{# [TOOL_CALLS] #}{{ messages | tojson }}"))
-    assert asked["tool_calls"][0]["id"] == answered["tool_call_id"]
-    assert len(answered["tool_call_id"]) == 9
-    for broken in ('{"a": ', '"\\ud83d"', "[1]", "a=1"):
-        assert prompt(frame % f"{arguments}.values() | join", broken) == f"{broken}2"
-        assert prompt(frame % f"'=' + {arguments}", broken) == f"={broken}2"
-
-
 def test_template_variables(chat, tokenizer):
     def ending(**body):
         return tokenizer.decode(chat(**body).seq_inputs[0].request.prompt).rpartition("]")[2]
@@ -166,3 +143,19 @@ def test_usage_counts_the_tokens_of_reasoning(chat, tokenizer, template, reasoni
 def test_only_the_sequences_of_one_call_share_its_id(chat):
     first, second = ([one.request.call_id for one in chat(n=2).seq_inputs] for _ in range(2))
     assert first[0] == first[1] != second[0]
+
+
+@pytest.mark.parametrize(("stop", "answer"), [(" ", "Yes"), ("\n", "Yes sir"), ("<", "Yes sir")])
+def test_stop_strings_match_in_the_answer_only(chat, tokenizer, stop, answer):
+    call = chat(stop=stop)
+    sequence = OutputState(call.seq_inputs[0], 0, DpRank(0, 0), Detokenizer(tokenizer))
+    tokens = tokenizer.encode(f"<think>\na b\n<c</think>\n\nYes sir{stop}more")
+    sequence.end(sequence.add(Update(0, tokens)))
+    message = call.whole([sequence.take()])["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("a b\n<c", answer)
+
+
+def test_a_named_function_is_called_once_even_beside_a_constraint(chat):
+    call = chat(tool_choice={"type": "function", "function": {"name": "f"}}, regex="never")
+    assert "never" not in call.seq_inputs[0].request.grammar.source
+    assert not call.seq_inputs[0].text.reply.parallel

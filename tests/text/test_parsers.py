@@ -154,9 +154,9 @@ def test_a_broken_call_does_not_swallow_the_next(read):
     assert read(broken + write(STYLES[0], [("get", "{}")]), "qwen") == ("", broken, [("get", "{}")])
 
 
-def test_without_parallel_calls_a_second_is_content(read):
+def test_without_parallel_calls_a_second_is_dropped(read):
     call = write(STYLES[0], [("get", "{}")])
-    assert read(call * 2, "qwen", parallel=False) == ("", call, [("get", "{}")])
+    assert read(call * 2, "qwen", parallel=False) == ("", "", [("get", "{}")])
 
 
 def test_content_and_arguments_stream_at_once(sentencepiece):
@@ -189,7 +189,7 @@ def test_reasoning_is_told_from_content(read, name, options, text, expected):
 @pytest.mark.parametrize("opening", ["", "<think>"])
 def test_deepseek_r1_answers_a_tools_result_without_a_thought(sentencepiece, opening):
     template = f"{{# </think> #}}{{% if add_generation_prompt %}}<｜Assistant｜>{opening}"
-    formats = ModelFormats(sentencepiece, template + "{% endif %}")
+    formats = ModelFormats(sentencepiece, template + "{% endif %}", "auto", "deepseek-r1")
     after_result = formats.reply_format("42<｜tool▁outputs▁end｜>")
     assert parse(after_result, "It is 42.")[:2] == ("", "It is 42.")
     assert parse(after_result, "<think>a</think>b")[:2] == ("a", "b")
@@ -202,28 +202,9 @@ def test_a_call_ends_reasoning_for_qwen3_only(read):
     assert read(f"<think>a{call}", "qwen", "deepseek-r1") == (f"a{call}", "", [])
 
 
-@pytest.mark.parametrize(
-    ("template", "tool", "reasoning"),
-    [
-        ("<|im_start|>", None, None),
-        ("<tool_call><function=", None, None),
-        ("<tool_call> add_generation_prompt enable_thinking <think></think>", "qwen", "qwen3"),
-        ("<tool_call> </think> add_generation_prompt assistant", "qwen", "qwen3"),
-        ("<tool_call> </think> add_generation_prompt <think>", "qwen", "qwen3-thinking"),
-        ("<|start_header_id|>ipython", "llama3", None),
-        ("[TOOL_CALLS]", "mistral", None),
-        (f"<｜Assistant｜>{OPEN}```json </think>", "deepseekv3", "deepseek-r1"),
-        (f"<｜Assistant｜>{OPEN} if thinking <think>", "deepseekv31", "deepseek-v3"),
-    ],
-)
-def test_formats_are_detected_from_the_template(sentencepiece, template, tool, reasoning):
-    formats = ModelFormats(sentencepiece, template)
-    assert (formats.tool_call_parser, formats.reasoning_parser) == (tool, reasoning)
-
-
 def test_an_unknown_parser_stops_the_start(sentencepiece):
-    with pytest.raises(StartError, match=r"--tool-call-parser glm is not known.*qwen"):
-        ModelFormats(sentencepiece, "", "glm")
+    with pytest.raises(StartError, match=r"--tool-call-parser novel is not known.*qwen"):
+        ModelFormats(sentencepiece, "", "novel")
 
 
 @pytest.fixture(scope="module", params=["special", "plain"])
@@ -273,7 +254,7 @@ def compiler(byte_level):
 @pytest.mark.parametrize("reasoning", ["qwen3", "deepseek-r1"])
 def test_a_constraint_applies_after_reasoning(model, reasoning):
     formats = ModelFormats(model[0], "", "qwen", reasoning)
-    form = formats.reply_format("", tools=TOOLS, grammar=from_regex(" yes|no", "regex"))
+    form = formats.reply_format("", grammar=from_regex(" yes|no", "regex"))
     replies = [generate(model, form, seed) for seed in range(16)]
     assert {content for _, content, _ in replies} == {" yes", "no"}
     assert any(thought for thought, _, _ in replies)

@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from ferrule.text.control import ControlTokens, Pieces, map_strings, new_marker
-from ferrule.text.parsers.formats import END_THINK, THINK, TOOL_FORMATS, detect_tool_format
+from ferrule.text.parsers.named import REPLY_MARKUP
 from ferrule.text.template_files import BUILT_IN, from_flag, from_model, wrong_form
 from ferrule.text.tokenizer import Tokenizer, check_unicode
 from ferrule.utils.errors import BadRequest, StartError
@@ -109,30 +110,57 @@ class ChatTemplate:
         pieces = self.render(messages, tools, kwargs, continue_final_message, add_generation_prompt)
         return self.control.encode(pieces)
 
+    def probe(
+        self,
+        default_kwargs: str,
+        messages: Messages,
+        tools: Messages,
+        kwargs: Mapping[str, Any],
+        add_generation_prompt: bool,
+    ) -> str:
+        """The text for a conversation of our own, which needs no guarding."""
+        chat = {
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        return self._run({**json.loads(default_kwargs), **kwargs, **chat}, new_marker())
+
     def left_out(
         self, messages: Messages, tools: Messages | None, kwargs: Mapping[str, Any]
     ) -> list[int]:
         """The places of the messages whose text the template skips, as many do for unknown roles.
 
-        The assistant's do not count: templates shorten those on purpose.
+        Templates shorten the assistant's on purpose, so those count only if some of their parallel
+        calls are shown and others are not.
         """
         marker = new_marker()
         chat = [_for_template(message) for message in messages]
         asked = [n for n, m in enumerate(chat) if m["role"] != "assistant" and m.get("content")]
         for place in asked:
             chat[place]["content"] = f"{marker}{place}x"
+        parallel = {
+            n: calls for n, m in enumerate(chat) if len(calls := m.get("tool_calls", ())) > 1
+        }
+        for place, calls in parallel.items():
+            chat[place]["tool_calls"] = [
+                call | {"function": call["function"] | {"name": f"{marker}{place}y{index}x"}}
+                for index, call in enumerate(calls)
+            ]
         variables = {**kwargs, "messages": chat, "tools": tools or None}
         text = self._run(variables | {"add_generation_prompt": True}, marker)
         shown = {int(place) for place in re.findall(rf"{marker}(\d+)x", text)}
-        return [place for place in asked if place not in shown]
+        counts = Counter(int(place) for place, _ in set(re.findall(rf"{marker}(\d+)y(\d+)x", text)))
+        in_part = [place for place, calls in parallel.items() if 0 < counts[place] < len(calls)]
+        return [place for place in asked if place not in shown] + in_part
 
     @cached_property
     def _reply_markup(self) -> frozenset[str]:
         """Tokens that a reply's text holds and that start no turn, so they can come back in it."""
-        tool_format = TOOL_FORMATS.get(detect_tool_format(self.source) or "")
-        markup = f"{THINK} {END_THINK} {tool_format.markup if tool_format else ''}"
         special, ids = self._tokenizer.special_ids, self.control.ids
-        return frozenset(token for token in ids if token in markup and ids[token] not in special)
+        return frozenset(
+            token for token in ids if token in REPLY_MARKUP and ids[token] not in special
+        )
 
     def _run(self, variables: dict[str, Any], marker: str) -> str:
         with_tools = variables["tools"] and "tool_use" in self._sources

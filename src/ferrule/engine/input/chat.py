@@ -7,6 +7,7 @@ from ferrule.engine import limits
 from ferrule.engine.input.generate_input import ChatPrompt, ToolSpec
 from ferrule.engine.input.json_body import Json, decode_embedded
 from ferrule.text.conversation import Conversation, Message, ParsedArguments
+from ferrule.text.parsers import ModelFormats
 from ferrule.text.schema_drafts import problem_in, upgraded
 from ferrule.text.template import ChatTemplate
 from ferrule.utils.errors import BadRequest
@@ -39,7 +40,11 @@ def callable_tools(chat: ChatPrompt) -> list[ToolSpec]:
 
 
 def conversation_of(
-    chat: ChatPrompt, tools: list[ToolSpec], template: ChatTemplate, default_kwargs: str
+    chat: ChatPrompt,
+    tools: list[ToolSpec],
+    template: ChatTemplate,
+    formats: ModelFormats,
+    default_kwargs: str,
 ) -> Conversation:
     variables = json.loads(default_kwargs)
     if chat.reasoning_effort:
@@ -48,6 +53,7 @@ def conversation_of(
         variables["reasoning_effort"] = chat.reasoning_effort
     return Conversation(
         template,
+        formats,
         list(map(_with_parsed_arguments, chat.messages)),
         list(map(_for_template, tools)),
         variables | chat.template_kwargs,

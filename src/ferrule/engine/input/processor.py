@@ -144,8 +144,9 @@ class InputProcessor:
     def conversation(self, chat: ChatPrompt, tools: list[ToolSpec]) -> Conversation:
         self.need_tokenizer("messages")
         assert self.checkpoint.template
+        assert self.formats
         defaults = self.settings.default_chat_template_kwargs
-        return conversation_of(chat, tools, self.checkpoint.template, defaults)
+        return conversation_of(chat, tools, self.checkpoint.template, self.formats, defaults)
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if not self.tokenizer:

@@ -19,8 +19,7 @@ class OutputProcessor:
 
     def __init__(self, seq_input: SequenceInput) -> None:
         reply = seq_input.text.reply
-        has_markup = reply and (reply.tool_format or reply.thinking != "off")
-        self._parser = ReplyParser(reply) if reply and has_markup else None
+        self._parser = ReplyParser(reply) if reply and reply.has_markup else None
         self._stream_reasoning = seq_input.text.stream_reasoning
         self._reasoning: list[str] = []
         self._started: Started | None = Started(seq_input.request.prompt, seq_input.echo)
@@ -36,7 +35,7 @@ class OutputProcessor:
         elif delta.text:
             events.append(Text(delta.text))
         if finish:
-            can_run_calls = parser and parser.calls and not parser.cut_off
+            can_run_calls = parser and parser.can_run_calls
             reason = "tool_calls" if can_run_calls and finish.kind == "stop" else finish.kind
             events.append(Finished(reason, finish.matched))
         return delta

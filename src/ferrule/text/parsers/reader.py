@@ -5,9 +5,11 @@ parser that is built from these reads cannot tell how the text was cut.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
+from ferrule.text.parsers.syntax import words
 from ferrule.text.stop import Markers
 
 T = TypeVar("T")
@@ -16,13 +18,13 @@ Sink = Callable[[str], None]
 
 _SPACE = re.compile(r"\s*")
 _SCALAR = re.compile(r"[\w.+-]*")
-_IN_STRING = re.compile(r'[^"\\]*')
+_IN_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 # No JSON has < or ` outside a string. They begin the markup after a call that was left open.
 _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<`]*')
 
 
 class Reader:
-    """Never goes back, and never looks further ahead than one marker: its time is linear."""
+    """Goes back only over what it holds, and never looks further ahead than one marker."""
 
     def __init__(self) -> None:
         self.ended = False
@@ -41,6 +43,20 @@ class Reader:
         text = "".join(self._held)
         self._held.clear()
         return text
+
+    def mark(self) -> int:
+        """A place for `rewind`. All that is read from here on must be held."""
+        return len(self._held)
+
+    def rewind(self, mark: int) -> int:
+        """Make what was held since the mark unread again, and give its length."""
+        text = "".join(self._held[mark:])
+        del self._held[mark:]
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+        return len(text)
 
     def take(self, count: int, sink: Sink) -> None:
         """Pass on characters that a look ahead has seen."""
@@ -62,13 +78,28 @@ class Reader:
         return True
 
     def accept(self, markup: str) -> Read[bool]:
-        """Hold the words of `markup`, with any whitespace before each, as far as they are there."""
-        for word in markup.split():
+        """Hold the words of `markup`, with any whitespace before each, if all of them are next."""
+        mark = self.mark()
+        for word in words(markup):
             yield from self.space()
             if not (yield from self.sees(word)):
+                self.rewind(mark)
                 return False
             self.take(len(word), self.hold)
         return True
+
+    def longest(self, choices: list[str]) -> Read[str]:
+        """Hold the longest of these sorted strings that is next, and return it, or else ""."""
+        mark, seen, best = self.mark(), "", ""
+        while char := (yield from self.peek()):
+            place = bisect_left(choices, seen := seen + char)
+            if place == len(choices) or not choices[place].startswith(seen):
+                break
+            self.take(1, self.hold)
+            best = seen if choices[place] == seen else best
+        self.rewind(mark)
+        self.take(len(best), self.hold)
+        return best
 
     def space(self) -> Read[None]:
         return self.run(_SPACE, self.hold)
@@ -108,13 +139,31 @@ class Reader:
             yield from self.run(_BETWEEN_STRINGS, sink)
         return False
 
-    def _rest_of_string(self, sink: Sink) -> Read[bool]:
+    def literal(self, quote: str, sink: Sink) -> Read[bool]:
+        """Pass on a string or a bracketed value of Python, or one whose strings have `quote`."""
+        depth = 0
+        while char := (yield from self.peek()):
+            if quote and (yield from self.sees(quote)):
+                self.take(len(quote), sink)
+                if not (yield from self.until(Markers([quote]), sink)):
+                    return False
+                self.take(len(quote), sink)
+            else:
+                self.take(1, sink)
+                depth += (char in "[{") - (char in "]}")
+                if char in "\"'" and not (yield from self._rest_of_string(sink, char)):
+                    return False
+            if depth == 0:
+                return True
+        return False
+
+    def _rest_of_string(self, sink: Sink, quote: str = '"') -> Read[bool]:
         while True:
-            yield from self.run(_IN_STRING, sink)
+            yield from self.run(_IN_STRING[quote], sink)
             if not (char := (yield from self.peek())):
                 return False
             self.take(1, sink)
-            if char == '"':
+            if char == quote:
                 return True
             if (yield from self.peek()):  # the escaped character
                 self.take(1, sink)

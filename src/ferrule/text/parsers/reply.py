@@ -1,16 +1,19 @@
-"""Splits a reply into reasoning, content and tool calls as it streams, for every format."""
+"""Splits a reply into reasoning, content and tool calls as it streams, for every syntax."""
 
-import json
 import re
+from collections.abc import Callable
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from ferrule.protocol.request import Grammar
-from ferrule.text.parsers.formats import END_THINK, THINK, Layout, Slot, ToolFormat
+from ferrule.text.parsers.calls import CallReader
 from ferrule.text.parsers.reader import Read, Reader, Sink
+from ferrule.text.parsers.syntax import CallSyntax, TextSyntax, Tools, is_tag, leading_space, words
 from ferrule.text.stop import Markers
 
 _NEWLINES = re.compile(r"\n*")
-_NAME = re.compile(r"[^\n<\[`]*")
+# A longer stretch that was no call is not searched again, which keeps the time linear.
+_MAX_REREAD_CHARACTERS = 256
 
 Kind = Literal["content", "reasoning", "name", "arguments"]
 Thinking = Literal["off", "optional", "open"]
@@ -29,35 +32,67 @@ class ReplyFormat(NamedTuple):
 
     grammar: Grammar | None = None  # for the Request, once validated
     keep: frozenset[int] = frozenset()  # for the Detokenizer: special tokens that are markup
+    text: TextSyntax = TextSyntax()
     thinking: Thinking = "off"  # "open": the reply starts inside reasoning
     separate_reasoning: bool = True  # if not, reasoning is content, tags and all
-    call_ends_reasoning: bool = False
-    tool_format: ToolFormat | None = None
-    tool_names: frozenset[str] = frozenset()
-    parallel: bool = True  # if not, calls after the first are content
+    calls: tuple[CallSyntax, ...] = ()
+    tools: Tools = MappingProxyType({})
+    parallel: bool = True  # if not, calls after the first are dropped
 
     @property
-    def reasoning_ends(self) -> list[str]:
-        if self.tool_format and self.call_ends_reasoning:
-            return [END_THINK, self.tool_format.trigger]
-        return [END_THINK]
+    def has_markup(self) -> bool:
+        return bool(self.calls or self.thinking != "off" or self.text.openings or self.text.closing)
+
+
+def read_reasoning(
+    reader: Reader, form: ReplyFormat, sink: Sink, markup: Sink, on_end: Callable[[], None]
+) -> Read[None]:
+    """Read up to the answer. `on_end` hears of the tag that ends the reasoning."""
+    if form.thinking == "off":
+        return
+    end = form.text.end_think.strip()
+    if (yield from reader.accept(form.text.think)):
+        markup(reader.release())
+        yield from reader.run(_NEWLINES, markup)
+    elif form.thinking == "optional":
+        if (yield from reader.accept(end)):  # Some models say so when they skip reasoning.
+            markup(reader.release())
+            yield from reader.run(_NEWLINES, markup)
+        return
+    triggers = [call.trigger for call in form.calls if form.text.call_ends_reasoning]
+    ends = Markers([end, *(one for one in triggers if is_tag(one) and one not in end)])
+    sink("")  # The reasoning has begun.
+    if (yield from reader.until(ends, sink)) == end:
+        reader.take(len(end), markup)
+        on_end()
+        yield from reader.run(_NEWLINES, markup)
 
 
 class ReplyParser:
-    """Parses one reply, streamed or whole. Whatever is not a call of a known tool is content.
-
-    A call starts once its name and the first brace of its arguments are there. Its arguments are
-    passed on as the model writes them, so a call that is cut off has incomplete JSON.
-    """
+    """Parses one reply, streamed or whole. Whatever is not a call of a known tool is content."""
 
     def __init__(self, form: ReplyFormat) -> None:
-        self.calls = 0  # started so far
-        self.cut_off = False
-        """Whether the arguments of some call have not closed, so that a client cannot run it."""
         self._format = form
         self._reader = Reader()
+        self._calls = CallReader(
+            self._reader,
+            form.tools,
+            form.parallel,
+            lambda name: self._emit("name", name, self.calls - 1),
+            lambda text: self._emit("arguments", text, self.calls - 1),
+        )
         self._pending: list[tuple[Kind, int, list[str]]] = []
         self._steps = self._reply()
+
+    @property
+    def calls(self) -> int:
+        """How many have started."""
+        return self._calls.calls
+
+    @property
+    def can_run_calls(self) -> bool:
+        """After `flush`: whether there are calls, all with a whole JSON object of arguments."""
+        return self.calls > 0 and not self._calls.cut_off
 
     def push(self, text: str) -> list[Piece]:
         """What this text adds to the reply."""
@@ -83,152 +118,47 @@ class ReplyParser:
     def _content(self, text: str) -> None:
         self._emit("content", text)
 
-    def _arguments(self, text: str) -> None:
-        self._emit("arguments", text, self.calls - 1)
-
     def _reply(self) -> Read[None]:
-        reader, tools = self._reader, self._format.tool_format
-        if self._format.thinking != "off":
-            yield from self._reasoning()
-        if tools:
-            yield from reader.space()
-            if tools.bare and (yield from reader.sees("{")):
-                yield from self._calls(tools)
-            triggers = Markers([tools.trigger])
-            while True:
-                if not (yield from reader.sees(tools.trigger)):
-                    held = reader.release()
-                    if held.strip() or not self.calls or (yield from reader.peek()):
-                        self._content(held)  # but not the whitespace after the last call
-                    if not (yield from reader.until(triggers, self._content)):
-                        return
-                self._spill_markup()
-                reader.take(len(tools.trigger), reader.hold)
-                yield from self._calls(tools)
-        self._content(reader.release())
-        yield from reader.until(Markers(()), self._content)
-
-    def _spill_markup(self) -> None:
-        """Before a trigger: held whitespace goes with the next call, and the rest is content."""
-        held = self._reader.release()
-        (self._content if held.strip() else self._reader.hold)(held)
-
-    def _reasoning(self) -> Read[None]:
         reader, form = self._reader, self._format
-        tagged = yield from reader.accept(THINK)
-        if not tagged and form.thinking == "optional":
-            return
         sink: Sink = self._content
         markup: Sink = self._content
         if form.separate_reasoning:
             sink, markup = lambda text: self._emit("reasoning", text), lambda text: None
-        (markup if tagged else sink)(reader.release())
-        yield from reader.run(_NEWLINES, markup if tagged else sink)
-        if (yield from reader.until(Markers(form.reasoning_ends), sink)) == END_THINK:
-            reader.take(len(END_THINK), markup)
-            yield from reader.run(_NEWLINES, markup)
-
-    def _calls(self, tools: ToolFormat) -> Read[None]:
-        """Read a group of calls as far as it is well formed. What is left held is content."""
-        reader = self._reader
-        for layout in tools.layouts:
-            if not (yield from reader.accept(layout.lead)):
-                continue
-            while (yield from self._call(layout)):
-                reader.release()
-                if layout.close and (yield from reader.accept(layout.close)):
+        yield from read_reasoning(reader, form, sink, markup, lambda: None)
+        if not (yield from self._any_calls(form.calls)):
+            for opening in form.text.openings:
+                if (yield from reader.accept(opening)):
                     reader.release()
-                    yield from reader.space()
-                    return
-                if not (yield from reader.accept(layout.separator)):
-                    return
-            return
+                    if opening.endswith("\n"):
+                        yield from reader.run(_NEWLINES, lambda text: None)
+                    break
+        in_text = tuple(call for call in form.calls if call.after_text and call.trigger)
+        # The template's own whitespace before a call is no part of the text.
+        triggers = {s + call.trigger for call in in_text for s in ("", leading_space(call.open))}
+        markers = Markers([*triggers, *words(form.text.closing)[:1]])
+        while (yield from reader.until(markers, self._content)):
+            self._calls.looked_at = 0
+            if (yield from self._any_calls(in_text)):
+                continue
+            if form.text.closing and (yield from reader.accept(form.text.closing)):
+                reader.release()
+                continue
+            length = self._calls.looked_at
+            reader.take(length if length > _MAX_REREAD_CHARACTERS else 1, self._content)
 
-    def _call(self, layout: Layout) -> Read[bool]:
-        reader, name = self._reader, ""
-        for item in layout.call:
-            yield from reader.space()
-            if item is Slot.OBJECT:
-                done = yield from self._object()
-            elif item is Slot.NAME:
-                parts: list[str] = []
-                yield from reader.run(_NAME, parts.append)
-                reader.hold(written := "".join(parts))
-                done = self._may_call(name := written.strip())
-            elif item is Slot.ARGUMENTS:
-                done = (yield from reader.sees("{")) and (yield from self._stream(name))
-            else:
-                done = yield from reader.accept(item)
-            if not done:
-                return False
-        return True
-
-    def _object(self) -> Read[bool]:
-        """Read {"name": ..., "arguments": ...}, with the keys in any order."""
-        reader, name, arguments, others, started = self._reader, "", None, False, False
-        more = yield from reader.accept("{")
+    def _any_calls(self, syntaxes: tuple[CallSyntax, ...]) -> Read[bool]:
+        """Read lists of calls, and the whitespace between them and at the end of the reply."""
+        reader, found, more = self._reader, False, True
         while more:
-            key = _string((yield from self._value()))
-            if key is None or not (yield from reader.accept(":")):
-                return False
+            more = False
+            for syntax in syntaxes:
+                if more := (yield from self._calls.read(syntax)):
+                    found = True
+                    break
+        if found:
+            mark = reader.mark()
             yield from reader.space()
-            is_arguments = key in ("arguments", "parameters") and not started
-            if is_arguments and name and (yield from reader.sees("{")):
-                if not (started := (yield from self._stream(name))):
-                    return False
-            elif not (value := (yield from self._value())):
-                return False
-            elif is_arguments:  # before the name, or as a string that holds the JSON
-                arguments = _string(value) or value
-            elif key == "name" and not started:
-                if not self._may_call(name := _string(value) or ""):
-                    return False
-            else:
-                others = True
-            more = yield from reader.accept(",")
-        if not name or not (yield from reader.accept("}")):
-            return False
-        if not started:
-            if arguments is None and not others:
-                arguments = "{}"
-            if not arguments or not arguments.startswith("{"):
-                return False
-            self._start(name)
-            self._arguments(arguments)
-        reader.release()
-        return True
-
-    def _value(self) -> Read[str]:
-        """Hold one JSON value and return its text, or "" if it did not close."""
-        parts: list[str] = []
-        yield from self._reader.space()
-        closed = yield from self._reader.json_value(parts.append)
-        self._reader.hold(text := "".join(parts))
-        return text if closed else ""
-
-    def _may_call(self, name: str) -> bool:
-        return name in self._format.tool_names and (self._format.parallel or not self.calls)
-
-    def _start(self, name: str) -> None:
-        self._reader.release()
-        self._emit("name", name, self.calls)
-        self.calls += 1
-
-    def _stream(self, name: str) -> Read[bool]:
-        self._start(name)
-        earlier, self.cut_off = self.cut_off, True
-        closed = yield from self._reader.json_value(self._arguments)
-        self.cut_off = earlier or not closed
-        return closed
-
-
-def _string(text: str) -> str | None:
-    """The value of a JSON string. None for anything else, and for half a surrogate pair."""
-    if not text.startswith('"'):
-        return None
-    try:
-        value: str = json.loads(text)
-        value.encode()
-    except ValueError:
-        return None
-    return value
+            if (yield from reader.peek()):
+                reader.rewind(mark)
+            reader.release()
+        return found

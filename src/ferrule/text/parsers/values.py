@@ -1,0 +1,125 @@
+"""Gives an argument that was written as bare text the type that its tool's schema asks for."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ferrule.text.schema import ASSERTIONS, Schema, resolve
+from ferrule.text.schema_drafts import upgraded
+
+TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+_MAX_SCHEMAS = 4096  # looked at for one value, since references can go round in a circle
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|U([0-9a-fA-F]{8})|(.))|\"", re.DOTALL)
+_STRING = r""""(?:\\.|[^"\\])*+"?|'(?:\\.|[^'\\])*+'?"""
+
+
+def type_of(value: Any) -> str:
+    classes = (str, int, float, bool, type(None), list, dict)
+    return TYPES[classes.index(type(value))]
+
+
+def alternatives(schema: Any, root: Mapping[str, Any]) -> Iterator[tuple[str, Schema]]:
+    """Each type that a value may have, with the schema that it must then fit."""
+    waiting = [schema]
+    for _ in range(_MAX_SCHEMAS):
+        if not waiting:
+            return
+        if (node := waiting.pop()) is False:
+            continue
+        node = dict(node) if isinstance(node, Mapping) else {}
+        if "$ref" in node:
+            waiting.append(_merged(resolve(node.pop("$ref"), dict(root)), node))
+        elif parts := node.pop("allOf", None):
+            rest = {"allOf": parts[1:]} if parts[1:] else {}
+            waiting.append(_merged(parts[0], node | rest))
+        elif parts := node.pop("anyOf", None) or node.pop("oneOf", None):
+            waiting += [_merged(part, node) for part in reversed(parts)]
+        else:
+            yield from ((kind, node | {"type": kind}) for kind in _types(node))
+
+
+def _merged(inner: Any, outer: Schema) -> Any:
+    """Both schemas as one. Where they disagree, "also" keeps what the outer one replaces."""
+    if not isinstance(inner, Mapping):
+        return inner is not False and outer
+    both = {**inner, **outer}
+    for key in inner.keys() & outer.keys() & ASSERTIONS:
+        if key in ("required", "allOf"):
+            both[key] = [*inner[key], *outer[key]]
+        elif key == "properties":
+            twice = inner[key].keys() & outer[key].keys()
+            both[key] = inner[key] | outer[key]
+            both[key] |= {name: {"allOf": [inner[key][name], outer[key][name]]} for name in twice}
+        elif key == "type":
+            both[key] = [kind for kind in _types(inner) if kind in _types(outer)]
+        elif inner[key] != outer[key]:
+            both["also"] = [*both.get("also", ()), {key: inner[key]}]
+    return both
+
+
+def _types(node: Mapping[str, Any]) -> list[str]:
+    stated = node.get("type", TYPES)
+    kinds = [kind for kind in ([stated] if isinstance(stated, str) else stated) if kind in TYPES]
+    if "const" in node or "enum" in node:
+        listed = set(map(type_of, [node["const"]] if "const" in node else node["enum"]))
+        listed |= {"integer", "number"} if listed & {"integer", "number"} else set()
+        return [kind for kind in kinds if kind in listed]
+    return kinds
+
+
+def argument_types(parameters: Mapping[str, Any]) -> dict[str, set[str]]:
+    """The types that each named argument may have."""
+    found: dict[str, set[str]] = {}
+    parameters = upgraded(dict(parameters))
+    for _, whole in alternatives({"type": "object", **parameters}, parameters):
+        for key, schema in whole.get("properties", {}).items():
+            found.setdefault(key, set()).update(k for k, _ in alternatives(schema, parameters))
+    return found
+
+
+def typed(text: str, types: set[str], quote: str = "") -> str:
+    """The JSON for a value's text: a literal of one of the types if it is one, or else a string."""
+    if (literal := as_json(text, quote)) is not None:
+        kind = type_of(json.loads(literal))
+        fits = kind in types or (kind == "integer" and "number" in types)
+        if "string" not in types or (fits and kind != "string"):
+            return literal
+    return json.dumps(text, ensure_ascii=False)
+
+
+def as_json(literal: str, quote: str = "") -> str | None:
+    """Rewrites a literal of JSON or Python, or one with bare keys. None if it is none of these."""
+    mark = re.escape(quote) or "(?!)"
+    bare = rf"(?:(?!{mark})[^\s,:{{}}\[\]\"'])"
+    token = rf"{mark}(?P<raw>.*?){mark}|(?P<string>{_STRING})|(?P<word>{bare}++(?: ++{bare}++)*+)"
+    try:
+        text = re.sub(rf"(?s){token}(?P<colon>\s*+:)?", _json_token, literal)
+        value = json.loads(text, strict=False)
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except (ValueError, OverflowError, RecursionError):
+        return None
+    return text
+
+
+def _json_token(token: re.Match[str]) -> str:
+    if token["raw"] is not None:
+        return json.dumps(token["raw"])
+    if string := token["string"]:
+        if len(string) < 2 or string[0] != string[-1]:
+            raise ValueError("The string does not end.")
+        return f'"{_ESCAPE.sub(_json_escape, string[1:-1])}"'
+    word = token["word"]
+    return f"{json.dumps(word)}:" if token["colon"] else _PYTHON_WORDS.get(word, word)
+
+
+def _json_escape(escape: re.Match[str]) -> str:
+    if code := escape[1] or escape[2]:
+        return json.dumps(chr(int(code, 16)))[1:-1]
+    if escape[3] is None:
+        return '\\"'
+    if escape[3] == "'":
+        return "'"
+    return escape[0] if escape[3] in '"\\/bfnrtu' else "\\" + escape[0]  # as Python keeps it
