@@ -52,7 +52,9 @@ def everything(request, smollm, tmp_path_factory):
     elif request.param == "unigram":
         write_unigram(folder)
     return chat_parser(
-        Tokenizer(smollm if request.param == "byte_level" else folder), folder / "all.jinja"
+        Tokenizer(smollm if request.param == "byte_level" else folder),
+        folder / "all.jinja",
+        tool_call_parser="qwen",
     )
 
 
@@ -163,10 +165,12 @@ def test_a_developers_message_reaches_the_prompt(tmp_path, roles, expected):
     assert text_of(parser, ids) == expected
 
 
-def test_a_message_that_the_template_would_skip_is_refused(tmp_path):
+def test_a_message_that_the_template_would_skip_changes_its_role_or_is_refused(tmp_path):
+    chat = [user("a"), {"role": "tool", "content": "42"}]
     parser = with_template(tmp_path, only("user"))
-    with pytest.raises(BadRequest, match=r"messages\[1\]: .* leave out this tool message"):
-        chat_prompt(parser, [user("42"), {"role": "tool", "content": "42"}])
+    assert "[user]<tool_response>\n42\n" in text_of(parser, chat_prompt(parser, chat))
+    with pytest.raises(BadRequest, match=r"messages\[0\]: .* leave out this user message"):
+        chat_prompt(with_template(tmp_path, only("tool")), chat)
 
 
 @pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "thinking"])
@@ -212,7 +216,8 @@ def test_truncation_cuts_no_prompt_that_fits(truncating):
 def test_a_template_that_prints_arguments_as_text_gets_the_clients_own_text(tmp_path):
     source = (
         "{% for m in messages %}{{ m.content }}"
-        "{% for call in m.tool_calls or [] %}{{ '(' + call.function.arguments + ')' }}{% endfor %}"
+        "{% for call in m.tool_calls or [] %}{{ call.function.name }}"
+        "{{ '(' + call.function.arguments + ')' }}{% endfor %}"
         "{% endfor %}"
     )
     parser = with_template(tmp_path, source)

@@ -2,14 +2,20 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ferrule.text import turns
 from ferrule.text.control import Pieces
+from ferrule.text.parsers import ModelFormats
 from ferrule.text.template import ChatTemplate
 from ferrule.utils.errors import BadRequest
 
 Message = dict[str, Any]
+Tool = dict[str, Any]
+
+_QUESTION = turns.new_message("user", "Hello")
 
 
 class ParsedArguments(dict[str, Any]):
@@ -23,65 +29,109 @@ class Conversation:
     """Messages and tools are in OpenAI's form, with text for content and objects for arguments."""
 
     template: ChatTemplate
+    formats: ModelFormats
     messages: list[Message]
-    tools: list[dict[str, Any]]
+    tools: list[Tool]
     variables: dict[str, Any]
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
     def render(self) -> Pieces:
-        chat, source = self.messages, self.template.source
-        if "[TOOL_CALLS]" in source:
+        """The first form of the conversation that the template takes, and shows in full."""
+        errors: list[BadRequest] = []
+        for tools, chat in self._forms():
+            has_calls = any(message["tool_calls"] for message in chat)
+            # DeepSeek's first templates need the arguments as text.
+            for attempt in (chat, list(map(_with_text_arguments, chat))) if has_calls else (chat,):
+                try:
+                    return self._render(attempt, tools)
+                except BadRequest as error:
+                    errors.append(error.with_traceback(None))
+        raise errors[0]
+
+    def _forms(self) -> Iterator[tuple[list[Tool], list[Message]]]:
+        """The least changed comes first, and none comes twice."""
+        formats, chat, tools = self.formats, self.messages, self.tools
+        if "[TOOL_CALLS]" in self.template.source:
             chat = list(map(_with_short_ids, chat))
-        attempts = [chat] if "developer" in source else []
-        if not attempts or any(message["role"] == "developer" for message in chat):
-            attempts.append([_as_system(message) for message in chat])
-        if any(message["tool_calls"] for message in chat):  # DeepSeek's first templates need this.
-            attempts += [list(map(_with_text_arguments, attempt)) for attempt in attempts]
-        for attempt in attempts[:-1]:
-            try:
-                return self._render(attempt)
-            except BadRequest:
-                continue
-        return self._render(attempts[-1])
+        if is_described := bool(tools) and not formats.template_shows_tools:
+            chat, tools = turns.tools_as_text(chat, tools, formats.spell_calls), []
+        has_calls = any(message["tool_calls"] for message in chat)
+        # Earlier calls are the model's examples, so they have the syntax that it is told to use.
+        if has_calls and (is_described or not formats.template_writes_calls):
+            chat = turns.calls_as_text(chat, formats.spell_calls)
+            chat = chat if formats.template_shows_tools else turns.results_as_text(chat)
+        plain = turns.developer_as_system(chat)
+        tried = [chat if "developer" in self.template.source else plain]
+        yield tools, tried[0]
+        if tools and not self._takes(tools):
+            tools = list(map(_with_every_field, tools))
+            if not self._takes(tools):
+                plain, tools = turns.tools_as_text(plain, self.tools, formats.spell_calls), []
+            tried.clear()
+        needs_reasoning = self._needs_reasoning(tools)
+        for rearranged in _rearranged(plain, formats.spell_calls):
+            form = list(map(_with_reasoning, rearranged)) if needs_reasoning else rearranged
+            if form not in tried:
+                tried.append(form)
+                yield tools, form
 
-    def _render(self, chat: list[Message]) -> Pieces:
-        options = self.tools, self.variables, self.continue_final_message
-        pieces = self.template.render(chat, *options, self.add_generation_prompt)
-        if not (lost := self.template.left_out(chat, self.tools, self.variables)):
-            return pieces
-        others = [place for place in lost if chat[place]["role"] != "system"]
-        if not others:
-            folded = _folded(chat, set(lost))
-            if folded and not self.template.left_out(folded, self.tools, self.variables):
-                return self.template.render(folded, *options, self.add_generation_prompt)
-        place = (others or lost)[0]
-        raise BadRequest(
-            f"The model's chat template would leave out this {chat[place]['role']} message. "
-            "Send its text in another role, or start the server with --chat-template.",
-            f"messages[{place}]",
-        )
+    def _takes(self, tools: list[Tool]) -> bool:
+        chats = [_QUESTION], [turns.new_message("system", "Be brief."), _QUESTION]
+        return any(self._renders(chat, tools) for chat in chats)
+
+    def _needs_reasoning(self, tools: list[Tool]) -> bool:
+        chat = [_QUESTION, turns.new_message("assistant", "Hello"), _QUESTION]
+        filled = list(map(_with_reasoning, chat))
+        return not self._renders(chat, tools) and self._renders(filled, tools)
+
+    def _renders(self, chat: list[Message], tools: list[Tool]) -> bool:
+        try:
+            self.template.render(chat, tools, self.variables)
+        except BadRequest:
+            return False
+        return True
+
+    def _render(self, chat: list[Message], tools: list[Tool]) -> Pieces:
+        options = self.variables, self.continue_final_message, self.add_generation_prompt
+        pieces = self.template.render(chat, tools, *options)
+        if lost := self.template.left_out(chat, tools, self.variables):
+            raise BadRequest(
+                f"The model's chat template would leave out this {chat[lost[0]]['role']} message. "
+                "Send its text in another role, or start the server with --chat-template.",
+                f"messages[{lost[0]}]" if len(chat) == len(self.messages) else "messages",
+            )
+        return pieces
 
 
-def _folded(chat: list[Message], places: set[int]) -> list[Message] | None:
-    """Moves the text of these messages into the user's next one, or else the user's last."""
-    folded: list[Message] = []
-    texts: list[str] = []
-    for place, message in enumerate(chat):
-        if place in places:
-            texts.append(message["content"])
-        elif message["role"] == "user":
-            folded.append(message | {"content": "\n\n".join([*texts, message["content"]])})
-            texts.clear()
-        else:
-            folded.append(message)
-    if last := next((message for message in reversed(folded) if message["role"] == "user"), None):
-        last["content"] = "\n\n".join([last["content"], *texts])
-    return folded if last else None
+def _rearranged(chat: list[Message], spell: turns.SpellCalls) -> Iterator[list[Message]]:
+    """A call keeps the template's own form for as long as any order of turns allows that."""
+    for fit_calls in (
+        list[Message],
+        turns.one_call_a_turn,
+        turns.results_as_text,
+        lambda chat: turns.results_as_text(turns.calls_as_text(chat, spell)),
+    ):
+        yield (fitted := fit_calls(chat))
+        for fit_system in (turns.system_first, turns.no_system):
+            yield (moved := fit_system(fitted))
+            yield turns.alternating(moved)
 
 
-def _as_system(message: Message) -> Message:
-    return message | {"role": "system"} if message["role"] == "developer" else message
+def _with_reasoning(message: Message) -> Message:
+    is_missing = message["role"] == "assistant" and message.get("reasoning_content") is None
+    return message | {"reasoning_content": ""} if is_missing else message
+
+
+def _with_every_field(tool: Tool) -> Tool:
+    """Some templates, such as Hermes 3's, fail on a tool that leaves out an optional field."""
+    parameters = {"type": "object", "properties": {}, "required": []}
+    fields: dict[str, Any] = parameters | tool["function"].get("parameters", {})
+    fields["properties"] = {
+        name: {"description": ""} | (schema if isinstance(schema, dict) else {})
+        for name, schema in fields["properties"].items()
+    }
+    return tool | {"function": {"description": ""} | tool["function"] | {"parameters": fields}}
 
 
 def _with_short_ids(message: Message) -> Message:

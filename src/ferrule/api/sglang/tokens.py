@@ -48,7 +48,7 @@ def tokenize(processor: InputProcessor, body: TokenizeBody) -> Json:
 
 def chat_tokens(processor: InputProcessor, body: ChatBody | CountTokensBody) -> list[int]:
     chat = body.chat()
-    conversation = processor.conversation(chat, callable_tools(chat, body.constraints()))
+    conversation = processor.conversation(chat, callable_tools(chat))
     pieces = conversation.render()
     _check_size(processor, ["".join(pieces)], "messages")
     return conversation.template.control.encode(pieces)

@@ -121,8 +121,10 @@ class ChatBody(OpenAiBody, kw_only=True):
         return ChatPrompt(
             messages=list(map(_as_dict, self.messages)),
             tools=[
-                ToolSpec(f.name, f.description, f.parameters, f"tools[{index}].function")
-                for index, f in enumerate(functions)
+                ToolSpec(
+                    f.name, f.description, f.parameters, f"tools[{n}].function", bool(f.strict)
+                )
+                for n, f in enumerate(functions)
             ],
             tool_choice="required" if isinstance(choice, Tool) else choice,
             required_tool=choice.function.name if isinstance(choice, Tool) else None,
