@@ -157,6 +157,14 @@ def test_a_cut_call_is_not_offered_to_run(processor):
     assert [block.type for block in whole.content] == ["thinking", "text"]
 
 
+def test_a_call_that_the_model_breaks_off_is_an_error(processor):
+    broken = OUTPUT[: OUTPUT.index("utc")]
+    with pytest.raises(anthropic.APIStatusError, match=r"not a whole JSON object.*api_error"):
+        ask(scripted(processor, broken), True, **ASKED)
+    with pytest.raises(FerruleError, match="not a whole JSON object"):
+        prepared(processor).whole([Delta(0, broken, finish=STOP)])
+
+
 def test_an_aborted_stream_ends_in_an_error(processor):
     with pytest.raises(anthropic.APIStatusError, match="aborted"):
         ask(scripted(processor, "So", ABORTED), True, **ASKED)

@@ -32,6 +32,7 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+_BROKEN_CALL = "The model called a tool with input that is not a whole JSON object."
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
@@ -51,6 +52,7 @@ class AnthropicMessages(Dialect):
         self._index = -1  # of the latest block
         self._open: str | None = None  # its type, until it is closed
         self._omitted = ""  # its thinking, if the client is not shown that
+        self._has_calls = False
 
     def parse(self) -> list[GenerateInput]:
         body = self.body
@@ -125,6 +127,7 @@ class AnthropicMessages(Dialect):
             case Text(text):
                 return [*self._enter("text", text=""), self._delta("text_delta", text=text)]
             case ToolCallStart(name=name):
+                self._has_calls = True
                 call_id = f"toolu_{uuid.uuid4().hex[:24]}"
                 return self._close() + self._enter("tool_use", id=call_id, name=name, input={})
             case ToolCallArguments(text=text):
@@ -160,6 +163,8 @@ class AnthropicMessages(Dialect):
             raise BadRequest(ABORTED.message or "")
         if finished.reason == "stop" and finished.matched in (self._stops or ()):
             return {"stop_reason": "stop_sequence", "stop_sequence": finished.matched}
+        if finished.reason == "stop" and self._has_calls:  # Clients would run what came of it.
+            raise FerruleError(_BROKEN_CALL)
         return {"stop_reason": _STOP_REASONS[finished.reason], "stop_sequence": None}
 
 
@@ -173,8 +178,7 @@ def _fill_input(block: Json, was_cut: bool) -> bool:
     except (msgspec.DecodeError, RecursionError):
         if was_cut:
             return False
-        message = f"The model called {block['name']!r:.80} with input that is no JSON object."
-        raise FerruleError(message) from None
+        raise FerruleError(_BROKEN_CALL) from None
     block["input"] = msgspec.Raw(arguments)  # numbers keep all of their digits
     return True
 
