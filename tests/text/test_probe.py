@@ -254,6 +254,7 @@ def test_calls_that_do_not_read_back_are_refused_until_a_flag_is_set(load, caplo
     ("start", "text"),
     [
         ("Use <|tool_call|>: {{ tools }}", '<|tool_call|>[{"name": "get", "arguments": {}}]'),
+        ("Use <|tool_call|>: {{ tools }}", '<tool_call>[{"arguments": {}, "name": "get"}]'),
         ("", '<tool_call>{"name": "get", "arguments": {}}</tool_call>'),
     ],
 )

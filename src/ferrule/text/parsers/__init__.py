@@ -128,7 +128,7 @@ class ModelFormats:
             text = text._replace(call_ends_reasoning=False)
 
         shown = text if thinking != "off" else text._replace(think="", end_think="")
-        markup = " ".join(one.markup for one in (shown, *calls)).strip()
+        markup = " ".join([shown.markup, *(call.markup for call in calls)]).strip()
         added = self._tokenizer.added_tokens if markup else {}
         keep = frozenset(token_id for token, token_id in added.items() if token in markup)
         # Only arguments that are not JSON need their schemas while the reply is read.

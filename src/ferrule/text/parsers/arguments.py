@@ -1,8 +1,8 @@
 """Grammars for a tool's arguments, as one JSON object or one by one in the model's markup."""
 
-import json
 import re
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from ferrule.text.grammar import ANY_TEXT, json_rule
@@ -49,7 +49,7 @@ class ArgumentRules:
     ) -> None:
         self._rules, self._syntax, self._strict = rules, syntax, strict
         json_rule(schema, "tools", strict)  # It refuses what is malformed or too large.
-        self._root = tighten(fit_keywords(upgraded(json.loads(json.dumps(schema))), strict))
+        self._root = tighten(fit_keywords(upgraded(schema), strict))
         self._values = 0
 
     def expression(self) -> str:
@@ -147,11 +147,11 @@ class ArgumentRules:
 
     def _document(self, node: Schema) -> Schema:
         """A part of the schema as a document of its own, in which references still hold."""
-        whole = {key: value for key, value in node.items() if key in ASSERTIONS}
+        whole: Schema = {key: value for key, value in node.items() if key in ASSERTIONS}
         whole |= {"allOf": node["also"]} if "also" in node else {}
         if not any("$ref" in part for part in walk(whole)):
             return whole
-        whole = json.loads(json.dumps(whole | {"$defs": {"root": self._root}}))
+        whole = deepcopy({"$defs": {"root": self._root}}) | deepcopy(whole)
         for part in walk(whole):
             if isinstance(reference := part.get("$ref"), str) and reference.startswith("#"):
                 part["$ref"] = f"#/$defs/root{reference[1:]}"

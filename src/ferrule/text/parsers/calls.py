@@ -289,7 +289,7 @@ def _longest_first(arguments: ArgumentSyntax) -> list[str]:
 @cache
 def _object_keys(pattern: str) -> tuple[str, tuple[str, ...]]:
     """The key of the name, and those that the arguments may have."""
-    keys = {slot: key for key, slot in re.findall(rf'"([^"]*)":\s*"?({NAME}|{ARGUMENTS})', pattern)}
+    keys = {slot: key for key, slot in re.findall(rf'"(\w+)":\s*"?({NAME}|{ARGUMENTS})', pattern)}
     return keys[NAME], (keys[ARGUMENTS], "arguments", "parameters")
 
 

@@ -105,7 +105,8 @@ CALL_SYNTAXES: dict[str, Syntaxes] = {
         )
         for middle in (f"{channel} <|constrain|>json", f"{channel} json", channel)
     ),
-    "granite": _listed("<|tool_call|>"),
+    # Granite 3.1 is asked for the first of these tags, and writes either.
+    "granite": _listed("<|tool_call|>") + _listed("<tool_call>"),
     "pythonic": _python("", "") + _python("<|python_start|>", "<|python_end|>"),
     "lfm2": _python("<|tool_call_start|>", "<|tool_call_end|>"),
     # These models' templates write calls, so their names mean the same as "auto".
@@ -155,8 +156,7 @@ TEXT_SYNTAXES: dict[str, TextSyntax | None] = {
     "minimax-append-think": None,
 }
 
-REPLY_MARKUP = " ".join(
-    syntax.markup
-    for syntax in (_THINK, *PLAIN, *CALL_SYNTAXES["mistral"], *CALL_SYNTAXES["deepseekv3"])
+REPLY_MARKUP = _THINK.markup + " ".join(
+    syntax.markup for name in ("qwen", "mistral", "deepseekv3") for syntax in CALL_SYNTAXES[name]
 )
 """Markup that a reply's text can hold and that starts no turn."""

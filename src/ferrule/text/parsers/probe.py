@@ -201,12 +201,12 @@ class TemplateProbe:
             raise ProbeError("it does not write an argument as a name and then its value")
         middle, _, between = parts[1].partition(VALUE)
         end = between[: _common_start(between, parts[2].partition(VALUE)[2])]
-        gap = between.removeprefix(end)
-        start = gap[len(gap) - _common_end(gap, parts[0].rpartition(NAME)[2]) :]
+        lead = between.removeprefix(end)
+        start = lead[len(lead) - _common_end(lead, parts[0].rpartition(NAME)[2]) :]
         string = f"{start}{KEY}{middle}{VALUE}{end}"
 
         def pattern(value: Any, printed: str) -> str | None:
-            text = "".join(rendered(value)[1:2]).removesuffix(gap)
+            text = "".join(rendered(value)[1:2]).removesuffix(lead)
             text, count = re.subn(printed, VALUE, text, count=1)
             return f"{start}{KEY}{text}" if count else None
 
@@ -223,7 +223,7 @@ class TemplateProbe:
             patterns.append(("any", bare))
         quote = end if is_quoted and is_tag(end) else ""
         python = "True" in rendered(True)[1]
-        return ArgumentSyntax(tuple(patterns), gap.removesuffix(start), quote, python), string
+        return ArgumentSyntax(tuple(patterns), lead.removesuffix(start), quote, python), string
 
     def _pattern(self, content: str, calls: list[Call]) -> tuple[str, str]:
         """A reply from its answer on, with slots for the known words, and the pattern of OBJECT."""
@@ -234,7 +234,8 @@ class TemplateProbe:
         text = re.sub(r"zqcall\d{3}", ID, re.sub(f"{_FIRST}|{_SECOND}", NAME, text))
         text = re.sub(f"{_KEY}|{_NEXT_KEY}", KEY, text).replace(_VALUE, VALUE)
         text = re.sub(r'(?<=[":])\d{1,2}(?=["<])', INDEX, text)
-        holds_both = rf'\{{(?=[^{{}}]*:\s*"{NAME}")(?=[^{{}}]*:\s*{ARGUMENTS})[^{{}}]*\}}'
+        key = r'"\w+":\s*'
+        holds_both = rf'\{{(?=[^{{}}]*{key}"{NAME}")(?=[^{{}}]*{key}{ARGUMENTS})[^{{}}]*\}}'
         return re.sub(holds_both, OBJECT, text), "".join(re.findall(holds_both, text)[:1])
 
     def _answer_part(self, text: str) -> str:
