@@ -91,7 +91,7 @@ def test_a_tool_loop(client, tool_choice):
     ).choices
     # A model this small is not trained on tools, so check what it was shown, not what it says.
     shown = client.post("/detokenize", body={"tokens": answer.prompt_token_ids}, cast_to=object)
-    assert shown["text"].endswith("tool\nIt is snowing in Paris.\nassistant\n")
+    assert shown["text"].endswith("It is snowing in Paris.\n</tool_response>\nassistant\n")
     assert answer.message.content
     assert not answer.message.tool_calls
 
