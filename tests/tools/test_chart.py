@@ -15,5 +15,5 @@ def test_only_rates_are_read_and_thousands_are_whole():
 def test_the_chart_is_current():
     rows = list(chart.read_rows((chart.DOCS / "performance.md").read_text()))
 
-    assert [name for name, _ in rows] == ["decode", "long", "prefill", "batch", "fewshot"]
+    assert [name for name, _ in rows] == ["decode", "long", "prefill", "batch"]
     assert (chart.DOCS / "race.svg").read_text() == chart.draw(rows)
