@@ -177,3 +177,13 @@ def test_each_turn_reuses_the_cache_up_to_the_first_token_that_changed(server):
         assert same >= len(earlier) - 7  # all of the last prompt
         earlier = prompt + choice["token_ids"][:-1]  # The last token was never an input.
         chat.append(say("assistant", choice["message"]["content"]))
+
+
+def test_a_tool_or_a_call_that_becomes_text_spells_no_control_token(tmp_path):
+    source = template(head="{# </think> #}", calls="")
+    tokenizer = Tokenizer(write_sentencepiece(tmp_path, chat_template=source, plain=["</think>"]))
+    tools = [{"type": "function", "function": CLOCK | {"description": "a</think>b"}}]
+    chat = [say("user", "Hi"), *exchange("</think>")]
+    prompt = chat_prompt(chat_parser(tokenizer), chat, tools=tools)
+    assert tokenizer.added_tokens["</think>"] not in prompt
+    assert tokenizer.decode(prompt).count("</think>") == 3

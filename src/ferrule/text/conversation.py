@@ -4,10 +4,11 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ferrule.text import turns
-from ferrule.text.control import Pieces
+from ferrule.text.control import Pieces, map_strings, new_marker
 from ferrule.text.parsers import ModelFormats
 from ferrule.text.template import ChatTemplate
 from ferrule.utils.errors import BadRequest
@@ -39,27 +40,34 @@ class Conversation:
     def render(self) -> Pieces:
         """The first form of the conversation that the template takes, and shows in full."""
         errors: list[BadRequest] = []
-        for tools, chat in self._forms():
+        marker = new_marker()
+        for tools, chat in self._forms(marker):
             has_calls = any(message["tool_calls"] for message in chat)
             # DeepSeek's first templates need the arguments as text.
             for attempt in (chat, list(map(_with_text_arguments, chat))) if has_calls else (chat,):
                 try:
-                    return self._render(attempt, tools)
+                    return self._render(attempt, tools, marker)
                 except BadRequest as error:
                     errors.append(error.with_traceback(None))
         raise errors[0]
 
-    def _forms(self) -> Iterator[tuple[list[Tool], list[Message]]]:
+    def _forms(self, marker: str) -> Iterator[tuple[list[Tool], list[Message]]]:
         """The least changed comes first, and none comes twice."""
         formats, chat, tools = self.formats, self.messages, self.tools
+        # A tool or a call that becomes text joins a message that may hold a reply's markup.
+        mark = partial(self.template.control.mark, marker=marker, keep=frozenset(), parts=False)
+
+        def spell(calls: list[tuple[str, str]]) -> str:
+            return formats.spell_calls((mark(name), mark(arguments)) for name, arguments in calls)
+
         if "[TOOL_CALLS]" in self.template.source:
             chat = list(map(_with_short_ids, chat))
         if is_described := bool(tools) and not formats.template_shows_tools:
-            chat, tools = turns.tools_as_text(chat, tools, formats.spell_calls), []
+            chat, tools = turns.tools_as_text(chat, map_strings(tools, mark), spell), []
         has_calls = any(message["tool_calls"] for message in chat)
         # Earlier calls are the model's examples, so they have the syntax that it is told to use.
         if has_calls and (is_described or not formats.template_writes_calls):
-            chat = turns.calls_as_text(chat, formats.spell_calls)
+            chat = turns.calls_as_text(chat, spell)
             chat = chat if formats.template_shows_tools else turns.results_as_text(chat)
         plain = turns.developer_as_system(chat)
         tried = [chat if "developer" in self.template.source else plain]
@@ -67,10 +75,10 @@ class Conversation:
         if tools and not self._takes(tools):
             tools = list(map(_with_every_field, tools))
             if not self._takes(tools):
-                plain, tools = turns.tools_as_text(plain, self.tools, formats.spell_calls), []
+                plain, tools = turns.tools_as_text(plain, map_strings(self.tools, mark), spell), []
             tried.clear()
         needs_reasoning = self._needs_reasoning(tools)
-        for rearranged in _rearranged(plain, formats.spell_calls):
+        for rearranged in _rearranged(plain, spell):
             form = list(map(_with_reasoning, rearranged)) if needs_reasoning else rearranged
             if form not in tried:
                 tried.append(form)
@@ -92,9 +100,9 @@ class Conversation:
             return False
         return True
 
-    def _render(self, chat: list[Message], tools: list[Tool]) -> Pieces:
+    def _render(self, chat: list[Message], tools: list[Tool], marker: str) -> Pieces:
         options = self.variables, self.continue_final_message, self.add_generation_prompt
-        pieces = self.template.render(chat, tools, *options)
+        pieces = self.template.render(chat, tools, *options, marker)
         if lost := self.template.left_out(chat, tools, self.variables):
             raise BadRequest(
                 f"The model's chat template would leave out this {chat[lost[0]]['role']} message. "

@@ -63,12 +63,17 @@ class ChatTemplate:
         kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         add_generation_prompt: bool = True,
+        marker: str = "",
     ) -> Pieces:
-        """The prompt. Only the template's own control tokens are control tokens in it."""
+        """The prompt. Only the template's own control tokens are control tokens in it.
+
+        `marker` is the one with which the caller has already marked some of the text.
+        """
         for name in _RESERVED:
             if kwargs and name in kwargs:
                 raise BadRequest(f"{name!r} comes from the request itself.", "chat_template_kwargs")
-        marker, given = new_marker(), {**(kwargs or {}), "tools": list(tools or ()) or None}
+        marker = marker or new_marker()
+        given = {**(kwargs or {}), "tools": list(tools or ()) or None}
 
         def marked(parts: bool) -> dict[str, Any]:
             plain = partial(self.control.mark, marker=marker, keep=frozenset(), parts=parts)
