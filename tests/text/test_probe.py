@@ -12,7 +12,7 @@ from ferrule.text.grammar import from_json_schema
 from ferrule.text.parsers import ModelFormats, Piece, ReplyParser
 from ferrule.text.parsers.named import CALL_SYNTAXES
 from ferrule.text.parsers.probe import parse_whole
-from ferrule.text.parsers.values import as_json
+from ferrule.text.parsers.values import argument_types, as_json, is_object
 from ferrule.text.template import ChatTemplate
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.utils.errors import BadRequest
@@ -283,3 +283,29 @@ def test_literals_become_json(literal, value):
 @pytest.mark.parametrize("text", ["NaN", "1e999", "'a", '"\\ud800"', "f(1)", "[1"])
 def test_what_has_no_json_is_no_literal(text):
     assert as_json(text) is None
+
+
+def test_types_are_found_in_a_schema_whose_references_go_round():
+    names, circle = [f"p{n}" for n in range(1000)], {"$ref": "#/$defs/circle"}
+    schema = {"$ref": "#", "required": names, "properties": dict.fromkeys(names, circle)}
+    schema["$defs"] = {"circle": {"anyOf": [circle, circle, {"type": "boolean"}]}}
+    assert argument_types(schema) == {name: {"boolean"} for name in names}
+
+
+@pytest.mark.parametrize("target", [{"type": 5}, {"enum": 5}, {"allOf": 5}, {"anyOf": 5}])
+def test_a_reference_to_what_is_no_schema_gives_no_type(target):
+    schema = {"properties": {"a": {"$ref": "#/default"}}, "default": target}
+    assert argument_types(schema) == {"a": set()}
+
+
+def test_arguments_that_only_python_could_read_are_no_object():
+    assert is_object('{"a": [1e999, "b"]}')
+    assert not any(map(is_object, ['{"a": NaN}', '{"a": -Infinity}', '{"a": 1']))
+
+
+def test_a_forced_schema_whose_references_go_round_is_refused(models):
+    formats = ModelFormats(models["plain"][0], "", "qwen3_coder")
+    names = [f"p{n}" for n in range(200)]
+    schema = {"$ref": "#", "required": names, "properties": {name: {} for name in names}}
+    with pytest.raises(BadRequest, match="expand too far"):
+        formats.reply_format("", tools={"f": schema}, forced=True)

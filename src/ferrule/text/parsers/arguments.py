@@ -1,7 +1,7 @@
 """Grammars for a tool's arguments, as one JSON object or one by one in the model's markup."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -53,11 +53,14 @@ class ArgumentRules:
         self._values = 0
 
     def expression(self) -> str:
-        wholes = [node for kind, node in alternatives(self._root, self._root) if kind == "object"]
+        wholes = [node for kind, node in self._alternatives(self._root) if kind == "object"]
         lists = [self._list(whole, 0) for whole in wholes]
         if not lists:
             raise BadRequest("no arguments fit a tool's schema.", "tools")
         return f"({' | '.join(lists)})" if len(lists) > 1 else lists[0]
+
+    def _alternatives(self, schema: Any) -> Iterator[tuple[str, Schema]]:
+        return alternatives(schema, self._root, self._rules.spend)
 
     def _list(self, node: Schema, depth: int) -> str:
         """The members of an object, without its braces."""
@@ -87,7 +90,7 @@ class ArgumentRules:
     def _argument(self, key: str, schema: Any, depth: int) -> str:
         options: list[str] = []
         any_text: set[str] = set()  # patterns in which every value can be written as a string
-        for kind, node in alternatives(schema, self._root):
+        for kind, node in self._alternatives(schema):
             if (pattern := self._syntax.pattern(kind)) in any_text:
                 continue
             before, _, end = pattern.partition(VALUE)
@@ -139,7 +142,7 @@ class ArgumentRules:
                 return f"{rules.literal(syntax.quote)} {self._text(node, syntax.quote)}"
             if kind == "object" and keys <= _OBJECT_KEYS:
                 return f'"{{" {self._list(node, depth + 1)} "}}"'
-            items = list(alternatives(node.get("items", True), self._root))
+            items = list(self._alternatives(node.get("items", True)))
             if kind == "array" and keys <= {"type", "items"} and items:
                 item = rules.one_of([self._literal(*one, depth + 1) for one in items])
                 return f'"[" ({item} ("," {item})*)? "]"'

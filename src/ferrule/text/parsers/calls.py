@@ -20,7 +20,7 @@ from ferrule.text.parsers.syntax import (
     trailing_space,
     words,
 )
-from ferrule.text.parsers.values import TYPES, argument_types, as_json, typed
+from ferrule.text.parsers.values import TYPES, argument_types, as_json, is_object, typed
 from ferrule.text.stop import Markers
 
 _ID = re.compile(r"[\w.:-]*")
@@ -46,6 +46,7 @@ class CallReader:
         self._count = 0  # of calls, with those that are dropped
         self._name = self._key = ""  # the last that were read
         self._types: dict[str, set[str]] = {}
+        self._types_by_tool: dict[str, dict[str, set[str]]] = {}
         self._keys: list[str] = []
         self._written: list[str] | None = None  # the arguments of the call that has started
 
@@ -73,7 +74,7 @@ class CallReader:
             self.looked_at = max(self.looked_at, reader.rewind(mark))
             return False
         if self._is_wanted:
-            self.cut_off |= not _is_object("".join(self._written))
+            self.cut_off |= not is_object("".join(self._written))
         yield from self._skip(tail)
         return True
 
@@ -180,7 +181,9 @@ class CallReader:
         return text if closed else ""
 
     def _argument_list(self, syntax: CallSyntax, arguments: ArgumentSyntax) -> Read[None]:
-        self._types = argument_types(self._tools[self._name] or {})
+        if self._name not in self._types_by_tool:
+            self._types_by_tool[self._name] = argument_types(self._tools[self._name] or {})
+        self._types = self._types_by_tool[self._name]
         self._keys = sorted(self._types)
         pattern = yield from self._next_argument(arguments, "")
         if not pattern and not (yield from self._call_ends(syntax)):
@@ -291,14 +294,6 @@ def _object_keys(pattern: str) -> tuple[str, tuple[str, ...]]:
     """The key of the name, and those that the arguments may have."""
     keys = {slot: key for key, slot in re.findall(rf'"(\w+)":\s*"?({NAME}|{ARGUMENTS})', pattern)}
     return keys[NAME], (keys[ARGUMENTS], "arguments", "parameters")
-
-
-def _is_object(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _string(text: str) -> str | None:

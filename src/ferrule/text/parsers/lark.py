@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from ferrule.text.grammar import ANY_TEXT, literal
 from ferrule.text.parsers.syntax import ID, INDEX, NAME, SLOTS, TAG
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.utils.errors import BadRequest
 
 # The lexer never goes back. So that a call can stand beside a JSON answer, its braces and strings
 # are lexemes of their own, as they are in the answer.
 _PIECE = re.compile(rf'"{NAME}"|"\w+"|\s+|[{SLOTS}]|{TAG}|[{{\[]|=|.[^\s{SLOTS}"{{<=]*')
 _FREE_SLOTS = {ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,4}/"}
+_MAX_WORK = 1 << 19  # keys, in all the schemas that references and choices expand to
 
 
 def quoted(text: str) -> str:
@@ -29,9 +31,16 @@ class LarkRules:
         self._tokenizer = tokenizer
         self._names: dict[tuple[str, str], str] = {}
         self._literals: dict[str, str] = {}
+        self._work = 0
 
     def __str__(self) -> str:
         return "\n".join(f"{name}: {text}" for (_, text), name in self._names.items())
+
+    def spend(self, work: int) -> None:
+        self._work += work
+        if self._work > _MAX_WORK:
+            message = "the grammar is too complex: its references and choices expand too far."
+            raise BadRequest(f"{message} Simplify it.", "tools")
 
     def rule(self, expression: str) -> str:
         """Its name. The same expression gets the same rule."""

@@ -2,10 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
-from ferrule.text.schema import ASSERTIONS, Schema, resolve
+import msgspec
+
+from ferrule.text.schema import ASSERTIONS, COMBINATORS, Schema, resolve
 from ferrule.text.schema_drafts import upgraded
 
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
@@ -20,8 +23,20 @@ def type_of(value: Any) -> str:
     return TYPES[classes.index(type(value))]
 
 
-def alternatives(schema: Any, root: Mapping[str, Any]) -> Iterator[tuple[str, Schema]]:
-    """Each type that a value may have, with the schema that it must then fit."""
+def alternatives(
+    schema: Any, root: Schema, spend: Callable[[int], None]
+) -> Iterator[tuple[str, Schema]]:
+    """Each type that a value may have, with the schema that it must then fit.
+
+    `spend` hears the size of each schema that is made on the way, and may raise.
+    """
+
+    def merged(inner: Any, outer: Schema) -> Any:
+        if isinstance(both := _merged(inner, outer), dict):
+            joined = (value for key, value in both.items() if value is not outer.get(key, value))
+            spend(1 + len(both) + sum(len(one) for one in joined if isinstance(one, list | dict)))
+        return both
+
     waiting = [schema]
     for _ in range(_MAX_SCHEMAS):
         if not waiting:
@@ -30,12 +45,12 @@ def alternatives(schema: Any, root: Mapping[str, Any]) -> Iterator[tuple[str, Sc
             continue
         node = dict(node) if isinstance(node, Mapping) else {}
         if "$ref" in node:
-            waiting.append(_merged(resolve(node.pop("$ref"), dict(root)), node))
+            waiting.append(merged(resolve(node.pop("$ref"), root), node))
         elif parts := node.pop("allOf", None):
             rest = {"allOf": parts[1:]} if parts[1:] else {}
-            waiting.append(_merged(parts[0], node | rest))
+            waiting.append(merged(parts[0], node | rest))
         elif parts := node.pop("anyOf", None) or node.pop("oneOf", None):
-            waiting += [_merged(part, node) for part in reversed(parts)]
+            waiting += [merged(part, node) for part in reversed(parts)]
         else:
             yield from ((kind, node | {"type": kind}) for kind in _types(node))
 
@@ -70,13 +85,50 @@ def _types(node: Mapping[str, Any]) -> list[str]:
 
 
 def argument_types(parameters: Mapping[str, Any]) -> dict[str, set[str]]:
-    """The types that each named argument may have."""
-    found: dict[str, set[str]] = {}
-    parameters = upgraded(dict(parameters))
-    for _, whole in alternatives({"type": "object", **parameters}, parameters):
-        for key, schema in whole.get("properties", {}).items():
-            found.setdefault(key, set()).update(k for k, _ in alternatives(schema, parameters))
+    """The types that each named argument may have. Empty if its schema does not say.
+
+    This runs on the event loop, so it looks at each part of the schema once.
+    """
+    root, found = upgraded(parameters), dict[str, set[str]]()
+    known: dict[int, set[str]] = {}
+    waiting, seen = [root], set[int]()
+    # No check has seen what a "$ref" names outside the usual places, so it may be no schema.
+    with suppress(TypeError, AttributeError, RecursionError):
+        while waiting:
+            if not isinstance(node := waiting.pop(), dict) or id(node) in seen:
+                continue
+            seen.add(id(node))
+            waiting.append(resolve(node.get("$ref"), root))
+            waiting += [part for key in COMBINATORS for part in node.get(key, ())]
+            for key, schema in node.get("properties", {}).items():
+                types = found.setdefault(key, set())
+                if len(own := _possible_types(schema, root, known)) < len(TYPES):
+                    types |= own
     return found
+
+
+def _possible_types(node: Any, root: Schema, known: dict[int, set[str]]) -> set[str]:
+    if not isinstance(node, dict):
+        return set() if node is False else set(TYPES)
+    if id(node) not in known:
+        known[id(node)] = set()  # A circle of references adds no type.
+        types = set(_types(node))
+        types |= {"integer"} if "number" in types else set()
+        for part in (resolve(node.get("$ref"), root), *node.get("allOf", ())):
+            types &= _possible_types(part, root, known)
+        for parts in filter(None, (node.get("anyOf"), node.get("oneOf"))):
+            types &= {kind for part in parts for kind in _possible_types(part, root, known)}
+        known[id(node)] = types
+    return known[id(node)]
+
+
+def is_object(arguments: str) -> bool:
+    """Whether a client can read them. Python's own parser would also take NaN."""
+    try:
+        msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return False
+    return True
 
 
 def typed(text: str, types: set[str], quote: str = "") -> str:
