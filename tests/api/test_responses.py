@@ -402,3 +402,12 @@ def test_an_error_s_code_is_a_string(shared, key, body, code):
         shared.openai(key).responses.create(model="m", **body)
     assert caught.value.response.json()["error"].keys() == {"message", "type", "param", "code"}
     assert caught.value.code == code
+
+
+@pytest.mark.parametrize("name", ["time", "patch"])
+@pytest.mark.parametrize("after", ["Done.", spelled("time", zone="utc")])
+def test_a_broken_call_is_incomplete_whatever_follows_it(scripted, name, after):
+    broken = spelled(name, zone="utc").replace('"utc"', "utc")
+    response = scripted(broken + after).create(model="m", input="Hi", tools=TOOLS)
+    assert response.status == "incomplete"
+    assert [item.status for item in response.output] == ["incomplete", "completed"]

@@ -13,6 +13,7 @@ from ferrule.engine.output.events import (
     ToolCallArguments,
     ToolCallStart,
 )
+from ferrule.text.parsers.values import is_object
 
 # For each type of item: how its id begins, and what the events about its text are named.
 _KINDS = {
@@ -78,22 +79,26 @@ class OutputItems:
         return [] if self._open["type"] == "custom_tool_call" else [self._of_text(delta=text)]
 
     def _finish(self, reason: str) -> list[Json]:
-        is_cut_call = reason == "stop" and "call_id" in self._open
-        self.status = "incomplete" if reason in ("length", "abort") or is_cut_call else "completed"
+        status = "incomplete" if reason in ("length", "abort") else "completed"
         has_answer = self.done or self._open.get("type") not in (None, "reasoning")
-        events = self._begin_message() if self.status == "completed" and not has_answer else []
-        return events + self._close(self.status)
+        events = self._begin_message() if status == "completed" and not has_answer else []
+        events += self._close(status)
+        is_whole = all(item["status"] == "completed" for item in self.done)
+        self.status = status if is_whole else "incomplete"
+        return events
 
     def _close(self, status: str) -> list[Json]:
         if not self._open:
             return []
         text, item = self._text.getvalue(), self._open | {"status": status}
         if item["type"] == "function_call":
+            if not is_object(text):
+                item["status"] = "incomplete"
             item["arguments"] = text
             events = [self._of_text(arguments=text)]
         elif item["type"] == "custom_tool_call":
             if (decoded := custom_input(text)) is None:
-                item["status"] = self.status = "incomplete"
+                item["status"] = "incomplete"
             item["input"] = decoded or ""
             events = [self._of_text(delta=item["input"]), self._of_text(input=item["input"])]
         else:
