@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from ferrule.engine.limits import MAX_GRAMMARS
+from ferrule.protocol.request import Grammar
 from ferrule.text import checker as checker_module
 from ferrule.text import trial
 from ferrule.text.checker import SHORT_TRIALS, GrammarChecker
@@ -119,3 +120,20 @@ async def test_a_tenant_shares_no_trial_and_no_verdict_with_another(checker, tri
     for tenant in "abc":
         await checker.check(QUICK, "regex", tenant)
     assert tried == [QUICK.source] * 3
+
+
+@pytest.mark.parametrize(
+    ("field", "kib", "expected_s"),
+    [("tools", 1, 2), ("tools", 160, 5), ("tools", 1024, 8), ("json_schema", 160, 2)],
+)
+async def test_many_tools_get_more_time(checker, monkeypatch, field, kib, expected_s):
+    async def use_all_of_it(_, source, limit_s):
+        return None if limit_s == trial.SLOW_COMPILE_S else ("", limit_s)
+
+    monkeypatch.setattr(GrammarChecker, "_run_trial", use_all_of_it)
+    assert (await checker.check(Grammar("x" * (kib << 10)), field)).compile_s == expected_s
+
+
+def test_too_many_symbols_are_told_without_a_backtrace():
+    panic = "panic: assertion failed: grammar.symbols.len() < u16::MAX as usize - 10 <backtrace>"
+    assert trial.brief(panic).startswith("it has over 65,000 symbols")

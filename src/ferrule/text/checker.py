@@ -23,12 +23,15 @@ from ferrule.utils.errors import BadRequest
 REMEMBERED_TRIALS = 512  # more than one batch may hold, or it would try each again and again
 SHORT_TRIALS, LONG_TRIALS = 2, 1  # at once: they share the cores with the model
 _YIELD_S = 0.001  # for each of its characters, a grammar lets later ones go first for this long
+# A grammar for the most tools needs nearly all of the usual time, and more on a slow machine.
+_TOOL_CHARACTERS_PER_S, _MAX_TOOLS_COMPILE_S = 32 << 10, 8
 _TOO_COMPLEX = (
-    "the grammar is too complex: it nests too deeply, or needs over "
-    f"{trial.MAX_COMPILE_S} s or too much memory to compile. Simplify it."
+    "the grammar is too complex: it nests too deeply, or needs too much time or memory to "
+    "compile. Simplify it."
 )
 
-TrialKey = tuple[str, str]  # source and tenant: a quick verdict would tell of another's grammar
+# Source, tenant and time limit. A quick verdict would tell of another tenant's grammar.
+TrialKey = tuple[str, str, float]
 Verdict = tuple[str, float]  # what is wrong, if anything, and the CPU seconds of the compilation
 
 
@@ -79,7 +82,8 @@ class GrammarChecker:
 
     async def check(self, grammar: Grammar, field: str, tenant: str = "") -> Grammar:
         """Adds its `compile_s`. Refuses a grammar that is wrong, too costly, or fits no text."""
-        key = grammar.source, tenant
+        tools_s = len(grammar.source) / _TOOL_CHARACTERS_PER_S if field == "tools" else 0
+        key = grammar.source, tenant, max(trial.MAX_COMPILE_S, min(tools_s, _MAX_TOOLS_COMPILE_S))
         verdict = self._verdicts.pop(key, None) or await self._share_trial(key)
         self._verdicts[key] = problem, compile_s = verdict
         if len(self._verdicts) > REMEMBERED_TRIALS:
@@ -100,10 +104,10 @@ class GrammarChecker:
                 del self._waiters[key]
                 self._trials.pop(key).cancel()
 
-    async def _judge(self, source: str, tenant: str) -> Verdict:
+    async def _judge(self, source: str, tenant: str, longest_s: float) -> Verdict:
         for queue, limit_s in (
             (self._short, trial.SLOW_COMPILE_S),
-            (self._long, trial.MAX_COMPILE_S),
+            (self._long, longest_s),
         ):
             async with queue.turn(tenant, source):
                 if verdict := await self._run_trial(source, limit_s):

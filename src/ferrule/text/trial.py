@@ -48,6 +48,8 @@ def limits_of(source: str) -> dict[str, Any]:
 
 def brief(message: str) -> str:
     """One short line. llguidance quotes the grammar, and gives the reason before or after it."""
+    if "symbols.len() < u16::MAX" in message:  # It says so by a panic, with a backtrace.
+        return "it has over 65,000 symbols. Use fewer tools, arguments or rules."
     text = " ".join(_NOISE.sub("", message).split())
     text = text.replace("NoExtensionBias", "no text fits it")
     return text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
