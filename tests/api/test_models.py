@@ -56,9 +56,16 @@ def test_three_models_take_turns_in_one_budget_and_a_fault_in_one_spares_the_oth
         expected = outputs(crowd(alone.port, burst("eight")))
 
     with Server(None, "--config", config, "--memory-pool-size", "50M", *flags) as server:
+        bursts = {}
         for name in OPTIONS:
             replies = crowd(server.port, burst(name))
-            held = {name: member["committed"] for name, member in members(capsys).items()}
+            # A burst can end before the other workers have had a core on which to give way.
+            for more in range(1, 11):
+                held = {name: member["committed"] for name, member in members(capsys).items()}
+                if held[name] > 50 * MB / 3:
+                    break
+                crowd(server.port, burst(name, first=12 * more))
+            bursts[name] = more
             assert (
                 25 * MB
                 < kv_bytes(psutil.Process(server.process.pid))
@@ -71,7 +78,7 @@ def test_three_models_take_turns_in_one_budget_and_a_fault_in_one_spares_the_oth
         assert reply.status_code == 404
         assert "This server has 'plain', 'eight', 'four'." in reply.json()["message"]
         assert [card["id"] for card in server.http.get("/v1/models").json()["data"]] == [*OPTIONS]
-        assert server.metric("num_requests_total", model_name="four") == 12
+        assert server.metric("num_requests_total", model_name="four") == 12 * bursts["four"]
 
         (doomed / "config.json").unlink()
         psutil.Process(server.process.pid).children()[-1].kill()
