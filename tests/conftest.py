@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import uuid
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,14 @@ def _unconfigured_log():
 def executor(request):
     """Each executor's name, for `Driver(folder, executor=executor)`. Torch takes any GPU."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """`saved(name)` is the folder of a family's small checkpoint, which tests must not change."""
+    from tests.support.families import write_family  # It imports torch, which most tests spare.
+
+    return cache(lambda name: write_family(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

@@ -44,7 +44,7 @@ def written(tmp_path_factory):
         root, (family, sizes) = tmp_path_factory.mktemp(model), MODELS[model]
         if form == "bf16":
             return write_family(root, family, **sizes | changes)
-        model_type, config = FAMILIES[family]
+        model_type, config = FAMILIES[family].model_type, FAMILIES[family].config
         return write_quantized(root, "fp8-block", model_type, **config | sizes | changes)[0]
 
     return write
@@ -90,18 +90,6 @@ def test_a_layout_matches_one_rank_and_no_load_changes_its_answers(
         assert alone == together[:5]
     else:
         assert [answer.tokens for answer in alone] == [answer.tokens for answer in together[:5]]
-
-
-@pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=[pytest.mark.full] * (f != "granite")) for f in FAMILIES]
-)
-def test_every_family_splits_over_four_ranks(tmp_path, family):
-    folder = write_family(tmp_path, family)
-
-    with Driver(folder, tp_size=4) as driver:
-        errors = np.abs(driver.score(TOKENS)[0] - one_rank(folder))
-
-    assert errors.mean() < 0.01
 
 
 @pytest.mark.full

@@ -6,10 +6,12 @@
 import random
 from itertools import combinations
 
+from tests.matrix.kinds import KINDS
+
 DRAFTS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
 # For each feature, its choices and their flags. The first is the default.
 FEATURES = {
-    "family": {"dense": "", "MoE": "", "MLA": "", "window": ""},
+    "family": dict.fromkeys(("dense", "MoE", "MLA", "window"), ""),
     "weights": {"16 bits": "", "FP8": "--quantization fp8", "FP4": "--quantization mxfp4"},
     "KV": {"16 bits": "", "FP8": "--kv-cache-dtype fp8_e4m3"},
     "executor": {"native": "--executor native", "torch": "--executor torch --dtype float32"},
@@ -65,6 +67,25 @@ def covering_runs():
         left -= covered
 
 
+def runs_of(name):
+    """For a further kind of model: runs that between them hold every choice that it can take.
+
+    The first is the one that always runs. It has the usual formats, and a kill.
+    """
+    kind, rng = KINDS[name], random.Random(0)
+    like = "MLA" if kind.nextn else "MoE" if kind.experts else "dense"
+    draws = ({f: rng.choice(list(c)) for f, c in FEATURES.items()} for _ in range(2000))
+    whole = [run | {"family": name} for run in draws if is_whole(run | {"family": like})]
+    sample = [run for run in whole if run.items().isdisjoint(kind.lacks)]
+    usual = {feature: next(iter(choices)) for feature, choices in FEATURES.items()}
+    runs = [usual | {"family": name, "chunks": "small", "logprobs": "on", "worker": "killed"}]
+    left = {choice for run in sample for choice in run.items()} - runs[0].items()
+    while left:
+        runs.append(max(sample, key=lambda run: len(left & run.items())))
+        left -= runs[-1].items()
+    return runs
+
+
 def with_fewest_kills(runs):
     """A kill costs a second start, so keep only those that hold a pair of their own."""
     for n, run in enumerate(runs):
@@ -93,6 +114,18 @@ def page():
     for choice, needs in NEEDS.items():
         wanted = "; and ".join(" or ".join(map(": ".join, need)) for need in needs)
         lines.append(f"| {': '.join(choice)} | {wanted} |")
+    if further := [name for name in KINDS if name not in FEATURES["family"]]:
+        lines += [
+            "\nThese further kinds of model have deployments of their own, with the same checks.",
+            "One of each, with a killed worker, is in `make test`. Those of `make test-full` give",
+            "it every choice above, but for the ones listed.\n",
+            "| Kind | Tested on | Not with |\n|---|---|---|",
+        ]
+    every = [(f, choice) for f, choices in FEATURES.items() for choice in choices if f != "family"]
+    for name in further:
+        held = {choice for run in runs_of(name) for choice in run.items()}
+        missing = "; ".join(": ".join(choice) for choice in every if choice not in held)
+        lines.append(f"| {name} | {KINDS[name].family} | {missing} |")
     return "\n".join(lines) + "\n"
 
 

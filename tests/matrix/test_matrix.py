@@ -5,12 +5,14 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
 
 from ferrule import Engine
-from tests.matrix.features import DRAFTS, FEATURES, NEEDS, covering_runs, page
+from tests.matrix.features import DRAFTS, FEATURES, NEEDS, covering_runs, page, runs_of
+from tests.matrix.kinds import KINDS
 from tests.support.checkpoints import with_tokenizer
 from tests.support.crowd import crowd, seeded
 from tests.support.families import write_clearly_routed, write_family
@@ -19,7 +21,12 @@ from tests.support.random_drafts import write_draft
 from tests.support.server import Server, events
 
 RUNS, UNCOVERED = covering_runs()
-FAMILIES = {"dense": "qwen3", "MoE": "mixtral", "MLA": "deepseek_v3", "window": "gemma3"}
+RUNS += [
+    pytest.param(run, marks=[pytest.mark.full] * (n > 0))
+    for name in KINDS
+    if name not in FEATURES["family"]
+    for n, run in enumerate(runs_of(name))
+]
 PATTERN = "[a-z]{1,4}( [a-z]{1,4})*"
 PROMPTS = [[5, 6, 7] * 12, [5, 6, 7] * 12 + [9] * 5, [11]]
 
@@ -27,19 +34,18 @@ PROMPTS = [[5, 6, 7] * 12, [5, 6, 7] * 12 + [9] * 5, [11]]
 @pytest.fixture(scope="module")
 def models(smollm, tmp_path_factory):
     @cache
-    def write(family):
-        # The window is so short that every long prompt leaves a page behind.
-        own = {"window": {"sliding_window": 12}, "MLA": {"n_group": 1, "topk_group": 1}}
-        writer = write_clearly_routed if family in ("MoE", "MLA") else write_family
-        folder = tmp_path_factory.mktemp(family)
-        writer(folder, FAMILIES[family], vocab_size=49152, **own.get(family, {}))
-        return with_tokenizer(folder, smollm)
+    def write(name):
+        kind, folder = KINDS[name], with_tokenizer(tmp_path_factory.mktemp("model"), smollm)
+        usual = write_clearly_routed if kind.experts else write_family
+        writer = resolve_name(kind.writer) if kind.writer else usual
+        return writer(folder, kind.family, vocab_size=49152, **kind.changes)
 
     return write
 
 
 def flags_of(run, *features):
-    return [word for name in features or run for word in FEATURES[name][run[name]].split()]
+    names = [name for name in features or run if name != "family"]
+    return [word for name in names for word in FEATURES[name][run[name]].split()]
 
 
 def plain_replies(folder, run, bodies):

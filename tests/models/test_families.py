@@ -1,63 +1,21 @@
-"""Each family against transformers, on small random checkpoints."""
+"""What is particular to some families: their layouts, spellings and defaults."""
 
 import json
 import re
 import shutil
-from functools import cache
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from ferrule.utils.errors import StartError
-from tests.support.driver import Driver
-from tests.support.families import FAMILIES, ROPE, YARN, family_model, write_family
-from tests.support.oracle import model_scores, random_tokens
+from tests.support.families import family_model, llama, write_family
+from tests.support.families.small_model import YARN
+from tests.support.judge import Judge
 
-TOKENS = random_tokens(300)
-WRONG_BASE = {"rope_parameters": ROPE | {"rope_theta": 2000.0}}
-# Each is a rule that the checkpoint was not made with.
-FAULTS = {
-    "smollm3": [
-        {"no_rope_layers": [1] * 5},
-        {"no_rope_layers": None, "no_rope_layer_interval": 2},
-        {"layer_types": None, "use_sliding_window": False},
-    ],
-    "mistral": [WRONG_BASE, {"sliding_window": None}, {"sliding_window": 41}],
-    "mixtral": [WRONG_BASE, {"num_experts_per_tok": 2}, {"sliding_window": 40}],
-    "qwen2": [
-        {"rope_parameters": YARN | {"attention_factor": 1.0}},
-        {"layer_types": None, "max_window_layers": 0},
-        {"layer_types": None, "use_sliding_window": False},
-    ],
-    "qwen3": [WRONG_BASE, {"layer_types": ["sliding_attention", "full_attention"]}],
-    "qwen3_moe": [WRONG_BASE, {"norm_topk_prob": True}, {"use_sliding_window": False}],
-    "gemma3": [
-        {"query_pre_attn_scalar": 24},
-        {"rope_scaling": {"rope_type": "default"}},
-        {"rope_parameters": None, "rope_theta": 3000, "rope_local_base_freq": 500},
-        {"layer_types": None, "sliding_window_pattern": 3},
-    ],
-    "granite": [
-        {"embedding_multiplier": 5},
-        {"attention_multiplier": 0.25},
-        {"residual_multiplier": 0.7},
-        {"logits_scaling": 1.8},
-    ],
-    "granite_moe": [WRONG_BASE, {"num_experts_per_tok": 2}, {"residual_multiplier": 0.8}],
-    "deepseek_v2": [{"topk_method": "greedy"}, {"norm_topk_prob": True}, {"topk_group": 1}],
-    "deepseek_v2_lite": [{"topk_method": "group_limited_greedy"}, {"rope_interleave": False}],
-    "deepseek_v3": [
-        {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0}},
-        {"scoring_func": "softmax"},
-        {"routed_scaling_factor": 1.0},
-        {"norm_topk_prob": False},
-        {"topk_group": 4},
-        {"n_group": 8, "topk_group": 4},
-    ],
-}
+# Those that transformers 4 wrote too.
+FIRST = [*llama.FAMILIES, "qwen2", "qwen3", "qwen3_moe", "gemma3", "deepseek_v2", "deepseek_v3"]
 # One tensor of the experts, as their publishers name it, and as transformers 5 does in memory.
 LAYOUTS = {
     "mixtral": ("block_sparse_moe.experts.7.w3.weight", "mlp.experts.gate_up_proj"),
@@ -67,54 +25,8 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture
-def score(executor):
-    def score(folder, **overrides):
-        changes = json.dumps(overrides)
-        with Driver(folder, executor=executor, json_model_override_args=changes) as driver:
-            return driver.score(TOKENS)[0]
-
-    return score
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    return cache(lambda name: write_family(tmp_path_factory.mktemp(name), name))
-
-
-@cache
-def judge(folder, adjust=lambda model: None):
-    """A measure of error, whose unit is the error that transformers itself makes in bf16.
-
-    Rounding tips a near-tie between experts for a few tokens in a hundred, and moves their logits
-    far. So the measure is the error that one token in five exceeds, not the mean.
-    """
-
-    def reference(dtype):
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        adjust(model)
-        return model_scores(model, TOKENS)[0]
-
-    def error(logprobs):
-        return np.quantile(np.abs(logprobs - expected), 0.8)
-
-    expected = reference(torch.float32)
-    unit = error(reference(torch.bfloat16))
-    return lambda logprobs: error(logprobs) / unit
-
-
 def tensors_of(folder):
     return load_file(folder / "model.safetensors")
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_agrees_with_transformers(saved, score, name):
-    assert judge(saved(name))(score(saved(name))) < 1
-
-
-@pytest.mark.parametrize(("name", "fault"), [(n, f) for n in FAMILIES for f in FAULTS[n]], ids=str)
-def test_a_wrong_rule_would_be_seen(saved, score, name, fault):
-    assert judge(saved(name))(score(saved(name), **fault)) > 3
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -126,7 +38,7 @@ def test_experts_load_as_published_and_as_transformers_holds_them(saved, score, 
     assert (score(tmp_path) == score(saved(name))).all()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FIRST)
 def test_the_spelling_of_transformers_4(saved, score, tmp_path, name):
     config = json.loads((saved(name) / "config.json").read_text())
     rope = config.pop("rope_parameters")
@@ -178,14 +90,14 @@ def test_deepseek_v2_normalizes_in_place_of_scaling_as_its_publisher_does(saved,
             layer.mlp.gate.register_forward_hook(hook)
 
     folder = saved("deepseek_v2")
-    assert judge(folder, normalize)(score(folder, norm_topk_prob=True)) < 1
+    assert Judge(folder, adjust=normalize).error(score(folder, norm_topk_prob=True)) < 1
 
 
 def test_deepseek_reads_mscale_alone_as_its_publisher_does(score, tmp_path):
     """transformers skips mscale when mscale_all_dim is 0, so it is told the product."""
     write_family(tmp_path, "deepseek_v3", rope_parameters=YARN | {"attention_factor": 1.1386})
 
-    assert judge(tmp_path)(score(tmp_path, rope_parameters=YARN | {"mscale": 0.5})) < 1
+    assert Judge(tmp_path).error(score(tmp_path, rope_parameters=YARN | {"mscale": 0.5})) < 1
 
 
 def test_only_deepseeks_prediction_layer_may_be_left_over(saved, score, tmp_path):

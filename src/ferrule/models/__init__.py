@@ -3,8 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
-from ferrule.models import deepseek, gemma, granite, llama, mistral, qwen, smollm3
+from ferrule.models import (
+    deepseek,
+    gemma,
+    granite,
+    llama,
+    mistral,
+    qwen,
+    smollm3,
+)
 from ferrule.models.config import Config, architecture
+from ferrule.models.multimodal import text_model
 from ferrule.models.rope import context_length
 from ferrule.program.builder import Builder
 from ferrule.program.ops import Dtype, Program
@@ -18,8 +27,8 @@ FAMILIES = {
     "Qwen2ForCausalLM": qwen.QWEN2,
     "Qwen3ForCausalLM": qwen.QWEN3,
     "Qwen3MoeForCausalLM": qwen.QWEN3_MOE,
-    "Gemma3ForCausalLM": gemma.GEMMA3,
-    "Gemma3ForConditionalGeneration": gemma.GEMMA3,
+    "Gemma3ForCausalLM": text_model(gemma.GEMMA3),
+    "Gemma3ForConditionalGeneration": text_model(gemma.GEMMA3),
     "GraniteForCausalLM": granite.GRANITE,
     "GraniteMoeForCausalLM": granite.GRANITE_MOE,
     "DeepseekV2ForCausalLM": deepseek.V2,

@@ -7,12 +7,8 @@ from ferrule.program.builder import Builder
 from ferrule.program.ops import Rope
 from ferrule.weights.unapplied import any_value
 
-VISION = ("vision_tower", "multi_modal_projector")
-
 
 def gemma3(b: Builder, c: Config) -> None:
-    b.ignore(*VISION)
-    b.at("model").ignore(*VISION)
     b.norm_offset = 1.0
     local_rope, global_rope = _ropes(c)
     period = c.size("sliding_window_pattern", 6)
@@ -50,9 +46,7 @@ GEMMA3 = Family(
         "sliding_window": 4096,
         "tie_word_embeddings": True,
     },
-    renames={"model.language_model.": "language_model.model."},
-    prefixes=("language_model.",),
     # transformers reads hidden_activation, and writes layer_types beside its private pattern.
-    inert=any_value("vision_config mm_tokens_per_image hidden_act _sliding_window_pattern"),
+    inert=any_value("hidden_act _sliding_window_pattern"),
     rope_adds_context=False,
 )

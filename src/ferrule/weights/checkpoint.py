@@ -309,8 +309,9 @@ def _renamed(stored: dict[str, Stored], program: Program) -> tuple[str, dict[str
     prefix = next(present, "")
     owners: dict[str, str] = {}
     for old, new in names.items():
-        # A wrapper may keep the head beside the model that it wraps.
-        other = owners.setdefault(prefix + new if new.startswith(f"{HEAD}.") else new, old)
+        # A wrapper may keep the head and the prediction layers beside the model that it wraps.
+        beside = new.startswith((f"{HEAD}.", "mtp."))
+        other = owners.setdefault(prefix + new if beside else new, old)
         if other != old:
             raise StartError(f"The tensors {other} and {old} stand for the same one; delete one.")
     return prefix, {new: stored[old] for new, old in owners.items()}

@@ -1,0 +1,24 @@
+"""The kinds of model that the matrix deploys."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Kind:
+    family: str  # in tests/support/families
+    changes: dict = field(default_factory=dict)  # to its config
+    experts: bool = False
+    nextn: bool = False  # whether `write_draft` can make its prediction layer
+    lacks: tuple = ()  # (feature, choice) pairs that do not apply to it
+    # "module:function", which takes (folder, family, **changes) and returns the path to serve.
+    # The folder already holds a tokenizer. By default, experts are clearly routed.
+    writer: str = ""
+
+
+# A window is so short that every long prompt leaves a page behind.
+KINDS = {
+    "dense": Kind("qwen3"),
+    "MoE": Kind("mixtral", experts=True),
+    "MLA": Kind("deepseek_v3", {"n_group": 1, "topk_group": 1}, experts=True, nextn=True),
+    "window": Kind("gemma3", {"sliding_window": 12}),
+}
