@@ -16,7 +16,8 @@ def write_draft(folder, target, algorithm):
     config = read_config(target)
     program = build_program(config)
     if algorithm == "NEXTN":
-        config |= {"architectures": ["DeepseekV3ForCausalLMNextN"], "num_nextn_predict_layers": 1}
+        config |= dict.fromkeys(drafts.mtp_layer(config).count_keys, 1)
+        config["architectures"] = [config["architectures"][0] + "NextN"]
         pair = drafts.nextn(program, config)
     else:
         config = {key: config[key] for key in ("hidden_size", "vocab_size")}

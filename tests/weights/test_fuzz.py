@@ -85,7 +85,7 @@ def test_a_drafts_config(tmp_path):
             damaged_json(rng, rng.choice([llama | taps, deepseek]))
         )
         config = read_config(tmp_path)
-        if drafts.is_deepseek(config):
+        if drafts.mtp_layer(config):
             drafts.nextn(target, config)
         else:
             rng.choice([drafts.eagle, drafts.eagle3])(target, config, True)

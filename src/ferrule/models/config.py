@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from ferrule.models import inert
-from ferrule.program.builder import Builder
-from ferrule.program.ops import Activation, Dtype
+from ferrule.program.builder import Builder, Residual
+from ferrule.program.ops import Activation, Dtype, Value
 from ferrule.utils.errors import StartError
 from ferrule.weights.spellings import ROPE_KEYS, read_ropes, rope_name
 from ferrule.weights.unapplied import Inert, refuse_unapplied
@@ -153,6 +153,18 @@ class Config(Keys):
 
 
 @dataclass(frozen=True)
+class MtpLayer:
+    """A multi-token prediction layer that a family's checkpoints hold, and that drafts for them."""
+
+    # From a token's embedding and the hidden state before it, to its own, normed for the head.
+    describe: Callable[[Builder, Config, Residual, Residual], Value]
+    count_keys: tuple[str, ...] = ()  # spellings of the number of such layers; if none, it has one
+
+    def named_in(self, raw: dict[str, Any]) -> bool:
+        return not self.count_keys or any(map(raw.get, self.count_keys))
+
+
+@dataclass(frozen=True)
 class Family:
     describe: Callable[[Builder, Config], None]
     defaults: dict[str, Any] = field(default_factory=dict)  # for keys that config.json leaves out
@@ -160,3 +172,4 @@ class Family:
     prefixes: tuple[str, ...] = ()  # that all stored names may have, such as "language_model."
     inert: Inert = field(default_factory=dict)  # its own keys that may go unread
     rope_adds_context: bool = True  # whether a scaling factor reaches past the stated length
+    mtp: MtpLayer | None = None

@@ -1,9 +1,10 @@
 """DeepSeek-V2, V3 and R1: latent attention, and many small experts beside a shared one."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ferrule.models import inert
-from ferrule.models.config import LARGEST_COUNT, Config, Family
+from ferrule.models.config import LARGEST_COUNT, Config, Family, MtpLayer, architecture
 from ferrule.models.llama import gated_mlp
 from ferrule.models.mistral import top_k
 from ferrule.models.rope import read_rope, rope_keys, yarn_gain
@@ -29,6 +30,20 @@ def deepseek(b: Builder, c: Config, version: int) -> None:
 def mtp_layers(c: Config) -> int:
     """How many multi-token prediction layers the checkpoint holds after the model's own."""
     return min(c.size(c.spelling(*MTP_KEYS), 0, least=0), c.layers)
+
+
+def mtp(block: Callable[[Builder, Config, Residual], None]) -> MtpLayer:
+    """The layer after the model's last, around one `block`. Other families store theirs alike."""
+
+    def describe(b: Builder, c: Config, embedding: Residual, hidden: Residual) -> Value:
+        is_extract = architecture(c.raw).endswith("NextN")
+        layer = b.at(f"model.layers.{0 if is_extract else c.layers}")
+        inputs = b.join(layer.norm("enorm", embedding), layer.norm("hnorm", hidden))
+        x = Residual(layer.linear("eh_proj", inputs, c.hidden, Replicated()))
+        block(layer, c, x)
+        return layer.norm("shared_head.norm", x)
+
+    return MtpLayer(describe, MTP_KEYS)
 
 
 def block(b: Builder, c: Config, x: Residual, version: int, sparse: bool) -> None:
@@ -112,7 +127,12 @@ INERT = inert.EXPERTS | any_value("""
     n_routed_experts n_shared_experts n_group topk_group topk_method scoring_func
     routed_scaling_factor first_k_dense_replace moe_layer_freq qk_head_dim
 """)
-V2 = Family(lambda b, c: deepseek(b, c, 2), DEFAULTS | {"n_shared_experts": 2}, inert=INERT)
+V2 = Family(
+    lambda b, c: deepseek(b, c, 2),
+    DEFAULTS | {"n_shared_experts": 2},
+    inert=INERT,
+    mtp=mtp(lambda b, c, x: block(b, c, x, 2, sparse=True)),
+)
 V3 = Family(
     lambda b, c: deepseek(b, c, 3),
     DEFAULTS
@@ -130,4 +150,5 @@ V3 = Family(
         "num_nextn_predict_layers": 1,
     },
     inert=INERT,
+    mtp=mtp(lambda b, c, x: block(b, c, x, 3, sparse=True)),
 )

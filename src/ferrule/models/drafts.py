@@ -1,4 +1,4 @@
-"""Draft models as programs: EAGLE, EAGLE-3, DeepSeek's MTP layer, and an ordinary small model.
+"""Draft models as programs: EAGLE, EAGLE-3, a family's MTP layer, and an ordinary small model.
 
 The first three read the target's hidden state at one position with the token at the next. Their
 rows take that next position, one more than in the papers. RoPE is relative, so nothing changes.
@@ -7,8 +7,8 @@ rows take that next position, one more than in the papers. RoPE is relative, so 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ferrule.models import FAMILIES, build_program, deepseek, inert
-from ferrule.models.config import Config, architecture
+from ferrule.models import FAMILIES, build_program, inert
+from ferrule.models.config import Config, MtpLayer, architecture
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program import ops
@@ -91,30 +91,28 @@ def eagle3(target: Program, raw: dict[str, Any], own_head: bool) -> Pair:
 
 def nextn(target: Program, raw: dict[str, Any]) -> Pair:
     """`raw` is the config of the checkpoint with the layer: the target's own, or an extract."""
-    name = architecture(raw).removesuffix("NextN")
-    b, c = _begin(target, raw, target.embedding.columns, FAMILIES[name].defaults)
-    c.no_windows()
-    if not deepseek.mtp_layers(c):
-        c.refuse("num_nextn_predict_layers", "1 or more for NEXTN")
-    index = 0 if architecture(raw).endswith("NextN") else c.layers
-    layer = b.at(f"model.layers.{index}")
+    family = FAMILIES[architecture(raw).removesuffix("NextN")]
+    assert family.mtp
+    b, c = _begin(target, raw, target.embedding.columns, family.defaults)
+    if not family.mtp.named_in(c.raw):
+        c.refuse(family.mtp.count_keys[-1], "1 or more for NEXTN")
     e, h = b.look_up(_borrow(target.embedding)), b.load_hidden(c.hidden)
-    inputs = b.join(layer.norm("enorm", e), layer.norm("hnorm", h))
-    x = Residual(layer.linear("eh_proj", inputs, c.hidden, Replicated()))
-    deepseek.block(layer, c, x, 2 if "V2" in name else 3, sparse=True)
-    _borrow_head(b, target, b.store_hidden(b.select(layer.norm("shared_head.norm", x))))
-    b.ignore("model")
-    c.finish({**FAMILIES[name].inert, **any_value("max_position_embeddings")}, overridable=False)
-    return Pair(storing_hidden(target), _finish(b, target))
+    _borrow_head(b, target, b.store_hidden(b.select(family.mtp.describe(b, c, e, h))))
+    family.describe(Builder(c.eps), c)  # It reads the keys that concern only the other layers.
+    c.finish({**family.inert, **any_value("max_position_embeddings")}, overridable=False)
+    # Every other tensor of the checkpoint is the target's.
+    return Pair(storing_hidden(target), replace(_finish(b, target), ignored=("",), prefixes=()))
 
 
-def is_deepseek(raw: dict[str, Any]) -> bool:
-    name = architecture(raw).removesuffix("NextN")
-    return name.startswith("Deepseek") and name in FAMILIES
+def mtp_layer(raw: dict[str, Any]) -> MtpLayer | None:
+    """That of the config's family, whether or not this checkpoint holds one."""
+    family = FAMILIES.get(architecture(raw).removesuffix("NextN"))
+    return family.mtp if family else None
 
 
 def names_mtp_layer(raw: dict[str, Any]) -> bool:
-    return is_deepseek(raw) and any(map(raw.get, deepseek.MTP_KEYS))
+    layer = mtp_layer(raw)
+    return layer is not None and layer.named_in(raw)
 
 
 def standalone(target: Program, raw: dict[str, Any]) -> Pair:
@@ -199,5 +197,4 @@ def _borrow_head(b: Builder, target: Program, selected: Value) -> None:
 
 def _finish(b: Builder, target: Program) -> Program:
     program = b.finish(target.context_length, target.dtype)
-    prefixes = () if program.ignored else ("model.",)
-    return replace(program, ignored=program.ignored + COPIES, prefixes=prefixes)
+    return replace(program, ignored=COPIES, prefixes=("model.",))

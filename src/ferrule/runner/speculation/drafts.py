@@ -52,7 +52,7 @@ def read_draft(
     if algorithm in ("AUTO", "NONE", "NGRAM"):
         return None
     own = find_draft(settings, weights)
-    has_mtp = algorithm in ("EAGLE", "NEXTN") and drafts.is_deepseek(target_config)
+    has_mtp = algorithm in ("EAGLE", "NEXTN") and drafts.mtp_layer(target_config)
     if not (own or has_mtp):
         raise StartError(
             f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path for this "
@@ -125,7 +125,7 @@ def _pair(
     if algorithm == "EAGLE3":
         own_head = has("lm_head.weight", config.get("draft_vocab_size"))
         return drafts.eagle3(target, config, own_head)
-    if drafts.is_deepseek(config):
+    if drafts.mtp_layer(config):
         return drafts.nextn(target, config)
     if not has("fc.weight", True):
         raise StartError("It has no fc.weight; an ordinary model drafts as STANDALONE.")
