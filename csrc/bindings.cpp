@@ -475,18 +475,22 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
       "function"_a, over);
   cpu_model.def(
       "attention",
-      [](PyCpuModel& m, Buffer out, Buffer q, Buffer k, std::optional<Buffer> v, Buffer angles,
-         const Cache& cache, int heads, float scale, int window, bool interleaved, bool skips_first,
-         const std::vector<Buffer>& carried) {
+      [](PyCpuModel& m, Buffer out, Buffer q, std::optional<Buffer> k, std::optional<Buffer> v,
+         std::optional<Buffer> angles, const Cache& cache, int heads, float scale, int window,
+         bool interleaved, bool skips_first, const std::vector<Buffer>& carried, bool leading,
+         bool chunked, std::optional<Floats> sinks, float tuning_scale, int tuning_period) {
+        require(!sinks || sinks->size() == static_cast<size_t>(heads), "each head has one sink");
         std::vector<Rows> moved;
         for (const Buffer& buffer : carried) moved.push_back(m.step(buffer));
         m.add(Attention{m.step(out), m.step(q), m.step(k), m.step(v), m.step(angles), cache, heads,
-                        scale, window, interleaved, skips_first},
+                        scale, window, interleaved, skips_first, leading, chunked,
+                        sinks ? m.floats(*sinks) : nullptr, tuning_scale, tuning_period},
               moved);
       },
-      out, "q"_a.noconvert(), "k"_a.noconvert(), "v"_a.noconvert().none(), "angles"_a.noconvert(),
-      "cache"_a, "heads"_a, "scale"_a, "window"_a, "interleaved"_a, "skips_first"_a = false,
-      "carried"_a.noconvert() = nb::list());
+      out, "q"_a.noconvert(), "k"_a.noconvert().none(), "v"_a.noconvert().none(),
+      "angles"_a.noconvert().none(), "cache"_a, "heads"_a, "scale"_a, "window"_a, "interleaved"_a,
+      "skips_first"_a = false, "carried"_a.noconvert() = nb::list(), "leading"_a = false,
+      "chunked"_a = false, "sinks"_a = nb::none(), "tuning_scale"_a = 0.0f, "tuning_period"_a = 1);
 }
 
 }  // namespace

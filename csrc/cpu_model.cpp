@@ -172,8 +172,10 @@ void CpuModel::add(Attention op, std::vector<Rows> carried) {
           "the layer sees more than its group keeps");
   require(0 < op.heads && op.heads <= 4096 && op.heads % cache.heads == 0 && op.window >= 0,
           "the heads do not divide among the cache's");
-  require(op.q.width == op.heads * cache.key_dim && op.k.width == cache.heads * cache.key_dim &&
-              op.v.width == (cache.latent ? 0 : cache.heads * cache.value_dim) &&
+  require((!op.chunked || op.window > 0) && op.tuning_period > 0, "a period is not positive");
+  const int stored_heads = op.k.data ? cache.heads : 0;
+  require(op.q.width == op.heads * cache.key_dim && op.k.width == stored_heads * cache.key_dim &&
+              op.v.width == (cache.latent ? 0 : stored_heads * cache.value_dim) &&
               op.out.width == op.heads * cache.value_dim && op.angles.width <= cache.key_dim,
           kWidths);
   cache.pool = pool_.data();

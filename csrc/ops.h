@@ -197,7 +197,8 @@ struct Combine {
   Over over;
 };
 
-// Rotates the last angles.width dims of each head of q and k, stores k and v, and attends.
+// Rotates angles.width dims of each head of q and k, stores k and v, and attends. Without k, an
+// earlier op has stored them.
 struct Attention {
   Rows out, q, k, v, angles;
   Cache cache;
@@ -205,8 +206,19 @@ struct Attention {
   float scale;
   int window;  // 0: all of the past
   bool interleaved;
-  bool skips_first;              // no row but its own sees position 0
+  bool skips_first;    // no row but its own sees position 0
+  bool leading;        // the rotated dims are a head's first, not its last
+  bool chunked;        // a row sees back to the last multiple of `window`
+  const float* sinks;  // for each head, a score with no value; or null
+  float tuning_scale;  // as ferrule.program.ops.TemperatureTuning; 0 is none
+  int tuning_period;
   bool logit_rows_only = false;  // the other rows store k and v, and may get no output
+
+  // The first position that a row's mask shows.
+  [[gnu::always_inline]] int oldest(int position) const {
+    if (chunked) return position - position % window;
+    return window && position >= window ? position + 1 - window : 0;
+  }
 };
 
 struct TokenLogprobs {

@@ -162,8 +162,9 @@ class Attender {
         const int query = first + lesser(r, rows - 1);
         float* q = scratch_.rotated;
         rotate(op_, row(query), op_.q[row(query)] + head(query) * dim, q);
+        const float scale = op_.scale * kLog2E * tuning(position(query));
         for (int d = 0; d < dim; d += kLanes)
-          put(tile + d * height + r * kLanes, load_some(q + d, dim - d) * (op_.scale * kLog2E));
+          put(tile + d * height + r * kLanes, load_some(q + d, dim - d) * scale);
       }
     }
   }
@@ -203,9 +204,9 @@ class Attender {
         const auto mix = reads_fp8 ? mix_values<R, Fp8> : mix_values<R, Bf16>;
         score(queries + first * shape_.key_width, cache.key_dim, view, ahead, count, scores);
         for (int r = 0; r < R; ++r) {
-          const int end = position(first + lesser(r, rows - 1)) + 1 - base;
+          const int own = position(first + lesser(r, rows - 1)), end = own + 1 - base;
           const int skipped = op_.skips_first && !base && end > 1;
-          const int begin = greater(skipped, op_.window ? end - op_.window : 0);
+          const int begin = greater(skipped, op_.oldest(own) - base);
           hide(scores + r * kKeyBlock, begin, end, count);
         }
         soften<R>(scores, count, weights, parts + shape_.value_width, shape_.part, ahead);
@@ -215,11 +216,17 @@ class Attender {
     }
   }
 
-  // Also fetches the lines that `finish` writes.
+  // A sink is a block with one score and a value of zeros, which folds first. This also fetches the
+  // lines that `finish` writes.
   void clear() const {
     const int dim = op_.cache.value_dim;
     for (int query = 0; query < task_.count; ++query) {
-      total(query)[shape_.value_width + 1] = 0;
+      float* stats = total(query) + shape_.value_width;
+      stats[1] = op_.sinks ? 1 : 0;
+      if (op_.sinks) {
+        __builtin_memset(total(query), 0, shape_.value_width * sizeof(float));
+        stats[0] = op_.sinks[head(query)] * kLog2E;
+      }
       if (!task_.parts) prefetch_all(op_.out[row(query)] + head(query) * dim, dim * sizeof(float));
     }
   }
@@ -238,6 +245,10 @@ class Attender {
   int row(int query) const { return rows_[query]; }
   int head(int query) const { return heads_[query]; }
   int position(int query) const { return context_.batch.positions[row(query)]; }
+  float tuning(int position) const {
+    if (op_.tuning_scale == 0) return 1;
+    return 1 + op_.tuning_scale * log(splat(1.0f + (position + 1) / op_.tuning_period))[0];
+  }
   float* total(int query) const { return scratch_.totals + query * shape_.part; }
 
   const Attention& op_;

@@ -61,6 +61,7 @@ class TaskList {
         while (++wanted != last && *wanted < end && *wanted == wanted[-1] + 1) ++rows;
         add_tasks(op, batch, s, first, first + rows, tile);
       }
+      if (!op.k.data) continue;
       if (task_count_ == before + 1 && can_store(op.cache, sequence, tasks[before]))
         tasks[before].stores = true;
       else
@@ -100,7 +101,7 @@ class TaskList {
       const int row = first / group;
       const int rows = lesser(end_row, greater(sequence.chain, row + 1));  // a branch goes alone
       const int count = lesser(tile, rows * group - first);
-      const int begin = op.window ? greater(0, positions[row] + 1 - op.window) : 0;
+      const int begin = op.oldest(positions[row]);
       const int end = positions[(first + count - 1) / group] + 1, block = begin / kKeyBlock;
       tasks[task_count_++] = {s, first, count, begin, end, block, ceil_div(end, kKeyBlock) - block};
       first += count;

@@ -136,10 +136,12 @@ class Stored {
 // Copies one of a row's heads, and rotates the copy.
 INLINE void rotate(const Attention& op, int row, const float* head, float* to) {
   const int dim = op.cache.key_dim, count = op.angles.width / 2, kept = dim - 2 * count;
-  const float *angles = op.angles[row], *x = head + kept;
+  const int first_kept = op.leading ? 2 * count : 0, first_turned = op.leading ? 0 : kept;
   for (int i = 0; i < kept; i += kLanes)
-    store_some(to + i, kept - i, load_some(head + i, kept - i));
-  to += kept;
+    store_some(to + first_kept + i, kept - i, load_some(head + first_kept + i, kept - i));
+  if (!count) return;
+  const float *angles = op.angles[row], *x = head + first_turned;
+  to += first_turned;
   const auto turn = [](auto& a, auto& b, auto cos, auto sin) INLINE_LAMBDA {
     const auto first = a;
     a = first * cos - b * sin;

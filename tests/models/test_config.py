@@ -46,11 +46,11 @@ def test_gemmas_nested_config(tmp_path):
     program = build_program(config)
 
     assert (program.outputs["logits"].width, program.context_length) == (262208, 131072)
-    assert [op.window for op in program.attentions[:7]] == [1024] * 5 + [0, 1024]
+    assert [op.mask.size for op in program.attentions[:7]] == [1024] * 5 + [0, 1024]
     assert end_token_ids(tmp_path, config, None) == {1, 106}
     for override in ('{"sliding_window": 8}', '{"text_config": {"sliding_window": 8}}'):
         changed = build_program(read_config(tmp_path, override))
-        assert (changed.attentions[0].window, len(changed.attentions)) == (8, 34)
+        assert (changed.attentions[0].mask.size, len(changed.attentions)) == (8, 34)
 
 
 def test_end_tokens_that_only_the_nested_config_lists(tmp_path):

@@ -133,7 +133,7 @@ def test_a_folder_without_weights_is_refused(folder):
         ({"vocab_size": "512"}, "vocab_size is '512'"),
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
-        ({"rope_scaling": {"type": "longrope"}}, "rope_scaling.rope_type is 'longrope'"),
+        ({"rope_scaling": {"type": "xpos"}}, "rope_scaling.rope_type is 'xpos'"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
     ],
     ids=str,

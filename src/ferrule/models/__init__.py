@@ -37,7 +37,10 @@ FAMILIES = {
 
 
 def build_program(
-    raw_config: dict[str, Any], dtype: Dtype | None = None, overridable: bool = True
+    raw_config: dict[str, Any],
+    dtype: Dtype | None = None,
+    overridable: bool = True,
+    asked_context: int | None = None,
 ) -> Program:
     """`overridable` says whether --json-model-override-args reaches this config."""
     name, known = architecture(raw_config), ", ".join(FAMILIES)
@@ -47,6 +50,7 @@ def build_program(
         raise StartError(f"The architecture {name!r:.80} is not one of {known}.")
     family = FAMILIES[name]
     config = Config(raw_config, family.defaults)
+    config.asked_context = asked_context or 0
     builder = Builder(config.eps)
     family.describe(builder, config)
     context = context_length(config, family.rope_adds_context)

@@ -105,6 +105,7 @@ class Config(Keys):
         overall, local = read_ropes(self.raw)
         self.rope = Keys(overall, (rope_name(self.raw),))
         self.local_rope = Keys(local, ("rope_parameters", "sliding_attention"))
+        self.asked_context = 0  # --context-length, by which LongRoPE chooses its factors
         self.vocab = self.size("vocab_size")
         self.hidden = self.size("hidden_size")
         self.layers = self.size("num_hidden_layers", most=LARGEST_COUNT)

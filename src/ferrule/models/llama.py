@@ -21,7 +21,7 @@ def attention(
     b: Builder,
     c: Config,
     x: Value,
-    rope: Rope,
+    rope: Rope | None,
     window: int = 0,
     scale: float | None = None,
     qk_norm: bool = False,

@@ -5,11 +5,13 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.models.config import LARGEST_SIZE, Config, Keys
+from ferrule.models.config import LARGEST_NUMBER, LARGEST_SIZE, SMALLEST_NUMBER, Config, Keys
 from ferrule.program.ops import Rope
 from ferrule.weights.spellings import TRAINED_LENGTH
 
-KINDS = ["default", "linear", "llama3", "yarn", "dynamic"]
+KINDS = ["default", "linear", "llama3", "yarn", "dynamic", "proportional", "longrope", "su"]
+PARTIAL = "partial_rotary_factor"
+LONGROPE = ("longrope", "su")  # The second is its name in the first Phi-3 configs.
 
 
 def rope_keys(c: Config, theta: float = 10000.0) -> Keys:
@@ -18,28 +20,50 @@ def rope_keys(c: Config, theta: float = 10000.0) -> Keys:
     keys.raw.setdefault("rope_theta", theta)
     keys.raw.setdefault("rope_type", "default")
     # As in transformers, a length beside the object outranks the one in it.
-    if (trained := c.get(TRAINED_LENGTH)) and keys.raw["rope_type"] in ("llama3", "yarn"):
+    uses_length = keys.raw["rope_type"] in ("llama3", "yarn", *LONGROPE)
+    if (trained := c.get(TRAINED_LENGTH)) and uses_length:
         keys.raw[TRAINED_LENGTH] = trained
     return keys
 
 
 def context_length(c: Config, scaled: bool) -> int:
     trained, keys = c.size("max_position_embeddings", 2048), rope_keys(c)
+    if keys.raw["rope_type"] in LONGROPE and not _is_long(c, keys):
+        return min(trained, keys.size(TRAINED_LENGTH))
     if scaled and keys.choice("rope_type", KINDS) in ("linear", "yarn") and "factor" in keys.raw:
         original = keys.size(TRAINED_LENGTH, trained)
         return max(trained, min(int(original * keys.positive("factor")), LARGEST_SIZE))
     return trained
 
 
-def read_rope(c: Config, keys: Keys, dim: int, interleaved: bool = False) -> Rope:
+def read_rope(
+    c: Config, keys: Keys, dim: int, interleaved: bool = False, partial: float | None = None
+) -> Rope:
+    """A family that can rotate part of a head gives its usual partial_rotary_factor."""
+    kind = keys.choice("rope_type", KINDS, "default")
+    share = keys.positive(PARTIAL, c.positive(PARTIAL, partial or 1))
+    owner = keys if PARTIAL in keys.raw else c
+    if share != 1 and partial is None and kind != "proportional":
+        owner.refuse(PARTIAL, "1")
+    if share > 1 or dim * share < 2 <= dim:
+        owner.refuse(PARTIAL, "at most 1, and leave a pair of dims to rotate")
+    if kind != "proportional":
+        dim = int(dim * share)
+    if dim % 2 and share != 1:
+        owner.refuse(PARTIAL, "a share that is an even number of a head's dims")
     if dim % 2:
         c.refuse("head_dim", "even")
-    if keys.number("partial_rotary_factor", c.number("partial_rotary_factor", 1)) != 1:
-        c.refuse("partial_rotary_factor", "1")
     theta = keys.positive("rope_theta")
     frequencies = theta ** (-np.arange(0, dim, 2) / dim)
     magnitude = 1.0
-    match keys.choice("rope_type", KINDS, "default"):
+    match kind:
+        case "proportional":  # The pairs are those of a whole head, and the slow ones stand still.
+            frequencies /= keys.positive("factor", 1)
+            frequencies[int(share * dim // 2) :] = 0
+        case "longrope" | "su":
+            short, long = (_factors(keys, key, dim // 2) for key in ("short_factor", "long_factor"))
+            frequencies /= long if _is_long(c, keys) else short
+            magnitude = _longrope_magnitude(c, keys)
         case "dynamic":  # It begins past the trained length, which is where our context ends.
             keys.positive("factor", 1)
         case "linear":
@@ -54,6 +78,26 @@ def read_rope(c: Config, keys: Keys, dim: int, interleaved: bool = False) -> Rop
 
 def yarn_gain(keys: Keys, weight: float) -> float:
     return 1 + 0.1 * weight * math.log(max(1, keys.positive("factor")))
+
+
+def _is_long(c: Config, keys: Keys) -> bool:
+    """One set of factors serves all requests, so that a cached key suits any that shares it."""
+    return c.asked_context > keys.size(TRAINED_LENGTH, least=2)
+
+
+def _factors(keys: Keys, key: str, count: int) -> NDArray[np.float64]:
+    listed = keys.items(key)
+    numbers = [x for x in listed if type(x) in (int, float)]
+    if len(listed) != count or sum(SMALLEST_NUMBER <= x <= LARGEST_NUMBER for x in numbers) < count:
+        keys.refuse(key, f"{count} positive numbers")
+    return np.array(listed, np.float64)
+
+
+def _longrope_magnitude(c: Config, keys: Keys) -> float:
+    original = keys.size(TRAINED_LENGTH, least=2)
+    factor = keys.positive("factor", c.size("max_position_embeddings") / original)
+    usual = math.sqrt(1 + math.log(max(1, factor)) / math.log(original))
+    return keys.positive("attention_factor", usual)
 
 
 def _slow_down(

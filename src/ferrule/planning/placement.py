@@ -85,7 +85,7 @@ class _Placer:
             elif self._place(block[0], size, self._member):
                 self._within_group("all_reduce", block[0].out)
         outputs = {name: self._output(name, v) for name, v in self._program.outputs.items()}
-        layouts = {(op.q.heads, op.k.heads) for op in self._program.attentions}
+        layouts = {(op.q.heads, op.kv_heads) for op in self._program.attentions}
         shares = (share_heads(*heads, size, member) for heads in layouts for member in range(size))
         return replace(
             self._program,
@@ -213,9 +213,10 @@ class _Placer:
         return {"x": x, "weights": weights, "out": out}
 
     def _attention(self, op: ops.Attention, ranks: int, rank: int) -> dict[str, Any]:
-        queries, keys = QueryHeads(op.q.heads, op.k.heads), KvHeads(op.q.heads, op.k.heads)
+        queries, keys = QueryHeads(op.q.heads, op.kv_heads), KvHeads(op.q.heads, op.kv_heads)
         splits: dict[str, Split] = {"q": queries, "k": keys, "v": keys}
-        changes = {}
+        own_queries, own_keys = share_heads(op.q.heads, op.kv_heads, ranks, rank)
+        changes: dict[str, Any] = {"first_head": own_queries.start, "kv_heads": len(own_keys)}
         for name, value in _reads(op).items():
             split = splits.get(name, Replicated())
             held = self._held(value, f"the {name} of {_name(op)}", split, Replicated())

@@ -146,10 +146,33 @@ class Builder:
         return self._emit(ops.Linear(self._new(width), x, weight, activation))
 
     def attention(
-        self, q: Value, k: Value, v: Value, rope: Rope, scale: float | None = None, window: int = 0
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        rope: Rope | None,
+        scale: float | None = None,
+        window: int = 0,
+        *,
+        chunk: int = 0,
+        sinks: str | None = None,
+        tuning: ops.TemperatureTuning | None = None,
     ) -> Value:
+        """`window` or `chunk` is the size of such a Mask, and `sinks` names a tensor."""
+        assert not (window and chunk), "a layer has one mask"
         scale = q.head_dim**-0.5 if scale is None else scale
-        return self._attend(self._heads(q.heads, v.head_dim), q, k, v, rope, scale, window)
+        op = self._attention(self._heads(q.heads, v.head_dim), q, k, v, rope, scale)
+        if window or chunk:
+            op = replace(op, mask=ops.Mask("window" if window else "chunked", window or chunk))
+        vector = Vector(self._path + sinks, q.heads) if sinks else None
+        return self._emit(replace(op, sinks=vector, tuning=tuning))
+
+    def shared_attention(self, q: Value, earlier: Value) -> Value:
+        """Attends as the `attention` that returned `earlier` did, to its keys and values."""
+        source = next(op for op in self._ops if isinstance(op, ops.Attention) and op.out == earlier)
+        assert not source.sinks, "sinks belong to one layer"
+        out, module = self._heads(q.heads, earlier.head_dim), self._path.removesuffix(".")
+        return self._emit(replace(source, out=out, q=q, k=None, v=None, module=module))
 
     def latent_attention(
         self, name: str, q: Value, latent: Value, value_dim: int, rope: Rope, scale: float
@@ -166,7 +189,8 @@ class Builder:
         keys = ops.HeadWeights(weight, q.heads, 0, key_dim, transposed=True)
         values = ops.HeadWeights(weight, q.heads, key_dim, value_dim, transposed=False)
         q = self._emit(ops.HeadLinear(self._heads(q.heads, latent.width), q, keys, kept=rope_dim))
-        mixed = self._attend(self._heads(q.heads, rank), q, latent, None, rope, scale, 0)
+        out, rope = self._heads(q.heads, rank), replace(rope, leading=False)
+        mixed = self._emit(self._attention(out, q, latent, None, rope, scale))
         return self._emit(ops.HeadLinear(self._heads(q.heads, value_dim), mixed, values))
 
     def router(self, name: str, x: Value, experts: int) -> Value:
@@ -220,16 +244,19 @@ class Builder:
         program_ops, buffers, outputs = _share_buffers(self._ops, self._buffers, self._outputs)
         return Program(program_ops, buffers, outputs, context_length, dtype, tuple(self._ignored))
 
-    def _attend(
-        self, out: Value, q: Value, k: Value, v: Value | None, rope: Rope, scale: float, window: int
-    ) -> Value:
-        if rope not in self._angles:
-            self._angles[rope] = self._emit(ops.Angles(self._new(2 * len(rope.frequencies)), rope))
-        angles, layer = self._angles[rope], next(self._cache_layers)
+    def _attention(
+        self, out: Value, q: Value, k: Value, v: Value | None, rope: Rope | None, scale: float
+    ) -> ops.Attention:
         # A draft that loads the previous token's hidden state has none at position 0.
         skips = any(isinstance(op, ops.LoadHidden) for op in self._ops)
-        how = rope.interleaved, layer, scale, window, skips
-        return self._emit(ops.Attention(out, q, k, v, angles, *how, self._path.removesuffix(".")))
+        layer, module = next(self._cache_layers), self._path.removesuffix(".")
+        op = ops.Attention(out, q, k, v, k.heads, layer, scale, skips_first=skips, module=module)
+        if not rope:
+            return op
+        if rope not in self._angles:
+            self._angles[rope] = self._emit(ops.Angles(self._new(2 * len(rope.frequencies)), rope))
+        angles = self._angles[rope]
+        return replace(op, angles=angles, interleaved=rope.interleaved, leading=rope.leading)
 
     def _heads(self, heads: int, dim: int) -> Value:
         return replace(self._new(heads * dim), heads=heads)

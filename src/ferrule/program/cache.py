@@ -42,9 +42,9 @@ CacheSpec = PagedSpec | RecurrentState
 
 def cache_specs(program: "Program") -> list[CacheSpec]:
     """In the order of the ops. An op that keeps a new kind of cache adds its spec here."""
-    return [_kv_spec(op) for op in program.attentions]
+    return [_kv_spec(op) for op in program.attentions if op.k]
 
 
 def _kv_spec(op: "Attention") -> PagedSpec:
-    shape = op.layer, op.k.heads, op.k.head_dim, op.v.head_dim if op.v else 0
-    return WindowKV(*shape, op.window) if op.window else FullKV(*shape)
+    shape = op.layer, op.kv_heads, op.q.head_dim, op.v.head_dim if op.v else 0
+    return WindowKV(*shape, op.mask.size) if op.mask.size else FullKV(*shape)

@@ -138,11 +138,38 @@ class Vector:
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates a head's last 2 * len(frequencies) dims: pair j by position * frequencies[j]."""
+    """Rotates 2 * len(frequencies) dims of a head: pair j by position * frequencies[j]."""
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0  # multiplies both cosine and sine
     interleaved: bool = False  # pairs are (2j, 2j + 1), not (j, j + half)
+    leading: bool = True  # they are the head's first dims, not its last
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Which positions a row attends to. None sees a later one.
+
+    A window holds the last `size` positions, the row's own included. A chunk begins at each
+    multiple of `size`, so it lies within the window of that size.
+    """
+
+    kind: Literal["causal", "window", "chunked"] = "causal"
+    size: int = 0
+
+    def oldest(self, position: int) -> int:
+        """The first position that a row sees."""
+        if self.kind == "chunked":
+            return position - position % self.size
+        return max(0, position + 1 - self.size) if self.size else 0
+
+
+@dataclass(frozen=True)
+class TemperatureTuning:
+    """Multiplies a row's scores by 1 + scale * ln(1 + (position + 1) // period)."""
+
+    scale: float
+    period: int
 
 
 @dataclass(frozen=True)
@@ -253,19 +280,35 @@ class Combine:
 
 @dataclass(frozen=True)
 class Attention:
-    """Rotates q and k (in place, if the executor likes), stores k and v, and attends."""
+    """Rotates q and k (in place, if the executor likes), stores k and v, and attends.
+
+    Without k it stores nothing, and attends to what an earlier op stored under the same `layer`.
+    """
 
     out: Value
     q: Value
-    k: Value
+    k: Value | None
     v: Value | None  # None in latent attention: a value is the first out.head_dim dims of its key
-    angles: Value
-    interleaved: bool
+    kv_heads: int
     layer: int
     scale: float
-    window: int = 0  # a row attends to this many positions, its own included; 0 is all
+    angles: Value | None = None  # None without RoPE
+    interleaved: bool = False  # this and the next are the Rope's
+    leading: bool = False
+    mask: Mask = Mask()
+    sinks: Vector | None = None  # for each head, a score that joins the softmax with no value
+    first_head: int = 0  # this rank's, among the sinks
+    tuning: TemperatureTuning | None = None
     skips_first: bool = False  # no row but its own sees position 0
     module: str = ""  # the checkpoint's, which may hold scales for the cache
+
+    @property
+    def is_latent(self) -> bool:
+        return bool(self.k and not self.v)
+
+    @property
+    def held_heads(self) -> slice:
+        return slice(self.first_head, self.first_head + self.q.heads)
 
 
 @dataclass(frozen=True)

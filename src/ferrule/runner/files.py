@@ -49,7 +49,8 @@ class ModelPrograms:
         """Raises StartError. Random weights stand in for a model's unless `has_weights(name)`."""
         real = settings.load_format != "dummy"
         self.config = config = read_config(folder, settings.json_model_override_args, config_file)
-        program = build_program(config, None if settings.dtype == "auto" else settings.dtype)
+        dtype = None if settings.dtype == "auto" else settings.dtype
+        program = build_program(config, dtype, asked_context=settings.context_length)
         self.target = program  # without the ops that a draft adds
         draft_name = settings.speculative_draft_model_path or settings.model_path
         real_draft = real and has_weights(draft_name)

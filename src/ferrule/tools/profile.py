@@ -154,8 +154,9 @@ def _work(
             return weight_bytes * used, 2 * rows * top_k * each
         case Attention():
             kv = executor.plan.kv
-            length = shape.context + shape.rows
-            seen = np.arange(shape.context + 1, length + 1).clip(max=op.window or length)
-            read = shape.sequences * (seen[0] + shape.rows - 1) * kv.token_bytes / kv.layers
+            positions = range(shape.context, shape.context + shape.rows)
+            seen = np.array([at + 1 - op.mask.oldest(at) for at in positions])
+            token_bytes = kv.bytes_of(kv.places[op.layer].spec)
+            read = shape.sequences * (seen[0] + shape.rows - 1) * token_bytes
             return read, 2.0 * shape.sequences * seen.sum() * (op.q.width + op.out.width)
     return 0, 0

@@ -26,18 +26,19 @@ class CacheScales:
     def apply(self, program: Program) -> Program:
         """The program for an FP8 cache. Without scales it is the same."""
         ops: list[Op] = []
+        writers = {op.layer: op for op in program.attentions if op.k}
         for op in program.ops:
-            ops += self._scaled(op) if isinstance(op, Attention) else [op]
+            ops += self._scaled(op, writers[op.layer]) if isinstance(op, Attention) else [op]
         return replace(program, ops=tuple(ops))
 
-    def _scaled(self, op: Attention) -> list[Op]:
+    def _scaled(self, op: Attention, writer: Attention) -> list[Op]:
         """Attention is linear in the values, and its scores are in the keys."""
-        found = self._read(op.module)
+        found = self._read(writer.module)
         key, value = (found.get(word, found.get("kv_scale")) for word in ("k_scale", "v_scale"))
-        if not op.v:  # A latent is both the key and the value.
+        if writer.is_latent:  # A latent is both the key and the value.
             key = value = max(key or 0, value or 0)
         key, value = key or 1.0, value or 1.0
-        before = [Scale(op.k, 1 / key), *([Scale(op.v, 1 / value)] if op.v else [])]
+        before = [Scale(x, 1 / scale) for x, scale in ((op.k, key), (op.v, value)) if x]
         ops: list[Op] = [*before, replace(op, scale=op.scale * key), Scale(op.out, value)]
         return [op for op in ops if not (isinstance(op, Scale) and op.factor == 1)]
 

@@ -19,6 +19,7 @@ ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_f
 RULE_KEYS = (
     *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate"),
     *("mscale", "mscale_all_dim", "attention_factor", "attn_factor"),
+    *("short_factor", "long_factor"),
 )
 
 

@@ -21,6 +21,15 @@ class Shape:
     interleaved: bool = False
     latent: bool = False
     fp8: bool = False
+    leading: bool = False
+    chunked: bool = False
+    has_sinks: bool = False
+    tuning: tuple = (0.0, 1)
+    shared: bool = False  # the output is that of a second op, which stores nothing
+
+    @property
+    def sinks(self):
+        return np.linspace(-3, 9, self.heads, dtype=np.float32) if self.has_sinks else None
 
     @property
     def widths(self):
@@ -52,6 +61,9 @@ SHAPES = [
     Shape(kv_heads=1, key_dim=42, value_dim=34, rotary=8, interleaved=True, latent=True),
     Shape(kv_heads=1, key_dim=42, value_dim=34, rotary=8, latent=True, fp8=True),
     Shape(key_dim=34, value_dim=19, fp8=True),
+    Shape(key_dim=48, rotary=20, leading=True, window=257, chunked=True, has_sinks=True),
+    Shape(heads=2, rotary=0, tuning=(0.1, 100), window=7, chunked=True),
+    Shape(2, 1, 512, 512, rotary=6, leading=True, interleaved=True, shared=True),
     Shape(value_dim=64, window=300),
     Shape(value_dim=64, fp8=True),
 ]
@@ -66,22 +78,20 @@ class Layer(Rig):
         super().__init__(kernels, rows=640, threads=threads, page_bytes=2 * layer_bytes)
         self.qkv = self.buffer(sum(shape.widths))
         self.out = self.buffer(shape.heads * shape.value_dim)
-        angles = self.buffer(shape.rotary)
-        self.cpu_model.angles(angles, shape.frequencies, 1.0)
+        angles = self.buffer(shape.rotary) if shape.rotary else None
+        if shape.rotary:
+            self.cpu_model.angles(angles, shape.frequencies, 1.0)
         q, k, v = shape.split(self.qkv)
-        self.cpu_model.attention(
-            self.out,
-            q,
-            k,
-            None if shape.latent else v,
-            angles,
-            cache,
-            heads=shape.heads,
-            scale=shape.key_dim**-0.5,
-            window=shape.window,
-            interleaved=shape.interleaved,
-            carried=[self.out] if drops_rows else [],
-        )
+        v = None if shape.latent else v
+        how = angles, cache, shape.heads, shape.key_dim**-0.5, shape.window, shape.interleaved
+        more = shape.leading, shape.chunked, shape.sinks, *shape.tuning
+        if shape.shared:
+            self.cpu_model.attention(
+                self.buffer(self.out.shape[1]), q, k, v, *how, False, [], *more
+            )
+            k = v = None
+        carried = [self.out] if drops_rows else []
+        self.cpu_model.attention(self.out, q, k, v, *how, False, carried, *more)
 
     def feed(self, qkv, *runs):
         self.qkv[: len(qkv)] = qkv
@@ -103,7 +113,8 @@ def reference(shape, qkv):
         for part, heads in zip(shape.split(qkv), (shape.heads, *[shape.kv_heads] * 2), strict=True)
     )
     turn = np.exp(1j * np.arange(rows)[:, None, None] * shape.frequencies)
-    for x in (q[..., -shape.rotary :], k[..., -shape.rotary :]):
+    first = 0 if shape.leading else shape.key_dim - shape.rotary
+    for x in (part[..., first : first + shape.rotary] for part in (q, k)):
         a, b = (x[..., ::2], x[..., 1::2]) if shape.interleaved else (x[..., :half], x[..., half:])
         turned = (a + 1j * b) * turn
         a[:], b[:] = turned.real, turned.imag
@@ -111,9 +122,13 @@ def reference(shape, qkv):
         k, v = (x.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).astype(float) for x in (k, v))
     k, v = (x.repeat(shape.heads // shape.kv_heads, axis=1).transpose(1, 0, 2) for x in (k, v))
     scores = q.transpose(1, 0, 2) @ k.mT * shape.key_dim**-0.5
-    back = np.arange(rows)[:, None] - np.arange(rows)
-    weights = np.exp(scores) * ((back >= 0) & (back < (shape.window or rows)))
-    return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(rows, -1)
+    own = np.arange(rows)[:, None]
+    scores *= 1 + shape.tuning[0] * np.log1p((own + 1) // shape.tuning[1])
+    back, reach = own - own.T, own % shape.window + 1 if shape.chunked else shape.window or rows
+    weights = np.exp(scores) * ((back >= 0) & (back < reach))
+    sinks = np.exp(shape.sinks)[:, None, None] if shape.has_sinks else 0
+    weights /= weights.sum(-1, keepdims=True) + sinks
+    return (weights @ v).transpose(1, 0, 2).reshape(rows, -1)
 
 
 @every_kernel_set

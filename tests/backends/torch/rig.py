@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from ferrule.backends.torch.batch import Batch, Shape, Span, State, Tiling, batch_size_int32, carve
-from ferrule.backends.torch.cache import Cache
+from ferrule.backends.torch.cache import Cache, Scoring
 from ferrule.program.cache import FullKV
+from ferrule.program.ops import Mask
 from ferrule.protocol.plan import CacheGroup, KvLayout, Plan, Vocab
 from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Form, Matrix
 
@@ -147,8 +148,9 @@ class Scene:
         self.q = normal(shape.rows, heads + 1, key_dim, dtype=dtype, seed=7)[:, :heads]
         self._value_dim = value_dim
 
-    def attend(self, kernel, window=0, skips_first=False):
+    def attend(self, kernel, window=0, skips_first=False, chunked=False, **more):
         out = self.q.new_full((*self.q.shape[:2], self._value_dim), torch.nan)
         scale = 1.5 * self.q.shape[2] ** -0.5
-        kernel(out, self.q, scale, window, skips_first, self.layer, self.batch)
+        mask = Mask("chunked" if chunked else "window", window) if window else Mask()
+        kernel(out, self.q, Scoring(scale, mask, skips_first, **more), self.layer, self.batch)
         return out

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ferrule.program.ops import TemperatureTuning
 from tests.backends.torch.rig import TRITON, Scene, assert_close
 
 # isort: split
@@ -91,6 +92,19 @@ def test_trees_and_drafts_go_to_the_other_kernel(tree, skips_first):
     adapter = FlashInfer({}, None, reference.attend)
 
     got, expected = (scene.attend(kernel, 0, skips_first) for kernel in (adapter, reference.attend))
+
+    assert torch.equal(got, expected)
+
+
+@pytest.mark.parametrize(
+    "feature", [{"chunked": True}, {"sinks": torch.ones(4)}, {"tuning": TemperatureTuning(1, 8)}]
+)
+def test_a_layer_with_more_than_a_window_goes_to_the_other_kernel(feature):
+    scene = Scene([(31, 1, [])], 4, 2, (64, 64), torch.float16)
+    feature = {k: v.to(scene.q.device) if k == "sinks" else v for k, v in feature.items()}
+    adapter = FlashInfer({Kind(0, 1.5 / 8, 20, 4, 2, 64): Planned(None)}, None, reference.attend)
+
+    got, expected = (scene.attend(kernel, 20, **feature) for kernel in (adapter, reference.attend))
 
     assert torch.equal(got, expected)
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ferrule.program.ops import TemperatureTuning
 from tests.backends.torch.rig import (
     DTYPES,
     PLACE,
@@ -86,16 +87,26 @@ def test_product(dtype, rows, outputs, inputs):
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("dims", "pairs", "interleaved", "latent"),
-    [((26, 26), 13, False, False), ((96, 40), 10, False, False), ((576, 512), 32, True, True)],
+    ("dims", "pairs", "interleaved", "leading", "stores"),
+    [
+        ((26, 26), 13, False, False, "both"),
+        ((96, 40), 10, False, False, "both"),
+        ((576, 512), 32, True, False, "a latent"),
+        ((96, 40), 10, False, True, "both"),
+        ((26, 26), 5, True, True, "nothing"),
+        ((26, 26), 0, False, False, "both"),
+    ],
 )
-def test_rope_and_the_kv_write(dtype, dims, pairs, interleaved, latent):
+def test_rope_and_the_kv_write(dtype, dims, pairs, interleaved, leading, stores):
+    latent = stores == "a latent"
+
     def run(kernel):
         kv_heads = 1 if latent else 3
         scene = Scene([(30, 1, []), (14, 3, [])], 6, kv_heads, dims, dtype, latent=latent)
         k, v = normal(4, kv_heads, dims[0], dtype=dtype), normal(4, kv_heads, dims[1], dtype=dtype)
         v = k[:, :, :0] if latent else v
-        kernel(scene.q, k, v, normal(4, 2 * pairs), interleaved, scene.layer, scene.batch)
+        k, v = (k[:, :0], v[:, :0]) if stores == "nothing" else (k, v)
+        kernel(scene.q, k, v, normal(4, 2 * pairs), interleaved, scene.layer, scene.batch, leading)
         return scene.q, scene.cache.pool.nan_to_num(9)
 
     for got, expected in zip(
@@ -145,6 +156,29 @@ def test_attention_in_a_mixed_step(dtype, heads, kv_heads, dims, options):
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_latent_attention_with_more_heads_than_lanes(dtype):
     scene = Scene([(70, 1, []), (5, 3, [])], 20, 1, (576, 512), dtype, latent=True)
+
+    assert_close(scene.attend(attention.attend), scene.attend(reference.attend))
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"window": 76, "chunked": True},  # the tree crosses an edge
+        {"sinks": torch.tensor([6.0, -1, 3, -torch.inf], device=PLACE)},
+        {"tuning": TemperatureTuning(0.5, 19)},
+    ],
+    ids=lambda feature: list(feature)[-1],
+)
+def test_chunks_sinks_and_temperature_tuning(feature):
+    scene = Scene([(150, 1, TREE), (60, 24, [])], 4, 2, (24, 16), torch.float32)
+    expected = scene.attend(reference.attend, **feature)
+
+    assert_close(scene.attend(attention.attend, **feature), expected)
+    assert (expected - scene.attend(reference.attend, feature.get("window", 0))).abs().max() > 0.1
+
+
+def test_heads_of_512():
+    scene = Scene([(70, 1, []), (3, 20, [])], 2, 1, (512, 512), torch.float16)
 
     assert_close(scene.attend(attention.attend), scene.attend(reference.attend))
 

@@ -130,15 +130,19 @@ def lower(
                 view = assignments if op.kind in BY_ASSIGNMENT else rows
                 _collective(m, shared.communicator, op, view(op.out), view(op.x), over)
             case ops.Attention():
-                q, k, angles = map(rows, (op.q, op.k, op.angles))
-                v = rows(op.v) if op.v else None
-                how = (op.scale, op.window, op.interleaved, op.skips_first)
+                k, v, angles = (rows(x) if x else None for x in (op.k, op.v, op.angles))
+                sinks = checkpoint.vector(op.sinks)[op.held_heads] if op.sinks else None
+                tuning = (op.tuning.scale, op.tuning.period) if op.tuning else (0.0, 1)
                 spec, group, offset = places[op.layer]
                 shape = spec.heads, spec.key_dim, op.out.head_dim
                 layer = _native.Cache(group, offset, *shape, not spec.value_dim, fp8)
                 carried = tail.carried if tail and index == tail.start else ()
                 whole = [buffers[b][:, : program.buffers[b].width] for b in carried]
-                m.attention(out, q, k, v, angles, layer, op.q.heads, *how, whole)
+                m.attention(
+                    out, rows(op.q), k, v, angles, layer, op.q.heads, op.scale, op.mask.size,
+                    op.interleaved, op.skips_first, whole,
+                    op.leading, op.mask.kind == "chunked", sinks, *tuning,
+                )  # fmt: skip
             case ops.Select():
                 m.select(out, rows(op.x))
             case ops.Add():

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ferrule.backends.torch.batch import Tiling
 from ferrule.backends.torch.pools import Pools
+from ferrule.program.ops import Mask, TemperatureTuning
 from ferrule.protocol.plan import KV_ELEMENT_BYTES, Plan
 
 ELEMENTS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -24,6 +25,16 @@ class Layer(NamedTuple):
     tiling: Tiling
     partials: Tensor  # [plan.split_slots, value dim]: the outputs of a split context's parts
     log_sums: Tensor  # [plan.split_slots]: the log of each part's sum of weights
+
+
+class Scoring(NamedTuple):
+    """How a layer's scores become weights. The fields are those of the Attention op."""
+
+    scale: float
+    mask: Mask = Mask()
+    skips_first: bool = False
+    sinks: Tensor | None = None  # fp32, of this rank's heads
+    tuning: TemperatureTuning | None = None
 
 
 def scratch_slot(plan: Plan) -> int:

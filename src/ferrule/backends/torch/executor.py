@@ -92,8 +92,8 @@ class TorchExecutor:
         kernels = choose_kernel_set(settings, program, device.hardware.on_gpu, plan.graph_rows)
         attentions, cache_groups = program.attentions, len(plan.caches)
         # An FP8 cache is widened to the model's type for use.
-        key_bytes = max(op.k.head_dim for op in attentions) * KV_ELEMENT_BYTES[program.dtype]
-        group = max(op.q.heads // op.k.heads for op in attentions)
+        key_bytes = max(op.q.head_dim for op in attentions) * KV_ELEMENT_BYTES[program.dtype]
+        group = max(op.q.heads // op.kv_heads for op in attentions)
         value_dim = max(op.out.head_dim for op in attentions)
         tiling = Tiling.choose(group, key_bytes, kernels.invariant, program.widest_group)
         self.state = State(plan, device.place)

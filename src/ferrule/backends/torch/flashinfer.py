@@ -1,6 +1,7 @@
 """Attention by FlashInfer, for causal steps that run without a graph.
 
-Its wrappers fix the number of sequences in a graph, while our graphs fix only the rows.
+Its wrappers fix the number of sequences in a graph, while our graphs fix only the rows. Layers
+with sinks, chunks, temperature tuning or heads of another size stay with Triton.
 """
 
 import logging
@@ -12,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ferrule.backends.torch.batch import Batch, Int32Array, Span
-from ferrule.backends.torch.cache import Layer
+from ferrule.backends.torch.cache import Layer, Scoring
 from ferrule.backends.torch.kernel_set import Kernel, KernelSet
 from ferrule.planning.gpu import FLASHINFER_BYTES
-from ferrule.program.ops import Program
+from ferrule.program.ops import Attention, Program
 from ferrule.protocol.plan import KvLayout
 
 logger = logging.getLogger("ferrule")
@@ -38,11 +39,11 @@ def use_flashinfer(
     kernels: KernelSet, program: Program, kv: KvLayout, pages: Int32Array, place: torch.device
 ) -> None:
     """Leaves Triton's attention in the kernel set, and says why, if FlashInfer cannot serve."""
-    fits = all(op.k.head_dim == op.out.head_dim in HEAD_DIMS for op in program.attentions)
-    if not all(op.v for op in program.attentions):
+    served = list(filter(_serves, program.attentions))
+    if any(op.is_latent for op in program.attentions):
         obstacle = "it does not serve latent attention here"
-    elif kv.element not in ("bfloat16", "float16") or not fits:
-        obstacle = "it needs a 16-bit KV cache, and heads of 64, 128 or 256"
+    elif kv.element not in ("bfloat16", "float16") or not served:
+        obstacle = "it needs a 16-bit KV cache, heads of 64, 128 or 256, and a layer without sinks"
     else:
         try:
             from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper
@@ -50,16 +51,22 @@ def use_flashinfer(
             obstacle = "it is not installed (pip install flashinfer-python)"
         else:
             workspace = torch.zeros(FLASHINFER_BYTES, dtype=torch.uint8, device=place)
-            groups = {op.layer: kv.places[op.layer].group for op in program.attentions}
-            kinds = {
-                Kind(groups[op.layer], op.scale, op.window, op.q.heads, op.k.heads, op.k.head_dim)
-                for op in program.attentions
-            }
+            kinds = {_kind(op, kv) for op in served}
             planned = {kind: Planned(Wrapper(workspace, kv_layout="HND")) for kind in kinds}
             kernels.attend = FlashInfer(planned, pages, kernels.attend)
             return
     logger.warning("Ignoring --attention-backend flashinfer: %s. Using triton.", obstacle)
     kernels.attention_backend = "triton"
+
+
+def _serves(op: Attention) -> bool:
+    is_plain = not (op.sinks or op.tuning or op.mask.kind == "chunked")
+    return is_plain and op.q.head_dim == op.out.head_dim in HEAD_DIMS
+
+
+def _kind(op: Attention, kv: KvLayout) -> Kind:
+    group = kv.places[op.layer].group
+    return Kind(group, op.scale, op.mask.size, op.q.heads, op.kv_heads, op.q.head_dim)
 
 
 @dataclass
@@ -75,21 +82,17 @@ class FlashInfer:
     otherwise: Kernel
 
     def __call__(
-        self,
-        out: Tensor,
-        q: Tensor,
-        scale: float,
-        window: int,
-        skips_first: bool,
-        layer: Layer,
-        batch: Batch,
+        self, out: Tensor, q: Tensor, scoring: Scoring, layer: Layer, batch: Batch
     ) -> None:
-        if not batch.spans or batch.shape.nodes or skips_first:
-            self.otherwise(out, q, scale, window, skips_first, layer, batch)
-            return
         _, kv_heads, page_size, dim = layer.keys.shape
+        scale, window = scoring.scale, scoring.mask.size
         kind = Kind(layer.group, scale, window, q.shape[1], kv_heads, dim)
-        planned = self.planned[kind]
+        has_extras = scoring.sinks is not None or scoring.tuning or scoring.skips_first
+        is_plain = not has_extras and scoring.mask.kind != "chunked" and out.shape[2] == dim
+        planned = self.planned.get(kind) if is_plain else None
+        if not planned or not batch.spans or batch.shape.nodes:
+            self.otherwise(out, q, scoring, layer, batch)
+            return
         if planned.batch is not batch:
             planned.wrapper.plan(
                 *self._tables(batch.spans, kind, page_size),

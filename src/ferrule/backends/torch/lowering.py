@@ -12,7 +12,7 @@ from torch import Tensor
 from ferrule.backends.collectives import BY_ASSIGNMENT, Communicator
 from ferrule.backends.progress import loading
 from ferrule.backends.torch.batch import Assignments, Batch, State
-from ferrule.backends.torch.cache import ELEMENTS, Cache
+from ferrule.backends.torch.cache import ELEMENTS, Cache, Scoring
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
 from ferrule.backends.torch.kernel_set import KernelSet
 from ferrule.backends.torch.weights import Stack, upload
@@ -256,15 +256,20 @@ def _collective(low: Lowering, op: ops.Collective) -> Call:
 
 
 def _attention(low: Lowering, op: ops.Attention) -> Call:
-    q, k = _by_head(low.read(op.q), op.q), _by_head(low.read(op.k), op.k)
+    q = _by_head(low.read(op.q), op.q)
+    k = _by_head(low.read(op.k), op.k) if op.k else q[:, :0]
     v = _by_head(low.read(op.v), op.v) if op.v else k[:, :, :0]  # a latent's key holds its value
-    angles, out = low.read(op.angles), _by_head(low.write(op.out), op.out)
-    layer, kernels = low.cache.layer(op.layer, op.out.head_dim), low.kernels
+    angles = low.read(op.angles) if op.angles else q[:, 0, :0]
+    out, layer = _by_head(low.write(op.out), op.out), low.cache.layer(op.layer, op.out.head_dim)
+    sinks = low.vector(op.sinks)[op.held_heads].clone() if op.sinks else None
+    scoring, kernels = Scoring(op.scale, op.mask, op.skips_first, sinks, op.tuning), low.kernels
 
     def call(batch: Batch) -> None:
         n = batch.shape.rows
-        kernels.rotate_and_store(q[:n], k[:n], v[:n], angles[:n], op.interleaved, layer, batch)
-        kernels.attend(out[:n], q[:n], op.scale, op.window, op.skips_first, layer, batch)
+        kernels.rotate_and_store(
+            q[:n], k[:n], v[:n], angles[:n], op.interleaved, layer, batch, op.leading
+        )
+        kernels.attend(out[:n], q[:n], scoring, layer, batch)
 
     return call
 

@@ -26,7 +26,7 @@ from ferrule.backends.torch.batch import (
     Span,
     State,
 )
-from ferrule.backends.torch.cache import FP8, Layer
+from ferrule.backends.torch.cache import FP8, Layer, Scoring
 from ferrule.backends.torch.weights import Stack
 from ferrule.program.ops import Activation, Routing
 from ferrule.protocol.step import FLOOR_LOGPROB
@@ -159,13 +159,22 @@ def to_fp8(codes: Tensor, scales: Tensor, x: Tensor) -> None:
 
 
 def rotate_and_store(
-    q: Tensor, k: Tensor, v: Tensor, angles: Tensor, interleaved: bool, layer: Layer, batch: Batch
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    angles: Tensor,
+    interleaved: bool,
+    layer: Layer,
+    batch: Batch,
+    leading: bool = False,
 ) -> None:
-    """Rotates q in place. Stores k, rotated, and any v. Each is [row, head, dim]."""
+    """Rotates q in place. Stores any k, rotated, and any v. Each is [row, head, dim]."""
     slots, page_size = batch.slots[layer.group, : len(k)], layer.keys.shape[2]
     pages, places = slots // page_size, slots % page_size
-    q.copy_(_rotated(q, angles, interleaved))
-    layer.keys[pages, :, places] = _stored(_rotated(k, angles, interleaved), layer.keys.dtype)
+    q.copy_(_rotated(q, angles, interleaved, leading))
+    if k.numel():
+        keys = _rotated(k, angles, interleaved, leading)
+        layer.keys[pages, :, places] = _stored(keys, layer.keys.dtype)
     if v.numel():
         layer.values[pages, :, places] = _stored(v, layer.values.dtype)
 
@@ -181,20 +190,20 @@ def _loaded(x: Tensor) -> Tensor:
     return (x.view(torch.float8_e4m3fn) if x.dtype == FP8 else x).double()
 
 
-def _rotated(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-    cos, sin = angles[:, None].chunk(2, dim=-1)
-    kept, turned = x.float().tensor_split([x.shape[-1] - angles.shape[-1]], dim=-1)
-    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, dim=-1)
-    pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if interleaved else -2)
-    return torch.cat([kept, pairs.flatten(-2)], dim=-1)
+def _rotated(x: Tensor, angles: Tensor, interleaved: bool, leading: bool) -> Tensor:
+    x, count = x.to(torch.float32, copy=True), angles.shape[-1]
+    if count:
+        cos, sin = angles[:, None].chunk(2, dim=-1)
+        turned = x[..., :count] if leading else x[..., -count:]
+        a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, dim=-1)
+        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+    return x
 
 
-def attend(
-    out: Tensor, q: Tensor, scale: float, window: int, skips_first: bool, layer: Layer, batch: Batch
-) -> None:
+def attend(out: Tensor, q: Tensor, scoring: Scoring, layer: Layer, batch: Batch) -> None:
     """`out` and `q` are [row, head, dim]. Unlike Triton's kernel, a graph cannot capture this."""
     assert batch.spans is not None
-    page_size = layer.keys.shape[2]
+    page_size, window = layer.keys.shape[2], scoring.mask.size
     for span in batch.spans:
         length = span.start + span.earlier + span.rows
         entries = torch.arange(-(-length // page_size), device=q.device)
@@ -209,20 +218,35 @@ def attend(
         keys[:, :, unsound] = values[:, :, unsound] = 0
         for rows in torch.split(torch.arange(span.rows), MOST_SCORES // (length * q.shape[1]) or 1):
             here = slice(span.first + int(rows[0]), span.first + int(rows[-1]) + 1)
-            visible = _visible(span, rows.to(q.device), window, skips_first, batch)
+            visible = _visible(span, rows.to(q.device), scoring, batch)
             queries = q[here].transpose(0, 1)[None].double()
-            attended = functional.scaled_dot_product_attention(
-                queries, keys, values, visible, scale=scale, enable_gqa=True
-            )
+            if tuning := scoring.tuning:
+                periods = (batch.positions[here, None] + 1) // tuning.period
+                queries = queries * (1 + tuning.scale * periods.double().log1p())
+            attended = _mixed(queries, keys, values, visible, scoring)
             attended[:, :, visible[:, unsound].any(1)] = math.nan
             out[here] = attended[0].transpose(0, 1)
 
 
-def _visible(span: Span, rows: Tensor, window: int, skips_first: bool, batch: Batch) -> Tensor:
+def _mixed(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    mask = visible
+    if scoring.sinks is not None:  # One more key and value, both zeros, with the sink as a bias.
+        keys, values = (functional.pad(x, (0, 0, 0, 1)) for x in (keys, values))
+        mask = q.new_zeros(q.shape[1], len(visible), keys.shape[2])
+        mask[..., :-1].masked_fill_(~visible, -math.inf)
+        mask[..., -1] = scoring.sinks[:, None]
+    return functional.scaled_dot_product_attention(
+        q, keys, values, mask, scale=scoring.scale, enable_gqa=True
+    )
+
+
+def _visible(span: Span, rows: Tensor, scoring: Scoring, batch: Batch) -> Tensor:
     """For some rows of the span, which of its sequence's keys they see."""
     indexes = torch.arange(span.start + span.earlier + span.rows, device=rows.device)
     own = batch.positions[span.first + rows, None]
-    oldest = own.clamp(max=int(skips_first)).maximum(own - (window or NO_LIMIT) + 1)
+    size = scoring.mask.size or NO_LIMIT
+    oldest = own - own % size if scoring.mask.kind == "chunked" else own - size + 1
+    oldest = oldest.maximum(own.clamp(max=int(scoring.skips_first)))
     visible = (oldest <= indexes) & (indexes <= own) & (indexes < span.start + span.plain)
     nodes = rows[:, None] - span.plain + span.earlier
     while (nodes >= 0).any():

@@ -1,7 +1,7 @@
 """Paged attention over a ragged step: one kernel for prompts, decoding and trees.
 
 A program takes a tile (see Tiling), one KV head and one part of the context, so each key is read
-once for all the query heads that share it. Slots past a sequence's end, and those behind the window
+once for all the query heads that share it. Slots past a sequence's end, and those behind the mask
 of the tile's first row, are never loaded.
 """
 
@@ -12,19 +12,18 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule.backends.torch.batch import NO_LIMIT, TILE_SIZE, Batch
-from ferrule.backends.torch.cache import Layer
+from ferrule.backends.torch.cache import Layer, Scoring
 from ferrule.backends.torch.kernels.codes import from_e4m3
 from ferrule.backends.torch.kernels.tuning import stages
 
 MOST_SPLITS = 32
 LEAST_SPAN = 64  # keys in a part of a context
 TILE = tl.constexpr(TILE_SIZE)
+LOG2_E = tl.constexpr(math.log2(math.e))
 NOTHING = tl.constexpr(-math.inf)
 
 
-def attend(
-    out: Tensor, q: Tensor, scale: float, window: int, skips_first: bool, layer: Layer, batch: Batch
-) -> None:
+def attend(out: Tensor, q: Tensor, scoring: Scoring, layer: Layer, batch: Batch) -> None:
     (_, heads, key_dim), value_dim = q.shape, out.shape[2]
     tiling, shape, keys = layer.tiling, batch.shape, layer.keys
     key_bytes = key_dim * q.element_size()
@@ -32,20 +31,26 @@ def attend(
     main = max(16, 1 << key_dim.bit_length() - 1)
     tail = max(16, triton.next_power_of_2(key_dim - main)) if key_dim > main else 0
     value_block = max(16, triton.next_power_of_2(value_dim))
+    # Each stage holds a block of keys and one of values in shared memory. A latent is both.
+    is_wide = key_bytes > 512 and layer.values.stride(2) == value_dim > 256
+    mask, tuning = scoring.mask, scoring.tuning
 
     def launch(tiles: Tensor, lanes: int, splits: int) -> None:
         # With many programs, a part must be long enough to pay for its share of the merge.
         least_span = LEAST_SPAN * (1 if len(tiles) * keys.shape[1] <= 64 else 4)
         _attend[len(tiles), keys.shape[1], splits](
             out, layer.partials, layer.log_sums, q, keys, layer.values, layer.pages, tiles,
-            batch.positions, batch.parents, out.stride(0), q.stride(0), layer.pages.stride(0),
-            keys.stride(0), scale * math.log2(math.e), window or NO_LIMIT, int(skips_first),
-            splits, least_span,
+            batch.positions, batch.parents, scoring.sinks, out.stride(0), q.stride(0),
+            layer.pages.stride(0), keys.stride(0), scoring.scale * math.log2(math.e),
+            mask.size or NO_LIMIT, int(scoring.skips_first), splits, least_span,
+            CHUNKED=mask.kind == "chunked",
+            TUNING=tuning.scale if tuning else 0, PERIOD=tuning.period if tuning else 0,
             HEADS=heads, GROUP=heads // keys.shape[1], PAGE=keys.shape[2], KEY_DIM=key_dim,
             MAIN=main, TAIL=tail, VALUE_DIM=value_dim, VALUE_STRIDE=layer.values.stride(2),
             VALUE_BLOCK=value_block, LANES=lanes,
             KEYS=64 if key_bytes <= 256 else 32 if key_bytes <= 512 else 16,
-            num_warps=8 if lanes * value_block > 8192 else 4, num_stages=stages(3),
+            num_warps=8 if lanes * value_block > 8192 else 4,
+            num_stages=stages(2 if is_wide else 3),
         )  # fmt: skip
 
     if shape.narrow_tiles:
@@ -105,8 +110,9 @@ def _fold(
 
 @triton.jit(do_not_specialize=["window", "skipped", "splits", "least_span"])
 def _attend(
-    out, partials, log_sums, queries, keys, values, pages, tiles, positions, parents,
+    out, partials, log_sums, queries, keys, values, pages, tiles, positions, parents, sinks,
     out_stride, q_stride, pages_stride, page_stride, scale, window, skipped, splits, least_span,
+    CHUNKED: tl.constexpr, TUNING: tl.constexpr, PERIOD: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
     KEY_DIM: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
     VALUE_DIM: tl.constexpr, VALUE_STRIDE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
@@ -133,7 +139,11 @@ def _attend(
     q_tail = _columns(q_starts, used, MAIN, TAIL, KEY_DIM) if TAIL else q
 
     position = tl.load(positions + row)
-    oldest = tl.maximum(position - window + 1, tl.minimum(position, skipped))
+    oldest = position - position % window if CHUNKED else position - window + 1
+    oldest = tl.maximum(oldest, tl.minimum(position, skipped))
+    if PERIOD:
+        periods = ((position + 1) // PERIOD).to(tl.float32)
+        scale *= 1 + TUNING * tl.log(1 + periods[:, None])
     shared = (start + plain) // KEYS * KEYS  # the blocks that are the same for every node
     newest = tl.where(own < plain, position, shared - 1)
     lowest = tl.min(oldest)
@@ -144,6 +154,9 @@ def _attend(
 
     peak = tl.full((LANES,), NOTHING, tl.float32)
     total = tl.zeros((LANES,), tl.float32)
+    if sinks is not None:  # The first part begins with that score, whose value is zeros.
+        peak = tl.where(split == 0, tl.load(sinks + head, used, 0) * LOG2_E, peak)
+        total = tl.where(split == 0, 1.0, total)
     attended = tl.zeros((LANES, VALUE_BLOCK), tl.float32)
     for block in range(begin, end, KEYS):
         indexes = block + tl.arange(0, KEYS)

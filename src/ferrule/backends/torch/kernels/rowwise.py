@@ -134,7 +134,14 @@ def _to_fp8(
 
 
 def rotate_and_store(
-    q: Tensor, k: Tensor, v: Tensor, angles: Tensor, interleaved: bool, layer: Layer, batch: Batch
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    angles: Tensor,
+    interleaved: bool,
+    layer: Layer,
+    batch: Batch,
+    leading: bool = False,
 ) -> None:
     (rows, q_heads, key_dim), (_, kv_heads, value_dim) = q.shape, v.shape
     block = triton.next_power_of_2(max(key_dim, value_dim))
@@ -143,27 +150,31 @@ def rotate_and_store(
         q, k, v, angles, batch.slots[layer.group], layer.keys, layer.values,
         q.stride(0), k.stride(0), v.stride(0), angles.stride(0), layer.keys.stride(0),
         Q_HEADS=q_heads, KV_HEADS=kv_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim,
-        PAIRS=angles.shape[1] // 2, INTERLEAVED=interleaved, PAGE=layer.keys.shape[2],
+        FIRST=0 if leading else key_dim - angles.shape[1], PAIRS=angles.shape[1] // 2,
+        INTERLEAVED=interleaved, PAGE=layer.keys.shape[2],
         HEADS=heads, BLOCK=block,
     )  # fmt: skip
 
 
 @triton.jit
 def _rotated(
-    heads, live, angles, dims, DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
-):
-    """The heads that start at these pointers, with their last 2 * PAIRS dims turned."""
-    within = dims - (DIM - 2 * PAIRS)
-    turned = (within >= 0) & (dims < DIM)
-    if INTERLEAVED:
-        second, pair, distance = within % 2 == 1, within // 2, 1
-    else:
-        second, pair, distance = within >= PAIRS, within % PAIRS, PAIRS
+    heads, live, angles, dims, DIM: tl.constexpr, FIRST: tl.constexpr, PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+):  # fmt: skip
+    """The heads that start at these pointers, with 2 * PAIRS dims from FIRST on turned."""
     x = tl.load(heads + dims, live & (dims < DIM)).to(tl.float32)
-    partner = tl.load(heads + dims + tl.where(second, -distance, distance), live & turned, 0)
-    cos = tl.load(angles + pair, turned, 1)
-    sin = tl.load(angles + PAIRS + pair, turned, 0)
-    return x * cos + partner.to(tl.float32) * tl.where(second, sin, -sin)
+    if PAIRS:
+        within = dims - FIRST
+        turned = (within >= 0) & (within < 2 * PAIRS)
+        if INTERLEAVED:
+            second, pair, distance = within % 2 == 1, within // 2, 1
+        else:
+            second, pair, distance = within >= PAIRS, within % PAIRS, PAIRS
+        partner = tl.load(heads + dims + tl.where(second, -distance, distance), live & turned, 0)
+        cos = tl.load(angles + pair, turned, 1)
+        sin = tl.load(angles + PAIRS + pair, turned, 0)
+        x = x * cos + partner.to(tl.float32) * tl.where(second, sin, -sin)
+    return x
 
 
 @triton.jit
@@ -177,7 +188,7 @@ def _cache(slots, x, live):
 def _rotate_and_store(
     q, k, v, angles, slots, keys, values, q_stride, k_stride, v_stride, angles_stride, page_stride,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, PAGE: tl.constexpr,
+    FIRST: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, PAGE: tl.constexpr,
     HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program takes HEADS heads of a row: query heads, or past those, KV heads."""
@@ -188,7 +199,7 @@ def _rotate_and_store(
     if part < q_parts:
         head = part * HEADS + tl.arange(0, HEADS)[:, None]
         starts = q + row * q_stride + head * KEY_DIM
-        x = _rotated(starts, head < Q_HEADS, angles, dims, KEY_DIM, PAIRS, INTERLEAVED)
+        x = _rotated(starts, head < Q_HEADS, angles, dims, KEY_DIM, FIRST, PAIRS, INTERLEAVED)
         tl.debug_barrier()  # Every partner is read before any is overwritten.
         tl.store(starts + dims, x, (head < Q_HEADS) & (dims < KEY_DIM))
     else:
@@ -196,7 +207,7 @@ def _rotate_and_store(
         live, slot = head < KV_HEADS, tl.load(slots + row)
         page, place = (slot // PAGE).to(tl.int64) * page_stride, head * PAGE + slot % PAGE
         starts = k + row * k_stride + head * KEY_DIM
-        x = _rotated(starts, live, angles, dims, KEY_DIM, PAIRS, INTERLEAVED)
+        x = _rotated(starts, live, angles, dims, KEY_DIM, FIRST, PAIRS, INTERLEAVED)
         _cache(keys + page + place * KEY_DIM + dims, x, live & (dims < KEY_DIM))
         value = tl.load(v + row * v_stride + head * VALUE_DIM + dims, live & (dims < VALUE_DIM))
         _cache(values + page + place * VALUE_DIM + dims, value, live & (dims < VALUE_DIM))
