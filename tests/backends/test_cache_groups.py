@@ -136,16 +136,17 @@ def test_layers_of_any_shape_read_no_freed_page(load, backend, chunks):
 
 
 @pytest.mark.parametrize("backend", ["bfloat16", "torch_native"])
-def test_a_sequence_resumes_from_copies_of_the_pages_that_it_sees(load, backend):
-    source, target = load(backend, ALIKE, grouped=True), load(backend, ALIKE, grouped=True)
+@pytest.mark.parametrize("layers", [ALIKE, UNLIKE])
+def test_a_sequence_resumes_from_copies_of_the_pages_that_it_sees(load, backend, layers):
+    source, target = load(backend, layers, grouped=True), load(backend, layers, grouped=True)
     tables, kv = tables_for(source, 70), source.plan.kv
     step(source, [admission(70)], ScheduledSequence(0, 0, 64, tables.ravel().tolist()))
     expected = step(source, [], ScheduledSequence(0, 0, 6, [], True))
     moved = np.where(behind_windows(source, tables, 64), NULL_PAGE, PAGES - 1 - tables)
     poison(target, list(range(PAGES)))
-    for page in moved[:4][moved[:4] != NULL_PAGE].tolist():
-        by_head = np.zeros(kv.page_bytes, np.uint8).reshape(kv.layers, kv.heads, -1)
-        copy = PageBytes(by_head, np.zeros(0, np.uint8))
+    for entry, group in np.argwhere(moved[:4] != NULL_PAGE).tolist():
+        page = int(moved[entry, group])
+        copy = PageBytes(np.zeros(kv.page_bytes, np.uint8), np.zeros(0, np.uint8), group)
         source.read_pages([(PAGES - 1 - page, copy)])
         target.write_pages([(page, copy)])
 

@@ -132,7 +132,7 @@ def test_checkpoints_at_the_ends_of_a_prompt_and_its_answer_outlive_the_others()
 
 
 def test_an_export_skips_the_window_pages_that_the_last_token_does_not_read():
-    rig = Rig(replace(make_plan(**WINDOWS), transfers=Transfers(64, 1, 1)))
+    rig = Rig(replace(make_plan(**WINDOWS), transfers=Transfers(64, 1)))
     rig.submit(Request(tokens(0, 100), 0), exports_from=0)
 
     rig.run()

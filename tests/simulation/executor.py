@@ -126,7 +126,7 @@ class FakeExecutor:
 
     def step_output(self, seconds):
         step = self.steps.popleft()
-        for page, staging_buffer in step.imports:
+        for page, _, staging_buffer in step.imports:
             self.pages[page] = self.staging_buffers.pop(staging_buffer)
         for checkpoint, part, staging_buffer in step.state_imports:
             self.checkpoints[checkpoint][part] = self.staging_buffers.pop(staging_buffer)[0]
@@ -134,7 +134,7 @@ class FakeExecutor:
         if self.plan.states:
             self._start_states(step, work)
         results = [self._speculate(*item) for item in work]
-        for page, staging_buffer in step.exports:
+        for page, _, staging_buffer in step.exports:
             self.staging_buffers[staging_buffer] = self.pages[page].copy()
         for checkpoint, part, staging_buffer in step.state_exports:
             self.staging_buffers[staging_buffer] = [self.checkpoints[checkpoint][part]]

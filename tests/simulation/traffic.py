@@ -26,9 +26,7 @@ def random_rig(rng, amend=lambda plan: plan):
     depth, draft_rows = rng.randint(1, 5), rng.choice([0, 0, 4, 20])
     by_default = Speculation(depth, 2, 4, False, 9, 8, reserves_rows=False) if depth > 3 else None
     caches = random_caches(rng)
-    transfers = Transfers(
-        rng.randint(1, 9), 1, 1, {}, rng.randint(1, 3) * bool(caches["checkpoints"])
-    )
+    transfers = Transfers(rng.randint(1, 9), 1, {}, rng.randint(1, 3) * bool(caches["checkpoints"]))
     plan = make_plan(
         **caches,
         page_size=page_size,

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import TypeVar
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from ferrule.distributed.followers import Followers
 from ferrule.distributed.messages import (
@@ -18,7 +20,7 @@ from ferrule.distributed.messages import (
     TopLogits,
     Write,
 )
-from ferrule.distributed.rank_worker import RankWorker, page_bytes_of
+from ferrule.distributed.rank_worker import RankWorker
 from ferrule.protocol.executor import Masks, PageBytes
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import SequenceOutput, Step, StepOutput
@@ -93,36 +95,51 @@ class DistributedBackend:
         return [columns for columns, _ in merged], [logprobs for _, logprobs in merged]
 
     def read_pages(self, pages: Pages) -> None:
-        heads, size = self._rank_worker.kv_heads, self.plan.mesh.group_size
+        shares, size = self._rank_worker.page_shares, self.plan.mesh.group_size
         # Where ranks hold the same KV heads, the first of them serves.
-        firsts = {heads.index(own) for own in heads}
-        shares = [(r, own) for r, own in self._by_rank(pages) if r % size in firsts]
-        for rank, own in shares:
+        firsts = {shares.index(own) for own in shares}
+        serving = [(r, own) for r, own in self._by_rank(pages) if r % size in firsts]
+        for rank, own in serving:
             if rank:
-                self._followers.send([rank], Read(self._model, [page for page, _ in own]))
-        for rank, own in shares:
-            if not rank:
-                self._own.read_pages(own)
-                continue
-            contents = self._followers.receive(rank).contents
-            for (_, page_bytes), data in zip(own, contents, strict=True):
-                page_bytes.kv[:], page_bytes.states[:] = page_bytes_of(self.plan, *data)
+                self._followers.send([rank], Read(self._model, [(p, b.group) for p, b in own]))
+        for rank, own in serving:
+            if rank:
+                contents = self._followers.receive(rank).contents
+                held = [[np.frombuffer(data, np.uint8) for data in pair] for pair in contents]
+            else:
+                parts = [
+                    (p, b._replace(kv=np.empty(self.plan.kv.page_bytes, np.uint8))) for p, b in own
+                ]
+                self._own.read_pages(parts)
+                held = [[part.kv, part.states] for _, part in parts]
+            for (_, whole), (kv, states) in zip(own, held, strict=True):
+                whole.states[:], start = states, 0
+                for heads in self._heads(whole, rank):
+                    heads[:] = kv[start : start + len(heads)]
+                    start += len(heads)
 
     def write_pages(self, pages: Pages) -> None:
         for rank, own in self._by_rank(pages):
+            parts = [(p, b._replace(kv=np.concatenate(self._heads(b, rank)))) for p, b in own]
             if not rank:
-                self._own.write_pages(own)
+                self._own.write_pages(parts)
                 continue
-            contents = [(page, bytearray(b.kv.data), bytearray(b.states.data)) for page, b in own]
+            contents = [
+                (p, bytearray(b.kv.data), bytearray(b.states.data), b.group) for p, b in parts
+            ]
             self._followers.send([rank], Write(self._model, contents))
 
     def _by_rank(self, pages: Pages) -> Iterator[tuple[int, Pages]]:
-        """Each rank's heads of its group's pages, under the numbers that they have there."""
+        """Each rank with its group's pages, under the numbers that they have there."""
         count, size = self.plan.pages, self.plan.mesh.group_size
         for group in {page // count for page, _ in pages}:
             own = [(page % count, data) for page, data in pages if page // count == group]
-            for rank, heads in enumerate(self._rank_worker.kv_heads, group * size):
-                yield rank, [(page, PageBytes(kv[:, heads], states)) for page, (kv, states) in own]
+            yield from ((rank, own) for rank in range(group * size, (group + 1) * size))
+
+    def _heads(self, whole: PageBytes, rank: int) -> list[NDArray[np.uint8]]:
+        """For each layer of a page, a view of the KV heads that the rank holds."""
+        shares = self._rank_worker.page_shares[rank % self.plan.mesh.group_size][whole.group]
+        return [whole.kv[share] for share in shares] or [whole.kv[:0]]
 
     def _share(self, by_sequence: Mapping[int, T]) -> dict[int, dict[int, T]]:
         """For each group that has sequences: the entries of those, by their index there."""

@@ -69,13 +69,13 @@ class Read(Struct, tag=True, array_like=True):
     """Every rank of the group answers this, with its own KV heads."""
 
     model: int
-    pages: list[int]
+    pages: list[tuple[int, int]]  # each with its cache group
 
 
 class Write(Struct, tag=True, array_like=True):
     model: int
-    # A page, the rank's KV heads, and the hidden states.
-    contents: list[tuple[int, bytearray, bytearray]]
+    # A page, the rank's KV heads, the hidden states, and the cache group.
+    contents: list[tuple[int, bytearray, bytearray, int]]
 
 
 class ApplyControl(Struct, tag=True, array_like=True):

@@ -10,7 +10,7 @@ from ferrule.backends.collectives import Communicator
 from ferrule.backends.transport import Arrays
 from ferrule.distributed import messages
 from ferrule.distributed.messages import Answer, Command, ControlResult
-from ferrule.planning.placement import share_heads
+from ferrule.planning.caches import on_rank, page_shares
 from ferrule.planning.ranks import sums_in_rings
 from ferrule.protocol.executor import Control, ControlError, Masks, PageBytes
 from ferrule.protocol.plan import Plan
@@ -45,9 +45,7 @@ class RankWorker:
     ) -> None:
         self.communicator = communicator
         self.backends = model.start(plan, heartbeat, communicator)
-        first, size = model.programs[0].attentions[0], plan.mesh.group_size
-        shares = (share_heads(first.q.heads, first.k.heads, size, rank)[1] for rank in range(size))
-        self.kv_heads = [slice(own.start, own.stop) for own in shares]  # of each rank in a group
+        self.page_shares = page_shares(on_rank(plan.kv, model.programs[0]), plan.mesh.group_size)
 
     def apply(self, control: Control) -> ControlResult:
         try:
@@ -69,14 +67,16 @@ class RankWorker:
             step_output = backend.sample(_masks(command.masks))
             return lambda: Answer((done := step_output()).results, done.seconds)
         if isinstance(command, messages.Write):
-            pages = [(page, page_bytes_of(backend.plan, *data)) for page, *data in command.contents]
+            pages = [(page, _page_bytes(kv, states, g)) for page, kv, states, g in command.contents]
             backend.write_pages(pages)
             return None
         if isinstance(command, messages.Read):
-            sizes = backend.plan.kv.page_bytes, backend.plan.page_hidden_bytes
-            contents = [page_bytes_of(backend.plan, *map(bytearray, sizes)) for _ in command.pages]
-            backend.read_pages(list(zip(command.pages, contents, strict=True)))
-            answer = Answer(contents=[(kv.tobytes(), states.tobytes()) for kv, states in contents])
+            kv, states = backend.plan.kv.page_bytes, backend.plan.page_hidden_bytes
+            pages = [
+                (p, _page_bytes(bytearray(kv), bytearray(states), g)) for p, g in command.pages
+            ]
+            backend.read_pages(pages)
+            answer = Answer(contents=[(b.kv.tobytes(), b.states.tobytes()) for _, b in pages])
         elif isinstance(command, messages.Accept):
             answer = Answer(backend.accept(command.nodes, _masks(command.masks)))
         else:
@@ -85,11 +85,8 @@ class RankWorker:
         return lambda: answer
 
 
-def page_bytes_of(plan: Plan, kv: bytes | bytearray, states: bytes | bytearray) -> PageBytes:
-    """Of as many KV heads as there are bytes for."""
-    head_bytes = plan.kv.page_bytes // (plan.kv.layers * plan.kv.heads)
-    heads = np.frombuffer(kv, np.uint8).reshape(plan.kv.layers, -1, head_bytes)
-    return PageBytes(heads, np.frombuffer(states, np.uint8))
+def _page_bytes(kv: bytearray, states: bytearray, group: int) -> PageBytes:
+    return PageBytes(np.frombuffer(kv, np.uint8), np.frombuffer(states, np.uint8), group)
 
 
 def _masks(masks: dict[int, bytes]) -> Masks:

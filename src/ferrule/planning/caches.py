@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
+from ferrule.planning.placement import share_heads
 from ferrule.program.cache import PagedSpec, RecurrentState, WindowKV, cache_specs
 from ferrule.program.ops import Program
 from ferrule.protocol.plan import CacheGroup, KvLayout
@@ -54,6 +55,21 @@ def cache_groups(
         for window, specs in sorted(by_window.items())
         for first in range(0, len(specs), capacity // widths[window])
     )
+
+
+def page_shares(whole: KvLayout, ranks: int) -> list[list[list[slice]]]:
+    """By rank, cache group and layer: where the rank's KV heads lie in a whole page's bytes."""
+    places = whole.places
+
+    def share(spec: PagedSpec, rank: int) -> slice:
+        _, own = share_heads(spec.heads, spec.heads, ranks, rank)
+        start, head = (
+            places[spec.layer].offset,
+            whole.page_size * whole.bytes_of(spec) // spec.heads,
+        )
+        return slice(start + own.start * head, start + own.stop * head)
+
+    return [[[share(s, rank) for s in g.specs] for g in whole.groups] for rank in range(ranks)]
 
 
 def on_rank(kv: KvLayout, placed: Program) -> KvLayout:

@@ -290,7 +290,6 @@ def _transfers(plan: Plan, whole: Program) -> Transfers:
     page_bytes = kv.page_bytes + plan.page_hidden_bytes or MIB
     return Transfers(
         max(LEAST_STAGING_BUFFERS, 2 * chunk_pages),
-        kv.heads if kv.layers else 0,
         page_bytes,
         state_parts=-(-StatePool(state_specs(whole), 0).entry_bytes // page_bytes),
     )

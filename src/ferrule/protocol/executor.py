@@ -35,10 +35,11 @@ UNCONSTRAINED: GrammarStates = {}
 
 
 class PageBytes(NamedTuple):
-    """A page as bytes. Each KV head's are apart, so that they suit any number of ranks."""
+    """A page as bytes: layer by layer, and in each layer KV head by KV head."""
 
-    kv: NDArray[np.uint8]  # [layer, KV head, byte]
+    kv: NDArray[np.uint8]  # at least as long as its group's layers
     states: NDArray[np.uint8]
+    group: int  # the cache group, whose layers it holds
 
 
 Control = Resize

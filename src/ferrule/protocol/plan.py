@@ -54,12 +54,6 @@ class KvLayout(Struct, frozen=True):
         return max(len(group.specs) for group in self.groups)
 
     @property
-    def heads(self) -> int:
-        """Of every layer. A page that is split or joined by heads needs them to be alike."""
-        (heads,) = {spec.heads for group in self.groups for spec in group.specs}
-        return heads
-
-    @property
     def token_bytes(self) -> int:
         """Of a token that every layer holds."""
         return sum(self.bytes_of(*group.specs) for group in self.groups)
@@ -131,8 +125,7 @@ class Transfers(Struct, frozen=True):
     """Pages between servers pass through staging buffers, in memory that the front end shares."""
 
     staging_buffers: int
-    heads: int  # of all ranks together, as a staging buffer holds them
-    page_bytes: int  # with the stored hidden states
+    page_bytes: int  # of all ranks together, with the stored hidden states
     identity: dict[str, str] = {}  # what a peer must have in common
     state_parts: int = 0  # the staging buffers that one checkpoint of recurrent state fills
 

@@ -57,8 +57,8 @@ class ScheduledSequence(Struct):
         return self.scored + self.sample + len(self.tree)
 
 
-PageCopy = tuple[int, int]
-"""A page, of any cache group, and a staging buffer. Attention group g's start at g * Plan.pages."""
+PageCopy = tuple[int, int, int]
+"""A page, its cache group, and a staging buffer. Attention group g's start at g * Plan.pages."""
 
 StateCopy = tuple[int, int, int]
 """A checkpoint (numbered likewise), which part of its bytes, and a staging buffer."""

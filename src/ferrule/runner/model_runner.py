@@ -89,7 +89,7 @@ class ModelRunner:
         if self._copier and step.imports:
             self._copier.copy_in(step.imports)
             if self.speculator:  # An imported page has no draft KV.
-                self.speculator.proposer.recycle([page for page, _ in step.imports])
+                self.speculator.proposer.recycle([page for page, *_ in step.imports])
         if step.scheduled:
             if self.speculator:
                 step = self.speculator.draft(step)

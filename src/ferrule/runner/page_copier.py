@@ -18,11 +18,8 @@ class PageCopier:
         os.ftruncate(staging, transfers.staging_buffers * transfers.page_bytes)
         memory = np.frombuffer(mmap.mmap(staging, 0), np.uint8)
         kv_bytes = transfers.page_bytes - plan.page_hidden_bytes
-        shape = plan.kv.layers, transfers.heads, -1
-        self._staging = [
-            PageBytes(buffer[:kv_bytes].reshape(shape), buffer[kv_bytes:])
-            for buffer in memory.reshape(transfers.staging_buffers, -1)
-        ]
+        buffers = memory.reshape(transfers.staging_buffers, -1)
+        self._staging = [(buffer[:kv_bytes], buffer[kv_bytes:]) for buffer in buffers]
 
     def copy_in(self, copies: list[PageCopy]) -> None:
         self._target.write_pages(self._by_page(copies))
@@ -31,4 +28,4 @@ class PageCopier:
         self._target.read_pages(self._by_page(copies))
 
     def _by_page(self, copies: list[PageCopy]) -> list[tuple[int, PageBytes]]:
-        return [(page, self._staging[staging_buffer]) for page, staging_buffer in copies]
+        return [(page, PageBytes(*self._staging[buffer], group)) for page, group, buffer in copies]

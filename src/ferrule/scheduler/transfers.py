@@ -72,7 +72,7 @@ class TransferScheduler:
             sequence.next_copy += 1
             if index < len(sequence.pages):
                 page = pool.page(sequence, index, part)
-                pages.append((dp_rank * plan.pages + page, staging_buffer))
+                pages.append((dp_rank * plan.pages + page, part, staging_buffer))
                 continue
             assert plan.states
             assert pool.states

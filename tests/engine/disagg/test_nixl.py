@@ -40,7 +40,7 @@ def importer(mode="decode", **more):
 
 def staging(fill=0):
     with os.fdopen(anonymous_file(2 * PAGE)) as file:
-        made = Staging(file.fileno(), Transfers(2, 1, PAGE), lambda events: None)
+        made = Staging(file.fileno(), Transfers(2, PAGE), lambda events: None)
     made.memory[:] = bytes([fill]) * 2 * PAGE
     return made
 

@@ -86,12 +86,12 @@ class CpuExecutor:
 
     def read_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
         for page, page_bytes in pages:
-            page_bytes.kv[:], page_bytes.states[:] = self._page_bytes(page)
+            page_bytes.kv[:], page_bytes.states[:] = self._page(page, len(page_bytes.kv))
 
     def write_pages(self, pages: list[tuple[int, PageBytes]]) -> None:
         for page, page_bytes in pages:
-            own = self._page_bytes(page)
-            own.kv[:], own.states[:] = page_bytes
+            kv, states = self._page(page, len(page_bytes.kv))
+            kv[:], states[:] = page_bytes.kv, page_bytes.states
 
     def read_hidden(self, pages: list[int]) -> NDArray[np.uint16]:
         width = self.plan.hidden_width
@@ -108,10 +108,9 @@ class CpuExecutor:
     def close(self) -> None:
         del self.cpu_model, self.shared, self._memory
 
-    def _page_bytes(self, page: int) -> PageBytes:
-        kv, states = self.plan.kv, self.shared.states.reshape(self.plan.pages, -1)[page]
-        heads = self.cpu_model.pool()[page, : kv.page_bytes].reshape(kv.layers, kv.heads, -1)
-        return PageBytes(heads, states.view(np.uint8))
+    def _page(self, page: int, kv_bytes: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        states = self.shared.states.reshape(self.plan.pages, -1)[page]
+        return self.cpu_model.pool()[page, :kv_bytes], states.view(np.uint8)
 
 
 def _results(native: list[Any]) -> list[SequenceOutput]:

@@ -1,5 +1,6 @@
 """The KV pool and the hidden states on the device, and what attention needs beside it."""
 
+from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
@@ -89,16 +90,17 @@ class Cache:
             values = keys[..., :value_dim]
         return Layer(keys, values, group, self._pages[:, group], *self._shared)
 
-    def by_head(self, page: int) -> list[Tensor]:
-        """A page of any group, as bytes: its keys and any values, each [layer, KV head, byte].
+    def beside(self, page: int, group: int, host: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """A page's keys and values as [layer, KV head, byte], each with its place in `host`.
 
-        If the layers differ in shape, it is one part, whose rows are not heads.
+        There, as in PageBytes, each head's values follow its keys.
         """
-        shapes = {(keys.shape[2:], values.shape[2:]) for _, keys, values in self._stacks}
-        if len(shapes) > 1:
-            return [self.pool[page].view(torch.uint8).view(self._kv.layers, self._kv.heads, -1)]
-        _, keys, values = max(self._stacks, key=lambda stack: stack[1].shape[1])
-        return [part[page].flatten(2).view(torch.uint8) for part in (keys, values) if part.numel()]
+        for number, keys, values in self._stacks:
+            if number == group:
+                parts = [p[page].flatten(2).view(torch.uint8) for p in (keys, values) if p.numel()]
+                size, widths = sum(p.numel() for p in parts), [p.shape[2] for p in parts]
+                by_head, host = host[:size].view(*parts[0].shape[:2], -1), host[size:]
+                yield from zip(parts, by_head.split(widths, 2), strict=True)
 
     def copy(self, slots: Tensor) -> None:
         """Copies the KV of the slots `slots[g, 0]` to `slots[g, 1]`, in each layer of group g."""

@@ -234,9 +234,7 @@ class TorchExecutor:
         for page, page_bytes in pages:
             if not 0 <= page < self.plan.pages:
                 raise ValueError("a page is outside the pool")
-            parts = self.cache.by_head(page)
-            widths = [part.shape[2] for part in parts]
-            yield from zip(parts, torch.from_numpy(page_bytes.kv).split(widths, 2), strict=True)
+            yield from self.cache.beside(page, page_bytes.group, torch.from_numpy(page_bytes.kv))
             if self.plan.hidden_width:
                 states = self._states[page * size : (page + 1) * size]
                 yield states.view(-1).view(torch.uint8), torch.from_numpy(page_bytes.states)
