@@ -143,6 +143,7 @@ def test_an_index_that_names_no_file_of_the_repository_costs_no_download(hub, fi
 
 def test_other_tokenizer_files_are_fetched_where_there_is_no_tokenizer_json(hub, find):
     names = {"config.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"}
+    names.add("tiktoken.model")
     hub.push("us/open", {name: name for name in names})
     assert contents(find(weights=False)) == names
 

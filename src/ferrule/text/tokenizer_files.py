@@ -16,7 +16,7 @@ from tokenizers import (
     processors,
 )
 
-from ferrule.text import tokenizer_model
+from ferrule.text import tiktoken_model, tokenizer_model
 from ferrule.text.tokenizer_model import CONVERT
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import read_json, read_optional, read_text
@@ -68,6 +68,8 @@ def load_backend(folder: Path, config: dict[str, Any]) -> Any:
         return _from_sentencepiece(folder, name, config)
     if has_merges:
         return _from_merges(folder, name, config)
+    if (folder / "tiktoken.model").exists():
+        return _from_tiktoken(folder, name, config)
     raise StartError(
         f"{folder} has no tokenizer.json, tokenizer.model, or vocab.json with merges.txt. Name a "
         "folder or model that has a tokenizer with --tokenizer-path, or send token ids and pass "
@@ -176,6 +178,21 @@ def _from_sentencepiece(folder: Path, name: str, config: dict[str, Any]) -> Toke
     listed = markers | listed
     _add_tokens(backend, folder, config, tokenizer_model.named_tokens(proto, backend), listed)
     _add_start_token(backend, config, by_default=name in _SENTENCEPIECE_CLASSES)
+    return backend
+
+
+def _from_tiktoken(folder: Path, name: str, config: dict[str, Any]) -> Tokenizer:
+    path = folder / "tiktoken.model"
+    if name != tiktoken_model.CLASS:
+        raise StartError(
+            f"{path} lacks its splitting rules, and the tokenizer_class is {name or 'missing'}. "
+            f"The file is read only for Kimi's {tiktoken_model.CLASS}. {CONVERT}"
+        )
+    backend = tiktoken_model.read_tiktoken(path)
+    first = backend.get_vocab_size()
+    ids = range(first, first + tiktoken_model.RESERVED_TOKENS)
+    reserved = {i: AddedToken(f"<|reserved_token_{i}|>", special=True) for i in ids}
+    _add_tokens(backend, folder, config, {}, reserved | _listed_tokens(folder, config))
     return backend
 
 

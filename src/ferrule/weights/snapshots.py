@@ -16,7 +16,13 @@ from ferrule.utils.files import read_json, read_text, write_whole
 
 SMALL_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*")
 # These are read only where there is no tokenizer.json.
-OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+OTHER_TOKENIZER_FILES = (
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "tiktoken.model",
+)
 # The first pattern that matches anything wins. Mistral's repositories hold the weights twice,
 # as model-*.safetensors and as consolidated.safetensors.
 WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.pt")

@@ -60,6 +60,8 @@ def _vocabulary(folder: Path) -> dict[str, int] | None:
             return vocab if isinstance(vocab, dict) else {t: i for i, (t, _) in enumerate(vocab)}
         if (path := folder / "vocab.json").exists():
             return msgspec.json.decode(read_text(path), type=dict[str, int])
+        if (path := folder / "tiktoken.model").exists():
+            return {line: i for i, line in enumerate(read_text(path).splitlines())}
         if (path := folder / "tokenizer.model").exists():
             from sentencepiece import SentencePieceProcessor
 
