@@ -32,6 +32,10 @@ def random_model(model_type, precision=torch.bfloat16, **config):
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(model_type, **SMALL | config), dtype=torch.float32
     )
+    return randomize(model, precision)
+
+
+def randomize(model, precision=torch.bfloat16):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim > 1:

@@ -4,9 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from ferrule.models import (
+    decilm,
     deepseek,
     gemma,
     granite,
+    kimi,
     llama,
     mistral,
     qwen,
@@ -21,18 +23,23 @@ from ferrule.utils.errors import StartError
 
 FAMILIES = {
     "LlamaForCausalLM": llama.LLAMA,
+    "DeciLMForCausalLM": decilm.DECILM,
     "SmolLM3ForCausalLM": smollm3.SMOLLM3,
     "MistralForCausalLM": mistral.MISTRAL,
     "MixtralForCausalLM": mistral.MIXTRAL,
     "Qwen2ForCausalLM": qwen.QWEN2,
     "Qwen3ForCausalLM": qwen.QWEN3,
     "Qwen3MoeForCausalLM": qwen.QWEN3_MOE,
+    "Qwen3VLForConditionalGeneration": text_model(qwen.QWEN3_VL),
+    "Qwen3VLMoeForConditionalGeneration": text_model(qwen.QWEN3_VL_MOE),
     "Gemma3ForCausalLM": text_model(gemma.GEMMA3),
     "Gemma3ForConditionalGeneration": text_model(gemma.GEMMA3),
     "GraniteForCausalLM": granite.GRANITE,
     "GraniteMoeForCausalLM": granite.GRANITE_MOE,
     "DeepseekV2ForCausalLM": deepseek.V2,
     "DeepseekV3ForCausalLM": deepseek.V3,
+    "KimiK25ForConditionalGeneration": kimi.KIMI_K25,
+    "Kimi_K25ForConditionalGeneration": kimi.KIMI_K25,
 }
 
 

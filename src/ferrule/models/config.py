@@ -86,6 +86,12 @@ class Keys:
             self.refuse(key, "an object")
         return Keys(value, (*self._path, key))
 
+    def sections(self, key: str) -> "list[Keys]":
+        values = self.items(key)
+        if not all(isinstance(value, dict) for value in values):
+            self.refuse(key, "a list of objects")
+        return [Keys(value, (*self._path, key, str(index))) for index, value in enumerate(values)]
+
     def refuse(self, key: str, wanted: str) -> NoReturn:
         found = f"is {self.raw[key]!r:.60}" if key in self.raw else "is missing"
         name = ".".join((*self._path, key))

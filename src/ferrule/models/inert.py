@@ -60,6 +60,8 @@ COMMON: Inert = {**READ_ELSEWHERE, **TRANSFORMERS, **TRAINING, **GENERATION, **T
 
 ROPE: Inert = {
     **any_value("original_max_position_embeddings finetuned"),
+    # M-RoPE gives each frequency one of three positions, and for text the three are equal.
+    **any_value("mrope_section mrope_interleaved"),
     "factor": (1,),
     "extrapolation_factor": (1,),
     "llama_4_scaling_beta": (0,),

@@ -1,4 +1,7 @@
-"""Qwen2 and 2.5, with biases on q, k and v; Qwen3, which norms q and k instead; and its MoE."""
+"""Qwen2 and 2.5, with biases on q, k and v; Qwen3, which norms q and k instead; and its MoE.
+
+On text, Qwen3-VL is Qwen3 with other defaults.
+"""
 
 from collections.abc import Callable
 
@@ -38,6 +41,14 @@ def qwen3_moe(b: Builder, c: Config) -> None:
     qwen(b, c, 3, sparse=lambda index: index not in dense and (index + 1) % step == 0)
 
 
+def qwen3_vl(b: Builder, c: Config, experts: bool) -> None:
+    rope_keys(c, theta=5e5)
+    if experts:
+        qwen3_moe(b, c)
+    else:
+        qwen(b, c, 3)
+
+
 DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
 NORMED: Inert = {"use_qk_norm": (True,)}
 QWEN2 = Family(lambda b, c: qwen(b, c, 2), DEFAULTS, inert={"qkv_bias": (True,)})
@@ -46,4 +57,15 @@ QWEN3_MOE = Family(
     qwen3_moe,
     DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8},
     inert={**NORMED, **inert.EXPERTS},
+)
+QWEN3_VL = Family(
+    lambda b, c: qwen3_vl(b, c, experts=False),
+    QWEN3.defaults | {"max_position_embeddings": 128000},
+    inert=NORMED,
+)
+QWEN3_VL_MOE = Family(
+    lambda b, c: qwen3_vl(b, c, experts=True),
+    {"num_key_value_heads": 16, "max_position_embeddings": 128000}
+    | {"num_experts_per_tok": 4, "norm_topk_prob": True},
+    inert=QWEN3_MOE.inert,
 )

@@ -1,5 +1,7 @@
 """Which of a model's modules are quantized, and how: from its config files and --quantization."""
 
+import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,7 +89,26 @@ def read_scheme(folder: Path, config: dict[str, Any], quantization: str = "auto"
             f"--quantization {quantization} does not fit this checkpoint, which is quantized "
             f"already; leave it out, or use {either(names)}."
         )
-    return Scheme(reader, cache_bits=method.cache_bits())
+    spell = _spelling(raw)
+    return Scheme(lambda module: reader(spell(module)), cache_bits=method.cache_bits())
+
+
+def _spelling(raw: dict[str, Any]) -> Callable[[str], str]:
+    """Gives a module the name that the settings use for it, inside a multimodal model or not.
+
+    That need not be its tensors' name: tools list modules as transformers holds them in memory.
+    """
+    text = json.dumps(raw).replace("\\", "")
+    inside = re.search(r"model\.language_model|language_model\.layers", text)
+    around = "language_model." if "language_model" in text and not inside else ""
+
+    def spell(module: str) -> str:
+        own = module.removeprefix("language_model.")
+        if inside and own.startswith("model."):
+            return own.replace("model.", "model.language_model.", 1)
+        return own if own.startswith("mtp.") else around + own
+
+    return spell
 
 
 def _refuse_unread(read: object, raw: Any, path: tuple[str, ...], source: str) -> None:
