@@ -304,9 +304,20 @@ void bind_values(nb::module_& m) {
       .value("e4m3", Format::kE4m3)
       .value("int8", Format::kInt8)
       .value("nibble", Format::kNibble);
-  nb::enum_<Activation>(m, "Activation")
-      .value("silu", Activation::kSilu)
-      .value("gelu_tanh", Activation::kGeluTanh);
+  using Function = Activation::Function;
+  nb::enum_<Function>(m, "Function")
+      .value("identity", Function::kIdentity)
+      .value("silu", Function::kSilu)
+      .value("gelu_tanh", Function::kGeluTanh)
+      .value("gelu", Function::kGelu)
+      .value("relu2", Function::kRelu2)
+      .value("sigmoid", Function::kSigmoid)
+      .value("soft_cap", Function::kSoftCap)
+      .value("clamped_swiglu", Function::kClampedSwiglu)
+      .value("clamped_silu", Function::kClampedSilu);
+  nb::class_<Activation>(m, "Activation")
+      .def(nb::init<Function, float, float, float>(), "function"_a, "limit"_a, "alpha"_a,
+           "shift"_a);
 
   nb::enum_<Over>(m, "Over")
       .value("step", Over::kStep)
@@ -395,11 +406,30 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   cpu_model.def(
       "norm",
       [](PyCpuModel& m, Buffer out, Buffer x, std::optional<Buffer> add, float scale, Floats gain,
-         float eps) {
-        const int group = static_cast<int>(std::min(gain.size(), x.shape(1) + 1));
-        m.add(Norm{m.step(out), m.step(x), m.step(add), scale, m.floats(gain), group, eps});
+         float eps, std::optional<int> group, std::optional<Floats> bias, bool centered,
+         std::optional<Buffer> mean_square) {
+        require(!bias || bias->size() == gain.size(), "a norm's bias is as long as its gain");
+        const int size = static_cast<int>(std::min(gain.size(), x.shape(1) + 1));
+        m.add(Norm{m.step(out), m.step(x), m.step(add), scale, List<float>{m.floats(gain), size},
+                   group.value_or(size), eps, bias ? m.floats(*bias) : nullptr, centered,
+                   m.step(mean_square)});
       },
-      out, x, "add"_a.noconvert().none(), "scale"_a, "gain"_a, "eps"_a);
+      out, x, "add"_a.noconvert().none(), "scale"_a, "gain"_a, "eps"_a, "group"_a = nb::none(),
+      "bias"_a = nb::none(), "centered"_a = false, "mean_square"_a.noconvert() = nb::none());
+  cpu_model.def(
+      "sum_squares",
+      [](PyCpuModel& m, Buffer out, Buffer x, int at, float scale) {
+        m.add(SumSquares{m.step(out), m.step(x), at, scale});
+      },
+      out, x, "at"_a, "scale"_a);
+  cpu_model.def(
+      "multiply",
+      [](PyCpuModel& m, Buffer out, Buffer x, std::optional<Buffer> y, Activation activation,
+         float scale, Over over) {
+        m.add(Multiply{m.over(out, over), m.over(x, over), y ? m.over(*y, over) : Rows{},
+                       activation, scale, over});
+      },
+      out, x, "y"_a.noconvert().none(), "activation"_a, "scale"_a, over);
   cpu_model.def(
       "select", [](PyCpuModel& m, Buffer out, Buffer x) { m.add(Select{m.logit(out), m.step(x)}); },
       out, x);
@@ -428,7 +458,7 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
         m.add(
             Linear{m.over(out, over), m.over(x, over), m.matrix(weight), activation, scale, over});
       },
-      out, x, "weight"_a, "activation"_a = Activation::kSilu, "scale"_a = 1.0f, over);
+      out, x, "weight"_a, "activation"_a.sig("...") = Activation{}, "scale"_a = 1.0f, over);
   cpu_model.def(
       "head_linear",
       [](PyCpuModel& m, Buffer out, Buffer x, const std::vector<Weight>& weights, int kept) {
@@ -439,12 +469,13 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   cpu_model.def(
       "route",
       [](PyCpuModel& m, Buffer choices, Buffer logits, const Routing& routing,
-         std::optional<Floats> bias, Over over) {
+         std::optional<Floats> bias, Over over, std::optional<Floats> scales) {
         require(!bias || bias->size() == logits.shape(1), "each expert needs a bias");
+        require(!scales || scales->size() == logits.shape(1), "each expert needs a scale");
         m.add(Route{m.over(choices, over), m.over(logits, over), routing,
-                    bias ? m.floats(*bias) : nullptr, over});
+                    bias ? m.floats(*bias) : nullptr, scales ? m.floats(*scales) : nullptr, over});
       },
-      choices, "logits"_a.noconvert(), "routing"_a, "bias"_a.none(), over);
+      choices, "logits"_a.noconvert(), "routing"_a, "bias"_a.none(), over, "scales"_a = nb::none());
   cpu_model.def(
       "experts",
       [](PyCpuModel& m, Buffer results, Buffer inner, Buffer x, Buffer choices,

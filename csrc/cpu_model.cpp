@@ -78,7 +78,20 @@ void CpuModel::add(const Norm& op) {
   require(op.group > 0 && op.x.width % op.group == 0 && op.out.width == op.x.width &&
               (!op.add.data || op.add.width == op.x.width),
           kWidths);
+  require(op.gain.size == op.group || op.gain.size == op.x.width, kWidths);
   append(kernels_.norm, op);
+}
+
+void CpuModel::add(const SumSquares& op) {
+  require(0 <= op.at && op.at < op.out.width, kWidths);
+  append(kernels_.sum_squares, op);
+}
+
+void CpuModel::add(const Multiply& op) {
+  const int width = op.out.width, other = op.y.data ? op.y.width : op.x.width;
+  require(width == std::max(op.x.width, other) && width % std::min(op.x.width, other) == 0,
+          kWidths);
+  append(kernels_.multiply, op);
 }
 
 void CpuModel::add(const Select& op) {

@@ -35,6 +35,8 @@ class CpuModel {
   void add(const Embed& op);
   void add(const Angles& op);
   void add(const Norm& op);
+  void add(const SumSquares& op);
+  void add(const Multiply& op);
   void add(const Select& op);
   void add(const Add& op);
   void add(const StoreHidden& op);

@@ -111,9 +111,45 @@ struct Angles {
 struct Norm {
   Rows out, x, add;
   float scale;
-  const float* gain;
+  List<float> gain;  // of one group, or of all
   int group;
   float eps;
+  const float* bias;  // as long as the gain, or null
+  bool centered;      // LayerNorm
+  Rows mean_square;   // if given, one column that stands for the group's own
+};
+
+// out = zeros, but that column `at` is scale times the sum of x's squares.
+struct SumSquares {
+  Rows out, x;
+  int at;
+  float scale;
+};
+
+// As ferrule.program.ops.Curve.
+struct Activation {
+  enum class Function {
+    kIdentity,
+    kSilu,
+    kGeluTanh,
+    kGelu,
+    kRelu2,
+    kSigmoid,
+    kSoftCap,
+    kClampedSwiglu,
+    kClampedSilu
+  };
+  Function function = Function::kIdentity;
+  float limit = 0, alpha = 1, shift = 0;
+};
+
+// out = scale * activation(x) * y, if there is a y. One of the two may be narrower than out: each
+// of its columns then serves an equal run of out's.
+struct Multiply {
+  Rows out, x, y;
+  Activation activation;
+  float scale;
+  Over over;
 };
 
 struct Select {
@@ -150,12 +186,10 @@ struct Move {
   size_t from, to;
 };
 
-enum class Activation { kSilu, kGeluTanh };
-
 struct Linear {
   Rows out, x;
   const Matrix* weight;
-  Activation activation;  // if the weight is gated
+  Activation activation;  // of the gate, if the weight has one; else of the scaled output
   float scale;
   Over over;
 };
@@ -179,7 +213,7 @@ struct Routing {
 struct Route {
   Rows choices, logits;
   Routing routing;
-  const float* bias;
+  const float *bias, *scales;  // for each expert, or null
   Over over;
 };
 
@@ -309,6 +343,8 @@ struct Kernels {
   Kernel<Embed> embed;
   Kernel<Angles> angles;
   Kernel<Norm> norm;
+  Kernel<SumSquares> sum_squares;
+  Kernel<Multiply> multiply;
   Kernel<Select> select;
   Kernel<Add> add;
   Kernel<StoreHidden> store_hidden;

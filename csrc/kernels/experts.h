@@ -31,7 +31,10 @@ class Router {
       total += weights[i] = scores_[best];
     }
     const float scale = rule.normalize ? rule.scale / (total + 1e-20f) : rule.scale;
-    for (int i = 0; i < rule.top_k; ++i) weights[i] *= scale;
+    for (int i = 0; i < rule.top_k; ++i) {
+      weights[i] *= scale;
+      if (op_.scales) weights[i] *= op_.scales[static_cast<int>(chosen[i])];
+    }
     return total < kInfinity;
   }
 
@@ -136,7 +139,7 @@ inline void experts(const Experts& op, const Context& context) {
   assignments.sort(op, total);
 
   const auto apply = [&](List<Matrix> weights, Rows out, Rows x, const int32_t* x_rows,
-                         bool shares_rows) {
+                         Activation activation, bool shares_rows) {
     Product* const products = assignments.products;
     int used = 0;
     for (int e = 0, first = 0; e < count; first = assignments.ends[e++]) {
@@ -145,7 +148,7 @@ inline void experts(const Experts& op, const Context& context) {
                           out,
                           x,
                           assignments.ends[e] - first,
-                          op.activation,
+                          activation,
                           1,
                           assignments.sorted + first,
                           x_rows + first,
@@ -159,8 +162,8 @@ inline void experts(const Experts& op, const Context& context) {
     }
     multiply(products, used, rest, context);
   };
-  apply(op.gate_up, op.inner, op.x, assignments.sorted_rows, true);
-  apply(op.down, op.results, op.inner, assignments.sorted, false);
+  apply(op.gate_up, op.inner, op.x, assignments.sorted_rows, op.activation, true);
+  apply(op.down, op.results, op.inner, assignments.sorted, {}, false);
 
   const int here = assignments.ends[count - 1];
   for_rows(context, total - here, [&](int at) {

@@ -7,12 +7,12 @@ namespace ferrule::FERRULE_ISA {
 
 constexpr float kLn2 = 0.69314718056f, kLog2E = 1.44269504089f;
 
-// 1 + c[0] f^n + ... + c[n - 1] f
+// constant + c[0] f^n + ... + c[n - 1] f
 template <int n>
-INLINE Vec series(Vec f, const float (&c)[n]) {
+INLINE Vec series(Vec f, const float (&c)[n], float constant = 1) {
   Vec p = splat(c[0]);
   UNROLLED (i, n - 1) p = fma(p, f, splat(c[i + 1]));
-  return fma(p, f, splat(1));
+  return fma(p, f, splat(constant));
 }
 
 // 2^x, within 3e-7. Both series are minimax fits of the relative error on [0, 1].

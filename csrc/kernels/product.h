@@ -1,7 +1,7 @@
 // A matrix product, and its two kinds of task: packing inputs, and multiplying a band of them.
 #pragma once
 
-#include "maths.h"
+#include "activations.h"
 #include "panel.h"
 
 #if defined(FERRULE_TILES)
@@ -26,7 +26,7 @@ struct Product {
   const Matrix* weight;
   Rows out, x;
   int rows;
-  Activation activation = Activation::kSilu;
+  Activation activation{};
   float scale = 1;
   const int32_t *out_rows = nullptr, *x_rows = nullptr;
   bool has_parts = true;  // experts and heads make tasks enough without
@@ -76,11 +76,6 @@ inline Needs product_needs(const Carver& taken, size_t rows, size_t products, in
           own.bytes()};
 }
 
-INLINE Vec activate(Vec x, Activation activation) {
-  if (activation == Activation::kSilu) return x * sigmoid(x);
-  return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f)));
-}
-
 INLINE float* output_row(const Product& product, int row) {
   return product.out[product.out_rows ? product.out_rows[row] : row];
 }
@@ -94,10 +89,11 @@ INLINE void prefetch_outputs(const Product& product, int panel, int first, int r
   }
 }
 
-// Applies the factors, the bias, and the gate or the scale, and writes a tile's outputs.
+// Applies the factors, the bias, the scale and the activation, and writes a tile's outputs.
 inline void finish_tile(const Product& product, int panel, int first, int rows, Sums sums) {
   const Matrix& weight = *product.weight;
   const int width = kPanel >> weight.gated;
+  const Activation activation = product.activation;
   for (int r = 0; r < rows; ++r) {
     float* out = output_row(product, first + r);
     const auto value = [&](int lane) INLINE_LAMBDA {
@@ -106,8 +102,8 @@ inline void finish_tile(const Product& product, int panel, int first, int rows, 
       return weight.bias ? sum + load(weight.bias + panel * kPanel + lane) : sum;
     };
     for (int lane = 0, at = panel * width; lane < width; lane += kLanes, at += kLanes) {
-      const Vec v = weight.gated ? activate(value(lane), product.activation) * value(width + lane)
-                                 : value(lane) * product.scale;
+      const Vec v = weight.gated ? gate(value(lane), value(width + lane), activation)
+                                 : activate(value(lane) * product.scale, activation);
       store_some(out + at, weight.rows - at, v);
     }
   }

@@ -1,6 +1,7 @@
 // The ops that treat each row by itself.
 #pragma once
 
+#include "activations.h"
 #include "tile.h"
 
 namespace ferrule::FERRULE_ISA {
@@ -24,14 +25,29 @@ INLINE void add_row(float* x, const float* add, float scale, int width) {
   }
 }
 
+// Of the squares of x - center, or else of x.
+template <bool kSquares>
+INLINE float sum_row(const float* x, int width, float center = 0) {
+  Vec sums{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec v = load_some(x + i, width - i, center) - center;
+    sums = kSquares ? fma(v, v, sums) : sums + v;
+  }
+  return sum_of(sums);
+}
+
 // The width alone fixes the order of the sum, so no batch can change a row's bits.
 inline void norm(const Norm& op, const Context& context) {
   const int group = op.group;
+  const auto size = static_cast<float>(group);
   for_rows(context, context.batch.rows, [&](int row) {
     const Vec add_scale = splat(op.scale);
     for (int first = 0; first < op.x.width; first += group) {
       float *x = op.x[row] + first, *out = op.out[row] + first;
-      const float *add = op.add.data ? op.add[row] + first : nullptr, *gain = op.gain;
+      const int first_gain = op.gain.size == group ? 0 : first;
+      const float* add = op.add.data ? op.add[row] + first : nullptr;
+      const float* gain = op.gain.data + first_gain;
+      const float* bias = op.bias ? op.bias + first_gain : nullptr;
       Vec squares{};
       for (int i = 0; i < group; i += kLanes) {
         // The weights that went by since the last use have pushed these out of the cache.
@@ -43,12 +59,40 @@ inline void norm(const Norm& op, const Context& context) {
         }
         squares = fma(v, v, squares);
       }
-      const float mean = sum_of(squares) / static_cast<float>(group);
+      const float center = op.centered ? sum_row<false>(x, group) / size : 0;
+      const float mean = op.mean_square.data ? op.mean_square[row][0]
+                         : op.centered       ? sum_row<true>(x, group, center) / size
+                                             : sum_of(squares) / size;
       if (!(mean < kInfinity)) context.batch.faults[row] = 1;
       const float scale = 1 / __builtin_sqrtf(mean + op.eps);
       for (int i = 0; i < group; i += kLanes) {
         const int count = group - i;
-        store_some(out + i, count, load_some(x + i, count) * scale * load_some(gain + i, count));
+        const Vec v = (load_some(x + i, count) - center) * scale * load_some(gain + i, count);
+        store_some(out + i, count, bias ? v + load_some(bias + i, count) : v);
+      }
+    }
+  });
+}
+
+inline void sum_squares(const SumSquares& op, const Context& context) {
+  for_rows(context, context.batch.rows, [&](int row) {
+    const float sum = op.scale * sum_row<true>(op.x[row], op.x.width);
+    for (int i = 0; i < op.out.width; ++i) op.out[row][i] = i == op.at ? sum : 0;
+  });
+}
+
+inline void multiply_rows(const Multiply& op, const Context& context) {
+  const int width = op.out.width, runs = lesser(op.x.width, op.y.data ? op.y.width : width);
+  const int run = runs < width ? width / runs : width;
+  for_rows(context, context.batch.count(op.over), [&](int row) {
+    for (int first = 0, number = 0; first < width; first += run, ++number) {
+      for (int i = first; i < first + run; i += kLanes) {
+        const int count = first + run - i;
+        const auto read = [&](const Rows& from) INLINE_LAMBDA {
+          return from.width < width ? splat(from[row][number]) : load_some(from[row] + i, count);
+        };
+        const Vec v = activate(read(op.x), op.activation) * op.scale;
+        store_some(op.out[row] + i, count, op.y.data ? v * read(op.y) : v);
       }
     }
   });

@@ -9,8 +9,18 @@ from ferrule.config.options import settings_from
 from ferrule.models import build_program
 from ferrule.planning.placement import place, share_heads, share_width
 from ferrule.planning.planner import Hardware, make_plan
-from ferrule.program.builder import Builder
-from ferrule.program.ops import Collective, Experts, Linear, Part, Rope
+from ferrule.program.builder import Builder, ExpertNames
+from ferrule.program.ops import (
+    Collective,
+    Experts,
+    Linear,
+    Multiply,
+    Norm,
+    Part,
+    Rope,
+    Routing,
+    SumSquares,
+)
 from ferrule.program.splits import Column, KvHeads, QueryHeads, Replicated, Row
 from ferrule.utils.errors import StartError
 from ferrule.weights.schemes import FLOAT
@@ -225,6 +235,77 @@ def test_a_named_output_keeps_its_buffer():
     assert program.outputs["logits"].width == program.inputs["token_ids"].size == 32
 
 
+def of_kind(program, kind):
+    return [op for op in program.ops if isinstance(op, kind)]
+
+
+def test_a_norm_across_ranks_counts_each_column_once_however_many_hold_it():
+    def normed(b, x):
+        q, k = b.fused("qk", x, (24, QueryHeads(6, 2)), (8, KvHeads(6, 2)))
+        b.norm("k", k, groups=1)
+        return b.linear("o", b.norm("q", q, groups=2, in_place=False), 16, Row())
+
+    programs = [placed(normed, rank, tp_size=3) for rank in range(3)]
+
+    k, q = zip(*(of_kind(program, SumSquares) for program in programs), strict=True)
+    assert [op.scale for op in k] == [1 / 8, 1 / 16, 1 / 16]
+    assert [(op.at, op.x.width, op.scale * 12) for op in q] == [(0, 12, 1), (1, 8, 1), (1, 4, 1)]
+    gains = [op.gain.pieces for op in of_kind(programs[2], Norm)[1:3]]
+    assert gains == [(range(4, 8),), (range(20, 24),)]
+    assert "SumSquares" not in str(placed(normed).ops[6:])  # Two ranks hold a group of q each.
+
+
+def test_a_rank_reads_its_own_heads_of_a_gate_that_is_whole():
+    def gated(b, x):
+        heads, gate = b.fused("in", x, (24, QueryHeads(6, 2)), (6, Replicated()))
+        heads = b.multiply(b.multiply(gate, heads, "sigmoid"), b.vector("factors", 6, 4))
+        return b.linear("o", heads, 16, Row())
+
+    first, second = of_kind(placed(gated), Multiply)
+
+    assert (first.x.offset, first.x.width, first.y.width, first.out.width) == (12 + 3, 3, 12, 12)
+    assert second.y.pieces == (range(12, 24),)
+
+
+def mixture(b, x, logits=None, routing=None, shared=None):
+    logits = logits or b.router("router", x, 4)
+    return b.experts(ExpertNames(), x, logits, routing or Routing(2), 64, "silu", shared=shared)
+
+
+def with_gated_shared_expert(b, x):
+    shared = mlp(b, x)
+    return mixture(b, x, shared=b.multiply(b.router("gate", x, 1), shared, "sigmoid"))
+
+
+def with_inputs_of_their_own(b, x):
+    logits = b.router("router", b.multiply(x, b.vector("one", 16)), 4)
+    return mixture(b, b.multiply(x, b.vector("other", 16)), logits)
+
+
+def on_a_latent(b, x):
+    latent = mixture(b, b.linear("in", x, 8, Replicated()), b.router("router", x, 4))
+    return b.linear("out", latent, 16, Replicated())
+
+
+def weighing_the_input(b, x):
+    return mixture(b, x, routing=Routing(1, "sigmoid", False, weighs_input=True), shared=mlp(b, x))
+
+
+@pytest.mark.parametrize(
+    "describe",
+    [with_gated_shared_expert, with_inputs_of_their_own, on_a_latent, weighing_the_input],
+)
+def test_a_mixture_gathers_one_value_and_adds_up_once(describe):
+    whole, gathered = placed(describe, 0, ep_size=2), placed(describe, attn_dp_size=2)
+
+    assert collectives(whole)[1:-1] == ["tally", "all_reduce"]
+    assert collectives(gathered) == ["spread", "gather", "scatter", "sum"]
+    assert of_kind(gathered, Collective)[0].x == of_kind(gathered, Norm)[0].out
+    assert {gathered.rows_of(op.out) for op in of_kind(gathered, Multiply | Experts)} == {
+        "gathered"
+    }
+
+
 def two_mlps_of_one_product(b, x):
     one, two = b.linears(x, Part("up", 64, Column()), Part("other", 64, Column()))
     b.linear("down", one, 16, Row())
@@ -238,6 +319,10 @@ def two_mlps_of_one_product(b, x):
         (lambda b, x: mlp(b, x, up=KvHeads(4, 2)), r"down is split as Row.*follow KvHeads"),
         (lambda b, x: mlp(b, x, down=Replicated()), r"up begins an MLP that no Row"),
         (lambda b, x: mlp(b, x, QueryHeads(4, 2), Replicated()), r"down needs .*gets QueryHeads"),
+        (
+            lambda b, x: mixture(b, b.norm("own", x, in_place=False), b.router("router", x, 4)),
+            "router begins an MLP that has more than one input",
+        ),
         (two_mlps_of_one_product, "late reads .* an MLP's inner value"),
         (
             lambda b, x: attention(b.at("layer"), x, k_split=KvHeads(2, 2)),
@@ -245,7 +330,7 @@ def two_mlps_of_one_product(b, x):
         ),
         (
             lambda b, x: attention(
-                b, x, between=lambda b, q: b.norm("all", replace(q, heads=1)) and q
+                b, x, between=lambda b, q: b.norm("all", q, groups=1, layer_norm=True)
             ),
             "all spans columns that QueryHeads",
         ),

@@ -178,7 +178,7 @@ def test_experts_stay_quantized_and_heads_and_routers_are_dense(tmp_path, name):
     assert weight_bytes(program, checkpoint.scheme) == held_bytes(program, checkpoint)
 
 
-def test_stacked_experts_are_quantized_at_load_but_refused_if_stored_so(tmp_path):
+def test_stacked_experts_are_quantized_at_load_and_refused_in_a_type_that_no_config_names(tmp_path):
     _, twin = write_quantized(tmp_path, "fp8-block", "deepseek_v3", **DEEPSEEK)
     tensors, path = load_file(twin / "model.safetensors"), "model.layers.1.mlp.experts"
     changes = {name: None for name in tensors if name.startswith(path)}
@@ -193,7 +193,7 @@ def test_stacked_experts_are_quantized_at_load_but_refused_if_stored_so(tmp_path
     found, expected = (all_parts(*open_checkpoint(f, "fp8")) for f in (folder, twin))
     assert [type(part) for part in found] == [type(part) for part in expected]
     assert all(np.array_equal(values(a), values(b)) for a, b in zip(found, expected, strict=True))
-    assert "down_proj holds float8_e4m3fn; quantized" in refusal(
+    assert "down_proj holds float8_e4m3fn; config.json calls" in refusal(
         changed_copy(folder, tmp_path, fp8)
     )
 

@@ -139,7 +139,7 @@ def storing_hidden(target: Program) -> Program:
 def _storing_features(target: Program, c: Config) -> Program:
     """The target, extended to store EAGLE-3's mix of the inputs of three of its layers."""
     norms = [op for op in target.ops if isinstance(op, ops.Norm)]
-    entries = [op for op in norms if op.gain.name.endswith(".input_layernorm.weight")]
+    entries = [op for op in norms if op.gain and op.gain.name.endswith(".input_layernorm.weight")]
     count, width, key = len(entries), target.embedding.columns, "eagle_aux_hidden_state_layer_ids"
     keys = c if key in c.raw else c.section("eagle_config")
     outputs = keys.items(key) or [1, count // 2 - 1, count - 4]
@@ -192,7 +192,8 @@ def _head(program: Program) -> ops.Linear:
 
 
 def _borrow_head(b: Builder, target: Program, selected: Value) -> None:
-    b.head(selected, _borrow(_head(target).weight), _head(target).scale)
+    head = _head(target)
+    b.head(selected, _borrow(head.weight), head.scale, head.activation)
 
 
 def _finish(b: Builder, target: Program) -> Program:

@@ -5,13 +5,13 @@ holds, and refuses an op that would need others. Within an attention group, the 
 whole on every rank.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ferrule.config.mesh import Mesh, even_share
 from ferrule.program import ops
-from ferrule.program.ops import Collective, Linear, Op, Program, Value, Weight
+from ferrule.program.ops import Collective, Linear, Op, Program, Value, Vector, Weight
 from ferrule.program.splits import (
     Column,
     HeadSplit,
@@ -104,8 +104,7 @@ class _Placer:
         return self._whole(value)
 
     def _mlp(self, block: Sequence[Op]) -> None:
-        mesh, first, out = self._mesh, block[0], block[-1].out
-        assert isinstance(first, Linear)
+        mesh, (source,), out = self._mesh, _sources(block), block[-1].out
         if mesh.dispatch != "none":
             for op in block:
                 if isinstance(op, ops.Experts):
@@ -119,11 +118,13 @@ class _Placer:
                 self._place(op, mesh.ranks, self._rank)
             self._within_group("all_reduce", out)
         else:
-            x, micro_batches = self._whole(first.x), range(mesh.micro_batches)
+            if source.buffer in self._divided:
+                raise _refusal(f"{_name(block[0])} begins an MLP on a piece of a split value")
+            x, micro_batches = self._whole(source), range(mesh.micro_batches)
             self._ops += [Collective(x, x, "spread", number) for number in micro_batches]
             self._rows = "gathered"
             for micro_batch in micro_batches:
-                self._ops.append(Collective(self._whole(first.x), x, "gather", micro_batch))
+                self._ops.append(Collective(self._write_whole(source), x, "gather", micro_batch))
                 for op in block:
                     self._place(op, mesh.ranks, self._rank)
                 partial = self._whole(out)
@@ -158,16 +159,18 @@ class _Placer:
                 changes = self._head_linear(op, ranks, rank)
             case ops.Attention():
                 changes = self._attention(op, ranks, rank)
-            case ops.Norm() if op.out == op.x and not op.add:
-                changes = self._norm_in_place(op)
+            case ops.Norm() if not op.add:
+                changes = self._norm(op, ranks)
+            case ops.Multiply():
+                changes = self._multiply(op)
             case ops.StoreHidden():
                 changes = {"out": self._held(op.out, _name(op), Replicated()).own}
             case _:
                 changes = self._on_whole_values(op, ranks, rank)
-        self._ops.append(replace(op, **changes))
         tallies = self._mesh.ep_size > 1 and self._mesh.dispatch == "none" and not self._rank
-        if isinstance(op, ops.Route) and tallies:
-            self._ops.append(Collective(changes["out"], changes["out"], "tally"))
+        if isinstance(op, ops.Experts) and tallies:
+            self._ops.append(Collective(changes["choices"], changes["choices"], "tally"))
+        self._ops.append(replace(op, **changes))
         return isinstance(op, ops.Embed) or Row() in _splits(op)
 
     def _on_whole_values(self, op: Op, ranks: int, rank: int) -> dict[str, Any]:
@@ -187,7 +190,7 @@ class _Placer:
             raise _refusal(f"{_name(op)} is fused from parts whose splits cannot be combined")
         if splits == {Row()}:
             x = self._held(op.x, _name(op))
-            if not isinstance(x.split, Column | QueryHeads) or op.gate:
+            if not isinstance(x.split, Column | QueryHeads) or op.gate or op.activation:
                 raise _refusal(f"{_name(op)} is split as Row(), which cannot follow {x.split}")
             weight = _cut(weight, columns=x.columns)
             return {"x": x.own, "weight": weight, "out": self._write_whole(op.out)}
@@ -227,12 +230,51 @@ class _Placer:
                 changes[name] = Value(held.own.buffer, len(own), offset, heads)
         return changes | {"out": self._write_heads(op.out, queries, ranks, rank)}
 
-    def _norm_in_place(self, op: ops.Norm) -> dict[str, Any]:
-        x = self._held(op.x, _name(op))
-        by_head = isinstance(x.split, HeadSplit) and op.gain.size * x.split.count == op.x.width
-        if x.split != Replicated() and not by_head:
-            raise _refusal(f"{_name(op)} spans columns that {x.split} puts on different ranks")
-        return {"x": x.own, "out": x.own}
+    def _norm(self, op: ops.Norm, ranks: int) -> dict[str, Any]:
+        x, width = self._held(op.x, _name(op)), op.x.width
+        changes: dict[str, Any] = {"x": x.own, "out": self._write_like(op.out, op.x, x)}
+        if x.split == Replicated():
+            return changes
+        shares = [_share(width, x.split, ranks, rank) for rank in range(ranks)]
+        held = x.columns
+        if any(own.start % op.group or own.stop % op.group for own in shares):
+            within_one = all(own[0] // op.group == own[-1] // op.group for own in shares)
+            if op.centered or not within_one:
+                raise _refusal(f"{_name(op)} spans columns that {x.split} puts on different ranks")
+            # Ranks add up their parts of each group's mean square. Some may hold the same part.
+            groups, at = width // op.group, held.start // op.group
+            means = self._narrow(op.x, groups, key=-1)
+            scale = 1 / (op.group * shares.count(held))
+            self._ops.append(ops.SumSquares(means, x.own, at, scale))
+            self._ops.append(Collective(means, means, "all_reduce"))
+            changes |= {"group": len(held), "mean_square": Value(means.buffer, 1, at)}
+        for name, vector in {"gain": op.gain, "bias": op.bias}.items():
+            if vector and vector.held_size > changes.get("group", op.group):
+                start = held.start % vector.held_size
+                changes[name] = vector.cut(range(start, start + len(held)))
+        return changes
+
+    def _multiply(self, op: ops.Multiply) -> dict[str, Any]:
+        """The result is split as an operand is. Of one that is whole, a rank reads its part."""
+        operands = {name: self._held(value, _name(op)) for name, value in _reads(op).items()}
+        lead = next((h for h in operands.values() if h.split != Replicated()), operands["x"])
+        each = op.out.width // lead.whole.width
+        columns = range(lead.columns.start * each, lead.columns.stop * each)
+        changes: dict[str, Any] = {}
+        for name, held in operands.items():
+            run = op.out.width // held.whole.width
+            own = range(columns.start // run, -(-columns.stop // run))
+            uneven = len(own) > 1 and len(own) * run != len(columns)
+            if uneven or (held.split != Replicated() and held.columns != own):
+                raise _refusal(f"{_name(op)} joins values that {lead.split} does not split alike")
+            changes[name] = Value(
+                held.own.buffer, len(own), held.own.offset + own.start - held.columns.start
+            )
+        if isinstance(op.y, Vector) and op.y.held_size > 1:
+            assert op.y.held_size == op.out.width, "a vector has one factor, or one for each column"
+            changes["y"] = op.y.cut(columns)
+        result = lead._replace(columns=columns)
+        return changes | {"out": self._write_like(op.out, lead.whole, result)}
 
     def _experts(self, op: ops.Experts) -> dict[str, Any]:
         each = self._mesh.ranks // self._mesh.ep_size
@@ -281,6 +323,15 @@ class _Placer:
         out = self._write(value, [(value.width, split, own)])
         return replace(out, heads=len(own) // value.head_dim)
 
+    def _write_like(self, value: Value, source: Value, held: _Held) -> Value:
+        """For a value that is split as `source` is held, or that takes its place."""
+        if (value.buffer, value.offset) == (source.buffer, source.offset):
+            return held.own
+        if held.split == Replicated():
+            return self._write_whole(value)
+        self._write(value, [(value.width, held.split, held.columns)])
+        return self._divided[value.buffer][0].own
+
     def _write_whole(self, value: Value) -> Value:
         self._divided.pop(value.buffer, None)
         return self._whole(value)
@@ -289,9 +340,11 @@ class _Placer:
         width = self._program.buffers[value.buffer].width
         return replace(value, buffer=self._narrow(value, width).buffer)
 
-    def _narrow(self, value: Value, width: int) -> Value:
-        key = value.buffer, ops.Buffer(width, self._rows or self._program.rows_of(value))
-        return Value(self._buffers.setdefault(key, len(self._buffers)), width)
+    def _narrow(self, value: Value, width: int, key: int | None = None) -> Value:
+        """A `key` names a buffer that the unplaced program does not have."""
+        buffer = ops.Buffer(width, self._rows or self._program.rows_of(value))
+        home = value.buffer if key is None else key, buffer
+        return Value(self._buffers.setdefault(home, len(self._buffers)), width)
 
     def _within_group(self, kind: ops.CollectiveKind, value: Value) -> None:
         if self._mesh.group_size > 1:
@@ -307,36 +360,59 @@ def _share(width: int, split: Split, ranks: int, rank: int) -> range:
     return share_width(width, ranks, rank) if split == Column() else range(width)
 
 
-def _blocks(all_ops: Sequence[Op]) -> Iterator[Sequence[Op]]:
+def _blocks(all_ops: Sequence[Op]) -> list[Sequence[Op]]:
     """Each op by itself, except that the ops of an MLP or a mixture come together."""
+    blocks: list[Sequence[Op]] = []
     start = 0
     while start < len(all_ops):
         first = all_ops[start]
         is_router = isinstance(first, Linear) and first.weight.role == "router"
         stop = _end_of_mlp(all_ops, start) if is_router or Column() in _splits(first) else start + 1
-        yield all_ops[start:stop]
+        block = list(all_ops[start:stop])
+        # Under DP attention one value is gathered from the other groups. The ops that make a
+        # router's and the experts' inputs from it join the block.
+        while len(block) > 1 and len(_sources(block)) > 1:
+            *others, last = blocks.pop()
+            if others or not (isinstance(last, ops.Multiply) or _splits(last) == {Replicated()}):
+                raise _refusal(f"{_name(first)} begins an MLP that has more than one input")
+            block.insert(0, last)
+        blocks.append(block)
         start = stop
+    return blocks
+
+
+def _sources(block: Sequence[Op]) -> set[Value]:
+    """The values that these ops read from earlier ones."""
+    sources: set[Value] = set()
+    written: set[int] = set()
+    for op in block:
+        sources |= {value for value in _reads(op).values() if value.buffer not in written}
+        written.add(op.out.buffer)
+    return sources
 
 
 def _end_of_mlp(all_ops: Sequence[Op], start: int) -> int:
     """Past the op that leaves its partial sum. A shared expert's goes on into the Combine."""
-    # Under DP attention, the first op's input is all that is gathered from the other groups.
-    known = {value.buffer for value in _reads(all_ops[start]).values()}
     for index in range(start, len(all_ops)):
         op = all_ops[index]
-        if any(value.buffer not in known for value in _reads(op).values()):
-            break
-        known.add(op.out.buffer)
-        if isinstance(op, ops.Combine):
+        if isinstance(op, ops.Combine) or (Row() in _splits(op) and not _is_shared(all_ops, index)):
             return index + 1
-        if Row() in _splits(op):
-            later = (all_ops[i] for i in range(index + 1, len(all_ops)))
-            reader = next((other for other in later if _uses(other, op.out)), None)
-            if not (isinstance(reader, ops.Combine) and reader.shared == op.out):
-                return index + 1
+        if not isinstance(op, Linear | ops.Multiply | ops.Route | ops.Experts):
+            break
     raise _refusal(
         f"{_name(all_ops[start])} begins an MLP that no Row() linear ends before {_name(op)}"
     )
+
+
+def _is_shared(all_ops: Sequence[Op], index: int) -> bool:
+    """Whether that op's result is a shared expert's. A gate may scale it on the way."""
+    result = all_ops[index].out
+    for op in (all_ops[i] for i in range(index + 1, len(all_ops))):
+        if isinstance(op, ops.Multiply) and op.y == result != op.x:
+            result = op.out
+        elif _uses(op, result):
+            return isinstance(op, ops.Combine) and op.shared == result
+    return False
 
 
 def _reads(op: Op) -> dict[str, Value]:
@@ -355,7 +431,7 @@ def _name(op: Op) -> str:
     match op:
         case Linear():
             return " + ".join(part.module for part in op.weight.parts)
-        case ops.Norm():
+        case ops.Norm() if op.gain:
             return op.gain.name.removesuffix(".weight")
         case ops.Attention():
             return op.module

@@ -1,8 +1,9 @@
 """What a model file describes its network to. The builder fuses ops and assigns buffers."""
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -24,11 +25,24 @@ from ferrule.program.splits import (
 class ExpertNames:
     """An expert's modules, with `{}` for its number; and tensors that may hold all the experts."""
 
-    gate: str = "experts.{}.gate_proj"
+    gate: str | None = "experts.{}.gate_proj"
     up: str = "experts.{}.up_proj"
     down: str = "experts.{}.down_proj"
-    stacked_gate_up: str = "experts.gate_up_proj"
+    stacked_gate_up: str | tuple[str, str] = "experts.gate_up_proj"
     stacked_down: str = "experts.down_proj"
+    bias: bool = False
+    transposed: bool = False  # these two as in ops.ExpertWeights
+    interleaved: bool = False
+
+
+def fused_parts(name: str, pieces: Sequence[tuple[int, Split]], repeats: int = 1) -> list[Part]:
+    """The parts of one stored linear, whose rows are `repeats` times an equal share of each."""
+    total, start, parts = sum(rows for rows, _ in pieces), 0, []
+    for rows, split in pieces:
+        within = ops.FusedRows(total, start, rows // repeats, total // repeats)
+        parts.append(Part(name, rows, split, within))
+        start += within.run
+    return parts
 
 
 class Residual:
@@ -36,11 +50,10 @@ class Residual:
 
     def __init__(self, value: Value) -> None:
         self.value = value
-        self.pending: ops.Scaled | None = None
+        self.pending: list[ops.Scaled] = []
 
     def __iadd__(self, branch: Value | ops.Scaled) -> Self:
-        assert self.pending is None, "a norm comes between two additions"
-        self.pending = branch if isinstance(branch, ops.Scaled) else 1.0 * branch
+        self.pending.append(branch if isinstance(branch, ops.Scaled) else 1.0 * branch)
         return self
 
 
@@ -84,11 +97,32 @@ class Builder:
         )
 
     def total(self, x: Residual) -> Value:
-        """The residual with its pending addition applied, for when no norm follows."""
-        if branch := x.pending:
+        """The residual with its pending additions applied, for when no norm follows."""
+        for branch in x.pending:
             self._emit(ops.Add(x.value, x.value, branch.value, branch.factor))
-            x.pending = None
+        x.pending = []
         return x.value
+
+    def rescale(self, x: Residual, factor: Vector) -> None:
+        self._emit(ops.Multiply(self.total(x), x.value, factor))
+
+    def vector(self, name: str, *shape: int) -> Vector:
+        return Vector(self._path + name, math.prod(shape), shape=None if len(shape) == 1 else shape)
+
+    def add(self, x: Value, y: Value, scale: float = 1.0) -> Value:
+        return self._emit(ops.Add(self._new(x.width), x, y, scale))
+
+    def multiply(
+        self,
+        x: Value,
+        y: Value | Vector | None = None,
+        activation: Activation | None = None,
+        scale: float = 1.0,
+    ) -> Value:
+        """scale * activation(x) * y. The narrower has a column for each head, or one for all."""
+        wider = y if isinstance(y, Value) and y.width >= x.width else x
+        out = replace(self._new(wider.width, self._buffers[x.buffer].rows), heads=wider.heads)
+        return self._emit(ops.Multiply(out, x, y, activation, scale))
 
     def join(self, *values: Value) -> Value:
         """Concatenates the values' columns."""
@@ -104,26 +138,55 @@ class Builder:
     def store_hidden(self, x: Value) -> Value:
         return self._emit(ops.StoreHidden(x))
 
-    def norm(self, name: str, x: Residual | Value, eps: float | None = None) -> Value:
-        """A residual's norm goes to a new value. Any other value's is in place, head by head."""
+    def norm(
+        self,
+        name: str | None,
+        x: Residual | Value,
+        eps: float | None = None,
+        *,
+        groups: int = 0,
+        in_place: bool = True,
+        layer_norm: bool = False,
+    ) -> Value:
+        """Head by head, with one head's gain; or in `groups`, with a gain as wide as x.
+
+        Without a name it has no gain. A residual's norm always goes to a new value.
+        """
         value = x.value if isinstance(x, Residual) else x
-        gain = Vector(f"{self._path}{name}.weight", value.head_dim, self.norm_offset)
-        eps = self._eps if eps is None else eps
-        if isinstance(x, Value):
-            return self._emit(ops.Norm(x, x, gain, eps))
-        op = ops.Norm(self._new(value.width), value, gain, eps)
-        if x.pending:
-            op = replace(op, add=x.pending.value, scale=x.pending.factor)
-            x.pending = None
+        size, group = (value.width, value.width // groups) if groups else (value.head_dim,) * 2
+        gain = Vector(f"{self._path}{name}.weight", size, self.norm_offset) if name else None
+        out = x if in_place and isinstance(x, Value) else self._heads(value.heads, value.head_dim)
+        op = ops.Norm(out, value, gain, self._eps if eps is None else eps, group)
+        if layer_norm:
+            op = replace(op, centered=True, bias=self.vector(f"{name}.bias", size))
+        if isinstance(x, Residual) and x.pending:
+            last = x.pending.pop()
+            op = replace(op, x=self.total(x), add=last.value, scale=last.factor)
         return self._emit(op)
 
-    def linear(self, name: str, x: Value, width: int, split: Split, bias: bool = False) -> Value:
-        return self.linears(x, Part(name, width, split), bias=bias)[0]
+    def linear(
+        self,
+        name: str,
+        x: Value,
+        width: int,
+        split: Split,
+        bias: bool = False,
+        activation: Activation | None = None,
+    ) -> Value:
+        return self.linears(x, Part(name, width, split), bias=bias, activation=activation)[0]
 
-    def linears(self, x: Value, *parts: Part, bias: bool = False) -> list[Value]:
+    def fused(
+        self, name: str, x: Value, *pieces: tuple[int, Split], repeats: int = 1, bias: bool = False
+    ) -> list[Value]:
+        """Several linears that are stored as one; see `fused_parts`."""
+        return self.linears(x, *fused_parts(name, pieces, repeats), bias=bias)
+
+    def linears(
+        self, x: Value, *parts: Part, bias: bool = False, activation: Activation | None = None
+    ) -> list[Value]:
         """Several linears of one input, as one product."""
         weight = self._weight(parts, x.width, bias)
-        out = self._emit(ops.Linear(self._new(weight.rows), x, weight))
+        out = self._emit(ops.Linear(self._new(weight.rows), x, weight, activation=activation))
         values, offset = [], 0
         for part in parts:
             heads = part.split.count if isinstance(part.split, HeadSplit) else 1
@@ -141,8 +204,11 @@ class Builder:
         activation: Activation,
         bias: bool = False,
     ) -> Value:
-        """activation(gate x) * up x"""
-        weight = self._weight([Part(gate, width, split), Part(up, width, split)], x.width, bias)
+        """activation(gate x) * up x. One name for both is a linear that holds them as halves."""
+        parts = [Part(gate, width, split), Part(up, width, split)]
+        if gate == up:
+            parts = fused_parts(gate, [(width, split)] * 2)
+        weight = self._weight(parts, x.width, bias)
         return self._emit(ops.Linear(self._new(width), x, weight, activation))
 
     def attention(
@@ -193,8 +259,9 @@ class Builder:
         mixed = self._emit(self._attention(out, q, latent, None, rope, scale))
         return self._emit(ops.HeadLinear(self._heads(q.heads, value_dim), mixed, values))
 
-    def router(self, name: str, x: Value, experts: int) -> Value:
-        weight = replace(self._weight([Part(name, experts, Replicated())], x.width), role="router")
+    def router(self, name: str, x: Value, experts: int, bias: bool = False) -> Value:
+        part = Part(name, experts, Replicated())
+        weight = replace(self._weight([part], x.width, bias), role="router")
         return self._emit(ops.Linear(self._new(experts), x, weight))
 
     def experts(
@@ -207,33 +274,59 @@ class Builder:
         activation: Activation,
         bias: str | None = None,
         shared: Value | None = None,
+        scales: str | None = None,
     ) -> Value:
-        """The gated MLPs that a router's `logits` choose, with the tensor `bias` if it has one."""
-        experts, path = logits.width, self._path
-        parts = (Part(name, width, Column()) for name in (names.gate, names.up))
-        gate_up = self._weight(parts, x.width)
-        down = self._weight([Part(names.down, x.width, Row())], width)
-        biases = Vector(path + bias, experts) if bias else None
-        choices = self._emit(ops.Route(self._new(2 * routing.top_k), logits, routing, biases))
+        """The MLPs that a router's `logits` choose. `bias` and `scales` are as in ops.Route."""
+        count = logits.width
+
+        def weights(parts: list[Part], columns: int, *stacked: str) -> ops.ExpertWeights:
+            weight, full = (
+                self._weight(parts, columns, names.bias),
+                (self._path + n for n in stacked),
+            )
+            return ops.ExpertWeights(
+                weight, count, tuple(full), None, names.transposed, names.interleaved
+            )
+
+        def route(rule: ops.Routing) -> Value:
+            biases, factors = (
+                self.vector(name, count) if name else None for name in (bias, scales)
+            )
+            return self._emit(ops.Route(self._new(2 * rule.top_k), logits, rule, biases, factors))
+
+        if routing.weighs_input:
+            assert routing.top_k == 1, "each chosen expert would need an input of its own"
+            x = self.multiply(x, Value(route(routing).buffer, 1, offset=1))
+            routing = replace(routing, normalize=True, scale=1.0, weighs_input=False)  # weighs 1
+        choices, stacked = route(routing), names.stacked_gate_up
+        parts = [Part(name, width, Column()) for name in (names.gate, names.up) if name]
         op = ops.Experts(
             self._heads(routing.top_k, x.width),
             self._heads(routing.top_k, width),
             x,
             choices,
-            ops.ExpertWeights(gate_up, experts, (path + names.stacked_gate_up,)),
-            ops.ExpertWeights(down, experts, (path + names.stacked_down,)),
+            weights(parts, x.width, *([stacked] if isinstance(stacked, str) else stacked)),
+            weights([Part(names.down, x.width, Row())], width, names.stacked_down),
             activation,
         )
         return self._emit(ops.Combine(self._new(x.width), self._emit(op), choices, shared))
 
-    def logits(self, name: str, x: Value, vocab: int, tied: bool, scale: float = 1.0) -> Value:
+    def logits(
+        self, name: str, x: Value, vocab: int, tied: bool, scale: float = 1.0, cap: float = 0.0
+    ) -> Value:
         embedding = next(op.table for op in self._ops if isinstance(op, ops.Embed))
         own = self._vocabulary(name, vocab, embedding.columns)
-        return self.head(self.select(x), embedding if tied else own, scale)
+        return self.head(
+            self.select(x), embedding if tied else own, scale, ops.SoftCap(cap) if cap else None
+        )
 
-    def head(self, selected: Value, weight: Weight, scale: float = 1.0) -> Value:
+    def head(
+        self, selected: Value, weight: Weight, scale: float = 1.0, cap: Activation | None = None
+    ) -> Value:
         out = self._new(weight.rows, "logit")
-        return self.output("logits", self._emit(ops.Linear(out, selected, weight, scale=scale)))
+        return self.output(
+            "logits", self._emit(ops.Linear(out, selected, weight, None, scale, cap))
+        )
 
     def output(self, name: str, x: Value) -> Value:
         """Names a value that is read after the forward pass. It is whole on every rank by then."""

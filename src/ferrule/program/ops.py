@@ -2,14 +2,53 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ferrule.program.splits import Split
 
 Dtype = Literal["bfloat16", "float16", "float32"]
-Activation = Literal["silu", "gelu_tanh"]
 Rows = Literal["step", "logit", "gathered"]
 """A row for each token of a step, for each that gets logits, or for each that other ranks send."""
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + shift), where g = min(gate, limit)."""
+
+    limit: float
+    alpha: float = 1.0
+    shift: float = 0.0
+    after_silu: bool = False  # the limit applies to silu(gate) instead, as in Step
+
+
+@dataclass(frozen=True)
+class SoftCap:
+    """limit * tanh(x / limit)"""
+
+    limit: float
+
+
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu2", "sigmoid"] | ClampedSwiglu | SoftCap
+
+
+class Curve(NamedTuple):
+    """An activation as kernels take it."""
+
+    function: str
+    limit: float = 0.0
+    alpha: float = 1.0
+    shift: float = 0.0
+
+    @staticmethod
+    def of(activation: Activation | None) -> "Curve":
+        match activation:
+            case ClampedSwiglu(limit, alpha, shift, after_silu):
+                return Curve(
+                    "clamped_silu" if after_silu else "clamped_swiglu", limit, alpha, shift
+                )
+            case SoftCap(limit):
+                return Curve("soft_cap", limit)
+        return Curve(activation or "identity")
 
 
 @dataclass(frozen=True)
@@ -53,12 +92,27 @@ class Scaled:
 
 
 @dataclass(frozen=True)
+class FusedRows:
+    """Where a part lies in a module of `total` rows: in runs of `run`, one every `stride`."""
+
+    total: int
+    start: int
+    run: int
+    stride: int
+
+
+@dataclass(frozen=True)
 class Part:
     """A checkpoint's module, such as `model.layers.0.mlp.up_proj`, with its number of outputs."""
 
     module: str
     rows: int
     split: Split
+    within: FusedRows | None = None  # if the module holds other parts too
+
+    @property
+    def module_rows(self) -> int:
+        return self.within.total if self.within else self.rows
 
 
 @dataclass(frozen=True)
@@ -104,8 +158,12 @@ class ExpertWeights:
 
     weight: Weight
     count: int
-    stacked: tuple[str, ...] = ()  # names of a [count, rows, columns] tensor that may hold all
+    # A checkpoint may hold all the experts in [count, rows, columns] tensors of these names
+    # instead: one for all the parts, or one for each.
+    stacked: tuple[str, ...] = ()
     shard: range | None = None
+    transposed: bool = False  # those tensors are [count, columns, rows]
+    interleaved: bool = False  # the parts' rows alternate in them
 
     @property
     def held(self) -> range:
@@ -129,11 +187,22 @@ class HeadWeights:
 
 @dataclass(frozen=True)
 class Vector:
-    """A tensor of one dimension, plus a constant."""
+    """A small tensor, read flat, plus a constant."""
 
     name: str
     size: int
     offset: float = 0.0
+    shape: tuple[int, ...] | None = None  # as stored, if that is not (size,)
+    pieces: tuple[range, ...] = ()  # if any, only these elements are held, one after the other
+
+    @property
+    def held_size(self) -> int:
+        return sum(map(len, self.pieces)) or self.size
+
+    def cut(self, *pieces: range) -> "Vector":
+        """Only those of its held elements, which must be one run."""
+        (held,) = self.pieces or (range(self.size),)
+        return replace(self, pieces=tuple(held[piece.start : piece.stop] for piece in pieces))
 
 
 @dataclass(frozen=True)
@@ -189,6 +258,7 @@ class Routing:
     groups: int = 1
     kept_groups: int = 1
     group_best: Literal[1, 2] = 1
+    weighs_input: bool = False  # the one chosen expert's input is weighted, and not its result
 
 
 @dataclass(frozen=True)
@@ -211,28 +281,57 @@ class Angles:
 
 @dataclass(frozen=True)
 class Norm:
-    """x += scale * add, if given. Then out = gain * RMS norm of each `gain.size` columns of x.
+    """x += scale * add, if given. Then out = gain * RMS norm of each `group` columns of x + bias.
 
     A row that is not finite here is a fault of its sequence.
     """
 
     out: Value
     x: Value
-    gain: Vector
+    gain: Vector | None  # this and the bias are as wide as a group, or as x
     eps: float
+    group: int
     add: Value | None = None
+    scale: float = 1.0
+    bias: Vector | None = None
+    centered: bool = False  # LayerNorm: a group's mean is taken off first
+    mean_square: Value | None = None  # of a group that x is only this rank's part of
+
+
+@dataclass(frozen=True)
+class SumSquares:
+    """out = zeros, but that column `at` is scale times the sum of x's squares."""
+
+    out: Value
+    x: Value
+    at: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """out = scale * activation(x) * y, if there is a y.
+
+    One of the two may be narrower than out. Each of its columns then serves an equal run of out's.
+    """
+
+    out: Value
+    x: Value
+    y: Value | Vector | None
+    activation: Activation | None = None
     scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Linear:
-    """out = scale * (x W^T + bias). With a gate: activation(first half) * second half of that."""
+    """out = scale * (x W^T + bias). With a gate: gate(first half) * second half of that."""
 
     out: Value
     x: Value
     weight: Weight
     gate: Activation | None = None
     scale: float = 1.0
+    activation: Activation | None = None  # of all of it, in place of a gate
 
 
 @dataclass(frozen=True)
@@ -253,17 +352,18 @@ class Route:
     logits: Value
     routing: Routing
     bias: Vector | None
+    scales: Vector | None = None  # a last factor of each expert's weight
 
 
 @dataclass(frozen=True)
 class Experts:
-    """Each head of out = one chosen expert's gated MLP of x; zeros, if another rank holds it."""
+    """Each head of out = one chosen expert's MLP of x; zeros, if another rank holds it."""
 
     out: Value  # this and `inner` are whole buffers, with top_k heads
     inner: Value
     x: Value
     choices: Value
-    gate_up: ExpertWeights
+    gate_up: ExpertWeights  # of one part if the MLP has no gate
     down: ExpertWeights
     activation: Activation
 
@@ -378,6 +478,7 @@ class Collective:
 
 Op = (
     Embed | Angles | Norm | Linear | HeadLinear | Route | Experts | Combine | Attention | Select
+    | Multiply | SumSquares
     | Add | Scale | StoreHidden | LoadHidden | Collective
 )  # fmt: skip
 
@@ -443,7 +544,7 @@ class Program:
         def count(w: Parameter) -> int:
             match w:
                 case Vector():
-                    return w.size
+                    return w.held_size
                 case Weight():
                     return w.rows * (w.columns + w.bias)
                 case HeadWeights():

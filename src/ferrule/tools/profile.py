@@ -126,7 +126,9 @@ def op_name(op: Op) -> str:
     if not isinstance(op, Linear):
         return type(op).__name__.lower()
     names = (part.module.rpartition(".")[2].removesuffix("_proj") for part in op.weight.parts)
-    return {"vocabulary": "head", "router": "router"}.get(op.weight.role) or "+".join(names)
+    return {"vocabulary": "head", "router": "router"}.get(op.weight.role) or "+".join(
+        dict.fromkeys(names)
+    )
 
 
 def _integer(scheme: Scheme, op: Op) -> bool:

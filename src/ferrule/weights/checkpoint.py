@@ -10,7 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.config.flags import either
-from ferrule.program.ops import ExpertWeights, HeadWeights, Parameter, Part, Program, Vector, Weight
+from ferrule.program.ops import (
+    ExpertWeights,
+    FusedRows,
+    HeadWeights,
+    Parameter,
+    Part,
+    Program,
+    Vector,
+    Weight,
+)
 from ferrule.utils.errors import StartError
 from ferrule.weights import cache_scales
 from ferrule.weights.disk_cache import WeightCache
@@ -21,9 +30,10 @@ from ferrule.weights.integers import IntegerQuantizer
 from ferrule.weights.quantize import Quantizer
 from ferrule.weights.readers import Gptq, Module, Need, QuantReader
 from ferrule.weights.schemes import FLOAT, Scheme
+from ferrule.weights.stacked import unstack
 from ferrule.weights.stored import FLOATS, NUMPY_TYPES, TYPES, Stored
 from ferrule.weights.tensors import list_tensors
-from ferrule.weights.windows import Window
+from ferrule.weights.windows import Window, row_index, stored_rows
 
 # Tables that old checkpoints store and the config determines.
 TABLES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
@@ -56,6 +66,9 @@ class Checkpoint:
         self._prefix, tensors = _renamed(stored, program)
         self._tensors = tensors
         self._readers: dict[str, QuantReader] = {}
+        self._within: dict[str, FusedRows] = {}  # by module, for experts that were stacked
+        self._sources: dict[str, str] = {}  # the stored name of each tensor of theirs
+        self._unstack(program)
         self._unclaimed = set(tensors)
         lent = filter(_is_borrowed, borrower.weights if borrower else [])
         for weight in [*filterfalse(_is_borrowed, program.weights), *lent]:
@@ -66,7 +79,10 @@ class Checkpoint:
             if own.startswith(program.ignored) or own.endswith(TABLES + ACTIVATION_SCALES):
                 continue
             if not own.startswith(f"{HEAD}.weight"):
-                raise StartError(f"The tensor {name} is left over: config.json has no use for it.")
+                stored_as = self._sources.get(name, name)
+                raise StartError(
+                    f"The tensor {stored_as} is left over: config.json has no use for it."
+                )
             self._require_tied(own, program.embedding.parts[0].module + own.removeprefix(HEAD))
         # As the headers tell it: tools leave modules in floats without saying so.
         self.scheme = replace(scheme, reader=self._readers.get, permutes=self._permutes)
@@ -87,24 +103,14 @@ class Checkpoint:
             for head in whole.reshape(weights.count, -1, weight.columns):
                 rows = head[weights.first : weights.first + weights.rows]
                 yield Matrix([np.ascontiguousarray(rows.T if weights.transposed else rows)])
-        elif name := self._stacked(weights):
-            ends = np.cumsum([part.rows for part in weight.parts[:-1]], dtype=int)
-            stacked = self._read(name)
-            for number in weights.held:
-                held = zip(np.split(stacked[number], ends), weight.held.rows, strict=True)
-                parts = [
-                    Window.on(name, part, rows, weight.held.columns, f"expert {number}, part {i}")
-                    for i, (part, rows) in enumerate(held)
-                ]
-                form = self.scheme.form(weight)
-                yield Matrix(self._pieces(parts, weight.role, form, self._dtype))
         else:
             experts = list(map(weights.expert, weights.held))
             form = self.scheme.form(weights) if all(map(self._one_order, experts)) else None
             yield from (self._matrix(expert, form) for expert in experts)
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
-        return to_float32(self._read(vector.name)) + np.float32(vector.offset)
+        values = to_float32(self._read(vector.name)).reshape(-1) + np.float32(vector.offset)
+        return np.concatenate([values[row_index(p)] for p in vector.pieces or [range(vector.size)]])
 
     def integers(self, name: str) -> NDArray[np.int64] | None:
         """A tensor that no op reads, if it is there."""
@@ -118,7 +124,7 @@ class Checkpoint:
         orders = set()
         for part in weight.parts:
             if reader := self._readers.get(part.module):
-                order = reader.order(self._module(part.module, part.rows, weight.columns))
+                order = reader.order(self._module(self._located(part), weight.columns))
                 orders.add(None if order is None else order.tobytes())
         return orders
 
@@ -132,10 +138,8 @@ class Checkpoint:
     def _matrix(self, weight: Weight, form: Form | None) -> Matrix:
         source, bias = self.lender if weight.borrowed else self, None
         if weight.bias:
-            held = zip(weight.parts, weight.held.rows, strict=True)
-            bias = np.concatenate(
-                [source.vector(Vector(f"{p.module}.bias", p.rows))[r] for p, r in held]
-            )
+            held = zip(map(source._located, weight.parts), weight.held.rows, strict=True)
+            bias = np.concatenate([source._bias(part, rows) for part, rows in held])
             bias *= weight.held.columns.start == 0  # The ranks' sum must hold it once.
         else:
             source._require_no_bias(weight)
@@ -144,6 +148,10 @@ class Checkpoint:
         if weight.row_ids or weight.borrowed:  # It takes this checkpoint's form, not its own.
             parts = [self._selected_rows(part, weight, dtype) for part in parts]
         return Matrix(self._pieces(parts, weight.role, form, dtype), bias)
+
+    def _bias(self, part: Part, rows: range) -> NDArray[np.float32]:
+        whole = self.vector(Vector(f"{part.module}.bias", part.module_rows))
+        return whole[row_index(stored_rows(rows, part.within))]
 
     def _require_no_bias(self, weight: Weight) -> None:
         for part in weight.parts:
@@ -191,20 +199,27 @@ class Checkpoint:
 
     def _parts(self, weight: Weight) -> list[Window]:
         held = zip(weight.parts, weight.held.rows, strict=True)
-        return [self._part(part, rows, weight) for part, rows in held]
+        return [self._part(self._located(part), rows, weight) for part, rows in held]
 
     def _part(self, part: Part, rows: range, weight: Weight) -> Window:
         name = f"{part.module}.weight"
         if reader := self._readers.get(part.module):
-            module = self._module(part.module, part.rows, weight.columns)
-            return Window.read(name, reader, module, rows, weight.held.columns)
-        return Window.on(name, self._floats(part, weight.columns), rows, weight.held.columns)
+            module, rows_there = self._module(part, weight.columns), stored_rows(rows, part.within)
+            return Window.read(name, reader, module, rows_there, weight.held.columns)
+        floats, origin = self._floats(part, weight.columns), str(part.within or "")
+        return Window.on(name, floats, rows, weight.held.columns, origin)
 
     def _floats(self, part: Part, columns: int) -> Array:
-        return self._read(f"{part.module}.weight")
+        whole = self._tensors[f"{self._prefix}{part.module}.weight"].read()
+        return whole[row_index(stored_rows(range(part.rows), part.within))]
 
-    def _module(self, name: str, rows: int, columns: int) -> Module:
-        return Module(self._prefix + name, rows, columns, self._tensors)
+    def _located(self, part: Part) -> Part:
+        return (
+            replace(part, within=self._within[part.module]) if part.module in self._within else part
+        )
+
+    def _module(self, part: Part, columns: int) -> Module:
+        return Module(self._prefix + part.module, part.module_rows, columns, self._tensors)
 
     def _quantize(self, part: Window, values: Array, quantizer: Quantizer) -> Quantized:
         if isinstance(quantizer, IntegerQuantizer) and self.adapt:
@@ -233,10 +248,23 @@ class Checkpoint:
         return np.ascontiguousarray(self._tensors[self._prefix + name].read())
 
     def _fault(self, name: str, fault: str) -> StartError:
-        return StartError(f"The tensor {self._prefix}{name} {fault}.")
+        name = self._prefix + name
+        return StartError(f"The tensor {self._sources.get(name, name)} {fault}.")
 
-    def _stacked(self, weights: ExpertWeights) -> str | None:
-        return next((n for n in weights.stacked if self._prefix + n in self._tensors), None)
+    def _unstack(self, program: Program) -> None:
+        """Puts a module for each expert in the place of the tensors that hold them all."""
+        mixtures = [w for w in program.weights if isinstance(w, ExpertWeights)]
+        stems = tuple(self._prefix + n.removesuffix(".weight") for w in mixtures for n in w.stacked)
+        stacked = {n: self._tensors.pop(n) for n in list(self._tensors) if n.startswith(stems)}
+        for weights in mixtures:
+            for source, module, word, stored, within in unstack(weights, stacked, self._prefix):
+                name = f"{self._prefix}{module}.{word}"
+                if name in self._tensors:
+                    raise _doubled(self._sources.get(name, name), source)
+                self._tensors[name], self._sources[name] = stored, source
+                if within:
+                    self._within[module] = within
+        self._tensors |= {n: stacked[n] for n in stacked.keys() - self._sources.values()}
 
     def _claim_cache_scales(self, program: Program, scheme: Scheme) -> cache_scales.CacheScales:
         found: dict[str, dict[str, Stored]] = {op.module: {} for op in program.attentions}
@@ -250,25 +278,20 @@ class Checkpoint:
 
     def _claim_all(self, weight: Parameter, scheme: Scheme) -> None:
         if isinstance(weight, Vector):
-            self._claim(weight.name, Need(FLOATS, (weight.size,)))
+            self._claim(
+                weight.name, Need(FLOATS, (weight.size,) if weight.shape is None else weight.shape)
+            )
         elif isinstance(weight, HeadWeights):
             self._claim_all(weight.weight, scheme)
         elif isinstance(weight, Weight):
             for part in weight.parts:
-                self._claim_module(part.module, part.rows, weight, scheme)
-        elif name := self._stacked(weight):
-            if (kind := self._tensors[self._prefix + name].type) not in FLOATS:
-                raise self._fault(
-                    name, f"holds {kind}; quantized experts must be stored one module each"
-                )
-            shape = (weight.count, weight.weight.rows, weight.weight.columns)
-            self._claim(name, Need(FLOATS, shape))
+                self._claim_module(self._located(part), weight, scheme)
         else:
             for expert in map(weight.expert, range(weight.count)):
                 self._claim_all(expert, scheme)
 
-    def _claim_module(self, name: str, rows: int, weight: Weight, scheme: Scheme) -> None:
-        module = self._module(name, rows, weight.columns)
+    def _claim_module(self, part: Part, weight: Weight, scheme: Scheme) -> None:
+        name, rows, module = part.module, part.module_rows, self._module(part, weight.columns)
         needs = {"weight": Need(FLOATS, (rows, weight.columns))}
         reader = scheme.reader(module.name)
         if reader:
@@ -313,8 +336,12 @@ def _renamed(stored: dict[str, Stored], program: Program) -> tuple[str, dict[str
         beside = new.startswith((f"{HEAD}.", "mtp."))
         other = owners.setdefault(prefix + new if beside else new, old)
         if other != old:
-            raise StartError(f"The tensors {other} and {old} stand for the same one; delete one.")
+            raise _doubled(other, old)
     return prefix, {new: stored[old] for new, old in owners.items()}
+
+
+def _doubled(first: str, second: str) -> StartError:
+    return StartError(f"The tensors {first} and {second} stand for the same one; delete one.")
 
 
 def _equal(first: Stored, second: Stored, dtype: np.dtype[Any]) -> bool:

@@ -23,6 +23,7 @@ class DummyCheckpoint(Checkpoint):
     def __init__(self, program: Program, scheme: Scheme = FLOAT) -> None:
         self.scheme, self._dtype = scheme, DTYPES[program.dtype]
         self._tensors, self._readers, self._prefix = {}, {}, ""
+        self._within, self._sources = {}, {}
         self._cache_scales = CacheScales({})
         rng = np.random.default_rng(0)
         codes = rng.integers(256, size=PERIOD, dtype=np.uint8)
@@ -32,7 +33,7 @@ class DummyCheckpoint(Checkpoint):
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
         """Gains of one, and biases of zero."""
-        return np.full(vector.size, vector.name.endswith(".weight"), np.float32)
+        return np.full(vector.held_size, vector.name.endswith(".weight"), np.float32)
 
     def _matrix(self, weight: Weight, form: Form | None) -> Matrix:
         if not form or weight.row_ids:

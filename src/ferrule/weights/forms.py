@@ -58,7 +58,7 @@ class Quantized:
             values = (values.reshape(-1, 32) @ HADAMARD).reshape(values.shape)
         return values if self.order is None else values[:, np.argsort(self.order)]
 
-    def cut(self, rows: slice, columns: range) -> "Quantized":
+    def cut(self, rows: slice | list[int], columns: range) -> "Quantized":
         """The same values. A group that is cut gives its scale to each piece.
 
         Unless the columns are all there are, they must be in order, and `is_aligned`.
@@ -76,7 +76,7 @@ class Quantized:
             codes=np.ascontiguousarray(codes),
             group=group,
             scales=self.scales[rows].take(groups, 1),
-            row_scales=self.row_scales[rows],
+            row_scales=np.ascontiguousarray(self.row_scales[rows]),
             zeros=None if self.zeros is None else self.zeros[rows].take(groups, 1),
         )
 

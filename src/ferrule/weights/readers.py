@@ -199,7 +199,7 @@ class Awq(QuantReader):
                 squares[:, row] ^= swapped << 4 * step
         words = np.empty((words.shape[1], 8, len(squares)), np.uint32)
         for place, output in enumerate((0, 2, 4, 6, 1, 3, 5, 7)):
-            words[:, output] = _transposed(squares[:, place])
+            words[:, output] = transposed(squares[:, place])
         groups = self.form.groups(m.columns)
         zeros = _nibbles(m.read("qzeros", groups, -1)).reshape(groups, -1, 2, 4).swapaxes(2, 3)
         return self.form.hold(
@@ -238,7 +238,7 @@ class Gptq(QuantReader):
         if not self.form.zeros and (zeros != 2 ** (bits - 1)).any():
             m.refuse("qzeros", "is not symmetric; check sym and checkpoint_format in the config")
         words, order = m.read("qweight", -1, m.rows), self.order(m)
-        words = _transposed(words if order is None else _reordered(words, order, bits))
+        words = transposed(words if order is None else _reordered(words, order, bits))
         codes, scales = _codes(words, m.columns, bits), m.scales("scales", groups, m.rows).T
         return self.form.hold(m.columns, codes, scales, zeros.T if self.form.zeros else None, order)
 
@@ -266,10 +266,10 @@ class Packed(QuantReader):
             m.refuse("weight_shape", f"is not {[m.rows, m.columns]}, which config.json calls for")
         words, order = m.read("weight_packed", m.rows, -1), self.order(m)
         if order is not None:
-            words = _transposed(_reordered(_transposed(words), order, bits))
+            words = transposed(_reordered(transposed(words), order, bits))
         zeros = None
         if self.form.zeros:
-            zeros = _nibbles(_transposed(m.read("weight_zero_point", -1, groups))).T[: m.rows]
+            zeros = _nibbles(transposed(m.read("weight_zero_point", -1, groups))).T[: m.rows]
         scales = np.broadcast_to(m.scales("weight_scale", -1, groups), (m.rows, groups))
         return self.form.hold(m.columns, _codes(words, m.columns, bits), scales, zeros, order)
 
@@ -307,7 +307,7 @@ def _reordered(words: Array, order: NDArray[np.int32], bits: int) -> Array:
     return result
 
 
-def _transposed(values: Array) -> Array:
+def transposed(values: Array) -> Array:
     """In strips, which stay in the cache."""
     result = np.empty(values.shape[::-1], values.dtype)
     for first in range(0, len(values), 64):

@@ -12,7 +12,7 @@ def weight_bytes(program: Program, scheme: Scheme) -> int:
 
 def _bytes(weight: Parameter, dtype: ops.Dtype, scheme: Scheme) -> int:
     if isinstance(weight, Vector):
-        return 4 * weight.size
+        return 4 * weight.held_size
     if isinstance(weight, Weight) and weight.original:
         return 0
     if isinstance(weight, ops.HeadWeights):

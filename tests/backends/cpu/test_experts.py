@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from ferrule.backends.cpu import _native
-from ferrule.backends.cpu.lowering import native_routing
+from ferrule.backends.cpu.lowering import native_activation, native_routing
 from ferrule.backends.cpu.packing import pack
 from ferrule.program.ops import Routing
 from ferrule.weights.forms import Matrix
@@ -40,7 +39,7 @@ def mix(kernels, rule, rows=slice(None), logits=LOGITS, held=slice(0, COUNT)):
         [pack(rig.device, Matrix([weight]), gated=True) for weight in GATE_UP[held]],
         [pack(rig.device, Matrix([weight])) for weight in DOWN[held]],
         held.start,
-        _native.Activation.silu,
+        native_activation("silu"),
     )
     rig.cpu_model.combine(out, results, choices, SHARED[rows])
     return out, rig.run_rows(count) == [None]

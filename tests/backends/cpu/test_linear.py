@@ -5,13 +5,11 @@ import numpy as np
 import pytest
 
 from ferrule.backends.cpu import _native
+from ferrule.backends.cpu.lowering import native_activation
 from tests.backends.cpu.rig import Rig, every_kernel_set, run, to_bf16
+from tests.support.activations import ACTIVATIONS, gated
 
 DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
-ACTIVATIONS = {
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
-}
 
 
 def pack(rig, weight, dtype, cuts=(), **options):
@@ -69,7 +67,7 @@ def test_a_deep_product_has_the_same_bits_in_blocks_as_in_a_task_for_each_part(k
 
 
 @every_kernel_set
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_a_gate_with_biases_matches_numpy_and_writes_only_its_columns(kernels, activation):
     rng = np.random.default_rng(2)
     x, weight = to_bf16(rng.normal(size=(7, 40))), to_bf16(rng.normal(size=(2 * 21, 40)))
@@ -79,11 +77,11 @@ def test_a_gate_with_biases_matches_numpy_and_writes_only_its_columns(kernels, a
     out = rig.buffer(30)
     packed = pack(rig, weight, "bfloat16", cuts=[21], bias=bias, gated=True)
 
-    rig.cpu_model.linear(out[:, 4:25], x, packed, _native.Activation[activation])
+    rig.cpu_model.linear(out[:, 4:25], x, packed, native_activation(activation))
     rig.run_rows(7)
 
     gate, up = np.hsplit(x.astype(np.float64) @ weight.T + bias, 2)
-    np.testing.assert_allclose(out[:, 4:25], ACTIVATIONS[activation](gate) * up, 1e-4, 1e-4)
+    np.testing.assert_allclose(out[:, 4:25], gated(activation, gate, up), 1e-4, 1e-4)
     assert np.isnan(out[:, :4]).all()
     assert np.isnan(out[:, 25:]).all()
 

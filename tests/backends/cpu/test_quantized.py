@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from ferrule.backends.cpu import _native
+from ferrule.backends.cpu.lowering import native_activation
 from ferrule.backends.cpu.packing import NativeSearch, pack
 from ferrule.weights.floats import DTYPES, convert, to_float32
 from ferrule.weights.forms import CODE_BITS, Matrix, Quantized
@@ -152,9 +153,9 @@ def test_experts_that_share_their_packed_rows_match_plain_products(kernels, form
     choices = np.hstack([chosen, np.ones((rows, 2))]).astype(np.float32)
     plain = np.zeros((3, rows, 16), np.float32)
 
-    rig.cpu_model.experts(results, inner, x, choices, gate_ups, downs, 0, _native.Activation.silu)
+    rig.cpu_model.experts(results, inner, x, choices, gate_ups, downs, 0, native_activation("silu"))
     for out, weight in zip(plain, gate_ups, strict=True):
-        rig.cpu_model.linear(out, x, weight, _native.Activation.silu)
+        rig.cpu_model.linear(out, x, weight, native_activation("silu"))
     rig.run_rows(rows)
 
     expected = plain[chosen, np.arange(rows)[:, None]].reshape(-1, 16)

@@ -16,6 +16,7 @@ from tests.backends.torch.rig import (
     make_plan,
     normal,
 )
+from tests.support.activations import ACTIVATIONS
 
 # isort: split
 from ferrule.backends.torch import reference
@@ -58,13 +59,50 @@ def test_norm_and_its_faults(dtype, width, group, adds):
 
 
 @each_dtype
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-def test_gate(dtype, activation):
-    x = 3 * normal(3, 2 * 1031, dtype=dtype)
-    got, expected = normal(2, 3, 1031, dtype=dtype)
+@pytest.mark.parametrize("centered", [False, True])
+def test_a_norm_in_groups_with_a_bias_or_by_a_given_mean_square(dtype, centered):
+    x, (gain, bias) = normal(3, 78, dtype=dtype) + 2, normal(2, 78, seed=1)
 
-    rowwise.gate(got, x, activation)
-    reference.gate(expected, x, activation)
+    def run(kernels):
+        out, part, means = torch.empty_like(x), x[:, :30].clone(), normal(3, 3)
+        kernels.norm(out, x, None, 1.0, gain, 0.1, integers([0] * 3), 26, bias, centered)
+        kernels.sum_squares(means, x, 1, 1 / 78)
+        given = means[:, 1:2]
+        kernels.norm(part, part, None, 1.0, gain[:30], 0.1, integers([0] * 3), mean_square=given)
+        return out, part, means
+
+    for got, expected in zip(run(rowwise), run(reference), strict=True):
+        assert_close(got, expected)
+
+
+@each_dtype
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_an_activation_as_a_gate_alone_and_in_a_product(dtype, activation):
+    x, weight = 3 * normal(2, 2 * 1031, dtype=dtype), Stack(8, normal(1, 14, 8, dtype=dtype))
+
+    def run(kernels, multiply_matrix):
+        outs = [x.new_empty(2, width) for width in (1031, 2 * 1031, 7, 14)]
+        kernels.gate(outs[0], x, activation)
+        kernels.multiply(outs[1], x, None, activation, 1.0)
+        for out in outs[2:]:
+            multiply_matrix(out, x[:, :8], weight, 0.5, activation)
+        return torch.cat(outs, 1)
+
+    expected = run(reference, reference.product)
+
+    assert_close(run(rowwise, product.product), expected)
+    formula = torch.tensor(ACTIVATIONS[activation](x.double().cpu().numpy()), device=PLACE)
+    assert_close(expected[:, 1031 : 3 * 1031], formula)
+
+
+@each_dtype
+@pytest.mark.parametrize(("x_width", "y_width"), [(63, 63), (3, 63), (63, 1)])
+def test_the_narrower_factor_is_broadcast(dtype, x_width, y_width):
+    x, y = normal(3, x_width + 1)[:, 1:], normal(3, y_width, dtype=dtype, seed=1)
+    got, expected = normal(2, 3, 63, dtype=dtype)
+
+    rowwise.multiply(got, x, y, "sigmoid", 0.5)
+    reference.multiply(expected, x, y, "sigmoid", 0.5)
 
     assert_close(got, expected)
 

@@ -4,6 +4,7 @@ from functools import cache
 from typing import NamedTuple, assert_never
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from ferrule.backends.collectives import BY_ASSIGNMENT, Communicator
@@ -105,22 +106,38 @@ def lower(
                 m.angles(out, np.array(op.rope.frequencies, np.float32), op.rope.magnitude)
             case ops.Norm():
                 add = rows(op.add) if op.add else None
-                m.norm(out, rows(op.x), add, op.scale, checkpoint.vector(op.gain), op.eps)
+                gain = checkpoint.vector(op.gain) if op.gain else np.ones(op.group, np.float32)
+                bias = checkpoint.vector(op.bias) if op.bias else None
+                given = rows(op.mean_square) if op.mean_square else None
+                m.norm(
+                    out, rows(op.x), add, op.scale, gain, op.eps, op.group, bias, op.centered, given
+                )
+            case ops.SumSquares():
+                m.sum_squares(out, rows(op.x), op.at, op.scale)
+            case ops.Multiply():
+                factor = rows(op.y) if isinstance(op.y, Value) else None
+                if isinstance(op.y, ops.Vector):  # the same memory for each row
+                    factor = as_strided(checkpoint.vector(op.y), (len(out), op.y.held_size), (0, 4))
+                m.multiply(
+                    out, rows(op.x), factor, native_activation(op.activation), op.scale, over
+                )
             case ops.Linear():
                 weight = counted(packed(op.weight, op.gate is not None))
-                activation = _native.Activation[op.gate or "silu"]
+                activation = native_activation(op.gate or op.activation)
                 m.linear(out, rows(op.x), weight, activation, op.scale, over)
             case ops.HeadLinear():
                 heads = list(map(counted, each_packed(op.weights, False)))
                 m.head_linear(out, rows(op.x), heads, op.kept)
             case ops.Route():
                 bias = checkpoint.vector(op.bias) if op.bias else None
-                m.route(out, rows(op.logits), native_routing(op.routing), bias, over)
+                scales = checkpoint.vector(op.scales) if op.scales else None
+                m.route(out, rows(op.logits), native_routing(op.routing), bias, over, scales)
             case ops.Experts():
                 values = assignments(op.out), assignments(op.inner), rows(op.x), rows(op.choices)
-                gate_up = list(map(counted, each_packed(op.gate_up, True)))
+                gated = len(op.gate_up.weight.parts) == 2
+                gate_up = list(map(counted, each_packed(op.gate_up, gated)))
                 down = list(map(counted, each_packed(op.down, False)))
-                activation = _native.Activation[op.activation]
+                activation = native_activation(op.activation)
                 m.experts(*values, gate_up, down, op.down.held.start, activation, over)
             case ops.Combine():
                 branch = rows(op.shared) if op.shared else None
@@ -178,6 +195,13 @@ def _collective(
         m.all_reduce(x, transport.boxes, group.start, len(group))
     else:
         m.call(call, over)
+
+
+def native_activation(activation: ops.Activation | None) -> _native.Activation:
+    curve = ops.Curve.of(activation)
+    return _native.Activation(
+        _native.Function[curve.function], curve.limit, curve.alpha, curve.shift
+    )
 
 
 def native_routing(r: ops.Routing) -> _native.Routing:

@@ -31,7 +31,7 @@ def find_deepep(low: Lowering) -> "DeepEp | None":
     mesh, program = low.plan.mesh, low.program
     if mesh.dispatch == "none" or not program.experts or not find_spec("deep_ep"):
         return None
-    width = program.embedding.columns
+    width = next(op.x.width for op in program.ops if isinstance(op, Experts))
     obstacles = {
         "--enable-deterministic-inference is set": low.kernels.invariant,
         "it needs --dtype bfloat16": program.dtype != "bfloat16",

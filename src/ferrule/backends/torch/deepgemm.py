@@ -62,7 +62,7 @@ class DeepGemm:
     ) -> Callable[[int], None] | None:
         """The op as a function of the step's rows, if it is one that DeepGEMM can do."""
         plain = op.weight.role == "hidden" and not op.weight.bias and op.scale == 1
-        if not plain or (scales := _block_scales(weight)) is None:
+        if not plain or op.activation or (scales := _block_scales(weight)) is None:
             return None
         blocks, columns = (weight.values[0].view(torch.float8_e4m3fn), scales), weight.columns
         product = wide if op.gate else out

@@ -29,6 +29,8 @@ class KernelSet:
     own_products: bool = False  # `product` serves every linear, not only those that torch cannot
     embed: Kernel = reference.embed
     norm: Kernel = reference.norm
+    sum_squares: Kernel = reference.sum_squares
+    multiply: Kernel = reference.multiply
     product: Kernel = reference.product
     route: Kernel = reference.route
     combine: Kernel = reference.combine
@@ -46,25 +48,27 @@ class KernelSet:
         x: Tensor,
         weight: Stack,
         scale: float,
-        gate: Activation | None,
+        activation: Activation | None,
         wide: Tensor,
     ) -> None:
-        """The Linear op. With a gate, `wide` has room for the product before it."""
+        """The Linear op. With a gate, `wide` has room for the product; else it has no columns."""
         values, bias = weight.values[0], None if weight.bias is None else weight.bias[0]
         # Torch's products need one type throughout, and choose their order of sums by the batch.
         uniform = out.dtype == x.dtype == values.dtype
         if uniform and self.compiled and len(x) in self.compiled_rows:
-            self.compiled(out, x, values, bias, scale, gate)
+            self.compiled(out, x, values, bias, scale, activation)
         elif self.own_products or not uniform:
-            self.product(out, x, weight, scale, gate)
+            self.product(out, x, weight, scale, activation)
         else:
-            product = wide if gate else out
+            product = wide if wide.shape[1] else out
             if bias is None:
                 product.addmm_(x, values.T, beta=0, alpha=scale)
             else:
                 torch.addmm(bias, x, values.T, beta=scale, alpha=scale, out=product)
-            if gate:
-                self.gate(out, product, gate)
+            if product is wide:
+                self.gate(out, product, activation)
+            elif activation:
+                self.multiply(out, out, None, activation, 1.0)
 
 
 def choose_kernel_set(
@@ -102,6 +106,7 @@ def _use_triton(kernels: KernelSet) -> None:
     from ferrule.backends.torch.kernels import attention, experts, product, rowwise, sample
 
     kernels.embed, kernels.norm, kernels.gate = rowwise.embed, rowwise.norm, rowwise.gate
+    kernels.sum_squares, kernels.multiply = rowwise.sum_squares, rowwise.multiply
     kernels.product = partial(product.product, invariant=kernels.invariant)
     kernels.route, kernels.combine, kernels.sample = experts.route, experts.combine, sample.sample
     kernels.rotate_and_store, kernels.to_fp8 = rowwise.rotate_and_store, rowwise.to_fp8

@@ -149,11 +149,34 @@ def _angles(low: Lowering, op: ops.Angles) -> Call:
 def _norm(low: Lowering, op: ops.Norm) -> Call:
     x, add, norm = low.read(op.x), low.read(op.add) if op.add else None, low.kernels.norm
     out = low.write(op.out, x.dtype if op.out.buffer == op.x.buffer else None)
-    gain = low.vector(op.gain)
+    gain = low.vector(op.gain) if op.gain else torch.ones(op.group, device=low.place)
+    kind = op.group, low.vector(op.bias) if op.bias else None, op.centered
+    given = low.read(op.mean_square) if op.mean_square else None
 
     def call(batch: Batch) -> None:
         n = batch.shape.rows
-        norm(out[:n], x[:n], None if add is None else add[:n], op.scale, gain, op.eps, batch.faults)
+        branch, mean_square = (None if rows is None else rows[:n] for rows in (add, given))
+        norm(out[:n], x[:n], branch, op.scale, gain, op.eps, batch.faults, *kind, mean_square)
+
+    return call
+
+
+def _sum_squares(low: Lowering, op: ops.SumSquares) -> Call:
+    x, out, kernel = low.read(op.x), low.write(op.out, torch.float32), low.kernels.sum_squares
+    return lambda batch: kernel(out[: batch.shape.rows], x[: batch.shape.rows], op.at, op.scale)
+
+
+def _multiply(low: Lowering, op: ops.Multiply) -> Call:
+    x, y = low.read(op.x), low.read(op.y) if isinstance(op.y, Value) else None
+    if isinstance(op.y, Vector):
+        y = low.vector(op.y).expand(len(x), -1)
+    keeps_type = op.out.buffer == op.x.buffer or low.program.rows_of(op.out) == "logit"
+    out = low.write(op.out, x.dtype if keeps_type else None)
+    count, multiply = low.count(op.out), low.kernels.multiply
+
+    def call(batch: Batch) -> None:
+        if n := count(batch):
+            multiply(out[:n], x[:n], None if y is None else y[:n], op.activation, op.scale)
 
     return call
 
@@ -168,7 +191,7 @@ def _linear(low: Lowering, op: ops.Linear) -> Call:
 
     def call(batch: Batch) -> None:
         if n := count(batch):
-            kernels.linear(out[:n], x[:n], weight, op.scale, op.gate, wide[:n])
+            kernels.linear(out[:n], x[:n], weight, op.scale, op.gate or op.activation, wide[:n])
 
     return call
 
@@ -189,9 +212,9 @@ def _head_linear(low: Lowering, op: ops.HeadLinear) -> Call:
 
 
 def _route(low: Lowering, op: ops.Route) -> Call:
-    """The choices stay in the Assignments. Only expert parallelism needs them as a value."""
+    """The choices stay in the Assignments. Expert parallelism and Multiply need them as a value."""
     logits, out, top_k = low.read(op.logits), low.write(op.out, torch.float32), op.routing.top_k
-    bias = low.vector(op.bias) if op.bias else None
+    bias, scales = (low.vector(vector) if vector else None for vector in (op.bias, op.scales))
     assignments = low.assignments(top_k, op.logits.width)
     count, route, shares = low.count(op.out), low.kernels.route, low.plan.mesh.ep_size > 1
     # Another rank's row takes a NaN home, where the next norm finds it.
@@ -201,8 +224,8 @@ def _route(low: Lowering, op: ops.Route) -> Call:
     def call(batch: Batch) -> None:
         if n := count(batch):
             faults = batch.faults if unread is None else unread[:n]
-            route(assignments, logits[:n], bias, op.routing, faults)
-            if shares:
+            route(assignments, logits[:n], bias, op.routing, faults, scales)
+            if shares or op.routing.weighs_input:
                 out[:n, :top_k] = assignments.experts[: n * top_k].view(n, top_k)
                 out[:n, top_k:] = assignments.weights[: n * top_k].view(n, top_k)
 
@@ -340,6 +363,8 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     ops.Embed: _embed,
     ops.Angles: _angles,
     ops.Norm: _norm,
+    ops.SumSquares: _sum_squares,
+    ops.Multiply: _multiply,
     ops.Linear: _linear,
     ops.HeadLinear: _head_linear,
     ops.Route: _route,

@@ -6,6 +6,7 @@ shows in a result.
 
 import math
 from functools import reduce
+from typing import assert_never
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ from ferrule.backends.torch.batch import (
 )
 from ferrule.backends.torch.cache import FP8, Layer, Scoring
 from ferrule.backends.torch.weights import Stack
-from ferrule.program.ops import Activation, Routing
+from ferrule.program.ops import Activation, ClampedSwiglu, Routing, SoftCap
 from ferrule.protocol.step import FLOOR_LOGPROB
 
 MOST_SCORES = 2**24  # of attention, at a time
@@ -54,15 +55,37 @@ def norm(
     gain: Tensor,
     eps: float,
     faults: Tensor,
+    group: int = 0,
+    bias: Tensor | None = None,
+    centered: bool = False,
+    mean_square: Tensor | None = None,
 ) -> None:
+    """A group is as wide as the gain, unless `group` says otherwise."""
     total = x.float()
     if add is not None:
         total = total + scale * add.float()
         x.copy_(total)
-    groups = total.reshape(len(x), -1, len(gain))
-    means = groups.square().mean(-1, keepdim=True)
+    groups = total.reshape(len(x), -1, group or len(gain))
+    if centered:
+        groups = groups - groups.mean(-1, keepdim=True)
+    means = groups.square().mean(-1, keepdim=True) if mean_square is None else mean_square[:, None]
     faults.masked_fill_(~means.isfinite().flatten(1).all(1), 1)
-    out.copy_((groups * (means + eps).rsqrt() * gain).flatten(1))
+    normed = (groups * (means + eps).rsqrt()).reshape(len(x), -1, len(gain)) * gain
+    out.copy_((normed if bias is None else normed + bias).flatten(1))
+
+
+def sum_squares(out: Tensor, x: Tensor, at: int, scale: float) -> None:
+    out.zero_()[:, at] = scale * x.float().square().sum(1)
+
+
+def multiply(
+    out: Tensor, x: Tensor, y: Tensor | None, activation: Activation | None, scale: float
+) -> None:
+    def widened(values: Tensor) -> Tensor:
+        return values.float().repeat_interleave(out.shape[1] // values.shape[1], 1)
+
+    result = scale * _activated(widened(x), activation)
+    out.copy_(result if y is None else result * widened(y))
 
 
 def product(
@@ -73,7 +96,7 @@ def product(
     activation: Activation | None = None,
     assignments: Assignments | None = None,
 ) -> None:
-    """out = scale * (x W^T + bias), gated if there is an activation, and rounded only then.
+    """out = activation(scale * (x W^T + bias)), rounded only then; gated if out is half as wide.
 
     With `assignments`, `out` has a row for each, and `x` one for each or for each row of the step.
     Else both are [row, column] for one matrix, or [row, head, column] for several.
@@ -82,7 +105,8 @@ def product(
     def through(matrix: int, inputs: Tensor) -> Tensor:
         total = inputs.double() @ weight.expand(matrix).double().T
         total = scale * (total if weight.bias is None else total + weight.bias[matrix])
-        return (_gated(total, activation) if activation else total).to(out.dtype)
+        finish = _gated if total.shape[1] > out.shape[-1] else _activated
+        return finish(total, activation).to(out.dtype)
 
     if assignments:
         chosen = assignments.experts[: len(out)]
@@ -97,7 +121,12 @@ def product(
 
 
 def route(
-    assignments: Assignments, logits: Tensor, bias: Tensor | None, routing: Routing, faults: Tensor
+    assignments: Assignments,
+    logits: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    faults: Tensor,
+    scales: Tensor | None = None,
 ) -> None:
     """Whatever the logits hold, a row's experts are valid and distinct. NaN weights are a fault."""
 
@@ -114,6 +143,7 @@ def route(
     total = weights.sum(1, keepdim=True)
     faults.masked_fill_(total[:, 0].isnan(), 1)
     weights = weights / (total + 1e-20) if routing.normalize else weights
+    weights = weights if scales is None else weights * scales[chosen]
     assignments.choose(chosen.flatten())
     assignments.weights[: chosen.numel()] = routing.scale * weights.view(-1)
 
@@ -129,10 +159,33 @@ def gate(out: Tensor, x: Tensor, activation: Activation) -> None:
     out.copy_(_gated(x.float(), activation))
 
 
-def _gated(x: Tensor, activation: Activation) -> Tensor:
+def _gated(x: Tensor, activation: Activation | None) -> Tensor:
     a, b = x.chunk(2, dim=1)
-    gated = functional.silu(a) if activation == "silu" else functional.gelu(a, approximate="tanh")
-    return gated * b
+    if isinstance(activation, ClampedSwiglu):
+        b = b.clamp(-activation.limit, activation.limit) + activation.shift
+    return _activated(a, activation) * b
+
+
+def _activated(x: Tensor, activation: Activation | None) -> Tensor:
+    match activation:
+        case None:
+            return x
+        case "silu":
+            return functional.silu(x)
+        case "gelu" | "gelu_tanh":
+            return functional.gelu(x, approximate="none" if activation == "gelu" else "tanh")
+        case "relu2":
+            return x.relu().square()
+        case "sigmoid":
+            return x.sigmoid()
+        case SoftCap():
+            return activation.limit * (x / activation.limit).tanh()
+        case ClampedSwiglu():
+            if activation.after_silu:
+                return functional.silu(x).clamp(max=activation.limit)
+            x = x.clamp(max=activation.limit)
+            return x * (activation.alpha * x).sigmoid()
+    assert_never(activation)
 
 
 def linear(
@@ -145,10 +198,8 @@ def linear(
 ) -> None:
     """The whole Linear op, for torch.compile."""
     values = scale * functional.linear(x, weight, bias)
-    if activation:
-        gate(out, values, activation)
-    else:
-        out.copy_(values)
+    finish = _gated if values.shape[1] > out.shape[1] else _activated
+    out.copy_(finish(values.float(), activation))
 
 
 def to_fp8(codes: Tensor, scales: Tensor, x: Tensor) -> None:

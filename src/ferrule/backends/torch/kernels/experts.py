@@ -15,11 +15,16 @@ LARGEST = tl.constexpr(LARGEST_RANK)
 
 
 def route(
-    assignments: Assignments, logits: Tensor, bias: Tensor | None, routing: Routing, faults: Tensor
+    assignments: Assignments,
+    logits: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    faults: Tensor,
+    scales: Tensor | None = None,
 ) -> None:
     (rows, experts), power = logits.shape, triton.next_power_of_2
     _route[(rows,)](
-        assignments.experts, assignments.weights, logits, bias, faults, logits.stride(0),
+        assignments.experts, assignments.weights, logits, bias, scales, faults, logits.stride(0),
         routing.scale,
         TOP_K=routing.top_k, SIGMOID=routing.score == "sigmoid", NORMALIZE=routing.normalize,
         GROUPS=routing.groups, SIZE=experts // routing.groups, KEPT=routing.kept_groups,
@@ -38,7 +43,7 @@ def _first_best(ranks, numbers):
 
 @triton.jit
 def _route(
-    chosen, weights, logits, bias, faults, logits_stride, scale,
+    chosen, weights, logits, bias, scales, faults, logits_stride, scale,
     TOP_K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr, BEST: tl.constexpr,
     GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr, TOP_BLOCK: tl.constexpr,
@@ -77,6 +82,8 @@ def _route(
     total = tl.sum(shares)
     if NORMALIZE:
         shares /= total + 1e-20
+    if scales is not None:
+        shares *= tl.load(scales + winners)
     tl.store(faults + row, 1, total != total)
     tl.store(chosen + row * TOP_K + places, winners, places < TOP_K)
     tl.store(weights + row * TOP_K + places, shares * scale, places < TOP_K)

@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule.backends.torch.batch import Assignments
+from ferrule.backends.torch.kernels.activations import activate, constants, gated
 from ferrule.backends.torch.kernels.codes import expand
-from ferrule.backends.torch.kernels.rowwise import activate
 from ferrule.backends.torch.kernels.tuning import stages
 from ferrule.backends.torch.weights import Stack
 from ferrule.program.ops import Activation
@@ -45,7 +45,8 @@ def product(
         weight.bias, assignments and assignments.sorted, assignments and assignments.ends, count,
         out.stride(0), x.stride(0), out.stride(-2), x.stride(-2), scale,
         OUTPUTS=outputs, INPUTS=weight.columns, CODE=weight.code, GROUP=weight.group,
-        GATE=activation, EXPERTS=experts, EXPERT_BLOCK=triton.next_power_of_2(experts),
+        GATE=outputs > out.shape[-1], **constants(activation),
+        EXPERTS=experts, EXPERT_BLOCK=triton.next_power_of_2(experts),
         SHARING=count // len(x), ROWS=rows, LANES=lanes, DEPTH=depth, num_stages=stages(3),
     )  # fmt: skip
 
@@ -69,6 +70,7 @@ def _product(
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
     GATE: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, SHARING: tl.constexpr,
     ROWS: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr,
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, SHIFT: tl.constexpr,
 ):  # fmt: skip
     """A tile is LANES rows of one matrix by ROWS of `out`. SHARING of those read one row of x."""
     if assignments is not None:
@@ -85,7 +87,7 @@ def _product(
         out += matrix * out_head_stride
         x += matrix * x_head_stride
     lanes = tl.minimum(tl.program_id(1) * LANES + tl.arange(0, LANES), OUTPUTS - 1)
-    if GATE is not None:  # Neighbours are a gate and the value that it scales.
+    if GATE:  # Neighbours are a gate and the value that it scales.
         lanes = lanes // 2 + lanes % 2 * (OUTPUTS // 2)
     lanes += matrix.to(tl.int64) * OUTPUTS
     x += (rows // SHARING * x_stride)[None, :]
@@ -109,10 +111,12 @@ def _product(
         total += tl.load(bias + lanes).to(tl.float32)[:, None]
 
     result = tl.trans(total) * scale
-    pair: tl.constexpr = 1 if GATE is None else 2
-    if GATE is not None:
+    pair: tl.constexpr = 2 if GATE else 1
+    if GATE:
         gate, value = tl.split(tl.reshape(result, (ROWS, LANES // 2, 2)))
-        result = activate(gate, GATE != "silu") * value
+        result = gated(gate, value, FUNCTION, LIMIT, ALPHA, SHIFT)
+    else:
+        result = activate(result, FUNCTION, LIMIT, ALPHA)
     columns = tl.program_id(1) * (LANES // pair) + tl.arange(0, LANES // pair)[None, :]
     stored = live[:, None] & (columns < OUTPUTS // pair)
     tl.store(out + rows[:, None] * out_stride + columns, result, stored)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ferrule.backends.torch.batch import Batch, Rule, State
 from ferrule.backends.torch.cache import Layer
+from ferrule.backends.torch.kernels.activations import activate, constants, gated
 from ferrule.backends.torch.kernels.codes import expand, to_e4m3
 from ferrule.backends.torch.weights import Stack
 from ferrule.program.ops import Activation
@@ -57,57 +58,118 @@ def norm(
     gain: Tensor,
     eps: float,
     faults: Tensor,
+    group: int = 0,
+    bias: Tensor | None = None,
+    centered: bool = False,
+    mean_square: Tensor | None = None,
 ) -> None:
-    block = triton.next_power_of_2(len(gain))
-    _norm[len(x), x.shape[1] // len(gain)](
-        out, x, add, gain, faults, out.stride(0), x.stride(0), 0 if add is None else add.stride(0),
-        scale, eps, SIZE=len(gain), BLOCK=block, num_warps=min(max(block // 512, 1), 16),
+    size = group or len(gain)
+    block = triton.next_power_of_2(size)
+    _norm[len(x), x.shape[1] // size](
+        out, x, add, gain, bias, mean_square, faults, out.stride(0), x.stride(0), _stride(add),
+        _stride(mean_square), scale, eps, SIZE=size, ONE_GAIN=size == len(gain), CENTERED=centered,
+        BLOCK=block, num_warps=min(max(block // 512, 1), 16),
     )  # fmt: skip
+
+
+def _stride(rows: Tensor | None) -> int:
+    return 0 if rows is None else rows.stride(0)
 
 
 @triton.jit
 def _norm(
-    out, x, add, gain, faults, out_stride, x_stride, add_stride, scale, eps,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    out, x, add, gain, bias, mean_square, faults, out_stride, x_stride, add_stride, mean_stride,
+    scale, eps,
+    SIZE: tl.constexpr, ONE_GAIN: tl.constexpr, CENTERED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     within = tl.arange(0, BLOCK)
     columns, live = tl.program_id(1) * SIZE + within, within < SIZE
-    gains = tl.load(gain + within, live)
+    places = within if ONE_GAIN else columns
+    gains = tl.load(gain + places, live)
     values = tl.load(x + row * x_stride + columns, live, 0).to(tl.float32)
     if add is not None:
         values += scale * tl.load(add + row * add_stride + columns, live, 0).to(tl.float32)
         tl.debug_barrier()  # Several threads may hold one column: all read before any writes.
         tl.store(x + row * x_stride + columns, values, live)
-    mean = tl.sum(values * values) / SIZE
+    if CENTERED:
+        values = tl.where(live, values - tl.sum(values) / SIZE, 0.0)
+    if mean_square is None:
+        mean = tl.sum(values * values) / SIZE
+    else:
+        mean = tl.load(mean_square + row * mean_stride)
+        tl.debug_barrier()  # as above, for a norm in place
     tl.store(faults + row, 1, (mean != mean) | (mean == float("inf")))
-    tl.store(out + row * out_stride + columns, values * tl.rsqrt(mean + eps) * gains, live)
+    values = values * tl.rsqrt(mean + eps) * gains
+    if bias is not None:
+        values += tl.load(bias + places, live)
+    tl.store(out + row * out_stride + columns, values, live)
+
+
+def sum_squares(out: Tensor, x: Tensor, at: int, scale: float) -> None:
+    (rows, width), groups = x.shape, out.shape[1]
+    _sum_squares[(rows,)](
+        out, x, out.stride(0), x.stride(0), scale, AT=at, WIDTH=width, GROUPS=groups,
+        BLOCK=triton.next_power_of_2(max(width, groups)),
+    )  # fmt: skip
+
+
+@triton.jit
+def _sum_squares(
+    out, x, out_stride, x_stride, scale,
+    AT: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    values = tl.load(x + row * x_stride + columns, columns < WIDTH, 0).to(tl.float32)
+    sums = tl.where(columns == AT, scale * tl.sum(values * values), 0.0)
+    tl.store(out + row * out_stride + columns, sums, columns < GROUPS)
+
+
+def multiply(
+    out: Tensor, x: Tensor, y: Tensor | None, activation: Activation | None, scale: float
+) -> None:
+    rows, width = out.shape
+    _multiply[rows, triton.cdiv(width, BLOCK)](
+        out, x, y, out.stride(0), x.stride(0), _stride(y), scale, WIDTH=width,
+        X_RUN=width // x.shape[1], Y_RUN=1 if y is None else width // y.shape[1], BLOCK=BLOCK,
+        **constants(activation),
+    )  # fmt: skip
+
+
+@triton.jit
+def _multiply(
+    out, x, y, out_stride, x_stride, y_stride, scale,
+    WIDTH: tl.constexpr, X_RUN: tl.constexpr, Y_RUN: tl.constexpr, BLOCK: tl.constexpr,
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, SHIFT: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = columns < WIDTH
+    values = tl.load(x + row * x_stride + columns // X_RUN, live).to(tl.float32)
+    values = activate(values, FUNCTION, LIMIT, ALPHA) * scale
+    if y is not None:
+        values *= tl.load(y + row * y_stride + columns // Y_RUN, live).to(tl.float32)
+    tl.store(out + row * out_stride + columns, values, live)
 
 
 def gate(out: Tensor, x: Tensor, activation: Activation) -> None:
     rows, width = out.shape
     _gate[rows, triton.cdiv(width, BLOCK)](
-        out, x, out.stride(0), x.stride(0), WIDTH=width, GELU=activation != "silu", BLOCK=BLOCK
+        out, x, out.stride(0), x.stride(0), WIDTH=width, BLOCK=BLOCK, **constants(activation)
     )
 
 
 @triton.jit
-def activate(x, GELU: tl.constexpr):
-    """SiLU, or GELU in its tanh form: (1 + tanh(y)) / 2 is sigmoid(2y)."""
-    if GELU:
-        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    return x * tl.sigmoid(x)
-
-
-@triton.jit
 def _gate(
-    out, x, out_stride, x_stride, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr
-):
+    out, x, out_stride, x_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, SHIFT: tl.constexpr,
+):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     a = tl.load(x + row * x_stride + columns, columns < WIDTH).to(tl.float32)
     b = tl.load(x + row * x_stride + WIDTH + columns, columns < WIDTH).to(tl.float32)
-    tl.store(out + row * out_stride + columns, activate(a, GELU) * b, columns < WIDTH)
+    result = gated(a, b, FUNCTION, LIMIT, ALPHA, SHIFT)
+    tl.store(out + row * out_stride + columns, result, columns < WIDTH)
 
 
 def to_fp8(codes: Tensor, scales: Tensor, x: Tensor) -> None:
