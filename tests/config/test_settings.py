@@ -72,7 +72,7 @@ def test_a_value_is_read_as_meant(name, value, expected):
         ("mem_fraction_static", 85),
         ("watchdog_timeout", "inf"),
         ("log_requests", "maybe"),
-        ("load_format", "gguf"),
+        ("load_format", "npcache"),
         ("api_key", ""),  # an unset shell variable must not open the server
         ("host", "\udcff"),
         ("tokenizer_path", "a\0"),

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -17,6 +17,8 @@ class Hub(ThreadingHTTPServer):
         self.commits = {}  # each one's files
         self.refs = {}  # by repository, then by branch
         self.downloads = []  # as repository/file
+        self.ranges = []  # the size of each part of a file that was asked for
+        self.ignores_ranges = False
         self.requests = 0
         self._faults = []
 
@@ -41,7 +43,7 @@ class Hub(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def answer(self, method, path):
+    def answer(self, method, path, span=None):
         self.requests += 1
         for fault in self._faults:
             if fault[0] in f"{method} {path}" and fault[1]:
@@ -64,6 +66,10 @@ class Hub(ThreadingHTTPServer):
             return 200, json.dumps(info).encode(), {}
         if (data := files.get(file[0])) is None:
             return 404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+        if span and not self.ignores_ranges:
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            self.ranges.append(len(part := data[first : last + 1]))
+            return 206 if part else 416, part, {}
         if method == "GET":
             self.downloads.append(f"{repository}/{file[0]}")
         return 200, data, {"X-Repo-Commit": commit, "ETag": _digest(data)}
@@ -73,13 +79,15 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         known = path.count("/") > 2
-        status, body, headers = self.server.answer(self.command, path) if known else (404, b"", {})
+        request = self.command, path, self.headers["Range"]
+        status, body, headers = self.server.answer(*request) if known else (404, b"", {})
         self.send_response(status)
         for header in {"Content-Length": len(body), **headers}.items():
             self.send_header(*header)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # The client may want only the start.
+                self.wfile.write(body)
 
     def do_HEAD(self):
         self.do_GET()

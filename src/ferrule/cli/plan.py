@@ -63,22 +63,25 @@ def _read(settings: Settings, native: bool) -> tuple[Path, "ModelPrograms", int 
     """
     from ferrule.engine.model_files import TextFiles
     from ferrule.runner.files import ModelPrograms
-    from ferrule.weights.hub import find_model, local_folder
+    from ferrule.weights.gguf.model import claims_gguf, is_gguf, open_gguf
+    from ferrule.weights.gguf.vocabulary import has_tokens
+    from ferrule.weights.hub import find_model, local_model
     from ferrule.weights.identity import VOCABULARY_FILES
     from ferrule.weights.tensors import holds_weights
 
     def has_weights(name: str) -> bool:
-        local = local_folder(name)
+        local = local_model(name, weights=False)
         return holds_weights(local) if local else False
 
     name = os.path.expanduser(settings.model_path)  # noqa: PTH111
-    if os.path.isfile(name):  # noqa: PTH113
+    if os.path.isfile(name) and not claims_gguf(name):  # noqa: PTH113
         folder, file = Path(name).parent, Path(name).name
     else:
         folder = find_model(name, settings.revision, settings.download_dir, weights=False)
         file = "config.json"
     files = ModelPrograms(settings, folder, native, has_weights, config_file=file)
     has_tokenizer = any((folder / name).exists() for name in VOCABULARY_FILES)
+    has_tokenizer |= is_gguf(folder) and has_tokens(open_gguf(folder))
     named = settings.tokenizer_path not in (None, settings.model_path)
     tokenizer = TextFiles(settings, folder, has_tokenizer or named, file).tokenizer
     return folder, files, tokenizer.size if tokenizer else None
@@ -115,6 +118,7 @@ def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
         "device_memory_bytes": free,
         "fits": not advice,
         "advice": advice,
+        "notes": files.notes(),
     }
 
 
@@ -131,6 +135,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     for part, size in (parts | sums).items():
         note = f"  {report['kv_token_bytes']:,} bytes a token, in {report['kv_dtype']}"
         yield f"  {part:<18}{size / 1e9:>9,.2f} GB{note if part == 'kv' else ''}"
+    yield from (f"\n{note}" for note in report["notes"])
     yield "\nCache groups"
     for cache in report["caches"]:
         kind = f"window of {cache['window']:,}" if cache["kind"] == "window" else cache["kind"]

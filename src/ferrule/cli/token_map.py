@@ -74,6 +74,7 @@ def run(arguments: Sequence[str]) -> None:
     from ferrule.tools.corpus import read_texts
     from ferrule.tools.records import data_files
     from ferrule.tools.token_counts import count_tokens, rank_tokens
+    from ferrule.weights.config import read_config
     from ferrule.weights.hub import find_model
     from ferrule.weights.token_map import write_token_map
 
@@ -81,7 +82,7 @@ def run(arguments: Sequence[str]) -> None:
         data_files(path)  # A wrong name fails now, and not after the files before it.
     folder = find_model(options.model_path, weights=False)
     tokenizer = Tokenizer(folder)
-    config = read_optional(folder / "config.json")
+    config = read_config(folder) if folder.is_file() else read_optional(folder / "config.json")
     # Some tokenizers have ids that their model lacks, and many models are padded past theirs.
     stated = config.get("vocab_size")
     vocab_size = min(tokenizer.size, stated) if type(stated) is int else tokenizer.size

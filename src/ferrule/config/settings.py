@@ -19,6 +19,7 @@ LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Quantization = Literal[
     "auto", "int8", "int4", "fp8", "mxfp4", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16",
     "modelopt", "modelopt_fp8", "modelopt_fp4", "compressed-tensors", "w8a8_fp8", "w8a8_int8",
+    "gguf",
 ]  # fmt: skip
 Algorithm = Literal["AUTO", "NONE", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM"]
 
@@ -36,7 +37,13 @@ _logs = partial(Flag, "Logs")
 
 class Settings(Struct, frozen=True, kw_only=True):
     model_path: Annotated[
-        str, _model("A folder, or a name on the Hugging Face Hub.", aliases=("model",), form="path")
+        str,
+        _model(
+            "A folder, a GGUF file, or a name on the Hugging Face Hub; NAME:Q4_K_M chooses among "
+            "GGUF files.",
+            aliases=("model",),
+            form="path",
+        ),
     ]
     tokenizer_path: Annotated[
         str | None, _model("Where the tokenizer is, if not with the model.", form="path")
@@ -49,13 +56,13 @@ class Settings(Struct, frozen=True, kw_only=True):
         str | None, _model("Where downloads go, if not to the Hub's cache.", form="path")
     ] = None
     load_format: Annotated[
-        Literal["auto", "pt", "dummy"],
+        Literal["auto", "pt", "gguf", "dummy"],
         _model(
-            "auto reads safetensors, or else PyTorch's .bin or .pt files; pt prefers those; "
-            "dummy makes random weights.",
+            "auto reads safetensors, PyTorch's .bin or .pt files, or GGUF; pt prefers PyTorch's; "
+            "gguf insists on GGUF; dummy makes random weights.",
             synonyms={"safetensors": "auto"},
             tuning_values=("fastsafetensors", "runai_streamer", "layered"),
-            in_sglang="Also reads gguf and other formats.",
+            in_sglang="Also reads other formats.",
         ),
     ] = "auto"
     dtype: Annotated[

@@ -55,6 +55,8 @@ def read_rope(
         c.refuse("head_dim", "even")
     theta = keys.positive("rope_theta")
     frequencies = theta ** (-np.arange(0, dim, 2) / dim)
+    if "frequency_divisors" in keys.raw:  # A GGUF file keeps Llama 3's rule only as these.
+        frequencies /= _factors(keys, "frequency_divisors", dim // 2)
     magnitude = 1.0
     match kind:
         case "proportional":  # The pairs are those of a whole head, and the slow ones stand still.

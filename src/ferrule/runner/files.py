@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,9 +24,12 @@ from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 from ferrule.weights.digests import FileDigests
 from ferrule.weights.dummy import DummyCheckpoint
+from ferrule.weights.gguf.model import is_gguf, open_gguf
+from ferrule.weights.gguf.tensors import expansion_note
 from ferrule.weights.hub import find_model
 from ferrule.weights.identity import config_digest
 from ferrule.weights.schemes import Scheme, read_scheme
+from ferrule.weights.sizes import weight_bytes
 from ferrule.weights.tensors import weight_files
 
 logger = logging.getLogger("ferrule")
@@ -47,10 +51,16 @@ class ModelPrograms:
         config_file: str = "config.json",
     ) -> None:
         """Raises StartError. Random weights stand in for a model's unless `has_weights(name)`."""
+        if settings.load_format == "gguf" and not is_gguf(folder):
+            raise StartError(
+                f"--load-format gguf: {settings.model_path} is no GGUF model. Name a .gguf file, "
+                "or choose one in a folder or repository, as NAME:Q4_K_M."
+            )
         real = settings.load_format != "dummy"
         self.config = config = read_config(folder, settings.json_model_override_args, config_file)
         dtype = None if settings.dtype == "auto" else settings.dtype
-        program = build_program(config, dtype, asked_context=settings.context_length)
+        with _naming_gguf(folder):
+            program = build_program(config, dtype, asked_context=settings.context_length)
         self.target = program  # without the ops that a draft adds
         draft_name = settings.speculative_draft_model_path or settings.model_path
         real_draft = real and has_weights(draft_name)
@@ -66,11 +76,13 @@ class ModelPrograms:
         self.sources: list[Source] = []  # of the target, then of a draft that was asked for
         stored = real and has_weights(settings.model_path)
         self._add_source(folder, config, settings.load_format if stored else "dummy")
-        self.checkpoints = [
-            Checkpoint(folder, program, scheme, settings.load_format)
-            if stored
-            else DummyCheckpoint(program, scheme)
-        ]
+        with _naming_gguf(folder):
+            self.checkpoints = [
+                Checkpoint(folder, program, scheme, settings.load_format)
+                if stored
+                else DummyCheckpoint(program, scheme)
+            ]
+        self._folders = [folder, draft.folder] if draft else [folder]
         self.checkpoints[0].for_cache(program, settings.kv_cache_dtype)  # refuses unusable scales
         self.draft_tokens: Sequence[int] = ()  # one for each column of the draft's logits
         if draft:
@@ -79,6 +91,16 @@ class ModelPrograms:
                 self._add_source(draft.folder, draft.config, load_format)
             with optional_by_default(settings):
                 self._add_draft(draft, settings, load_format)
+
+    def notes(self) -> list[str]:
+        """What the log and the plan should say of the model's files and of its draft's."""
+        models = zip(self._folders, self.programs, self.checkpoints, strict=False)
+        notes = (
+            expansion_note(open_gguf(folder), partial(weight_bytes, program, checkpoint.scheme))
+            for folder, program, checkpoint in models
+            if is_gguf(folder)
+        )
+        return [note for note in notes if note]
 
     def plan(
         self,
@@ -128,6 +150,17 @@ def optional_by_default(settings: Settings) -> Iterator[None]:
         if settings.speculative_algorithm != "AUTO":
             raise
         logger.info("Drafting with n-grams, not with the model's MTP layer. %s", error)
+
+
+@contextmanager
+def _naming_gguf(folder: Path) -> Iterator[None]:
+    """The checks speak of config.json, which a GGUF file's user has never seen."""
+    try:
+        yield
+    except StartError as error:
+        if not is_gguf(folder):
+            raise
+        raise StartError(str(error).replace("config.json", f"{folder.name}'s metadata")) from None
 
 
 def check_configs(settings: Settings, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """A model as one rank sees it: checked, and ready to plan, before any weight is read."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -30,6 +31,8 @@ from ferrule.weights.identity import digest_of, weights_digest
 if TYPE_CHECKING:
     from ferrule.backends.collectives import Communicator
 
+logger = logging.getLogger("ferrule")
+
 # Parts of the identity that the target's KV does not depend on, or that its layout says better.
 NOT_OF_KV = ("DeepEP", "the draft", "the token map", "--kv-cache-dtype")
 # The code that decides what a quantizer gives.
@@ -59,6 +62,8 @@ class Model:
         self.programs, self.draft_tokens = files.programs, files.draft_tokens
         self._files = files
         self.digests = files.digests
+        for note in files.notes() if share[0] == 0 else ():
+            logger.warning("%s", note)
         if heartbeat is not None:
             self.digests.progress = partial(_beat, heartbeat)
 

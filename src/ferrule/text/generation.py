@@ -10,6 +10,8 @@ from msgspec import Meta, Struct
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import read_optional
+from ferrule.weights.gguf import vocabulary
+from ferrule.weights.gguf.model import is_gguf, open_gguf
 
 log = logging.getLogger("ferrule")
 
@@ -46,6 +48,8 @@ def end_token_ids(
 ) -> frozenset[int]:
     """Every end token that the files list and the model can sample. `config` is config.json."""
     found: list[int | None] = []
+    if is_gguf(folder):
+        found += vocabulary.end_tokens(open_gguf(folder))
     generation = read_optional(folder / "generation_config.json")
     for name, values in (("config.json", config), ("generation_config.json", generation)):
         listed = values.get("eos_token_id")
@@ -66,8 +70,11 @@ def end_token_ids(
 
 def sampling_defaults(folder: Path) -> dict[str, Any]:
     """The keys of generation_config.json that make a GenerationDefaults. Logs the others."""
-    path = folder / "generation_config.json"
-    values = {key: value for key, value in read_optional(path).items() if value is not None}
+    if is_gguf(folder):
+        path, stated = folder, vocabulary.generation_config(open_gguf(folder))
+    else:
+        stated = read_optional(path := folder / "generation_config.json")
+    values = {key: value for key, value in stated.items() if value is not None}
     if not path.exists():  # Then transformers takes them from config.json.
         path, known = folder / "config.json", GenerationDefaults.__struct_fields__
         values = {k: v for k, v in read_optional(path).items() if k in known and v is not None}

@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from ferrule.text.tokenizer_files import configured_tokens, load_backend
+from ferrule.text.tokenizer_files import configured_tokens, load_backend, read_tokenizer_config
 from ferrule.utils.errors import BadRequest, StartError
 from ferrule.utils.files import read_optional
 
@@ -36,7 +36,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = read_optional(folder / "tokenizer_config.json")
+        self.config = read_tokenizer_config(folder)
         self.backend = load_backend(folder, self.config)
         self.named_tokens = _named_tokens(folder, self.config)
         """Such as {"bos_token": "<s>"}: the variables that a chat template sees."""

@@ -16,10 +16,12 @@ from tokenizers import (
     processors,
 )
 
-from ferrule.text import tiktoken_model, tokenizer_model
+from ferrule.text import tiktoken_model, tokenizer_gguf, tokenizer_model
 from ferrule.text.tokenizer_model import CONVERT
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import read_json, read_optional, read_text
+from ferrule.weights.gguf.model import is_gguf, open_gguf
+from ferrule.weights.gguf.vocabulary import tokenizer_config
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _QWEN_WORDS = (
@@ -55,11 +57,22 @@ _SENTENCEPIECE_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenize
 _GENERIC_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend", "SentencePieceBackend")
 
 
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    if is_gguf(folder):
+        return tokenizer_config(open_gguf(folder))
+    return read_optional(folder / "tokenizer_config.json")
+
+
 def load_backend(folder: Path, config: dict[str, Any]) -> Any:
     """`config` is the content of tokenizer_config.json.
 
     Without a tokenizer.json, it gains the named tokens that the files leave to the class.
     """
+    if is_gguf(folder):
+        backend, listed = tokenizer_gguf.convert(open_gguf(folder))
+        _add_tokens(backend, folder, config, {}, listed)
+        _add_start_token(backend, config, by_default=False)
+        return backend
     if (folder / "tokenizer.json").exists():
         return _from_json(folder / "tokenizer.json")
     name = str(config.get("tokenizer_class") or "").removesuffix("Fast")

@@ -1,4 +1,4 @@
-"""Reads a model's config.json."""
+"""Reads a model's config.json, or what stands for it in a GGUF file."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,8 @@ from typing import Any
 from ferrule.config.flags import quoted
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import read_json
+from ferrule.weights.gguf.config import config_of
+from ferrule.weights.gguf.model import is_gguf, open_gguf
 from ferrule.weights.spellings import override
 
 # Of a model with a text_config, these describe the whole. For any other key, text_config decides.
@@ -18,7 +20,7 @@ OUTER_KEYS = (
 
 def read_config(folder: Path, overrides: str = "{}", file: str = "config.json") -> dict[str, Any]:
     """The config's keys, under those of `overrides`, which is a JSON object."""
-    if not (folder / file).is_file():
+    if not (is_gguf(folder) or (folder / file).is_file()):
         raise StartError(f"{folder} has no {file}, so it is not a model's folder.")
     try:
         changes = json.loads(overrides)
@@ -31,7 +33,8 @@ def read_config(folder: Path, overrides: str = "{}", file: str = "config.json") 
     text = changes.get("text_config")
     if isinstance(text, dict):
         changes = text | {key: value for key, value in changes.items() if key != "text_config"}
-    return override(_flat(read_json(folder / file)), changes)
+    stored = config_of(open_gguf(folder)) if is_gguf(folder) else read_json(folder / file)
+    return override(_flat(stored), changes)
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:

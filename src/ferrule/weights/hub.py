@@ -7,13 +7,24 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ferrule.config.flags import quoted
 from ferrule.config.settings import Settings
 from ferrule.utils.errors import StartError
-from ferrule.weights.snapshots import Snapshots, absent, index_of, needed_files
+from ferrule.utils.files import write_whole
+from ferrule.weights.gguf.model import claims_gguf, split_paths
+from ferrule.weights.gguf.remote import fetch_header
+from ferrule.weights.snapshots import (
+    Snapshots,
+    absent,
+    gguf_files,
+    held_files,
+    index_of,
+    needed_files,
+)
 
 logger = logging.getLogger("ferrule")
 T = TypeVar("T")
@@ -35,6 +46,17 @@ def local_folder(name: str) -> Path | None:
     return Path(path).absolute() if os.path.isdir(path) else None  # noqa: PTH112
 
 
+def local_model(name: str, weights: bool) -> Path | None:
+    """The folder, or the first file of the GGUF model, that a name means on this machine."""
+    if claims_gguf(path := os.path.expanduser(name)):  # noqa: PTH111
+        return split_paths(Path(path).absolute())[0]
+    name, tag = (name, None) if local_folder(name) else _without_tag(name)
+    if not (folder := local_folder(name)):
+        return None
+    files = gguf_files(held_files(folder), weights, tag, name)
+    return split_paths(folder / files[0])[0] if files else folder
+
+
 def find_model(
     name: str,
     revision: str | None = None,
@@ -45,14 +67,19 @@ def find_model(
 ) -> Path:
     """The folder `name`, or else a whole snapshot of the hub repository of that name.
 
+    For a GGUF model, which NAME:TAG may choose, the path of its first file stands for the folder.
+    Its header alone then stands for all the files but the weights.
     If weights must be downloaded, `check` first sees the folder with all the other files.
     Given `unasked`, a model that is whole in the cache is taken without asking the hub, and is
     added to that list if the hub may have a newer commit.
     """
-    if folder := local_folder(name):
+    if folder := local_model(name, weights):
         return folder
     if os.path.isfile(os.path.expanduser(name)):  # noqa: PTH111, PTH113
         raise StartError(f"{name} is a file; give the folder that holds the model's config.json.")
+    name, tag = _without_tag(name)
+    if name.lower().endswith(".gguf") and not ("/" in name and HUB_NAME.fullmatch(name)):
+        raise StartError(f"There is no file {name!r}. For one on the hub, say OWNER/MODEL:TAG.")
     if not HUB_NAME.fullmatch(name):
         raise StartError(f"There is no folder {name!r}, and that is not a hub name (owner/model).")
     if len(name) > LONGEST_NAME or "--" in name:  # The cache's folders have that for a slash.
@@ -60,21 +87,21 @@ def find_model(
     cached = None
     try:
         with _client_errors():
-            snapshots = Snapshots(name, revision, download_dir)
-            if unasked is not None and (folder := snapshots.current(weights)):
+            snapshots = Snapshots(name, revision, download_dir, tag)
+            if unasked is not None and (commit := snapshots.current(weights)):
                 unasked += [snapshots] if snapshots.can_move else []
-                logger.info("%s is at commit %s in the cache.", name, folder.name)
-                return folder
+                logger.info("%s is at commit %s in the cache.", name, commit)
+                return snapshots.model(commit, weights)
             cached = snapshots.newest_whole(weights)
         return _download(snapshots, weights, check, patient=not cached)
     except _HubFailure as failure:
         error = failure.__cause__
         assert isinstance(error, Exception)
     if not cached:
-        raise StartError(_explain(name, revision, download_dir, weights, error))
+        raise StartError(_explain(name, revision, download_dir, tag, weights, error))
     message = "Using commit %s of %s, the newest that is whole in the cache (%s)."
-    logger.warning(message, cached.name, name, reason_of(error))
-    return cached
+    logger.warning(message, cached, name, reason_of(error))
+    return snapshots.model(cached, weights)
 
 
 def find_tokenizer(
@@ -123,7 +150,52 @@ def _download(
             lambda: HfApi().model_info(name, revision=revision, timeout=timeout_s), patient
         )
     commit, listing = str(info.sha), [file.rfilename for file in info.siblings or ()]
-    folder, small = snapshots.folder(commit), needed_files(listing, False)
+    if files := gguf_files(listing, weights, snapshots.tag, name):
+        folder = _download_gguf(snapshots, commit, listing, files, weights, check)
+    else:
+        folder = _download_folder(snapshots, commit, listing, weights, check)
+    # An offline start follows the revision, so that must not leave weights for a snapshot of none.
+    if weights or snapshots.lacks(snapshots.last_seen(), True):
+        snapshots.remember(commit)
+        snapshots.mark_current()
+    if weights:
+        logger.info("%s is at commit %s.", name, commit)
+    return folder
+
+
+def _download_gguf(
+    snapshots: Snapshots,
+    commit: str,
+    listing: list[str],
+    files: list[str],
+    weights: bool,
+    check: Callable[[Path], object] | None,
+) -> Path:
+    name, folder, headers = snapshots.name, snapshots.folder(commit), snapshots.headers(commit)
+    if unlisted := set(files) - set(listing):
+        raise StartError(f"{name} lacks the split {quoted(min(unlisted))}; try another --revision.")
+    if not absent(folder, files, snapshots.sizes(commit)):
+        return folder / files[0]
+    for file in absent(headers, files, {}):
+        with _client_errors():
+            header = retrying(partial(fetch_header, name, commit, file))
+        write_whole(headers / file, header)
+    if not weights:
+        return headers / files[0]
+    if check:
+        check(headers / files[0])
+    _fetch(snapshots, commit, files)
+    return folder / files[0]
+
+
+def _download_folder(
+    snapshots: Snapshots,
+    commit: str,
+    listing: list[str],
+    weights: bool,
+    check: Callable[[Path], object] | None,
+) -> Path:
+    name, folder, small = snapshots.name, snapshots.folder(commit), needed_files(listing, False)
     if not small:
         raise StartError(f"{name} holds no config.json or tokenizer, so it is not a model.")
     index = index_of(listing) if weights else None
@@ -137,12 +209,6 @@ def _download(
     if check and absent(folder, files, snapshots.sizes(commit)):
         check(folder)
     _fetch(snapshots, commit, files)
-    # An offline start follows the revision, so that must not leave weights for a snapshot of none.
-    if weights or snapshots.lacks(snapshots.last_seen(), True):
-        snapshots.remember(commit)
-        snapshots.mark_current()
-    if weights:
-        logger.info("%s is at commit %s.", name, commit)
     return folder
 
 
@@ -164,10 +230,18 @@ def _fetch(snapshots: Snapshots, commit: str, files: Sequence[str]) -> None:
         retrying(fetch)
 
 
+def _without_tag(name: str) -> tuple[str, str | None]:
+    base, _, tag = name.rpartition(":")
+    is_tag = base and not tag.startswith("/") and (HUB_NAME.fullmatch(base) or local_folder(base))
+    return (base, tag) if is_tag and tag else (name, None)
+
+
 @contextmanager
 def _client_errors() -> Iterator[None]:
     try:
         yield
+    except StartError:
+        raise
     except Exception as error:  # The client's errors share no base, and vary with its version.
         raise _HubFailure from error
 
@@ -195,7 +269,12 @@ def _asked_pause_s(response: Any) -> int:
 
 
 def _explain(
-    name: str, revision: str | None, cache: str | None, weights: bool, error: Exception
+    name: str,
+    revision: str | None,
+    cache: str | None,
+    tag: str | None,
+    weights: bool,
+    error: Exception,
 ) -> str:
     from huggingface_hub import errors
 
@@ -219,7 +298,7 @@ def _explain(
         return f"{name} cannot be downloaded ({reason}); {advice}."
     if isinstance(error, OSError) and error.filename:
         return f"Cannot save {name} to {error.filename}: {error.strerror}; see --download-dir."
-    snapshots = Snapshots(name, revision, cache)
+    snapshots = Snapshots(name, revision, cache, tag)
     if local_folder(str(folder := snapshots.folder(commit := snapshots.last_seen()))):
         return (
             f"{name} lacks {', '.join(snapshots.lacks(commit, weights)[:3])} in the cache, and "

@@ -9,6 +9,8 @@ from typing import Any
 from ferrule.utils.errors import StartError, unreadable
 from ferrule.utils.files import read_optional
 from ferrule.weights.digests import FileDigests
+from ferrule.weights.gguf.model import is_gguf, open_gguf
+from ferrule.weights.gguf.vocabulary import tokens_digest
 from ferrule.weights.snapshots import OTHER_TOKENIZER_FILES
 
 VOCABULARY_FILES = ("tokenizer.json", *OTHER_TOKENIZER_FILES)
@@ -40,6 +42,8 @@ def checkpoint_digest(folder: Path, config: Mapping[str, Any], load_format: str 
 
 def tokenizer_digest(folder: Path) -> str:
     """Of what decides the tokens. The chat template does not."""
+    if is_gguf(folder):
+        return tokens_digest(open_gguf(folder))
     config = read_optional(folder / "tokenizer_config.json")
     config.pop("chat_template", None)
     return digest_of([config, _small_files(folder, (*VOCABULARY_FILES, "special_tokens_map.json"))])
@@ -69,7 +73,7 @@ def _small_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
     for name in names:
         try:
             digests[name] = hashlib.sha256((folder / name).read_bytes()).hexdigest()
-        except (FileNotFoundError, IsADirectoryError):
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             continue
         except OSError as error:
             raise unreadable(folder / name, error) from None

@@ -14,6 +14,8 @@ from ferrule.program.ops import ExpertWeights, Weight
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import read_json
 from ferrule.weights.forms import Form, is_aligned
+from ferrule.weights.gguf.model import is_gguf, open_gguf
+from ferrule.weights.gguf.tensors import gguf_readers
 from ferrule.weights.methods import METHODS, Section, Unreadable
 from ferrule.weights.quantize import QUANTIZERS, Quantizer
 from ferrule.weights.readers import QuantReader
@@ -63,6 +65,8 @@ FLOAT = Scheme()
 
 def read_scheme(folder: Path, config: dict[str, Any], quantization: str = "auto") -> Scheme:
     """Reads no weights. Raises StartError for an unknown scheme, or one that the flag denies."""
+    if is_gguf(folder):
+        return _gguf_scheme(folder, quantization)
     found = _settings(folder, config)
     if found is None:
         if quantization != "auto" and quantization not in QUANTIZERS:
@@ -109,6 +113,17 @@ def _spelling(raw: dict[str, Any]) -> Callable[[str], str]:
         return own if own.startswith("mtp.") else around + own
 
     return spell
+
+
+def _gguf_scheme(path: Path, quantization: str) -> Scheme:
+    readers = gguf_readers(open_gguf(path))
+    allowed = ("gguf",) if readers else ("gguf", *QUANTIZERS)
+    if quantization not in ("auto", *allowed):
+        raise StartError(
+            f"--quantization {quantization} does not fit this GGUF file; leave it out, or use "
+            f"{either(allowed)}."
+        )
+    return Scheme(readers.get) if readers else Scheme(at_load=QUANTIZERS.get(quantization, {}))
 
 
 def _refuse_unread(read: object, raw: Any, path: tuple[str, ...], source: str) -> None:

@@ -13,6 +13,7 @@ import msgspec
 
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import read_json, read_text, write_whole
+from ferrule.weights.gguf.names import choose_gguf, gguf_models
 
 SMALL_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*")
 # These are read only where there is no tokenizer.json.
@@ -56,6 +57,15 @@ def needed_files(listing: Collection[str], weights: bool, folder: Path | None = 
     return [*files, *shards, index] if index else [*files, *shards]
 
 
+def gguf_files(listing: Collection[str], weights: bool, tag: str | None, where: str) -> list[str]:
+    """The chosen GGUF model's files. With no tag there are none, if other files will do."""
+    others = WEIGHT_FILES if weights else (*WEIGHT_FILES, "tokenizer.json", *OTHER_TOKENIZER_FILES)
+    has_others = any(fnmatch(f, pattern) for f in listing if "/" not in f for pattern in others)
+    if tag is None and (has_others or not gguf_models(listing)):
+        return []
+    return choose_gguf(listing, tag, where)
+
+
 def index_of(listing: Collection[str]) -> str | None:
     """The index that the loader will follow, if it will follow one."""
     for usual in INDEXED:
@@ -90,8 +100,11 @@ class Snapshots:
     This reads the cache by itself, as importing the client takes longer than loading a small model.
     """
 
-    def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
-        self.name, self.revision = name, revision or "main"
+    def __init__(
+        self, name: str, revision: str | None, cache: str | None, tag: str | None = None
+    ) -> None:
+        """`tag` chooses among GGUF files."""
+        self.name, self.revision, self.tag = name, revision or "main", tag
         self.cache = Path(cache or default_cache()).expanduser().resolve()
         self._root = self.cache / "--".join(["models", *name.split("/")])
         # Moving the revision's ref instead would leave other programs no model while offline.
@@ -103,6 +116,17 @@ class Snapshots:
 
     def folder(self, commit: str) -> Path:
         return self._root / "snapshots" / commit
+
+    def headers(self, commit: str) -> Path:
+        """Where the headers of GGUF files are kept, for all that needs no weights."""
+        return self._root / ".ferrule" / "v1-headers" / commit
+
+    def model(self, commit: str, weights: bool) -> Path:
+        """The folder of a snapshot that lacks nothing, or the first file of its GGUF model."""
+        if not (files := self._gguf_files(commit, weights)):
+            return self.folder(commit)
+        is_whole = not absent(self.folder(commit), files, self.sizes(commit))
+        return (self.folder(commit) if is_whole else self.headers(commit)) / files[0]
 
     def last_seen(self) -> str:
         """The commit that the revision stood for when it was last downloaded, or else itself."""
@@ -128,16 +152,16 @@ class Snapshots:
         with suppress(OSError):
             self._outdated.unlink()
 
-    def current(self, weights: bool) -> Path | None:
-        """The revision's snapshot, if that is whole and no newer commit is known."""
+    def current(self, weights: bool) -> str | None:
+        """The revision's commit, if its snapshot is whole and no newer one is known."""
         commit = self.last_seen()
         with suppress(StartError):
             if read_text(self._outdated) == commit:
                 return None
-        is_whole = self.folder(commit).is_dir() and not self.lacks(commit, weights)
-        return self.folder(commit) if is_whole else None
+        is_there = self.folder(commit).is_dir() or self.headers(commit).is_dir()
+        return commit if is_there and not self.lacks(commit, weights) else None
 
-    def newest_whole(self, weights: bool) -> Path | None:
+    def newest_whole(self, weights: bool) -> str | None:
         commits = [last := self.last_seen()]
         # Any program that fetches one file moves the branch to a snapshot with only that file.
         # The cache does not say whose the older ones are, so only the default branch takes them.
@@ -148,7 +172,7 @@ class Snapshots:
                 older = [p for p in (self._root / "snapshots").iterdir() if p.name not in named]
                 older.sort(key=lambda path: path.stat().st_mtime_ns, reverse=True)
                 commits += [path.name for path in older]
-        return next((self.folder(c) for c in commits if not self.lacks(c, weights)), None)
+        return next((c for c in commits if not self.lacks(c, weights)), None)
 
     def sizes(self, commit: str) -> dict[str, int]:
         """Every file of the commit, by the client's record. Empty if it has kept none."""
@@ -162,8 +186,20 @@ class Snapshots:
     def lacks(self, commit: str, weights: bool) -> list[str]:
         """The files that the snapshot needs and does not hold, or may need, for all we know."""
         folder, sizes = self.folder(commit), self.sizes(commit)
+        try:
+            files = self._gguf_files(commit, weights)
+        except StartError:
+            return [f"one GGUF model for {self.tag or 'a name with no tag'}"]
+        if files:
+            missing = absent(folder, files, sizes)
+            return absent(self.headers(commit), files, {}) if missing and not weights else missing
         files = needed_files(sizes or self._likely_listing(commit, weights), weights, folder)
         return absent(folder, files, sizes)
+
+    def _gguf_files(self, commit: str, weights: bool) -> list[str]:
+        folders = self.folder(commit), self.headers(commit)
+        listing = self.sizes(commit) or [name for folder in folders for name in held_files(folder)]
+        return gguf_files(listing, weights, self.tag, self.name)
 
     def _likely_listing(self, commit: str, weights: bool) -> set[str]:
         """Downloads of single files record no listing, but only which files the hub denied."""
@@ -180,6 +216,15 @@ class Snapshots:
         if weights and needed_files(held, True) == needed_files(held, False):
             usual.add(INDEXED[0])
         return held | usual
+
+
+def held_files(folder: Path) -> list[str]:
+    """Its own, and GGUF files one folder down, where each quantization's splits are often kept."""
+    try:
+        paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
+    except OSError:  # Whoever reads it will say so.
+        return []
+    return [path.relative_to(folder).as_posix() for path in paths]
 
 
 def absent(folder: Path, files: Collection[str], sizes: Mapping[str, int]) -> list[str]:

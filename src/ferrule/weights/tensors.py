@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, as NumPy views of its safetensors or PyTorch files."""
+"""A checkpoint's tensors by name, as NumPy views of its safetensors, PyTorch or GGUF files."""
 
 import json
 import math
@@ -12,6 +12,8 @@ from ferrule.config.flags import quoted
 from ferrule.utils.errors import StartError, unreadable
 from ferrule.utils.files import read_json
 from ferrule.weights.floats import Array
+from ferrule.weights.gguf.model import is_gguf, open_gguf, split_paths
+from ferrule.weights.gguf.tensors import gguf_tensors
 from ferrule.weights.stored import TYPES, Stored, damaged, map_bytes
 
 SAFETENSORS_TYPES = {
@@ -44,6 +46,8 @@ class _Entry(msgspec.Struct):
 
 def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
     """The files that the weights are loaded from. Checks that every shard is there."""
+    if is_gguf(folder):
+        return split_paths(folder)
     first, second = LAYOUTS[::-1] if load_format == "pt" else LAYOUTS
     paths = _shards(folder, *first) or _shards(folder, *second)
     if not paths:
@@ -53,11 +57,13 @@ def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
 
 def holds_weights(folder: Path) -> bool:
     """Whether the folder holds any file of weights, whole or not."""
-    return any(_matching(folder, *patterns) for _, *patterns in LAYOUTS)
+    return is_gguf(folder) or any(_matching(folder, *patterns) for _, *patterns in LAYOUTS)
 
 
 def list_tensors(folder: Path, load_format: str = "auto") -> dict[str, Stored]:
     """Checks that every shard is there and whole. Reads no weights."""
+    if is_gguf(folder):
+        return gguf_tensors(open_gguf(folder))
     tensors: dict[str, Stored] = {}
     for path in weight_files(folder, load_format):
         found = _list_safetensors(path) if path.suffix == ".safetensors" else _list_pytorch(path)

@@ -17,6 +17,8 @@ import numpy as np
 from ferrule.config.flags import quoted
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import marked_encoding, read_text, write_whole
+from ferrule.weights.gguf.model import is_gguf, open_gguf
+from ferrule.weights.gguf.vocabulary import has_tokens, read_tokens
 from ferrule.weights.hub import HUB_NAME, reason_of, retrying
 from ferrule.weights.pickles import DAMAGE, load_pickle
 
@@ -54,6 +56,8 @@ def vocabulary_fingerprint(tokenizer_folder: Path) -> str | None:
 
 
 def _vocabulary(folder: Path) -> dict[str, int] | None:
+    if is_gguf(folder) and has_tokens(model := open_gguf(folder)):
+        return {text: i for i, text in enumerate(read_tokens(model).texts)}
     try:
         if (path := folder / "tokenizer.json").exists():
             vocab = msgspec.json.decode(read_text(path), type=_TokenizerFile).model.vocab

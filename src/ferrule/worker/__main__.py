@@ -83,7 +83,8 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
 def _check_folders(start: Start) -> None:
     """A folder that is away would otherwise read as one whose files have changed."""
     for folder in filter(None, (start.folder, start.tokenizer_folder)):
-        if not any(Path(folder).glob("*")):  # An unmounted one is empty.
+        # An unmounted folder is empty. A GGUF file stands for one.
+        if not (os.path.isfile(folder) or any(Path(folder).glob("*"))):  # noqa: PTH113
             raise StartError(f"The folder {folder} is gone, empty or unreadable; put it back.")
 
 
