@@ -20,5 +20,7 @@ KINDS = {
     "dense": Kind("qwen3"),
     "MoE": Kind("mixtral", experts=True),
     "MLA": Kind("deepseek_v3", {"n_group": 1, "topk_group": 1}, experts=True, nextn=True),
+    "norms across heads": Kind("minimax_m2", experts=True),
+    "GLM": Kind("glm4_moe", experts=True, nextn=True),
     "window": Kind("gemma3", {"sliding_window": 12}),
 }

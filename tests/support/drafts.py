@@ -16,6 +16,7 @@ VOCAB, HIDDEN = 32, SMALL["hidden_size"]
 KINDS = ["eagle", "eagle, mapped", "eagle3", "nextn", "standalone", "standalone, mapped", "ngram"]
 # Every expert is chosen, so that rounding cannot choose another than the reference does.
 DEEPSEEK = {"vocab_size": VOCAB, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+DEEPSEEK |= {"num_experts_per_tok": 4}
 TOKEN_MAP = [token for token in range(VOCAB) if token % 5]
 
 
@@ -28,8 +29,9 @@ class Pair:
 
 def write_pair(root, kind):
     name, _, mapped = kind.partition(", ")
+    name, _, family = name.partition(" of ")
     if name == "nextn":
-        target = family_model("deepseek_v3", **DEEPSEEK)
+        target = family_model(family or "deepseek_v3", **DEEPSEEK)
     else:
         target = random_model("llama", vocab_size=VOCAB, num_hidden_layers=7)
     _save(target, root / "target")
@@ -97,8 +99,9 @@ def _eagle3(target, root):
 
 
 def _nextn(target, root):
-    model = family_model("deepseek_v3", **DEEPSEEK, num_hidden_layers=1, first_k_dense_replace=0)
-    enorm, hnorm, project = _norm(0.01), _norm(0.01), _linear(2 * HIDDEN, HIDDEN)
+    family, eps = target.config.model_type, target.config.rms_norm_eps
+    model = family_model(family, **DEEPSEEK, num_hidden_layers=1, first_k_dense_replace=0)
+    enorm, hnorm, project = _norm(eps), _norm(eps), _linear(2 * HIDDEN, HIDDEN)
     _save(model, root / "layer")
     own = load_file(root / "layer" / "model.safetensors")
     more = {n.removeprefix("model.layers.0."): t for n, t in own.items() if ".layers." in n}

@@ -26,6 +26,7 @@ def attention(
     scale: float | None = None,
     qk_norm: bool = False,
     qkv_bias: bool = False,
+    across_heads: bool = False,  # the norms on q and k each span all heads
 ) -> Value:
     bias = c.flag("attention_bias")
     q, k, v = b.linears(
@@ -36,7 +37,8 @@ def attention(
         bias=bias or qkv_bias,
     )
     if qk_norm:
-        q, k = b.norm("q_norm", q), b.norm("k_norm", k)
+        groups = 1 if across_heads else 0
+        q, k = b.norm("q_norm", q, groups=groups), b.norm("k_norm", k, groups=groups)
     mixed = b.attention(q, k, v, rope, scale, window)
     return b.linear("o_proj", mixed, c.hidden, Row(), bias and not qkv_bias)
 

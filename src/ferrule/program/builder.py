@@ -103,6 +103,10 @@ class Builder:
         x.pending = []
         return x.value
 
+    def branch(self, x: Residual) -> Value:
+        """A block's input, where no norm makes it. Unlike the residual, it has the model's type."""
+        return self.join(self.total(x))
+
     def rescale(self, x: Residual, factor: Vector) -> None:
         self._emit(ops.Multiply(self.total(x), x.value, factor))
 

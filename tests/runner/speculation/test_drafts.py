@@ -43,7 +43,7 @@ def spy_on(proposer):
     return seen
 
 
-@pytest.mark.parametrize("kind", KINDS[:-1])
+@pytest.mark.parametrize("kind", [*KINDS[:-1], "nextn of glm4_moe"])
 def test_logits_follow_the_equations(pairs, kind, executor, monkeypatch):
     """Also after accepted branches, and on cached pages that another continuation filled."""
     monkeypatch.setenv("FERRULE_KERNELS", "portable")  # The bf16 sets round every product's input.
