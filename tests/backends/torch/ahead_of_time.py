@@ -15,11 +15,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ferrule.backends.torch.kernels import product, rowwise
-from ferrule.backends.torch.weights import upload
+from ferrule.backends.torch.batch import Assignments
+from ferrule.backends.torch.kernels import experts, product, rowwise
+from ferrule.backends.torch.weights import Stack, upload
+from ferrule.program.ops import Routing
 from ferrule.runner import model
-from tests.backends.torch.rig import normal, random_matrix
+from tests.backends.torch.rig import integers, normal, random_matrix
 from tests.backends.torch.traffic import request
+from tests.support.activations import ACTIVATIONS
 from tests.support.driver import Driver
 
 LLAMA = {
@@ -84,6 +87,18 @@ def compile_only(name):
     return kernels
 
 
+def compile_variants(x):
+    """What only some families ask of the kernels."""
+    gain, faults = normal(256), integers([0] * 64)
+    for activation in ACTIVATIONS:
+        rowwise.gate(x[:, :128], x, activation)
+    product.product(x[:1], x[:1], Stack(256, x.new_zeros(1, 256, 256)), activation="relu2")
+    rowwise.norm(x, x, None, 1.0, gain, 0.1, faults, 64, gain, centered=True)
+    rowwise.norm(x, x, None, 1.0, gain, 0.1, faults, mean_square=normal(64, 1))
+    assignments = Assignments.allocate(128, 8, x.device)
+    experts.route(assignments, normal(64, 8), None, Routing(2), faults, gain[:8])
+
+
 def main(target, count):
     kernels, late, open_device = compile_only(target), [], model.open_device
 
@@ -106,6 +121,10 @@ def main(target, count):
 
     x = normal(64, 256, dtype=torch.bfloat16)
     rowwise.gate(x[:, :128], x, "silu")
+    rowwise.multiply(x, x[:, :2], x, "sigmoid", 1.0)
+    rowwise.sum_squares(normal(64, 2), x, 1, 1.0)
+    if count > 1:
+        compile_variants(x)
     rowwise.to_fp8(x.byte(), normal(2, 64).T, x)
     for form in ["e2m1", "int4, zeros and order"] if count > 1 else []:
         weight = upload([random_matrix(form, 1024, 256, seed=1)], 1, x.dtype, x.device)
