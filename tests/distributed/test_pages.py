@@ -9,6 +9,7 @@ from ferrule.protocol.executor import PageBytes
 from ferrule.protocol.request import Request
 from ferrule.weights.config import read_config
 from tests.support.driver import Driver
+from tests.support.families import each_family
 from tests.support.judge import TOKENS
 
 
@@ -35,7 +36,7 @@ def first_pages(folder, **options):
         return np.concatenate(contents)
 
 
-@pytest.mark.parametrize("name", ["decilm"])
+@pytest.mark.parametrize("name", each_family("gemma4", among=["gemma4", "gemma4_small", "decilm"]))
 @pytest.mark.parametrize("executor", ["native", pytest.param("torch", marks=pytest.mark.full)])
 def test_ranks_join_their_heads_of_unlike_layers(saved, executor, name):
     def values(**layout):

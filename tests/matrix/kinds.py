@@ -23,4 +23,11 @@ KINDS = {
     "norms across heads": Kind("minimax_m2", experts=True),
     "GLM": Kind("glm4_moe", experts=True, nextn=True),
     "window": Kind("gemma3", {"sliding_window": 12}),
+    "shared KV": Kind("gemma4_small", {"sliding_window": 12, "vocab_size_per_layer_input": 49152}),
+    "KV heads by layer": Kind(
+        "gemma4_moe",
+        {"sliding_window": 12},
+        experts=True,
+        writer="tests.support.families:write_family",
+    ),
 }

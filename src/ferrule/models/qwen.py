@@ -13,9 +13,15 @@ from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder, ExpertNames
 from ferrule.weights.unapplied import Inert
 
+EXPERTS = ExpertNames()
+
 
 def qwen(
-    b: Builder, c: Config, version: int, sparse: Callable[[int], bool] = lambda _: False
+    b: Builder,
+    c: Config,
+    version: int,
+    sparse: Callable[[int], bool] = lambda _: False,
+    names: ExpertNames = EXPERTS,
 ) -> None:
     rope = read_rope(c, rope_keys(c), c.head_dim)
     if not c.flag("use_sliding_window"):
@@ -29,22 +35,22 @@ def qwen(
         h, block = layer.norm("post_attention_layernorm", x), layer.at("mlp")
         if sparse(index):
             width, normalize = c.size("moe_intermediate_size"), c.flag("norm_topk_prob")
-            x += mixture(block, c, h, ExpertNames(), width, normalize=normalize)
+            x += mixture(block, c, h, names, width, normalize=normalize)
         else:
             x += gated_mlp(block, c, h)
     b.logits("lm_head", b.norm("model.norm", x), c.vocab, c.tied)
 
 
-def qwen3_moe(b: Builder, c: Config) -> None:
+def qwen3_moe(b: Builder, c: Config, names: ExpertNames = EXPERTS) -> None:
     c.raw["max_window_layers"] = 0  # Its configs have the key, but a window covers every layer.
     dense, step = c.items("mlp_only_layers"), c.size("decoder_sparse_step", 1)
-    qwen(b, c, 3, sparse=lambda index: index not in dense and (index + 1) % step == 0)
+    qwen(b, c, 3, lambda index: index not in dense and (index + 1) % step == 0, names)
 
 
 def qwen3_vl(b: Builder, c: Config, experts: bool) -> None:
     rope_keys(c, theta=5e5)
     if experts:
-        qwen3_moe(b, c)
+        qwen3_moe(b, c, ExpertNames(transposed=True))
     else:
         qwen(b, c, 3)
 

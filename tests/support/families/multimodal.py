@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.support.families.deepseek import DEEPSEEK
@@ -28,6 +29,14 @@ def load_whole(folder, dtype):
     return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
 
 
+def save_transposed(model, folder):
+    """Qwen publishes each layer's experts as [expert, input, output]."""
+    model.to(torch.bfloat16).save_pretrained(folder, save_original_format=False)
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= {name: t.mT.contiguous() for name, t in tensors.items() if ".experts." in name}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def whole(model_type, outer, text, faults, **more):
     build = partial(build_whole, outer)
     return SmallModel(model_type, text, faults, build=build, load=load_whole, **more)
@@ -39,6 +48,13 @@ FAMILIES = {
         {"vision_config": QWEN_TOWER},
         QWEN | {"tie_word_embeddings": True},
         [WRONG_BASE, Filled("q_norm", 1)],
+    ),
+    "qwen3_vl_moe": whole(
+        "qwen3_vl_moe",
+        {"vision_config": QWEN_TOWER},
+        QWEN | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
+        [WRONG_BASE, {"norm_topk_prob": False}, {"num_experts_per_tok": 2}],
+        save=save_transposed,
     ),
     "kimi_k25": whole(
         "kimi_k25",
