@@ -18,7 +18,8 @@ const Limits& checked(const Limits& limits) {
     require(0 < size && size <= 1 << 20, "a limit is out of range");
   for (int size : {limits.context, limits.pages})
     require(0 < size && size <= 1 << 26, "a limit is out of range");
-  for (int size : {limits.gathered_rows, limits.earlier_nodes})
+  for (int size :
+       {limits.gathered_rows, limits.earlier_nodes, limits.checkpoints, limits.kept_rows})
     require(0 <= size && size <= 1 << 24, "a limit is out of range");
   return limits;
 }
@@ -36,7 +37,8 @@ BatchBuilder::BatchBuilder(const Limits& limits, std::vector<int> windows, int v
     : limits_(checked(limits)),
       windows_(std::move(windows)),
       vocab_(vocab),
-      states_(limits.max_running_requests) {
+      states_(limits.max_running_requests),
+      state_updates_(limits) {
   require(!windows_.empty() && std::ranges::min(windows_) >= 0, "each cache group needs a window");
 }
 
@@ -54,6 +56,7 @@ void BatchBuilder::check_admission(const NewSequence& sequence) const {
   for (const auto* ids :
        {&sequence.tokens, &sequence.bias_ids, &sequence.stop_ids, &sequence.named})
     check_tokens(*ids);
+  state_updates_.check_initial(sequence.checkpoint);
   require(sequence.biases.size() == sequence.bias_ids.size(), "each bias needs an id");
   const int top = sequence.top.value_or(0);
   require(0 <= top && top <= kMostTop && sequence.named.size() <= kMostTop,
@@ -66,6 +69,8 @@ void BatchBuilder::check_rows(const ScheduledSequence& seq, const SequenceState&
   const bool adds_to_tree = seq.rows == 0 && !seq.tree.empty();
   require((seq.rows > 0 || adds_to_tree) && end <= known, "a sequence passes the known tokens");
   require(!adds_to_tree || (end > 0 && state.root == end - 1), "a sequence has no tree to add to");
+  require(!adds_to_tree || !limits_.checkpoints, "a tree over recurrent state cannot be added to");
+  state_updates_.check(seq.checkpoints);
   require(known <= limits_.context, kTooLong);
   check_tokens(seq.tokens);
   require(!seq.sample || (seq.rows && end == known && known < limits_.context), kCannotSample);
@@ -129,15 +134,19 @@ void BatchBuilder::check(const std::vector<NewSequence>& admitted,
   require(logit_rows <= limits_.logit_rows, "the step has more logit rows than the plan");
   require(nodes <= limits_.max_batch_tokens + limits_.earlier_nodes,
           "the step's trees have more nodes than the plan");
+  require(!limits_.checkpoints || nodes <= limits_.kept_rows,
+          "the step's trees have more nodes than the plan");
 }
 
 void BatchBuilder::build(std::vector<NewSequence> admitted,
                          std::vector<ScheduledSequence> scheduled, int short_rows) {
   require(!open_, kNotSampled);
+  require(!state_updates_.owes_replay(), "the accepted nodes have not been replayed");
   check(admitted, scheduled);
   for (NewSequence& sequence : admitted) {
     SequenceState& state = states_[sequence.req_index] = {};
     state.computed = sequence.cached;
+    state_updates_.admit(sequence.req_index, sequence.checkpoint);
     state.page_tables.resize(windows_.size());
     static_cast<NewSequence&>(state) = std::move(sequence);
   }
@@ -200,6 +209,11 @@ void BatchBuilder::add_rows(const ScheduledSequence& seq) {
     state.depths.push_back(depth);
   }
   out.parents.insert(out.parents.end(), state.parents.begin(), state.parents.end());
+  if (limits_.checkpoints) {
+    const BatchArrays::Span& span = out.spans.back();
+    state_updates_.add_run(seq.req_index, span.first, span.start, seq.rows, state.parents,
+                           seq.checkpoints);
+  }
 }
 
 void BatchBuilder::add_logit_rows(const ScheduledSequence& seq, int first_row) {
@@ -240,6 +254,8 @@ void BatchBuilder::accept(const std::vector<Acceptance>& nodes) {
       arrays_.moves.push_back({group, slot(table, from), slot(table, to)});
     }
     state.accepted = node;
+    if (limits_.checkpoints)
+      state_updates_.accept(scheduled_[index].req_index, node, to, scheduled_[index].checkpoints);
     arrays_.tasks.push_back({node_logit_rows_[index] + node, scheduled_[index].req_index,
                              count(state.tokens), kSample});
   }
@@ -261,6 +277,7 @@ void BatchBuilder::discard() {
   scheduled_.clear();
   node_logit_rows_.clear();
   arrays_ = {};
+  state_updates_.clear();
   open_ = false;
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ops.h"
+#include "state_updates.h"
 
 namespace ferrule {
 
@@ -26,6 +27,7 @@ struct NewSequence {
   int min_new_tokens = 0;
   std::optional<int> top;  // set if the sequence wants logprobs
   Ints32 named;
+  int checkpoint = kZeroState;  // or kSameState, for what its req_index holds
 };
 
 // As ferrule.protocol.step.ScheduledSequence.
@@ -36,6 +38,7 @@ struct ScheduledSequence {
   int score_from, scored;
   std::vector<std::pair<int32_t, int32_t>> tree;
   Ints32 tokens;
+  Checkpoints checkpoints;
 
   int all_rows() const { return rows + static_cast<int>(tree.size()); }
 };
@@ -87,6 +90,7 @@ struct BatchArrays {
 };
 
 // Calls go build, then commit or discard; after a commit, any number of accept and commit.
+// With recurrent state, take_replay comes between an accept and the next build.
 // One that throws changes nothing.
 class BatchBuilder {
  public:
@@ -103,8 +107,11 @@ class BatchBuilder {
   // Ends the step with no token sampled.
   void discard();
 
+  StateArrays take_replay() { return state_updates_.take_replay(); }
+
   bool is_open() const { return open_; }
   const BatchArrays& arrays() const { return arrays_; }
+  const StateArrays& state_arrays() const { return state_updates_.arrays(); }
   const std::vector<ScheduledSequence>& scheduled() const { return scheduled_; }
   const std::vector<int>& windows() const { return windows_; }
   const SequenceState& state(int req_index) const { return states_.at(req_index); }
@@ -128,6 +135,7 @@ class BatchBuilder {
   Ints32 node_logit_rows_;                    // for each of those, its first node's
   bool open_ = false;                         // tasks are listed, and not yet committed
   BatchArrays arrays_;
+  StateUpdateBuilder state_updates_;
 };
 
 }  // namespace ferrule

@@ -194,6 +194,12 @@ nb::bytes bytes_of(const std::vector<T>& values) {
   return nb::bytes(values.data(), values.size() * sizeof(T));
 }
 
+NamedArrays named_arrays(const StateArrays& a) {
+  return {{"starts", bytes_of(a.starts)},
+          {"updates", bytes_of(a.updates)},
+          {"kept_rows", bytes_of(a.kept_rows)}};
+}
+
 template <class Call>
 decltype(auto) without_gil(const Call& call) {
   nb::gil_scoped_release release;
@@ -233,6 +239,22 @@ struct PyCpuModel : Holdings {
     require(pool.shape(0) >= size_t{kPage} * cpu_model.limits().pages && pool.shape(1) < 1 << 24,
             "each slot needs a state");
     return {reinterpret_cast<Bf16*>(hold(pool).data()), static_cast<int>(pool.shape(1))};
+  }
+
+  Recurrence recurrence(const Buffer& out, const std::vector<Buffer>& inputs,
+                        const std::vector<Buffer>& kept, const Buffer& entries, int planes) {
+    const Limits& limits = cpu_model.limits();
+    require(limits.checkpoints && limits.kept_rows <= limits.max_batch_tokens,
+            "the plan has no recurrent state, or keeps more rows than a step has");
+    require(inputs.size() <= kMostInputs && kept.size() == inputs.size(), "too many inputs");
+    require(planes > 0 && entries.shape(1) % planes == 0, "a state's planes are of one width");
+    const Rows states = rows(entries, limits.max_running_requests + limits.checkpoints);
+    Recurrence op{step(out), {}, {states, planes, states.width / planes}, {}};
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      op.in[i] = step(inputs[i]), op.kept[i] = rows(kept[i], limits.kept_rows);
+      require(op.in[i].width == op.kept[i].width, "an input is kept whole");
+    }
+    return op;
   }
 
   template <class... Op>
@@ -325,9 +347,10 @@ void bind_values(nb::module_& m) {
       .value("gathered", Over::kGathered);
 
   nb::class_<Limits>(m, "Limits")
-      .def(nb::init<int, int, int, int, int, int, int>(), "max_running_requests"_a,
+      .def(nb::init<int, int, int, int, int, int, int, int, int>(), "max_running_requests"_a,
            "max_batch_tokens"_a, "logit_rows"_a, "context"_a, "pages"_a, "gathered_rows"_a = 0,
-           "earlier_nodes"_a = 0);
+           "earlier_nodes"_a = 0, "checkpoints"_a = 0, "kept_rows"_a = 0);
+  nb::class_<Recurrence>(m, "Recurrence");
   nb::class_<Cache>(m, "Cache")
       .def(nb::init<int, size_t, int, int, int, bool, bool>(), "group"_a, "offset"_a, "heads"_a,
            "key_dim"_a, "value_dim"_a, "latent"_a = false, "fp8"_a = false);
@@ -341,15 +364,16 @@ void bind_values(nb::module_& m) {
   using Ids = Ints32;
   nb::class_<NewSequence>(m, "NewSequence")
       .def(nb::init<int, Ids, int, int, Sampling, Ids, std::vector<float>, Ids, int,
-                    std::optional<int>, Ids>(),
+                    std::optional<int>, Ids, int>(),
            "req_index"_a, "tokens"_a, "prompt_length"_a, "cached"_a = 0,
            "sampling"_a = NewSequence{}.sampling, "bias_ids"_a = Ids{},
            "biases"_a = std::vector<float>{}, "stop_ids"_a = Ids{}, "min_new_tokens"_a = 0,
-           "top"_a = nb::none(), "named"_a = Ids{});
+           "top"_a = nb::none(), "named"_a = Ids{}, "checkpoint"_a = kZeroState);
   using Tree = decltype(ScheduledSequence::tree);
   nb::class_<ScheduledSequence>(m, "ScheduledSequence")
-      .def(nb::init<int, int, Ids, bool, int, int, Tree, Ids>(), "req_index"_a, "rows"_a, "pages"_a,
-           "sample"_a, "score_from"_a, "scored"_a, "tree"_a = Tree{}, "tokens"_a = Ids{});
+      .def(nb::init<int, int, Ids, bool, int, int, Tree, Ids, Checkpoints>(), "req_index"_a,
+           "rows"_a, "pages"_a, "sample"_a, "score_from"_a, "scored"_a, "tree"_a = Tree{},
+           "tokens"_a = Ids{}, "checkpoints"_a = Checkpoints{});
 }
 
 // For the torch executor. A CpuModel has a builder of its own.
@@ -382,6 +406,8 @@ void bind_batch_builder(nb::module_& m) {
                     {"moves", bytes_of(self.arrays().moves)}};
           },
           "nodes"_a)
+      .def("state_arrays", [](BatchBuilder& self) { return named_arrays(self.state_arrays()); })
+      .def("take_replay", [](BatchBuilder& self) { return named_arrays(self.take_replay()); })
       .def("commit", [](BatchBuilder& self) { self.commit(); })
       .def("discard", &BatchBuilder::discard);
 }
@@ -495,6 +521,28 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
                       m.over(choices, over), shared ? m.over(*shared, over) : Rows{}, over});
       },
       out, results, choices, "shared"_a.noconvert().none(), over);
+  cpu_model.def("recurrence", &PyCpuModel::recurrence, out, "inputs"_a.noconvert(),
+                "kept"_a.noconvert(), "entries"_a.noconvert(), "planes"_a);
+  cpu_model.def(
+      "short_conv",
+      [](PyCpuModel& m, const Recurrence& base, Floats taps, std::optional<Floats> bias,
+         bool silu) {
+        const size_t channels = base.state.width;
+        require(taps.size() == (base.state.planes + 1) * channels &&
+                    (!bias || bias->size() == channels),
+                "each channel needs its taps and its bias");
+        m.add(ShortConv{base, m.floats(taps), bias ? m.floats(*bias) : nullptr, silu});
+      },
+      "base"_a, "taps"_a, "bias"_a.none(), "silu"_a);
+  cpu_model.def(
+      "drop_rows",
+      [](PyCpuModel& m, const std::vector<Buffer>& carried) {
+        std::vector<Rows> moved;
+        for (const Buffer& buffer : carried) moved.push_back(m.step(buffer));
+        const auto lock = m.device->claim();
+        m.cpu_model.drop_rows(moved);
+      },
+      "carried"_a.noconvert());
   cpu_model.def(
       "all_reduce",
       [](PyCpuModel& m, Buffer x, std::shared_ptr<PyMailboxes> boxes, int first, int count) {
@@ -613,6 +661,11 @@ NB_MODULE(_native, m) {
                                                    {pages, self.cpu_model.page_stride()});
           },
           nb::rv_policy::reference_internal)
+      .def("replay",
+           [](PyCpuModel& self) {
+             const auto lock = self.device->claim();
+             without_gil([&] { self.cpu_model.replay(); });
+           })
       .def("discard_scratch",
            [](PyCpuModel& self) {
              const auto lock = self.device->claim();

@@ -67,6 +67,34 @@ void CpuModel::append(std::function<void(const Context&)> op) {
   op_seconds_.push_back(0);
 }
 
+template <class Op>
+void CpuModel::append_recurrence(const Kernel<Op>& kernel, const Op& op) {
+  require(!drops_rows_, "a recurrence cannot follow an op that drops rows");
+  reserve(kernel, op);
+  append([this, run = kernel.run, op](const Context& context) {
+    keep_inputs(op);
+    run(op, context);
+  });
+  // A replay's outputs are never read: it runs between passes.
+  Op on_kept = op;
+  std::ranges::copy(op.kept, on_kept.in);
+  replays_.push_back(
+      [run = kernel.run, on_kept](const Context& context) { run(on_kept, context); });
+}
+
+void CpuModel::keep_inputs(const Recurrence& op) {
+  const Ints32& rows = batch_builder_.state_arrays().kept_rows;
+  for (int i = 0; i < kMostInputs && op.in[i].data; ++i) {
+    for (size_t kept = 0; kept < rows.size(); ++kept)
+      std::copy_n(op.in[i][rows[kept]], op.in[i].width, op.kept[i][kept]);
+  }
+}
+
+void CpuModel::add(const ShortConv& op) {
+  require(op.in[0].width == op.state.width && op.out.width == op.state.width, kWidths);
+  append_recurrence(kernels_.short_conv, op);
+}
+
 void CpuModel::add(const Embed& op) {
   require(op.out.width == op.table->columns && op.first >= 0 && !op.table->gated, kWidths);
   append(kernels_.embed, op);
@@ -205,6 +233,15 @@ void CpuModel::add(Attention op, std::vector<Rows> carried) {
   });
 }
 
+void CpuModel::drop_rows(std::vector<Rows> carried) {
+  require(!ops_.empty() && !drops_rows_, "rows are dropped once, after an op");
+  drops_rows_ = true;
+  ops_.back() = [this, last = ops_.back(), carried](const Context& context) {
+    last(context);
+    keep_logit_rows(carried);
+  };
+}
+
 void CpuModel::keep_logit_rows(const std::vector<Rows>& carried) {
   Batch& batch = context_.batch;
   const int rows = batch.logit_rows;
@@ -232,8 +269,18 @@ void CpuModel::keep_logit_rows(const std::vector<Rows>& carried) {
 
 void CpuModel::forward(std::vector<NewSequence> admitted,
                        std::vector<ScheduledSequence> scheduled) {
+  replay();
   batch_builder_.build(std::move(admitted), std::move(scheduled));
   run(view_batch());
+}
+
+void CpuModel::replay() {
+  const StateArrays accepted = batch_builder_.take_replay();
+  if (accepted.updates.empty()) return;
+  Context context = context_;
+  context.batch = {};
+  context.batch.states = accepted.view();
+  for (const auto& op : replays_) op(context);
 }
 
 void CpuModel::idle() {
@@ -267,7 +314,8 @@ Batch CpuModel::view_batch() {
           .sequence_count = static_cast<int>(sequences_.size()),
           .sequences = sequences_.data(),
           .logit_rows = static_cast<int>(arrays.logits_indices.size()),
-          .logits_indices = arrays.logits_indices.data()};
+          .logits_indices = arrays.logits_indices.data(),
+          .states = batch_builder_.state_arrays().view()};
 }
 
 void CpuModel::run(const Batch& batch) {

@@ -49,8 +49,11 @@ class CpuModel {
   // With any `carried` buffers, the later ops run on the logit rows only. Those rows of each buffer
   // move to its front.
   void add(Attention op, std::vector<Rows> carried = {});
+  void add(const ShortConv& op);
   void add(const AllReduce& op);
   void add(const Call& op);
+  // The same as an attention's `carried`, after the op that was added last.
+  void drop_rows(std::vector<Rows> carried);
 
   void forward(std::vector<NewSequence> admitted, std::vector<ScheduledSequence> scheduled);
   // A pass with no rows of its own.
@@ -59,6 +62,8 @@ class CpuModel {
   std::vector<SequenceOutput> sample(const Masks& masks);
   std::vector<SequenceOutput> accept(const std::vector<Acceptance>& nodes, const Masks& masks);
   std::span<const SampleTask> top_logits(int top);
+  // Brings recurrent state and its checkpoints up to the accepted nodes. `forward` does so too.
+  void replay();
 
   void discard_scratch() const { shared_.discard(), own_.discard(); }
 
@@ -77,6 +82,9 @@ class CpuModel {
   template <class Op>
   void append(const Kernel<Op>& kernel, const Op& op);
   void append(std::function<void(const Context&)> op);
+  template <class Op>
+  void append_recurrence(const Kernel<Op>& kernel, const Op& op);
+  void keep_inputs(const Recurrence& op);
   void run(const Batch& batch);
   void keep_logit_rows(const std::vector<Rows>& carried);
   Batch view_batch();
@@ -104,6 +112,7 @@ class CpuModel {
   HiddenStates states_{};
   Context context_{};
   std::vector<std::function<void(const Context&)>> ops_;
+  std::vector<std::function<void(const Context&)>> replays_;
   std::vector<double> op_seconds_;
 };
 

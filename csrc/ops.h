@@ -43,6 +43,24 @@ struct Sequence {
   [[gnu::always_inline]] int index(int row) const { return start + row - first_row; }
 };
 
+constexpr int32_t kSameState = -1;  // as a source: what the update before left
+constexpr int32_t kZeroState = -2;  // only a run's first update has this source
+constexpr int kMostTargets = 3;     // the live state, a checkpoint to cache and one to export
+constexpr int kMostInputs = 6;      // of a Recurrence
+
+// Advances a recurrent state by one row. It reads and writes these entries of the pool.
+struct StateUpdate {
+  int32_t row, source;
+  int32_t targets[kMostTargets] = {-1, -1, -1};  // the unused ones come last
+};
+
+// Run r, which is one sequence's, has the updates from starts[r] to starts[r + 1].
+struct StateRuns {
+  int count = 0;
+  const int32_t* starts = nullptr;
+  const StateUpdate* updates = nullptr;
+};
+
 // Which rows an op works on. As ferrule.program.ops.Rows.
 enum class Over { kStep, kLogit, kGathered };
 
@@ -59,6 +77,7 @@ struct Batch {
   int logit_rows;
   const int32_t* logits_indices;  // the row behind each logit row
   int gathered_rows = 0;
+  StateRuns states{};
 
   [[gnu::always_inline]] int count(Over over) const {
     return over == Over::kStep ? rows : over == Over::kLogit ? logit_rows : gathered_rows;
@@ -255,6 +274,25 @@ struct Attention {
   }
 };
 
+// One layer's part of each entry of the pool of recurrent state: [planes][width].
+struct StatePlace {
+  Rows entries;
+  int planes, width;
+};
+
+// What every op with recurrent state has. Its rows depend on the step through `in` alone.
+struct Recurrence {
+  Rows out, in[kMostInputs];
+  StatePlace state;
+  Rows kept[kMostInputs];  // the inputs of the step's tree nodes; only the CpuModel uses them
+};
+
+struct ShortConv : Recurrence {
+  const float* taps;  // [state.planes + 1][channel], for the oldest input first
+  const float* bias;  // or null
+  bool silu;
+};
+
 struct TokenLogprobs {
   float logprob;
   int top_ids[kMostTop];
@@ -316,7 +354,9 @@ struct PanelRows {
 
 struct Limits {
   int max_running_requests, max_batch_tokens, logit_rows, context, pages, gathered_rows;
-  int earlier_nodes;  // in the trees that a step adds to
+  int earlier_nodes;    // in the trees that a step adds to
+  int checkpoints = 0;  // of recurrent state; 0 if the model has none
+  int kept_rows = 0;    // tree nodes whose inputs are kept for a replay on recurrent state
 
   [[gnu::always_inline]] int count(Over over) const {
     return over == Over::kStep    ? max_batch_tokens
@@ -355,6 +395,7 @@ struct Kernels {
   Kernel<Experts> experts;
   Kernel<Combine> combine;
   Kernel<Attention> attention;
+  Kernel<ShortConv> short_conv;
   Kernel<Sample> sample;
   Kernel<Move> move;
   Peaks peaks;

@@ -11,6 +11,7 @@
 #include "quantize.h"
 #include "rowwise.h"
 #include "sample.h"
+#include "short_conv.h"
 
 namespace ferrule::FERRULE_ISA {
 
@@ -31,6 +32,7 @@ constinit const Kernels kKernels = {
     .experts = {experts, experts_needs},
     .combine = {combine, nullptr},
     .attention = {attention, attention_needs},
+    .short_conv = {short_conv, short_conv_needs},
     .sample = {sample, sample_needs},
     .move = {move, nullptr},
     .peaks = {peaks::read, peaks::multiply_floats, peaks::multiply_integers},

@@ -30,4 +30,5 @@ KINDS = {
         experts=True,
         writer="tests.support.families:write_family",
     ),
+    "hybrid": Kind("lfm2"),
 }

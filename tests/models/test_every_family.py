@@ -76,6 +76,7 @@ def test_no_bit_changes_in_a_crowd_in_chunks_or_from_the_cache(saved, name):
     assert len(set(alone.tokens)) > 5
     assert max(len(step.scheduled) for step in driver.steps) > 3
     assert again.cached_tokens > 0
+    assert bool(driver.executor.plan.states) == FAMILIES[name].hybrid
 
 
 @pytest.mark.parametrize("name", FAMILIES)

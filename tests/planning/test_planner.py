@@ -1,6 +1,7 @@
 """The plan: what it derives, and what it refuses."""
 
 import random
+from functools import partial
 
 import pytest
 
@@ -165,3 +166,27 @@ def test_recurrent_state_is_planned_and_limits_the_batch(monkeypatch, attentions
     assert sum(made.memory_bytes.values()) <= 64 * GIB
     assert made.transfers.state_parts * made.transfers.page_bytes == entry_bytes
     assert describe(made)["caches"][-1]["sequence_bytes"] == entry_bytes
+
+
+STATES = [*cache_specs(PROGRAM)[:4], *(RecurrentState(n, 2**19) for n in range(4, 32))]  # 59 MB
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mamba_full_memory_ratio": 0.2}, {"mem_fraction_static": 0.8}]
+)
+def test_states_take_their_ratio_of_the_kv(monkeypatch, options):
+    made = plan_with_specs(monkeypatch, STATES, 32, **options)
+
+    ratio = made.memory_bytes["states"] / made.memory_bytes["kv"]
+    assert ratio == pytest.approx(options.get("mamba_full_memory_ratio", 0.9), rel=0.05)
+    assert made.states.checkpoints >= 2 * made.max_running_requests
+
+
+def test_a_flag_counts_the_states(monkeypatch):
+    made = partial(plan_with_specs, monkeypatch, STATES, max_mamba_cache_size=31)
+
+    assert (made().max_running_requests, made().states.checkpoints) == (10, 21)
+    assert made(max_running_requests=4).states.checkpoints == 27
+    assert made(disable_radix_cache=True).max_running_requests == 29
+    with pytest.raises(StartError, match=r"--max-mamba-cache-size 2 is too small.* at least 3"):
+        made(max_mamba_cache_size=2)

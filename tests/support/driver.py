@@ -1,5 +1,6 @@
 """Runs requests through the real scheduler and a real executor, in this process."""
 
+import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from ferrule.protocol.logprobs import PackedLogprobs
 from ferrule.protocol.messages import Submit
 from ferrule.protocol.request import Logprobs, Request
 from ferrule.scheduler.scheduler import Scheduler
+from ferrule.utils.system import anonymous_file
 from ferrule.worker.load import load_executor
 
 
@@ -33,7 +35,8 @@ class Driver:
             options.setdefault("max_total_tokens", 2**14)
         plain = {"executor": "native", "speculative_algorithm": "NONE"}  # which others compare with
         settings = settings_from({"model_path": str(folder), **plain, **options})
-        self.executor = load_executor(settings, folder, None, np.zeros(1, np.uint64))
+        self.staging, heartbeat = anonymous_file(0), np.zeros(1, np.uint64)
+        self.executor = load_executor(settings, folder, None, heartbeat, staging=self.staging)
         self.scheduler = Scheduler(self.executor.plan, settings)
         self.steps = []
         self.comm_stats = None
@@ -44,14 +47,15 @@ class Driver:
 
     def __exit__(self, *_):
         self.executor.close()
+        os.close(self.staging)
 
-    def run(self, *requests, output=(), grammar=None):
+    def run(self, *requests, output=(), grammar=None, on_report=None, **transfer):
         """Submits them together. Steps overlap as in the worker. `grammar()` is a GrammarState."""
         ids = range(self._ids, self._ids + len(requests))
         self._ids = ids.stop
         for sequence_id, request in zip(ids, requests, strict=True):
             group = sequence_id % self.executor.plan.mesh.groups
-            self.scheduler.handle(Submit(sequence_id, request, 0, list(output), group))
+            self.scheduler.handle(Submit(sequence_id, request, 0, list(output), group, **transfer))
         states = {sequence_id: grammar() for sequence_id in ids if grammar}
         answers, running = defaultdict(Answer), None
         while not self.scheduler.idle:
@@ -60,6 +64,9 @@ class Driver:
                 self.executor.execute(step)
             report = self.scheduler.commit(running()) if running else None
             self.comm_stats = report.comm_stats if report else self.comm_stats
+            if on_report:
+                for each in filter(None, [report, self.scheduler.take_notices()]):
+                    on_report(each)
             for update in report.updates if report else ():
                 answer = answers[update.sequence_id]
                 answer.tokens += update.tokens

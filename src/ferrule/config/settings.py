@@ -132,6 +132,22 @@ class Settings(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     max_total_tokens: Annotated[int | None, _scheduling("A cap on the KV pool, in tokens.")] = None
+    max_mamba_cache_size: Annotated[
+        int | None,
+        _scheduling(
+            "How many recurrent states a hybrid model keeps, live ones and checkpoints together, "
+            "if not the plan's choice. A running sequence needs three.",
+            high=2**20,
+        ),
+    ] = None
+    mamba_full_memory_ratio: Annotated[
+        float,
+        _scheduling(
+            "The memory for a hybrid model's recurrent states, as a multiple of that for its KV.",
+            low=0.001,
+            high=1000,
+        ),
+    ] = 0.9
     max_running_requests: Annotated[
         int | None, _scheduling("The most sequences in a step, if not the plan's choice.")
     ] = None

@@ -16,12 +16,14 @@ from ferrule.distributed.messages import (
     Command,
     Forward,
     Read,
+    ReadStates,
     Sample,
     TopLogits,
     Write,
+    WriteStates,
 )
 from ferrule.distributed.rank_worker import RankWorker
-from ferrule.protocol.executor import Masks, PageBytes
+from ferrule.protocol.executor import Masks, PageBytes, StateBytes
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import SequenceOutput, Step, StepOutput
 
@@ -128,6 +130,38 @@ class DistributedBackend:
                 (p, bytearray(b.kv.data), bytearray(b.states.data), b.group) for p, b in parts
             ]
             self._followers.send([rank], Write(self._model, contents))
+
+    def read_states(self, pieces: list[StateBytes]) -> None:
+        shares = self._states_by_rank(pieces)
+        for rank, own in shares.items():
+            if rank:
+                sizes = [(checkpoint, offset, len(data)) for checkpoint, offset, data in own]
+                self._followers.send([rank], ReadStates(self._model, sizes))
+        for rank, own in shares.items():
+            if not rank:
+                self._own.read_states(own)
+                continue
+            for piece, data in zip(own, self._followers.receive(rank).states, strict=True):
+                piece.data.data[:] = data
+
+    def write_states(self, pieces: list[StateBytes]) -> None:
+        for rank, own in self._states_by_rank(pieces).items():
+            if not rank:
+                self._own.write_states(own)
+                continue
+            contents = [(checkpoint, at, bytearray(data.data)) for checkpoint, at, data in own]
+            self._followers.send([rank], WriteStates(self._model, contents))
+
+    def _states_by_rank(self, pieces: list[StateBytes]) -> dict[int, list[StateBytes]]:
+        """Each rank's bytes of its group's checkpoints, under the numbers that they have there."""
+        assert self.plan.states
+        shares: dict[int, list[StateBytes]] = {}
+        for piece in pieces:
+            group, checkpoint = divmod(piece.checkpoint, self.plan.states.checkpoints)
+            first_rank = group * self.plan.mesh.group_size
+            for rank, shard in enumerate(self._rank_worker.state_shards, first_rank):
+                shares.setdefault(rank, []).extend(shard.cut(piece._replace(checkpoint=checkpoint)))
+        return shares
 
     def _by_rank(self, pages: Pages) -> Iterator[tuple[int, Pages]]:
         """Each rank with its group's pages, under the numbers that they have there."""

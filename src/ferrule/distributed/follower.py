@@ -17,7 +17,7 @@ from ferrule.backends.collectives import Communicator
 from ferrule.config import logs
 from ferrule.distributed import rendezvous
 from ferrule.distributed.followers import HANG_UP
-from ferrule.distributed.messages import ApplyControl, Go, Hello, Join, Loading, Read
+from ferrule.distributed.messages import ApplyControl, Go, Hello, Join, Loading, Read, ReadStates
 from ferrule.distributed.rank_worker import RankWorker, connect_by_memory, connect_by_network
 from ferrule.protocol.messages import Failed
 from ferrule.runner.model import Model
@@ -70,7 +70,7 @@ def _serve(rank_worker: RankWorker, leader: Channel) -> None:
             leader.send(rank_worker.apply(command.control))
             continue
         answer = rank_worker.execute(command)
-        if answer and (answers_for_group or isinstance(command, Read)):
+        if answer and (answers_for_group or isinstance(command, Read | ReadStates)):
             leader.send(answer())
 
 

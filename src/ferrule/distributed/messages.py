@@ -78,6 +78,18 @@ class Write(Struct, tag=True, array_like=True):
     contents: list[tuple[int, bytearray, bytearray, int]]
 
 
+class ReadStates(Struct, tag=True, array_like=True):
+    """The rank answers this with the bytes of each (checkpoint, offset, size) of its own."""
+
+    model: int
+    pieces: list[tuple[int, int, int]]
+
+
+class WriteStates(Struct, tag=True, array_like=True):
+    model: int
+    pieces: list[tuple[int, int, bytearray]]  # (checkpoint, offset, bytes)
+
+
 class ApplyControl(Struct, tag=True, array_like=True):
     """Every rank that gets this answers with a ControlResult."""
 
@@ -97,8 +109,9 @@ class Answer(Struct, tag=True, array_like=True):
     columns: list[list[int]] = []
     logprobs: list[list[float]] = []
     contents: list[tuple[bytes, bytes]] = []
+    states: list[bytes] = []
 
 
-Command = Forward | Sample | Accept | TopLogits | Read | Write
+Command = Forward | Sample | Accept | TopLogits | Read | Write | ReadStates | WriteStates
 ToFollower = Join | Go | Failed | Command | ApplyControl
 ToLeader = Hello | Loading | Failed | Answer | ControlResult

@@ -10,9 +10,11 @@ from ferrule.backends.collectives import Communicator
 from ferrule.backends.transport import Arrays
 from ferrule.distributed import messages
 from ferrule.distributed.messages import Answer, Command, ControlResult
+from ferrule.distributed.states import StateShard
 from ferrule.planning.caches import on_rank, page_shares
+from ferrule.planning.placement import place
 from ferrule.planning.ranks import sums_in_rings
-from ferrule.protocol.executor import Control, ControlError, Masks, PageBytes
+from ferrule.protocol.executor import Control, ControlError, Masks, PageBytes, StateBytes
 from ferrule.protocol.plan import Plan
 from ferrule.runner.controls import apply_control
 from ferrule.runner.model import Model
@@ -46,6 +48,8 @@ class RankWorker:
         self.communicator = communicator
         self.backends = model.start(plan, heartbeat, communicator)
         self.page_shares = page_shares(on_rank(plan.kv, model.programs[0]), plan.mesh.group_size)
+        members = range(plan.mesh.group_size if plan.states and plan.transfers else 0)
+        self.state_shards = [StateShard(place(model.programs[0], plan.mesh, m)) for m in members]
 
     def apply(self, control: Control) -> ControlResult:
         try:
@@ -70,7 +74,15 @@ class RankWorker:
             pages = [(page, _page_bytes(kv, states, g)) for page, kv, states, g in command.contents]
             backend.write_pages(pages)
             return None
-        if isinstance(command, messages.Read):
+        if isinstance(command, messages.WriteStates):
+            pieces = [StateBytes(c, at, np.frombuffer(b, np.uint8)) for c, at, b in command.pieces]
+            backend.write_states(pieces)
+            return None
+        if isinstance(command, messages.ReadStates):
+            pieces = [StateBytes(c, at, np.empty(size, np.uint8)) for c, at, size in command.pieces]
+            backend.read_states(pieces)
+            answer = Answer(states=[piece.data.tobytes() for piece in pieces])
+        elif isinstance(command, messages.Read):
             kv, states = backend.plan.kv.page_bytes, backend.plan.page_hidden_bytes
             pages = [
                 (p, _page_bytes(bytearray(kv), bytearray(states), g)) for p, g in command.pages

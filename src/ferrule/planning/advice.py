@@ -32,6 +32,7 @@ def smaller_settings(
         "front_end_memory": settings.front_end_memory and LEAST_FRONT_END_BYTES,
         "max_running_requests": min(refused.max_running_requests, 16),
         "chunked_prefill_size": min(refused.max_prefill_tokens, 256),
+        "max_mamba_cache_size": None,
         "mem_fraction_static": settings.mem_fraction_static and 1.0,
     }
     savings = {name: value for name, value in savings.items() if value != getattr(settings, name)}

@@ -163,6 +163,8 @@ class _Placer:
                 changes = self._norm(op, ranks)
             case ops.Multiply():
                 changes = self._multiply(op)
+            case ops.ShortConv():
+                changes = self._short_conv(op)
             case ops.StoreHidden():
                 changes = {"out": self._held(op.out, _name(op), Replicated()).own}
             case _:
@@ -275,6 +277,17 @@ class _Placer:
             changes["y"] = op.y.cut(columns)
         result = lead._replace(columns=columns)
         return changes | {"out": self._write_like(op.out, lead.whole, result)}
+
+    def _short_conv(self, op: ops.ShortConv) -> dict[str, Any]:
+        x = self._held(op.x, _name(op))
+        kernel, own = op.state.planes + 1, x.columns
+        return {
+            "x": x.own,
+            "out": self._write_like(op.out, op.x, x),
+            "state": replace(op.state, shard=own),
+            "taps": op.taps.cut(range(own.start * kernel, own.stop * kernel)),
+            "bias": op.bias and op.bias.cut(own),
+        }
 
     def _experts(self, op: ops.Experts) -> dict[str, Any]:
         each = self._mesh.ranks // self._mesh.ep_size

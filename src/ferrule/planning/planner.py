@@ -13,6 +13,7 @@ from ferrule.planning import gpu
 from ferrule.planning.caches import cache_groups, on_rank, one_group, state_specs
 from ferrule.planning.placement import place
 from ferrule.planning.ranks import BOXES, box_bytes, check_layout, rank_rows, sums_in_rings
+from ferrule.planning.states import replay_bytes, with_states
 from ferrule.planning.steps import step_limits
 from ferrule.program.ops import Program
 from ferrule.protocol.footprint import CHUNK_BYTES
@@ -38,8 +39,7 @@ PROCESS_BYTES = 192 * MIB  # two interpreters and the tokenizer
 LEAST_FRONT_END_BYTES, MOST_FRONT_END_BYTES = 64 * MIB, 1024 * MIB  # unless the flag is given
 # A model with no attention has empty pages, which still cost their radix nodes about this much.
 NODE_BYTES = 1024
-# A running sequence has its newest checkpoint, and one that a step is writing.
-CHECKPOINTS_EACH = 2
+MOST_PAGES = 2**26  # that the batch builder takes
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def make_plan(
     plan = replace(plan, memory_bytes=_memory_beside_pool(plan, models, settings, hardware))
     plan = _with_front_end(plan, models, settings, hardware)
     if specs := state_specs(models[0].placed):
-        plan = _with_states(plan, StatePool(specs, 0), hardware)
+        plan = with_states(plan, specs, settings, _state_room(plan, models, settings, hardware))
     return _with_pool(plan, models, settings, hardware)
 
 
@@ -114,12 +114,13 @@ def draft_plan(plan: Plan, draft: Program) -> Plan:
     """A draft model has the target's req_indices, rows and page numbers."""
     kv, size = plan.speculation and plan.speculation.kv, draft.inputs["token_ids"].size
     assert kv
-    return replace(plan, kv=kv, vocab=Vocab(size, size))
+    return replace(plan, kv=kv, vocab=Vocab(size, size), states=None)
 
 
 def rank_plan(plan: Plan, placed: Program) -> Plan:
-    """The plan counts rank 0's KV heads. Another rank may have fewer."""
-    return replace(plan, kv=on_rank(plan.kv, placed))
+    """The plan counts rank 0's KV heads and recurrent state. Another rank may have less."""
+    states = plan.states and replace(plan.states, specs=state_specs(placed))
+    return replace(plan, kv=on_rank(plan.kv, placed), states=states)
 
 
 def _without_pool(
@@ -170,6 +171,8 @@ def _memory_beside_pool(
         "activations": sum(activation_bytes(model.placed, plan) for model in models),
         "processes": gpu.LIBRARY_BYTES if hardware.on_gpu else PROCESS_BYTES,
     }
+    if kept_bytes := replay_bytes(models[0].placed, plan):
+        memory["replay"] = kept_bytes
     if mesh.ranks > 1:
         # In shared memory, a rank reads the others' outboxes.
         inbox_bytes = plan.inbox_bytes * (on_torch or mesh.hosts > 1)
@@ -212,18 +215,21 @@ def _page_bytes(plan: Plan, models: list[_PlacedModel]) -> int:
     return sum(model.kv.page_bytes for model in models) + plan.page_hidden_bytes or NODE_BYTES
 
 
-def _with_states(plan: Plan, states: StatePool, hardware: Hardware) -> Plan:
-    """Recurrent state gets up to a third of the memory that is left, and may limit the batch."""
-    free_bytes = hardware.memory_bytes - sum(plan.memory_bytes.values())
-    fitting = free_bytes // 3 // (states.entry_bytes * (1 + CHECKPOINTS_EACH))
-    running, set_by = max(1, min(plan.max_running_requests, fitting)), dict(plan.set_by)
-    if running < plan.max_running_requests:
-        set_by["max_running_requests"] = "the memory for recurrent state"
-    states = replace(states, checkpoints=CHECKPOINTS_EACH * running)
-    memory = plan.memory_bytes | {"states": (running + states.checkpoints) * states.entry_bytes}
-    return replace(
-        plan, states=states, max_running_requests=running, set_by=set_by, memory_bytes=memory
-    )
+def _state_room(
+    plan: Plan, models: list[_PlacedModel], settings: Settings, hardware: Hardware
+) -> int:
+    """The bytes that make recurrent state --mamba-full-memory-ratio times as large as the KV."""
+    ratio, memory = settings.mamba_full_memory_ratio, plan.memory_bytes
+    free = hardware.memory_bytes - sum(memory.values())
+    # As in _pages, the KV gets this share of what the states leave.
+    share = 0.98 if hardware.on_gpu else 0.9 if settings.mem_fraction_static else 0.5
+    rooms = [free * ratio * share / (1 + ratio * share)]
+    if fraction := settings.mem_fraction_static:
+        rooms.append((fraction * hardware.memory_bytes - memory["weights"]) * ratio / (1 + ratio))
+    if settings.context_length:
+        pages = plan.pages_to_run(plan.context_length) + 2
+        rooms.append(free - pages * _page_bytes(plan, models) / 0.9)
+    return int(min(rooms))
 
 
 def _with_pool(
@@ -288,10 +294,13 @@ def _transfers(plan: Plan, whole: Program) -> Transfers:
     kv = on_rank(plan.kv, whole)
     chunk_pages = plan.mesh.groups * len(kv.groups) * kv.pages_for(plan.max_prefill_tokens)
     page_bytes = kv.page_bytes + plan.page_hidden_bytes or MIB
+    state_bytes = StatePool(state_specs(whole), 0).entry_bytes
     return Transfers(
         max(LEAST_STAGING_BUFFERS, 2 * chunk_pages),
         page_bytes,
-        state_parts=-(-StatePool(state_specs(whole), 0).entry_bytes // page_bytes),
+        state_parts=-(-state_bytes // page_bytes),
+        state_bytes=state_bytes,
+        empty_pages=not (kv.page_bytes or plan.page_hidden_bytes),
     )
 
 
@@ -349,11 +358,14 @@ def _pages(plan: Plan, page_bytes: int, settings: Settings, hardware: Hardware) 
     memory = plan.memory_bytes
     spare = (hardware.memory_bytes - sum(memory.values())) // page_bytes
     bounds = [(spare * (98 if hardware.on_gpu else 90) // 100, "the free memory")]
+    if plan.states and not plan.kv.page_bytes:  # A page then serves only to find a checkpoint.
+        prefixes = plan.max_running_requests + plan.states.checkpoints
+        bounds.append((min(prefixes * plan.pages_per_sequence, MOST_PAGES), "the checkpoints"))
     if settings.max_total_tokens:
         pages = settings.max_total_tokens // plan.kv.page_size * len(plan.caches)
         bounds.append((pages, "--max-total-tokens"))
     if fraction := settings.mem_fraction_static:
-        share = int(fraction * hardware.memory_bytes) - memory["weights"]
+        share = int(fraction * hardware.memory_bytes) - memory["weights"] - memory.get("states", 0)
         bounds.append((share // page_bytes, "--mem-fraction-static"))
     elif not (settings.max_total_tokens or hardware.on_gpu or settings.memory_pool):
         # The cache grows into its whole pool in time, and other programs share this memory.

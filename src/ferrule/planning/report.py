@@ -15,6 +15,8 @@ def describe(plan: Plan) -> dict[str, Any]:
         "logit_rows": (plan.logit_rows, "logit_rows"),
         "front_end_bytes": (plan.front_end_bytes, "front_end_bytes"),
     }
+    if plan.states:
+        limits["checkpoints"] = (plan.states.checkpoints, "checkpoints")
     if plan.graph_rows:
         limits["graph_rows"] = (plan.graph_rows[-1], "graph_rows")
     if plan.gathered_rows:

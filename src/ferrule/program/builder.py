@@ -263,6 +263,22 @@ class Builder:
         mixed = self._emit(self._attention(out, q, latent, None, rope, scale))
         return self._emit(ops.HeadLinear(self._heads(q.heads, value_dim), mixed, values))
 
+    def short_conv(
+        self, name: str, *values: Value, kernel: int, bias: bool = False, silu: bool = False
+    ) -> list[Value]:
+        """One depthwise Conv1d over all the values' channels. Each value keeps its own split."""
+        channels = sum(x.width for x in values)
+        taps = self.vector(f"{name}.weight", channels, 1, kernel)
+        biases = self.vector(f"{name}.bias", channels) if bias else None
+        results, first = [], 0
+        for x in values:
+            own_taps = taps.cut(range(first * kernel, (first + x.width) * kernel))
+            own_bias = biases.cut(range(first, first + x.width)) if biases else None
+            out, state = self._heads(x.heads, x.head_dim), self._state(x.width, kernel - 1)
+            results.append(self._emit(ops.ShortConv(out, state, x, own_taps, own_bias, silu)))
+            first += x.width
+        return results
+
     def router(self, name: str, x: Value, experts: int, bias: bool = False) -> Value:
         part = Part(name, experts, Replicated())
         weight = replace(self._weight([part], x.width, bias), role="router")
@@ -354,6 +370,9 @@ class Builder:
             self._angles[rope] = self._emit(ops.Angles(self._new(2 * len(rope.frequencies)), rope))
         angles = self._angles[rope]
         return replace(op, angles=angles, interleaved=rope.interleaved, leading=rope.leading)
+
+    def _state(self, width: int, planes: int = 1) -> ops.StateRef:
+        return ops.StateRef(next(self._cache_layers), width, planes)
 
     def _heads(self, heads: int, dim: int) -> Value:
         return replace(self._new(heads * dim), heads=heads)

@@ -30,7 +30,7 @@ class WindowKV(_KV, frozen=True):
 
 
 class RecurrentState(Struct, frozen=True, tag=True):
-    """One fp32 state for a whole sequence, with any convolution's last inputs."""
+    """One fp32 state for a whole sequence: a scan's, or a convolution's last inputs."""
 
     layer: int
     elements: int
@@ -41,8 +41,10 @@ CacheSpec = PagedSpec | RecurrentState
 
 
 def cache_specs(program: "Program") -> list[CacheSpec]:
-    """In the order of the ops. An op that keeps a new kind of cache adds its spec here."""
-    return [_kv_spec(op) for op in program.attentions if op.k]
+    """Each kind in program order. An op that keeps a new kind of cache adds its spec here."""
+    states = (op.state for op in program.recurrences)
+    recurrent = [RecurrentState(state.layer, state.planes * len(state.held)) for state in states]
+    return [*(_kv_spec(op) for op in program.attentions if op.k), *recurrent]
 
 
 def _kv_spec(op: "Attention") -> PagedSpec:

@@ -13,15 +13,20 @@ ROW_BY_ROW = (
 
 @dataclass(frozen=True)
 class LogitTail:
-    """After the last attention has stored its keys and values, only logit rows matter."""
+    """After the last cache has been written, only logit rows matter."""
 
-    start: int  # that attention's index among the ops
+    start: int  # the index of the last attention, or of the norm that follows a later recurrence
     carried: tuple[int, ...]  # the buffers of step rows that later ops read from before
 
 
 def logit_tail(program: Program) -> LogitTail | None:
     """None if every row is needed: for a draft's hidden states, or by other attention groups."""
     starts = [index for index, op in enumerate(program.ops) if isinstance(op, ops.Attention)]
+    recurrences = [i for i, op in enumerate(program.ops) if isinstance(op, ops.Recurrence)]
+    if recurrences and recurrences[-1] > max(starts, default=0):
+        # A norm must see every row's output on every rank, or a NaN state could enter the cache.
+        later = list(enumerate(program.ops))[recurrences[-1] :]
+        starts = [index for index, op in later if isinstance(op, ops.Norm) and op.add][:1]
     if not starts or any(program.rows_of(x) != "logit" for x in program.outputs.values()):
         return None
     tail = program.ops[starts[-1] + 1 :]

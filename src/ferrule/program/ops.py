@@ -412,6 +412,47 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class StateRef:
+    """An op's recurrent state, which is [planes, width] in fp32 for each sequence."""
+
+    layer: int
+    width: int
+    planes: int = 1
+    shard: range | None = None
+
+    @property
+    def held(self) -> range:
+        """The columns that this rank holds."""
+        return self.shard or range(self.width)
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """An op that advances a state by each row of a sequence in turn, from zeros.
+
+    A row may be run again, or from a copy of its inputs, so `out` is a buffer of its own and the op
+    reads nothing else of the step. A state that is not finite gives an output that is not.
+    """
+
+    out: Value
+    state: StateRef
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [v for name, v in vars(self).items() if isinstance(v, Value) and name != "out"]
+
+
+@dataclass(frozen=True)
+class ShortConv(Recurrence):
+    """A causal convolution of each channel by itself. The planes are its inputs before the row."""
+
+    x: Value
+    taps: Vector  # [channel, tap], for the oldest input first
+    bias: Vector | None
+    silu: bool
+
+
+@dataclass(frozen=True)
 class Scale:
     """out *= factor, in place."""
 
@@ -480,6 +521,7 @@ Op = (
     Embed | Angles | Norm | Linear | HeadLinear | Route | Experts | Combine | Attention | Select
     | Multiply | SumSquares
     | Add | Scale | StoreHidden | LoadHidden | Collective
+    | ShortConv
 )  # fmt: skip
 
 
@@ -522,6 +564,10 @@ class Program:
     @property
     def attentions(self) -> list[Attention]:
         return [op for op in self.ops if isinstance(op, Attention)]
+
+    @property
+    def recurrences(self) -> list[Recurrence]:
+        return [op for op in self.ops if isinstance(op, Recurrence)]
 
     @property
     def embedding(self) -> Weight:

@@ -42,6 +42,14 @@ class PageBytes(NamedTuple):
     group: int  # the cache group, whose layers it holds
 
 
+class StateBytes(NamedTuple):
+    """A stretch of a checkpoint of recurrent state."""
+
+    checkpoint: int
+    offset: int
+    data: NDArray[np.uint8]
+
+
 Control = Resize
 """Work for the ranks that is not a step: tagged structs, which runner/controls.py handles.
 
@@ -100,7 +108,8 @@ class Backend(Protocol):
         """For sequences of the step just sampled, by index: accept a node, and sample after it.
 
         The node holds the sequence's newest token, and is a child of the node last accepted, or
-        of the root. Its KV and hidden state move to the next slot. Results follow `nodes`.
+        of the root. Its KV and hidden state move to the next slot, and recurrent state is advanced
+        by it before anything reads that. Results follow `nodes`.
         """
 
     def top_logits(self, top: int) -> tuple[list[list[int]], list[list[float]]]:
@@ -113,6 +122,11 @@ class Backend(Protocol):
         """Copies each page out of the pool, after the work that has been started."""
 
     def write_pages(self, pages: list[tuple[int, PageBytes]]) -> None: ...
+
+    def read_states(self, pieces: list[StateBytes]) -> None:
+        """Fills each piece's data from its checkpoint, after the work that has been started."""
+
+    def write_states(self, pieces: list[StateBytes]) -> None: ...
 
 
 class DeviceBackend(Backend, Protocol):

@@ -85,10 +85,21 @@ class StatePool(Struct, frozen=True):
 
     specs: tuple[RecurrentState, ...]  # an entry holds them one after the other
     checkpoints: int  # at least 2
+    kept_rows: int = 0  # tree nodes whose inputs are kept, to replay those that are accepted
 
     @property
     def entry_bytes(self) -> int:
         return 4 * sum(spec.elements for spec in self.specs)
+
+    def elements_of(self, layer: int) -> slice:
+        """Of an entry."""
+        index = [spec.layer for spec in self.specs].index(layer)
+        start = sum(spec.elements for spec in self.specs[:index])
+        return slice(start, start + self.specs[index].elements)
+
+    def check(self, checkpoint: int, offset: int, size: int) -> None:
+        if not (0 <= checkpoint < self.checkpoints and 0 <= offset <= self.entry_bytes - size):
+            raise ValueError("a checkpoint's bytes are outside the pool")
 
 
 class Vocab(Struct, frozen=True):
@@ -128,6 +139,8 @@ class Transfers(Struct, frozen=True):
     page_bytes: int  # of all ranks together, with the stored hidden states
     identity: dict[str, str] = {}  # what a peer must have in common
     state_parts: int = 0  # the staging buffers that one checkpoint of recurrent state fills
+    state_bytes: int = 0  # of that checkpoint, for all ranks together
+    empty_pages: bool = False  # the model has no attention, so only a prompt's last page is sent
 
 
 class Elastic(Struct, frozen=True):
@@ -191,6 +204,8 @@ class Plan(Struct, frozen=True):
         assert self.transfers
         kv, pages = self.kv, self.kv.pages_for(length)
         firsts = list(enumerate(kv.first_page(group.window, length - 1) for group in self.caches))
+        if self.transfers.empty_pages:
+            firsts = [(0, pages - 1)]
         order = [(page, group) for page in range(pages) for group, first in firsts if page >= first]
         return order + [(pages, part) for part in range(self.transfers.state_parts) if length > 1]
 
@@ -250,6 +265,14 @@ class Plan(Struct, frozen=True):
     @property
     def draft_rows(self) -> int:
         return self.speculation.reserved_rows if self.speculation else 0
+
+    @property
+    def most_state_updates(self) -> int:
+        """Of a step: one for each row, and one for each ancestor of a node that begins a branch."""
+        kept_rows = self.states.kept_rows if self.states else 0
+        return self.max_batch_tokens + kept_rows * (
+            self.speculation.nodes if self.speculation else 0
+        )
 
     @property
     def page_hidden_bytes(self) -> int:

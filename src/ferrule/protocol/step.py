@@ -7,6 +7,9 @@ from ferrule.protocol.request import Request
 NULL_PAGE = -1
 """In a page table: a page behind its group's window, which the sequence never had."""
 
+LIVE_STATE = -1
+"""As a checkpoint: the state that the req_index holds. Only `ferrule profile` starts from it."""
+
 
 class NewSequence(Struct):
     """A sequence takes a row of the executor's per-request state, and drops what was in it."""
@@ -82,6 +85,7 @@ class Resize(Struct, tag=True, array_like=True):
     commit: list[int] = []
     release: list[int] = []
     rest: bool = False  # no step is coming, so the memory that steps work in can go too
+    free_checkpoints: list[int] = []  # at rest, these and the live states go as well
 
 
 class TokenLogprobs(Struct, array_like=True):

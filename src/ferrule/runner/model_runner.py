@@ -90,6 +90,8 @@ class ModelRunner:
             self._copier.copy_in(step.imports)
             if self.speculator:  # An imported page has no draft KV.
                 self.speculator.proposer.recycle([page for page, *_ in step.imports])
+        if self._copier and step.state_imports:
+            self._copier.copy_states_in(step.state_imports)
         if step.scheduled:
             if self.speculator:
                 step = self.speculator.draft(step)
@@ -107,6 +109,8 @@ class ModelRunner:
                 self.speculator.accept(output, grammar_states, verify_s)
         if self._copier and step.exports:
             self._copier.copy_out(step.exports)
+        if self._copier and step.state_exports:
+            self._copier.copy_states_out(step.state_exports)
         return output
 
     def _apply(self, control: Control) -> list[Any]:

@@ -199,7 +199,10 @@ class StateManager:
         del self.held[sequence]
 
     def _take(self) -> int:
-        return self.free.take() if self.free else self.cached.evict()[0]
+        # A checkpoint's memory is committed when it is first used, and a long answer leaves one
+        # behind for each page. So those get an eighth of the pool before they are used again.
+        reuses = not self.free.returned and len(self.cached.behind) > self.free.size // 8
+        return self.free.take() if self.free and not reuses else self.cached.evict()[0]
 
     def _insert(self, sequence: Sequence, pages: int, checkpoint: int) -> None:
         """The newest checkpoint may be the answer's end. Once there is a newer one, it is not."""

@@ -144,6 +144,11 @@ class PagePool:
         path, hit, count = sequence.cached_prefix, sequence.hit, len(sequence.tokens)
         # Where it resumed, where it leaves another prompt, and where a repeat of it would resume.
         sequence.likely_hits = hit, len(path), (sequence.prompt_length - 1) // self._page_size
+        if self.states:
+            # A chat's next turn may leave out the prompt's last tokens, such as "<think>", and a
+            # state cannot be cut back. So there is also a checkpoint half a page or more earlier.
+            kept = sequence.prompt_length - self._page_size // 2
+            sequence.likely_hits += (kept // self._page_size,)
         del path[hit:]
         self.tree.hold(path)
         for manager in self._managers:

@@ -9,9 +9,9 @@ import numpy as np
 
 from ferrule.backends.cpu.executor import CpuExecutor
 from ferrule.program.last_layer import logit_tail
-from ferrule.program.ops import Attention, Experts, HeadLinear, Linear, Op
+from ferrule.program.ops import Attention, Experts, HeadLinear, Linear, Op, Recurrence
 from ferrule.protocol.request import Request, as_tokens
-from ferrule.protocol.step import NULL_PAGE, NewSequence, ScheduledSequence, Step
+from ferrule.protocol.step import LIVE_STATE, NULL_PAGE, NewSequence, ScheduledSequence, Step
 from ferrule.tools.limits import Limits
 from ferrule.utils.errors import StartError
 from ferrule.weights.schemes import Scheme
@@ -32,7 +32,7 @@ class Line:
     """The ops of one name, over all layers."""
 
     seconds: float = 0
-    read_bytes: float = 0  # weights and KV; activations stay in the cache
+    read_bytes: float = 0  # weights, KV and recurrent state; activations stay in the cache
     operations: float = 0
     least_seconds: float = 0  # what memory or arithmetic allows, whichever is slower
 
@@ -106,6 +106,7 @@ def make_step(executor: CpuExecutor, shape: ProfileShape) -> Step:
         rng = np.random.default_rng(req_index)
         prompt = rng.integers(plan.vocab.tokenizer_size, size=context + rows)
         new = NewSequence(req_index, Request(as_tokens(prompt), 1), 0, [], context)
+        new.checkpoint = LIVE_STATE if context else None
         return new, ScheduledSequence(req_index, req_index, rows, list(table), sample=True)
 
     def together(pairs: list[tuple[NewSequence, ScheduledSequence]]) -> Step:
@@ -161,4 +162,9 @@ def _work(
             token_bytes = kv.bytes_of(kv.places[op.layer].spec)
             read = shape.sequences * (seen[0] + shape.rows - 1) * token_bytes
             return read, 2.0 * shape.sequences * seen.sum() * (op.q.width + op.out.width)
+        case Recurrence():
+            # A step reads each state once and writes it once. A row multiplies and adds each
+            # element for the new state, and again for the output.
+            elements = op.state.planes * len(op.state.held)
+            return 2 * 4 * elements * shape.sequences, 4 * rows * elements
     return 0, 0

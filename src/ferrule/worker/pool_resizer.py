@@ -131,7 +131,8 @@ class PoolResizer:
         for rank in self._ranks:
             self._shrink(rank, 0, evict=False, kept_pages=rank.target_free)
             if not busy:
-                self._resize(Resize(rank.number, rest=True))
+                free = list(rank.pool.states.free.returned) if rank.pool.states else []
+                self._resize(Resize(rank.number, rest=True, free_checkpoints=free))
 
     def _rebalance(self) -> None:
         if not self._member:

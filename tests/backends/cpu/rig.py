@@ -14,7 +14,9 @@ def to_bf16(values):
 
 
 class Rig:
-    def __init__(self, kernels, rows=64, threads=2, vocab=8, page_bytes=0, pages=64, windows=(0,)):
+    def __init__(
+        self, kernels, rows=64, threads=2, vocab=8, page_bytes=0, pages=64, windows=(0,), **limits
+    ):
         self.rows, self.admitted, self.kernels = rows, {}, kernels
         self.device = _native.Device([-1] * threads)
         self.logits = np.zeros((rows, vocab), np.float32)
@@ -24,6 +26,7 @@ class Rig:
             logit_rows=rows,
             context=4096,
             pages=pages,
+            **limits,
         )
         self.cpu_model = _native.CpuModel(
             self.device,

@@ -32,6 +32,7 @@ class SmallModel:
     build: Callable = random_model  # (model_type, **config) -> a model
     save: Callable = save_pretrained  # (model, folder), under the publisher's names
     load: Callable = from_pretrained  # (folder, dtype) -> the oracle's model
+    hybrid: bool = False  # it has recurrent state, so tests/models/test_hybrids.py runs it
 
 
 @dataclass(frozen=True)

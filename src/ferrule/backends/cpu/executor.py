@@ -15,7 +15,7 @@ from ferrule.backends.cpu.steps import native_step
 from ferrule.config.settings import Settings
 from ferrule.memory.pool_memory import HostSpace, PoolMemory
 from ferrule.program.ops import Program
-from ferrule.protocol.executor import NOT_FINITE, Masks, PageBytes
+from ferrule.protocol.executor import NOT_FINITE, Masks, PageBytes, StateBytes
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import Resize, SequenceOutput, Step, StepOutput, TokenLogprobs
 from ferrule.utils.system import discard_memory, run_on, running_on, thread_cpus, trim_heap
@@ -51,14 +51,16 @@ class CpuExecutor:
             shared = target.shared if target else Shared.new(self._cpus, plan, communicator)
             self.shared: Shared = shared
             lowered = lower(program, checkpoint, plan, shared, self.kernels, heartbeat)
-            self.cpu_model, self.logits, self.weight_bytes, self._buffers = lowered
+            self.cpu_model, self.logits, self.weight_bytes, self._buffers, self.states = lowered
+            if self.states and settings.disable_elastic_memory:
+                self.states.space.fill()
             self._memory = PoolMemory(plan)
-            regions: list[NDArray[Any]] = [self.cpu_model.pool()]
+            regions: list[NDArray[Any]] = [self.cpu_model.pool()] if plan.kv.page_bytes else []
             regions += [self.shared.states] if plan.hidden_width and not target else []
             for region in regions:
                 space = HostSpace(region.reshape(-1).view(np.uint8))
                 self._memory.add(space, region.nbytes // plan.pages)
-                if not plan.elastic:
+                if settings.disable_elastic_memory and not plan.elastic:
                     space.fill()
         self._began = 0.0
 
@@ -93,12 +95,27 @@ class CpuExecutor:
             kv, states = self._page(page, len(page_bytes.kv))
             kv[:], states[:] = page_bytes.kv, page_bytes.states
 
+    def read_states(self, pieces: list[StateBytes]) -> None:
+        assert self.states
+        self.cpu_model.replay()
+        for piece in pieces:
+            piece.data[:] = self.states.view(piece)
+
+    def write_states(self, pieces: list[StateBytes]) -> None:
+        assert self.states
+        self.cpu_model.replay()
+        for piece in pieces:
+            self.states.view(piece)[:] = piece.data
+
     def read_hidden(self, pages: list[int]) -> NDArray[np.uint16]:
         width = self.plan.hidden_width
         return self.shared.states.reshape(self.plan.pages, -1, width)[pages].reshape(-1, width)
 
     def resize(self, change: Resize) -> bool:
         if change.rest:
+            if self.states:
+                self.cpu_model.replay()
+                self.states.rest(change.free_checkpoints)
             self.cpu_model.discard_scratch()
             for buffer in self._buffers:
                 discard_memory(buffer.ctypes.data, buffer.nbytes)
@@ -106,7 +123,7 @@ class CpuExecutor:
         return self._memory.resize(change)
 
     def close(self) -> None:
-        del self.cpu_model, self.shared, self._memory
+        del self.cpu_model, self.shared, self._memory, self.states
 
     def _page(self, page: int, kv_bytes: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         states = self.shared.states.reshape(self.plan.pages, -1)[page]

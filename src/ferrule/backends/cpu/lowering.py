@@ -12,6 +12,7 @@ from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import packs_bf12
 from ferrule.backends.cpu.mailboxes import SharedMemory
 from ferrule.backends.cpu.packing import NativeSearch, pack
+from ferrule.backends.cpu.states import HostStates
 from ferrule.backends.cpu.steps import native_limits
 from ferrule.backends.progress import loading
 from ferrule.memory.pool_memory import HostSpace
@@ -45,6 +46,7 @@ class Lowered(NamedTuple):
     logits: NDArray[np.float32]  # the last step's, in the order of its sequences
     weight_bytes: list[int]  # of each op's packed matrices
     buffers: list[NDArray[np.float32]]
+    states: HostStates | None  # the recurrent ones
 
 
 def lower(
@@ -95,9 +97,18 @@ def lower(
     limits = native_limits(plan)
     m = _native.CpuModel(device, kernels, *limits, kv.page_bytes, logits, sampled, heartbeat, known)
     tail = logit_tail(program)
+    states = HostStates(plan) if plan.states else None
+
+    def recurrence(op: ops.Recurrence) -> _native.Recurrence:
+        assert states
+        inputs = list(map(rows, op.inputs)), states.kept_inputs(op)
+        return m.recurrence(rows(op.out), *inputs, states.layer(op), op.state.planes)
+
     for index, op in enumerate(loading(program.ops, heartbeat)):
         out, over = rows(op.out), _native.Over[program.rows_of(op.out)]
         weight_bytes.append(0)
+        carried = tail.carried if tail and index == tail.start else ()
+        whole = [buffers[b][:, : program.buffers[b].width] for b in carried]
         match op:
             case ops.Embed():
                 assert op.ids.name == "token_ids", "a step supplies no other ids"
@@ -153,13 +164,15 @@ def lower(
                 spec, group, offset = places[op.layer]
                 shape = spec.heads, spec.key_dim, op.out.head_dim
                 layer = _native.Cache(group, offset, *shape, not spec.value_dim, fp8)
-                carried = tail.carried if tail and index == tail.start else ()
-                whole = [buffers[b][:, : program.buffers[b].width] for b in carried]
                 m.attention(
                     out, rows(op.q), k, v, angles, layer, op.q.heads, op.scale, op.mask.size,
                     op.interleaved, op.skips_first, whole,
                     op.leading, op.mask.kind == "chunked", sinks, *tuning,
                 )  # fmt: skip
+            case ops.ShortConv():
+                taps = checkpoint.vector(op.taps).reshape(op.x.width, -1).T.ravel()
+                bias = checkpoint.vector(op.bias) if op.bias else None
+                m.short_conv(recurrence(op), taps, bias, op.silu)
             case ops.Select():
                 m.select(out, rows(op.x))
             case ops.Add():
@@ -173,7 +186,9 @@ def lower(
                 m.load_hidden(out, shared.states)
             case _:
                 assert_never(op)
-    return Lowered(m, logits, weight_bytes, buffers)
+        if whole and not isinstance(op, ops.Attention):
+            m.drop_rows(whole)
+    return Lowered(m, logits, weight_bytes, buffers, states)
 
 
 def _collective(

@@ -5,6 +5,8 @@ from ferrule.protocol.noise import noise_key
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import NewSequence, Step
 
+SAME_STATE, ZERO_STATE = -1, -2  # as in csrc/ops.h
+
 
 def native_limits(plan: Plan) -> tuple[_native.Limits, list[int]]:
     """The limits, and each cache group's window."""
@@ -16,6 +18,7 @@ def native_limits(plan: Plan) -> tuple[_native.Limits, list[int]]:
         plan.pages,
         plan.gathered_rows,
         earlier_nodes(plan),
+        *((plan.states.checkpoints, plan.states.kept_rows) if plan.states else ()),
     )
     return limits, [group.window for group in plan.caches]
 
@@ -28,7 +31,15 @@ def earlier_nodes(plan: Plan) -> int:
 def native_step(step: Step) -> tuple[list[_native.NewSequence], list[_native.ScheduledSequence]]:
     scheduled = [
         _native.ScheduledSequence(
-            s.req_index, s.rows, s.pages, s.sample, s.score_from, s.scored, s.tree, s.tokens
+            s.req_index,
+            s.rows,
+            s.pages,
+            s.sample,
+            s.score_from,
+            s.scored,
+            s.tree,
+            s.tokens,
+            s.checkpoints,
         )
         for s in step.scheduled
     ]
@@ -60,4 +71,5 @@ def _admission(new: NewSequence) -> _native.NewSequence:
         request.min_new_tokens,
         logprobs.top if logprobs else None,
         logprobs.token_ids if logprobs else (),
+        ZERO_STATE if new.checkpoint is None else new.checkpoint,
     )

@@ -34,10 +34,11 @@ from ferrule.backends.torch.kernel_set import choose_kernel_set
 from ferrule.backends.torch.lowering import Lowering, Stacks
 from ferrule.backends.torch.packing import BatchLayout, BatchPacker
 from ferrule.backends.torch.pools import Pools
+from ferrule.backends.torch.states import DeviceStates
 from ferrule.config.settings import Settings
 from ferrule.planning.gpu import PATCHES
 from ferrule.program.ops import Program
-from ferrule.protocol.executor import NOT_FINITE, Masks, PageBytes
+from ferrule.protocol.executor import NOT_FINITE, Masks, PageBytes, StateBytes
 from ferrule.protocol.plan import KV_ELEMENT_BYTES, Plan
 from ferrule.protocol.request import Logprobs
 from ferrule.protocol.step import (
@@ -92,9 +93,10 @@ class TorchExecutor:
         kernels = choose_kernel_set(settings, program, device.hardware.on_gpu, plan.graph_rows)
         attentions, cache_groups = program.attentions, len(plan.caches)
         # An FP8 cache is widened to the model's type for use.
-        key_bytes = max(op.q.head_dim for op in attentions) * KV_ELEMENT_BYTES[program.dtype]
-        group = max(op.q.heads // op.kv_heads for op in attentions)
-        value_dim = max(op.out.head_dim for op in attentions)
+        key_bytes = max((op.q.head_dim for op in attentions), default=0)
+        key_bytes *= KV_ELEMENT_BYTES[program.dtype]
+        group = max((op.q.heads // op.kv_heads for op in attentions), default=1)
+        value_dim = max((op.out.head_dim for op in attentions), default=0)
         tiling = Tiling.choose(group, key_bytes, kernels.invariant, program.widest_group)
         self.state = State(plan, device.place)
         self._pools = Pools(plan, device.place)
@@ -104,7 +106,8 @@ class TorchExecutor:
             use_flashinfer(kernels, program, plan.kv, self._packer.pages, device.place)
         self._states: Tensor = target._states if target else allocate_hidden(plan, self._pools)
         memory = self.state, self.cache, self._states, target._weights if target else {}
-        lowering = Lowering(program, checkpoint, plan, kernels, *memory, communicator)
+        self._recurrent = recurrent = DeviceStates(plan, device) if plan.states else None
+        lowering = Lowering(program, checkpoint, plan, kernels, *memory, communicator, recurrent)
         deepep, self._kernels = find_deepep(lowering), kernels
         self._calls = lowering.lower(heartbeat, deepep.lower if deepep else None)
         if deepep:
@@ -140,9 +143,12 @@ class TorchExecutor:
         # A graph has no room for a tree's earlier nodes.
         if all(seq.rows for seq in step.scheduled):
             bucket = next((shape for shape in self._graphs if shape.rows >= rows), None)
+        self._replay_accepted()
         layout = self._packer.pack(step, bucket)
         began = self._device.mark()
         self._send(layout)
+        if self._recurrent:
+            self._recurrent.send(self._packer.builder.state_arrays())
         if bucket:
             batch, replay = self._graphs[bucket]
             replay()
@@ -209,6 +215,18 @@ class TorchExecutor:
         for own, host in self._pieces(pages):
             own.copy_(host)
 
+    def read_states(self, pieces: list[StateBytes]) -> None:
+        assert self._recurrent
+        self._replay_accepted()
+        for piece in pieces:
+            torch.from_numpy(piece.data).copy_(self._recurrent.view(piece))
+
+    def write_states(self, pieces: list[StateBytes]) -> None:
+        assert self._recurrent
+        self._replay_accepted()
+        for piece in pieces:
+            self._recurrent.view(piece).copy_(torch.from_numpy(piece.data))
+
     def read_hidden(self, pages: list[int]) -> NDArray[np.uint16]:
         if not all(0 <= page < self.plan.pages for page in pages):
             raise ValueError("a page is outside the pool")
@@ -238,6 +256,10 @@ class TorchExecutor:
             if self.plan.hidden_width:
                 states = self._states[page * size : (page + 1) * size]
                 yield states.view(-1).view(torch.uint8), torch.from_numpy(page_bytes.states)
+
+    def _replay_accepted(self) -> None:
+        if self._recurrent:
+            self._recurrent.replay(self._packer.builder.take_replay())
 
     def _send(self, layout: BatchLayout) -> None:
         """The batch and the changes to the sequences go up together."""
@@ -275,6 +297,8 @@ class TorchExecutor:
 
     def _blank(self, shape: Shape, spans: list[Span] | None) -> Batch:
         self._device.upload(self._inputs, self._packer.padding(shape))
+        if self._recurrent:
+            self._recurrent.clear()
         return Batch.view(self._inputs, shape, spans)
 
     def _warm_up(self, communicator: Communicator | None) -> None:

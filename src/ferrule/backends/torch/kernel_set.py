@@ -38,6 +38,7 @@ class KernelSet:
     gate: Kernel = reference.gate
     rotate_and_store: Kernel = reference.rotate_and_store
     attend: Kernel = reference.attend
+    short_conv: Kernel = reference.short_conv
     sample: Kernel = reference.sample
     compiled: Kernel | None = None  # reference.linear, by torch.compile
     compiled_rows: frozenset[int] = frozenset()  # the batch sizes that it serves
@@ -103,13 +104,21 @@ def choose_kernel_set(
 
 
 def _use_triton(kernels: KernelSet) -> None:
-    from ferrule.backends.torch.kernels import attention, experts, product, rowwise, sample
+    from ferrule.backends.torch.kernels import (
+        attention,
+        experts,
+        product,
+        recurrence,
+        rowwise,
+        sample,
+    )
 
     kernels.embed, kernels.norm, kernels.gate = rowwise.embed, rowwise.norm, rowwise.gate
     kernels.sum_squares, kernels.multiply = rowwise.sum_squares, rowwise.multiply
     kernels.product = partial(product.product, invariant=kernels.invariant)
     kernels.route, kernels.combine, kernels.sample = experts.route, experts.combine, sample.sample
     kernels.rotate_and_store, kernels.to_fp8 = rowwise.rotate_and_store, rowwise.to_fp8
+    kernels.short_conv = recurrence.short_conv
     if kernels.attention_backend != "torch_native":
         kernels.attend = attention.attend
 

@@ -15,6 +15,7 @@ from ferrule.backends.torch.batch import Assignments, Batch, State
 from ferrule.backends.torch.cache import ELEMENTS, Cache, Scoring
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
 from ferrule.backends.torch.kernel_set import KernelSet
+from ferrule.backends.torch.states import DeviceStates, RecurrenceKernel
 from ferrule.backends.torch.weights import Stack, upload
 from ferrule.config.settings import asks_for_deepgemm
 from ferrule.planning.gpu import widest_input
@@ -44,7 +45,9 @@ class Lowering:
         states: Tensor,
         lent: Stacks,  # for a draft, the target's weights
         communicator: Communicator | None,
+        recurrent: DeviceStates | None,
     ) -> None:
+        self._recurrent = recurrent
         self.communicator = communicator
         self.program, self.checkpoint, self.plan = program, checkpoint, plan
         self.kernels, self.state, self.cache, self.states = kernels, state, cache, states
@@ -118,6 +121,11 @@ class Lowering:
 
     def vector(self, vector: Vector) -> Tensor:
         return torch.tensor(self.checkpoint.vector(vector), device=self.place)
+
+    def recurrence(self, op: ops.Recurrence, kernel: RecurrenceKernel) -> Call:
+        assert self._recurrent
+        inputs = list(map(self.read, op.inputs))
+        return self._recurrent.bind(op, self.write(op.out), inputs, kernel)
 
     def _empty(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(count, dtype=dtype, device=self.place)
@@ -297,6 +305,12 @@ def _attention(low: Lowering, op: ops.Attention) -> Call:
     return call
 
 
+def _short_conv(low: Lowering, op: ops.ShortConv) -> Call:
+    taps = low.vector(op.taps).view(op.x.width, -1).T.contiguous()
+    bias, conv = low.vector(op.bias) if op.bias else None, low.kernels.short_conv
+    return low.recurrence(op, lambda out, x, states: conv(out, x[0], taps, bias, op.silu, states))
+
+
 def _select(low: Lowering, op: ops.Select) -> Call:
     x = low.read(op.x)
     out = low.write(op.out, x.dtype)
@@ -372,6 +386,7 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     ops.Combine: _combine,
     ops.Collective: _collective,
     ops.Attention: _attention,
+    ops.ShortConv: _short_conv,
     ops.Select: _select,
     ops.Add: _add,
     ops.Scale: _scale,

@@ -28,6 +28,7 @@ from ferrule.backends.torch.batch import (
     State,
 )
 from ferrule.backends.torch.cache import FP8, Layer, Scoring
+from ferrule.backends.torch.states import LayerStates
 from ferrule.backends.torch.weights import Stack
 from ferrule.program.ops import Activation, ClampedSwiglu, Routing, SoftCap
 from ferrule.protocol.step import FLOOR_LOGPROB
@@ -305,6 +306,17 @@ def _visible(span: Span, rows: Tensor, scoring: Scoring, batch: Batch) -> Tensor
         parents = batch.parents[span.tree + nodes.clamp(min=0)]
         nodes, own = torch.where(nodes >= 0, parents, -1), own - 1
     return visible
+
+
+def short_conv(
+    out: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool, states: LayerStates
+) -> None:
+    """`taps` is [tap, channel], for the oldest input first."""
+    for row, state in states.walk():
+        window = torch.cat([state, x[row, None].float()])
+        y = (window * taps).sum(0) + (0 if bias is None else bias)
+        out[row] = functional.silu(y) if silu else y
+        state.copy_(window[1:])
 
 
 def sample(

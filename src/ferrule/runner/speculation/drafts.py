@@ -63,6 +63,11 @@ def read_draft(
         config = read_config(folder) if own else target_config
         names = list_tensors(folder, settings.load_format) if weights else None
         pair = _pair(algorithm, target, config, names)
+        if pair.draft.recurrences:
+            raise StartError(
+                f"It has recurrent layers, and so cannot draft as {algorithm}; use a draft with "
+                "attention alone, or --speculative-algorithm NGRAM."
+            )
         if algorithm == "STANDALONE":
             fingerprints = {vocabulary_fingerprint(folder), vocabulary_fingerprint(tokenizer)}
             if len(fingerprints - {None}) > 1:
