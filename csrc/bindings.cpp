@@ -84,10 +84,10 @@ Weight pack_weight(std::shared_ptr<Device> device, Format format, int columns,
                    int group, const std::vector<Bytes>& scales, const std::vector<Bytes>& zeros,
                    const std::optional<Floats>& factors,
                    const std::optional<Values<int32_t>>& order, const std::vector<int8_t>& table,
-                   bool rotated, const std::string& kernels) {
-  const Source source{format,           columns,        gated,         slabs(values),
-                      span_of(bias),    group,          slabs(scales), slabs(zeros),
-                      span_of(factors), span_of(order), table,         rotated};
+                   bool rotated, bool power_scales, const std::string& kernels) {
+  const Source source{format, columns,       gated,        slabs(values),    span_of(bias),
+                      group,  slabs(scales), slabs(zeros), span_of(factors), span_of(order),
+                      table,  rotated,       power_scales};
   const auto lock = device->claim();
   nb::gil_scoped_release release;
   return {pack(kernels_named(kernels), source, device->arena, device->pool), device};
@@ -627,7 +627,7 @@ NB_MODULE(_native, m) {
       .def("pack", &pack_weight, "format"_a, "columns"_a, "values"_a, "bias"_a = nb::none(),
            "gated"_a = false, "group"_a = 0, "scales"_a = nb::list(), "zeros"_a = nb::list(),
            "factors"_a = nb::none(), "order"_a = nb::none(), "table"_a = nb::list(),
-           "rotated"_a = false, "kernels"_a = "portable");
+           "rotated"_a = false, "power_scales"_a = false, "kernels"_a = "portable");
 
   const auto waits = nb::call_guard<nb::gil_scoped_release>();
   nb::class_<PyMailboxes>(m, "Mailboxes")

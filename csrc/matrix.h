@@ -48,7 +48,8 @@ struct Matrix {
   const int32_t* order;  // which input each column takes, or null
   bool has_zeros;
   uint8_t table[16];
-  bool rotated;  // each span of inputs goes through kernels/hadamard.h first
+  bool rotated;       // each span of inputs goes through kernels/hadamard.h first
+  bool power_scales;  // the inputs' scales are powers of two; see kernels/inputs.h
 
   const size_t* panel_starts;  // kBf12
   const uint8_t* raw_blocks;   // kBf12: [panel][block], set where a block has all 16 bits

@@ -74,6 +74,10 @@ void describe_codes(const Source& source, Matrix& matrix, Arena& arena) {
       matrix.table[i] = static_cast<uint8_t>(source.table[i] + kNibbleOffset);
     }
   }
+  matrix.power_scales = source.power_scales;
+  require(!matrix.power_scales ||
+              (source.format == Format::kNibble && matrix.group == kSpan && !matrix.has_zeros),
+          "only plain nibbles in groups of 32 take inputs that are scaled by powers of two");
   matrix.rotated = source.rotated;
   require(!matrix.rotated || (matrix.columns == matrix.depth && source.order.empty()),
           "only whole spans in their own order can be rotated");

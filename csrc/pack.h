@@ -30,7 +30,7 @@ struct Source {
   std::span<const float> factors;
   std::span<const int32_t> order;
   std::span<const int8_t> table;  // each nibble's value
-  bool rotated = false;
+  bool rotated = false, power_scales = false;
 };
 
 // Throws std::invalid_argument if the source's sizes disagree.

@@ -147,12 +147,18 @@ class MatrixUnit {
           if (ends_group) reader.group(), next_group += slice.group;
           sum(k, k + period, dots[turn]);
         }
-        if (k && slice.group == kSpan) {
-          add_dots(k - period, dots[turn ^ 1], out,
-                   [&](Vec dot, int v) INLINE_LAMBDA { return scale_dot(dot, scales[v]); });
+        const auto add = [&](Sums to, const auto& step)
+                             INLINE_LAMBDA { add_dots(k - period, dots[turn ^ 1], to, step); };
+        if (k && slice.power_scales) {
+          add(out, [&](Vec sum, Vec dot, int v, const auto& x, int)
+                       INLINE_LAMBDA { return fma(dot - x.scales[0], scales[v], sum); });
+        } else if (k && slice.group == kSpan) {
+          add(out, [&](Vec sum, Vec dot, int v, const auto& x, int) INLINE_LAMBDA {
+            return fma(scale_dot(dot, scales[v]), splat(x.scales[0]), sum);
+          });
         } else if (k) {
-          add_dots(k - period, dots[turn ^ 1], part,
-                   [](Vec dot, int) INLINE_LAMBDA { return dot - kRounder; });
+          add(part, [](Vec sum, Vec dot, int, const auto& x, int half)
+                        INLINE_LAMBDA { return fma(dot - kRounder, splat(x.scales[half]), sum); });
           if (ends_group) add_group(part, scales, out), __builtin_memset(part, 0, sizeof part);
         }
         UNROLLED (v, 2) scales[v] = reader.scale(v * kLanes);
@@ -160,17 +166,16 @@ class MatrixUnit {
     }
 
     // Tiles read int8 weights in place, where they carry no offset.
-    template <class Value>
-    INLINE void add_dots(int k, Sums dots, Sums out, const Value& value) const {
+    template <class Step>
+    INLINE void add_dots(int k, Sums dots, Sums out, const Step& step) const {
       const int half = k % kSpan / kBlock;
       for (int r = 0; r < rows; ++r) {
         const auto& span = spans(k)[r];
         const uint32_t start = Source::kSmall ? span.starts[half] : bits_as<int32_t>(kRounder);
-        const Vec scale = splat(span.scales[half]);
         UNROLLED (v, 2) {
           const Vec dot = bits_as<Vec>(load<Words>(dots[r] + v * kLanes) + start);
           float* sum = out[r] + v * kLanes;
-          store(sum, fma(value(dot, v), scale, load(sum)));
+          store(sum, step(load(sum), dot, v, span, half));
         }
       }
     }

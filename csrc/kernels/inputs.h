@@ -21,6 +21,9 @@ INLINE int period_of(const Matrix& matrix) { return matrix.group % kSpan ? kBloc
 constexpr float kRounder = 0x1.8p23f;
 
 // Each period of each row is quantized by itself, so no other row can change it.
+//
+// With Matrix::power_scales, `scales` holds kRounder times the scale, and `starts` has that float's
+// bits in place of kRounder's. A dot product then comes out scaled, which saves a multiplication.
 template <int kOffset>
 struct IntSpan {
   static constexpr int kWeightOffset = kOffset;
@@ -94,8 +97,17 @@ INLINE void quantize_periods(const float* x, const Matrix& weight, int begin, in
   });
   const Vec peaks = bits_as<Vec>(reduce_each(sizes, larger));
   float stretches[kLanes], scales[kLanes];
-  store(stretches, peaks > 1e-30f ? 127 / peaks : Vec{});
-  store(scales, peaks * (1.0f / 127));
+  Vec rounders = splat(kRounder);
+  if (weight.power_scales) {
+    const Words least = bits_as<Words>(max(peaks, splat(1e-30f)) * (1.0f / 127));
+    const Vec powers = bits_as<Vec>((least + 0x7FFFFF) & 0x7F800000);
+    rounders *= powers;
+    store(stretches, 1 / powers);
+    store(scales, rounders + (peaks - peaks));  // NaN if a value is not finite
+  } else {
+    store(stretches, peaks > 1e-30f ? 127 / peaks : Vec{});
+    store(scales, peaks * (1.0f / 127));
+  }
   for (unsigned i = 0; i < count; ++i) {
     int8_t* const codes = to[i / kHalves * height].values + i % kHalves * kPeriod;
     Words total{};
@@ -109,7 +121,7 @@ INLINE void quantize_periods(const float* x, const Matrix& weight, int begin, in
   constexpr auto kBits = __builtin_bit_cast(uint32_t, kRounder);
   const Words sums = reduce_each(totals, [](Words a, Words b) INLINE_LAMBDA { return a + b; });
   int32_t starts[kLanes];
-  store(starts, kBits - kOffset * (sums - kPeriod * kBits));
+  store(starts, bits_as<Words>(rounders) - kOffset * (sums - kPeriod * kBits));
   for (unsigned i = 0; i < count; ++i) {
     to[i / kHalves * height].scales[i % kHalves] = scales[i];
     to[i / kHalves * height].starts[i % kHalves] = starts[i];

@@ -11,6 +11,7 @@ namespace ferrule::FERRULE_ISA {
 struct Ahead {
   const std::byte* at;
   int lines;
+  bool inputs = false;  // they too come from beyond the second-level cache
 
   INLINE void fetch(int blocks = 1) {
     for (int i = 0; i < blocks * lines; ++i, at += 64) prefetch(at);
@@ -30,6 +31,7 @@ INLINE void add_sums(Sums to, Sums from, int rows) {
 struct Slice {
   int depth, group, period;
   bool adds;  // to the sums of the slices before it
+  bool power_scales;
 };
 
 // An initializer would become a call to memset.
@@ -94,6 +96,11 @@ INLINE void dot_period(Reader& reader, int lane, const typename Reader::Span* sp
     UNROLLED (v, V) use(r, v, bits_as<Vec>(dots[r][v]));
   }
   ahead.fetch(kPeriod / kBlock);
+  if (R >= 4 && ahead.inputs) {
+    constexpr int kLines = ceil_div(R * sizeof *spans, 64);
+    const auto* const later = reinterpret_cast<const std::byte*>(spans + 4 * R);
+    UNROLLED (line, kLines) __builtin_prefetch(later + 64 * line);
+  }
 }
 
 // (biased - kRounder) * scale. The scale was a float16, so its product with kRounder is exact.
@@ -101,15 +108,17 @@ INLINE Vec scale_dot(Vec biased, Vec scale) {
   return kFusesMultiplyAdd ? fma(biased, scale, scale * -kRounder) : (biased - kRounder) * scale;
 }
 
-// For groups of one span: two float operations for each sum and group.
-template <class Reader, int R, int V>
+// For groups of one span: two float operations for each sum and group. With kPowers one of them is
+// a subtraction, which on AMD's cores leaves the multipliers to the dot products.
+template <bool kPowers, class Reader, int R, int V>
 INLINE void add_spans(Reader& reader, int lane, const typename Reader::Span* x, int depth,
                       Ahead& ahead, Vec (&sums)[R][V]) {
   for (const auto* const end = x + depth / kSpan * R;; reader.group()) {
     make_room<2>(sums);
     dot_period<kSpan, R, V>(reader, lane, x, 0, ahead, [&](int r, int v, Vec dot) INLINE_LAMBDA {
-      const Vec scaled = scale_dot(dot, reader.scale(lane + v * kLanes));
-      sums[r][v] = fma(scaled, splat(x[r].scales[0]), sums[r][v]);
+      const Vec scale = reader.scale(lane + v * kLanes), own = splat(x[r].scales[0]);
+      sums[r][v] =
+          kPowers ? fma(dot - own, scale, sums[r][v]) : fma(scale_dot(dot, scale), own, sums[r][v]);
     });
     if ((x += R) == end) break;
   }
@@ -163,7 +172,7 @@ INLINE void add_groups(Reader& reader, int lane, const typename Reader::Span* x,
 
 // out[r][lane...] = the tile's row r times the panel's rows from `lane` on. Returns where the
 // reader's slice ends. kPeriod is 0 for floats, and for integers in groups of one span.
-template <class Reader, int R, int V, int kPeriod>
+template <class Reader, int R, int V, int kPeriod, bool kPowers = false>
 [[gnu::noinline]] const std::byte* tile_product(const Reader& start, const Slice& slice, int lane,
                                                 const typename Reader::Span* x, Ahead& shared_ahead,
                                                 Sums out) {
@@ -175,7 +184,7 @@ template <class Reader, int R, int V, int kPeriod>
   if constexpr (!kIsScaled<Reader>)
     add_floats(reader, lane, x, 0, slice.depth, ahead, sums);
   else if constexpr (kIsInteger<Reader> && !kPeriod)
-    add_spans(reader, lane, x, slice.depth, ahead, sums);
+    add_spans<kPowers>(reader, lane, x, slice.depth, ahead, sums);
   else
     add_groups<kPeriod>(reader, lane, x, slice.depth, slice.group, ahead, sums);
   if (slice.adds) {
@@ -254,6 +263,9 @@ struct VectorUnit {
       if constexpr (kIsInteger<Source>) {
         if (slice.group != kSpan) kernel = tile_product<Source, R, V, kSpan>;
         if (slice.period != kSpan) kernel = tile_product<Source, R, V, kBlock>;
+        if constexpr (Source::kSmall) {
+          if (slice.power_scales) kernel = tile_product<Source, R, V, 0, true>;
+        }
       }
       for (int lane = 0; lane < kPanel; lane += V * kLanes)
         end = kernel(reader, slice, lane, x, ahead, out);

@@ -235,7 +235,8 @@ class BandTimesPanels {
     int part = begin / product_.part;
     for (int k = begin; k < end; k += product_.slice) {
       const int stop = lesser(end, k + product_.slice), part_begin = part * product_.part;
-      const Slice slice{stop - k, weight_.group, period_of(weight_), k > part_begin};
+      const Slice slice{stop - k, weight_.group, period_of(weight_), k > part_begin,
+                        weight_.power_scales};
       const bool ends_part = stop == lesser(weight_.depth, part_begin + product_.part);
       const bool is_alone = product_.part_sums;
       const Sums sums = is_alone ? part_sums(panel, part) : part ? total + band_.height : total;
@@ -247,7 +248,7 @@ class BandTimesPanels {
       Ahead ahead{one_pass_    ? reader.at + 4096
                   : stop < end ? reader.at + slice_bytes_
                                : next,
-                  lines_};
+                  lines_, product_.block < weight_.depth};
       const std::byte* const ahead_end = ahead.at + slice_bytes_;
       const auto each_tile = [&](const auto& source) INLINE_LAMBDA {
         const std::byte* source_end = nullptr;

@@ -29,7 +29,8 @@ PROBE_WIDTH = 64  # of a head, and of each product's outputs
 PROBE_DEPTH = 3 * PROBE_WIDTH  # a product's inputs, so that its sums cross several spans
 QUANTIZED_FORMS = (
     *(Form("e4m3", 32), Form("int8", 32), Form("e2m1", 16)),
-    *(Form("int4", 32), Form("int4", 16, zeros=True), Form("int4", 64, zeros=True)),
+    *(Form("bent4", 32), Form("int4", 32)),
+    *(Form("int4", 16, zeros=True), Form("int4", 64, zeros=True)),
 )
 
 

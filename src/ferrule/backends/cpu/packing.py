@@ -48,6 +48,8 @@ def pack(
         first.order,
         [int(stretch * value) - middle for value in CODE_VALUES[first.code]] if nibbles else [],
         first.rotated,
+        # It is faster, and doubles the inputs' error, which is small beside that of these codes.
+        power_scales=first.code == "bent4" and first.group == 32 <= first.columns,
         kernels=kernels,
     )
 
