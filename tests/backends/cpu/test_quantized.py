@@ -22,6 +22,7 @@ FORMS = {
     "int8 rows": {"code": "int8", "group": 4096},
     "nvfp4": {"code": "e2m1", "group": 16},
     "int4": {"code": "int4", "group": 48},
+    "bent4": {"code": "bent4", "group": 32},
     "awq": {"code": "int4", "group": 64, "zeros": True},
     "gptq": {"code": "int4", "group": 32, "zeros": True, "order": True},
 }
@@ -83,8 +84,9 @@ def test_a_product_matches_numpy(kernels, form, shape):
 
     error = multiply(kernels, x, weight) - expected
 
-    # Inputs are rounded to 8 bits.
-    assert np.linalg.norm(error) <= 0.01 * np.linalg.norm(expected)
+    # Inputs are rounded to 8 bits. bent4's scales are powers of two, which cost up to one of them.
+    bound = 0.02 if form == "bent4" else 0.01
+    assert np.linalg.norm(error) <= bound * np.linalg.norm(expected)
 
 
 @every_kernel_set
