@@ -253,18 +253,17 @@ class Checkpoint:
 
     def _unstack(self, program: Program) -> None:
         """Puts a module for each expert in the place of the tensors that hold them all."""
-        mixtures = [w for w in program.weights if isinstance(w, ExpertWeights)]
-        stems = tuple(self._prefix + n.removesuffix(".weight") for w in mixtures for n in w.stacked)
-        stacked = {n: self._tensors.pop(n) for n in list(self._tensors) if n.startswith(stems)}
-        for weights in mixtures:
-            for source, module, word, stored, within in unstack(weights, stacked, self._prefix):
+        for weights in (w for w in program.weights if isinstance(w, ExpertWeights)):
+            shares = unstack(weights, self._tensors, self._prefix)
+            for source, module, word, stored, within in shares:
                 name = f"{self._prefix}{module}.{word}"
                 if name in self._tensors:
                     raise _doubled(self._sources.get(name, name), source)
                 self._tensors[name], self._sources[name] = stored, source
                 if within:
                     self._within[module] = within
-        self._tensors |= {n: stacked[n] for n in stacked.keys() - self._sources.values()}
+        for source in set(self._sources.values()):
+            del self._tensors[source]
 
     def _claim_cache_scales(self, program: Program, scheme: Scheme) -> cache_scales.CacheScales:
         found: dict[str, dict[str, Stored]] = {op.module: {} for op in program.attentions}

@@ -14,6 +14,11 @@ from ferrule.weights.stored import FLOATS, Stored
 # What follows a stacked tensor's name, after "." or "_", and the word for it in a module.
 WORDS = {"": "weight", "blocks": "weight", "scales": "weight_scale", "scale": "weight_scale"}
 WORDS |= {"scale_inv": "weight_scale_inv"}
+WORDS |= {word: word for word in ("weight", "bias", "input_scale", "input_global_scale")}
+WORDS |= {
+    f"weight_{end}": f"weight_{end}"
+    for end in ("scale", "scale_inv", "scale_2", "global_scale", "packed", "zero_point", "shape")
+}
 
 
 class Unstacked(NamedTuple):
@@ -29,7 +34,7 @@ class Unstacked(NamedTuple):
 def unstack(
     weights: ExpertWeights, tensors: Mapping[str, Stored], prefix: str
 ) -> Iterator[Unstacked]:
-    """Nothing, if these experts are not stacked. `tensors` need only be those that may be."""
+    """Nothing, if these experts are not stacked."""
     parts, columns = weights.weight.parts, weights.weight.columns
     places: list[FusedRows | None] = [None] * len(parts)
     if len(weights.stacked) < len(parts):
@@ -37,11 +42,8 @@ def unstack(
         places = [p.within for p in fused_parts("", [(p.rows, p.split) for p in parts], repeats)]
     for part, name, within in zip(parts, weights.stacked * len(parts), places, strict=False):
         stem = prefix + name.removesuffix(".weight")
-        found = {
-            n: n[len(stem) + 1 :]
-            for n in tensors
-            if n == stem or n.startswith((f"{stem}.", f"{stem}_"))
-        }
+        names = {f"{stem}{joint}{end}": end for end in WORDS if end for joint in "._"} | {stem: ""}
+        found = {stored: end for stored, end in names.items() if stored in tensors}
         main = next((n for n, end in found.items() if end in ("", "weight")), None)
         rows = within.total if within else part.rows
         transposed = False
@@ -53,7 +55,7 @@ def unstack(
             if tensors[main].type in FLOATS and shape != wanted:
                 raise _misshapen(main, shape, f"{list(wanted)}")
         for source, end in found.items():
-            whole, word = tensors[source], WORDS.get(end, end)
+            whole, word = tensors[source], WORDS[end]
             if whole.shape not in ((), (1,)) and whole.shape[0] != weights.count:
                 raise _misshapen(source, whole.shape, f"{weights.count} experts")
             for number in range(weights.count):
