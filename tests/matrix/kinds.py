@@ -15,6 +15,7 @@ class Kind:
     writer: str = ""
 
 
+ROUTED = "tests.support.families.sinks_and_chunks:write_clearly_routed"
 # A window is so short that every long prompt leaves a page behind.
 KINDS = {
     "dense": Kind("qwen3"),
@@ -22,6 +23,8 @@ KINDS = {
     "MLA": Kind("deepseek_v3", {"n_group": 1, "topk_group": 1}, experts=True, nextn=True),
     "norms across heads": Kind("minimax_m2", experts=True),
     "GLM": Kind("glm4_moe", experts=True, nextn=True),
+    "sinks": Kind("gpt_oss", {"sliding_window": 12}, experts=True, writer=ROUTED),
+    "chunked": Kind("llama4_scout", {"attention_chunk_size": 12}, experts=True, writer=ROUTED),
     "window": Kind("gemma3", {"sliding_window": 12}),
     "shared KV": Kind("gemma4_small", {"sliding_window": 12, "vocab_size_per_layer_input": 49152}),
     "KV heads by layer": Kind(

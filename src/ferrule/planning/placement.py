@@ -221,7 +221,8 @@ class _Placer:
         queries, keys = QueryHeads(op.q.heads, op.kv_heads), KvHeads(op.q.heads, op.kv_heads)
         splits: dict[str, Split] = {"q": queries, "k": keys, "v": keys}
         own_queries, own_keys = share_heads(op.q.heads, op.kv_heads, ranks, rank)
-        changes: dict[str, Any] = {"first_head": own_queries.start, "kv_heads": len(own_keys)}
+        sinks = op.sinks and op.sinks.cut(own_queries)
+        changes: dict[str, Any] = {"sinks": sinks, "kv_heads": len(own_keys)}
         for name, value in _reads(op).items():
             split = splits.get(name, Replicated())
             held = self._held(value, f"the {name} of {_name(op)}", split, Replicated())

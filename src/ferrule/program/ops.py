@@ -397,7 +397,6 @@ class Attention:
     leading: bool = False
     mask: Mask = Mask()
     sinks: Vector | None = None  # for each head, a score that joins the softmax with no value
-    first_head: int = 0  # this rank's, among the sinks
     tuning: TemperatureTuning | None = None
     skips_first: bool = False  # no row but its own sees position 0
     module: str = ""  # the checkpoint's, which may hold scales for the cache
@@ -405,10 +404,6 @@ class Attention:
     @property
     def is_latent(self) -> bool:
         return bool(self.k and not self.v)
-
-    @property
-    def held_heads(self) -> slice:
-        return slice(self.first_head, self.first_head + self.q.heads)
 
 
 @dataclass(frozen=True)

@@ -61,8 +61,8 @@ def end_token_ids(
             )
         found += ids
     if tokenizer:
-        # Llama 3 ends a tool call with <|eom_id|>, and some of its checkpoints do not list that.
-        texts = (tokenizer.named_tokens.get("eos_token"), "<|eom_id|>")
+        # Llama 3, Llama 4 and gpt-oss end a tool call with these, which not all their files list.
+        texts = (tokenizer.named_tokens.get("eos_token"), "<|eom_id|>", "<|eom|>", "<|call|>")
         found += [tokenizer.token_id(text) for text in texts if text]
     size = config.get("vocab_size", float("inf"))
     return frozenset(i for i in found if i is not None and 0 <= i < size)

@@ -25,6 +25,7 @@ from ferrule.weights import cache_scales
 from ferrule.weights.disk_cache import WeightCache
 from ferrule.weights.floats import DTYPES, Array, convert, to_float32
 from ferrule.weights.forms import Form, Matrix, Quantized
+from ferrule.weights.head_blocks import with_row_scales
 from ferrule.weights.identity import digest_of
 from ferrule.weights.integers import IntegerQuantizer
 from ferrule.weights.quantize import Quantizer
@@ -69,6 +70,7 @@ class Checkpoint:
         self._within: dict[str, FusedRows] = {}  # by module, for experts that were stacked
         self._sources: dict[str, str] = {}  # the stored name of each tensor of theirs
         self._unstack(program)
+        scheme = with_row_scales(scheme, program, self._tensors, self._prefix)
         self._unclaimed = set(tensors)
         lent = filter(_is_borrowed, borrower.weights if borrower else [])
         for weight in [*filterfalse(_is_borrowed, program.weights), *lent]:

@@ -80,6 +80,22 @@ class Fp8Method(Method):
         return ("fp8", "w8a8_fp8")
 
 
+class Mxfp4Method(Method):
+    """gpt-oss's, which covers only the experts."""
+
+    inert: ClassVar[Inert] = any_value("dequantize")
+
+    modules_to_not_convert: list[str] = []
+
+    def readers(self) -> Readers:
+        left = _any_of(rf"(?:{key})(?=\.|$)" for key in self.modules_to_not_convert)
+        reader = Fp4(MXFP4, "weight")
+        return lambda module: reader if ".experts." in module and not left(module) else None
+
+    def flag_values(self) -> tuple[str, ...]:
+        return ("mxfp4",)
+
+
 class AwqMethod(Method):
     inert: ClassVar[Inert] = {
         **SEARCH,
@@ -335,6 +351,7 @@ STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 METHODS: dict[str, type[Method]] = {
     "fp8": Fp8Method,
     "fbgemm_fp8": Fp8Method,
+    "mxfp4": Mxfp4Method,
     "awq": AwqMethod,
     "gptq": GptqMethod,
     "modelopt": ModelOptMethod,

@@ -159,7 +159,7 @@ def lower(
                 _collective(m, shared.communicator, op, view(op.out), view(op.x), over)
             case ops.Attention():
                 k, v, angles = (rows(x) if x else None for x in (op.k, op.v, op.angles))
-                sinks = checkpoint.vector(op.sinks)[op.held_heads] if op.sinks else None
+                sinks = checkpoint.vector(op.sinks) if op.sinks else None
                 tuning = (op.tuning.scale, op.tuning.period) if op.tuning else (0.0, 1)
                 spec, group, offset = places[op.layer]
                 shape = spec.heads, spec.key_dim, op.out.head_dim

@@ -292,7 +292,7 @@ def _attention(low: Lowering, op: ops.Attention) -> Call:
     v = _by_head(low.read(op.v), op.v) if op.v else k[:, :, :0]  # a latent's key holds its value
     angles = low.read(op.angles) if op.angles else q[:, 0, :0]
     out, layer = _by_head(low.write(op.out), op.out), low.cache.layer(op.layer, op.out.head_dim)
-    sinks = low.vector(op.sinks)[op.held_heads].clone() if op.sinks else None
+    sinks = low.vector(op.sinks) if op.sinks else None
     scoring, kernels = Scoring(op.scale, op.mask, op.skips_first, sinks, op.tuning), low.kernels
 
     def call(batch: Batch) -> None:
