@@ -5,6 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from ferrule.cli.main import main
+from ferrule.models import llama
 from ferrule.utils.errors import StartError
 from tests.support.checkpoints import write_llama
 from tests.support.driver import Driver
@@ -117,3 +118,31 @@ def test_scales_for_a_narrower_cache_are_refused(tmp_path):
 
     with pytest.raises(StartError, match="k_scale is for a cache of 4 bits"):
         scores(tmp_path)
+
+
+@pytest.mark.parametrize("executor", ["native", "torch"])
+def test_a_layer_that_shares_a_cache_uses_its_writer_s_scales(tmp_path, monkeypatch, executor):
+    mixed = {}
+
+    def share(b, q, *rest):
+        """The second layer reads the first one's keys and values."""
+        if "layers.0" in b._path:
+            mixed[0] = attention(b, q, *rest)
+            return mixed[0]
+        return b.shared_attention(q, mixed[0])
+
+    attention, folder = llama.Builder.attention, write_llama(tmp_path)
+    unshared = scores(folder, **EXECUTORS[executor])
+    monkeypatch.setattr(llama.Builder, "attention", share)
+    expected = scores(folder, **EXECUTORS[executor])
+    factors = {"q": 1 / 2048, "k": 2048, "v": 512, "o": 1 / 512}
+    changes = {
+        name: (weight.astype(np.float32) * factors[name.split(".")[4][0]]).astype(weight.dtype)
+        for name, weight in load_file(folder / "model.safetensors").items()
+        if "self_attn" in name
+    }
+    scales = {f"model.layers.0.self_attn.{p}_scale": np.float32(factors[p]) for p in "kv"}
+    add_tensors(folder, changes | scales)
+
+    assert np.abs(scores(folder, **EXECUTORS[executor]) - expected).max() < 1e-3
+    assert np.abs(unshared - expected).mean() > 0.05

@@ -265,3 +265,16 @@ def test_parameters_that_are_no_object_cannot_be_forced(sentencepiece):
         ModelFormats(sentencepiece, "").reply_format(
             "", tools={"f": {"type": "string"}}, forced=True
         )
+
+
+@pytest.mark.parametrize("channel", ["commentary", "analysis"])
+@pytest.mark.parametrize(
+    "header",
+    ["<|channel|>{} to=functions.get <|constrain|>json", " to=functions.get<|channel|>{} json"],
+)
+def test_gpt_oss_calls_in_either_channel(read, channel, header):
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    call = header.format(channel) + '<|message|>{"a": 1}'
+
+    assert read([thought, call], "gpt-oss", "gpt-oss") == ("Hm.", "", [("get", '{"a": 1}')])
+    assert read([call], "gpt-oss", "gpt-oss") == ("", "", [("get", '{"a": 1}')])

@@ -102,8 +102,9 @@ def test_a_broken_file_stops_the_start_by_name(tmp_path, name, content, message)
         Tokenizer(tmp_path)
 
 
-def test_every_listed_end_token_counts(tmp_path):
-    tokenizer = Tokenizer(write_sentencepiece(tmp_path, special=["<|eom_id|>"]))
+@pytest.mark.parametrize("after_a_call", ["<|eom_id|>", "<|eom|>", "<|call|>"])
+def test_every_listed_end_token_counts(tmp_path, after_a_call):
+    tokenizer = Tokenizer(write_sentencepiece(tmp_path, special=[after_a_call]))
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 8, 1000, -1]}')
     config = {"eos_token_id": 0, "vocab_size": 1000}
     assert end_token_ids(tmp_path, config, tokenizer) == {0, 2, 7, 8, tokenizer.size - 1}

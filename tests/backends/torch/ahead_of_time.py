@@ -49,6 +49,9 @@ DEEPSEEK = {
     "moe_intermediate_size": 256,
     "first_k_dense_replace": 0,
 }
+EXPERTS = {"num_local_experts": 8, "num_hidden_layers": 2, "intermediate_size_mlp": 512}
+LLAMA4 = EXPERTS | {"architectures": ["Llama4ForCausalLM"], "no_rope_layer_interval": 2}
+SINKS = {"architectures": ["GptOssForCausalLM"], "num_local_experts": 8, "head_dim": 512}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
 MODELS = [
     (DEEPSEEK, {"dtype": "bfloat16", **FP8}),
@@ -59,6 +62,8 @@ MODELS = [
     (AWKWARD, {"dtype": "float32", **INVARIANT}),
     ({}, {"dtype": "float32"}),
     ({"head_dim": 64}, {"dtype": "float16"}),
+    (LLAMA4, {"dtype": "bfloat16"}),
+    (SINKS, {"dtype": "bfloat16"}),
 ]
 
 

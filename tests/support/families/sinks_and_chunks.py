@@ -90,7 +90,7 @@ FAMILIES = {
             WRONG_BASE,
             {"use_qk_norm": False},
             {"attn_temperature_tuning": False},
-            {"floor_scale": 40},
+            {"floor_scale": 100},
             {"attention_chunk_size": 41},
             {"layer_types": ["full_attention"] * 2},
             {"no_rope_layers": [1, 1]},

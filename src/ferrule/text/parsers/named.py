@@ -93,15 +93,16 @@ CALL_SYNTAXES: dict[str, Syntaxes] = {
             "<|tool_calls_section_end|>",
         ),
     ),
-    # The recipient may come before the channel or after it.
+    # The recipient may come before the channel or after it, and some calls come in `analysis`.
     "gpt-oss": tuple(
         CallSyntax(lead + start, f"{NAME}{middle}<|message|>{ARGUMENTS}")._replace(
             after_text=bool(lead), follows_text=bool(lead)
         )
         for lead in ("", _NEXT_MESSAGE)
+        for name in ("commentary", "analysis")
         for start, channel in (
-            ("<|channel|>commentary to=functions.", ""),
-            (" to=functions.", "<|channel|>commentary"),
+            (f"<|channel|>{name} to=functions.", ""),
+            (" to=functions.", f"<|channel|>{name}"),
         )
         for middle in (f"{channel} <|constrain|>json", f"{channel} json", channel)
     ),
