@@ -535,6 +535,18 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
       },
       "base"_a, "taps"_a, "bias"_a.none(), "silu"_a);
   cpu_model.def(
+      "linear_attention",
+      [](PyCpuModel& m, const Recurrence& base, Floats rates, Floats dt_bias,
+         std::optional<Floats> skip, int key_dim, int value_dim) {
+        const size_t heads = base.in[LinearAttention::kDt].width;
+        require(
+            rates.size() == heads && dt_bias.size() == heads && (!skip || skip->size() == heads),
+            "each head needs its rate, its bias and its skip");
+        m.add(LinearAttention{base, m.floats(rates), m.floats(dt_bias),
+                              skip ? m.floats(*skip) : nullptr, key_dim, value_dim});
+      },
+      "base"_a, "rates"_a, "dt_bias"_a, "skip"_a.none(), "key_dim"_a, "value_dim"_a);
+  cpu_model.def(
       "drop_rows",
       [](PyCpuModel& m, const std::vector<Buffer>& carried) {
         std::vector<Rows> moved;

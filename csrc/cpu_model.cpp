@@ -95,6 +95,17 @@ void CpuModel::add(const ShortConv& op) {
   append_recurrence(kernels_.short_conv, op);
 }
 
+void CpuModel::add(const LinearAttention& op) {
+  const auto& [q, k, v, dt, beta, unused] = op.in;
+  require(op.key_dim > 0 && k.width > 0 && k.width % op.key_dim == 0 && q.width == k.width &&
+              dt.width > 0 && dt.width % (k.width / op.key_dim) == 0 &&
+              beta.width == (op.skip ? 0 : dt.width) &&
+              v.width == int64_t{dt.width} * op.value_dim && op.out.width == v.width &&
+              op.state.planes == 1 && op.state.width == int64_t{v.width} * op.key_dim,
+          kWidths);
+  append_recurrence(kernels_.linear_attention, op);
+}
+
 void CpuModel::add(const Embed& op) {
   require(op.out.width == op.table->columns && op.first >= 0 && !op.table->gated, kWidths);
   append(kernels_.embed, op);

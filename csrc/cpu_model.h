@@ -50,6 +50,7 @@ class CpuModel {
   // move to its front.
   void add(Attention op, std::vector<Rows> carried = {});
   void add(const ShortConv& op);
+  void add(const LinearAttention& op);
   void add(const AllReduce& op);
   void add(const Call& op);
   // The same as an attention's `carried`, after the op that was added last.

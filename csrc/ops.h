@@ -293,6 +293,14 @@ struct ShortConv : Recurrence {
   bool silu;
 };
 
+// As ferrule.program.ops.LinearAttention, whose inputs are these, in order.
+struct LinearAttention : Recurrence {
+  enum Input { kQuery, kKey, kValue, kDt, kBeta };
+  const float *rates, *dt_bias;  // of each head; a rate is exp(A_log)
+  const float* skip;             // Mamba-2's D. The delta rule has none, and has a beta.
+  int key_dim, value_dim;
+};
+
 struct TokenLogprobs {
   float logprob;
   int top_ids[kMostTop];
@@ -396,6 +404,7 @@ struct Kernels {
   Kernel<Combine> combine;
   Kernel<Attention> attention;
   Kernel<ShortConv> short_conv;
+  Kernel<LinearAttention> linear_attention;
   Kernel<Sample> sample;
   Kernel<Move> move;
   Peaks peaks;

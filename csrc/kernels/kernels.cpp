@@ -6,6 +6,7 @@
 #include "embed.h"
 #include "experts.h"
 #include "linear.h"
+#include "linear_attention.h"
 #include "pack.h"
 #include "peaks.h"
 #include "quantize.h"
@@ -33,6 +34,7 @@ constinit const Kernels kKernels = {
     .combine = {combine, nullptr},
     .attention = {attention, attention_needs},
     .short_conv = {short_conv, short_conv_needs},
+    .linear_attention = {linear_attention, linear_attention_needs},
     .sample = {sample, sample_needs},
     .move = {move, nullptr},
     .peaks = {peaks::read, peaks::multiply_floats, peaks::multiply_integers},

@@ -73,7 +73,7 @@ def latent_attention(b: Builder, c: Config, x: Value, rope: Rope, gain: float) -
 def mixture(b: Builder, c: Config, x: Value, version: int) -> Value:
     experts, width = c.size("n_routed_experts", most=LARGEST_COUNT), c.size("moe_intermediate_size")
     method = c.choice("topk_method", ["greedy", "group_limited_greedy", "noaux_tc"], "greedy")
-    routing = _routing(c, experts, method)
+    routing = read_routing(c, experts, method)
     if version == 2 and routing.normalize:  # V2 does one or the other.
         routing = replace(routing, scale=1.0)
     bias = "gate.e_score_correction_bias" if method == "noaux_tc" else None
@@ -83,7 +83,7 @@ def mixture(b: Builder, c: Config, x: Value, version: int) -> Value:
     return b.experts(ExpertNames(), x, logits, routing, width, c.activation, bias, shared)
 
 
-def _routing(c: Config, experts: int, method: str) -> Routing:
+def read_routing(c: Config, experts: int, method: str) -> Routing:
     groups = 1 if method == "greedy" else c.size("n_group", 1)
     kept = 1 if method == "greedy" else c.size("topk_group", 1)
     if experts % groups or (method == "noaux_tc" and experts < 2 * groups):

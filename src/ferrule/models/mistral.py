@@ -32,11 +32,13 @@ def mixture(
     width: int,
     router: str = "gate",
     normalize: bool = True,
+    shared: Value | None = None,
 ) -> Value:
     """Each token goes to the experts with the highest softmax scores."""
     experts = c.size(c.spelling("num_local_experts", "num_experts"), most=LARGEST_COUNT)
     routing = Routing(top_k(c, experts), normalize=normalize)
-    return b.experts(names, x, b.router(router, x, experts), routing, width, c.activation)
+    logits = b.router(router, x, experts)
+    return b.experts(names, x, logits, routing, width, c.activation, shared=shared)
 
 
 def top_k(c: Config, candidates: int) -> int:

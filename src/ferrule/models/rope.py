@@ -26,6 +26,14 @@ def rope_keys(c: Config, theta: float = 10000.0) -> Keys:
     return keys
 
 
+def no_rope(c: Config) -> None:
+    """For a model that rotates nothing. Its config may still name a base."""
+    keys = rope_keys(c)
+    keys.get("rope_theta")
+    keys.get(PARTIAL)
+    keys.choice("rope_type", ["default"])
+
+
 def context_length(c: Config, scaled: bool) -> int:
     trained, keys = c.size("max_position_embeddings", 2048), rope_keys(c)
     if keys.raw["rope_type"] in LONGROPE and not _is_long(c, keys):

@@ -165,6 +165,8 @@ class _Placer:
                 changes = self._multiply(op)
             case ops.ShortConv():
                 changes = self._short_conv(op)
+            case ops.LinearAttention():
+                changes = self._linear_attention(op, ranks, rank)
             case ops.StoreHidden():
                 changes = {"out": self._held(op.out, _name(op), Replicated()).own}
             case _:
@@ -288,6 +290,21 @@ class _Placer:
             "state": replace(op.state, shard=own),
             "taps": op.taps.cut(range(own.start * kernel, own.stop * kernel)),
             "bias": op.bias and op.bias.cut(own),
+        }
+
+    def _linear_attention(self, op: ops.LinearAttention, ranks: int, rank: int) -> dict[str, Any]:
+        by_head, by_group = QueryHeads(op.v.heads, op.k.heads), KvHeads(op.v.heads, op.k.heads)
+        reads = {
+            name: self._held(value, _name(op), by_group if name in ("q", "k") else by_head).own
+            for name, value in _reads(op).items()
+        }
+        heads = _share(op.v.heads, by_head, ranks, rank)
+        return reads | {
+            "out": self._write_heads(op.out, by_head, ranks, rank),
+            "state": replace(op.state, shard=_share(op.state.width, by_head, ranks, rank)),
+            "a_log": op.a_log.cut(heads),
+            "dt_bias": op.dt_bias.cut(heads),
+            "skip": op.skip and op.skip.cut(heads),
         }
 
     def _experts(self, op: ops.Experts) -> dict[str, Any]:

@@ -279,6 +279,15 @@ class Builder:
             first += x.width
         return results
 
+    def linear_attention(
+        self, q: Value, k: Value, v: Value, dt: Value, beta: Value | None = None
+    ) -> Value:
+        """Mamba-2, or with `beta` the gated delta rule. It reads A_log, dt_bias and Mamba's D."""
+        a_log, dt_bias, skip = (self.vector(name, v.heads) for name in ("A_log", "dt_bias", "D"))
+        out, state = self._heads(v.heads, v.head_dim), self._state(v.width * k.head_dim)
+        vectors = a_log, dt_bias, None if beta else skip
+        return self._emit(ops.LinearAttention(out, state, q, k, v, dt, beta, *vectors))
+
     def router(self, name: str, x: Value, experts: int, bias: bool = False) -> Value:
         part = Part(name, experts, Replicated())
         weight = replace(self._weight([part], x.width, bias), role="router")

@@ -448,6 +448,28 @@ class ShortConv(Recurrence):
 
 
 @dataclass(frozen=True)
+class LinearAttention(Recurrence):
+    """Mamba-2, or with `beta` the gated delta rule. Heads share q and k in equal groups.
+
+    A head's state S is a matrix of [k.head_dim, v.head_dim]. With step = softplus(dt + dt_bias),
+    each row first lets it fade: S *= exp(-step * exp(a_log)). Then:
+
+    Mamba-2:     S += k (step v)^T, and out = S^T q + skip v.
+    Delta rule:  q and k are scaled to length 1. S += k (sigmoid(beta) (v - S^T k))^T, and
+                 out = S^T q / sqrt(k.head_dim).
+    """
+
+    q: Value
+    k: Value
+    v: Value
+    dt: Value  # a column for each head, as in `beta`
+    beta: Value | None
+    a_log: Vector
+    dt_bias: Vector
+    skip: Vector | None  # only without `beta`
+
+
+@dataclass(frozen=True)
 class Scale:
     """out *= factor, in place."""
 
@@ -516,7 +538,7 @@ Op = (
     Embed | Angles | Norm | Linear | HeadLinear | Route | Experts | Combine | Attention | Select
     | Multiply | SumSquares
     | Add | Scale | StoreHidden | LoadHidden | Collective
-    | ShortConv
+    | ShortConv | LinearAttention
 )  # fmt: skip
 
 

@@ -173,6 +173,11 @@ def lower(
                 taps = checkpoint.vector(op.taps).reshape(op.x.width, -1).T.ravel()
                 bias = checkpoint.vector(op.bias) if op.bias else None
                 m.short_conv(recurrence(op), taps, bias, op.silu)
+            case ops.LinearAttention():
+                rates, dt_bias = np.exp(checkpoint.vector(op.a_log)), checkpoint.vector(op.dt_bias)
+                skip = checkpoint.vector(op.skip) if op.skip else None
+                dims = op.k.head_dim, op.v.head_dim
+                m.linear_attention(recurrence(op), rates, dt_bias, skip, *dims)
             case ops.Select():
                 m.select(out, rows(op.x))
             case ops.Add():

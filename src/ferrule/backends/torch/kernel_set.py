@@ -39,6 +39,7 @@ class KernelSet:
     rotate_and_store: Kernel = reference.rotate_and_store
     attend: Kernel = reference.attend
     short_conv: Kernel = reference.short_conv
+    linear_attention: Kernel = reference.linear_attention
     sample: Kernel = reference.sample
     compiled: Kernel | None = None  # reference.linear, by torch.compile
     compiled_rows: frozenset[int] = frozenset()  # the batch sizes that it serves
@@ -107,6 +108,7 @@ def _use_triton(kernels: KernelSet) -> None:
     from ferrule.backends.torch.kernels import (
         attention,
         experts,
+        linear_attention,
         product,
         recurrence,
         rowwise,
@@ -119,6 +121,7 @@ def _use_triton(kernels: KernelSet) -> None:
     kernels.route, kernels.combine, kernels.sample = experts.route, experts.combine, sample.sample
     kernels.rotate_and_store, kernels.to_fp8 = rowwise.rotate_and_store, rowwise.to_fp8
     kernels.short_conv = recurrence.short_conv
+    kernels.linear_attention = linear_attention.linear_attention
     if kernels.attention_backend != "torch_native":
         kernels.attend = attention.attend
 

@@ -15,7 +15,7 @@ from ferrule.backends.torch.batch import Assignments, Batch, State
 from ferrule.backends.torch.cache import ELEMENTS, Cache, Scoring
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
 from ferrule.backends.torch.kernel_set import KernelSet
-from ferrule.backends.torch.states import DeviceStates, RecurrenceKernel
+from ferrule.backends.torch.states import DeviceStates, LayerStates, RecurrenceKernel
 from ferrule.backends.torch.weights import Stack, upload
 from ferrule.config.settings import asks_for_deepgemm
 from ferrule.planning.gpu import widest_input
@@ -311,6 +311,17 @@ def _short_conv(low: Lowering, op: ops.ShortConv) -> Call:
     return low.recurrence(op, lambda out, x, states: conv(out, x[0], taps, bias, op.silu, states))
 
 
+def _linear_attention(low: Lowering, op: ops.LinearAttention) -> Call:
+    rates, dt_bias = low.vector(op.a_log).exp(), low.vector(op.dt_bias)
+    skip, kernel = low.vector(op.skip) if op.skip else None, low.kernels.linear_attention
+
+    def advance(out: Tensor, inputs: list[Tensor], states: LayerStates) -> None:
+        beta = inputs[4] if op.beta else None
+        kernel(out, *inputs[:4], beta, rates, dt_bias, skip, op.k.head_dim, states)
+
+    return low.recurrence(op, advance)
+
+
 def _select(low: Lowering, op: ops.Select) -> Call:
     x = low.read(op.x)
     out = low.write(op.out, x.dtype)
@@ -387,6 +398,7 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     ops.Collective: _collective,
     ops.Attention: _attention,
     ops.ShortConv: _short_conv,
+    ops.LinearAttention: _linear_attention,
     ops.Select: _select,
     ops.Add: _add,
     ops.Scale: _scale,

@@ -319,6 +319,38 @@ def short_conv(
         state.copy_(window[1:])
 
 
+def linear_attention(
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dt: Tensor,
+    beta: Tensor | None,
+    rates: Tensor,
+    dt_bias: Tensor,
+    skip: Tensor | None,
+    key_dim: int,
+    states: LayerStates,
+) -> None:
+    """`rates` is exp(a_log). A state is [group, head of the group, value_dim, key_dim]."""
+    groups = k.shape[1] // key_dim
+    heads = groups, len(rates) // groups, -1, 1
+    for row, flat in states.walk():
+        query, key = (x[row].float().view(groups, 1, 1, key_dim) for x in (q, k))
+        value, state = v[row].float().view(heads), flat.view(*heads[:3], key_dim)
+        step = functional.softplus(dt[row] + dt_bias)
+        state *= torch.exp(-rates * step).view(heads)
+        if beta is None:
+            change = step.view(heads) * value
+        else:
+            query, key = (x * torch.rsqrt((x * x).sum(3, True) + 1e-6) for x in (query, key))
+            query = query / math.sqrt(key_dim)
+            change = beta[row].float().sigmoid().view(heads) * (value - (state * key).sum(3, True))
+        state += change * key
+        result = (state * query).sum(3, True)
+        out[row] = (result if skip is None else result + skip.view(heads) * value).flatten()
+
+
 def sample(
     tokens: Tensor,
     scores: Tensor,
