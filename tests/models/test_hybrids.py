@@ -20,7 +20,9 @@ from tests.support.random_drafts import write_draft
 from tests.support.transfers import disaggregated
 
 HYBRIDS = [name for name, small in FAMILIES.items() if small.hybrid]
-every_hybrid = pytest.mark.parametrize("name", HYBRIDS)
+# These hold every kind of recurrence. The others differ from them in layers that have no state.
+QUICK = "lfm2", "lfm2_conv_only", "lfm2_moe", "qwen3_5", "granite_4"
+every_hybrid = pytest.mark.parametrize("name", each_family(*QUICK, among=HYBRIDS))
 Driver = partial(real.Driver, cpu_threads=1)
 TORCH = {"executor": "torch", "dtype": "float32"}
 TREE = {"speculative_num_steps": 4, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 24}

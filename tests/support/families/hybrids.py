@@ -18,6 +18,8 @@ QWEN = {
     "linear_value_head_dim": 64,
 }
 QWEN_EXPERTS = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
     "num_experts": 8,
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 40,
@@ -32,8 +34,8 @@ NEMOTRON = {
     "chunk_size": 32,
 }
 NEMOTRON_EXPERTS = {
-    "layers_block_type": ["linear_attention", "moe", "full_attention", "linear_attention"],
-    "num_hidden_layers": 4,
+    "layers_block_type": ["linear_attention", "moe", "full_attention"],
+    "num_hidden_layers": 3,
     "n_routed_experts": 8,
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 40,
@@ -67,6 +69,8 @@ def lasting(model):
             weight.copy_(torch.linspace(math.log(0.03), math.log(0.6), len(weight)))
         elif name.endswith("dt_bias"):
             weight.normal_(-1.5, 0.3)
+        elif name.endswith("q_norm.weight"):
+            weight.normal_(0, 0.7)
 
 
 hybrid = partial(SmallModel, tweak=lasting, hybrid=True)
