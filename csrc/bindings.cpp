@@ -569,19 +569,36 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
       [](PyCpuModel& m, Buffer out, Buffer q, std::optional<Buffer> k, std::optional<Buffer> v,
          std::optional<Buffer> angles, const Cache& cache, int heads, float scale, int window,
          bool interleaved, bool skips_first, const std::vector<Buffer>& carried, bool leading,
-         bool chunked, std::optional<Floats> sinks, float tuning_scale, int tuning_period) {
+         bool chunked, std::optional<Floats> sinks, float tuning_scale, int tuning_period,
+         std::optional<Buffer> chosen, int block) {
         require(!sinks || sinks->size() == static_cast<size_t>(heads), "each head has one sink");
         std::vector<Rows> moved;
         for (const Buffer& buffer : carried) moved.push_back(m.step(buffer));
         m.add(Attention{m.step(out), m.step(q), m.step(k), m.step(v), m.step(angles), cache, heads,
                         scale, window, interleaved, skips_first, leading, chunked,
-                        sinks ? m.floats(*sinks) : nullptr, tuning_scale, tuning_period},
+                        sinks ? m.floats(*sinks) : nullptr, tuning_scale, tuning_period,
+                        m.step(chosen), block},
               moved);
       },
       out, "q"_a.noconvert(), "k"_a.noconvert().none(), "v"_a.noconvert().none(),
       "angles"_a.noconvert().none(), "cache"_a, "heads"_a, "scale"_a, "window"_a, "interleaved"_a,
       "skips_first"_a = false, "carried"_a.noconvert() = nb::list(), "leading"_a = false,
-      "chunked"_a = false, "sinks"_a = nb::none(), "tuning_scale"_a = 0.0f, "tuning_period"_a = 1);
+      "chunked"_a = false, "sinks"_a = nb::none(), "tuning_scale"_a = 0.0f, "tuning_period"_a = 1,
+      "chosen"_a.noconvert() = nb::none(), "block"_a = 1);
+  cpu_model.def(
+      "indexer",
+      [](PyCpuModel& m, Buffer out, Buffer q, Buffer k, std::optional<Buffer> weights,
+         Buffer angles, const Cache& cache, int heads, bool interleaved, bool leading,
+         bool skips_first, int block, int local_blocks, size_t most_scores) {
+        Attention scoring{};
+        scoring.q = m.step(q), scoring.k = m.step(k), scoring.angles = m.step(angles);
+        scoring.cache = cache, scoring.heads = heads, scoring.skips_first = skips_first;
+        scoring.interleaved = interleaved, scoring.leading = leading;
+        m.add(Indexer{m.step(out), m.step(weights), scoring, block, local_blocks, most_scores});
+      },
+      out, "q"_a.noconvert(), "k"_a.noconvert(), "weights"_a.noconvert().none(),
+      "angles"_a.noconvert(), "cache"_a, "heads"_a, "interleaved"_a, "leading"_a, "skips_first"_a,
+      "block"_a, "local_blocks"_a, "most_scores"_a);
 }
 
 }  // namespace

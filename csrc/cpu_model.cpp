@@ -206,40 +206,75 @@ void CpuModel::add(const Call& op) {
   });
 }
 
-void CpuModel::add(Attention op, std::vector<Rows> carried) {
-  require(!drops_rows_, "attention cannot follow an op that drops rows");
-  Cache& cache = op.cache;
-  for (int size : {cache.heads, cache.key_dim, cache.value_dim})
+// Checks a layer's cache, points it into the pool, and lists it for the moves of accepted nodes.
+void CpuModel::add_cache(Cache& cache, int window) {
+  require(!drops_rows_, "an op with a cache cannot follow one that drops rows");
+  for (int size : {cache.heads, cache.key_dim, cache.latent ? 1 : cache.value_dim})
     require(0 < size && size <= 4096, "the cache's shape is out of range");
   require(cache.key_dim % 2 == 0, "keys have an even width");
-  require(!cache.latent || (cache.value_dim % 2 == 0 && cache.value_dim <= cache.key_dim),
+  require(!cache.latent || (cache.value_dim % 2 == 0 && 0 <= cache.value_dim &&
+                            cache.value_dim <= cache.key_dim),
           "a latent value is an even part of its key");
-  const size_t stored = cache.key_dim + (cache.latent ? 0 : cache.value_dim);
+  const size_t stored = cache.slot_size();
   const size_t bytes = kPage * cache.heads * stored * (cache.fp8 ? sizeof(Fp8) : sizeof(Bf16));
   require(cache.offset % kPage == 0 && bytes <= page_bytes_ && cache.offset <= page_bytes_ - bytes,
           "the layer is outside the page");
   require(0 <= cache.group && cache.group < std::ssize(layers_), "there is no such cache group");
   const int kept = batch_builder_.windows()[cache.group];
-  require(!kept || (0 < op.window && op.window <= kept),
-          "the layer sees more than its group keeps");
-  require(0 < op.heads && op.heads <= 4096 && op.heads % cache.heads == 0 && op.window >= 0,
-          "the heads do not divide among the cache's");
-  require((!op.chunked || op.window > 0) && op.tuning_period > 0, "a period is not positive");
-  const int stored_heads = op.k.data ? cache.heads : 0;
-  require(op.q.width == op.heads * cache.key_dim && op.k.width == stored_heads * cache.key_dim &&
-              op.v.width == (cache.latent ? 0 : stored_heads * cache.value_dim) &&
-              op.out.width == op.heads * cache.value_dim && op.angles.width <= cache.key_dim,
-          kWidths);
+  require(!kept || (0 < window && window <= kept), "the layer sees more than its group keeps");
   cache.pool = pool_.data();
   cache.page_stride = page_stride_;
   cache.null_page = limits_.pages;
   std::vector<Cache>& layers = layers_[cache.group];
   if (!std::ranges::count(layers, cache.offset, &Cache::offset)) layers.push_back(cache);
-  if (carried.empty()) return append(kernels_.attention, op);
+}
+
+void CpuModel::add(Indexer op) {
+  Attention& scoring = op.scoring;
+  const Cache& cache = scoring.cache;
+  require(cache.heads == 1 && cache.latent && !cache.value_dim, "an indexer keeps one key a token");
+  require(0 < scoring.heads && scoring.heads <= 4096, "the number of heads is out of range");
+  require(scoring.q.width == int64_t{scoring.heads} * cache.key_dim &&
+              scoring.k.width == cache.key_dim && scoring.angles.width <= cache.key_dim &&
+              op.out.width % op.choices() == 0 &&
+              (!op.weights.data || op.weights.width == scoring.heads),
+          kWidths);
+  require(op.block > 0 && kKeyBlock % op.block == 0 && (op.block == 1 || !scoring.skips_first) &&
+              0 <= op.local_blocks && op.local_blocks <= op.out.width / op.choices(),
+          "the indexer's blocks are out of range");
+  require(op.choices() * op.scores_for(limits_.context) <= op.most_scores &&
+              op.most_scores < size_t{1} << 40,
+          "the scores of one row do not fit");
+  add_cache(scoring.cache, 0);
+  append(kernels_.indexer, op);
+}
+
+void CpuModel::add(Attention op, std::vector<Rows> carried) {
+  Cache& cache = op.cache;
+  cache.by_slot = op.chosen.data;
+  require(cache.heads > 0 && cache.value_dim > 0, "the cache's shape is out of range");
+  require(0 < op.heads && op.heads <= 4096 && op.heads % cache.heads == 0 && op.window >= 0,
+          "the heads do not divide among the cache's");
+  require((!op.chunked || op.window > 0) && op.tuning_period > 0, "a period is not positive");
+  const int64_t heads = op.heads, stored_heads = op.k.data ? cache.heads : 0;
+  require(op.q.width == heads * cache.key_dim && op.k.width == stored_heads * cache.key_dim &&
+              op.v.width == (cache.latent ? 0 : stored_heads * cache.value_dim) &&
+              op.out.width == heads * cache.value_dim && op.angles.width <= cache.key_dim,
+          kWidths);
+  if (op.chosen.data) {
+    require(op.chosen.width % cache.heads == 0 && op.block > 0 &&
+                int64_t{op.chosen.width} / cache.heads * op.block <= 1 << 24,
+            "the chosen blocks are out of range");
+    require(op.k.data && !op.window && !op.sinks && op.tuning_scale == 0,
+            "sparse attention has its own keys, and no mask, sinks or tuning");
+  }
+  add_cache(cache, op.window);
+  const Kernel<Attention>& kernel = op.chosen.data ? kernels_.sparse_attention : kernels_.attention;
+  if (carried.empty()) return append(kernel, op);
   drops_rows_ = op.logit_rows_only = true;
-  reserve(kernels_.attention, op);
-  append([this, op, carried](const Context& context) {
-    kernels_.attention.run(op, context);
+  reserve(kernel, op);
+  append([this, run = kernel.run, op, carried](const Context& context) {
+    run(op, context);
     keep_logit_rows(carried);
   });
 }

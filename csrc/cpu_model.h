@@ -51,6 +51,7 @@ class CpuModel {
   void add(Attention op, std::vector<Rows> carried = {});
   void add(const ShortConv& op);
   void add(const LinearAttention& op);
+  void add(Indexer op);
   void add(const AllReduce& op);
   void add(const Call& op);
   // The same as an attention's `carried`, after the op that was added last.
@@ -86,6 +87,7 @@ class CpuModel {
   template <class Op>
   void append_recurrence(const Kernel<Op>& kernel, const Op& op);
   void keep_inputs(const Recurrence& op);
+  void add_cache(Cache& cache, int window);
   void run(const Batch& batch);
   void keep_logit_rows(const std::vector<Rows>& carried);
   Batch view_batch();

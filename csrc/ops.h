@@ -97,6 +97,10 @@ struct Cache {
   std::byte* pool = nullptr;
   size_t page_stride = 0;
   int null_page = 0;  // all zeros; it is read in place of the pages behind a window
+  // For sparse attention, which reads scattered slots, it is [head][slot][key, value] instead.
+  bool by_slot = false;
+
+  [[gnu::always_inline]] int slot_size() const { return key_dim + (latent ? 0 : value_dim); }
 };
 
 struct Context {
@@ -265,12 +269,29 @@ struct Attention {
   const float* sinks;  // for each head, a score with no value; or null
   float tuning_scale;  // as ferrule.program.ops.TemperatureTuning; 0 is none
   int tuning_period;
+  Rows chosen;  // if any: for each KV head, the blocks of positions that an Indexer chose
+  int block;
   bool logit_rows_only = false;  // the other rows store k and v, and may get no output
 
   // The first position that a row's mask shows.
   [[gnu::always_inline]] int oldest(int position) const {
     if (chunked) return position - position % window;
     return window && position >= window ? position + 1 - window : 0;
+  }
+  [[gnu::always_inline]] int most_chosen() const { return chosen.width / cache.heads * block; }
+};
+
+// As ferrule.program.ops.Indexer. Its queries and keys are rotated and stored as attention's are.
+struct Indexer {
+  Rows out, weights;
+  Attention scoring;  // with one KV head and no values
+  int block, local_blocks;
+  size_t most_scores;  // that the scratch memory holds
+
+  [[gnu::always_inline]] int choices() const { return weights.data ? 1 : scoring.heads; }
+  // For one choice among so many positions: whole vectors of any kernel set, and one to spare.
+  [[gnu::always_inline]] size_t scores_for(int positions) const {
+    return (static_cast<size_t>(positions + block - 1) / block + 31) / 16 * 16;
   }
 };
 
@@ -405,6 +426,8 @@ struct Kernels {
   Kernel<Attention> attention;
   Kernel<ShortConv> short_conv;
   Kernel<LinearAttention> linear_attention;
+  Kernel<Indexer> indexer;
+  Kernel<Attention> sparse_attention;
   Kernel<Sample> sample;
   Kernel<Move> move;
   Peaks peaks;

@@ -38,7 +38,7 @@ class Stored {
  public:
   INLINE Stored(const Cache& cache, int page, int head)
       : cache_(cache),
-        size_(kPage * (cache.key_dim + (cache.latent ? 0 : cache.value_dim))),
+        size_(kPage * cache.slot_size()),
         data_(cache.pool + page * cache.page_stride + cache.offset + head * bytes()) {}
 
   INLINE size_t bytes() const { return size_ * (cache_.fp8 ? sizeof(Fp8) : sizeof(Bf16)); }
@@ -217,6 +217,11 @@ inline void move(const Move& op, const Context& context) {
     for (int head = 0; head < cache.heads; ++head) {
       const Stored source(cache, op.from / kPage, head);
       const Stored target(cache, op.to / kPage, head);
+      if (cache.by_slot) {
+        const int size = cache.slot_size();
+        for (int d = 0; d < size; ++d) target.copy(to * size + d, source, from * size + d);
+        continue;
+      }
       for (int d = 0; d < cache.key_dim; ++d)
         target.copy(key_index(to, d), source, key_index(from, d));
       for (int d = 0; !cache.latent && d < cache.value_dim; ++d)
@@ -253,6 +258,11 @@ struct Block {
     const std::byte* base = reinterpret_cast<std::byte*>(Stored(cache, 0, head).sheet());
     for (int i = 0; i < kBlockPages; ++i)
       pages[i] = base + visible[block * kBlockPages + i] * cache.page_stride;
+  }
+
+  // Sheets that lie one after another in scratch memory. None of them is to be prefetched.
+  Block(const Cache& cache, const Bf16* sheets) : first(0), end(0) {
+    for (int i = 0; i < kBlockPages; ++i) pages[i] = sheets + i * sheet_size(cache);
   }
 
   template <class T>

@@ -13,6 +13,7 @@
 #include "rowwise.h"
 #include "sample.h"
 #include "short_conv.h"
+#include "sparse_attention.h"
 
 namespace ferrule::FERRULE_ISA {
 
@@ -35,6 +36,8 @@ constinit const Kernels kKernels = {
     .attention = {attention, attention_needs},
     .short_conv = {short_conv, short_conv_needs},
     .linear_attention = {linear_attention, linear_attention_needs},
+    .indexer = {indexer, indexer_needs},
+    .sparse_attention = {sparse_attention, sparse_attention_needs},
     .sample = {sample, sample_needs},
     .move = {move, nullptr},
     .peaks = {peaks::read, peaks::multiply_floats, peaks::multiply_integers},

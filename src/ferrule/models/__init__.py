@@ -6,6 +6,7 @@ from typing import Any
 from ferrule.models import (
     decilm,
     deepseek,
+    deepseek_v32,
     gemma,
     gemma4,
     glm,
@@ -19,6 +20,7 @@ from ferrule.models import (
     mimo,
     mimo_v2,
     minimax,
+    minimax_m3,
     mistral,
     nemotron,
     olmo,
@@ -75,6 +77,11 @@ FAMILIES = {
     "Lfm2MoeForCausalLM": lfm2.LFM2_MOE,
     "DeepseekV2ForCausalLM": deepseek.V2,
     "DeepseekV3ForCausalLM": deepseek.V3,
+    "DeepseekV32ForCausalLM": deepseek_v32.V32,
+    "GlmMoeDsaForCausalLM": deepseek_v32.GLM5,
+    "MiniMaxM3ForCausalLM": text_model(minimax_m3.MINIMAX_M3),
+    "MiniMaxM3SparseForCausalLM": text_model(minimax_m3.MINIMAX_M3),
+    "MiniMaxM3SparseForConditionalGeneration": text_model(minimax_m3.MINIMAX_M3),
     "KimiK25ForConditionalGeneration": kimi.KIMI_K25,
     "Kimi_K25ForConditionalGeneration": kimi.KIMI_K25,
 }

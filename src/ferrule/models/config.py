@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from ferrule.models import inert
 from ferrule.program.builder import Builder, Residual
-from ferrule.program.ops import Activation, Dtype, Value
+from ferrule.program.ops import Activation, ClampedSwiglu, Dtype, Value
 from ferrule.utils.errors import StartError
 from ferrule.weights.spellings import ROPE_KEYS, read_ropes, rope_name
 from ferrule.weights.unapplied import Inert, refuse_unapplied
@@ -24,6 +24,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu": "gelu",
     "relu2": "relu2",
+    "swigluoai": ClampedSwiglu(7.0, 1.702, 1.0),
 }
 
 
@@ -75,6 +76,15 @@ class Keys:
     def items(self, key: str) -> list[Any]:
         value = self.get(key, [])
         return value if isinstance(value, list) else self.refuse(key, "a list")
+
+    def by_layer(self, key: str, meanings: dict[Any, bool], usual: list[bool]) -> list[bool]:
+        """What each layer's entry in a list stands for; `usual`, if there is no such list."""
+        if key not in self.raw:
+            return usual
+        entries = self.items(key)[: len(usual)]
+        if len(entries) < len(usual) or any(entry not in list(meanings) for entry in entries):
+            self.refuse(key, f"{len(usual)} times {' or '.join(map(str, meanings))}")
+        return [meanings[entry] for entry in entries]
 
     def spelling(self, *keys: str) -> str:
         """The first of a key's names that is present. Another with the same value is read too."""

@@ -19,12 +19,16 @@ MTP_KEYS = ("num_mtp_layers", "num_nextn_predict_layers")
 
 def deepseek(b: Builder, c: Config, version: int) -> None:
     c.no_windows()
-    dense, period = c.size("first_k_dense_replace", 0, least=0), c.size("moe_layer_freq", 1)
     x = b.embed("model.embed_tokens", c.vocab, c.hidden)
-    for index, layer in enumerate(b.each("model.layers", c.layers)):
-        block(layer, c, x, version, sparse=index >= dense and index % period == 0)
+    for layer, sparse in zip(b.each("model.layers", c.layers), mixture_layers(c), strict=True):
+        block(layer, c, x, version, sparse)
     b.logits("lm_head", b.norm("model.norm", x), c.vocab, c.tied)
     b.ignore(*(f"model.layers.{c.layers + index}" for index in range(mtp_layers(c))))
+
+
+def mixture_layers(c: Config) -> list[bool]:
+    dense, period = c.size("first_k_dense_replace", 0, least=0), c.size("moe_layer_freq", 1)
+    return [index >= dense and index % period == 0 for index in range(c.layers)]
 
 
 def mtp_layers(c: Config) -> int:
@@ -47,27 +51,39 @@ def mtp(block: Callable[[Builder, Config, Residual], None]) -> MtpLayer:
 
 
 def block(b: Builder, c: Config, x: Residual, version: int, sparse: bool) -> None:
-    x += latent_attention(b.at("self_attn"), c, b.norm("input_layernorm", x), *_rope(c))
-    h, mlp = b.norm("post_attention_layernorm", x), b.at("mlp")
-    x += mixture(mlp, c, h, version) if sparse else gated_mlp(mlp, c, h)
+    attention, h = b.at("self_attn"), b.norm("input_layernorm", x)
+    x += latent_attention(attention, c, *latents(attention, c, h))
+    x += feed_forward(b, c, x, version, sparse)
 
 
-def latent_attention(b: Builder, c: Config, x: Value, rope: Rope, gain: float) -> Value:
-    bias = c.flag("attention_bias")
-    rank, rope_dim = c.size("kv_lora_rank"), c.size("qk_rope_head_dim")
-    head_dim, by_head = c.size("qk_nope_head_dim") + rope_dim, QueryHeads(c.heads, kv_heads=1)
-    kv_a = Part("kv_a_proj_with_mqa", rank + rope_dim, Replicated())
+def latents(b: Builder, c: Config, x: Value) -> tuple[Value, Value]:
+    """What the queries are made from, and what the keys and values are."""
+    rank, bias = c.size("kv_lora_rank"), c.flag("attention_bias")
+    kv_a = Part("kv_a_proj_with_mqa", rank + c.size("qk_rope_head_dim"), Replicated())
     if q_rank := c.size("q_lora_rank", 0, least=0):
         q, latent = b.linears(x, Part("q_a_proj", q_rank, Replicated()), kv_a, bias=bias)
-        q = b.norm("q_a_layernorm", q, LATENT_EPS)
-        q = b.linear("q_b_proj", q, c.heads * head_dim, by_head)
+        x = b.norm("q_a_layernorm", q, LATENT_EPS)
     else:
-        q = b.linear("q_proj", x, c.heads * head_dim, by_head)
         (latent,) = b.linears(x, kv_a, bias=bias)
     b.norm("kv_a_layernorm", latent.front(rank), LATENT_EPS)
+    return x, latent
+
+
+def latent_attention(
+    b: Builder, c: Config, x: Value, latent: Value, chosen: Value | None = None
+) -> Value:
+    rope, gain = latent_rope(c)
+    head_dim = c.size("qk_nope_head_dim") + c.size("qk_rope_head_dim")
+    name = "q_b_proj" if c.size("q_lora_rank", 0, least=0) else "q_proj"
+    q = b.linear(name, x, c.heads * head_dim, QueryHeads(c.heads, kv_heads=1))
     scale = gain * head_dim**-0.5
-    mixed = b.latent_attention("kv_b_proj", q, latent, c.size("v_head_dim"), rope, scale)
-    return b.linear("o_proj", mixed, c.hidden, Row(), bias)
+    mixed = b.latent_attention("kv_b_proj", q, latent, c.size("v_head_dim"), rope, scale, chosen)
+    return b.linear("o_proj", mixed, c.hidden, Row(), c.flag("attention_bias"))
+
+
+def feed_forward(b: Builder, c: Config, x: Residual, version: int, sparse: bool) -> Value:
+    h, mlp = b.norm("post_attention_layernorm", x), b.at("mlp")
+    return mixture(mlp, c, h, version) if sparse else gated_mlp(mlp, c, h)
 
 
 def mixture(b: Builder, c: Config, x: Value, version: int) -> Value:
@@ -103,7 +119,7 @@ def read_routing(c: Config, experts: int, method: str) -> Routing:
     )
 
 
-def _rope(c: Config) -> tuple[Rope, float]:
+def latent_rope(c: Config) -> tuple[Rope, float]:
     """The rope, and what YaRN multiplies the scores by, in the unrotated dims too."""
     keys, gain = rope_keys(c), 1.0
     if keys.raw["rope_type"] == "yarn":

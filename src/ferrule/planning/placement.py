@@ -159,6 +159,8 @@ class _Placer:
                 changes = self._head_linear(op, ranks, rank)
             case ops.Attention():
                 changes = self._attention(op, ranks, rank)
+            case ops.Indexer() if not op.weights:
+                changes = self._indexer_by_head(op, ranks, rank)
             case ops.Norm() if not op.add:
                 changes = self._norm(op, ranks)
             case ops.Multiply():
@@ -221,7 +223,7 @@ class _Placer:
 
     def _attention(self, op: ops.Attention, ranks: int, rank: int) -> dict[str, Any]:
         queries, keys = QueryHeads(op.q.heads, op.kv_heads), KvHeads(op.q.heads, op.kv_heads)
-        splits: dict[str, Split] = {"q": queries, "k": keys, "v": keys}
+        splits: dict[str, Split] = {"q": queries, "k": keys, "v": keys, "chosen": keys}
         own_queries, own_keys = share_heads(op.q.heads, op.kv_heads, ranks, rank)
         sinks = op.sinks and op.sinks.cut(own_queries)
         changes: dict[str, Any] = {"sinks": sinks, "kv_heads": len(own_keys)}
@@ -234,6 +236,13 @@ class _Placer:
                 offset, heads = held.own.offset + own.start, len(own) // value.head_dim
                 changes[name] = Value(held.own.buffer, len(own), offset, heads)
         return changes | {"out": self._write_heads(op.out, queries, ranks, rank)}
+
+    def _indexer_by_head(self, op: ops.Indexer, ranks: int, rank: int) -> dict[str, Any]:
+        """Each head makes its own choice, on the ranks that hold that head."""
+        q = self._held(op.q, _name(op))
+        k, angles = (self._held(x, _name(op), Replicated()).own for x in (op.k, op.angles))
+        out = self._write_heads(op.out, q.split, ranks, rank)
+        return {"q": q.own, "k": k, "angles": angles, "out": out}
 
     def _norm(self, op: ops.Norm, ranks: int) -> dict[str, Any]:
         x, width = self._held(op.x, _name(op)), op.x.width

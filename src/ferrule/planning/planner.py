@@ -11,6 +11,7 @@ from ferrule.config.settings import Settings
 from ferrule.memory.registry import ENLARGE_POOL
 from ferrule.planning import gpu
 from ferrule.planning.caches import cache_groups, on_rank, one_group, state_specs
+from ferrule.planning.indexer import most_scores
 from ferrule.planning.placement import place
 from ferrule.planning.ranks import BOXES, box_bytes, check_layout, rank_rows, sums_in_rings
 from ferrule.planning.states import replay_bytes, with_states
@@ -173,6 +174,8 @@ def _memory_beside_pool(
     }
     if kept_bytes := replay_bytes(models[0].placed, plan):
         memory["replay"] = kept_bytes
+    if scores := sum(most_scores(model.placed, plan) for model in models):
+        memory["indexer_scores"] = 4 * scores
     if mesh.ranks > 1:
         # In shared memory, a rank reads the others' outboxes.
         inbox_bytes = plan.inbox_bytes * (on_torch or mesh.hosts > 1)

@@ -227,11 +227,14 @@ class Builder:
         chunk: int = 0,
         sinks: str | None = None,
         tuning: ops.TemperatureTuning | None = None,
+        chosen: Value | None = None,
     ) -> Value:
-        """`window` or `chunk` is the size of such a Mask, and `sinks` names a tensor."""
+        """`window` or `chunk` is the size of such a Mask, `sinks` names a tensor, and `chosen`
+        comes from `indexer`.
+        """
         assert not (window and chunk), "a layer has one mask"
         scale = q.head_dim**-0.5 if scale is None else scale
-        op = self._attention(self._heads(q.heads, v.head_dim), q, k, v, rope, scale)
+        op = self._attention(self._heads(q.heads, v.head_dim), q, k, v, rope, scale, chosen)
         if window or chunk:
             op = replace(op, mask=ops.Mask("window" if window else "chunked", window or chunk))
         vector = Vector(self._path + sinks, q.heads) if sinks else None
@@ -244,8 +247,30 @@ class Builder:
         out, module = self._heads(q.heads, earlier.head_dim), self._path.removesuffix(".")
         return self._emit(replace(source, out=out, q=q, k=None, v=None, module=module))
 
+    def indexer(
+        self,
+        q: Value,
+        k: Value,
+        weights: Value | None,
+        rope: Rope,
+        top_k: int,
+        block: int = 1,
+        local_blocks: int = 0,
+    ) -> Value:
+        """Chooses the blocks that a row sees, in this layer's attention or in later ones'."""
+        out, angles = self._heads(1 if weights else q.heads, top_k), self._angles_of(rope)
+        how = rope.interleaved, rope.leading, next(self._cache_layers), block, local_blocks
+        return self._emit(ops.Indexer(out, q, k, weights, angles, *how, self._skips_first()))
+
     def latent_attention(
-        self, name: str, q: Value, latent: Value, value_dim: int, rope: Rope, scale: float
+        self,
+        name: str,
+        q: Value,
+        latent: Value,
+        value_dim: int,
+        rope: Rope,
+        scale: float,
+        chosen: Value | None = None,
     ) -> Value:
         """Attention to the keys and values that the linear `name` makes of c, without making them.
 
@@ -260,7 +285,7 @@ class Builder:
         values = ops.HeadWeights(weight, q.heads, key_dim, value_dim, transposed=False)
         q = self._emit(ops.HeadLinear(self._heads(q.heads, latent.width), q, keys, kept=rope_dim))
         out, rope = self._heads(q.heads, rank), replace(rope, leading=False)
-        mixed = self._emit(self._attention(out, q, latent, None, rope, scale))
+        mixed = self._emit(self._attention(out, q, latent, None, rope, scale, chosen))
         return self._emit(ops.HeadLinear(self._heads(q.heads, value_dim), mixed, values))
 
     def short_conv(
@@ -367,18 +392,36 @@ class Builder:
         return Program(program_ops, buffers, outputs, context_length, dtype, tuple(self._ignored))
 
     def _attention(
-        self, out: Value, q: Value, k: Value, v: Value | None, rope: Rope | None, scale: float
+        self,
+        out: Value,
+        q: Value,
+        k: Value,
+        v: Value | None,
+        rope: Rope | None,
+        scale: float,
+        chosen: Value | None,
     ) -> ops.Attention:
-        # A draft that loads the previous token's hidden state has none at position 0.
-        skips = any(isinstance(op, ops.LoadHidden) for op in self._ops)
         layer, module = next(self._cache_layers), self._path.removesuffix(".")
+        skips = self._skips_first()
         op = ops.Attention(out, q, k, v, k.heads, layer, scale, skips_first=skips, module=module)
+        if chosen:
+            indexer = next(i for i in self._ops if isinstance(i, ops.Indexer) and i.out == chosen)
+            op = replace(op, chosen=chosen, block=indexer.block)
         if not rope:
             return op
-        if rope not in self._angles:
-            self._angles[rope] = self._emit(ops.Angles(self._new(2 * len(rope.frequencies)), rope))
-        angles = self._angles[rope]
+        angles = self._angles_of(rope)
         return replace(op, angles=angles, interleaved=rope.interleaved, leading=rope.leading)
+
+    def _skips_first(self) -> bool:
+        """A draft that loads the previous token's hidden state has none at position 0."""
+        return any(isinstance(op, ops.LoadHidden) for op in self._ops)
+
+    def _angles_of(self, rope: Rope) -> Value:
+        table = Rope(rope.frequencies, rope.magnitude)  # Which dims turn changes no angle.
+        if table not in self._angles:
+            out = self._new(2 * len(rope.frequencies))
+            self._angles[table] = self._emit(ops.Angles(out, table))
+        return self._angles[table]
 
     def _state(self, width: int, planes: int = 1) -> ops.StateRef:
         return ops.StateRef(next(self._cache_layers), width, planes)

@@ -23,6 +23,10 @@ class FullKV(_KV, frozen=True):
     """The keys and values of every position."""
 
 
+class IndexerKeys(FullKV, frozen=True):
+    """The key by which an indexer scores each position. Every rank holds it."""
+
+
 class WindowKV(_KV, frozen=True):
     """The keys and values of the last `window` positions, a row's own included."""
 
@@ -36,7 +40,7 @@ class RecurrentState(Struct, frozen=True, tag=True):
     elements: int
 
 
-PagedSpec = FullKV | WindowKV
+PagedSpec = FullKV | IndexerKeys | WindowKV
 CacheSpec = PagedSpec | RecurrentState
 
 
@@ -44,7 +48,8 @@ def cache_specs(program: "Program") -> list[CacheSpec]:
     """Each kind in program order. An op that keeps a new kind of cache adds its spec here."""
     states = (op.state for op in program.recurrences)
     recurrent = [RecurrentState(state.layer, state.planes * len(state.held)) for state in states]
-    return [*(_kv_spec(op) for op in program.attentions if op.k), *recurrent]
+    keys = [IndexerKeys(op.layer, 1, op.k.width, 0) for op in program.indexers]
+    return [*(_kv_spec(op) for op in program.attentions if op.k), *keys, *recurrent]
 
 
 def _kv_spec(op: "Attention") -> PagedSpec:

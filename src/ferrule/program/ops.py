@@ -400,6 +400,8 @@ class Attention:
     tuning: TemperatureTuning | None = None
     skips_first: bool = False  # no row but its own sees position 0
     module: str = ""  # the checkpoint's, which may hold scales for the cache
+    chosen: Value | None = None  # an Indexer's: each KV head sees only these blocks, in this order
+    block: int = 1  # positions in one of those
 
     @property
     def is_latent(self) -> bool:
@@ -470,6 +472,30 @@ class LinearAttention(Recurrence):
 
 
 @dataclass(frozen=True)
+class Indexer:
+    """Rotates q and k, stores k, and chooses the blocks of positions that a row will attend to.
+
+    With `weights` there is one choice, and a position scores the sum over the heads of
+    weight * relu(q . k). Without, each head makes its own choice, by q . k. A block scores as its
+    best position up to the row's own. Ties go to the lower block.
+
+    Each head of `out` is a choice: the best out.head_dim blocks' numbers, rising, and then -1s.
+    """
+
+    out: Value
+    q: Value
+    k: Value  # one head
+    weights: Value | None
+    angles: Value
+    interleaved: bool
+    leading: bool
+    layer: int
+    block: int = 1  # positions in a block: a power of two, up to 128
+    local_blocks: int = 0  # so many, ending with the row's own, are always among the best
+    skips_first: bool = False  # no row but its own chooses position 0
+
+
+@dataclass(frozen=True)
 class Scale:
     """out *= factor, in place."""
 
@@ -536,7 +562,7 @@ class Collective:
 
 Op = (
     Embed | Angles | Norm | Linear | HeadLinear | Route | Experts | Combine | Attention | Select
-    | Multiply | SumSquares
+    | Multiply | SumSquares | Indexer
     | Add | Scale | StoreHidden | LoadHidden | Collective
     | ShortConv | LinearAttention
 )  # fmt: skip
@@ -581,6 +607,10 @@ class Program:
     @property
     def attentions(self) -> list[Attention]:
         return [op for op in self.ops if isinstance(op, Attention)]
+
+    @property
+    def indexers(self) -> list[Indexer]:
+        return [op for op in self.ops if isinstance(op, Indexer)]
 
     @property
     def recurrences(self) -> list[Recurrence]:

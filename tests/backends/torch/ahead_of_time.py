@@ -16,11 +16,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ferrule.backends.torch.batch import Assignments
-from ferrule.backends.torch.kernels import experts, product, rowwise
+from ferrule.backends.torch.kernels import experts, product, rowwise, sparse_attention
 from ferrule.backends.torch.weights import Stack, upload
 from ferrule.program.ops import Routing
 from ferrule.runner import model
-from tests.backends.torch.rig import integers, normal, random_matrix
+from tests.backends.torch.rig import Scene, integers, normal, random_matrix
 from tests.backends.torch.traffic import request
 from tests.support.activations import ACTIVATIONS
 from tests.support.driver import Driver
@@ -52,11 +52,21 @@ DEEPSEEK = {
 EXPERTS = {"num_local_experts": 8, "num_hidden_layers": 2, "intermediate_size_mlp": 512}
 LLAMA4 = EXPERTS | {"architectures": ["Llama4ForCausalLM"], "no_rope_layer_interval": 2}
 SINKS = {"architectures": ["GptOssForCausalLM"], "num_local_experts": 8, "head_dim": 512}
+SPARSE = {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 256}
+BLOCK_SPARSE = {
+    "architectures": ["MiniMaxM3ForCausalLM"],
+    "layer_types": ["indexed_attention"],
+    "mlp_layer_types": ["dense"],
+    "dense_intermediate_size": 512,
+    "index_n_heads": 2,
+}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
 MODELS = [
     (DEEPSEEK, {"dtype": "bfloat16", **FP8}),
     ({}, {"dtype": "bfloat16"}),
     (DEEPSEEK, {"dtype": "bfloat16", **INVARIANT}),
+    (DEEPSEEK | SPARSE, {"dtype": "bfloat16", **FP8}),
+    (BLOCK_SPARSE, {"dtype": "float32"}),
     ({}, {"dtype": "float16", "quantization": "int4"}),
     ({"head_dim": 256, "hidden_act": "gelu_pytorch_tanh"}, {"dtype": "bfloat16", **INVARIANT}),
     (AWKWARD, {"dtype": "float32", **INVARIANT}),
@@ -104,6 +114,15 @@ def compile_variants(x):
     experts.route(assignments, normal(64, 8), None, Routing(2), faults, gain[:8])
 
 
+def launch_sparse_attention():
+    """The first model has no indexer."""
+    scene = Scene([(0, 1, [])], 4, 1, (32, 32), torch.bfloat16, latent=True)
+    op, chosen = SimpleNamespace(block=1, local_blocks=0, skips_first=False), integers([[[0] * 16]])
+    q, state = scene.q, (scene.layer, scene.batch)
+    sparse_attention.choose(chosen, q, q[:, :, 0], op, normal(1, 1, 32), *state)
+    sparse_attention.attend_chosen(q, q, chosen, 1, 1.0, *state)
+
+
 def main(target, count):
     kernels, late, open_device = compile_only(target), [], model.open_device
 
@@ -131,6 +150,7 @@ def main(target, count):
     if count > 1:
         compile_variants(x)
     rowwise.to_fp8(x.byte(), normal(2, 64).T, x)
+    launch_sparse_attention()
     for form in ["e2m1", "int4, zeros and order"] if count > 1 else []:
         weight = upload([random_matrix(form, 1024, 256, seed=1)], 1, x.dtype, x.device)
         for rows in (1, 64):

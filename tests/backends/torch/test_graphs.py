@@ -54,11 +54,21 @@ class Recording(TorchDispatchMode):
             launch()
 
 
-@pytest.fixture(params=["dense", "latent attention and experts, in fp8"])
+@pytest.fixture(
+    params=[
+        "dense",
+        "latent attention and experts, in fp8",
+        pytest.param("sparse attention", marks=pytest.mark.full),
+    ]
+)
 def start(request, small_llama, tmp_path):
     options = TRITON | {"max_total_tokens": 256, "max_running_requests": 4}
     if request.param == "dense":
         return partial(Driver, small_llama, **options)
+    if request.param == "sparse attention":
+        sizes = {"num_hidden_layers": 1, "indexer_types": ["full"], "mlp_layer_types": ["dense"]}
+        write_family(tmp_path, "glm_moe_dsa", vocab_size=400, index_topk=12, **sizes)
+        return partial(Driver, tmp_path, **options)
     sizes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "vocab_size": 400}
     sizes |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
     sizes |= {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}

@@ -16,6 +16,7 @@ from ferrule.backends.cpu.states import HostStates
 from ferrule.backends.cpu.steps import native_limits
 from ferrule.backends.progress import loading
 from ferrule.memory.pool_memory import HostSpace
+from ferrule.planning.indexer import most_scores
 from ferrule.program import ops
 from ferrule.program.last_layer import logit_tail
 from ferrule.program.ops import Program, Value, Weight
@@ -96,7 +97,7 @@ def lower(
     sampled, known = plan.vocab.tokenizer_size, plan.vocab.config_size
     limits = native_limits(plan)
     m = _native.CpuModel(device, kernels, *limits, kv.page_bytes, logits, sampled, heartbeat, known)
-    tail = logit_tail(program)
+    tail, scores = logit_tail(program), most_scores(program, plan)
     states = HostStates(plan) if plan.states else None
 
     def recurrence(op: ops.Recurrence) -> _native.Recurrence:
@@ -168,6 +169,15 @@ def lower(
                     out, rows(op.q), k, v, angles, layer, op.q.heads, op.scale, op.mask.size,
                     op.interleaved, op.skips_first, whole,
                     op.leading, op.mask.kind == "chunked", sinks, *tuning,
+                    rows(op.chosen) if op.chosen else None, op.block,
+                )  # fmt: skip
+            case ops.Indexer():
+                spec, group, offset = places[op.layer]
+                m.indexer(
+                    out, rows(op.q), rows(op.k), rows(op.weights) if op.weights else None,
+                    rows(op.angles), _native.Cache(group, offset, 1, spec.key_dim, 0, True, fp8),
+                    op.q.heads, op.interleaved, op.leading, op.skips_first,
+                    op.block, op.local_blocks, scores,
                 )  # fmt: skip
             case ops.ShortConv():
                 taps = checkpoint.vector(op.taps).reshape(op.x.width, -1).T.ravel()

@@ -86,6 +86,7 @@ class Span(NamedTuple):
 
 
 TILE_SIZE = len(Span._fields) + 1
+OWNER_SIZE = 4
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,8 @@ class Batch:
     slots: Tensor  # [cache group, row and padding]: page * page size + place in the page
     parent_slots: Tensor  # in group 0: that of the row's parent, or of the position before
     faults: Tensor  # zeros; kernels set a row's to 1
+    # Only for sparse attention, each row's (req_index, start + plain, tree, node) as in its Span.
+    owners: Tensor
     narrow_tiles: Tensor
     wide_tiles: Tensor
     parents: Tensor  # for each node, its parent's number in their tree; -1 is the root
@@ -185,6 +188,7 @@ def _fields(shape: Shape) -> dict[str, tuple[int, ...]]:
     by_row = dict.fromkeys(("tokens", "positions", "parent_slots", "faults"), (shape.rows,))
     return by_row | {
         "slots": (shape.cache_groups, padded(shape.rows)),
+        "owners": (shape.rows, OWNER_SIZE),
         "narrow_tiles": (shape.narrow_tiles, TILE_SIZE),
         "wide_tiles": (shape.wide_tiles, TILE_SIZE),
         "parents": (shape.nodes or 1,),  # a kernel needs an address, even one that it never reads
@@ -205,6 +209,12 @@ def carve(data: Memory, shape: Shape) -> dict[str, Memory]:
         arrays[name] = data[at : at + math.prod(size)].reshape(size)
         at += padded(math.prod(size))
     return arrays
+
+
+def owners_of(spans: Int32Array) -> Int32Array:
+    req_index, _, _, plain, start, earlier, tree = spans.repeat(spans[:, 2], axis=0).T
+    nodes = places_within(spans[:, 2]) - plain + earlier
+    return np.column_stack([req_index, start + plain, tree, nodes]).astype(np.int32)
 
 
 def padded(count: int) -> int:

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ferrule.backends.torch import reference
+from ferrule.backends.torch import reference, sparse_reference
 from ferrule.backends.torch.weights import Stack
 from ferrule.config.settings import Settings
 from ferrule.program.ops import Activation, Program
@@ -40,6 +40,8 @@ class KernelSet:
     attend: Kernel = reference.attend
     short_conv: Kernel = reference.short_conv
     linear_attention: Kernel = reference.linear_attention
+    choose: Kernel = sparse_reference.choose
+    attend_chosen: Kernel = sparse_reference.attend_chosen
     sample: Kernel = reference.sample
     compiled: Kernel | None = None  # reference.linear, by torch.compile
     compiled_rows: frozenset[int] = frozenset()  # the batch sizes that it serves
@@ -123,7 +125,10 @@ def _use_triton(kernels: KernelSet) -> None:
     kernels.short_conv = recurrence.short_conv
     kernels.linear_attention = linear_attention.linear_attention
     if kernels.attention_backend != "torch_native":
+        from ferrule.backends.torch.kernels.sparse_attention import attend_chosen, choose
+
         kernels.attend = attention.attend
+        kernels.choose, kernels.attend_chosen = choose, attend_chosen
 
 
 def _compile_linear() -> Kernel:

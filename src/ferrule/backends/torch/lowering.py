@@ -19,6 +19,7 @@ from ferrule.backends.torch.states import DeviceStates, LayerStates, RecurrenceK
 from ferrule.backends.torch.weights import Stack, upload
 from ferrule.config.settings import asks_for_deepgemm
 from ferrule.planning.gpu import widest_input
+from ferrule.planning.indexer import most_scores, row_scores
 from ferrule.program import ops
 from ferrule.program.ops import Op, Program, Value, Vector, Weight
 from ferrule.protocol.plan import Plan
@@ -61,6 +62,7 @@ class Lowering:
         self._scratch = self._empty(plan.most_rows * max(gated, default=0), self.dtype)
         # Torch's gathers and scatters cannot convert, so states pass through here.
         self.staged = states.new_empty(plan.max_batch_tokens, plan.hidden_width)
+        self.indexer_scores = self._empty(most_scores(program, plan), torch.float32)
         self.deepgemm: DeepGemm | None = None
 
     def lower(
@@ -291,6 +293,7 @@ def _attention(low: Lowering, op: ops.Attention) -> Call:
     k = _by_head(low.read(op.k), op.k) if op.k else q[:, :0]
     v = _by_head(low.read(op.v), op.v) if op.v else k[:, :, :0]  # a latent's key holds its value
     angles = low.read(op.angles) if op.angles else q[:, 0, :0]
+    chosen = _by_head(low.read(op.chosen), op.chosen) if op.chosen else None
     out, layer = _by_head(low.write(op.out), op.out), low.cache.layer(op.layer, op.out.head_dim)
     sinks = low.vector(op.sinks) if op.sinks else None
     scoring, kernels = Scoring(op.scale, op.mask, op.skips_first, sinks, op.tuning), low.kernels
@@ -300,7 +303,32 @@ def _attention(low: Lowering, op: ops.Attention) -> Call:
         kernels.rotate_and_store(
             q[:n], k[:n], v[:n], angles[:n], op.interleaved, layer, batch, op.leading
         )
-        kernels.attend(out[:n], q[:n], scoring, layer, batch)
+        if chosen is None:
+            kernels.attend(out[:n], q[:n], scoring, layer, batch)
+        else:
+            kernels.attend_chosen(out[:n], q[:n], chosen[:n], op.block, op.scale, layer, batch)
+
+    return call
+
+
+def _indexer(low: Lowering, op: ops.Indexer) -> Call:
+    q, k, angles = (
+        _by_head(low.read(op.q), op.q),
+        _by_head(low.read(op.k), op.k),
+        low.read(op.angles),
+    )
+    weights, kernels = low.read(op.weights) if op.weights else None, low.kernels
+    out, layer = _by_head(low.write(op.out, torch.int32), op.out), low.cache.layer(op.layer, 0)
+    size, scores = row_scores(op, low.plan.context_length), low.indexer_scores
+    scratch = scores[: len(scores) // size * size].view(-1, op.out.heads, size // op.out.heads)
+
+    def call(batch: Batch) -> None:
+        n = batch.shape.rows
+        kernels.rotate_and_store(
+            q[:n], k[:n], k[:n, :, :0], angles[:n], op.interleaved, layer, batch, op.leading
+        )
+        own = None if weights is None else weights[:n]
+        kernels.choose(out[:n], q[:n], own, op, scratch, layer, batch)
 
     return call
 
@@ -399,6 +427,7 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     ops.Attention: _attention,
     ops.ShortConv: _short_conv,
     ops.LinearAttention: _linear_attention,
+    ops.Indexer: _indexer,
     ops.Select: _select,
     ops.Add: _add,
     ops.Scale: _scale,

@@ -13,6 +13,7 @@ from ferrule.backends.cpu.steps import native_limits, native_step
 from ferrule.backends.torch import batch
 from ferrule.backends.torch.batch import Int32Array, Rule, Shape, Span, State, Tiling
 from ferrule.backends.torch.cache import scratch_slot, zero_slot
+from ferrule.program.cache import IndexerKeys
 from ferrule.protocol.noise import noise_key
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Logprobs
@@ -39,6 +40,7 @@ class BatchPacker:
         self._plan, self._state, self._tiling = plan, state, tiling
         self.builder = _native.BatchBuilder(*native_limits(plan), plan.vocab.config_size)
         self.pages = np.zeros(state.pages.shape, np.int32)  # FlashInfer reads them on the host.
+        self._is_sparse = any(isinstance(at.spec, IndexerKeys) for at in plan.kv.places.values())
         self._logprobs: dict[int, Logprobs | None] = {}
 
     def pack(self, step: Step, bucket: Shape | None) -> BatchLayout:
@@ -100,6 +102,8 @@ class BatchPacker:
             "logits_slots": slots[0, built["logits_indices"]],
             "tasks": built["tasks"].reshape(-1, batch.TASK_SIZE),
         }
+        if self._is_sparse:
+            derived["owners"] = batch.owners_of(spans)
         for name, values in (built | derived).items():
             arrays[name][: len(values)] = values
         return shape, data

@@ -238,7 +238,7 @@ def _stored(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.nan_to_num(0).clamp(-448, 448).to(torch.float8_e4m3fn).view(FP8)
 
 
-def _loaded(x: Tensor) -> Tensor:
+def loaded(x: Tensor) -> Tensor:
     return (x.view(torch.float8_e4m3fn) if x.dtype == FP8 else x).double()
 
 
@@ -262,7 +262,7 @@ def attend(out: Tensor, q: Tensor, scoring: Scoring, layer: Layer, batch: Batch)
         # The first page that a row sees stands in for those behind the window, and is masked there.
         pages = layer.pages[span.req_index, entries.clamp(min=span.first_page(window, page_size))]
         keys, values = (
-            _loaded(pool[pages].transpose(0, 1).flatten(1, 2)[None, :, :length])
+            loaded(pool[pages].transpose(0, 1).flatten(1, 2)[None, :, :length])
             for pool in (layer.keys, layer.values)
         )
         # A weight of 0 would not hide a NaN from the rows that do not see its slot.

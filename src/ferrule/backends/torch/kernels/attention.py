@@ -26,11 +26,7 @@ NOTHING = tl.constexpr(-math.inf)
 def attend(out: Tensor, q: Tensor, scoring: Scoring, layer: Layer, batch: Batch) -> None:
     (_, heads, key_dim), value_dim = q.shape, out.shape[2]
     tiling, shape, keys = layer.tiling, batch.shape, layer.keys
-    key_bytes = key_dim * q.element_size()
-    # A key's dims go in two powers of two, so that 96 or 576 costs no padding.
-    main = max(16, 1 << key_dim.bit_length() - 1)
-    tail = max(16, triton.next_power_of_2(key_dim - main)) if key_dim > main else 0
-    value_block = max(16, triton.next_power_of_2(value_dim))
+    key_bytes, blocks = key_dim * q.element_size(), head_blocks(q, out)
     # Each stage holds a block of keys and one of values in shared memory. A latent is both.
     is_wide = key_bytes > 512 and layer.values.stride(2) == value_dim > 256
     mask, tuning = scoring.mask, scoring.tuning
@@ -46,10 +42,8 @@ def attend(out: Tensor, q: Tensor, scoring: Scoring, layer: Layer, batch: Batch)
             CHUNKED=mask.kind == "chunked",
             TUNING=tuning.scale if tuning else 0, PERIOD=tuning.period if tuning else 0,
             HEADS=heads, GROUP=heads // keys.shape[1], PAGE=keys.shape[2], KEY_DIM=key_dim,
-            MAIN=main, TAIL=tail, VALUE_DIM=value_dim, VALUE_STRIDE=layer.values.stride(2),
-            VALUE_BLOCK=value_block, LANES=lanes,
-            KEYS=64 if key_bytes <= 256 else 32 if key_bytes <= 512 else 16,
-            num_warps=8 if lanes * value_block > 8192 else 4,
+            VALUE_DIM=value_dim, VALUE_STRIDE=layer.values.stride(2), LANES=lanes, **blocks,
+            num_warps=8 if lanes * blocks["VALUE_BLOCK"] > 8192 else 4,
             num_stages=stages(2 if is_wide else 3),
         )  # fmt: skip
 
@@ -59,16 +53,36 @@ def attend(out: Tensor, q: Tensor, scoring: Scoring, layer: Layer, batch: Batch)
         splits = max(1, min(room, useful, MOST_SPLITS)) if tiling.split else 1
         launch(batch.narrow_tiles, tiling.narrow, splits)
         if splits > 1:
-            _merge[shape.short_rows, heads](
-                out, layer.partials, layer.log_sums, out.stride(0), splits,
-                HEADS=heads, VALUE_DIM=value_dim, VALUE_BLOCK=value_block, SPLITS=MOST_SPLITS,
-            )  # fmt: skip
+            merge(out, shape.short_rows, splits, layer)
     if shape.wide_tiles:
         launch(batch.wide_tiles, tiling.wide, 1)
 
 
+def head_blocks(q: Tensor, out: Tensor) -> dict[str, int]:
+    """The sizes in which `fold` takes keys and values."""
+    key_dim, key_bytes = q.shape[2], q.shape[2] * q.element_size()
+    # A key's dims go in two powers of two, so that 96 or 576 costs no padding.
+    main = max(16, 1 << key_dim.bit_length() - 1)
+    return {
+        "MAIN": main,
+        "TAIL": max(16, triton.next_power_of_2(key_dim - main)) if key_dim > main else 0,
+        "VALUE_BLOCK": max(16, triton.next_power_of_2(out.shape[2])),
+        "KEYS": 64 if key_bytes <= 256 else 32 if key_bytes <= 512 else 16,
+    }
+
+
+def merge(out: Tensor, rows: int, splits: int, layer: Layer) -> None:
+    """Joins the parts that `store_part` left for the first rows."""
+    _, heads, value_dim = out.shape
+    _merge[rows, heads](
+        out, layer.partials, layer.log_sums, out.stride(0), splits, HEADS=heads,
+        VALUE_DIM=value_dim, VALUE_BLOCK=max(16, triton.next_power_of_2(value_dim)),
+        SPLITS=MOST_SPLITS,
+    )  # fmt: skip
+
+
 @triton.jit
-def _columns(starts, live, FIRST: tl.constexpr, COUNT: tl.constexpr, DIM: tl.constexpr):
+def columns(starts, live, FIRST: tl.constexpr, COUNT: tl.constexpr, DIM: tl.constexpr):
     """[len(starts), COUNT] values, with zeros in dead rows and past DIM."""
     dims = FIRST + tl.arange(0, COUNT)[None, :]
     if FIRST + COUNT <= DIM:
@@ -81,7 +95,7 @@ def _columns(starts, live, FIRST: tl.constexpr, COUNT: tl.constexpr, DIM: tl.con
 
 
 @triton.jit
-def _fold(
+def fold(
     peak, total, attended, q, q_tail, keys, values, pages, page_stride, indexes, live, visible,
     scale, PAGE: tl.constexpr, KEY_DIM: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
     VALUE_DIM: tl.constexpr, VALUE_STRIDE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
@@ -89,10 +103,10 @@ def _fold(
     """Adds a block of keys to a running softmax. One that a lane cannot see changes no bit."""
     page = tl.load(pages + indexes // PAGE, live, 0).to(tl.int64) * page_stride
     key_starts = keys + page + indexes % PAGE * KEY_DIM
-    k = _columns(key_starts, live, 0, MAIN, KEY_DIM)
+    k = columns(key_starts, live, 0, MAIN, KEY_DIM)
     scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
     if TAIL:
-        k_tail = _columns(key_starts, live, MAIN, TAIL, KEY_DIM)
+        k_tail = columns(key_starts, live, MAIN, TAIL, KEY_DIM)
         scores = tl.dot(q_tail, tl.trans(k_tail.to(q.dtype)), scores, input_precision="ieee")
     scores = tl.where(visible, scores * scale, NOTHING)
     new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -102,7 +116,7 @@ def _fold(
         v = k
     else:
         value_starts = values + page + indexes % PAGE * VALUE_STRIDE
-        v = _columns(value_starts, live, 0, VALUE_BLOCK, VALUE_DIM)
+        v = columns(value_starts, live, 0, VALUE_BLOCK, VALUE_DIM)
     attended *= fading[:, None]
     attended = tl.dot(weights.to(q.dtype), v.to(q.dtype), attended, input_precision="ieee")
     return new_peak, total * fading + tl.sum(weights, 1), attended
@@ -135,8 +149,8 @@ def _attend(
     own = tl.minimum(lanes // GROUP, rows - 1)  # the lane's row, counted within the span
     row, head = (first + own).to(tl.int64), kv_head * GROUP + lanes % GROUP
     q_starts = queries + row * q_stride + head * KEY_DIM
-    q = _columns(q_starts, used, 0, MAIN, KEY_DIM)
-    q_tail = _columns(q_starts, used, MAIN, TAIL, KEY_DIM) if TAIL else q
+    q = columns(q_starts, used, 0, MAIN, KEY_DIM)
+    q_tail = columns(q_starts, used, MAIN, TAIL, KEY_DIM) if TAIL else q
 
     position = tl.load(positions + row)
     oldest = position - position % window if CHUNKED else position - window + 1
@@ -161,7 +175,7 @@ def _attend(
     for block in range(begin, end, KEYS):
         indexes = block + tl.arange(0, KEYS)
         visible = (indexes[None, :] <= newest[:, None]) & (indexes[None, :] >= oldest[:, None])
-        peak, total, attended = _fold(
+        peak, total, attended = fold(
             peak, total, attended, q, q_tail, keys, values, pages, page_stride, indexes,
             (indexes >= lowest) & (indexes < end), visible, scale,
             PAGE, KEY_DIM, MAIN, TAIL, VALUE_DIM, VALUE_STRIDE, VALUE_BLOCK,
@@ -178,7 +192,7 @@ def _attend(
                 indexes = tl.where(places == place, start + plain + node, indexes)
                 node, place = tl.load(parents + tree + node), place - 1
             live = (places >= lowest) & (places <= last)
-            new_peak, new_total, new_attended = _fold(
+            new_peak, new_total, new_attended = fold(
                 peak, total, attended, q, q_tail, keys, values, pages, page_stride, indexes,
                 live, live[None, :] & (places[None, :] >= oldest[:, None]), scale,
                 PAGE, KEY_DIM, MAIN, TAIL, VALUE_DIM, VALUE_STRIDE, VALUE_BLOCK,
@@ -186,6 +200,18 @@ def _attend(
             peak, total = tl.where(mine, new_peak, peak), tl.where(mine, new_total, total)
             attended = tl.where(mine[:, None], new_attended, attended)
 
+    store_part(
+        out, partials, log_sums, out_stride, row, head, used, peak, total, attended, split, splits,
+        HEADS, VALUE_DIM, VALUE_BLOCK,
+    )  # fmt: skip
+
+
+@triton.jit
+def store_part(
+    out, partials, log_sums, out_stride, row, head, used, peak, total, attended, split, splits,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Ends a running softmax. The only part goes straight to `out`."""
     dims = tl.arange(0, VALUE_BLOCK)[None, :]
     stored = used[:, None] & (dims < VALUE_DIM)
     divisor = tl.where(total == 0, 1.0, total)

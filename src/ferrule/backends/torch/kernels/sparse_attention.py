@@ -1,0 +1,218 @@
+"""The indexer, and attention to what it chose. A program takes one row, since each has its own."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ferrule.backends.torch.batch import OWNER_SIZE, Batch
+from ferrule.backends.torch.cache import Layer
+from ferrule.backends.torch.kernels.attention import (
+    LEAST_SPAN,
+    MOST_SPLITS,
+    NOTHING,
+    columns,
+    fold,
+    head_blocks,
+    merge,
+    store_part,
+)
+from ferrule.backends.torch.kernels.tuning import stages
+from ferrule.program.ops import Indexer
+
+OWNER = tl.constexpr(OWNER_SIZE)
+LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
+SCORING_PROGRAMS = 1024  # several for each SM, even if the step has one row
+
+
+def choose(
+    out: Tensor,
+    q: Tensor,
+    weights: Tensor | None,
+    op: Indexer,
+    scratch: Tensor,
+    layer: Layer,
+    batch: Batch,
+) -> None:
+    (rows, heads, dim), (_, choices, top_k) = q.shape, out.shape
+    dim_block, keys = max(16, triton.next_power_of_2(dim)), max(64, op.block)
+    rule = {"TOP_K": top_k, "BLOCK": op.block, "SKIPS": op.skips_first, "CHOICES": choices}
+    for first in range(0, rows, len(scratch)):
+        count = min(len(scratch), rows - first)
+        parts = max(1, min(SCORING_PROGRAMS // count, scratch.shape[2] * op.block // (4 * keys)))
+        _score[count, parts](
+            scratch, q, weights, layer.keys, layer.pages, batch.owners, batch.positions,
+            batch.parents, scratch.stride(1), q.stride(0),
+            0 if weights is None else weights.stride(0), layer.pages.stride(0),
+            layer.keys.stride(0), first, **rule,
+            HEADS=heads, LANES=max(16, triton.next_power_of_2(heads)), PAGE=layer.keys.shape[2],
+            DIM=dim, DIM_BLOCK=dim_block, KEYS=keys,
+            num_stages=stages(2) if keys * dim_block * q.element_size() <= 2**14 else 1,
+        )  # fmt: skip
+        _choose[count, choices](
+            out, scratch, batch.positions, batch.faults, out.stride(0),
+            scratch.stride(1), first, **rule, LOCAL=op.local_blocks,
+            CHUNK=min(4096, triton.next_power_of_2(scratch.shape[2])), num_warps=8,
+        )  # fmt: skip
+
+
+def attend_chosen(
+    out: Tensor, q: Tensor, chosen: Tensor, block: int, scale: float, layer: Layer, batch: Batch
+) -> None:
+    (rows, heads, key_dim), (_, kv_heads, top_k) = q.shape, chosen.shape
+    blocks, group = head_blocks(q, out), heads // kv_heads
+    lanes = min(layer.tiling.wide, 64, max(16, triton.next_power_of_2(group)))
+    room, useful = len(layer.log_sums) // (rows * heads), top_k * block // LEAST_SPAN
+    splits = max(1, min(room, useful, MOST_SPLITS)) if layer.tiling.split else 1
+    _attend_chosen[rows, kv_heads * triton.cdiv(group, lanes), splits](
+        out, layer.partials, layer.log_sums, q, chosen, layer.keys, layer.values, layer.pages,
+        batch.owners, batch.positions, batch.parents, out.stride(0), q.stride(0), chosen.stride(0),
+        layer.pages.stride(0), layer.keys.stride(0), scale * math.log2(math.e), splits,
+        TOP_K=top_k, BLOCK=block, HEADS=heads, GROUP=group, PAGE=layer.keys.shape[2],
+        KEY_DIM=key_dim, VALUE_DIM=out.shape[2], VALUE_STRIDE=layer.values.stride(2), LANES=lanes,
+        **blocks, num_warps=8 if lanes * blocks["VALUE_BLOCK"] > 8192 else 4, num_stages=stages(2),
+    )  # fmt: skip
+    if splits > 1:
+        merge(out, rows, splits, layer)
+
+
+@triton.jit
+def _indexes(places, position, owner, parents):
+    """Where these positions are in a row's page table: a node's ancestors are elsewhere."""
+    end, tree, node = tl.load(owner + 1), tl.load(owner + 2), tl.load(owner + 3)
+    indexes = places
+    while position >= end:
+        indexes = tl.where(places == position, end + node, indexes)
+        node, position = tl.load(parents + tree + node), position - 1
+    return indexes
+
+
+@triton.jit(do_not_specialize=["first_row"])
+def _score(
+    scores, queries, weights, keys, pages, owners, positions, parents,
+    scores_stride, q_stride, weights_stride, pages_stride, page_stride, first_row,
+    TOP_K: tl.constexpr, BLOCK: tl.constexpr, SKIPS: tl.constexpr, CHOICES: tl.constexpr,
+    HEADS: tl.constexpr, LANES: tl.constexpr, PAGE: tl.constexpr,
+    DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    row = (first_row + tl.program_id(0)).to(tl.int64)
+    owner, position = owners + row * OWNER, tl.load(positions + row)
+    if position // BLOCK + 1 - SKIPS <= TOP_K:  # It takes all its blocks, or is padding.
+        return
+    pages += tl.load(owner).to(tl.int64) * pages_stride
+    scores += tl.program_id(0).to(tl.int64) * CHOICES * scores_stride
+    heads = tl.arange(0, LANES)
+    q = columns(queries + row * q_stride + heads * DIM, heads < HEADS, 0, DIM_BLOCK, DIM)
+    for begin in range(tl.program_id(1) * KEYS, position + 1, tl.num_programs(1) * KEYS):
+        places = begin + tl.arange(0, KEYS)
+        live, indexes = places <= position, _indexes(places, position, owner, parents)
+        page = tl.load(pages + indexes // PAGE, live, 0).to(tl.int64) * page_stride
+        k = columns(keys + page + indexes % PAGE * DIM, live, 0, DIM_BLOCK, DIM)
+        dots = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+        if weights is not None:
+            weight = tl.load(weights + row * weights_stride + heads, heads < HEADS, 0)
+            dots = tl.sum(tl.where(dots < 0, 0.0, dots) * weight[:, None], 0, keep_dims=True)
+        if BLOCK > 1:
+            shape: tl.constexpr = (dots.shape[0], KEYS // BLOCK, BLOCK)
+            best = tl.max(tl.reshape(tl.where(live[None, :], dots, NOTHING), shape), 2)
+            dots = best + tl.sum(tl.reshape(dots * 0, shape), 2)  # A NaN stays.
+        choices = tl.arange(0, dots.shape[0])[:, None]
+        blocks = begin // BLOCK + tl.arange(0, KEYS // BLOCK)[None, :]
+        stored = (choices < CHOICES) & (blocks <= position // BLOCK)
+        tl.store(scores + choices * scores_stride + blocks, dots, stored)
+
+
+@triton.jit
+def _ranks(scores, blocks, end):
+    """Integers in the order of the scores. Those past the end are the lowest."""
+    score = tl.load(scores + blocks, blocks < end, 0)
+    bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))  # -0 ties with 0
+    return tl.where(blocks < end, bits ^ (bits >> 31 & HIGHEST), LOWEST)
+
+
+@triton.jit(do_not_specialize=["first_row"])
+def _choose(
+    out, scores, positions, faults, out_stride, scores_stride, first_row,
+    TOP_K: tl.constexpr, BLOCK: tl.constexpr, SKIPS: tl.constexpr, CHOICES: tl.constexpr,
+    LOCAL: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    row, choice = (first_row + tl.program_id(0)).to(tl.int64), tl.program_id(1)
+    position, lanes = tl.load(positions + row), tl.arange(0, CHUNK)
+    out += row * out_stride + choice * TOP_K
+    scores += (tl.program_id(0).to(tl.int64) * CHOICES + choice) * scores_stride
+    first, end = tl.minimum(position, 1 if SKIPS else 0), position // BLOCK + 1
+    unscored, written = first, tl.zeros((), tl.int32)
+    if end - first > TOP_K:
+        unscored = end - LOCAL
+        # Bisects for the lowest bound that at most the wanted number exceed.
+        low, bound = tl.full((), LOWEST, tl.int32), tl.full((), HIGHEST, tl.int32)
+        above = tl.zeros((), tl.int32)
+        while (low < bound) & (above < TOP_K - LOCAL):
+            middle, counts = (low & bound) + ((low ^ bound) >> 1), tl.zeros((CHUNK,), tl.int32)
+            for begin in range(first, unscored, CHUNK):
+                counts += (_ranks(scores, begin + lanes, unscored) > middle).to(tl.int32)
+            found = tl.sum(counts)
+            if found <= TOP_K - LOCAL:
+                bound, above = middle, found
+            else:
+                low = middle + 1
+        # The lowest blocks that equal the bound fill the rest.
+        ties = TOP_K - LOCAL - above
+        for begin in range(first, unscored, CHUNK):
+            blocks = begin + lanes
+            ranks = _ranks(scores, blocks, unscored)
+            tied = ((ranks == bound) & (blocks < unscored)).to(tl.int32)
+            taken = tl.where(tl.cumsum(tied) <= ties, tied, 0) + (ranks > bound).to(tl.int32)
+            tl.store(out + written + tl.cumsum(taken) - 1, blocks, taken == 1)
+            written, ties = written + tl.sum(taken), ties - tl.sum(tied)
+            if tl.sum(tl.load(scores + blocks, blocks < unscored, 0) * 0) != 0:
+                tl.store(faults + row, 1)
+    for begin in range(written, TOP_K, CHUNK):
+        blocks = unscored + begin - written + lanes
+        tl.store(out + begin + lanes, tl.where(blocks < end, blocks, -1), begin + lanes < TOP_K)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _attend_chosen(
+    out, partials, log_sums, queries, chosen, keys, values, pages, owners, positions, parents,
+    out_stride, q_stride, chosen_stride, pages_stride, page_stride, scale, splits,
+    TOP_K: tl.constexpr, BLOCK: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    PAGE: tl.constexpr, KEY_DIM: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
+    VALUE_DIM: tl.constexpr, VALUE_STRIDE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+    LANES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    tiles: tl.constexpr = (GROUP + LANES - 1) // LANES
+    row, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1) // tiles, tl.program_id(2)
+    owner, position = owners + row * OWNER, tl.load(positions + row)
+    if tl.load(owner + 1) == 0:  # padding
+        return
+    pages += tl.load(owner).to(tl.int64) * pages_stride
+    chosen += row * chosen_stride + kv_head * TOP_K
+    keys += kv_head * (PAGE * KEY_DIM)
+    values += kv_head * (PAGE * VALUE_STRIDE)
+
+    lanes = tl.program_id(1) % tiles * LANES + tl.arange(0, LANES)
+    used, head = lanes < GROUP, kv_head * GROUP + lanes
+    q_starts = queries + row * q_stride + head * KEY_DIM
+    q = columns(q_starts, used, 0, MAIN, KEY_DIM)
+    q_tail = columns(q_starts, used, MAIN, TAIL, KEY_DIM) if TAIL else q
+
+    count = tl.minimum(position + 1, TOP_K * BLOCK)
+    span = tl.cdiv(count, splits * KEYS) * KEYS
+    peak = tl.full((LANES,), NOTHING, tl.float32)
+    total = tl.zeros((LANES,), tl.float32)
+    attended = tl.zeros((LANES, VALUE_BLOCK), tl.float32)
+    for begin in range(split * span, tl.minimum(count, (split + 1) * span), KEYS):
+        at = begin + tl.arange(0, KEYS)
+        places = tl.load(chosen + at // BLOCK, at < count, -1) * BLOCK + at % BLOCK
+        live = (places >= 0) & (places <= position)
+        peak, total, attended = fold(
+            peak, total, attended, q, q_tail, keys, values, pages, page_stride,
+            _indexes(places, position, owner, parents), live, live[None, :], scale,
+            PAGE, KEY_DIM, MAIN, TAIL, VALUE_DIM, VALUE_STRIDE, VALUE_BLOCK,
+        )  # fmt: skip
+    store_part(
+        out, partials, log_sums, out_stride, row, head, used, peak, total, attended, split, splits,
+        HEADS, VALUE_DIM, VALUE_BLOCK,
+    )  # fmt: skip
