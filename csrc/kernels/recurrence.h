@@ -22,7 +22,8 @@ void recur(const Recurrence& op, const Context& context, int unit_width, const A
   const StatePlace& state = op.state;
   const int units = ceil_div(state.width, unit_width);
   context.pool->run(runs.count * units, [&](int task, int thread) {
-    const int run = task / units, unit = task % units;
+    // Runs differ in length, so each thread's stretch of the tasks has a part of every run.
+    const int unit = task / runs.count, run = task % runs.count;
     const int first = unit * unit_width, width = lesser(unit_width, state.width - first);
     const auto entry = [&](int number) INLINE_LAMBDA {
       return Rows{state.entries[number] + first, static_cast<size_t>(state.width), width};

@@ -182,6 +182,12 @@ def test_states_take_their_ratio_of_the_kv(monkeypatch, options):
     assert made.states.checkpoints >= 2 * made.max_running_requests
 
 
+def test_a_member_of_a_memory_pool_leaves_room_for_the_others(monkeypatch):
+    alone, member = (plan_with_specs(monkeypatch, STATES, memory_pool=name) for name in (None, "p"))
+
+    assert member.memory_bytes["states"] <= alone.memory_bytes["states"] / 4 * 1.02
+
+
 def test_a_flag_counts_the_states(monkeypatch):
     made = partial(plan_with_specs, monkeypatch, STATES, max_mamba_cache_size=31)
 

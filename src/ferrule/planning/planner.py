@@ -229,6 +229,8 @@ def _state_room(
     rooms = [free * ratio * share / (1 + ratio * share)]
     if fraction := settings.mem_fraction_static:
         rooms.append((fraction * hardware.memory_bytes - memory["weights"]) * ratio / (1 + ratio))
+    if settings.memory_pool:  # Its budget holds only KV, so leave room for its other members.
+        rooms.append(rooms[0] / 4)
     if settings.context_length:
         pages = plan.pages_to_run(plan.context_length) + 2
         rooms.append(free - pages * _page_bytes(plan, models) / 0.9)

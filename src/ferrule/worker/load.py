@@ -103,3 +103,12 @@ def _log_loaded(plan: Plan, began: float) -> None:
         plan.context_length,
         plan.set_by["context_length"],
     )
+    if plan.states:
+        logger.info(
+            "Recurrent state takes %.1f MiB a sequence. %d sequences can run at once, "
+            "beside %d checkpoints (set by %s).",
+            plan.states.entry_bytes / MIB,
+            plan.max_running_requests * plan.mesh.groups,
+            plan.states.checkpoints * plan.mesh.groups,
+            plan.set_by["checkpoints"],
+        )

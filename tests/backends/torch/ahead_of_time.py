@@ -16,7 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ferrule.backends.torch.batch import Assignments
-from ferrule.backends.torch.kernels import experts, product, rowwise, sparse_attention
+from ferrule.backends.torch.kernels import experts, product, recurrence, rowwise, sparse_attention
+from ferrule.backends.torch.states import LayerStates
 from ferrule.backends.torch.weights import Stack, upload
 from ferrule.program.ops import Routing
 from ferrule.runner import model
@@ -60,6 +61,7 @@ BLOCK_SPARSE = {
     "dense_intermediate_size": 512,
     "index_n_heads": 2,
 }
+LFM2 = {"architectures": ["Lfm2ForCausalLM"], "layer_types": ["conv"], "conv_bias": True}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
 MODELS = [
     (DEEPSEEK, {"dtype": "bfloat16", **FP8}),
@@ -74,6 +76,7 @@ MODELS = [
     ({"head_dim": 64}, {"dtype": "float16"}),
     (LLAMA4, {"dtype": "bfloat16"}),
     (SINKS, {"dtype": "bfloat16"}),
+    (LFM2, {"dtype": "bfloat16", "speculative_algorithm": "NGRAM", "speculative_num_steps": 2}),
 ]
 
 
@@ -147,6 +150,8 @@ def main(target, count):
     rowwise.gate(x[:, :128], x, "silu")
     rowwise.multiply(x, x[:, :2], x, "sigmoid", 1.0)
     rowwise.sum_squares(normal(64, 2), x, 1, 1.0)
+    states = LayerStates(normal(2, 3, 256), 1, integers([0, 0]), integers([0] * 5))
+    recurrence.short_conv(x, x, normal(4, 256), None, True, states)
     if count > 1:
         compile_variants(x)
     rowwise.to_fp8(x.byte(), normal(2, 64).T, x)
