@@ -15,7 +15,7 @@ from tests.matrix.features import DRAFTS, FEATURES, NEEDS, covering_runs, page, 
 from tests.matrix.kinds import KINDS
 from tests.support.checkpoints import with_tokenizer
 from tests.support.crowd import crowd, seeded
-from tests.support.families import write_clearly_routed, write_family
+from tests.support.families import FAMILIES, write_clearly_routed, write_family
 from tests.support.fleet import decode_server, prefill_server, sent_to
 from tests.support.random_drafts import write_draft
 from tests.support.server import Server, events
@@ -94,7 +94,10 @@ def through_a_kill(server, body):
 def test_a_covering_run(run, models, tmp_path):
     folder, flags = models(run["family"]), [*flags_of(run), "--cpu-threads", 1]
     if (drafter := run["drafter"]) in DRAFTS:
-        draft = folder if drafter == "STANDALONE" else write_draft(tmp_path / "d", folder, drafter)
+        if drafter != "STANDALONE":
+            draft = write_draft(tmp_path / "d", folder, drafter)
+        else:  # A hybrid cannot draft, not even for itself.
+            draft = models("dense") if FAMILIES[KINDS[run["family"]].family].hybrid else folder
         flags += ["--speculative-draft-model-path", draft]
     if run["token map"] == "on":
         (tmp_path / "map.json").write_text(json.dumps(list(range(0, 49152, 3))))

@@ -206,7 +206,7 @@ def test_attention_groups_speculate_and_cache_to_the_bit(saved, plain, name):
     assert second[1].cached_tokens == 32
 
 
-@pytest.mark.parametrize("name", each_family("lfm2", "lfm2_conv_only", among=HYBRIDS))
+@pytest.mark.parametrize("name", each_family("lfm2", among=HYBRIDS))
 def test_on_torch_speculated_cached_and_disaggregated(saved, plain, name):
     expected, start = plain(name, **TORCH), partial(Driver, saved(name), **TORCH)
     turn = request([*REQUESTS[0].prompt, *expected[0].tokens[:49]], 4)

@@ -4,6 +4,7 @@ The first three read the target's hidden state at one position with the token at
 rows take that next position, one more than in the papers. RoPE is relative, so nothing changes.
 """
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,6 +40,8 @@ EAGLE_INERT: Inert = {
     ),
     "parallel_draft_step": (1,),
 }
+# The norm that reads a layer's input, as most families, LFM2 and Nemotron-H name it.
+FIRST_NORM = re.compile(r"\.(input_layernorm|operator_norm|\d+\.norm)\.weight$")
 
 
 @dataclass(frozen=True)
@@ -139,7 +142,7 @@ def storing_hidden(target: Program) -> Program:
 def _storing_features(target: Program, c: Config) -> Program:
     """The target, extended to store EAGLE-3's mix of the inputs of three of its layers."""
     norms = [op for op in target.ops if isinstance(op, ops.Norm)]
-    entries = [op for op in norms if op.gain and op.gain.name.endswith(".input_layernorm.weight")]
+    entries = [op for op in norms if op.gain and FIRST_NORM.search(op.gain.name)]
     count, width, key = len(entries), target.embedding.columns, "eagle_aux_hidden_state_layer_ids"
     keys = c if key in c.raw else c.section("eagle_config")
     outputs = keys.items(key) or [1, count // 2 - 1, count - 4]
