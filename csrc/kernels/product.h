@@ -92,21 +92,28 @@ INLINE void prefetch_outputs(const Product& product, int panel, int first, int r
 // Applies the factors, the bias, the scale and the activation, and writes a tile's outputs.
 inline void finish_tile(const Product& product, int panel, int first, int rows, Sums sums) {
   const Matrix& weight = *product.weight;
-  const int width = kPanel >> weight.gated;
-  const Activation activation = product.activation;
-  for (int r = 0; r < rows; ++r) {
-    float* out = output_row(product, first + r);
-    const auto value = [&](int lane) INLINE_LAMBDA {
-      Vec sum = load(sums[r] + lane);
-      if (weight.factors) sum *= load(weight.factors + panel * kPanel + lane);
-      return weight.bias ? sum + load(weight.bias + panel * kPanel + lane) : sum;
-    };
-    for (int lane = 0, at = panel * width; lane < width; lane += kLanes, at += kLanes) {
-      const Vec v = weight.gated ? gate(value(lane), value(width + lane), activation)
-                                 : activate(value(lane) * product.scale, activation);
-      store_some(out + at, weight.rows - at, v);
+  const auto finish = [&](bool gated, Activation activation) INLINE_LAMBDA {
+    const int width = kPanel >> gated;
+    for (int r = 0; r < rows; ++r) {
+      float* out = output_row(product, first + r);
+      const auto value = [&](int lane) INLINE_LAMBDA {
+        Vec sum = load(sums[r] + lane);
+        if (weight.factors) sum *= load(weight.factors + panel * kPanel + lane);
+        return weight.bias ? sum + load(weight.bias + panel * kPanel + lane) : sum;
+      };
+      for (int lane = 0, at = panel * width; lane < width; lane += kLanes, at += kLanes) {
+        const Vec v = gated ? gate(value(lane), value(width + lane), activation)
+                            : activate(value(lane) * product.scale, activation);
+        store_some(out + at, weight.rows - at, v);
+      }
     }
-  }
+  };
+  // The two usual cases get loops of their own, which choose no function for each vector.
+  using enum Activation::Function;
+  const auto function = product.activation.function;
+  if (!weight.gated && function == kIdentity) return finish(false, {kIdentity});
+  if (weight.gated && function == kSilu) return finish(true, {kSilu});
+  finish(weight.gated, product.activation);
 }
 
 // Rows of a product, and where their packed inputs lie.

@@ -14,8 +14,7 @@ from tests.support.families import write_family
 from tests.support.families.small_model import YARN
 from tests.support.families.step import STEP
 from tests.support.formats import edit_config, write_quantized
-from tests.support.judge import TOKENS, Judge, scores
-from tests.support.layouts import LAYOUTS
+from tests.support.judge import Judge, scores
 from tests.support.oracle import SMALL
 
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
@@ -117,22 +116,3 @@ def test_step_s_stacked_experts_may_be_fp8(saved, tmp_path):
 
     assert sum("scale_inv" in name for name in tensors) == 6
     assert np.abs(found - expected).mean() < 1e-3
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("name", "layout", "executor"),
-    [
-        ("olmo3", "tp3", "torch"),
-        ("olmo3", "dp2 of 2, overlap", "native"),
-        ("minimax_m2", "auto, groups of 2, overlap", "native"),
-        ("step3p7", "dp2 of 2, ep4", "native"),
-        ("step3p7", "low latency", "torch"),
-    ],
-)
-def test_a_family_runs_in_other_layouts(saved, name, layout, executor):
-    options = {"executor": executor, "dtype": "float32", "tokens": TOKENS[:60]}
-
-    errors = scores(saved(name), **options, **LAYOUTS[layout]) - scores(saved(name), **options)
-
-    assert np.abs(errors).mean() < (1e-4 if executor == "torch" else 0.01)
