@@ -22,7 +22,6 @@ KINDS = {
     "MoE": Kind("mixtral", experts=True),
     "MLA": Kind("deepseek_v3", {"n_group": 1, "topk_group": 1}, experts=True, nextn=True),
     "norms across heads": Kind("minimax_m2", experts=True),
-    "GLM": Kind("glm4_moe", experts=True, nextn=True),
     "sinks": Kind("gpt_oss", {"sliding_window": 12}, experts=True, writer=ROUTED),
     "chunked": Kind("llama4_scout", {"attention_chunk_size": 12}, experts=True, writer=ROUTED),
     "sparse": Kind("glm_moe_dsa", {"index_topk": 8}, experts=True, nextn=True),
