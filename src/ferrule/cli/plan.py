@@ -140,10 +140,11 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     for cache in report["caches"]:
         kind = f"window of {cache['window']:,}" if cache["kind"] == "window" else cache["kind"]
         size = f"{cache.get('token_bytes', 0):,} bytes a token"
-        if cache["kind"] == "recurrent":
-            checkpoints = cache["checkpoints"]
+        unit = "layers"
+        if cache["kind"] == "recurrent":  # A layer may have several ops with a state.
+            unit, checkpoints = "states", cache["checkpoints"]
             size = f"{cache['sequence_bytes']:,} bytes a sequence, {checkpoints} checkpoints"
-        yield f"  {kind:<18}{len(cache['layers']):>5} layers  {size}"
+        yield f"  {kind:<18}{len(cache['layers']):>5} {unit}  {size}"
     yield f"  Full-context sequences in the pool: {report['full_context_sequences']:,}"
     yield f"\n{'Limits':<34}Set by"
     for name, limit in report["limits"].items():
