@@ -35,4 +35,9 @@ KINDS = {
         writer="tests.support.families:write_family",
     ),
     "hybrid": Kind("lfm2"),
+    "GGUF": Kind(
+        "llama",
+        lacks=(("weights", "FP8"), ("weights", "FP4")),
+        writer="tests.support.gguf_files:write_for_matrix",
+    ),
 }

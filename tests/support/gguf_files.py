@@ -14,7 +14,8 @@ from tests.support.checkpoints import write_llama
 Type = gguf.GGMLQuantizationType
 # By transformers' model type.
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
-ARCHITECTURES |= {"gemma3_text": "gemma3", "gpt_oss": "gpt-oss"}
+ARCHITECTURES |= {"gemma3_text": "gemma3", "gpt_oss": "gpt-oss", "gemma4_text": "gemma4"}
+ARCHITECTURES |= {"olmo3": "olmo2", "lfm2_moe": "lfm2moe"}
 PAIRED = ("llama", "smollm3", "granite", "granitemoe")
 KEYS = {
     "num_hidden_layers": "block_count",
@@ -36,12 +37,25 @@ KEYS = {
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "top_k_experts": "expert_used_count",
+    "norm_eps": "attention.layer_norm_rms_epsilon",
+    "conv_L_cache": "shortconv.l_cache",
+    "num_dense_layers": "leading_dense_block_count",
 }
 ROPE_KEYS = {
     "rope_theta": "rope.freq_base",
     "rope_type": "rope.scaling.type",
     "factor": "rope.scaling.factor",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
+}
+# The converter's own names for what the package's table lacks.
+UNMAPPED = {
+    ".router.scale.weight": ".ffn_gate_inp.scale",
+    ".router.per_expert_scale.weight": ".ffn_down_exps.scale",
+    ".feed_forward.expert_bias.weight": ".exp_probs_b.bias",
 }
 # The package cannot make these, so their blocks are random. Each has the places of its float16
 # scales, with factors that give values of deviation 1 and mean 0.
@@ -66,7 +80,9 @@ def write_gguf(path, folder, kind="BF16", twin=None, metadata=None, edit=None, *
     for key, values in stored.items():
         if name == "gemma3" and key.endswith("norm.weight"):
             tensors[key] = values + 1, Type.F32
-        elif values.ndim == 1 or re.search(r"\.gate\.|router|bias|conv", key):
+        elif key.endswith("conv.conv.weight"):
+            tensors[key] = values[:, 0], Type.F32
+        elif values.ndim == 1 or re.search(r"\.gate\.|router|bias", key):
             tensors[key] = values, Type.F32
         else:
             own = Type[kind(key) if callable(kind) else kind]
@@ -154,7 +170,7 @@ def _rearranged(name, config, tensors):
             layer, number, rest = expert.groups()
             block = "{}.feed_forward" if rest.startswith("w") else "model.{}.mlp"
             stacks.setdefault(f"{block.format(layer)}.experts.{rest}", {})[int(number)] = data, kind
-        elif fused := re.fullmatch(r"(.*)\.\w+\.(input_linear.weight|experts.gate_up_proj.*)", key):
+        elif fused := re.match(r"(.*\.\d+)\.\w+\.(input_linear|experts.gate_up_proj)", key):
             word = "bias" if key.endswith("bias") else "weight"
             parts = (data[:, 0::2], data[:, 1::2]) if name == "gpt-oss" else np.split(data, 2, 1)
             for module, part in zip(("gate", "up"), parts, strict=True):
@@ -170,13 +186,35 @@ def _rearranged(name, config, tensors):
 def _renamed(name, config, tensors):
     (architecture,) = (a for a, known in gguf.MODEL_ARCH_NAMES.items() if known == name)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
-    return {names.get_name(key, (".weight", ".bias")): value for key, value in tensors.items()}
+
+    def rename(key):
+        ends = (
+            f"blk.{key.split('.')[2]}{new}" for old, new in UNMAPPED.items() if key.endswith(old)
+        )
+        found = next(ends, None) or names.get_name(key, (".weight", ".bias"))
+        assert found, key
+        return found
+
+    return {rename(key): value for key, value in tensors.items()}
 
 
 def _metadata(config, tensors):
-    """Llama 3's rope goes into the tensors."""
+    """Some ropes go into the tensors."""
     own = {name: config[key] for key, name in KEYS.items() if config.get(key) is not None}
     rope = config.get("rope_parameters", {})
+    types = config.get("layer_types", [])
+    if "conv" in types:
+        own["attention.head_count_kv"] = [
+            own["attention.head_count_kv"] * (t != "conv") for t in types
+        ]
+    if config["model_type"] == "gemma4_text":
+        own |= _gemma4_metadata(config, own, tensors)
+    if rope.get("rope_type") == "longrope":
+        for length in ("short", "long"):
+            factors = np.array(rope[f"{length}_factor"], np.float32)
+            tensors[f"rope_factors_{length}.weight"] = factors, Type.F32
+        own["rope.dimension_count"] = 2 * len(factors)
+        own["rope.scaling.original_context_length"] = config["original_max_position_embeddings"]
     if "full_attention" in rope:
         own["rope.freq_base_swa"] = rope["sliding_attention"]["rope_theta"]
         rope = rope["full_attention"]
@@ -185,6 +223,25 @@ def _metadata(config, tensors):
     if rope.get("rope_type") == "llama3":
         tensors["rope_freqs.weight"] = _llama3_divisors(config), Type.F32
     return own | ({"rope.freq_base": rope["rope_theta"]} if rope else {})
+
+
+def _gemma4_metadata(config, own, tensors):
+    slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+    wide = next(iter(config["per_layer_config"].values()))
+    heads = own["attention.head_count_kv"]
+    turning = np.arange(wide["head_dim"] // 2) < wide["head_dim"] // 8
+    tensors["rope_freqs.weight"] = np.where(turning, 1, 1e30).astype(np.float32), Type.F32
+    return {
+        "attention.sliding_window_pattern": slides,
+        "attention.key_length": wide["head_dim"],
+        "attention.key_length_swa": config["head_dim"],
+        "attention.head_count_kv": [
+            heads if local else wide.get("num_key_value_heads", heads) for local in slides
+        ],
+        "feed_forward_length": [
+            len(tensors[f"blk.{index}.ffn_up.weight"][0]) for index in range(len(slides))
+        ],
+    }
 
 
 def _llama3_divisors(config):

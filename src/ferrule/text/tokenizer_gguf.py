@@ -146,4 +146,8 @@ def _sentencepiece(model: GgufModel, tokens: GgufTokens) -> tuple[Tokenizer, dic
     spec.remove_extra_whitespaces = model.get(f"{PREFIX}remove_extra_whitespaces", False)
     legacy = model.get(f"{PREFIX}metaspace.prepend_scheme", "") != "first"
     backend = tokenizer_model.convert(proto, {}, {"legacy": legacy})
-    return backend, tokenizer_model.marker_tokens(proto, backend)
+    markers = tokenizer_model.marker_tokens(proto, backend)
+    if model.get("general.architecture", "") == "phi3":  # Its markers take in the space after them.
+        stripping = [i for i in markers if texts[i] not in ("<unk>", "<s>", "<|endoftext|>")]
+        markers |= {i: AddedToken(texts[i], rstrip=True, special=True) for i in stripping}
+    return backend, markers

@@ -10,6 +10,7 @@ import pytest
 from ferrule import Engine
 from ferrule.cli.main import main
 from ferrule.utils.errors import StartError
+from ferrule.weights.forms import Quantized
 from ferrule.weights.gguf.header import GGML_TYPES
 from tests.support.driver import Driver
 from tests.support.families import write_family
@@ -35,6 +36,15 @@ FAMILIES = {
     "gemma3": {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 24},
     "granite": {},
     "granite_moe": {},
+    "gemma4": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+    | {"moe_intermediate_size": 32},
+    "gemma4_small": {},
+    "gpt_oss": {"swiglu_limit": 7.0},
+    "phi3": {},
+    "phi4_mini": {},
+    "olmo3": {},
+    "lfm2": {"conv_bias": False, "block_auto_adjust_ff_dim": False},
+    "lfm2_moe": {"routed_scaling_factor": 1.0},
 }
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
 
@@ -53,6 +63,16 @@ def test_a_family_gives_the_bits_of_its_checkpoint(family, tmp_path):
     folder = write_family(tmp_path / "source", family, **FAMILIES[family])
     path = write_gguf(tmp_path / "model.gguf", folder)
     np.testing.assert_array_equal(scores(path), scores(folder))
+
+
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
+    folder = write_family(tmp_path / "source", "gpt_oss", **FAMILIES["gpt_oss"])
+    twin, kind = tmp_path / "twin", lambda name: "MXFP4" if "experts" in name else "BF16"
+    path = write_gguf(tmp_path / "model.gguf", folder, kind, twin)
+    found, wanted = (all_parts(*open_checkpoint(model)) for model in (path, twin))
+    assert sum(isinstance(part, Quantized) for part in found) == 2 * 8 * 3
+    for pair in zip(found, wanted, strict=True):
+        np.testing.assert_array_equal(*map(values, pair))
 
 
 def test_llama_3s_rope_comes_from_a_tensor(tmp_path):

@@ -23,7 +23,11 @@ _ROPE_KEYS = {
     "scaling.attn_factor": "attn_factor",
 }
 # Tensors that belong in the config: one divisor for each frequency, under this key of the rope.
-ROPE_TENSORS = {"rope_freqs.weight": "frequency_divisors"}
+ROPE_TENSORS = {
+    "rope_freqs.weight": "frequency_divisors",
+    "rope_factors_long.weight": "long_factor",
+    "rope_factors_short.weight": "short_factor",
+}
 _SIZES = ("block_count", "embedding_length", "attention.head_count")
 _BIASES = {"attention_bias": ".attn_q.bias", "mlp_bias": ".ffn_up.bias"}
 LONGEST_LIST = 4096  # An array of the config has an item for each layer or frequency.
@@ -65,7 +69,7 @@ def config_of(model: GgufModel) -> Json:
         says_none = key.startswith("expert_") and value == 0
         if (ours := names.get(key, f"{name}.{key}")) and not says_none:
             config[ours] = value
-    architecture.complete(config)
+    architecture.complete(config, model)
     return config
 
 
@@ -110,8 +114,8 @@ def _rope(model: GgufModel, own: Json) -> Json:
     return rope | {key: _floats(model, t) for t, key in ROPE_TENSORS.items() if t in model.tensors}
 
 
-def _floats(model: GgufModel, name: str) -> list[float] | None:
-    """None if the file ends before them. A header alone is enough for a plan, and never loads."""
+def _floats(model: GgufModel, name: str) -> list[float]:
+    """Ones if the file ends before them. A header alone is enough for a plan, and never loads."""
     tensor = model.tensors[name]
     shape, size = tensor.entry.shape, tensor.entry.size
     if tensor.entry.type.name != "F32" or len(shape) > 1 or shape[0] > LONGEST_LIST:
@@ -119,7 +123,7 @@ def _floats(model: GgufModel, name: str) -> list[float] | None:
     try:
         with tensor.path.open("rb") as file:
             if file.seek(0, os.SEEK_END) < tensor.begin + size:
-                return None
+                return [1.0] * shape[0]
             data = os.pread(file.fileno(), size, tensor.begin)
     except OSError as error:
         raise unreadable(tensor.path, error) from None

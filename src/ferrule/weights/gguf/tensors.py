@@ -135,6 +135,10 @@ def _views(model: GgufModel) -> dict[str, _View]:
         if paired and not _has_pairs(tensor.entry, paired):
             raise damaged_gguf(model.path, f"{stored} does not fit its number of heads")
         offset = architecture.norm_offset if own.endswith("norm.weight") else 0.0
+        if own == "shortconv.conv.weight" and len(tensor.entry.shape) == 2:
+            # PyTorch has an axis for a channel's one input.
+            channels, *taps = tensor.entry.shape
+            tensor = replace(tensor, entry=tensor.entry._replace(shape=(channels, 1, *taps)))
         for target, piece in _pieces(stored, tensor, targets):
             ours = f"model.layers.{layer[1]}.{target}{suffix}" if layer else target + suffix
             if ours in views:
