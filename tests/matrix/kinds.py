@@ -35,6 +35,14 @@ KINDS = {
         writer="tests.support.families:write_family",
     ),
     "hybrid": Kind("lfm2"),
+    "delta rule": Kind("qwen3_5", nextn=True),
+    "Mamba": Kind(
+        "nemotron_3_latent",
+        {"n_routed_experts": 4, "num_experts_per_tok": 4},  # so that rounding changes no choice
+        experts=True,
+        nextn=True,
+        writer="tests.support.families:write_family",
+    ),
     "GGUF": Kind(
         "llama",
         lacks=(("weights", "FP8"), ("weights", "FP4")),

@@ -26,6 +26,13 @@ def test_granite_agrees_with_transformers_on_real_text(granite):
     assert_agrees(granite, tokens, *reference_scores(granite, tokens))
 
 
+def test_granite_4_agrees_with_transformers_on_real_text():
+    name = "ibm-granite/granite-4.0-350m"
+    folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+    tokens = real_text_tokens(folder, 400)
+    assert_agrees(folder, tokens, *reference_scores(folder, tokens))
+
+
 def test_smollm3_agrees_with_transformers_on_real_text():
     """The oracle widens one layer at a time to float32, since all of them would take 12 GB."""
     name = "HuggingFaceTB/SmolLM3-3B"

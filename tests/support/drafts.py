@@ -17,6 +17,17 @@ KINDS = ["eagle", "eagle, mapped", "eagle3", "nextn", "standalone", "standalone,
 # Every expert is chosen, so that rounding cannot choose another than the reference does.
 DEEPSEEK = {"vocab_size": VOCAB, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
 DEEPSEEK |= {"num_experts_per_tok": 4}
+# For each hybrid: changes to its config, then those that make a model of its MTP layer's blocks.
+ALL_EXPERTS = {"num_experts_per_tok": 8}
+ATTENDS = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "mlp_only_layers": []}
+HYBRIDS = {
+    "qwen3_5": ({"mtp_num_hidden_layers": 1}, ATTENDS),
+    "qwen3_next": (ALL_EXPERTS, ATTENDS),
+    "nemotron_3_latent": (
+        ALL_EXPERTS | {"num_nextn_predict_layers": 1},
+        {"num_hidden_layers": 2, "layers_block_type": ["full_attention", "moe"]},
+    ),
+}
 TOKEN_MAP = [token for token in range(VOCAB) if token % 5]
 
 
@@ -27,9 +38,11 @@ class Pair:
     logits: object = None  # of the draft, by target token, given known tokens and a guessed path
 
 
-def write_pair(root, kind):
+def write_pair(root, kind, vocab_size=VOCAB):
     name, _, mapped = kind.partition(", ")
     name, _, family = name.partition(" of ")
+    if family in HYBRIDS:
+        return _hybrid_pair(root, family, vocab_size)
     if name == "nextn":
         target = family_model(family or "deepseek_v3", **DEEPSEEK)
     else:
@@ -124,6 +137,41 @@ def _nextn(target, root):
     return lambda *tokens: target.lm_head(_unroll(target, layer, _final_states(target), *tokens))
 
 
+def _hybrid_pair(root, family, vocab_size):
+    """The layer lies under `mtp`. Qwen stores each gain less one."""
+    changes, blocks = HYBRIDS[family]
+    target = family_model(family, vocab_size=vocab_size, **changes)
+    model = family_model(family, vocab_size=vocab_size + 1, **changes | blocks)  # other weights
+    is_qwen = family.startswith("qwen")
+    eps, offset = (1e-6, 1) if is_qwen else (1e-5, 0)
+    enorm, hnorm, project = _norm(eps), _norm(eps), _linear(2 * HIDDEN, HIDDEN)
+    _save(target, root / "target")
+    _save(model, root / "layer")
+    own = load_file(root / "layer" / "model.safetensors")
+    more = {name.partition(".")[2]: t for name, t in own.items() if ".layers." in name}
+    names = (
+        ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"]
+        if is_qwen
+        else ["layers.0.enorm", "layers.0.hnorm", "layers.0.eh_proj", "layers.1.final_layernorm"]
+    )
+    last = model.model.norm if is_qwen else model.model.norm_f
+    weights = enorm.weight - offset, hnorm.weight - offset, project.weight, last.weight
+    more |= {f"{name}.weight": t for name, t in zip(names, weights, strict=True)}
+    path = root / "target" / "model.safetensors"
+    tensors = {name: t.clone() for name, t in load_file(path).items()}
+    save_file(tensors | {f"mtp.{name}": t for name, t in more.items()}, path)
+
+    def layer(embeddings, states):
+        inputs = project(torch.cat([enorm(embeddings), hnorm(states)], -1))
+        return model.model(inputs_embeds=inputs, use_cache=False).last_hidden_state
+
+    @torch.no_grad()
+    def logits(*tokens):
+        return target.lm_head(_unroll(target, layer, _final_states(target), *tokens))
+
+    return Pair(root / "target", {"speculative_algorithm": "NEXTN"}, logits)
+
+
 def _standalone(target, root):
     """The target, a little off."""
     draft = random_model("llama", vocab_size=VOCAB, num_hidden_layers=7)
@@ -138,7 +186,7 @@ WRITERS = {"eagle": _eagle, "eagle3": _eagle3, "nextn": _nextn, "standalone": _s
 
 def _unroll(target, layer, features, known, path):
     """Row i has the target's state at i and token i + 1. Deeper rows have the draft's own state."""
-    embeddings = target.model.embed_tokens(torch.tensor([known[1:] + path]))
+    embeddings = target.get_input_embeddings()(torch.tensor([known[1:] + path]))
     states = features(torch.tensor([known[:-1]]))
     for _ in range(len(path) + 1):
         last = layer(embeddings[:, : states.shape[1]], states)[:, -1:]

@@ -79,7 +79,9 @@ GRANITE_HYBRID = replace(
     inert={
         **GRANITE_MOE.inert,
         # A config keeps these when it has no such layer.
-        **any_value("mamba_* time_step_limit intermediate_size num_experts_per_tok init_method"),
+        **any_value(" ".join(MAMBA)),
+        **any_value("mamba_expand time_step_limit intermediate_size num_experts_per_tok"),
+        **any_value("mamba_chunk_size init_method"),  # They concern training.
         "normalization_function": ("rmsnorm",),
     },
 )

@@ -21,7 +21,8 @@ class MambaKeys(NamedTuple):
 
 
 def mamba2(b: Builder, c: Config, x: Value, keys: MambaKeys, eps: float) -> Value:
-    heads, head_dim, groups, state_dim, kernel = (c.size(k, most=LARGEST_COUNT) for k in keys[:5])
+    heads, head_dim, groups, state_dim = (c.size(key, most=LARGEST_COUNT) for key in keys[:4])
+    kernel = c.size(keys.kernel, least=2, most=LARGEST_COUNT)
     if heads % groups:
         c.refuse(keys.groups, f"a divisor of {keys.heads}, {heads}")
     _require_no_step_limit(c)

@@ -49,7 +49,7 @@ def gated_delta_net(b: Builder, c: Config, x: Value, by_key_head: bool) -> Value
         qkv = fused_parts("in_proj_qkv", (keys, keys, values))
         q, k, v, z = b.linears(x, *qkv, Part("in_proj_z", *values))
         beta, dt = b.linears(x, Part("in_proj_b", *scalars), Part("in_proj_a", *scalars))
-    kernel = c.size("linear_conv_kernel_dim", most=LARGEST_COUNT)
+    kernel = c.size("linear_conv_kernel_dim", least=2, most=LARGEST_COUNT)
     q, k, v = b.short_conv("conv1d", q, k, v, kernel=kernel, bias=False, silu=True)
     b.norm_offset = 0.0  # This norm alone stores its gain as it is.
     mixed = b.norm("norm", b.linear_attention(q, k, v, dt, beta))
@@ -116,8 +116,12 @@ DEFAULTS = {
 }
 INERT: Inert = {
     **inert.EXPERTS,
-    # States are always float32. Which of the others are read depends on the layers.
-    **any_value("mamba_ssm_dtype mtp_num_hidden_layers linear_* shared_expert_intermediate_size"),
+    "mamba_ssm_dtype": None,  # States are always float32.
+    # Which of these are read depends on the layers.
+    **any_value("""
+        linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads
+        linear_num_value_heads shared_expert_intermediate_size mtp_num_hidden_layers
+    """),
     "attn_output_gate": (True,),
     "output_gate_type": ("swish", "silu"),
     "mtp_use_dedicated_embeddings": (False,),

@@ -17,6 +17,11 @@ from tests.support.driver import Driver
 
 TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 9}
 PROMPT = random.Random(0).choices(range(VOCAB), k=37)
+HYBRID_LAYERS = [
+    "nextn of qwen3_5",
+    pytest.param("nextn of qwen3_next", marks=pytest.mark.full),
+    pytest.param("nextn of nemotron_3_latent", marks=pytest.mark.full),
+]
 
 
 def spy_on(proposer):
@@ -43,7 +48,7 @@ def spy_on(proposer):
     return seen
 
 
-@pytest.mark.parametrize("kind", [*KINDS[:-1], "nextn of glm4_moe"])
+@pytest.mark.parametrize("kind", [*KINDS[:-1], "nextn of glm4_moe", *HYBRID_LAYERS])
 def test_logits_follow_the_equations(pairs, kind, executor, monkeypatch):
     """Also after accepted branches, and on cached pages that another continuation filled."""
     monkeypatch.setenv("FERRULE_KERNELS", "portable")  # The bf16 sets round every product's input.
