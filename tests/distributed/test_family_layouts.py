@@ -25,6 +25,14 @@ GATHERED, DISPATCHED = "dp2 of 2, overlap", "auto, groups of 2, overlap"
             for layout in (GATHERED, DISPATCHED)
         ),
         ("llama4_scout", "low latency", "torch"),
+        # Recurrent state, with a gated shared expert; with experts in a latent; with a shared MLP.
+        *(
+            (name, layout, "native")
+            for name in ("qwen3_5_moe", "nemotron_3_latent", "granite_4_moe")
+            for layout in ("tp3", "dp2 of 2, ep4", DISPATCHED)
+        ),
+        ("qwen3_5_moe", "low latency", "torch"),
+        ("nemotron_3_latent", "low latency", "torch"),
     ],
 )
 def test_a_family_runs_in_other_layouts(saved, name, layout, executor):

@@ -16,7 +16,6 @@ from tests.support.drafts import write_pair
 from tests.support.families import FAMILIES, each_family, family_model
 from tests.support.formats import write_quantized
 from tests.support.judge import TOKENS, Judge, scores
-from tests.support.layouts import LAYOUTS
 
 EXACT = {"executor": "torch", "dtype": "float32", "tokens": TOKENS[:60]}
 
@@ -39,6 +38,7 @@ def gate_in_place_of_x(name, weight):
         weight[:192] = weight[192:384]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "change"),
     [
@@ -143,17 +143,6 @@ def test_a_quantized_checkpoint_is_its_dequantized_twin(request, tmp_path, name,
     for ranks in (1, 2) if request.node.get_closest_marker("full") else (1,):
         native = scores(folder, tokens=EXACT["tokens"], tp_size=ranks)
         assert np.median(np.abs(native - expected)) < 0.05
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "nemotron_3_latent", "granite_4_moe"])
-@pytest.mark.parametrize("layout", ["tp3", "dp2 of 2, ep4", "auto, groups of 2, overlap"])
-def test_a_family_runs_in_other_layouts(saved, name, layout):
-    options = {"dtype": "float32", "tokens": TOKENS[:60]}
-
-    errors = scores(saved(name), **options, **LAYOUTS[layout]) - scores(saved(name), **options)
-
-    assert np.abs(errors).mean() < 0.01
 
 
 @pytest.mark.parametrize(
