@@ -94,7 +94,7 @@ def test_no_bit_changes_with_speculation(saved, name):
     assert speculated.accepted > 0
 
 
-@pytest.mark.parametrize("name", each_family("granite_moe"))
+@pytest.mark.parametrize("name", each_family("granite_moe", "nemotron_3"))
 def test_a_family_splits_over_two_ranks(saved, name):
     layouts = [{"tp_size": 2}]
     if build_program(read_config(saved(name))).experts:

@@ -320,7 +320,8 @@ class _Placer:
         each = self._mesh.ranks // self._mesh.ep_size
         numbers = even_share(op.down.count, self._mesh.ep_size, self._rank // each)
         inner, top_k = share_width(op.inner.head_dim, each, self._rank % each), op.inner.heads
-        gate_up, down = _cut(op.gate_up.weight, (inner, inner)), _cut(op.down.weight, columns=inner)
+        gate_up = _cut(op.gate_up.weight, (inner,) * len(op.gate_up.weight.parts))
+        down = _cut(op.down.weight, columns=inner)
         return {
             "inner": replace(self._narrow(op.inner, top_k * len(inner)), heads=top_k),
             "gate_up": replace(op.gate_up, weight=gate_up, shard=numbers),
