@@ -87,6 +87,16 @@ def _fp8(weight, rows, columns=None, word="weight_scale", dtype=torch.float32):
     return tensors | {"input_scale": torch.tensor(0.5)}, codes.float() * wide
 
 
+def _mxfp8(weight):
+    exponents = weight.abs().unflatten(1, (-1, 32)).amax(-1).log2().ceil() - 8
+    wide = 2 ** exponents.repeat_interleave(32, 1)
+    codes = (weight / wide).to(torch.float8_e4m3fn)
+    return {
+        "weight": codes,
+        "weight_scale": (exponents + 127).to(torch.uint8),
+    }, codes.float() * wide
+
+
 def _fp4(weight, group):
     largest = weight.abs().unflatten(1, (-1, group)).amax(-1)
     if group == 16:
@@ -245,6 +255,7 @@ FORMATS = {
         left="o_proj",
     ),
     "modelopt-mxfp4": _own(partial(_fp4, group=32), {"quant_algo": "MXFP4"}),
+    "modelopt-mxfp8": _own(_mxfp8, {"quant_algo": "MXFP8", "group_size": 32}),
     "awq": _own(
         partial(_awq, group=64),
         {"quant_method": "awq", "bits": 4, "group_size": 64, "modules_to_not_convert": ["down"]},

@@ -240,6 +240,7 @@ class ModelOptMethod(Method):
             "FP8": FP8_ROWS,
             "FP8_PER_CHANNEL_PER_TOKEN": FP8_ROWS,
             "FP8_PB_WO": Bytes(Form("e4m3", 128), block_rows=128),
+            "MXFP8": Bytes(Form("e4m3", 32)),
             "NVFP4": nvfp4,
             "W4A16_NVFP4": nvfp4,
             "MXFP4": Fp4(MXFP4, "weight"),
