@@ -188,6 +188,19 @@ def test_a_member_of_a_memory_pool_leaves_room_for_the_others(monkeypatch):
     assert member.memory_bytes["states"] <= alone.memory_bytes["states"] / 4 * 1.02
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_states_and_kv_together_keep_to_a_pool_s_budget(monkeypatch, ranks):
+    made = partial(plan_with_specs, monkeypatch, STATES, context_length=2048, tp_size=ranks)
+    member = made(memory_pool_size="2G")
+    states, kv = (ranks * member.memory_bytes[part] for part in ("states", "kv"))
+
+    assert 1.9e9 < states + kv <= 2e9
+    assert member.floor_bytes > member.empty_footprint().bytes == states
+    assert states < 0.5e9
+    with pytest.raises(StartError, match=r"has 2,000 MB.*--max-mamba-cache-size"):
+        made(memory_pool_size="2G", max_mamba_cache_size=40)
+
+
 def test_a_flag_counts_the_states(monkeypatch):
     made = partial(plan_with_specs, monkeypatch, STATES, max_mamba_cache_size=31)
 

@@ -91,6 +91,7 @@ def test_a_pool_that_shrinks_and_grows_changes_no_answer_and_empties_at_rest():
     def elastic_rig(rng):
         strides = [rng.randint(CHUNK_BYTES // 3, CHUNK_BYTES), rng.choice([4096, CHUNK_BYTES // 5])]
         elastic = Elastic(rng.randint(1, 3), strides, 0, pads=rng.random() < 0.5)
+        elastic = replace(elastic, state_bytes=len(made) % 2 * 7 * CHUNK_BYTES)
         rig = random_rig(rng, lambda plan: replace(plan, pages=3 * plan.pages, elastic=elastic))
         made.append(Neighbours(rng, rig))
         rig.tend, rig.executor.committed = made[-1].tend, set()
@@ -106,7 +107,8 @@ def test_a_pool_that_shrinks_and_grows_changes_no_answer_and_empties_at_rest():
         regions = len(plan.elastic.strides) * plan.mesh.groups
         # A region's first page takes one chunk, and its scratch page up to two more.
         fewest, most = (regions, 3 * regions) if plan.elastic.pads else (0, 0)
-        assert fewest <= each.held / CHUNK_BYTES <= most
+        states = plan.elastic.state_bytes * plan.mesh.groups
+        assert fewest <= (each.held - states) / CHUNK_BYTES <= most
 
     cases = ("shrunk under load", "failed commit", "a neighbour was quicker", "pre-emption")
     assert min(seen[case] for case in cases) > 20

@@ -229,8 +229,11 @@ def _state_room(
     rooms = [free * ratio * share / (1 + ratio * share)]
     if fraction := settings.mem_fraction_static:
         rooms.append((fraction * hardware.memory_bytes - memory["weights"]) * ratio / (1 + ratio))
-    if settings.memory_pool:  # Its budget holds only KV, so leave room for its other members.
+    if settings.memory_pool:  # States are never given back, so leave room for its other members.
         rooms.append(rooms[0] / 4)
+        if budget := hardware.pool_bytes or settings.memory_pool_size:
+            ranks = plan.mesh.groups if hardware.on_gpu else plan.mesh.ranks
+            rooms.append(budget / (ranks * plan.mesh.replicas) * ratio / (1 + ratio) / 2)
     if settings.context_length:
         pages = plan.pages_to_run(plan.context_length) + 2
         rooms.append(free - pages * _page_bytes(plan, models) / 0.9)
@@ -259,7 +262,7 @@ def _with_pool(
         raise StartError("--memory-pool shares KV pages, and this model has none; leave it out.")
     fixed = settings.disable_elastic_memory or hardware.on_gpu or not kv.page_bytes
     if settings.memory_pool or not fixed:
-        plan = replace(plan, elastic=_elastic(plan, models, hardware))
+        plan = replace(plan, elastic=_elastic(plan, models, hardware, bool(settings.memory_pool)))
     if tokens < least:
         raise DoesNotFit(_shortfall(plan, hardware, bound, tokens), plan)
     return _within_budget(plan, page_bytes, settings, hardware) if settings.memory_pool else plan
@@ -278,10 +281,11 @@ def _within_budget(plan: Plan, page_bytes: int, settings: Settings, hardware: Ha
     assert plan.elastic
     budget = hardware.pool_bytes or settings.memory_pool_size or plan.elastic.usual_budget
     if (floors := plan.floor_bytes * plan.mesh.groups * plan.mesh.replicas) > budget:
+        states = " and its recurrent states (see --max-mamba-cache-size)" if plan.states else ""
         raise StartError(
             f"The memory pool has {budget / 1e6:,.0f} MB, and one request of each of its members "
             f"needs at least {floors / 1e6:,.0f} MB, for this model's {plan.context_length:,} "
-            f"tokens. {ENLARGE_POOL}"
+            f"tokens{states}. {ENLARGE_POOL}"
         )
     plan = replace(plan, elastic=replace(plan.elastic, budget=budget))
     if plan.usable_pages == plan.pages:
@@ -309,7 +313,7 @@ def _transfers(plan: Plan, whole: Program) -> Transfers:
     )
 
 
-def _elastic(plan: Plan, models: list[_PlacedModel], hardware: Hardware) -> Elastic:
+def _elastic(plan: Plan, models: list[_PlacedModel], hardware: Hardware, shared: bool) -> Elastic:
     """A budget counts one GPU, or all of a CPU's ranks."""
     size, strides, native = plan.mesh.group_size, [], hardware.executor == "native"
     for rank in range(1 if hardware.on_gpu else size):
@@ -317,10 +321,16 @@ def _elastic(plan: Plan, models: list[_PlacedModel], hardware: Hardware) -> Elas
             kv = on_rank(model.kv, place(model.whole, plan.mesh, rank)) if rank else model.kv
             strides.append(kv.native_stride if native else kv.page_bytes)
         strides += [plan.page_hidden_bytes] if plan.hidden_width else []
-    spare = hardware.memory_bytes - sum(plan.memory_bytes.values()) + plan.memory_bytes["kv"]
+    states = plan.memory_bytes.get("states", 0) if shared else 0
+    cache_bytes = plan.memory_bytes["kv"] + states
+    spare = hardware.memory_bytes - sum(plan.memory_bytes.values()) + cache_bytes
     ranks = plan.mesh.ranks * plan.mesh.replicas
-    budget = plan.memory_bytes["kv"] if hardware.on_gpu else spare * ranks // 2
-    return Elastic(max(1, CHUNK_BYTES // strides[0]), strides, budget, pads=not native)
+    budget = cache_bytes if hardware.on_gpu else spare * ranks // 2
+    extent_pages, states = (
+        max(1, CHUNK_BYTES // strides[0]),
+        states * (1 if hardware.on_gpu else size),
+    )
+    return Elastic(extent_pages, strides, budget, pads=not native, state_bytes=states)
 
 
 def _vocab(program: Program, tokenizer_size: int | None) -> Vocab:

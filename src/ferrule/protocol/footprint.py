@@ -10,12 +10,13 @@ CHUNK_BYTES = 2**21
 class Footprint:
     """A region has `stride` bytes for each page. Two extents may share one of its chunks."""
 
-    def __init__(self, strides: Sequence[int]) -> None:
+    def __init__(self, strides: Sequence[int], fixed_bytes: int = 0) -> None:
         self._users = [(stride, Counter[int]()) for stride in strides]
+        self._fixed_bytes = fixed_bytes
 
     @property
     def bytes(self) -> int:
-        return CHUNK_BYTES * sum(len(users) for _, users in self._users)
+        return self._fixed_bytes + CHUNK_BYTES * sum(len(users) for _, users in self._users)
 
     def add(self, pages: range) -> list[list[int]]:
         """For each region, the chunks that were not needed before."""

@@ -151,6 +151,7 @@ class Elastic(Struct, frozen=True):
     usual_budget: int  # in bytes, for a memory pool that names no size
     pads: bool = False  # a step has padding rows, which read the first page and write past the last
     budget: int | None = None  # in bytes, of its memory pool at the start
+    state_bytes: int = 0  # of an attention group's recurrent states, which a budget counts whole
 
 
 class Plan(Struct, frozen=True):
@@ -223,7 +224,7 @@ class Plan(Struct, frozen=True):
     def empty_footprint(self) -> Footprint:
         """What one attention group takes with no extent."""
         assert self.elastic
-        footprint = Footprint(self.elastic.strides)
+        footprint = Footprint(self.elastic.strides, self.elastic.state_bytes)
         for pages in self.padding_pages:
             footprint.add(pages)
         return footprint
