@@ -15,7 +15,7 @@ Type = gguf.GGMLQuantizationType
 # By transformers' model type.
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
 ARCHITECTURES |= {"gemma3_text": "gemma3", "gpt_oss": "gpt-oss", "gemma4_text": "gemma4"}
-ARCHITECTURES |= {"olmo3": "olmo2", "lfm2_moe": "lfm2moe"}
+ARCHITECTURES |= {"olmo3": "olmo2", "lfm2_moe": "lfm2moe", "llama4_text": "llama4"}
 PAIRED = ("llama", "smollm3", "granite", "granitemoe")
 KEYS = {
     "num_hidden_layers": "block_count",
@@ -67,14 +67,16 @@ RANDOM_BLOCKS = {
 }
 
 
-def write_gguf(path, folder, kind="BF16", twin=None, metadata=None, edit=None, **options):
+def write_gguf(
+    path, folder, kind="BF16", twin=None, metadata=None, edit=None, name=None, **options
+):
     """Converts a checkpoint, and gives the first file. `kind` may be a function of a tensor's name.
 
     The folder `twin` gets the checkpoint with the values that the file stands for. `edit` may
-    change the tensors, and the options are GGUFWriter's.
+    change the tensors, `name` is another architecture's, and the options are GGUFWriter's.
     """
     config = json.loads((folder / "config.json").read_text())
-    name = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    name = name or ARCHITECTURES.get(config["model_type"], config["model_type"])
     stored = {k: v.astype(np.float32) for k, v in load_file(folder / "model.safetensors").items()}
     rng, tensors = np.random.default_rng(0), {}
     for key, values in stored.items():
@@ -86,7 +88,7 @@ def write_gguf(path, folder, kind="BF16", twin=None, metadata=None, edit=None, *
             tensors[key] = values, Type.F32
         else:
             own = Type[kind(key) if callable(kind) else kind]
-            turned = name == "gpt-oss" and values.ndim == 3
+            turned = name in ("gpt-oss", "llama4") and values.ndim == 3
             data = _encode(values.swapaxes(1, 2) if turned else values, own, rng)
             values = gguf.dequantize(data, own)
             tensors[key], stored[key] = (data, own), values.swapaxes(1, 2) if turned else values
@@ -207,6 +209,10 @@ def _metadata(config, tensors):
         own["attention.head_count_kv"] = [
             own["attention.head_count_kv"] * (t != "conv") for t in types
         ]
+    if config["model_type"] == "llama4_text":
+        own["expert_feed_forward_length"] = config["intermediate_size"]
+        own["feed_forward_length"] = config["intermediate_size_mlp"]
+        own["interleave_moe_layer_step"] = config["interleave_moe_layer_step"]
     if config["model_type"] == "gemma4_text":
         own |= _gemma4_metadata(config, own, tensors)
     if rope.get("rope_type") == "longrope":

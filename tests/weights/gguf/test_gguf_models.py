@@ -26,6 +26,8 @@ LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # What each test family has that the converter would lose.
 FAMILIES = {
     "smollm3": NO_WINDOW,
+    "llama4_scout": {"attention_chunk_size": 8192, "floor_scale": 8192, "attn_scale": 0.1}
+    | {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "interleave_moe_layer_step": 2},
     "mistral": {"sliding_window": None},
     "mixtral": {},
     "qwen2": NO_WINDOW,
@@ -63,6 +65,34 @@ def test_a_family_gives_the_bits_of_its_checkpoint(family, tmp_path):
     folder = write_family(tmp_path / "source", family, **FAMILIES[family])
     path = write_gguf(tmp_path / "model.gguf", folder)
     np.testing.assert_array_equal(scores(path), scores(folder))
+
+
+@pytest.mark.parametrize(("family", "name"), [("qwen3", "qwen3vl"), ("qwen3_moe", "qwen3vlmoe")])
+def test_qwen3_vl_serves_its_text_model(family, name, tmp_path):
+    folder = write_family(tmp_path / "source", family, **FAMILIES[family])
+    own = {f"{name}.rope.dimension_sections": [4, 4, 4, 0], f"{name}.n_deepstack_layers": 3}
+    path = write_gguf(tmp_path / "model.gguf", folder, metadata=own, name=name)
+    np.testing.assert_array_equal(scores(path), scores(folder))
+
+
+def test_a_granite_4_with_no_mamba_layer_is_a_granite_3(tmp_path):
+    folder = write_family(tmp_path / "source", "granite")
+    config = json.loads((folder / "config.json").read_text())
+    own = {
+        "attention.head_count_kv": [config["num_key_value_heads"]] * config["num_hidden_layers"],
+        "expert_count": 0,
+        "expert_shared_feed_forward_length": config["intermediate_size"],
+        "ssm.conv_kernel": 4,
+    }
+
+    def write(rotates):
+        keys = own | {"rope.scaling.finetuned": rotates}
+        metadata = {f"granite.{key}": value for key, value in keys.items()}
+        return write_gguf(tmp_path / f"{rotates}.gguf", folder, metadata=metadata)
+
+    np.testing.assert_array_equal(scores(write(rotates=True)), scores(folder))
+    with pytest.raises(StartError, match="finetuned false, which means a Granite with no RoPE"):
+        Driver(write(rotates=False))
 
 
 def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):

@@ -104,6 +104,13 @@ def test_the_end_of_a_harmony_message_ends_no_reply(write, source):
         assert files(write(metadata=own), skip_tokenizer_init=True).end_tokens == ends
 
 
+def test_gemma_4_s_reply_ends_where_a_tool_s_result_would_begin(write, source):
+    texts = tokenizer_metadata(source)[f"{GGML}tokens"]
+    own = {f"{GGML}tokens": ["<turn|>", "<|tool_response>", "<tool_response|>", *texts[3:]]}
+    path = write(metadata=own | {f"{GGML}eos_token_id": None})
+    assert files(path, skip_tokenizer_init=True).end_tokens == {0, 1}
+
+
 def test_another_tokenizer_stands_in_for_an_unknown_one(write, source):
     path = write(metadata={f"{GGML}pre": "falcon"})
     with pytest.raises(StartError, match=r"pre-tokenizer 'falcon'.*--tokenizer-path"):

@@ -51,7 +51,8 @@ LAYER_MODULES: Modules = {
     "ffn_down": "mlp.down_proj",
     **_experts("mlp.", "gate"),
 }
-# By a key after the architecture's name, config.json's. None is a key that repeats another.
+# By a key after the architecture's name, config.json's. None is a key that changes no logit
+# of a text, or repeats another.
 Names = dict[str, str | None]
 CONFIG_KEYS: Names = {
     "block_count": "num_hidden_layers",
@@ -106,8 +107,24 @@ def _gemma3(config: Json, _: GgufModel) -> None:
     config.setdefault("sliding_window", 0)
 
 
-def _granite(config: Json, _: GgufModel) -> None:
+def _granite(config: Json, model: GgufModel) -> None:
+    """A Granite 4 with no Mamba layer is one too, and keeps the keys of its hybrid kin."""
     config.setdefault("attention_multiplier", config["head_dim"] ** -0.5)
+    for key in [key for key in config if ".ssm." in key]:
+        del config[key]
+    if isinstance(heads := config["num_key_value_heads"], list) and len(set(heads)) == 1:
+        config["num_key_value_heads"] = heads[0]
+    if "num_local_experts" not in config and "shared_intermediate_size" in config:
+        config["intermediate_size"] = config.pop("shared_intermediate_size")
+    if config["rope_parameters"].get("finetuned") is False:
+        raise StartError(
+            f"{model.path} has rope.scaling.finetuned false, which means a Granite with no RoPE. "
+            "Serve the checkpoint that it was made from."
+        )
+
+
+def _llama4(config: Json, _: GgufModel) -> None:
+    config["use_qk_norm"] = config.get("num_local_experts") != 128  # Only Maverick has none.
 
 
 def _gpt_oss(config: Json, _: GgufModel) -> None:
@@ -174,6 +191,13 @@ _LFM2_KEYS: Names = {
     "leading_dense_block_count": "num_dense_layers",
     "expert_count": "num_experts",
 }
+_LLAMA4_KEYS: Names = {
+    "feed_forward_length": "intermediate_size_mlp",
+    "expert_feed_forward_length": "intermediate_size",
+    "interleave_moe_layer_step": "interleave_moe_layer_step",
+    "attention.rope_pattern": "no_rope_layers",
+}
+_QWEN3_VL_KEYS: Names = dict.fromkeys(["rope.dimension_sections", "n_deepstack_layers"])
 _GRANITE_KEYS: Names = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
@@ -197,6 +221,14 @@ _GEMMA4_MODULES: Modules = {
     "post_norm": "post_per_layer_input_norm",
     "layer_output_scale.weight": "layer_scalar",
 }
+_LLAMA4_MODULES: Modules = {
+    **_experts("feed_forward.", "router"),
+    **{f"ffn_{part}": f"feed_forward.{part}_proj" for part in ("gate", "up", "down")},
+    **{
+        f"ffn_{part}_shexp": f"feed_forward.shared_expert.{part}_proj"
+        for part in ("gate", "up", "down")
+    },
+}
 _LFM2_MODULES: Modules = {
     **_experts("feed_forward.", "gate", "w1", "w3", "w2"),
     **{f"shortconv.{name}": f"conv.{name}" for name in ("conv", "in_proj", "out_proj")},
@@ -218,12 +250,15 @@ ARCHITECTURES = {
         complete=_llama,
         paired_rope=True,
     ),
+    "llama4": Architecture("Llama4ForCausalLM", _LLAMA4_MODULES, _LLAMA4_KEYS, _llama4),
     "smollm3": Architecture(
         "SmolLM3ForCausalLM", keys={"attention.rope_pattern": "no_rope_layers"}, paired_rope=True
     ),
     "qwen2": Architecture("Qwen2ForCausalLM", complete=_qwen2),
     "qwen3": Architecture("Qwen3ForCausalLM"),
     "qwen3moe": Architecture("Qwen3MoeForCausalLM", complete=_qwen3_moe),
+    "qwen3vl": Architecture("Qwen3ForCausalLM", keys=_QWEN3_VL_KEYS),
+    "qwen3vlmoe": Architecture("Qwen3MoeForCausalLM", keys=_QWEN3_VL_KEYS, complete=_qwen3_moe),
     "gemma3": Architecture(
         "Gemma3ForCausalLM", _SANDWICH_NORMS, _LOCAL_ROPE, _gemma3, norm_offset=1.0
     ),

@@ -12,7 +12,7 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # as in Sent
 # The file has room for three end tokens, and most name one. llama.cpp knows the rest by sight.
 _END_TOKENS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|im_end|>", "<|end|>", "<eos>"),
-    *("<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"),
+    *("<|eot|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 )
 _SAMPLING = {
     "temp": "temperature",
