@@ -126,7 +126,8 @@ def test_a_folder_without_weights_is_refused(folder):
 @pytest.mark.parametrize(
     ("override", "words"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM' is not one of"),
+        ({"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM' is not supported"),
+        ({"architectures": ["Olmo2ForCausalLM"]}, "serves, such as Olmo3ForCausalLM."),
         ({"architectures": None}, "names no architecture"),
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
         ({"hidden_size": None}, "hidden_size is missing"),

@@ -1,6 +1,7 @@
 """Model families: one file each, which describes the network to a Builder."""
 
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Any
 
 from ferrule.models import (
@@ -30,7 +31,7 @@ from ferrule.models import (
     smollm3,
     step,
 )
-from ferrule.models.config import Config, architecture
+from ferrule.models.config import Config, Family, architecture
 from ferrule.models.multimodal import text_model
 from ferrule.models.rope import context_length
 from ferrule.program.builder import Builder
@@ -62,6 +63,8 @@ FAMILIES = {
     "Gemma3ForConditionalGeneration": text_model(gemma.GEMMA3),
     "Gemma4ForCausalLM": text_model(gemma4.GEMMA4),
     "Gemma4ForConditionalGeneration": text_model(gemma4.GEMMA4),
+    "Gemma4UnifiedForCausalLM": text_model(gemma4.GEMMA4_UNIFIED),
+    "Gemma4UnifiedForConditionalGeneration": text_model(gemma4.GEMMA4_UNIFIED),
     "GptOssForCausalLM": gpt_oss.GPT_OSS,
     "MiMoV2FlashForCausalLM": mimo_v2.MIMO_V2,
     "GraniteForCausalLM": granite.GRANITE,
@@ -94,12 +97,7 @@ def build_program(
     asked_context: int | None = None,
 ) -> Program:
     """`overridable` says whether --json-model-override-args reaches this config."""
-    name, known = architecture(raw_config), ", ".join(FAMILIES)
-    if not name:
-        raise StartError(f"config.json names no architecture among {known}.")
-    if name not in FAMILIES:
-        raise StartError(f"The architecture {name!r:.80} is not one of {known}.")
-    family = FAMILIES[name]
+    family = _family(architecture(raw_config))
     config = Config(raw_config, family.defaults)
     config.asked_context = asked_context or 0
     builder = Builder(config.eps)
@@ -108,3 +106,16 @@ def build_program(
     config.finish(family.inert, overridable)
     program = builder.finish(context, dtype or config.dtype)
     return replace(program, prefixes=family.prefixes, renames=tuple(family.renames.items()))
+
+
+def _family(name: str) -> Family:
+    if name in FAMILIES:
+        return FAMILIES[name]
+    listed = "docs/models.md lists those that Ferrule serves"
+    if not name:
+        raise StartError(f"config.json names no architecture in `architectures`; {listed}.")
+    # Without the ending that they all share. The first of a family's names stands for it.
+    stems = {known.partition("For")[0].lower(): known for known in reversed(FAMILIES)}
+    near = get_close_matches(name[:80].partition("For")[0].lower(), stems, cutoff=0.75)
+    such_as = f", such as {', '.join(stems[stem] for stem in near)}" if near else ""
+    raise StartError(f"The architecture {name!r:.80} is not supported; {listed}{such_as}.")

@@ -165,3 +165,9 @@ GEMMA4 = Family(
     },
     rope_adds_context=False,
 )
+# The 12B model differs in how it takes images and sound, and in these defaults.
+GEMMA4_UNIFIED = replace(
+    GEMMA4,
+    defaults=GEMMA4.defaults
+    | {"hidden_size_per_layer_input": 0, "max_position_embeddings": 262144, "sliding_window": 1024},
+)

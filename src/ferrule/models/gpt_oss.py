@@ -1,11 +1,12 @@
 """gpt-oss: attention sinks, a window in every other layer, and experts with a clamped SwiGLU."""
 
 from ferrule.models.config import LARGEST_COUNT, Config, Family
+from ferrule.models.llama import qkv
 from ferrule.models.mistral import top_k
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder, ExpertNames
-from ferrule.program.ops import ClampedSwiglu, Part, Rope, Routing, Value
-from ferrule.program.splits import KvHeads, QueryHeads, Row
+from ferrule.program.ops import ClampedSwiglu, Rope, Routing, Value
+from ferrule.program.splits import Row
 from ferrule.weights.spellings import TRAINED_LENGTH
 from ferrule.weights.unapplied import any_value
 
@@ -27,13 +28,7 @@ def gpt_oss(b: Builder, c: Config) -> None:
 
 def attention(b: Builder, c: Config, x: Value, rope: Rope, window: int) -> Value:
     bias = c.flag("attention_bias")
-    q, k, v = b.linears(
-        x,
-        Part("q_proj", c.heads * c.head_dim, QueryHeads(c.heads, c.kv_heads)),
-        Part("k_proj", c.kv_heads * c.head_dim, KvHeads(c.heads, c.kv_heads)),
-        Part("v_proj", c.kv_heads * c.head_dim, KvHeads(c.heads, c.kv_heads)),
-        bias=bias,
-    )
+    q, k, v = qkv(b, x, c.heads, c.kv_heads, c.head_dim, bias=bias)
     mixed = b.attention(q, k, v, rope, window=window, sinks="sinks")
     return b.linear("o_proj", mixed, c.hidden, Row(), bias)
 

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from ferrule.models import inert
 from ferrule.models.config import LARGEST_COUNT, LARGEST_SIZE, Config, Family
+from ferrule.models.llama import qkv
 from ferrule.models.mistral import EXPERTS, top_k
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Part, Rope, Routing, Value
-from ferrule.program.splits import Column, KvHeads, QueryHeads, Row
+from ferrule.program.ops import Rope, Routing, Value
+from ferrule.program.splits import Column, QueryHeads, Row
 from ferrule.weights.unapplied import Inert, any_value
 
 MOST_TAPS = 16
@@ -41,12 +42,7 @@ def gated_conv(b: Builder, c: Config, x: Value) -> Value:
 
 
 def attention(b: Builder, c: Config, x: Value, rope: Rope, eps: float) -> Value:
-    q, k, v = b.linears(
-        x,
-        Part("q_proj", c.heads * c.head_dim, QueryHeads(c.heads, c.kv_heads)),
-        Part("k_proj", c.kv_heads * c.head_dim, KvHeads(c.heads, c.kv_heads)),
-        Part("v_proj", c.kv_heads * c.head_dim, KvHeads(c.heads, c.kv_heads)),
-    )
+    q, k, v = qkv(b, x, c.heads, c.kv_heads, c.head_dim)
     q, k = b.norm("q_layernorm", q, eps), b.norm("k_layernorm", k, eps)
     return b.linear("out_proj", b.attention(q, k, v, rope), c.hidden, Row())
 
@@ -67,12 +63,8 @@ def mixture(b: Builder, c: Config, x: Value) -> Value:
 def attention_layers(c: Config) -> list[bool]:
     """layer_types outranks full_attn_idxs, and with neither every layer attends."""
     listed = c.items("full_attn_idxs") if "full_attn_idxs" in c.raw else range(c.layers)
-    if "layer_types" not in c.raw:
-        return [index in listed for index in range(c.layers)]
-    types = c.items("layer_types")
-    if len(types) < c.layers or any(name not in ("conv", "full_attention") for name in types):
-        c.refuse("layer_types", f"{c.layers} times conv or full_attention")
-    return [name == "full_attention" for name in types]
+    usual = [index in listed for index in range(c.layers)]
+    return c.by_layer("layer_types", {"conv": False, "full_attention": True}, usual)
 
 
 def dense(b: Builder, c: Config) -> None:

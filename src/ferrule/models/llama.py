@@ -29,18 +29,31 @@ def attention(
     across_heads: bool = False,  # the norms on q and k each span all heads
 ) -> Value:
     bias = c.flag("attention_bias")
-    q, k, v = b.linears(
-        x,
-        Part("q_proj", c.heads * c.head_dim, QueryHeads(c.heads, c.kv_heads)),
-        Part("k_proj", c.kv_heads * c.head_dim, KvHeads(c.heads, c.kv_heads)),
-        Part("v_proj", c.kv_heads * c.head_dim, KvHeads(c.heads, c.kv_heads)),
-        bias=bias or qkv_bias,
-    )
+    q, k, v = qkv(b, x, c.heads, c.kv_heads, c.head_dim, bias=bias or qkv_bias)
     if qk_norm:
         groups = 1 if across_heads else 0
         q, k = b.norm("q_norm", q, groups=groups), b.norm("k_norm", k, groups=groups)
     mixed = b.attention(q, k, v, rope, scale, window)
     return b.linear("o_proj", mixed, c.hidden, Row(), bias and not qkv_bias)
+
+
+def qkv(
+    b: Builder,
+    x: Value,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    value_dim: int = 0,
+    *,
+    bias: bool = False,
+) -> list[Value]:
+    return b.linears(
+        x,
+        Part("q_proj", heads * dim, QueryHeads(heads, kv_heads)),
+        Part("k_proj", kv_heads * dim, KvHeads(heads, kv_heads)),
+        Part("v_proj", kv_heads * (value_dim or dim), KvHeads(heads, kv_heads)),
+        bias=bias,
+    )
 
 
 def gated_mlp(b: Builder, c: Config, x: Value, width: int | None = None) -> Value:

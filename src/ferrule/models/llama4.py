@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from ferrule.models import inert
 from ferrule.models.config import LARGEST_COUNT, Config, Family
-from ferrule.models.llama import gated_mlp
+from ferrule.models.llama import gated_mlp, qkv
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.models.smollm3 import rope_layers
 from ferrule.program.builder import Builder, ExpertNames
-from ferrule.program.ops import Part, Rope, Routing, TemperatureTuning, Value
-from ferrule.program.splits import KvHeads, QueryHeads, Row
+from ferrule.program.ops import Rope, Routing, TemperatureTuning, Value
+from ferrule.program.splits import Row
 from ferrule.weights.unapplied import any_value
 
 ROUTING = Routing(1, "sigmoid", normalize=False, weighs_input=True)
@@ -35,13 +35,7 @@ def attention(
     b: Builder, c: Config, x: Value, rope: Rope | None, chunk: int, tuning: TemperatureTuning | None
 ) -> Value:
     bias = c.flag("attention_bias")
-    q, k, v = b.linears(
-        x,
-        Part("q_proj", c.heads * c.head_dim, QueryHeads(c.heads, c.kv_heads)),
-        Part("k_proj", c.kv_heads * c.head_dim, KvHeads(c.heads, c.kv_heads)),
-        Part("v_proj", c.kv_heads * c.head_dim, KvHeads(c.heads, c.kv_heads)),
-        bias=bias,
-    )
+    q, k, v = qkv(b, x, c.heads, c.kv_heads, c.head_dim, bias=bias)
     if c.flag("use_qk_norm") and rope:
         # The model norms after it rotates, which is the same but for RoPE's magnitude.
         q, k, rope = b.norm(None, q), b.norm(None, k), replace(rope, magnitude=1.0)
@@ -70,13 +64,8 @@ def _moe_layers(c: Config) -> list[int]:
 def _chunks(c: Config, rotates: list[bool]) -> list[int]:
     """Each layer's chunk size, or 0. Layers with RoPE have one, unless layer_types says which."""
     size = c.size("attention_chunk_size", 0, least=0)
-    if "layer_types" not in c.raw:
-        return [size * has_rope for has_rope in rotates]
-    types = c.items("layer_types")
-    known = ["full_attention", "chunked_attention"] if size else ["full_attention"]
-    if len(types) < c.layers or any(name not in known for name in types):
-        c.refuse("layer_types", f"{c.layers} times {' or '.join(known)}")
-    return [size * (name == "chunked_attention") for name in types]
+    kinds = {"full_attention": False} | ({"chunked_attention": True} if size else {})
+    return [size * is_chunked for is_chunked in c.by_layer("layer_types", kinds, rotates)]
 
 
 def _tuning(c: Config) -> TemperatureTuning | None:

@@ -2,11 +2,11 @@
 
 from ferrule.models import deepseek
 from ferrule.models.config import LARGEST_COUNT, Config, Family
-from ferrule.models.llama import gated_mlp
+from ferrule.models.llama import gated_mlp, qkv
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Part, Rope, Value
-from ferrule.program.splits import KvHeads, QueryHeads, Row
+from ferrule.program.ops import Rope, Value
+from ferrule.program.splits import Row
 from ferrule.weights.unapplied import any_value
 
 ROTATED_SHARE = 0.334
@@ -32,14 +32,7 @@ def mimo_v2(b: Builder, c: Config) -> None:
 
 
 def attention(b: Builder, c: Config, x: Value, rope: Rope, window: int) -> Value:
-    heads, kv_heads, key_dim, value_dim = _heads(c)[bool(window)]
-    q, k, v = b.linears(
-        x,
-        Part("q_proj", heads * key_dim, QueryHeads(heads, kv_heads)),
-        Part("k_proj", kv_heads * key_dim, KvHeads(heads, kv_heads)),
-        Part("v_proj", kv_heads * value_dim, KvHeads(heads, kv_heads)),
-        bias=c.flag("attention_bias"),
-    )
+    q, k, v = qkv(b, x, *_heads(c)[bool(window)], bias=c.flag("attention_bias"))
     v = b.multiply(v, scale=c.positive("attention_value_scale", 1))
     has_sinks = c.flag("add_full_attention_sink_bias"), c.flag("add_swa_attention_sink_bias")
     mixed = b.attention(
@@ -70,12 +63,7 @@ def _windows(c: Config) -> list[int]:
 
 def _sparse_layers(c: Config) -> list[bool]:
     sparse = _switches(c, "moe_layer_freq") or [index > 0 for index in range(c.layers)]
-    if "mlp_layer_types" not in c.raw:
-        return sparse
-    types = c.items("mlp_layer_types")
-    if len(types) < c.layers or any(name not in ("dense", "sparse") for name in types):
-        c.refuse("mlp_layer_types", f"{c.layers} times dense or sparse")
-    return [name == "sparse" for name in types]
+    return c.by_layer("mlp_layer_types", {"dense": False, "sparse": True}, sparse)
 
 
 def _switches(c: Config, key: str) -> list[bool]:

@@ -4,11 +4,12 @@ from itertools import compress
 
 from ferrule.models import inert
 from ferrule.models.config import LARGEST_COUNT, Config, Family
+from ferrule.models.llama import qkv
 from ferrule.models.mistral import top_k
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder, ExpertNames
 from ferrule.program.ops import ClampedSwiglu, Part, Rope, Routing, Value
-from ferrule.program.splits import Column, KvHeads, QueryHeads, Replicated, Row
+from ferrule.program.splits import Column, KvHeads, Replicated, Row
 from ferrule.weights.unapplied import any_value
 
 NAMES = ExpertNames("experts.{}.w1", "experts.{}.w3", "experts.{}.w2")
@@ -44,12 +45,7 @@ def minimax_m3(b: Builder, c: Config) -> None:
 
 
 def attention(b: Builder, c: Config, x: Value, rope: Rope, chosen: Value | None) -> Value:
-    q, k, v = b.linears(
-        x,
-        Part("q_proj", c.heads * c.head_dim, QueryHeads(c.heads, c.kv_heads)),
-        Part("k_proj", c.kv_heads * c.head_dim, KvHeads(c.heads, c.kv_heads)),
-        Part("v_proj", c.kv_heads * c.head_dim, KvHeads(c.heads, c.kv_heads)),
-    )
+    q, k, v = qkv(b, x, c.heads, c.kv_heads, c.head_dim)
     mixed = b.attention(b.norm("q_norm", q), b.norm("k_norm", k), v, rope, chosen=chosen)
     return b.linear("o_proj", mixed, c.hidden, Row())
 

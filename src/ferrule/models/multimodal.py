@@ -12,7 +12,7 @@ from ferrule.weights.unapplied import any_value
 # The encoders of other inputs, and what joins them to the text model.
 TOWERS = (
     *("vision_tower", "vision_model", "visual", "audio_tower"),
-    *("multi_modal_projector", "mm_projector", "embed_vision", "embed_audio"),
+    *("multi_modal_projector", "mm_projector", "embed_vision", "embed_audio", "vision_embedder"),
 )
 # Keys beside text_config that concern only those inputs.
 TOWER_KEYS = any_value("""

@@ -3,11 +3,12 @@
 from ferrule.models import inert
 from ferrule.models.config import LARGEST_COUNT, LARGEST_NUMBER, Config, Family, Keys
 from ferrule.models.deepseek import mtp_layers
+from ferrule.models.llama import qkv
 from ferrule.models.multimodal import text_model
 from ferrule.models.rope import PARTIAL, read_rope, rope_keys
 from ferrule.program.builder import Builder, ExpertNames
-from ferrule.program.ops import Activation, ClampedSwiglu, Part, Rope, Routing, Value
-from ferrule.program.splits import Column, KvHeads, QueryHeads, Row
+from ferrule.program.ops import Activation, ClampedSwiglu, Rope, Routing, Value
+from ferrule.program.splits import Column, QueryHeads, Row
 from ferrule.weights.unapplied import any_value
 
 EXPERTS = ExpertNames(
@@ -26,7 +27,7 @@ def step(b: Builder, c: Config) -> None:
         h = layer.norm("input_layernorm", x)
         x += attention(layer.at("self_attn"), c, h, heads[i], ropes[i], windows[i])
         h = layer.norm("post_attention_layernorm", x)
-        if i in sparse:
+        if sparse[i]:
             width = c.size(c.spelling("share_expert_dim", "share_expert_dims"))
             shared = mlp(layer.at("share_expert"), h, width, dense[i])
             x += mixture(layer.at("moe"), c, h, routed[i], shared)
@@ -37,13 +38,7 @@ def step(b: Builder, c: Config) -> None:
 
 
 def attention(b: Builder, c: Config, x: Value, heads: QueryHeads, rope: Rope, window: int) -> Value:
-    by_kv_head = KvHeads(heads.heads, heads.kv_heads)
-    q, k, v = b.linears(
-        x,
-        Part("q_proj", heads.heads * c.head_dim, heads),
-        Part("k_proj", heads.kv_heads * c.head_dim, by_kv_head),
-        Part("v_proj", heads.kv_heads * c.head_dim, by_kv_head),
-    )
+    q, k, v = qkv(b, x, heads.heads, heads.kv_heads, c.head_dim)
     # A product of its own, since a checkpoint may quantize the others and leave this one.
     gate = b.linear("g_proj", x, heads.heads, heads)
     scale = c.positive("query_pre_attn_scalar", c.head_dim) ** -0.5
@@ -109,18 +104,15 @@ def _by_layer(c: Config, key: str) -> list[float]:
     return [float(number) for number in numbers]
 
 
-def _sparse_layers(c: Config) -> set[int]:
-    listed, dense = c.get("moe_layers_enum"), c.size("first_k_dense_replace", 3, least=0)
-    if types := c.items("mlp_layer_types"):
-        if len(types) < c.layers or any(name not in ("dense", "sparse") for name in types):
-            c.refuse("mlp_layer_types", f"{c.layers} times dense or sparse")
-        return {index for index, name in enumerate(types) if name == "sparse"}
-    if listed is None:
-        return set(range(dense, c.layers))
+def _sparse_layers(c: Config) -> list[bool]:
+    dense = c.size("first_k_dense_replace", 3, least=0)
+    listed = c.get("moe_layers_enum", list(range(dense, c.layers)))
     words = listed if isinstance(listed, list) else str(listed).replace(",", " ").split()
     if not all(str(word).isdecimal() and len(str(word)) < 9 for word in words):
         c.refuse("moe_layers_enum", "numbers of layers, with commas between them")
-    return set(map(int, words))
+    numbers = set(map(int, words))
+    usual = [index in numbers for index in range(c.layers)]
+    return c.by_layer("mlp_layer_types", {"dense": False, "sparse": True}, usual)
 
 
 TRUE = "use_head_wise_attn_gate use_moe use_moe_router_bias norm_expert_weight zero_centered"

@@ -22,6 +22,7 @@ GEMMA4 = {
 }
 LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_key_value_heads": 3}
 LARGE["num_global_key_value_heads"] = 1
+UNIFIED_VISION = {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8}
 
 
 def tweak(model):
@@ -93,6 +94,14 @@ FAMILIES = {
         ],
         tweak=tweak_experts,
         save=save_as_google,
+    ),
+    "gemma4_unified": whole(
+        "gemma4_unified",
+        {"vision_config": UNIFIED_VISION, "audio_config": {"audio_embed_dim": 8}},
+        {key: value for key, value in LARGE.items() if key != "hidden_size_per_layer_input"}
+        | {"pad_token_id": 0},
+        [{"sliding_window": 80}],
+        tweak=tweak,
     ),
     "gemma4_small": SmallModel(
         "gemma4_text",
