@@ -59,6 +59,12 @@ def test_a_wrong_rule_would_be_seen(saved, judge, tmp_path, executor, name, faul
     assert judge(name).error(logprobs) > 3
 
 
+@pytest.mark.parametrize("name", each_family("gemma4_moe"))
+def test_dummy_weights_tell_tokens_apart(saved, name):
+    """Otherwise every token would go to the same experts, and a benchmark would be too fast."""
+    assert scores(saved(name), tokens=TOKENS[:20], load_format="dummy").std() > 0.01
+
+
 def test_every_family_lists_faults():
     assert [name for name, small in FAMILIES.items() if not small.faults] == []
 

@@ -32,8 +32,9 @@ class DummyCheckpoint(Checkpoint):
         self._pools = {"codes": codes, "floats": floats}
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
-        """Gains of one, and biases of zero."""
-        return np.full(vector.held_size, vector.name.endswith(".weight"), np.float32)
+        """Gains and factors of one, and biases of zero."""
+        is_factor = vector.name.endswith((".weight", "scale", "scalar"))
+        return np.full(vector.held_size, is_factor, np.float32)
 
     def _matrix(self, weight: Weight, form: Form | None) -> Matrix:
         if not form or weight.row_ids:
