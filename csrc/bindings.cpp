@@ -93,6 +93,18 @@ Weight pack_weight(std::shared_ptr<Device> device, Format format, int columns,
   return {pack(kernels_named(kernels), source, device->arena, device->pool), device};
 }
 
+Weight pack_blocks(std::shared_ptr<Device> device, const std::vector<std::string>& types,
+                   int first_column, int columns, const std::vector<Bytes>& blocks,
+                   const std::optional<Floats>& bias, bool gated) {
+  Source source{};
+  source.format = Format::kPlanes, source.columns = columns, source.gated = gated;
+  source.values = slabs(blocks), source.bias = span_of(bias);
+  source.types = types, source.first_column = first_column;
+  const auto lock = device->claim();
+  nb::gil_scoped_release release;
+  return {pack(kernels_named("portable"), source, device->arena, device->pool), device};
+}
+
 template <class T>
 using Output = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
@@ -653,6 +665,8 @@ NB_MODULE(_native, m) {
            })
       .def("quantize", &quantize, "kernels"_a, "format"_a, "values"_a, "bits"_a, "reaches"_a,
            "codes"_a.noconvert(), "scales"_a.noconvert(), "rotated"_a, "bend"_a, "table"_a)
+      .def("pack_blocks", &pack_blocks, "types"_a, "first_column"_a, "columns"_a, "blocks"_a,
+           "bias"_a.none(), "gated"_a)
       .def("pack", &pack_weight, "format"_a, "columns"_a, "values"_a, "bias"_a = nb::none(),
            "gated"_a = false, "group"_a = 0, "scales"_a = nb::list(), "zeros"_a = nb::list(),
            "factors"_a = nb::none(), "order"_a = nb::none(), "table"_a = nb::list(),

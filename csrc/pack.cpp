@@ -5,6 +5,7 @@
 
 #include "bf12.h"
 #include "numbers.h"
+#include "planes.h"
 #include "require.h"
 
 namespace ferrule {
@@ -35,9 +36,8 @@ size_t header_bytes(const Matrix& matrix) {
 // Where a source row goes: its panel times kPanel, plus its lane.
 int place(const Matrix& matrix, int row) {
   if (!matrix.gated) return row;
-  constexpr int kHalf = kPanel / 2;
   const int output = row % matrix.rows;
-  return output / kHalf * kPanel + row / matrix.rows * kHalf + output % kHalf;
+  return output / kHalfPanel * kPanel + row / matrix.rows * kHalfPanel + output % kHalfPanel;
 }
 
 // Each place's source row; null for the padding.
@@ -50,6 +50,23 @@ RowTable rows_by_place(const Matrix& matrix, const std::vector<Slab>& slabs, siz
     for (int i = 0; i < slab.rows; ++i) rows[place(matrix, row++)] = slab.data + i * row_bytes;
   }
   require(row == count, "a part has the wrong shape");
+  return rows;
+}
+
+std::vector<BlockRow> blocks_by_place(const Matrix& matrix, const Source& source) {
+  require(source.types.size() == source.values.size(), "each part needs a type");
+  require(source.first_column >= 0 && source.first_column % kSpan == 0 &&
+              matrix.columns == matrix.depth,
+          "blocks are cut at multiples of 32 columns");
+  std::vector<BlockRow> rows(size_t{kPanel} * matrix.panels);
+  for (int part = 0, row = 0; part < std::ssize(source.values); ++part) {
+    const Slab& slab = source.values[part];
+    const BlockType& type = block_type(source.types[part]);
+    require(slab.row_bytes == block_row_bytes(type, source.first_column, matrix.columns),
+            "a part has the wrong shape");
+    for (int i = 0; i < slab.rows; ++i)
+      rows[place(matrix, row++)] = {slab.data + i * slab.row_bytes, &type};
+  }
   return rows;
 }
 
@@ -109,6 +126,10 @@ Matrix pack(const Kernels& kernels, const Source& source, Arena& arena, Pool& po
   matrix.panels = ceil_div(matrix.rows, kPanel >> source.gated);
   matrix.factors = by_place(matrix, source.factors, arena);
   matrix.bias = by_place(matrix, source.bias, arena);
+  if (source.format == Format::kPlanes) {
+    pack_planes(blocks_by_place(matrix, source), source.first_column, matrix, arena, pool);
+    return matrix;
+  }
 
   const size_t bits = bits_of(source.format), scale = scale_bytes(source.format);
   if (bits < 16) describe_codes(source, matrix, arena);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include "arena.h"
@@ -31,6 +32,10 @@ struct Source {
   std::span<const int32_t> order;
   std::span<const int8_t> table;  // each nibble's value
   bool rotated = false, power_scales = false;
+
+  // For kPlanes, as in ferrule.weights.blocks.Blocks: each slab's type, and where a shard begins.
+  std::span<const std::string> types = {};
+  int first_column = 0;
 };
 
 // Throws std::invalid_argument if the source's sizes disagree.

@@ -31,9 +31,10 @@ class MatrixUnit {
     if (!configured_) configure(slice.period);
     Walk<Source> walk{reader, ahead, x, rows, slice.period};
     alignas(64) float sums[kRows][kPanel];
-    if constexpr (kIsScaled<Reader>) __builtin_memset(sums, 0, rows * sizeof *sums);
+    if constexpr (kIsScaled<Source>) __builtin_memset(sums, 0, rows * sizeof *sums);
     if constexpr (kBytes)
-      walk.integers(slice, sums);
+      with_scaling<Source>(
+          slice, [&]<int, Scaling kScaling>() { walk.template integers<kScaling>(slice, sums); });
     else
       walk.floats(slice, sums);
     if (slice.adds)
@@ -137,31 +138,30 @@ class MatrixUnit {
 
     // The float steps are those of add_spans and add_groups. They run a period behind, while the
     // tiles are busy.
+    template <Scaling kScaling>
     INLINE void integers(const Slice& slice, Sums out) {
       alignas(64) float dots[2][kRows][kPanel], part[kRows][kPanel] = {};
-      Vec scales[2] = {};
       for (int k = 0, next_group = slice.group, turn = 0; k <= slice.depth;
            k += period, turn ^= 1) {
         const bool ends_group = k == next_group || k == slice.depth;
+        const Source behind = reader;
         if (k < slice.depth) {
           if (ends_group) reader.group(), next_group += slice.group;
           sum(k, k + period, dots[turn]);
         }
-        const auto add = [&](Sums to, const auto& step)
-                             INLINE_LAMBDA { add_dots(k - period, dots[turn ^ 1], to, step); };
-        if (k && slice.power_scales) {
-          add(out, [&](Vec sum, Vec dot, int v, const auto& x, int)
-                       INLINE_LAMBDA { return fma(dot - x.scales[0], scales[v], sum); });
-        } else if (k && slice.group == kSpan) {
-          add(out, [&](Vec sum, Vec dot, int v, const auto& x, int) INLINE_LAMBDA {
-            return fma(scale_dot(dot, scales[v]), splat(x.scales[0]), sum);
-          });
-        } else if (k) {
-          add(part, [](Vec sum, Vec dot, int, const auto& x, int half)
-                        INLINE_LAMBDA { return fma(dot - kRounder, splat(x.scales[half]), sum); });
-          if (ends_group) add_group(part, scales, out), __builtin_memset(part, 0, sizeof part);
+        if (!k) continue;
+        const auto step = [&](Vec sum, Vec dot, int lane, const auto& span, int half)
+                              INLINE_LAMBDA {
+                                if constexpr (kScaling == Scaling::kGroups)
+                                  return fma(dot - kRounder, splat(span.scales[half]), sum);
+                                else
+                                  return add_dot<kScaling>(sum, dot, behind, lane, span, half);
+                              };
+        add_dots(k - period, dots[turn ^ 1], kScaling == Scaling::kGroups ? part : out, step);
+        if (kScaling == Scaling::kGroups && ends_group) {
+          add_group(part, {behind.scale(0), behind.scale(kLanes)}, out);
+          __builtin_memset(part, 0, sizeof part);
         }
-        UNROLLED (v, 2) scales[v] = reader.scale(v * kLanes);
       }
     }
 
@@ -175,7 +175,7 @@ class MatrixUnit {
         UNROLLED (v, 2) {
           const Vec dot = bits_as<Vec>(load<Words>(dots[r] + v * kLanes) + start);
           float* sum = out[r] + v * kLanes;
-          store(sum, step(load(sum), dot, v, span, half));
+          store(sum, step(load(sum), dot, v * kLanes, span, half));
         }
       }
     }

@@ -23,6 +23,17 @@ INLINE NarrowBytes low_bytes(Ints x) {
 #endif
 }
 
+// A byte for each lane.
+INLINE Ints widen_bytes(const int8_t* from) {
+#if defined(__AVX512F__)
+  return bits_as<Ints>(_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from)));
+#elif defined(__AVX2__)
+  return bits_as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#else
+  return __builtin_convertvector(load<NarrowBytes>(from), Ints);
+#endif
+}
+
 // Sixteen bytes, repeated to fill a vector.
 INLINE Bytes load_table(const uint8_t* entries) {
 #if defined(__AVX512F__)

@@ -40,6 +40,28 @@ void read_row(const Matrix& table, int row, float scale, float* out) {
   }
 }
 
+template <class Reader>
+  requires kIsPlanar<Reader>
+void read_row(const Matrix& table, int row, float scale, float* out) {
+  const int lane = row % kPanel / kLanes * kLanes, own = row % kLanes;
+  const PlaneCursor cursor(table, row / kPanel);
+  for (int k = 0; k < table.columns; k += kSpan) {
+    const PlaneSpan rows = cursor.rows(k / kSpan, lane / kHalfPanel, lane);
+    for (int line = 0; line < rows.planes.bytes; line += 64)
+      prefetch(rows.record + 4 * cursor.panel.span_bytes() + line);
+    int8_t codes[kSpan];
+    rows.codes(0, [&](const Words(&words)[kSpan / 4]) INLINE_LAMBDA {
+      UNROLLED (i, kSpan / 4) store<uint32_t>(codes + 4 * i, words[i][own]);
+    });
+    for (int first = 0; first < kSpan; first += kBlock) {
+      Vec scales, minimums;
+      rows.group(first / kBlock, scales, minimums);
+      for (int i = first; i < first + kBlock; ++i)
+        out[k + i] = (codes[i] * scales[own] + minimums[own]) * scale;
+    }
+  }
+}
+
 inline void embed(const Embed& op, const Context& context) {
   for_rows(context, context.batch.rows, [&](int row) {
     const int own = context.batch.tokens[row] - op.first;

@@ -32,6 +32,12 @@ struct IntSpan {
   int32_t starts[2];  // kRounder's bits, less what the weights' offset adds to a dot product
 };
 
+// For weights that may have minimums, which multiply the sum of a period's rounded inputs.
+template <int kOffset>
+struct SummedSpan : IntSpan<kOffset> {
+  float sums[2];
+};
+
 // A span that is short, or whose inputs the weight takes in another order.
 [[gnu::noinline]] inline void gather_span(const float* x, const Matrix& weight, int k, float* to) {
   for (int i = 0; i < kSpan; ++i, ++k)
@@ -74,9 +80,9 @@ INLINE V reduce_each(const V (&all)[kCount], const Combine& combine) {
 }
 
 // Quantizes up to kLanes periods. Their scales are worked out together, one in each lane.
-template <int kPeriod, int kOffset>
-INLINE void quantize_periods(const float* x, const Matrix& weight, int begin, int end,
-                             IntSpan<kOffset>* to, int height) {
+template <int kPeriod, class Span>
+INLINE void quantize_periods(const float* x, const Matrix& weight, int begin, int end, Span* to,
+                             int height) {
   constexpr int kVecs = kPeriod / kLanes, kHalves = kSpan / kPeriod;
   const auto larger = [](Ints a, Ints b) INLINE_LAMBDA { return a > b ? a : b; };
   const unsigned count = (end - begin) / kPeriod;
@@ -121,17 +127,22 @@ INLINE void quantize_periods(const float* x, const Matrix& weight, int begin, in
   constexpr auto kBits = __builtin_bit_cast(uint32_t, kRounder);
   const Words sums = reduce_each(totals, [](Words a, Words b) INLINE_LAMBDA { return a + b; });
   int32_t starts[kLanes];
-  store(starts, bits_as<Words>(rounders) - kOffset * (sums - kPeriod * kBits));
+  float value_sums[kLanes];
+  const Words code_sums = sums - kPeriod * kBits;
+  store(starts, bits_as<Words>(rounders) - Span::kWeightOffset * code_sums);
+  store(value_sums, __builtin_convertvector(bits_as<Ints>(code_sums), Vec) * load(scales));
   for (unsigned i = 0; i < count; ++i) {
     to[i / kHalves * height].scales[i % kHalves] = scales[i];
     to[i / kHalves * height].starts[i % kHalves] = starts[i];
+    if constexpr (requires { to->sums; })
+      to[i / kHalves * height].sums[i % kHalves] = value_sums[i];
   }
 }
 
 // Fills to[0], to[height], ... from inputs [begin, end) of one row.
-template <int kOffset>
-void pack_row(const float* x, const Matrix& weight, int begin, int end, IntSpan<kOffset>* to,
-              int height) {
+template <class Span>
+  requires requires { Span::kWeightOffset; }
+void pack_row(const float* x, const Matrix& weight, int begin, int end, Span* to, int height) {
   const int period = period_of(weight), step = kLanes * period;
   for (int k = begin; k < end; k += step, to += step / kSpan * height) {
     if (period == kSpan)

@@ -81,7 +81,7 @@ void run_packing(const Context& context, int tasks, size_t values, const Body& b
 // Whether the inputs that are packed for one weight serve the other.
 INLINE bool packs_alike(const Matrix& a, const Matrix& b) {
   return a.format == b.format && period_of(a) == period_of(b) && a.rotated == b.rotated &&
-         a.power_scales == b.power_scales && a.order == b.order;
+         a.power_scales == b.power_scales && a.has_bytes == b.has_bytes && a.order == b.order;
 }
 
 // Packs each row of x once, for products that gather their rows from there.

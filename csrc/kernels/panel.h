@@ -27,12 +27,50 @@ INLINE void add_sums(Sums to, Sums from, int rows) {
   }
 }
 
+// How the weights' scales get into the sums.
+enum class Scaling {
+  kGroups,    // at the end of each group, if there are any
+  kPeriods,   // with each period of inputs, which is a group
+  kPowers,    // likewise, for Matrix::power_scales
+  kMinimums,  // likewise, and each group has a minimum too
+};
+
+INLINE Scaling scaling_of(const Matrix& weight) {
+  if (weight.power_scales) return Scaling::kPowers;
+  if (weight.has_mins) return Scaling::kMinimums;
+  const bool by_period = weight.format == Format::kPlanes || weight.group == kSpan;
+  return by_period ? Scaling::kPeriods : Scaling::kGroups;
+}
+
 // The inputs that a tile takes in one call: whole groups, or a piece of a row's only group.
 struct Slice {
   int depth, group, period;
   bool adds;  // to the sums of the slices before it
-  bool power_scales;
+  Scaling scaling;
 };
+
+// Returns body.operator()<kPeriod, kScaling>(), which is compiled only for what the reader can
+// meet.
+template <class Reader, class Body>
+INLINE auto with_scaling(const Slice& slice, const Body& body) {
+  const auto by_period = [&]<Scaling kScaling>() INLINE_LAMBDA {
+    return slice.period == kSpan ? body.template operator()<kSpan, kScaling>()
+                                 : body.template operator()<kBlock, kScaling>();
+  };
+  if constexpr (!kIsInteger<Reader>) {
+    return body.template operator()<kSpan, Scaling::kGroups>();
+  } else if constexpr (requires(Reader reader) { reader.minimum(0); }) {
+    return slice.scaling == Scaling::kMinimums ? by_period.template operator()<Scaling::kMinimums>()
+                                               : by_period.template operator()<Scaling::kPeriods>();
+  } else {
+    if constexpr (Reader::kSmall) {
+      if (slice.scaling == Scaling::kPowers)
+        return body.template operator()<kSpan, Scaling::kPowers>();
+    }
+    return slice.scaling == Scaling::kPeriods ? body.template operator()<kSpan, Scaling::kPeriods>()
+                                              : by_period.template operator()<Scaling::kGroups>();
+  }
+}
 
 // An initializer would become a call to memset.
 template <int R, int V>
@@ -103,23 +141,36 @@ INLINE void dot_period(Reader& reader, int lane, const typename Reader::Span* sp
   }
 }
 
-// (biased - kRounder) * scale. The scale was a float16, so its product with kRounder is exact.
+// (biased - kRounder) * scale. The scale has at most 18 bits, so its product with kRounder is
+// exact.
 INLINE Vec scale_dot(Vec biased, Vec scale) {
   return kFusesMultiplyAdd ? fma(biased, scale, scale * -kRounder) : (biased - kRounder) * scale;
 }
 
-// For groups of one span: two float operations for each sum and group. With kPowers one of them is
-// a subtraction, which on AMD's cores leaves the multipliers to the dot products.
-template <bool kPowers, class Reader, int R, int V>
+// Adds the dot product of a period that is also a group: two float operations, or three.
+template <Scaling kScaling, class Reader>
+INLINE Vec add_dot(Vec sum, Vec dot, const Reader& reader, int lane, const typename Reader::Span& x,
+                   int half) {
+  const Vec scale = reader.scale(lane), own = splat(x.scales[half]);
+  // On AMD's cores a subtraction leaves the multipliers to the dot products.
+  if constexpr (kScaling == Scaling::kPowers) return fma(dot - own, scale, sum);
+  if constexpr (kScaling == Scaling::kMinimums)
+    sum = fma(reader.minimum(lane), splat(x.sums[half]), sum);
+  return fma(scale_dot(dot, scale), own, sum);
+}
+
+template <int kPeriod, Scaling kScaling, class Reader, int R, int V>
 INLINE void add_spans(Reader& reader, int lane, const typename Reader::Span* x, int depth,
                       Ahead& ahead, Vec (&sums)[R][V]) {
   for (const auto* const end = x + depth / kSpan * R;; reader.group()) {
-    make_room<2>(sums);
-    dot_period<kSpan, R, V>(reader, lane, x, 0, ahead, [&](int r, int v, Vec dot) INLINE_LAMBDA {
-      const Vec scale = reader.scale(lane + v * kLanes), own = splat(x[r].scales[0]);
-      sums[r][v] =
-          kPowers ? fma(dot - own, scale, sums[r][v]) : fma(scale_dot(dot, scale), own, sums[r][v]);
-    });
+    UNROLLED (half, kSpan / kPeriod) {
+      if (half) reader.group();
+      make_room<2>(sums);
+      dot_period<kPeriod, R, V>(
+          reader, lane, x, half, ahead, [&](int r, int v, Vec dot) INLINE_LAMBDA {
+            sums[r][v] = add_dot<kScaling>(sums[r][v], dot, reader, lane + v * kLanes, x[r], half);
+          });
+    }
     if ((x += R) == end) break;
   }
 }
@@ -171,8 +222,8 @@ INLINE void add_groups(Reader& reader, int lane, const typename Reader::Span* x,
 }
 
 // out[r][lane...] = the tile's row r times the panel's rows from `lane` on. Returns where the
-// reader's slice ends. kPeriod is 0 for floats, and for integers in groups of one span.
-template <class Reader, int R, int V, int kPeriod, bool kPowers = false>
+// reader's slice ends.
+template <class Reader, int R, int V, int kPeriod, Scaling kScaling>
 [[gnu::noinline]] const std::byte* tile_product(const Reader& start, const Slice& slice, int lane,
                                                 const typename Reader::Span* x, Ahead& shared_ahead,
                                                 Sums out) {
@@ -183,8 +234,8 @@ template <class Reader, int R, int V, int kPeriod, bool kPowers = false>
   clear(sums);
   if constexpr (!kIsScaled<Reader>)
     add_floats(reader, lane, x, 0, slice.depth, ahead, sums);
-  else if constexpr (kIsInteger<Reader> && !kPeriod)
-    add_spans<kPowers>(reader, lane, x, slice.depth, ahead, sums);
+  else if constexpr (kScaling != Scaling::kGroups)
+    add_spans<kPeriod, kScaling>(reader, lane, x, slice.depth, ahead, sums);
   else
     add_groups<kPeriod>(reader, lane, x, slice.depth, slice.group, ahead, sums);
   if (slice.adds) {
@@ -234,6 +285,45 @@ template <class Reader>
   return reader.at;
 }
 
+// The same for planes.
+template <int kOffset>
+[[gnu::noinline]] void expand_planes(const PlaneCursor& start, const Slice& slice,
+                                     Ahead& shared_ahead, std::byte* to) {
+  constexpr int kLine = 4 * kPanel, kHeader = 2 * kLine;
+  const PlaneCursor cursor = start;
+  Ahead ahead = shared_ahead;
+  const bool has_halves = slice.period < kSpan, has_mins = slice.scaling == Scaling::kMinimums;
+  const int second_header = has_halves ? kHeader : 0;
+  for (int span = 0, spans = slice.depth / kSpan; span < spans; ++span) {
+    std::byte* const second = to + kHeader + kBlock / 4 * kLine;
+    UNROLLED (half, 2) {
+      ahead.fetch();
+      for (int lane = half * kHalfPanel; lane < (half + 1) * kHalfPanel; lane += kLanes) {
+        const PlaneSpan rows = cursor.rows(span, half, lane);
+        const auto put_group = [&](int g, std::byte* header) INLINE_LAMBDA {
+          Vec scale, minimum;
+          rows.group(g, scale, minimum);
+          store(header + 4 * lane, scale);
+          if (has_mins) store(header + kLine + 4 * lane, minimum);
+        };
+        put_group(0, to);
+        if (has_halves) put_group(1, second);
+        rows.codes(kExpandsWithOffset ? kOffset : 0, [&](Words(&words)[kSpan / 4]) INLINE_LAMBDA {
+          if constexpr (kHasByteMatrices) {
+            UNROLLED (i, kSpan / 8) pair_weights(words[2 * i], words[2 * i + 1]);
+          }
+          UNROLLED (i, kBlock / 4) {
+            store(to + kHeader + i * kLine + 4 * lane, words[i]);
+            store(second + second_header + i * kLine + 4 * lane, words[kBlock / 4 + i]);
+          }
+        });
+      }
+    }
+    to = second + second_header + kBlock / 4 * kLine;
+  }
+  shared_ahead = ahead;
+}
+
 // Multiplies tiles in vector registers.
 template <class Reader>
 struct VectorUnit {
@@ -245,7 +335,8 @@ struct VectorUnit {
   // must sum as it does.
   static constexpr bool kHasPairs =
       std::is_base_of_v<Bf16Reader, Reader> || std::is_same_v<Reader, E4m3Reader>;
-  static constexpr int kSlice = kHasPairs && kExpandsToFloats                                ? 128
+  static constexpr int kSlice = kIsPlanar<Reader>                                            ? 512
+                                : kHasPairs && kExpandsToFloats                              ? 128
                                 : kIsInteger<Reader> && (kLanes == 16 || Reader::kBits == 8) ? 1024
                                                                                              : 512;
 
@@ -259,14 +350,9 @@ struct VectorUnit {
     const std::byte* end = nullptr;
     with_height<kRows>(rows, [&]<int R>() INLINE_LAMBDA {
       constexpr int V = vecs(R);
-      auto* kernel = tile_product<Source, R, V, 0>;
-      if constexpr (kIsInteger<Source>) {
-        if (slice.group != kSpan) kernel = tile_product<Source, R, V, kSpan>;
-        if (slice.period != kSpan) kernel = tile_product<Source, R, V, kBlock>;
-        if constexpr (Source::kSmall) {
-          if (slice.power_scales) kernel = tile_product<Source, R, V, 0, true>;
-        }
-      }
+      const auto kernel = with_scaling<Source>(slice, []<int kPeriod, Scaling kScaling>() {
+        return &tile_product<Source, R, V, kPeriod, kScaling>;
+      });
       for (int lane = 0; lane < kPanel; lane += V * kLanes)
         end = kernel(reader, slice, lane, x, ahead, out);
     });

@@ -178,7 +178,9 @@ class BandTimesPanels {
  public:
   INLINE BandTimesPanels(const Product& product, int band, const TaskScratch& scratch)
       : product_(product), weight_(*product.weight), band_(product, band), scratch_(scratch) {
-    const size_t passes = ceil_div(band_.rows, kRows) * unit_.passes(lesser(band_.rows, kRows));
+    const size_t tile_passes =
+        ceil_div(band_.rows, kRows) * unit_.passes(lesser(band_.rows, kRows));
+    const size_t passes = tile_passes + kIsPlanar<Reader>;  // expanding planes is one more
     one_pass_ = passes == 1;
     slice_bytes_ = weight_.panel_bytes * product.slice / weight_.depth;
     lines_ = static_cast<int>(ceil_div(slice_bytes_, 64 * passes * (product.slice / kBlock)));
@@ -243,7 +245,7 @@ class BandTimesPanels {
     for (int k = begin; k < end; k += product_.slice) {
       const int stop = lesser(end, k + product_.slice), part_begin = part * product_.part;
       const Slice slice{stop - k, weight_.group, period_of(weight_), k > part_begin,
-                        weight_.power_scales};
+                        scaling_of(weight_)};
       const bool ends_part = stop == lesser(weight_.depth, part_begin + product_.part);
       const bool is_alone = product_.part_sums;
       const Sums sums = is_alone ? part_sums(panel, part) : part ? total + band_.height : total;
@@ -272,9 +274,21 @@ class BandTimesPanels {
         }
         return source_end;
       };
-      move_on(reader, slice, multiply_slice(reader, slice, each_tile));
+      if constexpr (kIsPlanar<Reader>) {
+        expand_planes<Span::kWeightOffset>(reader, slice, ahead, scratch_.expanded);
+        each_tile(expanded());
+        reader.skip_blocks(slice.depth / kBlock);
+      } else {
+        move_on(reader, slice, multiply_slice(reader, slice, each_tile));
+      }
       part += ends_part;
     }
+  }
+
+  INLINE auto expanded() const {
+    typename Reader::Plain plain(scratch_.expanded);
+    if constexpr (kIsScaled<decltype(plain)>) plain.group();
+    return plain;
   }
 
   // Returns where the slice's weights end.
@@ -284,9 +298,7 @@ class BandTimesPanels {
     if constexpr (requires { Reader::kPlainRows; }) {
       if (band_.rows >= Reader::kPlainRows) {
         const std::byte* const end = expand(reader, slice, scratch_.expanded);
-        typename Reader::Plain plain(scratch_.expanded);
-        if constexpr (kIsScaled<Reader>) plain.group();
-        each_tile(plain);
+        each_tile(expanded());
         return end;
       }
     }

@@ -7,6 +7,7 @@
 
 #include "inputs.h"
 #include "matrix.h"
+#include "planes.h"
 
 namespace ferrule::FERRULE_ISA {
 
@@ -14,6 +15,8 @@ template <class Reader>
 constexpr bool kIsInteger = requires { Reader::kSmall; };
 template <class Reader>
 constexpr bool kIsScaled = requires(Reader reader) { reader.group(); };
+template <class Reader>
+constexpr bool kIsPlanar = std::is_base_of_v<PlaneCursor, Reader>;
 
 struct Cursor {
   const std::byte* at;
@@ -143,7 +146,7 @@ struct E4m3Reader : GroupCursor<float> {
 
 // Bytes as they are stored or, with float scales, as they are expanded: with their offset, and
 // paired for dot_byte_matrices if the CPU has it.
-template <class Scale, int kOffset>
+template <class Scale, int kOffset, bool kHasOffset = sizeof(Scale) == sizeof(float)>
 struct ByteReader : GroupCursor<Scale> {
   static constexpr bool kExpanded = sizeof(Scale) == sizeof(float);
   static constexpr bool kSmall = kOffset == kNibbleOffset, kPaired = kExpanded && kHasByteMatrices;
@@ -156,7 +159,7 @@ struct ByteReader : GroupCursor<Scale> {
     UNROLLED (i, kBlock / 4) {
       Words w[V];
       this->next_words(lane, w);
-      UNROLLED (v, V) w[v] ^= kExpanded ? 0 : kOffset * 0x01010101u;
+      UNROLLED (v, V) w[v] ^= kHasOffset ? 0 : kOffset * 0x01010101u;
       use(4 * i, w);
     }
   }
@@ -209,6 +212,35 @@ struct NibbleReader : GroupCursor<Fp16> {
   }
 };
 
+// AMX tiles multiply the expanded bytes in place, as signed ones.
+#if defined(FERRULE_TILES)
+constexpr bool kExpandsWithOffset = false;
+#else
+constexpr bool kExpandsWithOffset = true;
+#endif
+
+// Expanded planes. Each period has its rows' scales, room for their minimums, and its bytes.
+template <int kOffset>
+struct PeriodReader : ByteReader<float, kOffset, kExpandsWithOffset> {
+  using Span = SummedSpan<kOffset>;
+  using ByteReader<float, kOffset, kExpandsWithOffset>::ByteReader;
+
+  INLINE void group() {
+    GroupCursor<float>::group();
+    this->at += kPanel * sizeof(float);
+  }
+  INLINE Vec minimum(int lane) const { return load(this->scales + kPanel + lane); }
+};
+
+template <int kOffset>
+struct PlaneReader : PlaneCursor {
+  using Plain = PeriodReader<kOffset>;
+  using Span = SummedSpan<kOffset>;
+  static constexpr bool kSmall = Plain::kSmall;
+  static constexpr int kBits = 8;
+  using PlaneCursor::PlaneCursor;
+};
+
 // A reader at input k of a panel. It has been told of the group that k is in.
 template <class Reader>
 INLINE Reader reader_at(const Matrix& matrix, int panel, int k) {
@@ -248,6 +280,11 @@ INLINE void with_reader(const Matrix& matrix, const Body& body) {
     case Format::kNibble:
       if (matrix.has_zeros) return body.template operator()<NibbleReader<true>>();
       return body.template operator()<NibbleReader<false>>();
+    case Format::kPlanes:
+      if constexpr (kPairsSmallBytes) {
+        if (!matrix.has_bytes) return body.template operator()<PlaneReader<kNibbleOffset>>();
+      }
+      return body.template operator()<PlaneReader<kInt8Offset>>();
   }
 }
 
