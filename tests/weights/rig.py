@@ -5,7 +5,7 @@ from ferrule.program.ops import Vector, Weight
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 from ferrule.weights.floats import to_float32
-from ferrule.weights.forms import Quantized
+from ferrule.weights.forms import Coded
 from ferrule.weights.schemes import read_scheme
 
 
@@ -28,4 +28,4 @@ def all_parts(program, checkpoint):
 
 
 def values(part):
-    return part.expand() if isinstance(part, Quantized) else to_float32(part)
+    return part.expand() if isinstance(part, Coded) else to_float32(part)

@@ -24,7 +24,7 @@ from ferrule.utils.errors import StartError
 from ferrule.weights import cache_scales
 from ferrule.weights.disk_cache import WeightCache
 from ferrule.weights.floats import DTYPES, Array, convert, to_float32
-from ferrule.weights.forms import Form, Matrix, Quantized
+from ferrule.weights.forms import Coded, Form, Matrix, Quantized
 from ferrule.weights.head_blocks import with_row_scales
 from ferrule.weights.identity import digest_of
 from ferrule.weights.integers import IntegerQuantizer
@@ -173,7 +173,7 @@ class Checkpoint:
             )
 
     def _selected_rows(self, part: Window, weight: Weight, dtype: np.dtype[np.generic]) -> Window:
-        values = part.values.expand() if isinstance(part.values, Quantized) else part.values
+        values = part.values.expand() if isinstance(part.values, Coded) else part.values
         origin = digest_of([part.origin, weight.borrowed, weight.row_ids, str(weight.held)])
         if weight.row_ids:
             selected = self._dense(part.name, values[list(weight.row_ids)], dtype)
@@ -188,12 +188,12 @@ class Checkpoint:
         A shard that cannot be held as codes is still rounded to them, as the whole would be.
         """
         quantizer = self.scheme.at_load.get(role) if role else None
-        pieces: list[Array | Quantized] = []
+        pieces: list[Array | Coded] = []
         for part in parts:
             values = part.values
-            if quantizer and not isinstance(values, Quantized):
+            if quantizer and not isinstance(values, Coded):
                 values = self._quantize(part, values, quantizer)
-            if not form and isinstance(values, Quantized):
+            if not form and isinstance(values, Coded):
                 values = self._dense(part.name, values, dtype)
             values = part.trim(values)
             pieces.append(values if form else self._dense(part.name, values, dtype))
@@ -238,10 +238,10 @@ class Checkpoint:
             self.cache.put(key, quantized)
         return quantized
 
-    def _dense(self, name: str, values: Array | Quantized, dtype: np.dtype[np.generic]) -> Array:
+    def _dense(self, name: str, values: Array | Coded, dtype: np.dtype[np.generic]) -> Array:
         try:
             with np.errstate(over="raise"):
-                return convert(values.expand() if isinstance(values, Quantized) else values, dtype)
+                return convert(values.expand() if isinstance(values, Coded) else values, dtype)
         except FloatingPointError:
             advice = "; use --dtype bfloat16" if dtype == np.float16 else ""
             raise self._fault(name, f"holds a value too large for its type here{advice}") from None

@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.program.ops import Part, Program, Vector, Weight
+from ferrule.weights.blocks import BLOCK_TYPES, Blocks
 from ferrule.weights.cache_scales import CacheScales
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.floats import DTYPES, Array, convert
-from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Form, Matrix, Quantized
+from ferrule.weights.forms import BLOCKS, CODE_BITS, CODE_VALUES, Form, Matrix, Quantized
 from ferrule.weights.schemes import FLOAT, Scheme
 
 # A prime, so that the rows of a matrix differ although the values repeat.
@@ -40,10 +41,14 @@ class DummyCheckpoint(Checkpoint):
         if not form or weight.row_ids:
             return super()._matrix(weight, form)
         held, columns = zip(weight.parts, weight.held.rows, strict=True), weight.held.columns
+        bias = np.zeros(weight.rows, np.float32) if weight.bias else None
+        if form == BLOCKS:
+            typed = zip(self.scheme.block_types(weight), held, strict=True)
+            return Matrix([self._blocks(t, p.module, len(r), columns) for t, (p, r) in typed], bias)
         parts = [
             self._quantized(p.module, len(r), len(columns), form.cut(columns)) for p, r in held
         ]
-        return Matrix(parts, np.zeros(weight.rows, np.float32) if weight.bias else None)
+        return Matrix(parts, bias)
 
     def _floats(self, part: Part, columns: int) -> Array:
         return self._window("floats", part.module, part.rows, columns)
@@ -56,6 +61,18 @@ class DummyCheckpoint(Checkpoint):
         zeros = np.full(groups, 8, np.uint8) if form.zeros else None
         group = form.group_for(columns)
         return Quantized(form.code, columns, codes, group, scales, row_scales, zeros)
+
+    def _blocks(self, name: str, module: str, rows: int, columns: range) -> Blocks:
+        kind = BLOCK_TYPES[name]
+        data = self._window(
+            "codes", module, rows, kind.row_bytes(len(columns), columns.start)
+        ).copy()
+        bits = kind.codes.bits + kind.high_codes.bits + kind.scales.bits + kind.high_scales.bits
+        floats = data.view(np.float16).reshape(-1, kind.bytes // 2)
+        floats[:, kind.scale_at // 2] = floats[:, (kind.min_at or kind.scale_at) // 2] = (
+            4 * DEVIATION / 2**bits
+        )
+        return Blocks(name, len(columns), data, columns.start)
 
     def _window(self, kind: str, module: str, rows: int, columns: int) -> Array:
         start, pool = zlib.crc32(module.encode()) % PERIOD, self._pools[kind]

@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ferrule.weights.blocks import Blocks
 from ferrule.weights.floats import E4M3_VALUES, Array
 
-Code = Literal["e4m3", "int8", "e2m1", "int4", "bent4"]
+Code = Literal["e4m3", "int8", "e2m1", "int4", "bent4", "blocks"]
 CODE_BITS: dict[Code, int] = {"e4m3": 8, "int8": 8, "e2m1": 4, "int4": 4, "bent4": 4}
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -81,6 +82,9 @@ class Quantized:
         )
 
 
+Coded = Quantized | Blocks
+
+
 def is_aligned(columns: range, whole: int) -> bool:
     """Whether codes can be cut to these columns: kernels, and rotation, take 32 at a time."""
     return columns.start % 32 == 0 and (columns.stop % 32 == 0 or columns.stop == whole)
@@ -139,13 +143,17 @@ class Form(NamedTuple):
         )
 
 
+# That of all Blocks. Their types tell the rest, and no block is wider than this group.
+BLOCKS = Form("blocks", 256)
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A Weight's values: its parts, one under the other.
 
     Dense parts are arrays of one of floats.DTYPES. Quantized parts agree in their code, group and
-    order, and in whether they have zeros.
+    order, and in whether they have zeros. Blocks may change their type every MIXED_ROWS rows.
     """
 
-    parts: list[Array] | list[Quantized]
+    parts: list[Array] | list[Quantized] | list[Blocks]
     bias: NDArray[np.float32] | None = None

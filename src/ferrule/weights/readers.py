@@ -1,4 +1,4 @@
-"""One reader for each way of storing a quantized linear. Each gives a Quantized."""
+"""One reader for each way of storing a quantized linear. Each gives a Quantized, or Blocks."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.utils.errors import StartError
+from ferrule.weights.blocks import BLOCK_TYPES, Blocks
 from ferrule.weights.floats import Array, to_float32
-from ferrule.weights.forms import CODE_BITS, Form, Quantized
+from ferrule.weights.forms import BLOCKS, CODE_BITS, Coded, Form, Quantized
 from ferrule.weights.stored import FLOATS, Stored
 
 E4M3 = ("float8_e4m3fn",)
@@ -87,7 +88,7 @@ class QuantReader(ABC):
     def needs(self, m: Module) -> dict[str, Need]: ...
 
     @abstractmethod
-    def read(self, m: Module) -> Quantized: ...
+    def read(self, m: Module) -> Coded: ...
 
     def order(self, m: Module) -> NDArray[np.int32] | None:
         return None
@@ -272,6 +273,33 @@ class Packed(QuantReader):
             zeros = _nibbles(transposed(m.read("weight_zero_point", -1, groups))).T[: m.rows]
         scales = np.broadcast_to(m.scales("weight_scale", -1, groups), (m.rows, groups))
         return self.form.hold(m.columns, _codes(words, m.columns, bits), scales, zeros, order)
+
+
+@dataclass(frozen=True)
+class BlockReader(QuantReader):
+    """A GGUF tensor. It is listed by its weights' shape, and reads as [rows, bytes]."""
+
+    type: str  # a key of BLOCK_TYPES
+
+    @staticmethod
+    def of(name: str) -> "BlockReader":
+        return BlockReader(BLOCKS, name)
+
+    def needs(self, m: Module) -> dict[str, Need]:
+        return {"weight": Need((self.type,), (m.rows, m.columns))}
+
+    def read(self, m: Module) -> Blocks:
+        data = m.read("weight", m.rows, BLOCK_TYPES[self.type].row_bytes(m.columns))
+        blocks = Blocks(self.type, m.columns, data)
+        if not blocks.is_finite():
+            m.refuse("weight", "holds a scale that is NaN or infinite")
+        return blocks
+
+    def window(self, m: Module, rows: range, columns: range) -> Module:
+        stored, row_bytes = m.tensors[name := f"{m.name}.weight"], BLOCK_TYPES[self.type].row_bytes
+        axes = slice(rows.start, rows.stop), slice(*map(row_bytes, (columns.start, columns.stop)))
+        read = partial(_cut, stored, (m.rows, row_bytes(m.columns)), axes)
+        return Module(m.name, len(rows), len(columns), {name: replace(stored, read=read)})
 
 
 def _cut(stored: Stored, shape: tuple[int, ...], axes: tuple[slice, ...]) -> Array:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ from ferrule.config.flags import either, quoted
 from ferrule.program.ops import ExpertWeights, Weight
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import read_json
-from ferrule.weights.forms import Form, is_aligned
+from ferrule.weights.blocks import MIXED_ROWS
+from ferrule.weights.forms import BLOCKS, Form, is_aligned
 from ferrule.weights.gguf.model import is_gguf, open_gguf
 from ferrule.weights.gguf.tensors import gguf_readers
 from ferrule.weights.methods import METHODS, Section, Unreadable
 from ferrule.weights.quantize import QUANTIZERS, Quantizer
-from ferrule.weights.readers import QuantReader
+from ferrule.weights.readers import BlockReader, QuantReader
 from ferrule.weights.unapplied import refuse_unapplied
 
 # Where older tools keep their settings, and whose they are unless they say.
@@ -51,13 +53,29 @@ class Scheme:
             return None
         if weight.role in self.at_load:
             return self.at_load[weight.role].form
-        if weight.role != "hidden" or weight.borrowed:
+        if weight.role not in ("hidden", "vocabulary") or weight.borrowed or weight.row_ids:
             return None
         modules = [part.module for part in weight.parts]
         if isinstance(weights, ExpertWeights):
             modules = [module.format(i) for module in modules for i in range(weights.count)]
         forms = {reader.form if reader else None for reader in map(self.reader, modules)}
-        return forms.pop() if len(forms) == 1 else None
+        if forms == {BLOCKS}:
+            return BLOCKS if self._blocks_fit(weights) else None
+        return forms.pop() if len(forms) == 1 and weight.role == "hidden" else None
+
+    def block_types(self, weight: Weight) -> list[str]:
+        """Of each part that is stored as blocks."""
+        readers = (self.reader(part.module) for part in weight.parts)
+        return [reader.type for reader in readers if isinstance(reader, BlockReader)]
+
+    def _blocks_fit(self, weights: Weight | ExpertWeights) -> bool:
+        """Whether experts are alike, and a type ends only where the kernels can change it."""
+        every = [weights] if isinstance(weights, Weight) else [*map(weights.expert, weights.held)]
+        types, *others = map(self.block_types, every)
+        ends = accumulate(map(len, every[0].held.rows))
+        changes = (end for end, (a, b) in zip(ends, pairwise(types), strict=False) if a != b)
+        are_alike = all(other == types for other in others)
+        return are_alike and all(end % MIXED_ROWS == 0 for end in changes)
 
 
 FLOAT = Scheme()

@@ -2,7 +2,9 @@
 
 from ferrule.program import ops
 from ferrule.program.ops import Parameter, Program, Vector, Weight
+from ferrule.weights.blocks import BLOCK_TYPES
 from ferrule.weights.floats import DTYPES
+from ferrule.weights.forms import BLOCKS
 from ferrule.weights.schemes import Scheme
 
 
@@ -20,8 +22,16 @@ def _bytes(weight: Parameter, dtype: ops.Dtype, scheme: Scheme) -> int:
     one, count = (
         (weight.weight, len(weight.held)) if isinstance(weight, ops.ExpertWeights) else (weight, 1)
     )
-    columns = one.held.columns
-    if form := scheme.form(weight):
+    columns, form = one.held.columns, scheme.form(weight)
+    if form == BLOCKS:
+        types = scheme.block_types(
+            weight if isinstance(weight, Weight) else weight.expert(weight.held[0])
+        )
+        return count * sum(
+            len(rows) * (BLOCK_TYPES[name].row_bytes(len(columns), columns.start) + 4 * one.bias)
+            for name, rows in zip(types, one.held.rows, strict=True)
+        )
+    if form:
         row = form.cut(columns).row_bytes(len(columns))
     else:
         row = len(columns) * DTYPES["float32" if one.role == "router" else dtype].itemsize

@@ -7,7 +7,7 @@ import numpy as np
 
 from ferrule.program.ops import FusedRows
 from ferrule.weights.floats import Array
-from ferrule.weights.forms import Quantized
+from ferrule.weights.forms import Coded
 from ferrule.weights.quantize import BLOCK
 from ferrule.weights.readers import Module, QuantReader, transposed
 
@@ -35,7 +35,7 @@ class Window:
     """Whole blocks of a tensor, so that a shard gets the very codes that the whole would."""
 
     name: str
-    values: Array | Quantized
+    values: Array | Coded
     wanted: tuple[RowList, range] | None = None  # the shard's rows and columns in there, if not all
     origin: str = ""  # tells these values from others that were read under the same name
 
@@ -60,12 +60,12 @@ class Window:
         wanted = _within(rows, high) if isinstance(rows, range) else [r - high.start for r in rows]
         return Window(name, values, (wanted, _within(columns, wide)))
 
-    def trim(self, values: Array | Quantized) -> Array | Quantized:
+    def trim(self, values: Array | Coded) -> Array | Coded:
         """From the window's values, in any form, to the shard's."""
         if not self.wanted:
             return values
         rows, columns = self.wanted
-        if isinstance(values, Quantized):
+        if isinstance(values, Coded):
             return values.cut(row_index(rows), columns)
         return _contiguous(values[row_index(rows), columns.start : columns.stop])
 

@@ -21,9 +21,11 @@ from ferrule.backends.torch.states import LayerStates
 from ferrule.backends.torch.weights import Stack, upload
 from ferrule.program.ops import Routing
 from ferrule.runner import model
+from ferrule.weights.forms import Matrix
 from tests.backends.torch.rig import Scene, integers, normal, random_matrix
 from tests.backends.torch.traffic import request
 from tests.support.activations import ACTIVATIONS
+from tests.support.blocks import random_blocks
 from tests.support.driver import Driver
 
 LLAMA = {
@@ -158,6 +160,13 @@ def main(target, count):
     launch_sparse_attention()
     for form in ["e2m1", "int4, zeros and order"] if count > 1 else []:
         weight = upload([random_matrix(form, 1024, 256, seed=1)], 1, x.dtype, x.device)
+        for rows in (1, 64):
+            product.product(normal(rows, 1024, dtype=x.dtype), x[:rows], weight)
+
+    mixes = [["Q4_K", "Q6_K"], ["Q5_0", "Q8_0"], ["Q2_K", "Q3_K"]]
+    for names in mixes if count > 1 else []:
+        parts = [random_blocks(name, 512, 256) for name in names]
+        weight = upload([Matrix(parts)], 1, x.dtype, x.device)
         for rows in (1, 64):
             product.product(normal(rows, 1024, dtype=x.dtype), x[:rows], weight)
 

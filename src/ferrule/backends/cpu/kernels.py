@@ -13,6 +13,7 @@ from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.packing import pack
 from ferrule.config.flags import is_off
 from ferrule.utils.errors import StartError
+from ferrule.weights.blocks import BLOCK_TYPES, Blocks
 from ferrule.weights.floats import BF16, DTYPES, convert
 from ferrule.weights.forms import CODE_BITS, Form, Matrix
 
@@ -32,6 +33,7 @@ QUANTIZED_FORMS = (
     *(Form("bent4", 32), Form("int4", 32)),
     *(Form("int4", 16, zeros=True), Form("int4", 64, zeros=True)),
 )
+PROBED_BLOCKS = ("Q8_0", "Q2_K", "Q5_K", "Q6_K")  # Each ends in another kernel.
 
 
 def choose_kernels() -> str:
@@ -108,3 +110,7 @@ def _formats(values: NDArray[np.float32]) -> Iterator[tuple[Any, bool]]:
         yield held, False
         if form.code == "int8":
             yield replace(held, rotated=True), False
+    for name in PROBED_BLOCKS:
+        size = BLOCK_TYPES[name].row_bytes(columns)
+        # No pair of these bytes is a large float16.
+        yield Blocks(name, columns, np.resize(codes, (len(codes), size)) & 0xBB), False

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ferrule.backends.cpu import _native
+from ferrule.weights.blocks import Blocks
 from ferrule.weights.floats import BF16, DTYPES, Array, to_float32
 from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Matrix, Quantized
 from ferrule.weights.integers import BENT4, INT4, IntegerQuantizer
@@ -23,7 +24,12 @@ def pack(
 
     Every set of `kernels` packs alike.
     """
-    dense = [part for part in matrix.parts if not isinstance(part, Quantized)]
+    if blocks := [part for part in matrix.parts if isinstance(part, Blocks)]:
+        types, data = [part.type for part in blocks], [part.data for part in blocks]
+        columns = blocks[0].first_column, blocks[0].columns
+        return device.pack_blocks(types, *columns, data, matrix.bias, gated)
+
+    dense = [part for part in matrix.parts if isinstance(part, np.ndarray)]
     if dense:
         dtype, values = dense[0].dtype, [part.view(np.uint8) for part in dense]
         form = _native.Format.bfloat12 if pack_bf12 and dtype == BF16 else FORMATS[dtype]

@@ -87,7 +87,7 @@ class DeepGemm:
 
 def _block_scales(weight: Stack) -> Tensor | None:
     """One for each square of 128, if the weight is made of such."""
-    _, rows, columns = weight.values.shape
+    rows, columns = weight.rows, weight.columns
     if weight.code != "e4m3" or weight.group != BLOCK or columns % BLOCK or rows % 16:
         return None
     assert weight.scales is not None

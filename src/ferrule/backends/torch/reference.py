@@ -44,7 +44,7 @@ def embed(
     """The table's rows are those of the tokens from `first` on. One that it lacks gives zeros."""
     newest = state.data[(-1 - batch.tokens).clamp(min=0), Rule.NEWEST.value]
     own = torch.where(batch.tokens < 0, newest, batch.tokens) - first
-    held = own.clamp(0, table.values.shape[1] - 1)
+    held = own.clamp(0, table.rows - 1)
     out.copy_((table.expand(0, held).float() * scale).where((own == held)[:, None], 0))
 
 

@@ -3,14 +3,37 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ferrule.weights.blocks import BLOCK_TYPES, Blocks, BlockType
 from ferrule.weights.floats import Array
-from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Code, Matrix, Quantized
+from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Code, Coded, Matrix, Quantized
+
+_TYPE_NAMES = {kind: name for name, kind in BLOCK_TYPES.items()}
+
+
+class BlockPart(NamedTuple):
+    """Rows of one type of blocks."""
+
+    kind: BlockType  # Triton keeps the name `type` for itself.
+    first_row: int
+    rows: int
+    at: int  # the byte of its matrix where they start
+    row_bytes: int
+    skip: int  # columns of each row's first block that belong to another shard
+
+
+class BlockLayout(NamedTuple):
+    """Of each matrix of a Stack. It holds only numbers, so that a kernel can take it."""
+
+    rows: int
+    bytes: int
+    parts: tuple[BlockPart, ...]
 
 
 @dataclass
@@ -18,20 +41,27 @@ class Stack:
     """Matrices of one shape and form: a linear's one, or one for each head or expert.
 
     Each tensor is [matrix, row, ...], and means what its namesake does in `Quantized`.
+    But the `values` of blocks are [matrix, byte], and their `group` is their layout.
     """
 
     columns: int
     values: Tensor  # floats, or the codes
     bias: Tensor | None = None
     code: Code | None = None
-    group: int = 0
+    group: int | BlockLayout = 0
     scales: Tensor | None = None
     row_scales: Tensor | None = None
     zeros: Tensor | None = None
     order: Tensor | None = None  # [matrix, column]
 
+    @property
+    def rows(self) -> int:
+        return self.group.rows if isinstance(self.group, BlockLayout) else self.values.shape[1]
+
     def expand(self, matrix: int, rows: Tensor | slice = slice(None)) -> Tensor:
         """Some rows of one matrix, as floats."""
+        if isinstance(self.group, BlockLayout):
+            return self._expand_blocks(self.group, self.values[matrix], rows)
         values = self.values[matrix, rows]
         if not self.code:
             return values
@@ -46,6 +76,17 @@ class Stack:
             values -= 8 if self.zeros is None else self.zeros[matrix, rows][:, groups]
         values *= (self.scales[matrix, rows] * self.row_scales[matrix, rows][:, None])[:, groups]
         return values if self.order is None else values[:, self.order[matrix].argsort()]
+
+    def _expand_blocks(self, layout: BlockLayout, data: Tensor, rows: Tensor | slice) -> Tensor:
+        wanted = torch.arange(layout.rows, device=data.device)[rows]
+        values = torch.empty(len(wanted), self.columns, device=data.device)
+        for part in layout.parts:
+            own = (wanted >= part.first_row) & (wanted < part.first_row + part.rows)
+            held = data[part.at :][: part.rows * part.row_bytes].view(part.rows, -1)
+            chosen = held[wanted[own] - part.first_row].cpu().numpy()
+            blocks = Blocks(_TYPE_NAMES[part.kind], self.columns, chosen, part.skip)
+            values[own] = torch.from_numpy(blocks.expand()).to(data.device)
+        return values
 
 
 def upload(
@@ -75,22 +116,41 @@ def _copy(home: Tensor, array: Array) -> None:
         home.view(-1).view(torch.uint8).copy_(torch.from_numpy(array.reshape(-1).view(np.uint8)))
 
 
-def _arrays(part: Array | Quantized) -> dict[str, Array]:
+def _arrays(part: Array | Coded) -> dict[str, Array]:
+    if isinstance(part, Blocks):
+        return {"values": part.data.reshape(-1)}
     if not isinstance(part, Quantized):
         return {"values": part}
     arrays = {"values": part.codes, "scales": part.scales, "row_scales": part.row_scales}
     return arrays if part.zeros is None else arrays | {"zeros": part.zeros}
 
 
+def _layout(blocks: list[Blocks]) -> BlockLayout:
+    parts, row, at = [], 0, 0
+    for name, alike in groupby(blocks, lambda part: part.type):
+        kind, rows = BLOCK_TYPES[name], sum(len(part.data) for part in alike)
+        skip = blocks[0].first_column % kind.size
+        parts.append(BlockPart(kind, row, rows, at, kind.row_bytes(blocks[0].columns, skip), skip))
+        row, at = row + rows, at + rows * parts[-1].row_bytes
+    return BlockLayout(row, at, tuple(parts))
+
+
 def _allocate(matrix: Matrix, count: int, dtype: torch.dtype, place: torch.device) -> Stack:
+    if blocks := [part for part in matrix.parts if isinstance(part, Blocks)]:
+        layout = _layout(blocks)
+        values = torch.empty(count, layout.bytes, dtype=torch.uint8, device=place)
+        biases = torch.empty(count, layout.rows, dtype=dtype, device=place)
+        bias = None if matrix.bias is None else biases
+        return Stack(blocks[0].columns, values, bias, "blocks", layout)
     part, rows = matrix.parts[0], sum(len(_arrays(p)["values"]) for p in matrix.parts)
 
     def room(array: Array, element: torch.dtype) -> Tensor:
         return torch.empty(count, rows, *array.shape[1:], dtype=element, device=place)
 
     bias = None if matrix.bias is None else room(matrix.bias, dtype)
-    if not isinstance(part, Quantized):
+    if isinstance(part, np.ndarray):
         return Stack(part.shape[1], room(part, dtype), bias)
+    assert isinstance(part, Quantized)
     tensors: dict[str, Any] = {
         name: room(array, getattr(torch, array.dtype.name)) for name, array in _arrays(part).items()
     }

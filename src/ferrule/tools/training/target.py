@@ -14,7 +14,7 @@ from ferrule.text.tokenizer import Tokenizer
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 from ferrule.weights.floats import to_float32
-from ferrule.weights.forms import Quantized
+from ferrule.weights.forms import Coded
 from ferrule.weights.hub import find_tokenizer
 from ferrule.weights.identity import checkpoint_digest, digest_of, tokenizer_digest
 from ferrule.weights.schemes import read_scheme
@@ -57,5 +57,5 @@ class Target:
 
     def _floats(self, weight: Weight) -> NDArray[np.float32]:
         (part,) = self._checkpoint.matrix(weight).parts
-        values = to_float32(part.expand() if isinstance(part, Quantized) else part)
+        values = to_float32(part.expand() if isinstance(part, Coded) else part)
         return np.require(values[: self.tokenizer.size], requirements="W")

@@ -7,6 +7,8 @@ on every GPU, and nothing is converted at load.
 import triton
 import triton.language as tl
 
+from ferrule.backends.torch.kernels.blocks import expand_blocks
+
 
 @triton.jit
 def from_e4m3(codes):
@@ -47,6 +49,18 @@ def expand(
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     """DEPTH columns of a Stack's rows, before `row_scales` and `order`. Finite past the edge."""
+    if CODE == "blocks":
+        tile = expand_blocks(values, rows, start, COLUMNS, DEPTH, GROUP)
+    else:
+        tile = _expand_codes(values, scales, zeros, rows, start, COLUMNS, DEPTH, CODE, GROUP)
+    return tile
+
+
+@triton.jit
+def _expand_codes(
+    values, scales, zeros, rows, start,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
     packed: tl.constexpr = 2 if CODE == "int4" or CODE == "e2m1" else 1
     width: tl.constexpr = (COLUMNS + packed - 1) // packed
     at = tl.multiple_of(start // packed, DEPTH // packed) + tl.arange(0, DEPTH // packed)[None, :]

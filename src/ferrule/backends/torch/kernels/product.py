@@ -27,7 +27,7 @@ def product(
     invariant: bool = False,
 ) -> None:
     """If `invariant`, the weight alone chooses the tiles, so no batch can change a row's bits."""
-    (matrices, outputs, _), count = weight.values.shape, len(out)
+    matrices, outputs, count = len(weight.values), weight.rows, len(out)
     heads, experts = (1, matrices) if assignments else (matrices, 1)
     many = count > (FEW_ROWS * experts if assignments else 2 * FEW_ROWS) and not invariant
     rows = MANY_ROWS if many or invariant else FEW_ROWS
@@ -38,6 +38,8 @@ def product(
     depth = (128 if lanes > 64 or (element == 4 and rows == MANY_ROWS) else 256) // element
     if weight.code and lanes <= 32 and rows == FEW_ROWS:  # Keep enough bytes in flight.
         depth *= 2
+    if weight.code == "blocks":  # Each byte has an address of its own, and those fill registers.
+        depth = min(depth, 4096 // lanes)
     # Each expert that has an assignment may end in a tile that is not full.
     tiles = min(count, triton.cdiv(count, rows) + experts - 1)
     _product[tiles, triton.cdiv(outputs, lanes), heads](

@@ -22,7 +22,7 @@ def embed(
     _embed[rows, triton.cdiv(width, BLOCK)](
         out, table.values, table.scales, table.row_scales, table.zeros, table.order, batch.tokens,
         state.data, out.stride(0), state.data.stride(0), scale,
-        FIRST=first, HELD=table.values.shape[1], WIDTH=width, CODE=table.code, GROUP=table.group,
+        FIRST=first, HELD=table.rows, WIDTH=width, CODE=table.code, GROUP=table.group,
         BLOCK=BLOCK,
     )  # fmt: skip
 
