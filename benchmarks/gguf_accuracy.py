@@ -4,6 +4,7 @@
 
 MODEL is the dense model that the files were made from. It gives the config and the token ids. The
 `gguf` package reads and names the reference's weights, so none of Ferrule's reader is in them.
+The row "int8" is transformers itself, with its linears' inputs rounded as on the native executor.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.weights.hub import find_model
 from tests.support.driver import Driver
-from tests.support.oracle import model_scores, real_text_tokens
+from tests.support.oracle import Int8Inputs, model_scores, real_text_tokens
 
 
 def load_dequantized(model, path):
@@ -55,9 +56,12 @@ def main():
         load_dequantized(model, path)
         expected, tops = model_scores(model, tokens)
         same_ids = "equal" if Tokenizer(path).encode(text) == ids else "DIFFER"
+        with Int8Inputs():
+            results = {"int8": model_scores(model, tokens)}
         for executor in args.executors:
             with Driver(path, executor=executor) as driver:
-                found, found_tops = driver.score(tokens)
+                results[executor] = driver.score(tokens)
+        for executor, (found, found_tops) in results.items():
             error, same = np.abs(found - expected).mean(), (found_tops == tops).mean()
             print(f"{path.name:28}{executor:10}{error:12.4f}{same:10.1%}  {same_ids}")
 

@@ -57,11 +57,11 @@ struct Planes {
 // after their fp16 factors: those of the 32 rows' scales, and then those of any minimums.
 struct PlanePanel {
   size_t start;
-  Planes halves[2];
+  Planes planes[2];
   int factor_bytes;
   unsigned skipped_spans;  // of the first 8, by a shard that begins inside a block
 
-  [[gnu::always_inline]] size_t span_bytes() const { return halves[0].bytes + halves[1].bytes; }
+  [[gnu::always_inline]] size_t span_bytes() const { return planes[0].bytes + planes[1].bytes; }
   [[gnu::always_inline]] size_t record_at(unsigned span) const {
     return span * span_bytes() + ((span + skipped_spans) / kFactorSpans + 1) * factor_bytes;
   }

@@ -189,7 +189,7 @@ void pack_planes(const std::vector<BlockRow>& rows, int first_column, Matrix& ma
     panel.start = bytes;
     panel.skipped_spans = first_column / kSpan % kFactorSpans;
     for (int half = 0; half < 2; ++half) {
-      const Planes own = panel.halves[half] = planes_of(type_of(p, half));
+      const Planes own = panel.planes[half] = planes_of(type_of(p, half));
       if (own.scales != Planes::kFloats)
         panel.factor_bytes = greater<int>(panel.factor_bytes, 2 * kPanel << own.has_mins);
       matrix.group = lesser<int>(matrix.group, own.group);
@@ -208,7 +208,7 @@ void pack_planes(const std::vector<BlockRow>& rows, int first_column, Matrix& ma
         const BlockType& type = type_of(p, half);
         kLaySpan[&type - kTypes](
             &rows[p * kPanel + half * kHalfPanel], first_column % type.size + span * kSpan,
-            data + panel.start + panel.record_at(span) + half * panel.halves[0].bytes,
+            data + panel.start + panel.record_at(span) + half * panel.planes[0].bytes,
             starts_block ? factors + half * 2 * kHalfPanel : nullptr);
       }
     }

@@ -32,10 +32,11 @@ struct IntSpan {
   int32_t starts[2];  // kRounder's bits, less what the weights' offset adds to a dot product
 };
 
-// For weights that may have minimums, which multiply the sum of a period's rounded inputs.
+// For weights whose minimums and zero points multiply the sum of a period's rounded inputs.
 template <int kOffset>
 struct SummedSpan : IntSpan<kOffset> {
   float sums[2];
+  int32_t code_sums[2];  // before the scale
 };
 
 // A span that is short, or whose inputs the weight takes in another order.
@@ -134,8 +135,10 @@ INLINE void quantize_periods(const float* x, const Matrix& weight, int begin, in
   for (unsigned i = 0; i < count; ++i) {
     to[i / kHalves * height].scales[i % kHalves] = scales[i];
     to[i / kHalves * height].starts[i % kHalves] = starts[i];
-    if constexpr (requires { to->sums; })
+    if constexpr (requires { to->sums; }) {
       to[i / kHalves * height].sums[i % kHalves] = value_sums[i];
+      to[i / kHalves * height].code_sums[i % kHalves] = code_sums[i];
+    }
   }
 }
 

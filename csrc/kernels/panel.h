@@ -285,45 +285,6 @@ template <class Reader>
   return reader.at;
 }
 
-// The same for planes.
-template <int kOffset>
-[[gnu::noinline]] void expand_planes(const PlaneCursor& start, const Slice& slice,
-                                     Ahead& shared_ahead, std::byte* to) {
-  constexpr int kLine = 4 * kPanel, kHeader = 2 * kLine;
-  const PlaneCursor cursor = start;
-  Ahead ahead = shared_ahead;
-  const bool has_halves = slice.period < kSpan, has_mins = slice.scaling == Scaling::kMinimums;
-  const int second_header = has_halves ? kHeader : 0;
-  for (int span = 0, spans = slice.depth / kSpan; span < spans; ++span) {
-    std::byte* const second = to + kHeader + kBlock / 4 * kLine;
-    UNROLLED (half, 2) {
-      ahead.fetch();
-      for (int lane = half * kHalfPanel; lane < (half + 1) * kHalfPanel; lane += kLanes) {
-        const PlaneSpan rows = cursor.rows(span, half, lane);
-        const auto put_group = [&](int g, std::byte* header) INLINE_LAMBDA {
-          Vec scale, minimum;
-          rows.group(g, scale, minimum);
-          store(header + 4 * lane, scale);
-          if (has_mins) store(header + kLine + 4 * lane, minimum);
-        };
-        put_group(0, to);
-        if (has_halves) put_group(1, second);
-        rows.codes(kExpandsWithOffset ? kOffset : 0, [&](Words(&words)[kSpan / 4]) INLINE_LAMBDA {
-          if constexpr (kHasByteMatrices) {
-            UNROLLED (i, kSpan / 8) pair_weights(words[2 * i], words[2 * i + 1]);
-          }
-          UNROLLED (i, kBlock / 4) {
-            store(to + kHeader + i * kLine + 4 * lane, words[i]);
-            store(second + second_header + i * kLine + 4 * lane, words[kBlock / 4 + i]);
-          }
-        });
-      }
-    }
-    to = second + second_header + kBlock / 4 * kLine;
-  }
-  shared_ahead = ahead;
-}
-
 // Multiplies tiles in vector registers.
 template <class Reader>
 struct VectorUnit {

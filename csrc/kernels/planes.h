@@ -1,11 +1,29 @@
-// Reads Format::kPlanes. Its many layouts cost no product kernels of their own: each slice is
-// expanded to bytes and float scales in the first-level cache, and is multiplied from there.
+// Reads Format::kPlanes: its scales, minimums and codes.
 #pragma once
 
 #include "inputs.h"
 #include "matrix.h"
 
 namespace ferrule::FERRULE_ISA {
+
+// Calls body.operator()<kLow, kHigh>() with the bits of the two planes.
+template <class Body>
+INLINE void with_planes(const Planes& planes, const Body& body) {
+  switch (planes.bits) {
+    case 2:
+      return body.template operator()<2, 0>();
+    case 3:
+      return body.template operator()<2, 1>();
+    case 4:
+      return body.template operator()<4, 0>();
+    case 5:
+      return body.template operator()<4, 1>();
+    case 6:
+      return body.template operator()<4, 2>();
+    default:
+      return body.template operator()<8, 0>();
+  }
+}
 
 // One vector of rows, in one span of a panel.
 struct PlaneSpan {
@@ -38,40 +56,30 @@ struct PlaneSpan {
   // Calls use(words) with each weight's integer plus the offset, four inputs to a word.
   template <class Use>
   INLINE void codes(int offset, const Use& use) const {
-    switch (planes.bits) {
-      case 2:
-        return merge<2, 0>(offset, use);
-      case 3:
-        return merge<2, 1>(offset, use);
-      case 4:
-        return merge<4, 0>(offset, use);
-      case 5:
-        return merge<4, 1>(offset, use);
-      case 6:
-        return merge<4, 2>(offset, use);
-      default:
-        return merge<8, 0>(offset, use);
-    }
+    const Bytes shift = static_cast<uint8_t>(offset - planes.zero) + Bytes{};
+    with_planes(planes, [&]<int kLow, int kHigh>() INLINE_LAMBDA {
+      Words words[kSpan / 4];
+      unpack<kLow, kHigh>(words);
+      UNROLLED (i, kSpan / 4) words[i] = bits_as<Words>(bits_as<Bytes>(words[i]) + shift);
+      use(words);
+    });
   }
 
- private:
-  template <int kLow, int kHigh, class Use>
-  INLINE void merge(int offset, const Use& use) const {
+  // The codes as they are stored, a byte each.
+  template <int kLow, int kHigh>
+  INLINE void unpack(Words (&words)[kSpan / 4]) const {
     constexpr auto mask = [](int bits) { return 0x01010101u * ((1u << bits) - 1); };
-    const Bytes shift = static_cast<uint8_t>(offset - planes.zero) + Bytes{};
-    Words stored[kLow + kHigh], words[kSpan / 4];
+    Words stored[kLow + kHigh];
     UNROLLED (i, kLow + kHigh)
       stored[i] = load<Words>(record + planes.header_bytes + 4 * (i * kHalfPanel + lane));
     UNROLLED (i, kSpan / 4) {
-      Words w = stored[i % kLow] >> i / kLow * kLow & mask(kLow);
+      words[i] = stored[i % kLow] >> i / kLow * kLow & mask(kLow);
       if constexpr (kHigh > 0) {
         const Words high = stored[kLow + i % kHigh];
         const int up = kLow - i / kHigh * kHigh;
-        w |= (up >= 0 ? high << up : high >> -up) & mask(kHigh) << kLow;
+        words[i] |= (up >= 0 ? high << up : high >> -up) & mask(kHigh) << kLow;
       }
-      words[i] = bits_as<Words>(bits_as<Bytes>(w) + shift);
     }
-    use(words);
   }
 };
 
@@ -92,8 +100,8 @@ struct PlaneCursor {
 
   // The vector of rows from `lane` on, which is in this half, so many spans further.
   INLINE PlaneSpan rows(int further, int half, int lane) const {
-    return {panel.halves[half],
-            start + panel.record_at(span + further) + half * panel.halves[0].bytes,
+    return {panel.planes[half],
+            start + panel.record_at(span + further) + half * panel.planes[0].bytes,
             reinterpret_cast<const Fp16*>(start + panel.factors_at(span + further)) + lane,
             lane % kHalfPanel};
   }

@@ -3,6 +3,7 @@
 
 #include "activations.h"
 #include "panel.h"
+#include "plane_product.h"
 
 #if defined(FERRULE_TILES)
 #include "amx.h"
@@ -178,10 +179,10 @@ class BandTimesPanels {
  public:
   INLINE BandTimesPanels(const Product& product, int band, const TaskScratch& scratch)
       : product_(product), weight_(*product.weight), band_(product, band), scratch_(scratch) {
-    const size_t tile_passes =
-        ceil_div(band_.rows, kRows) * unit_.passes(lesser(band_.rows, kRows));
-    const size_t passes = tile_passes + kIsPlanar<Reader>;  // expanding planes is one more
-    one_pass_ = passes == 1;
+    size_t passes = ceil_div(band_.rows, kRows) * unit_.passes(lesser(band_.rows, kRows));
+    // Expanding planes is one more pass. For one row, each half of a panel is half of one.
+    if constexpr (kIsPlanar<Reader>) passes = band_.rows > 1 ? passes + 1 : 1;
+    one_pass_ = passes == 1 && !kIsPlanar<Reader>;
     slice_bytes_ = weight_.panel_bytes * product.slice / weight_.depth;
     lines_ = static_cast<int>(ceil_div(slice_bytes_, 64 * passes * (product.slice / kBlock)));
   }
@@ -264,8 +265,11 @@ class BandTimesPanels {
         for (int row = 0; row < band_.rows; row += kRows) {
           const int rows = lesser(kRows, band_.rows - row);
           if (stop == weight_.depth) prefetch_outputs(product_, panel, band_.first + row, rows);
-          source_end = unit_.multiply(source, slice, band_.tile(row, k, slice.depth), rows, ahead,
-                                      sums + row);
+          const Span* const x = band_.tile(row, k, slice.depth);
+          if constexpr (kIsPlanar<std::decay_t<decltype(source)>>)
+            row_times_planes(source, slice, x, ahead, sums[row]);
+          else
+            source_end = unit_.multiply(source, slice, x, rows, ahead, sums + row);
           if (ahead.at >= ahead_end) ahead.lines = 0;
           if (is_alone || !ends_part) continue;
           if (part) add_sums(total + row, sums + row, rows);
@@ -275,8 +279,12 @@ class BandTimesPanels {
         return source_end;
       };
       if constexpr (kIsPlanar<Reader>) {
-        expand_planes<Span::kWeightOffset>(reader, slice, ahead, scratch_.expanded);
-        each_tile(expanded());
+        if (band_.rows > 1) {
+          expand_planes<Span::kWeightOffset>(reader, slice, ahead, scratch_.expanded);
+          each_tile(expanded());
+        } else {
+          each_tile(reader);
+        }
         reader.skip_blocks(slice.depth / kBlock);
       } else {
         move_on(reader, slice, multiply_slice(reader, slice, each_tile));

@@ -24,7 +24,7 @@ if [ ! -e "$at/unpacked" ]; then
   for deb in "$at"/debs/*.deb; do dpkg -x "$deb" "$at/root"; done
   python -m pip install --quiet --disable-pip-version-check --upgrade --target "$at/site" \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --only-binary :all: \
-    numpy ml-dtypes msgspec pytest pytest-timeout safetensors xxhash
+    numpy gguf ml-dtypes msgspec pytest pytest-timeout safetensors xxhash
   touch "$at/unpacked"
 fi
 

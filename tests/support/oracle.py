@@ -66,6 +66,17 @@ class Oracle:
         return np.abs(logprobs - self.expected).mean() / self.unit
 
 
+class Int8Inputs(torch.overrides.TorchFunctionMode):
+    """In this context, linears round each 32 inputs to 8 bits, as the integer kernels do."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear:
+            spans = args[0].unflatten(-1, (-1, 32))
+            scales = spans.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+            args = ((spans / scales).round() * scales).flatten(-2), *args[1:]
+        return function(*args, **kwargs or {})
+
+
 def reference_scores(folder, tokens, dtype=torch.float32):
     """As Driver.score."""
     return model_scores(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), tokens)

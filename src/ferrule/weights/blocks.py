@@ -106,9 +106,9 @@ class Blocks:
 
     def is_finite(self) -> bool:
         kind = BLOCK_TYPES[self.type]
-        halves = self.data.view(np.uint16).reshape(-1, kind.bytes // 2)
+        floats = self.data.view(np.uint16).reshape(-1, kind.bytes // 2)
         places = {kind.scale_at, kind.min_at or kind.scale_at}
-        return all((halves[:, at // 2] & 0x7C00).max() < 0x7C00 for at in places)
+        return all((floats[:, at // 2] & 0x7C00).max() < 0x7C00 for at in places)
 
     def _expand_rows(self, rows: slice) -> NDArray[np.float32]:
         kind, data = BLOCK_TYPES[self.type], self.data[rows]

@@ -6,10 +6,13 @@ import logging
 import gguf
 import numpy as np
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from ferrule import Engine
 from ferrule.cli.main import main
 from ferrule.utils.errors import StartError
+from ferrule.weights.blocks import BLOCK_TYPES, Blocks
 from ferrule.weights.forms import Quantized
 from ferrule.weights.gguf.header import GGML_TYPES
 from tests.support.driver import Driver
@@ -17,8 +20,9 @@ from tests.support.families import write_family
 from tests.support.families.small_model import ROPE
 from tests.support.gguf_files import write_gguf
 from tests.support.judge import TOKENS, Judge, scores
-from tests.support.oracle import random_model
+from tests.support.oracle import Int8Inputs, model_scores, random_model
 from tests.weights.rig import all_parts, open_checkpoint, values
+from tests.weights.test_disk_cache import written
 
 NO_WINDOW = {"use_sliding_window": False, "sliding_window": None}
 LLAMA3 = ROPE | {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
@@ -126,6 +130,7 @@ def test_a_type_gives_the_values_that_the_package_does(kind, wide, tmp_path):
     path = write_gguf(tmp_path / "model.gguf", wide, kind, twin=tmp_path / "twin")
     found, wanted = (all_parts(*open_checkpoint(model)) for model in (path, tmp_path / "twin"))
     assert len(found) == 16
+    assert {isinstance(part, Blocks) for part in found} == {kind in (*BLOCK_TYPES, q4_k_m)}
     for pair in zip(found, wanted, strict=True):
         np.testing.assert_array_equal(*map(values, pair))
 
@@ -136,21 +141,55 @@ def test_the_sizes_of_types_are_the_packages():
         assert (name, *sizes) == (kind.name, *gguf.GGML_QUANT_SIZES[kind])
 
 
-@pytest.fixture(scope="module")
-def quantized(wide, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("quantized")
-    return write_gguf(folder / "model.gguf", wide, q4_k_m, folder / "twin"), Judge(folder / "twin")
+@pytest.fixture(scope="module", params=["dense", "experts"])
+def quantized(request, wide, tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("quantized"), wide
+    if request.param == "experts":  # All are chosen, so that rounding can tip no choice.
+        experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "tie_word_embeddings": True}
+        source = folder / "source"
+        random_model("mixtral", **WIDE, **experts).bfloat16().save_pretrained(source)
+    path = write_gguf(folder / "model.gguf", source, q4_k_m, folder / "twin")
+    judge, how = Judge(folder / "twin"), {"dtype": torch.float32, "experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(folder / "twin", **how)
+    with Int8Inputs():
+        return path, judge, judge.mean_error(model_scores(model, TOKENS)[0])
 
 
-def test_k_quants_agree_with_transformers(quantized, executor):
-    path, judge = quantized
-    assert judge.mean_error(scores(path, executor=executor)) < 0.02
+def test_k_quants_take_the_room_that_they_do_in_the_file(quantized, capsys):
+    path, *_ = quantized
+    stored = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
+    report = plan(capsys, path)
+    assert report["memory_bytes"]["weights"] == pytest.approx(stored, rel=0.01)
+    assert not report["notes"]
 
 
-@pytest.mark.full
-def test_k_quants_agree_with_transformers_on_two_ranks(quantized, executor):
-    path, judge = quantized
-    assert judge.mean_error(scores(path, executor=executor, tp_size=2, device="cpu")) < 0.02
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_k_quants_agree_with_transformers(quantized, executor, ranks):
+    path, judge, rounding_error = quantized
+    error = judge.mean_error(scores(path, executor=executor, tp_size=ranks, device="cpu"))
+    assert error < (1.25 * rounding_error if executor == "native" else 0.02)
+
+
+def test_a_fused_product_with_a_part_in_floats_is_expanded(wide, tmp_path):
+    twin, kind = tmp_path / "twin", lambda name: "BF16" if "k_proj" in name else "Q8_0"
+    path = write_gguf(tmp_path / "model.gguf", wide, kind, twin)
+    found, wanted = (all_parts(*open_checkpoint(model)) for model in (path, twin))
+    assert sum(not isinstance(part, Blocks) for part in found) == 2 * 3
+    for pair in zip(found, wanted, strict=True):
+        np.testing.assert_array_equal(*map(values, pair))
+
+
+@pytest.mark.parametrize(("kind", "at"), [("Q8_0", 0), ("Q4_K", 2), ("Q6_K", 208)])
+def test_a_scale_that_is_not_finite_is_refused(kind, at, wide, tmp_path):
+    def spoil(tensors):
+        tensors["blk.1.ffn_up.weight"][0][5, at : at + 2] = np.float16([np.inf]).view(np.uint8)
+
+    with pytest.raises(StartError, match=r"1\.mlp\.up_proj\.weight holds a scale that is NaN"):
+        Driver(write_gguf(tmp_path / "model.gguf", wide, kind, edit=spoil))
+
+
+def test_dummy_weights_take_the_files_types(quantized):
+    assert np.isfinite(scores(quantized[0], load_format="dummy")).all()
 
 
 def test_the_plan_and_the_log_say_what_another_type_costs(wide, tmp_path, capsys, caplog):
@@ -188,6 +227,7 @@ def test_a_float_file_is_quantized_at_load_and_kept_in_the_cache(
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     path, wanted = write(), scores(source, quantization="int8", weight_cache_size=0)
     np.testing.assert_array_equal(scores(path, quantization="int8"), wanted)
+    written()
     monkeypatch.delattr("ferrule.weights.integers.IntegerQuantizer.__call__")
     np.testing.assert_array_equal(scores(path, quantization="int8"), wanted)
 

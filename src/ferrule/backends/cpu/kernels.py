@@ -111,6 +111,6 @@ def _formats(values: NDArray[np.float32]) -> Iterator[tuple[Any, bool]]:
         if form.code == "int8":
             yield replace(held, rotated=True), False
     for name in PROBED_BLOCKS:
-        size = BLOCK_TYPES[name].row_bytes(columns)
-        # No pair of these bytes is a large float16.
-        yield Blocks(name, columns, np.resize(codes, (len(codes), size)) & 0xBB), False
+        data = np.resize(codes, (len(codes), BLOCK_TYPES[name].row_bytes(columns))).astype(np.uint8)
+        data &= 0xBB  # Then no pair of bytes is a large float16.
+        yield Blocks(name, columns, data), False

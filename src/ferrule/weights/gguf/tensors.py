@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 
 from ferrule.config.flags import either
 from ferrule.utils.errors import StartError
+from ferrule.weights.blocks import BLOCK_TYPES
 from ferrule.weights.floats import Array, to_float32
 from ferrule.weights.forms import Form
 from ferrule.weights.gguf.architectures import LAYER_MODULES, OUTER_MODULES, architecture_of
 from ferrule.weights.gguf.config import ROPE_TENSORS, config_of
 from ferrule.weights.gguf.header import TensorEntry, damaged_gguf
 from ferrule.weights.gguf.model import GgufModel, GgufTensor
-from ferrule.weights.readers import Fp4, QuantReader
+from ferrule.weights.readers import BlockReader, Fp4, QuantReader
 from ferrule.weights.stored import TYPES, Stored, map_bytes
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
-BLOCK_TYPES: tuple[str, ...] = ()
 MAX_TENSORS = 2**18  # once each expert has its own
 _MXFP4 = Fp4(Form("e2m1", 32), "weight")
 _LAYER = re.compile(r"blk\.(\d{1,4})\.(.+)", re.ASCII)
@@ -45,7 +45,7 @@ def gguf_tensors(model: GgufModel) -> dict[str, Stored]:
 def gguf_readers(model: GgufModel) -> dict[str, QuantReader]:
     """By the name of each module that stays quantized. A header is enough for this."""
     kinds = {name: v.entry.type.name for name, v in _views(model).items() if v.stays_quantized}
-    readers = {"MXFP4": _MXFP4}
+    readers = {"MXFP4": _MXFP4} | {name: BlockReader.of(name) for name in BLOCK_TYPES}
     return {name.removesuffix(".weight"): readers[kind] for name, kind in kinds.items()}
 
 
