@@ -49,4 +49,4 @@ def _shapes(weight):
     if isinstance(weight, ExpertWeights):
         return [shape for number in weight.held for shape in _shapes(weight.expert(number))]
     weight = weight.weight if isinstance(weight, HeadWeights) else weight
-    return [(f"{part.module}.weight", (part.rows, weight.columns)) for part in weight.parts]
+    return [(f"{part.module}.weight", (part.module_rows, weight.columns)) for part in weight.parts]
