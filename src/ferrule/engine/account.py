@@ -119,6 +119,7 @@ class Account:
             request = one.request
             grammar = request.grammar.source if request.grammar else ""
             size += copies * (ID_BYTES * len(request.prompt) + getsizeof(grammar))
+            size += copies * sum(len(image.pixels) for image in request.images)
             size += RULE_BYTES * (len(request.sampling.logit_bias) + len(request.stop_token_ids))
             size += sum(map(getsizeof, (one.echo, *one.text.stop)))
             size += REGEX_BYTES * len(one.text.stop_regex)

@@ -59,6 +59,21 @@ class CacheKey(Struct, frozen=True, omit_defaults=True):
     tenant: str = ""  # the name of the key that the request came with; no client field sets it
 
 
+class PromptImage(Struct, frozen=True, array_like=True):
+    """One input of the vision tower: a whole picture, or one tile of a picture that is cut up."""
+
+    digest: bytes  # SHA-256 of the size and the pixels, by which caches know it
+    start: int  # its features replace the embeddings of the prompt's tokens from this position
+    length: int  # and of so many
+    height: int  # in pixels, after resizing
+    width: int
+    pixels: bytes  # uint8 [height, width, RGB], not yet rescaled or normalized
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
 class Request(Struct, frozen=True, omit_defaults=True):
     """What a client asked for. Prompt and output together fit the plan's context length."""
 
@@ -72,6 +87,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     priority: int = 0  # higher goes first
     cache_key: CacheKey = CacheKey()
     call_id: int = 0  # the same for all prompts and choices of one client call
+    images: tuple[PromptImage, ...] = ()  # in the prompt's order; they never overlap
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, array):
