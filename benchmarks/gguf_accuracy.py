@@ -13,8 +13,9 @@ from pydoc_data.topics import topics
 
 import gguf
 import numpy as np
+import tokenizers
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.weights.hub import find_model
@@ -49,7 +50,8 @@ def main():
 
     folder, text = find_model(args.model), "\n".join(topics.values())
     tokens = real_text_tokens(folder, args.tokens)
-    ids = AutoTokenizer.from_pretrained(folder).encode(text)
+    # AutoTokenizer would drop SmolLM2's rule for digits.
+    ids = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     print(f"{'file':28}{'executor':10}{'mean error':>12}{'same top':>10}  {len(ids):,} token ids")
     for path in args.files:

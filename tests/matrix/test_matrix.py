@@ -97,7 +97,8 @@ def test_a_covering_run(run, models, tmp_path):
         if drafter != "STANDALONE":
             draft = write_draft(tmp_path / "d", folder, drafter)
         else:  # A hybrid cannot draft, not even for itself.
-            draft = models("dense") if FAMILIES[KINDS[run["family"]].family].hybrid else folder
+            family = FAMILIES.get(KINDS[run["family"]].family)
+            draft = models("dense") if family and family.hybrid else folder
         flags += ["--speculative-draft-model-path", draft]
     if run["token map"] == "on":
         (tmp_path / "map.json").write_text(json.dumps(list(range(0, 49152, 3))))

@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
 from ferrule import Engine
@@ -97,6 +98,21 @@ def test_a_granite_4_with_no_mamba_layer_is_a_granite_3(tmp_path):
     np.testing.assert_array_equal(scores(write(rotates=True)), scores(folder))
     with pytest.raises(StartError, match="finetuned false, which means a Granite with no RoPE"):
         Driver(write(rotates=False))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_runs_in_blocks(family, tmp_path):
+    folder = write_family(tmp_path / "source", family, **FAMILIES[family])
+    stored = load_file(folder / "model.safetensors")
+
+    def kind(name):
+        fits = all(size % 32 == 0 for size in stored[name].shape[1:])
+        return "Q8_0" if fits else "BF16"
+
+    path = write_gguf(tmp_path / "model.gguf", folder, kind)
+    assert any(isinstance(part, Blocks) for part in all_parts(*open_checkpoint(path)))
+    assert np.median(np.abs(scores(path) - scores(folder))) < 0.1
 
 
 def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
