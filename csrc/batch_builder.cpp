@@ -31,6 +31,12 @@ int32_t slot(const Ints32& table, int index) {
   return kPage * table[index / kPage] + index % kPage;
 }
 
+int last_visible(const NewSequence& sequence, int64_t position) {
+  const auto& spans = sequence.spans;
+  const auto span = std::ranges::upper_bound(spans, position, {}, [](auto s) { return s.second; });
+  return span != spans.end() && span->first <= position ? span->second - 1 : position;
+}
+
 }  // namespace
 
 BatchBuilder::BatchBuilder(const Limits& limits, std::vector<int> windows, int vocab)
@@ -57,6 +63,12 @@ void BatchBuilder::check_admission(const NewSequence& sequence) const {
        {&sequence.tokens, &sequence.bias_ids, &sequence.stop_ids, &sequence.named})
     check_tokens(*ids);
   state_updates_.check_initial(sequence.checkpoint);
+  int previous_end = 0;
+  for (const auto& [start, end] : sequence.spans) {
+    require(
+        std::exchange(previous_end, end) <= start && start < end && end <= sequence.prompt_length,
+        "spans must lie in the prompt, one after the other");
+  }
   require(sequence.biases.size() == sequence.bias_ids.size(), "each bias needs an id");
   const int top = sequence.top.value_or(0);
   require(0 <= top && top <= kMostTop && sequence.named.size() <= kMostTop,
@@ -83,6 +95,17 @@ void BatchBuilder::check_rows(const ScheduledSequence& seq, const SequenceState&
     require(0 <= token && token < vocab_, kBadToken);
     require(-1 <= parent && parent < node++, "a node comes before its parent");
   }
+}
+
+// A row reads the keys of its whole span, so they must be stored in the same step.
+void BatchBuilder::check_spans(const ScheduledSequence& seq, const NewSequence& sequence,
+                               int64_t end) const {
+  require(last_visible(sequence, end - 1) == end - 1, "a step cuts a bidirectional span");
+  require(seq.tree.empty() || sequence.spans.empty() || sequence.spans.back().second <= end,
+          "a tree cannot come before a bidirectional span");
+  const auto& row = seq.pooled_row;
+  require(!row || (0 <= *row && *row < seq.rows && !seq.sample && !seq.scored && seq.tree.empty()),
+          "a sequence cannot pool this row");
 }
 
 // Windows only move on, so an entry that no row can see when it is added is never seen.
@@ -123,10 +146,11 @@ void BatchBuilder::check(const std::vector<NewSequence>& admitted,
     if (admission) fresh.computed = admission->cached, fresh.top = admission->top;
     const SequenceState& state = admission ? fresh : states_[seq.req_index];
     check_rows(seq, state, count(admission ? admission->tokens : state.tokens) + seq.tokens.size());
+    check_spans(seq, admission ? *admission : state, int64_t{state.computed} + seq.rows);
     const int64_t tree_size = std::ssize(seq.tree) + (seq.rows ? 0 : count(state.parents));
     check_pages(seq, state, state.computed + seq.rows + tree_size);
     rows += seq.rows + std::ssize(seq.tree);
-    logit_rows += seq.scored + seq.sample + std::ssize(seq.tree);
+    logit_rows += seq.scored + seq.sample + seq.pooled_row.has_value() + std::ssize(seq.tree);
     nodes += tree_size;
   }
   require(rows > 0, "the step is empty");
@@ -190,6 +214,8 @@ void BatchBuilder::add_rows(const ScheduledSequence& seq) {
       out.slots[group * rows + out.tokens.size()] = slot(state.page_tables[group], index);
     out.tokens.push_back(token);
     out.positions.push_back(position);
+    out.last_visible.push_back(last_visible(state, position));
+    out.token_types.push_back(state.second_segment && position >= state.second_segment);
     out.owners.push_back(count(out.spans) - 1);
     out.parent_slots.push_back(position ? slot(state.page_tables[0], parent) : -1);
   };
@@ -227,6 +253,7 @@ void BatchBuilder::add_logit_rows(const ScheduledSequence& seq, int first_row) {
   };
   for (int i = 0; i < seq.scored; ++i) add_task(first_row + seq.score_from + i, false);
   if (seq.sample) add_task(first_row + seq.rows - 1, true);
+  if (seq.pooled_row) indices.push_back(first_row + *seq.pooled_row);
   node_logit_rows_.push_back(count(indices));
   for (int row = seq.rows; row < seq.all_rows(); ++row) indices.push_back(first_row + row);
 }

@@ -27,7 +27,9 @@ struct NewSequence {
   int min_new_tokens = 0;
   std::optional<int> top;  // set if the sequence wants logprobs
   Ints32 named;
-  int checkpoint = kZeroState;  // or kSameState, for what its req_index holds
+  int checkpoint = kZeroState;                     // or kSameState, for what its req_index holds
+  std::vector<std::pair<int32_t, int32_t>> spans;  // as [start, end), rising; no step ends in one
+  int second_segment = 0;  // tokens from here on have the type 1; 0 if there are none
 };
 
 // As ferrule.protocol.step.ScheduledSequence.
@@ -39,6 +41,7 @@ struct ScheduledSequence {
   std::vector<std::pair<int32_t, int32_t>> tree;
   Ints32 tokens;
   Checkpoints checkpoints;
+  std::optional<int> pooled_row;
 
   int all_rows() const { return rows + static_cast<int>(tree.size()); }
 };
@@ -76,6 +79,8 @@ struct BatchArrays {
 
   Ints32 tokens;  // -1 - req_index stands for a token that only the device knows
   Ints32 positions;
+  Ints32 last_visible;  // the last position of the row's bidirectional span, or else its own
+  Ints32 token_types;
   Ints32 owners;            // each row's span
   Ints32 slots;             // [cache group][row]
   Ints32 parent_slots;      // in group 0, of the row's parent; negative if it has none
@@ -121,6 +126,7 @@ class BatchBuilder {
              const std::vector<ScheduledSequence>& scheduled) const;
   void check_admission(const NewSequence& sequence) const;
   void check_rows(const ScheduledSequence& seq, const SequenceState& state, int64_t known) const;
+  void check_spans(const ScheduledSequence& seq, const NewSequence& sequence, int64_t end) const;
   void check_pages(const ScheduledSequence& seq, const SequenceState& state, int64_t end) const;
   void check_tokens(const Ints32& ids) const;
   void add_pages(const ScheduledSequence& seq);

@@ -358,6 +358,11 @@ void bind_values(nb::module_& m) {
       .value("logit", Over::kLogit)
       .value("gathered", Over::kGathered);
 
+  nb::enum_<Lookup>(m, "Lookup")
+      .value("token_ids", Lookup::kTokens)
+      .value("positions", Lookup::kPositions)
+      .value("token_type_ids", Lookup::kTokenTypes);
+
   nb::class_<Limits>(m, "Limits")
       .def(nb::init<int, int, int, int, int, int, int, int, int>(), "max_running_requests"_a,
            "max_batch_tokens"_a, "logit_rows"_a, "context"_a, "pages"_a, "gathered_rows"_a = 0,
@@ -374,18 +379,21 @@ void bind_values(nb::module_& m) {
            "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a, "frequency_penalty"_a,
            "presence_penalty"_a, "key"_a);
   using Ids = Ints32;
+  using Spans = decltype(NewSequence::spans);
   nb::class_<NewSequence>(m, "NewSequence")
       .def(nb::init<int, Ids, int, int, Sampling, Ids, std::vector<float>, Ids, int,
-                    std::optional<int>, Ids, int>(),
+                    std::optional<int>, Ids, int, Spans, int>(),
            "req_index"_a, "tokens"_a, "prompt_length"_a, "cached"_a = 0,
            "sampling"_a = NewSequence{}.sampling, "bias_ids"_a = Ids{},
            "biases"_a = std::vector<float>{}, "stop_ids"_a = Ids{}, "min_new_tokens"_a = 0,
-           "top"_a = nb::none(), "named"_a = Ids{}, "checkpoint"_a = kZeroState);
+           "top"_a = nb::none(), "named"_a = Ids{}, "checkpoint"_a = kZeroState,
+           "spans"_a = Spans{}, "second_segment"_a = 0);
   using Tree = decltype(ScheduledSequence::tree);
   nb::class_<ScheduledSequence>(m, "ScheduledSequence")
-      .def(nb::init<int, int, Ids, bool, int, int, Tree, Ids, Checkpoints>(), "req_index"_a,
-           "rows"_a, "pages"_a, "sample"_a, "score_from"_a, "scored"_a, "tree"_a = Tree{},
-           "tokens"_a = Ids{}, "checkpoints"_a = Checkpoints{});
+      .def(nb::init<int, int, Ids, bool, int, int, Tree, Ids, Checkpoints, std::optional<int>>(),
+           "req_index"_a, "rows"_a, "pages"_a, "sample"_a, "score_from"_a, "scored"_a,
+           "tree"_a = Tree{}, "tokens"_a = Ids{}, "checkpoints"_a = Checkpoints{},
+           "pooled_row"_a = nb::none());
 }
 
 // For the torch executor. A CpuModel has a builder of its own.
@@ -400,6 +408,8 @@ void bind_batch_builder(nb::module_& m) {
             const BatchArrays& a = self.arrays();
             return {{"tokens", bytes_of(a.tokens)},
                     {"positions", bytes_of(a.positions)},
+                    {"last_visible", bytes_of(a.last_visible)},
+                    {"token_types", bytes_of(a.token_types)},
                     {"slots", bytes_of(a.slots)},
                     {"parent_slots", bytes_of(a.parent_slots)},
                     {"parents", bytes_of(a.parents)},
@@ -430,10 +440,10 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   const auto over = "over"_a = Over::kStep;
   cpu_model.def(
       "embed",
-      [](PyCpuModel& m, Buffer out, const Weight& table, float scale, int first) {
-        m.add(Embed{m.step(out), m.matrix(table), scale, first});
+      [](PyCpuModel& m, Buffer out, const Weight& table, float scale, int first, Lookup by) {
+        m.add(Embed{m.step(out), m.matrix(table), scale, first, by});
       },
-      out, "table"_a, "scale"_a, "first"_a = 0);
+      out, "table"_a, "scale"_a, "first"_a = 0, "by"_a = Lookup::kTokens);
   cpu_model.def(
       "angles",
       [](PyCpuModel& m, Buffer out, Floats frequencies, float magnitude) {
@@ -445,15 +455,17 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
       "norm",
       [](PyCpuModel& m, Buffer out, Buffer x, std::optional<Buffer> add, float scale, Floats gain,
          float eps, std::optional<int> group, std::optional<Floats> bias, bool centered,
-         std::optional<Buffer> mean_square) {
+         std::optional<Buffer> mean_square, Over over) {
+        require(over == Over::kStep || (over == Over::kLogit && !add && !mean_square),
+                "a norm cannot run on these rows");
         require(!bias || bias->size() == gain.size(), "a norm's bias is as long as its gain");
         const int size = static_cast<int>(std::min(gain.size(), x.shape(1) + 1));
-        m.add(Norm{m.step(out), m.step(x), m.step(add), scale, List<float>{m.floats(gain), size},
-                   group.value_or(size), eps, bias ? m.floats(*bias) : nullptr, centered,
-                   m.step(mean_square)});
+        m.add(Norm{m.over(out, over), m.over(x, over), m.step(add), scale,
+                   List<float>{m.floats(gain), size}, group.value_or(size), eps,
+                   bias ? m.floats(*bias) : nullptr, centered, m.step(mean_square), over});
       },
       out, x, "add"_a.noconvert().none(), "scale"_a, "gain"_a, "eps"_a, "group"_a = nb::none(),
-      "bias"_a = nb::none(), "centered"_a = false, "mean_square"_a.noconvert() = nb::none());
+      "bias"_a = nb::none(), "centered"_a = false, "mean_square"_a.noconvert() = nb::none(), over);
   cpu_model.def(
       "sum_squares",
       [](PyCpuModel& m, Buffer out, Buffer x, int at, float scale) {
@@ -471,6 +483,12 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   cpu_model.def(
       "select", [](PyCpuModel& m, Buffer out, Buffer x) { m.add(Select{m.logit(out), m.step(x)}); },
       out, x);
+  cpu_model.def(
+      "pool_rows",
+      [](PyCpuModel& m, Buffer out, Buffer x, bool maximum) {
+        m.add(PoolRows{m.logit(out), m.step(x), maximum});
+      },
+      out, x, "maximum"_a);
   cpu_model.def(
       "add",
       [](PyCpuModel& m, Buffer out, Buffer x, std::optional<Buffer> add, float scale) {
@@ -582,21 +600,21 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
          std::optional<Buffer> angles, const Cache& cache, int heads, float scale, int window,
          bool interleaved, bool skips_first, const std::vector<Buffer>& carried, bool leading,
          bool chunked, std::optional<Floats> sinks, float tuning_scale, int tuning_period,
-         std::optional<Buffer> chosen, int block) {
+         std::optional<Buffer> chosen, int block, bool bidirectional) {
         require(!sinks || sinks->size() == static_cast<size_t>(heads), "each head has one sink");
         std::vector<Rows> moved;
         for (const Buffer& buffer : carried) moved.push_back(m.step(buffer));
         m.add(Attention{m.step(out), m.step(q), m.step(k), m.step(v), m.step(angles), cache, heads,
                         scale, window, interleaved, skips_first, leading, chunked,
                         sinks ? m.floats(*sinks) : nullptr, tuning_scale, tuning_period,
-                        m.step(chosen), block},
+                        m.step(chosen), block, bidirectional},
               moved);
       },
       out, "q"_a.noconvert(), "k"_a.noconvert().none(), "v"_a.noconvert().none(),
       "angles"_a.noconvert().none(), "cache"_a, "heads"_a, "scale"_a, "window"_a, "interleaved"_a,
       "skips_first"_a = false, "carried"_a.noconvert() = nb::list(), "leading"_a = false,
       "chunked"_a = false, "sinks"_a = nb::none(), "tuning_scale"_a = 0.0f, "tuning_period"_a = 1,
-      "chosen"_a.noconvert() = nb::none(), "block"_a = 1);
+      "chosen"_a.noconvert() = nb::none(), "block"_a = 1, "bidirectional"_a = false);
   cpu_model.def(
       "indexer",
       [](PyCpuModel& m, Buffer out, Buffer q, Buffer k, std::optional<Buffer> weights,

@@ -107,7 +107,8 @@ void CpuModel::add(const LinearAttention& op) {
 }
 
 void CpuModel::add(const Embed& op) {
-  require(op.out.width == op.table->columns && op.first >= 0 && !op.table->gated, kWidths);
+  require(op.out.width == op.table->columns && op.first > -(1 << 24) && !op.table->gated, kWidths);
+  require(!drops_rows_, "a lookup cannot follow an op that drops rows");
   append(kernels_.embed, op);
 }
 
@@ -136,6 +137,12 @@ void CpuModel::add(const Multiply& op) {
 void CpuModel::add(const Select& op) {
   require(op.out.width == op.x.width, kWidths);
   append(kernels_.select, op);
+}
+
+void CpuModel::add(const PoolRows& op) {
+  require(op.out.width == op.x.width, kWidths);
+  require(!drops_rows_, "pooling cannot follow an op that drops rows");
+  append(kernels_.pool_rows, op);
 }
 
 void CpuModel::add(const Add& op) {
@@ -256,6 +263,7 @@ void CpuModel::add(Attention op, std::vector<Rows> carried) {
   require(0 < op.heads && op.heads <= 4096 && op.heads % cache.heads == 0 && op.window >= 0,
           "the heads do not divide among the cache's");
   require((!op.chunked || op.window > 0) && op.tuning_period > 0, "a period is not positive");
+  require(!op.chunked || !op.bidirectional, "a chunked mask is causal");
   const int64_t heads = op.heads, stored_heads = op.k.data ? cache.heads : 0;
   require(op.q.width == heads * cache.key_dim && op.k.width == stored_heads * cache.key_dim &&
               op.v.width == (cache.latent ? 0 : stored_heads * cache.value_dim) &&
@@ -265,7 +273,7 @@ void CpuModel::add(Attention op, std::vector<Rows> carried) {
     require(op.chosen.width % cache.heads == 0 && op.block > 0 &&
                 int64_t{op.chosen.width} / cache.heads * op.block <= 1 << 24,
             "the chosen blocks are out of range");
-    require(op.k.data && !op.window && !op.sinks && op.tuning_scale == 0,
+    require(op.k.data && !op.window && !op.bidirectional && !op.sinks && op.tuning_scale == 0,
             "sparse attention has its own keys, and no mask, sinks or tuning");
   }
   add_cache(cache, op.window);
@@ -361,7 +369,9 @@ Batch CpuModel::view_batch() {
           .sequences = sequences_.data(),
           .logit_rows = static_cast<int>(arrays.logits_indices.size()),
           .logits_indices = arrays.logits_indices.data(),
-          .states = batch_builder_.state_arrays().view()};
+          .states = batch_builder_.state_arrays().view(),
+          .last_visible = arrays.last_visible.data(),
+          .token_types = arrays.token_types.data()};
 }
 
 void CpuModel::run(const Batch& batch) {
@@ -382,8 +392,9 @@ void CpuModel::run(const Batch& batch) {
 }
 
 std::vector<SequenceOutput> CpuModel::sample(const Masks& masks) {
-  require(logits_.width == vocab_, "a head that scores part of the vocabulary cannot sample");
   if (!batch_builder_.is_open()) batch_builder_.discard();
+  require(logits_.width == vocab_ || batch_builder_.arrays().tasks.empty(),
+          "a head that scores part of the vocabulary cannot sample");
   const std::span<SampleTask> tasks = sampler_.tasks(masks);
   run_sampler(tasks);
   batch_builder_.commit(tasks);

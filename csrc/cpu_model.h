@@ -38,6 +38,7 @@ class CpuModel {
   void add(const SumSquares& op);
   void add(const Multiply& op);
   void add(const Select& op);
+  void add(const PoolRows& op);
   void add(const Add& op);
   void add(const StoreHidden& op);
   void add(const LoadHidden& op);

@@ -78,6 +78,8 @@ struct Batch {
   const int32_t* logits_indices;  // the row behind each logit row
   int gathered_rows = 0;
   StateRuns states{};
+  const int32_t* last_visible = nullptr;  // the last position of the row's span, or else its own
+  const int32_t* token_types = nullptr;
 
   [[gnu::always_inline]] int count(Over over) const {
     return over == Over::kStep ? rows : over == Over::kLogit ? logit_rows : gathered_rows;
@@ -116,11 +118,15 @@ struct Needs {
   size_t shared_bytes, own_bytes;
 };
 
+// What a table is looked up by. As the names of ferrule.program.ops.Input.
+enum class Lookup { kTokens, kPositions, kTokenTypes };
+
 struct Embed {
   Rows out;
   const Matrix* table;
   float scale;
-  int first;  // the token of the table's first row. One that it lacks gives zeros.
+  int first;  // the id of the table's first row. One that it lacks gives zeros.
+  Lookup by;
 };
 
 // Each row's cosines, then its sines.
@@ -140,6 +146,7 @@ struct Norm {
   const float* bias;  // as long as the gain, or null
   bool centered;      // LayerNorm
   Rows mean_square;   // if given, one column that stands for the group's own
+  Over over;
 };
 
 // out = zeros, but that column `at` is scale times the sum of x's squares.
@@ -177,6 +184,12 @@ struct Multiply {
 
 struct Select {
   Rows out, x;
+};
+
+// Each logit row gets the mean, or the maximum, of x's rows from its own to the end of its span.
+struct PoolRows {
+  Rows out, x;
+  bool maximum;
 };
 
 // out = x + scale * add, if there is one.
@@ -271,12 +284,20 @@ struct Attention {
   int tuning_period;
   Rows chosen;  // if any: for each KV head, the blocks of positions that an Indexer chose
   int block;
+  bool bidirectional = false;    // a row also sees the rest of its span, within the window
   bool logit_rows_only = false;  // the other rows store k and v, and may get no output
 
   // The first position that a row's mask shows.
   [[gnu::always_inline]] int oldest(int position) const {
     if (chunked) return position - position % window;
     return window && position >= window ? position + 1 - window : 0;
+  }
+  // And the last.
+  [[gnu::always_inline]] int newest(const Batch& batch, int row) const {
+    const int position = batch.positions[row];
+    if (!bidirectional) return position;
+    const int ahead = batch.last_visible[row] - position;
+    return position + (window && ahead >= window ? window - 1 : ahead);
   }
   [[gnu::always_inline]] int most_chosen() const { return chosen.width / cache.heads * block; }
 };
@@ -415,6 +436,7 @@ struct Kernels {
   Kernel<SumSquares> sum_squares;
   Kernel<Multiply> multiply;
   Kernel<Select> select;
+  Kernel<PoolRows> pool_rows;
   Kernel<Add> add;
   Kernel<StoreHidden> store_hidden;
   Kernel<LoadHidden> load_hidden;

@@ -197,15 +197,16 @@ class Attender {
     gather_path(cache, context_.batch, kv_head_, row(0), block, view, scratch_.copies);
     for (int first = 0; first < task_.count; first += kTileRows) {
       const int rows = lesser(kTileRows, task_.count - first);
-      const int count = greater(0, lesser(kKeyBlock, position(first + rows - 1) + 1 - base));
+      const int count = greater(0, lesser(kKeyBlock, newest(first + rows - 1) + 1 - base));
       with_height(rows, [&]<int R>() {
         const auto& [queries, weights, scores, parts, totals, rotated, copies] = scratch_;
         const auto score = reads_fp8 ? score_keys<R, Fp8> : score_keys<R, Bf16>;
         const auto mix = reads_fp8 ? mix_values<R, Fp8> : mix_values<R, Bf16>;
         score(queries + first * shape_.key_width, cache.key_dim, view, ahead, count, scores);
         for (int r = 0; r < R; ++r) {
-          const int own = position(first + lesser(r, rows - 1)), end = own + 1 - base;
-          const int skipped = op_.skips_first && !base && end > 1;
+          const int query = first + lesser(r, rows - 1);
+          const int own = position(query), end = newest(query) + 1 - base;
+          const int skipped = op_.skips_first && !base && own > 0;
           const int begin = greater(skipped, op_.oldest(own) - base);
           hide(scores + r * kKeyBlock, begin, end, count);
         }
@@ -245,6 +246,7 @@ class Attender {
   int row(int query) const { return rows_[query]; }
   int head(int query) const { return heads_[query]; }
   int position(int query) const { return context_.batch.positions[row(query)]; }
+  int newest(int query) const { return op_.newest(context_.batch, row(query)); }
   float tuning(int position) const {
     if (op_.tuning_scale == 0) return 1;
     return 1 + op_.tuning_scale * log(splat(1.0f + (position + 1) / op_.tuning_period))[0];

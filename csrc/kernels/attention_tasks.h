@@ -102,7 +102,8 @@ class TaskList {
       const int rows = lesser(end_row, greater(sequence.chain, row + 1));  // a branch goes alone
       const int count = lesser(tile, rows * group - first);
       const int begin = op.oldest(positions[row]);
-      const int end = positions[(first + count - 1) / group] + 1, block = begin / kKeyBlock;
+      const int end = op.newest(batch, sequence.first_row + (first + count - 1) / group) + 1;
+      const int block = begin / kKeyBlock;
       tasks[task_count_++] = {s, first, count, begin, end, block, ceil_div(end, kKeyBlock) - block};
       first += count;
     }

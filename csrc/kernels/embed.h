@@ -63,8 +63,12 @@ void read_row(const Matrix& table, int row, float scale, float* out) {
 }
 
 inline void embed(const Embed& op, const Context& context) {
-  for_rows(context, context.batch.rows, [&](int row) {
-    const int own = context.batch.tokens[row] - op.first;
+  const Batch& batch = context.batch;
+  const int32_t* ids = op.by == Lookup::kTokens      ? batch.tokens
+                       : op.by == Lookup::kPositions ? batch.positions
+                                                     : batch.token_types;
+  for_rows(context, batch.rows, [&](int row) {
+    const int own = ids[row] - op.first;
     if (own < 0 || own >= op.table->rows) {
       __builtin_memset(op.out[row], 0, op.out.width * sizeof(float));
       return;

@@ -25,6 +25,7 @@ constinit const Kernels kKernels = {
     .sum_squares = {sum_squares, nullptr},
     .multiply = {multiply_rows, nullptr},
     .select = {select, nullptr},
+    .pool_rows = {pool_rows, nullptr},
     .add = {add, nullptr},
     .store_hidden = {store_hidden, nullptr},
     .load_hidden = {load_hidden, nullptr},

@@ -40,7 +40,7 @@ INLINE float sum_row(const float* x, int width, float center = 0) {
 inline void norm(const Norm& op, const Context& context) {
   const int group = op.group;
   const auto size = static_cast<float>(group);
-  for_rows(context, context.batch.rows, [&](int row) {
+  for_rows(context, context.batch.count(op.over), [&](int row) {
     const Vec add_scale = splat(op.scale);
     for (int first = 0; first < op.x.width; first += group) {
       float *x = op.x[row] + first, *out = op.out[row] + first;
@@ -63,7 +63,8 @@ inline void norm(const Norm& op, const Context& context) {
       const float mean = op.mean_square.data ? op.mean_square[row][0]
                          : op.centered       ? sum_row<true>(x, group, center) / size
                                              : sum_of(squares) / size;
-      if (!(mean < kInfinity)) context.batch.faults[row] = 1;
+      if (!(mean < kInfinity))
+        context.batch.faults[op.over == Over::kLogit ? context.batch.logits_indices[row] : row] = 1;
       const float scale = 1 / __builtin_sqrtf(mean + op.eps);
       for (int i = 0; i < group; i += kLanes) {
         const int count = group - i;
@@ -102,6 +103,23 @@ inline void select(const Select& op, const Context& context) {
   for_rows(context, context.batch.logit_rows, [&](int row) {
     __builtin_memmove(op.out[row], op.x[context.batch.logits_indices[row]],
                       op.x.width * sizeof(float));
+  });
+}
+
+inline void pool_rows(const PoolRows& op, const Context& context) {
+  const Batch& batch = context.batch;
+  for_rows(context, batch.logit_rows, [&](int logit_row) {
+    const int first = batch.logits_indices[logit_row], width = op.x.width;
+    const int rows = batch.last_visible[first] - batch.positions[first] + 1;
+    float* out = op.out[logit_row];
+    __builtin_memcpy(out, op.x[first], width * sizeof(float));
+    for (int row = first + 1; row < first + rows; ++row) {
+      for (int i = 0; i < width; i += kLanes) {
+        const Vec a = load_some(out + i, width - i), b = load_some(op.x[row] + i, width - i);
+        store_some(out + i, width - i, op.maximum ? max(a, b) : a + b);
+      }
+    }
+    for (int i = 0; !op.maximum && i < width; ++i) out[i] /= static_cast<float>(rows);
   });
 }
 

@@ -166,9 +166,10 @@ class FakeExecutor:
         self.most_dispatched = max(self.most_dispatched, -(-rows // plan.mesh.group_size))
         assert len({seq.req_index for seq in scheduled}) == len(scheduled), "a sequence runs twice"
         assert rows <= plan.max_batch_tokens, "over max_batch_tokens"
-        assert prompt_rows <= plan.max_prefill_tokens, "over max_prefill_tokens"
+        assert prompt_rows <= plan.longest_chunk, "over max_prefill_tokens"
         assert logit_rows <= plan.logit_rows, "over logit_rows"
-        for seq, _, start, _ in work:
+        for seq, own, start, _ in work:
+            assert not any(a < start + seq.rows < b for a, b in own.request.spans), "a cut span"
             assert 0 < seq.rows <= plan.context_length - start, "outside the context"
             assert 0 <= seq.score_from <= seq.rows - seq.scored, "scores outside the run"
 

@@ -78,10 +78,10 @@ def workspace_bytes(program: Program, kv: KvLayout, plan: Plan, settings: Settin
     """A step's inputs, masks, scores, experts' choices, split attention and the scratch page."""
     heads = max((op.out.heads for op in program.attentions), default=0)
     head_dim = max((op.out.head_dim for op in program.attentions), default=0)
-    inputs = plan.max_batch_tokens * (27 + len(kv.groups) + heads) + 3 * PATCHES
+    inputs = plan.max_batch_tokens * (29 + len(kv.groups) + heads) + 3 * PATCHES
     if program.recurrences:
         inputs += 6 * plan.most_state_updates + plan.max_running_requests + 32
-    sampling = plan.logit_rows * (program.outputs["logits"].width // 32 + 512)
+    sampling = plan.logit_rows * (program.head.width // 32 + 512)
     partials = SPLIT_SLOTS * (head_dim + 1)
     mixtures = {(op.routing.top_k, op.logits.width) for op in program.ops if isinstance(op, Route)}
     routed_rows = plan.max_batch_tokens + 2 * plan.gathered_rows

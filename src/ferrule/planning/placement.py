@@ -177,14 +177,14 @@ class _Placer:
         if isinstance(op, ops.Experts) and tallies:
             self._ops.append(Collective(changes["choices"], changes["choices"], "tally"))
         self._ops.append(replace(op, **changes))
-        return isinstance(op, ops.Embed) or Row() in _splits(op)
+        return _is_vocabulary_lookup(op) or Row() in _splits(op)
 
     def _on_whole_values(self, op: Op, ranks: int, rank: int) -> dict[str, Any]:
         reads = _reads(op)
         changes: dict[str, Any] = {
             name: self._held(value, _name(op), Replicated()).own for name, value in reads.items()
         }
-        if isinstance(op, ops.Embed):
+        if isinstance(op, ops.Embed) and _is_vocabulary_lookup(op):
             changes["table"] = _vocabulary(op.table, ranks, rank)
         elif isinstance(op, ops.Experts):
             changes |= self._experts(op)
@@ -462,6 +462,10 @@ def _reads(op: Op) -> dict[str, Value]:
 
 def _uses(op: Op, value: Value) -> bool:
     return any(used.buffer == value.buffer for used in ops.values_of(op).values())
+
+
+def _is_vocabulary_lookup(op: Op) -> bool:
+    return isinstance(op, ops.Embed) and op.table.parts[0].split == VocabParallel()
 
 
 def _splits(op: Op) -> set[Split]:

@@ -25,6 +25,7 @@ from ferrule.protocol.plan import (
     KvLayout,
     KvType,
     Plan,
+    Pooling,
     StatePool,
     Transfers,
     Vocab,
@@ -84,6 +85,8 @@ def make_plan(
     """Raises StartError: DoesNotFit, if the memory is the obstacle."""
     if settings.speculative_algorithm == "AUTO" and hardware.executor == "torch":
         settings = replace(settings, speculative_algorithm="NONE")  # A tree would change its bits.
+    if program.pooling:
+        settings = replace(settings, speculative_algorithm="NONE")
     vocab, mesh = _vocab(program, tokenizer_size), mesh_of(settings)
     wholes = [(program, scheme), *([draft] if draft else [])]
     check_layout([whole for whole, _ in wholes], settings)
@@ -132,8 +135,12 @@ def _without_pool(
     has_experts = any(model.whole.experts for model in models)
     gpu_bytes = hardware.memory_bytes * hardware.on_gpu
     draft_kv = models[1].kv if len(models) > 1 else None
-    limits = step_limits(settings, mesh, gpu_bytes, has_experts, draft_kv)
-    context, limits.set_by["context_length"] = _context(target.whole, settings)
+    context, context_set_by = _context(target.whole, settings)
+    mode, is_whole = target.whole.pooling, target.whole.runs_whole_sequences
+    span = context if is_whole else target.whole.longest_span
+    limits = step_limits(settings, mesh, gpu_bytes, has_experts, draft_kv, span, bool(mode))
+    limits.set_by["context_length"] = context_set_by
+    limits.set_by["max_span_tokens"] = context_set_by if is_whole else "config.json"
     gathers = any(b.rows == "gathered" for model in models for b in model.placed.buffers)
     plan = Plan(
         target.kv,
@@ -143,6 +150,7 @@ def _without_pool(
         hidden_width=target.whole.hidden_width,
         mesh=mesh,
         gathered_rows=gathers * mesh.ranks * rank_rows(mesh, limits.max_batch_tokens),
+        pooling=Pooling(mode, target.whole.head.width, is_whole) if mode else None,
         **limits._asdict(),
     )
     element_bytes = KV_ELEMENT_BYTES[target.whole.dtype] if on_torch else 4
@@ -376,6 +384,9 @@ def _pages(plan: Plan, page_bytes: int, settings: Settings, hardware: Hardware) 
     if plan.states and not plan.kv.page_bytes:  # A page then serves only to find a checkpoint.
         prefixes = plan.max_running_requests + plan.states.checkpoints
         bounds.append((min(prefixes * plan.pages_per_sequence, MOST_PAGES), "the checkpoints"))
+    if plan.pooling and plan.pooling.whole:  # Two steps overlap, and a third is being admitted.
+        pages = 3 * plan.kv.pages_for(plan.max_batch_tokens) + plan.max_running_requests
+        bounds.append((pages * len(plan.caches), "the steps in flight"))
     if settings.max_total_tokens:
         pages = settings.max_total_tokens // plan.kv.page_size * len(plan.caches)
         bounds.append((pages, "--max-total-tokens"))

@@ -15,6 +15,8 @@ def describe(plan: Plan) -> dict[str, Any]:
         "logit_rows": (plan.logit_rows, "logit_rows"),
         "front_end_bytes": (plan.front_end_bytes, "front_end_bytes"),
     }
+    if plan.max_span_tokens:
+        limits["span_tokens"] = (plan.max_span_tokens, "max_span_tokens")
     if plan.states:
         limits["checkpoints"] = (plan.states.checkpoints, "checkpoints")
     if plan.graph_rows:
@@ -36,6 +38,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "page_size": plan.kv.page_size,
         "page_bytes": plan.kv.page_bytes,
         "caches": _caches(plan),
+        "pooling": plan.pooling and {"mode": plan.pooling.mode, "width": plan.pooling.width},
         "full_context_sequences": _full_context_sequences(plan),
         "limits": {k: {"value": n, "set_by": plan.set_by[key]} for k, (n, key) in limits.items()},
     }

@@ -7,6 +7,7 @@ from ferrule.config.settings import Settings
 from ferrule.planning import gpu
 from ferrule.planning.trees import plan_trees
 from ferrule.protocol.plan import KvLayout, Speculation
+from ferrule.utils.errors import StartError
 
 MAX_RUNNING_REQUESTS = 256
 # A larger chunk is no faster on a CPU, and its activations fall out of the cache.
@@ -25,12 +26,19 @@ class StepLimits(NamedTuple):
     logit_rows: int
     speculation: Speculation | None
     set_by: dict[str, str]
+    max_span_tokens: int
 
 
 def step_limits(
-    settings: Settings, mesh: Mesh, gpu_bytes: int, has_experts: bool, draft_kv: KvLayout | None
+    settings: Settings,
+    mesh: Mesh,
+    gpu_bytes: int,
+    has_experts: bool,
+    draft_kv: KvLayout | None,
+    span: int = 0,
+    pools: bool = False,
 ) -> StepLimits:
-    """The flags count over all groups. `gpu_bytes` is 0 on a CPU."""
+    """The flags count over all groups. `gpu_bytes` is 0 on a CPU. No step cuts a `span`."""
     usual = gpu.limits(gpu_bytes) if gpu_bytes else (MAX_RUNNING_REQUESTS, MAX_PREFILL_TOKENS)
     set_by = {
         "max_running_requests": "--max-running-requests",
@@ -57,9 +65,17 @@ def step_limits(
     wanted = {
         "max_running_requests": running,
         "max_prefill_tokens": prefill,
-        "max_batch_tokens": running + prefill,
+        "max_batch_tokens": running + max(prefill, span),
     }
     set_by |= {name: "--deepep-max-dispatch-tokens" for name, n in wanted.items() if n > room}
     running, prefill, batch = (min(n, room) for n in wanted.values())
-    logit_rows = max(running, LEAST_LOGIT_ROWS) + draft_rows
-    return StepLimits(running, batch + draft_rows, prefill, logit_rows, trees, set_by)
+    if span and batch < running + span:
+        raise StartError(
+            f"This model computes up to {span:,} tokens in one piece, and a step has room for "
+            f"{batch - running:,}; raise --deepep-max-dispatch-tokens or lower --context-length."
+        )
+    if span > prefill:
+        set_by["max_batch_tokens"] = "--max-running-requests and the longest span"
+    # Prompt logprobs need a logit row for each row of a span.
+    logit_rows = max(running + (0 if pools else span), LEAST_LOGIT_ROWS) + draft_rows
+    return StepLimits(running, batch + draft_rows, prefill, logit_rows, trees, set_by, span)

@@ -70,6 +70,7 @@ class Builder:
         self._cache_layers = itertools.count()
         self._ignored: list[str] = []
         self._outputs: dict[str, Value] = {}
+        self._transient_layers: dict[tuple[int, int, int], int] = {}  # by their shape
 
     def at(self, name: str) -> "Builder":
         inner = copy(self)
@@ -89,6 +90,12 @@ class Builder:
     def look_up(self, table: Weight, scale: float = 1.0) -> Residual:
         ids = ops.Input("token_ids", table.rows)
         return Residual(self._emit(ops.Embed(self._new(table.columns), ids, table, scale)))
+
+    def learned(self, name: str, by: str, rows: int, width: int, offset: int = 0) -> Value:
+        """A table's row for each row's entry of "positions" or "token_type_ids", plus `offset`."""
+        table = replace(self._weight([Part(name, rows, Replicated())], width), role="small")
+        ids = ops.Input(by, rows - offset)
+        return self._emit(ops.Embed(self._new(width), ids, table, 1.0, offset))
 
     def load_hidden(self, width: int) -> Residual:
         """The hidden state that was stored for the previous token."""
@@ -139,6 +146,20 @@ class Builder:
     def select(self, x: Value) -> Value:
         return self._emit(ops.Select(self._new(x.width, "logit"), x))
 
+    def pool(self, x: Value, mode: ops.PoolingMode) -> Value:
+        """One logit row for each sequence. The step names the row that it starts from."""
+        if mode in ("cls", "last"):
+            return self.select(x)
+        return self._emit(ops.PoolRows(self._new(x.width, "logit"), x, mode == "max"))
+
+    def dense(
+        self, name: str, x: Value, width: int, bias: bool, activation: Activation | None = None
+    ) -> Value:
+        """A linear of pooled rows, in float32."""
+        weight = self._weight([Part(name, width, Replicated())], x.width, bias)
+        out, weight = self._new(width, "logit"), replace(weight, role="small")
+        return self._emit(ops.Linear(out, x, weight, activation=activation))
+
     def store_hidden(self, x: Value) -> Value:
         return self._emit(ops.StoreHidden(x))
 
@@ -151,6 +172,7 @@ class Builder:
         groups: int = 0,
         in_place: bool = True,
         layer_norm: bool = False,
+        bias: bool = True,  # of a LayerNorm
     ) -> Value:
         """Head by head, with one head's gain; or in `groups`, with a gain as wide as x.
 
@@ -162,7 +184,9 @@ class Builder:
         out = x if in_place and isinstance(x, Value) else self._heads(value.heads, value.head_dim)
         op = ops.Norm(out, value, gain, self._eps if eps is None else eps, group)
         if layer_norm:
-            op = replace(op, centered=True, bias=self.vector(f"{name}.bias", size))
+            op = replace(
+                op, centered=True, bias=self.vector(f"{name}.bias", size) if bias else None
+            )
         if isinstance(x, Residual) and x.pending:
             last = x.pending.pop()
             op = replace(op, x=self.total(x), add=last.value, scale=last.factor)
@@ -228,17 +252,35 @@ class Builder:
         sinks: str | None = None,
         tuning: ops.TemperatureTuning | None = None,
         chosen: Value | None = None,
+        bidirectional: bool = False,
     ) -> Value:
-        """`window` or `chunk` is the size of such a Mask, `sinks` names a tensor, and `chosen`
-        comes from `indexer`.
+        """`window`, `chunk` and `bidirectional` describe a Mask, `sinks` names a tensor, and
+        `chosen` comes from `indexer`.
         """
         assert not (window and chunk), "a layer has one mask"
         scale = q.head_dim**-0.5 if scale is None else scale
         op = self._attention(self._heads(q.heads, v.head_dim), q, k, v, rope, scale, chosen)
-        if window or chunk:
-            op = replace(op, mask=ops.Mask("window" if window else "chunked", window or chunk))
+        kind: Any = "window" if window else "chunked" if chunk else "causal"
+        mask = ops.Mask(kind, window or chunk, bidirectional)
         vector = Vector(self._path + sinks, q.heads) if sinks else None
-        return self._emit(replace(op, sinks=vector, tuning=tuning))
+        return self._emit(replace(op, mask=mask, sinks=vector, tuning=tuning))
+
+    def encoder_attention(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        rope: Rope | None = None,
+        scale: float | None = None,
+        window: int = 0,
+    ) -> Value:
+        """Each row sees its whole sequence, or rows less than `window` away. Nothing is kept."""
+        out = self.attention(q, k, v, rope, scale, window, bidirectional=True)
+        op = self._ops.pop()
+        assert isinstance(op, ops.Attention)
+        layer = self._transient_layers.setdefault((k.heads, k.head_dim, v.head_dim), op.layer)
+        self._ops.append(replace(op, layer=layer, transient=True))
+        return out
 
     def shared_attention(self, q: Value, earlier: Value) -> Value:
         """Attends as the `attention` that returned `earlier` did, to its keys and values."""

@@ -49,9 +49,10 @@ def cache_specs(program: "Program") -> list[CacheSpec]:
     states = (op.state for op in program.recurrences)
     recurrent = [RecurrentState(state.layer, state.planes * len(state.held)) for state in states]
     keys = [IndexerKeys(op.layer, 1, op.k.width, 0) for op in program.indexers]
-    return [*(_kv_spec(op) for op in program.attentions if op.k), *keys, *recurrent]
+    paged = dict.fromkeys(_kv_spec(op) for op in program.attentions if op.k)
+    return [*paged, *keys, *recurrent]
 
 
 def _kv_spec(op: "Attention") -> PagedSpec:
     shape = op.layer, op.kv_heads, op.q.head_dim, op.v.head_dim if op.v else 0
-    return WindowKV(*shape, op.mask.size) if op.mask.size else FullKV(*shape)
+    return WindowKV(*shape, op.mask.size) if op.mask.size and not op.transient else FullKV(*shape)

@@ -9,6 +9,7 @@ from ferrule.program.splits import Split
 Dtype = Literal["bfloat16", "float16", "float32"]
 Rows = Literal["step", "logit", "gathered"]
 """A row for each token of a step, for each that gets logits, or for each that other ranks send."""
+PoolingMode = Literal["cls", "mean", "max", "last"]
 
 
 @dataclass(frozen=True)
@@ -130,8 +131,9 @@ class Weight:
     parts: tuple[Part, ...]
     columns: int
     bias: bool = False
-    # A router is kept in float32: rounding there would choose other experts.
-    role: Literal["hidden", "vocabulary", "router"] = "hidden"
+    # A router is kept in float32: rounding there would choose other experts. So is what is too
+    # small to gain from rounding, such as a table of positions or a classifier.
+    role: Literal["hidden", "vocabulary", "router", "small"] = "hidden"
     borrowed: bool = False  # a draft's weight that the target's checkpoint holds, or the reverse
     row_ids: tuple[int, ...] = ()  # if any, only these rows of its one part (a token map)
     shard: Shard | None = None
@@ -144,6 +146,10 @@ class Weight:
     def rows(self) -> int:
         """How many rows this rank holds."""
         return len(self.row_ids) or sum(map(len, self.held.rows))
+
+    @property
+    def keeps_float32(self) -> bool:
+        return self.role in ("router", "small")
 
     @property
     def original(self) -> "Weight | None":
@@ -217,14 +223,18 @@ class Rope:
 
 @dataclass(frozen=True)
 class Mask:
-    """Which positions a row attends to. None sees a later one.
+    """Which positions a row attends to.
 
     A window holds the last `size` positions, the row's own included. A chunk begins at each
     multiple of `size`, so it lies within the window of that size.
+
+    A row sees no later one, unless the mask is `bidirectional` and both lie in one of their
+    sequence's spans. A window then reaches as far ahead as it does back.
     """
 
     kind: Literal["causal", "window", "chunked"] = "causal"
     size: int = 0
+    bidirectional: bool = False
 
     def oldest(self, position: int) -> int:
         """The first position that a row sees."""
@@ -263,12 +273,13 @@ class Routing:
 
 @dataclass(frozen=True)
 class Embed:
-    """out = scale * table[id]; zeros, if another rank holds that row."""
+    """out = scale * table[id + offset]; zeros, if another rank holds that row."""
 
     out: Value
-    ids: Input
+    ids: Input  # "token_ids", "positions" or "token_type_ids"
     table: Weight
     scale: float
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -402,6 +413,9 @@ class Attention:
     module: str = ""  # the checkpoint's, which may hold scales for the cache
     chosen: Value | None = None  # an Indexer's: each KV head sees only these blocks, in this order
     block: int = 1  # positions in one of those
+    # No later step reads its keys and values, so the next such op overwrites them: all have one
+    # `layer`. Each sequence must be one span.
+    transient: bool = False
 
     @property
     def is_latent(self) -> bool:
@@ -512,6 +526,15 @@ class Select:
 
 
 @dataclass(frozen=True)
+class PoolRows:
+    """Each logit row = the mean, or the maximum, of x's rows from its own to its span's end."""
+
+    out: Value
+    x: Value
+    maximum: bool = False
+
+
+@dataclass(frozen=True)
 class Add:
     """out = x + scale * add. Without `add`, a copy."""
 
@@ -562,7 +585,7 @@ class Collective:
 
 Op = (
     Embed | Angles | Norm | Linear | HeadLinear | Route | Experts | Combine | Attention | Select
-    | Multiply | SumSquares | Indexer
+    | Multiply | SumSquares | Indexer | PoolRows
     | Add | Scale | StoreHidden | LoadHidden | Collective
     | ShortConv | LinearAttention
 )  # fmt: skip
@@ -587,10 +610,22 @@ class Program:
     prefixes: tuple[str, ...] = ()  # a checkpoint may hold all the names under one of these
     renames: tuple[tuple[str, str], ...] = ()  # a piece of a stored name, and what it stands for
     widest_group: int = 0  # once placed: the most query heads for a KV head, on any rank
+    longest_span: int = 0  # of a prompt's bidirectional spans, unless each sequence is one
+    pooling: PoolingMode | None = None  # if set, its output is "pooled" and nothing is sampled
+
+    @property
+    def head(self) -> Value:
+        """What a step gives for each of its logit rows."""
+        return self.outputs["pooled" if self.pooling else "logits"]
+
+    @property
+    def runs_whole_sequences(self) -> bool:
+        """Whether each sequence must be computed in one step, from its first token."""
+        return self.pooling not in (None, "last") or any(op.transient for op in self.attentions)
 
     @property
     def inputs(self) -> dict[str, Input]:
-        """What the ops read from the step: "token_ids", and in a draft "hidden_states"."""
+        """What the ops read from the step, such as "token_ids", and in a draft "hidden_states"."""
         return {f.name: f for f in self._operands() if isinstance(f, Input)}
 
     def rows_of(self, value: Value) -> Rows:

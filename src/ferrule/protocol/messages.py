@@ -87,6 +87,7 @@ class Update(Struct, array_like=True):
     drafted: int = 0  # draft tokens that the step verified
     wants: int | None = None  # it has pages for its import, and lacks the KV from this page on
     staging_buffers: list[int] = []  # hold the next pages of its export
+    pooled: bytes = b""  # float32; it comes with the finish, from a model that pools
 
 
 class Load(Struct, frozen=True, array_like=True):

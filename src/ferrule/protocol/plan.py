@@ -109,6 +109,14 @@ class Vocab(Struct, frozen=True):
     tokenizer_size: int
 
 
+class Pooling(Struct, frozen=True):
+    """The model gives one vector for each sequence, and samples nothing."""
+
+    mode: str  # as ferrule.program.ops.PoolingMode
+    width: int
+    whole: bool  # a sequence is one span, and nothing of it is cached
+
+
 class Speculation(Struct, frozen=True):
     """The largest tree that a sequence may draft, and the draft model's memory."""
 
@@ -179,10 +187,16 @@ class Plan(Struct, frozen=True):
     elastic: Elastic | None = None
     states: StatePool | None = None
     front_end_bytes: int = 2**30  # for the whole server's prompts, logprobs and unsent output
+    max_span_tokens: int = 0  # a step has room for one such span, even past max_prefill_tokens
+    pooling: Pooling | None = None
 
     @property
     def caches(self) -> tuple[CacheGroup, ...]:
         return self.kv.groups
+
+    @property
+    def longest_chunk(self) -> int:
+        return max(self.max_prefill_tokens, self.max_span_tokens)
 
     def window_pages(self, window: int, rows: int) -> int:
         """The most pages that a window group holds while steps compute `rows` rows each."""
@@ -190,7 +204,7 @@ class Plan(Struct, frozen=True):
 
     def pages_to_run(self, tokens: int, rows: int = 0) -> int:
         """The most pages, over all cache groups, of a sequence that runs `rows` or a chunk."""
-        whole, chunk = self.kv.pages_for(tokens), rows or self.max_prefill_tokens
+        whole, chunk = self.kv.pages_for(tokens), rows or self.longest_chunk
         pages = 0
         for group in self.kv.groups:
             pages += min(whole, self.window_pages(group.window, chunk)) if group.window else whole

@@ -20,6 +20,7 @@ class NewSequence(Struct):
     output: list[int]  # tokens generated before a pre-emption or a restart
     cached: int  # leading tokens whose KV is already in the pages of its first ScheduledSequence
     checkpoint: int | None = None  # holds the recurrent state after those tokens; None is zeros
+    spans: tuple[tuple[int, int], ...] = ()  # as in a Request. No run may end inside one.
 
 
 class ScheduledSequence(Struct):
@@ -53,11 +54,13 @@ class ScheduledSequence(Struct):
     # As (position, checkpoint). If this run, with the nodes that it accepts, computes the token
     # before that position, the recurrent state just after that token is copied to the checkpoint.
     checkpoints: tuple[tuple[int, int], ...] = ()
+    # For a program that pools: this row of the run is a logit row, which is given as it is.
+    pooled_row: int | None = None
 
     @property
     def logit_rows(self) -> int:
         """They come in this order."""
-        return self.scored + self.sample + len(self.tree)
+        return self.scored + self.sample + (self.pooled_row is not None) + len(self.tree)
 
 
 PageCopy = tuple[int, int, int]
@@ -107,6 +110,7 @@ class SequenceOutput(Struct):
     prompt_scores: list[TokenLogprobs] = []  # one for each scored row
     fault: str | None = None  # values were not finite, after any `tokens`: cache nothing
     drafted: int = 0  # nodes that the step verified for it
+    pooled: bytes = b""  # float32, if it has a pooled_row
 
 
 class CommStats(Struct, array_like=True):

@@ -45,7 +45,8 @@ class DpScheduler:
         self._plan, self._transfers = plan, transfers
         self._first_req_index = number * plan.max_running_requests
         self._priority_sign = 1 if settings.schedule_low_priority_values_first else -1
-        self.pool = PagePool(plan, not settings.disable_radix_cache, empty)
+        caching = not (settings.disable_radix_cache or (plan.pooling and plan.pooling.whole))
+        self.pool = PagePool(plan, caching, empty)
         self._fairness = Fairness(plan, cache_aware=settings.schedule_policy == "lpm")
         self._prefill_budget = PrefillBudget(plan)
         self._cache_groups = len(plan.caches)
@@ -109,7 +110,7 @@ class DpScheduler:
 
     def submit(self, submit: Submit) -> None:
         order = self._priority_sign * submit.request.priority, next(self._arrivals)
-        sequence = Sequence(submit, order)
+        sequence = Sequence(submit, order, self._plan.pooling)
         assert sequence.id not in self._sequences
         assert sequence.max_length <= self._plan.context_length
         self._sequences[sequence.id] = sequence
@@ -255,7 +256,7 @@ class DpScheduler:
         prefills = self._prefilling.values()
         if not (prefills and self.pool.windows):
             return False
-        return not any(map(self.pool.rows_with_pages, prefills))
+        return all(self.pool.rows_with_pages(s) < s.least_rows for s in prefills)
 
     def _preempt_for_pages(self) -> Sequence:
         victim = self._fairness.last_in_line((self._decoding | self._prefilling).values())
@@ -364,6 +365,8 @@ class DpScheduler:
         for sequence in sequences:
             start = sequence.planned
             share = rows - min(short_rows, rows // 2) if sequence is first else rows
+            if len(in_flight.sequences) == in_flight.decoders:  # The first may finish its span.
+                share = max(share, sequence.least_rows)
             if pool.windows:
                 share = min(share, pool.rows_with_pages(sequence))
             seq = sequence.plan_prefill(share, logit_rows)
@@ -372,6 +375,7 @@ class DpScheduler:
             if not sequence.pages_sent:
                 request, choice = sequence.request, sequence.choice
                 new = NewSequence(seq.req_index, request, choice, sequence.output, start)
+                new.spans = sequence.spans
                 new.checkpoint = pool.states.initial(sequence) if pool.states else None
                 in_flight.step.new_sequences.append(new)
             seq.pages = pool.allocate(sequence, sequence.planned)

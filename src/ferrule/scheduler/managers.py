@@ -49,7 +49,7 @@ class WindowManager:
         self.tables: dict[Sequence, WindowTable] = {}
         self._kv, self._window, self._take = plan.kv, window, take
         self._null = (NULL_PAGE,) * width
-        self._most_in_prefill = plan.window_pages(window, plan.max_prefill_tokens)
+        self._most_in_prefill = plan.window_pages(window, plan.longest_chunk)
         self._most_in_decode = plan.window_pages(window, 1)
 
     def usable(self, sequence: Sequence, count: int) -> int:

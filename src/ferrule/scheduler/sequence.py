@@ -2,6 +2,7 @@
 
 from ferrule.protocol.logprobs import pack_logprobs
 from ferrule.protocol.messages import Finish, Submit, Update
+from ferrule.protocol.plan import Pooling
 from ferrule.protocol.request import as_tokens
 from ferrule.protocol.step import ScheduledSequence, SequenceOutput
 from ferrule.scheduler.radix import Pages, RadixNode
@@ -13,7 +14,9 @@ CallKey = tuple[str, int, int]
 
 
 class Sequence:
-    def __init__(self, submit: Submit, order: tuple[int, int]) -> None:
+    def __init__(
+        self, submit: Submit, order: tuple[int, int], pooling: Pooling | None = None
+    ) -> None:
         request = submit.request
         self.id = submit.sequence_id
         self.request = request
@@ -25,6 +28,8 @@ class Sequence:
         self.tokens = request.prompt + as_tokens(submit.output) if submit.output else request.prompt
         self.prompt_length = len(request.prompt)
         self.max_length = self.prompt_length + request.max_new_tokens
+        self._pooling = pooling
+        self.spans = ((0, self.prompt_length),) if pooling and pooling.whole else request.spans
 
         # The first prompt position whose score no run has been asked for. Scores come before any
         # output, so a replay that has output owes none.
@@ -70,6 +75,12 @@ class Sequence:
         owes_scores = self.next_score < self.prompt_length
         return (self.next_score if owes_scores else len(self.tokens)) - 1
 
+    @property
+    def least_rows(self) -> int:
+        """Of its next chunk, which cannot end inside a bidirectional span."""
+        at = self.planned
+        return next((end - at for start, end in self.spans if start <= at < end), 1)
+
     def plan_prefill(self, rows: int, logit_rows: int) -> ScheduledSequence | None:
         """Plan the longest chunk within both limits. The caller adds the pages."""
         start = self.planned
@@ -81,12 +92,19 @@ class Sequence:
         sample = end == len(self.tokens) < self.max_length
         if sample and scored == logit_rows:
             end, sample = end - 1, False
-        if end <= start:
+        if cut := next((span for span in self.spans if span[0] < end < span[1]), None):
+            end = cut[0]
+            scored = max(0, end - first) if scored else 0
+        pools = self._pooling is not None and end == len(self.tokens)
+        if end <= start or (pools and not logit_rows):
             return None
         self.planned = end
         self.next_score += scored
         rows, score_from = end - start, first - start if scored else 0
-        return ScheduledSequence(self.req_index, self.id, rows, [], sample, score_from, scored)
+        seq = ScheduledSequence(self.req_index, self.id, rows, [], sample, score_from, scored)
+        if self._pooling and pools:
+            seq.pooled_row = rows - 1 if self._pooling.mode == "last" else self.request.pool_from
+        return seq
 
     def accept(self, result: SequenceOutput) -> Update | None:
         """Take in the result of the run just computed, and say what the client should hear."""
@@ -109,6 +127,6 @@ class Sequence:
         if not (result.tokens or result.prompt_scores or finish):
             return None
         prompt_scores = pack_logprobs(result.prompt_scores) if result.prompt_scores else b""
-        return Update(
-            self.id, result.tokens, scores, prompt_scores, *counts, finish, result.drafted
-        )
+        update = Update(self.id, result.tokens, scores, prompt_scores, *counts, finish)
+        update.drafted, update.pooled = result.drafted, result.pooled
+        return update

@@ -146,7 +146,7 @@ class Checkpoint:
         else:
             source._require_no_bias(weight)
         parts = source._parts(weight)
-        dtype = DTYPES["float32"] if weight.role == "router" else self._dtype
+        dtype = DTYPES["float32"] if weight.keeps_float32 else self._dtype
         if weight.row_ids or weight.borrowed:  # It takes this checkpoint's form, not its own.
             parts = [self._selected_rows(part, weight, dtype) for part in parts]
         return Matrix(self._pieces(parts, weight.role, form, dtype), bias)

@@ -34,5 +34,5 @@ def _bytes(weight: Parameter, dtype: ops.Dtype, scheme: Scheme) -> int:
     if form:
         row = form.cut(columns).row_bytes(len(columns))
     else:
-        row = len(columns) * DTYPES["float32" if one.role == "router" else dtype].itemsize
+        row = len(columns) * DTYPES["float32" if one.keeps_float32 else dtype].itemsize
     return count * one.rows * (row + 4 * one.bias)

@@ -26,6 +26,7 @@ class Shape:
     has_sinks: bool = False
     tuning: tuple = (0.0, 1)
     shared: bool = False  # the output is that of a second op, which stores nothing
+    spans: tuple = ()  # if there are any, the mask is bidirectional
 
     @property
     def sinks(self):
@@ -91,7 +92,10 @@ class Layer(Rig):
             )
             k = v = None
         carried = [self.out] if drops_rows else []
-        self.cpu_model.attention(self.out, q, k, v, *how, False, carried, *more)
+        self.cpu_model.attention(
+            self.out, q, k, v, *how, False, carried, *more, bidirectional=bool(shape.spans)
+        )
+        self.spans = shape.spans
 
     def feed(self, qkv, *runs):
         self.qkv[: len(qkv)] = qkv
@@ -100,7 +104,7 @@ class Layer(Rig):
 
     def chain(self, qkv, cuts=()):
         """One sequence on scattered pages, in chunks."""
-        self.admit(len(qkv))
+        self.admit(len(qkv), spans=self.spans)
         pages = [np.random.default_rng(0).permutation(64).tolist()]
         chunks = np.split(qkv, cuts)
         return np.vstack([self.feed(c, run(len(c), pages.pop() if pages else ())) for c in chunks])
@@ -125,7 +129,10 @@ def reference(shape, qkv):
     own = np.arange(rows)[:, None]
     scores *= 1 + shape.tuning[0] * np.log1p((own + 1) // shape.tuning[1])
     back, reach = own - own.T, own % shape.window + 1 if shape.chunked else shape.window or rows
-    weights = np.exp(scores) * ((back >= 0) & (back < reach))
+    visible = back >= 0
+    for start, end in shape.spans:
+        visible[start:end, start:end] = True
+    weights = np.exp(scores) * (visible & (abs(back) < reach))
     sinks = np.exp(shape.sinks)[:, None, None] if shape.has_sinks else 0
     weights /= weights.sum(-1, keepdims=True) + sinks
     return (weights @ v).transpose(1, 0, 2).reshape(rows, -1)
@@ -152,6 +159,40 @@ def test_chunks_and_threads_change_no_bit(kernels, shape):
     cut = Layer(kernels, shape, threads=3).chain(qkv, [1, 2, 17, 255, 256, 257, 511, 514, 598, 599])
 
     assert np.array_equal(cut, whole)
+
+
+WHOLE, PICTURES = ((0, 531),), ((3, 9), (9, 10), (200, 456), (460, 531))
+
+
+@every_kernel_set
+@pytest.mark.parametrize(
+    ("shape", "cuts"),
+    [
+        (Shape(2, 2, 72, 72, rotary=0, spans=WHOLE), []),
+        (Shape(2, 2, 64, 64, rotary=64, window=65, spans=WHOLE), []),
+        (Shape(spans=PICTURES), [3, 9, 17, 200, 456, 458]),
+        (Shape(window=100, fp8=True, spans=PICTURES), [10, 460]),
+    ],
+)
+def test_the_rows_of_a_span_see_each_other(kernels, shape, cuts):
+    qkv = shape.draw(531)
+
+    got = Layer(kernels, shape, threads=1).chain(qkv)
+
+    assert np.abs(got - reference(shape, qkv)).max() < 0.03
+    assert np.array_equal(Layer(kernels, shape, threads=3).chain(qkv, cuts), got)
+
+
+@pytest.mark.parametrize(
+    ("spans", "reason"),
+    [([(2, 9)], "cuts a"), ([(0, 3), (2, 4)], "one after the other"), ([(9, 11)], "in the prompt")],
+)
+def test_a_span_must_be_whole_and_in_order(spans, reason):
+    layer = Layer("portable", Shape())
+    layer.admit(10, spans=spans)
+
+    with pytest.raises(ValueError, match=reason):
+        layer.step(run(8, [0]))
 
 
 @every_kernel_set

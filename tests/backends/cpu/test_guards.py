@@ -120,7 +120,7 @@ def test_buffers_and_weights_of_the_wrong_size_are_refused(rig):
         with pytest.raises(ValueError, match=r"widths|buffer"):
             rig.cpu_model.linear(out, x, weight)
     with pytest.raises(ValueError, match="widths"):
-        rig.cpu_model.embed(rig.buffer(3), weight, 1.0, first=-1)
+        rig.cpu_model.embed(rig.buffer(3), weight, 1.0, first=-(2**30))
     with pytest.raises(ValueError, match="wrong shape"):
         rig.device.pack(_native.Format.float32, 4, [np.zeros((5, 12), np.uint8)])
     with pytest.raises(ValueError, match="mask"):

@@ -148,9 +148,12 @@ class Scene:
         self.q = normal(shape.rows, heads + 1, key_dim, dtype=dtype, seed=7)[:, :heads]
         self._value_dim = value_dim
 
-    def attend(self, kernel, window=0, skips_first=False, chunked=False, **more):
+    def attend(
+        self, kernel, window=0, skips_first=False, chunked=False, bidirectional=False, **more
+    ):
         out = self.q.new_full((*self.q.shape[:2], self._value_dim), torch.nan)
         scale = 1.5 * self.q.shape[2] ** -0.5
-        mask = Mask("chunked" if chunked else "window", window) if window else Mask()
+        kind = "chunked" if chunked else "window" if window else "causal"
+        mask = Mask(kind, window, bidirectional)
         kernel(out, self.q, Scoring(scale, mask, skips_first, **more), self.layer, self.batch)
         return out

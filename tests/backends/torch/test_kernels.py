@@ -215,6 +215,33 @@ def test_chunks_sinks_and_temperature_tuning(feature):
     assert (expected - scene.attend(reference.attend, feature.get("window", 0))).abs().max() > 0.1
 
 
+@pytest.mark.parametrize("window", [0, 9])
+def test_the_rows_of_a_span_see_each_other(window):
+    scene = Scene([(0, 5, []), (30, 70, [])], 2, 2, (72, 72), torch.float32)
+    last_visible = scene.batch.last_visible.copy_(scene.batch.positions)
+    last_visible[:5], last_visible[15:70] = 4, 94
+    expected = scene.attend(reference.attend, window, bidirectional=True)
+
+    assert_close(scene.attend(attention.attend, window, bidirectional=True), expected)
+    changed = (expected != scene.attend(reference.attend, window)).flatten(1).any(1)
+    assert changed.nonzero()[:, 0].tolist() == [*range(4), *range(15, 69)]
+
+
+@pytest.mark.parametrize("maximum", [False, True])
+def test_pooling_runs_from_a_logit_row_to_the_end_of_its_span(maximum):
+    x = normal(75, 130)
+    batch = SimpleNamespace(
+        logits_indices=integers([0, 7]),
+        positions=integers([*range(5), *range(70)]),
+        last_visible=integers([4] * 5 + [69] * 70),
+    )
+    expected = torch.stack([rows.amax(0) if maximum else rows.mean(0) for rows in (x[:5], x[7:])])
+
+    for kernel in (rowwise.pool_rows, reference.pool_rows):
+        kernel(out := torch.empty_like(expected), x, maximum, batch)
+        assert_close(out, expected)
+
+
 def test_heads_of_512():
     scene = Scene([(70, 1, []), (3, 20, [])], 2, 1, (512, 512), torch.float16)
 

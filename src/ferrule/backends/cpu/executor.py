@@ -11,7 +11,7 @@ from ferrule.backends.collectives import Communicator
 from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import choose_kernels
 from ferrule.backends.cpu.lowering import Shared, lower
-from ferrule.backends.cpu.steps import native_step
+from ferrule.backends.cpu.steps import add_pooled, native_step
 from ferrule.config.settings import Settings
 from ferrule.memory.pool_memory import HostSpace, PoolMemory
 from ferrule.program.ops import Program
@@ -62,18 +62,20 @@ class CpuExecutor:
                 self._memory.add(space, region.nbytes // plan.pages)
                 if settings.disable_elastic_memory and not plan.elastic:
                     space.fill()
-        self._began = 0.0
+        self._began, self._step = 0.0, Step([], [])
 
     def enter_thread(self) -> None:
         run_on(self._home)
         _native.pin_thread(self._cpus[0])
 
     def forward(self, step: Step) -> None:
-        self._began = time.perf_counter()
+        self._began, self._step = time.perf_counter(), step
         self.cpu_model.forward(*native_step(step))
 
     def sample(self, masks: Masks) -> Callable[[], StepOutput]:
         results = _results(self.cpu_model.sample(masks))
+        if self.plan.pooling:
+            add_pooled(results, self._step.scheduled, self.logits)
         step_output = StepOutput(results, time.perf_counter() - self._began)
         return lambda: step_output
 

@@ -92,7 +92,7 @@ def lower(
     ) -> list[_native.Weight]:
         return [pack(device, m, gated, pack_bf12, kernels) for m in checkpoint.matrices(weights)]
 
-    kv, logits = plan.kv, rows(program.outputs["logits"])
+    kv, logits = plan.kv, rows(program.head)
     places, fp8 = kv.places, kv.element == "fp8_e4m3"
     sampled, known = plan.vocab.tokenizer_size, plan.vocab.config_size
     limits = native_limits(plan)
@@ -112,8 +112,8 @@ def lower(
         whole = [buffers[b][:, : program.buffers[b].width] for b in carried]
         match op:
             case ops.Embed():
-                assert op.ids.name == "token_ids", "a step supplies no other ids"
-                m.embed(out, packed(op.table, False), op.scale, op.table.held.rows[0].start)
+                first, by = op.table.held.rows[0].start - op.offset, _native.Lookup[op.ids.name]
+                m.embed(out, packed(op.table, False), op.scale, first, by)
             case ops.Angles():
                 m.angles(out, np.array(op.rope.frequencies, np.float32), op.rope.magnitude)
             case ops.Norm():
@@ -121,9 +121,8 @@ def lower(
                 gain = checkpoint.vector(op.gain) if op.gain else np.ones(op.group, np.float32)
                 bias = checkpoint.vector(op.bias) if op.bias else None
                 given = rows(op.mean_square) if op.mean_square else None
-                m.norm(
-                    out, rows(op.x), add, op.scale, gain, op.eps, op.group, bias, op.centered, given
-                )
+                kind = op.group, bias, op.centered
+                m.norm(out, rows(op.x), add, op.scale, gain, op.eps, *kind, given, over)
             case ops.SumSquares():
                 m.sum_squares(out, rows(op.x), op.at, op.scale)
             case ops.Multiply():
@@ -169,7 +168,7 @@ def lower(
                     out, rows(op.q), k, v, angles, layer, op.q.heads, op.scale, op.mask.size,
                     op.interleaved, op.skips_first, whole,
                     op.leading, op.mask.kind == "chunked", sinks, *tuning,
-                    rows(op.chosen) if op.chosen else None, op.block,
+                    rows(op.chosen) if op.chosen else None, op.block, op.mask.bidirectional,
                 )  # fmt: skip
             case ops.Indexer():
                 spec, group, offset = places[op.layer]
@@ -190,6 +189,8 @@ def lower(
                 m.linear_attention(recurrence(op), rates, dt_bias, skip, *dims)
             case ops.Select():
                 m.select(out, rows(op.x))
+            case ops.PoolRows():
+                m.pool_rows(out, rows(op.x), op.maximum)
             case ops.Add():
                 m.add(out, rows(op.x), rows(op.add) if op.add else None, op.scale)
             case ops.Scale():

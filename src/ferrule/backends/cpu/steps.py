@@ -1,9 +1,13 @@
 """A plan and a step in the types of the native BatchBuilder, which both executors use."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ferrule.backends.cpu import _native
+from ferrule.protocol.executor import NOT_FINITE
 from ferrule.protocol.noise import noise_key
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import NewSequence, Step
+from ferrule.protocol.step import NewSequence, ScheduledSequence, SequenceOutput, Step
 
 SAME_STATE, ZERO_STATE = -1, -2  # as in csrc/ops.h
 
@@ -40,10 +44,23 @@ def native_step(step: Step) -> tuple[list[_native.NewSequence], list[_native.Sch
             s.tree,
             s.tokens,
             s.checkpoints,
+            s.pooled_row,
         )
         for s in step.scheduled
     ]
     return [_admission(new) for new in step.new_sequences], scheduled
+
+
+def add_pooled(
+    results: list[SequenceOutput], scheduled: list[ScheduledSequence], rows: NDArray[np.float32]
+) -> None:
+    """Gives each sequence that pools its logit row. No other sequence of its step has one."""
+    indices = [index for index, seq in enumerate(scheduled) if seq.pooled_row is not None]
+    for index, row in zip(indices, rows, strict=False):
+        if np.isfinite(row).all() and not results[index].fault:
+            results[index].pooled = row.tobytes()
+        else:
+            results[index].fault = NOT_FINITE
 
 
 def _admission(new: NewSequence) -> _native.NewSequence:
@@ -72,4 +89,6 @@ def _admission(new: NewSequence) -> _native.NewSequence:
         logprobs.top if logprobs else None,
         logprobs.token_ids if logprobs else (),
         ZERO_STATE if new.checkpoint is None else new.checkpoint,
+        new.spans,
+        request.second_segment,
     )

@@ -138,6 +138,8 @@ class Batch:
     shape: Shape
     tokens: Tensor  # -1 - req_index stands for that sequence's newest token
     positions: Tensor
+    last_visible: Tensor  # the last position of the row's bidirectional span, or else its own
+    token_types: Tensor
     slots: Tensor  # [cache group, row and padding]: page * page size + place in the page
     parent_slots: Tensor  # in group 0: that of the row's parent, or of the position before
     faults: Tensor  # zeros; kernels set a row's to 1
@@ -185,8 +187,8 @@ class Assignments(NamedTuple):
 
 
 def _fields(shape: Shape) -> dict[str, tuple[int, ...]]:
-    by_row = dict.fromkeys(("tokens", "positions", "parent_slots", "faults"), (shape.rows,))
-    return by_row | {
+    by_row = "tokens", "positions", "last_visible", "token_types", "parent_slots", "faults"
+    return dict.fromkeys(by_row, (shape.rows,)) | {
         "slots": (shape.cache_groups, padded(shape.rows)),
         "owners": (shape.rows, OWNER_SIZE),
         "narrow_tiles": (shape.narrow_tiles, TILE_SIZE),

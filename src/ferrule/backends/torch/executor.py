@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ferrule.backends.collectives import Communicator
-from ferrule.backends.cpu.steps import earlier_nodes
+from ferrule.backends.cpu.steps import add_pooled, earlier_nodes
 from ferrule.backends.torch.batch import (
     FAULT,
     NAMED_SCORES,
@@ -113,7 +113,7 @@ class TorchExecutor:
         if deepep:
             self._calls.append(deepep.end_pass)
         self._weights: Stacks = lowering.weights
-        self._logits = lowering.read(program.outputs["logits"])
+        self._logits = lowering.read(program.head)
 
         def shape(rows: int) -> Shape:  # enough for any step of so many rows, all in narrow tiles
             tiles = rows * -(-tiling.group // tiling.narrow)
@@ -167,6 +167,8 @@ class TorchExecutor:
         marks.append(device.mark())
         by_task = {ends[i] - 1: mask for i, mask in masks.items() if scheduled[i].sample}
         tokens, scores = self._sample_tasks(batch.tasks[: ends[-1]], by_task, any(layout.logprobs))
+        if self.plan.pooling:  # It has no tasks, and its rows come in the place of their scores.
+            scores = device.download(self._logits[: layout.logit_rows])
         faults = device.download(batch.faults)
         marks.append(device.mark())
         self._sampled = layout, faults
@@ -307,7 +309,8 @@ class TorchExecutor:
             communicator.begin([1] * self.plan.mesh.groups)
         batch = self._blank(self._one_row, [Span(req_index=0, first=0, rows=1, plain=1, start=0)])
         self._run(batch)
-        for masks in ({}, {0: np.zeros(self._masks.shape[1], np.int32)}):
+        any_token = {0: np.zeros(self._masks.shape[1], np.int32)}
+        for masks in () if self.plan.pooling else ({}, any_token):
             self._sample_tasks(batch.tasks, masks, scored=False)
         if self._device.hardware.on_gpu:  # Products have other tiles for many rows.
             rows, logit_rows = self.plan.max_batch_tokens, self.plan.logit_rows
@@ -323,13 +326,15 @@ class TorchExecutor:
         # Any wait for the masks, between the two phases, is no work of the device.
         seconds = self._device.seconds(*marks[2:]) + self._device.seconds(*marks[:2])
         self._heartbeat += 1
-        faulty, drawn, rows = faults.numpy(), tokens.tolist(), scores.numpy()
+        faulty, drawn, rows = faults.numpy(), tokens.tolist(), scores.float().numpy()
         any_faulty, results, own = faulty.any(), [], slice(0)
         sequences = zip(layout.scheduled, layout.firsts, layout.logprobs, strict=True)
         for seq, first, wanted in sequences:
             own = slice(own.stop, own.stop + seq.scored + seq.sample)
             fault = bool(any_faulty and faulty[first : first + seq.rows].any())
             results.append(self._result(fault, drawn[own], rows[own], wanted, seq.scored))
+        if self.plan.pooling:
+            add_pooled(results, layout.scheduled, rows)
         return StepOutput(results, seconds)
 
     def _result(

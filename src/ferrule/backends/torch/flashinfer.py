@@ -1,7 +1,7 @@
 """Attention by FlashInfer, for causal steps that run without a graph.
 
 Its wrappers fix the number of sequences in a graph, while our graphs fix only the rows. Layers
-with sinks, chunks, temperature tuning or heads of another size stay with Triton.
+with sinks, chunks, spans, temperature tuning or heads of another size stay with Triton.
 """
 
 import logging
@@ -60,7 +60,7 @@ def use_flashinfer(
 
 
 def _serves(op: Attention) -> bool:
-    is_plain = not (op.sinks or op.tuning or op.mask.kind == "chunked")
+    is_plain = not (op.sinks or op.tuning or op.mask.kind == "chunked" or op.mask.bidirectional)
     return is_plain and op.q.head_dim == op.out.head_dim in HEAD_DIMS
 
 
@@ -89,7 +89,7 @@ class FlashInfer:
         kind = Kind(layer.group, scale, window, q.shape[1], kv_heads, dim)
         has_extras = scoring.sinks is not None or scoring.tuning or scoring.skips_first
         is_plain = not has_extras and scoring.mask.kind != "chunked" and out.shape[2] == dim
-        planned = self.planned.get(kind) if is_plain else None
+        planned = self.planned.get(kind) if is_plain and not scoring.mask.bidirectional else None
         if not planned or not batch.spans or batch.shape.nodes:
             self.otherwise(out, q, scoring, layer, batch)
             return

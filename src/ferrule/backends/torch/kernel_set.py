@@ -31,6 +31,7 @@ class KernelSet:
     norm: Kernel = reference.norm
     sum_squares: Kernel = reference.sum_squares
     multiply: Kernel = reference.multiply
+    pool_rows: Kernel = reference.pool_rows
     product: Kernel = reference.product
     route: Kernel = reference.route
     combine: Kernel = reference.combine
@@ -119,6 +120,7 @@ def _use_triton(kernels: KernelSet) -> None:
 
     kernels.embed, kernels.norm, kernels.gate = rowwise.embed, rowwise.norm, rowwise.gate
     kernels.sum_squares, kernels.multiply = rowwise.sum_squares, rowwise.multiply
+    kernels.pool_rows = rowwise.pool_rows
     kernels.product = partial(product.product, invariant=kernels.invariant)
     kernels.route, kernels.combine, kernels.sample = experts.route, experts.combine, sample.sample
     kernels.rotate_and_store, kernels.to_fp8 = rowwise.rotate_and_store, rowwise.to_fp8

@@ -1,6 +1,7 @@
 """Turns a program into calls: allocates its buffers, uploads its weights, and binds each op."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -27,6 +28,7 @@ from ferrule.weights.checkpoint import Checkpoint
 
 Call = Callable[[Batch], None]
 Stacks = dict[Weight | ops.ExpertWeights | ops.HeadWeights, Stack]
+LOOKUPS = {"token_ids": "tokens", "positions": "positions", "token_type_ids": "token_types"}
 
 
 class Lowering:
@@ -112,7 +114,7 @@ class Lowering:
     def weight(self, weight: Weight | ops.ExpertWeights | ops.HeadWeights) -> Stack:
         if weight not in self.weights:
             if isinstance(weight, Weight):
-                dtype = torch.float32 if weight.role == "router" else self.dtype
+                dtype = torch.float32 if weight.keeps_float32 else self.dtype
                 stack = upload([self.checkpoint.matrix(weight)], 1, dtype, self.place)
             else:
                 matrices = self.checkpoint.matrices(weight)
@@ -134,10 +136,15 @@ class Lowering:
 
 
 def _embed(low: Lowering, op: ops.Embed) -> Call:
-    assert op.ids.name == "token_ids", "a step supplies no other ids"
     out, table, state = low.write(op.out, torch.float32), low.weight(op.table), low.state
-    embed, first = low.kernels.embed, op.table.held.rows[0].start
-    return lambda batch: embed(out[: batch.shape.rows], table, op.scale, batch, state, first)
+    embed, first = low.kernels.embed, op.table.held.rows[0].start - op.offset
+    ids = attrgetter(LOOKUPS[op.ids.name])
+
+    def call(batch: Batch) -> None:
+        own = replace(batch, tokens=ids(batch))
+        embed(out[: batch.shape.rows], table, op.scale, own, state, first)
+
+    return call
 
 
 def _angles(low: Lowering, op: ops.Angles) -> Call:
@@ -162,11 +169,15 @@ def _norm(low: Lowering, op: ops.Norm) -> Call:
     gain = low.vector(op.gain) if op.gain else torch.ones(op.group, device=low.place)
     kind = op.group, low.vector(op.bias) if op.bias else None, op.centered
     given = low.read(op.mean_square) if op.mean_square else None
+    # A pooled row that is not finite is found when it is read.
+    count, is_pooled = low.count(op.out), low.program.rows_of(op.out) == "logit"
+    unread = low.state.data.new_zeros(len(out)) if is_pooled else None
 
     def call(batch: Batch) -> None:
-        n = batch.shape.rows
-        branch, mean_square = (None if rows is None else rows[:n] for rows in (add, given))
-        norm(out[:n], x[:n], branch, op.scale, gain, op.eps, batch.faults, *kind, mean_square)
+        if n := count(batch):
+            branch, mean_square = (None if rows is None else rows[:n] for rows in (add, given))
+            faults = batch.faults if unread is None else unread[:n]
+            norm(out[:n], x[:n], branch, op.scale, gain, op.eps, faults, *kind, mean_square)
 
     return call
 
@@ -360,6 +371,11 @@ def _select(low: Lowering, op: ops.Select) -> Call:
     return call
 
 
+def _pool_rows(low: Lowering, op: ops.PoolRows) -> Call:
+    x, out, kernel = low.read(op.x), low.write(op.out, torch.float32), low.kernels.pool_rows
+    return lambda batch: kernel(out[: batch.shape.logit_rows], x, op.maximum, batch)
+
+
 def _add(low: Lowering, op: ops.Add) -> Call:
     x, add = low.read(op.x), low.read(op.add) if op.add else None
     out = low.write(op.out, x.dtype if op.out.buffer == op.x.buffer else None)
@@ -429,6 +445,7 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     ops.LinearAttention: _linear_attention,
     ops.Indexer: _indexer,
     ops.Select: _select,
+    ops.PoolRows: _pool_rows,
     ops.Add: _add,
     ops.Scale: _scale,
     ops.StoreHidden: _store_hidden,

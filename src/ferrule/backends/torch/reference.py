@@ -89,6 +89,12 @@ def multiply(
     out.copy_(result if y is None else result * widened(y))
 
 
+def pool_rows(out: Tensor, x: Tensor, maximum: bool, batch: Batch) -> None:
+    for logit_row, first in enumerate(batch.logits_indices.tolist()):
+        rows = x[first : first + int(batch.last_visible[first] - batch.positions[first]) + 1]
+        out[logit_row] = rows.amax(0) if maximum else rows.double().mean(0)
+
+
 def product(
     out: Tensor,
     x: Tensor,
@@ -299,7 +305,10 @@ def _visible(span: Span, rows: Tensor, scoring: Scoring, batch: Batch) -> Tensor
     size = scoring.mask.size or NO_LIMIT
     oldest = own - own % size if scoring.mask.kind == "chunked" else own - size + 1
     oldest = oldest.maximum(own.clamp(max=int(scoring.skips_first)))
-    visible = (oldest <= indexes) & (indexes <= own) & (indexes < span.start + span.plain)
+    newest = own
+    if scoring.mask.bidirectional:
+        newest = batch.last_visible[span.first + rows, None].minimum(own + size - 1)
+    visible = (oldest <= indexes) & (indexes <= newest) & (indexes < span.start + span.plain)
     nodes = rows[:, None] - span.plain + span.earlier
     while (nodes >= 0).any():
         visible |= (nodes >= 0) & (oldest <= own) & (indexes == span.start + span.plain + nodes)

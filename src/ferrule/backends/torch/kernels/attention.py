@@ -36,7 +36,8 @@ def attend(out: Tensor, q: Tensor, scoring: Scoring, layer: Layer, batch: Batch)
         least_span = LEAST_SPAN * (1 if len(tiles) * keys.shape[1] <= 64 else 4)
         _attend[len(tiles), keys.shape[1], splits](
             out, layer.partials, layer.log_sums, q, keys, layer.values, layer.pages, tiles,
-            batch.positions, batch.parents, scoring.sinks, out.stride(0), q.stride(0),
+            batch.positions, batch.last_visible if mask.bidirectional else None, batch.parents,
+            scoring.sinks, out.stride(0), q.stride(0),
             layer.pages.stride(0), keys.stride(0), scoring.scale * math.log2(math.e),
             mask.size or NO_LIMIT, int(scoring.skips_first), splits, least_span,
             CHUNKED=mask.kind == "chunked",
@@ -124,9 +125,9 @@ def fold(
 
 @triton.jit(do_not_specialize=["window", "skipped", "splits", "least_span"])
 def _attend(
-    out, partials, log_sums, queries, keys, values, pages, tiles, positions, parents, sinks,
-    out_stride, q_stride, pages_stride, page_stride, scale, window, skipped, splits, least_span,
-    CHUNKED: tl.constexpr, TUNING: tl.constexpr, PERIOD: tl.constexpr,
+    out, partials, log_sums, queries, keys, values, pages, tiles, positions, last_visible, parents,
+    sinks, out_stride, q_stride, pages_stride, page_stride, scale, window, skipped, splits,
+    least_span, CHUNKED: tl.constexpr, TUNING: tl.constexpr, PERIOD: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
     KEY_DIM: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
     VALUE_DIM: tl.constexpr, VALUE_STRIDE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
@@ -159,7 +160,10 @@ def _attend(
         periods = ((position + 1) // PERIOD).to(tl.float32)
         scale *= 1 + TUNING * tl.log(1 + periods[:, None])
     shared = (start + plain) // KEYS * KEYS  # the blocks that are the same for every node
-    newest = tl.where(own < plain, position, shared - 1)
+    newest = position
+    if last_visible is not None:
+        newest = tl.minimum(tl.load(last_visible + row), position + (window - 1))
+    newest = tl.where(own < plain, newest, shared - 1)
     lowest = tl.min(oldest)
     begin, end = lowest // KEYS * KEYS, tl.max(newest) + 1
     span = tl.maximum(tl.cdiv(end - begin, splits * KEYS) * KEYS, least_span)

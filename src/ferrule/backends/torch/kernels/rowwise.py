@@ -12,6 +12,7 @@ from ferrule.backends.torch.weights import Stack
 from ferrule.program.ops import Activation
 
 BLOCK = 1024
+POOL_BLOCK = 128  # narrow, so that a few long sequences still make many programs
 NEWEST = tl.constexpr(Rule.NEWEST.value)
 
 
@@ -150,6 +151,37 @@ def _multiply(
     if y is not None:
         values *= tl.load(y + row * y_stride + columns // Y_RUN, live).to(tl.float32)
     tl.store(out + row * out_stride + columns, values, live)
+
+
+def pool_rows(out: Tensor, x: Tensor, maximum: bool, batch: Batch) -> None:
+    rows, width = out.shape
+    if rows:
+        _pool_rows[rows, triton.cdiv(width, POOL_BLOCK)](
+            out, x, batch.logits_indices, batch.positions, batch.last_visible, out.stride(0),
+            x.stride(0), WIDTH=width, MAXIMUM=maximum, ROWS=32, BLOCK=POOL_BLOCK,
+        )  # fmt: skip
+
+
+@triton.jit
+def _pool_rows(
+    out, x, logits_indices, positions, last_visible, out_stride, x_stride,
+    WIDTH: tl.constexpr, MAXIMUM: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Tiles count from the sequence's first pooled row, so no batch changes the order of a sum."""
+    logit_row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    first = tl.load(logits_indices + logit_row)
+    count = tl.load(last_visible + first) - tl.load(positions + first) + 1
+    nothing: tl.constexpr = float("-inf") if MAXIMUM else 0.0
+    total = tl.full((ROWS, BLOCK), nothing, tl.float32)
+    for start in range(0, count, ROWS):
+        rows = start + tl.arange(0, ROWS)[:, None]
+        at = (first + rows).to(tl.int64) * x_stride + columns[None, :]
+        values = tl.load(x + at, (rows < count) & (columns[None, :] < WIDTH), nothing).to(
+            tl.float32
+        )
+        total = tl.maximum(total, values) if MAXIMUM else total + values
+    pooled = tl.max(total, 0) if MAXIMUM else tl.sum(total, 0) / count
+    tl.store(out + logit_row.to(tl.int64) * out_stride + columns, pooled, columns < WIDTH)
 
 
 def gate(out: Tensor, x: Tensor, activation: Activation) -> None:
