@@ -31,6 +31,7 @@ _ranks = partial(Flag, "Several devices")
 _apart = partial(Flag, "Prefill and decode apart")
 _gpus = partial(Flag, "GPUs")
 _requests = partial(Flag, "Requests")
+_images = partial(Flag, "Images")
 _http = partial(Flag, "HTTP")
 _logs = partial(Flag, "Logs")
 
@@ -499,6 +500,15 @@ class Settings(Struct, frozen=True, kw_only=True):
         bool, _requests("Stream only what is new from /generate.", aliases=("stream_output",))
     ] = False
     stream_interval: Annotated[int, _requests("Tokens that a stream's chunk waits for.")] = 1
+
+    mm_process_config: Annotated[
+        str,
+        _images(
+            "Keys that replace those of the model's image processor, such as "
+            '{"image": {"max_pixels": 1048576}}.',
+            form="json",
+        ),
+    ] = "{}"
 
     host: Annotated[str, _http("The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, _http("The port to listen on.", low=0, high=65535)] = 30000

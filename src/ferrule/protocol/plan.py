@@ -7,6 +7,7 @@ from msgspec import Struct
 from ferrule.config.mesh import Mesh
 from ferrule.program.cache import PagedSpec, RecurrentState
 from ferrule.protocol.footprint import Footprint
+from ferrule.protocol.request import PromptImage
 
 if TYPE_CHECKING:  # The front end reads plans, and starts sooner without the ops.
     from ferrule.program.ops import Rows
@@ -117,6 +118,30 @@ class Pooling(Struct, frozen=True):
     whole: bool  # a sequence is one span, and nothing of it is cached
 
 
+class Vision(Struct, frozen=True):
+    """The vision tower's limits, and the buffer of features that it fills."""
+
+    max_tokens: int  # of one picture, or of one tile of a picture that is cut up
+    fixed: bool  # each has exactly so many, in a square
+    token_pixels: int  # the side of the square that one token stands for
+    slots: int  # of the buffer; each holds one token's features
+    width: int  # of those
+    # For each op of the tower, its operations for each token and for each pair of tokens.
+    op_work: tuple[tuple[float, float], ...]
+    mean: tuple[float, ...] = (0.0,) * 3  # the tower reads (pixel - mean) / std
+    std: tuple[float, ...] = (1.0,) * 3
+    pad_token: int = 0  # what embeddings look up for a picture's token
+    has_axes: bool = False  # a picture's tokens have three positions, and later text moves up
+
+    def takes(self, image: PromptImage) -> bool:
+        rows, columns = image.height // self.token_pixels, image.width // self.token_pixels
+        is_whole = len(image.pixels) == 3 * image.height * image.width
+        is_tiled = image.height % self.token_pixels == image.width % self.token_pixels == 0
+        fits = not self.fixed or (rows == columns and image.length == self.max_tokens)
+        is_counted = rows > 0 and 0 < rows * columns == image.length <= self.max_tokens
+        return is_whole and is_tiled and fits and is_counted
+
+
 class Speculation(Struct, frozen=True):
     """The largest tree that a sequence may draft, and the draft model's memory."""
 
@@ -189,6 +214,15 @@ class Plan(Struct, frozen=True):
     front_end_bytes: int = 2**30  # for the whole server's prompts, logprobs and unsent output
     max_span_tokens: int = 0  # a step has room for one such span, even past max_prefill_tokens
     pooling: Pooling | None = None
+    vision: Vision | None = None
+    no_vision: str = ""  # why the model's vision tower is not loaded, as a sentence
+
+    @property
+    def max_image_tokens(self) -> int:
+        return self.vision.max_tokens if self.vision else 0
+
+    def takes_images(self, images: tuple[PromptImage, ...]) -> bool:
+        return all(self.vision and self.vision.takes(image) for image in images)
 
     @property
     def caches(self) -> tuple[CacheGroup, ...]:
