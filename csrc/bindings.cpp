@@ -371,9 +371,14 @@ void bind_values(nb::module_& m) {
   nb::class_<Cache>(m, "Cache")
       .def(nb::init<int, size_t, int, int, int, bool, bool>(), "group"_a, "offset"_a, "heads"_a,
            "key_dim"_a, "value_dim"_a, "latent"_a = false, "fp8"_a = false);
+  nb::class_<Entries>(m, "Entries");
+  nb::enum_<RouterScore>(m, "RouterScore")
+      .value("softmax", RouterScore::kSoftmax)
+      .value("sigmoid", RouterScore::kSigmoid)
+      .value("sqrtsoftplus", RouterScore::kSqrtSoftplus);
   nb::class_<Routing>(m, "Routing")
-      .def(nb::init<int, bool, bool, float, int, int, int>(), "top_k"_a, "sigmoid"_a, "normalize"_a,
-           "scale"_a, "groups"_a, "kept_groups"_a, "group_best"_a);
+      .def(nb::init<int, RouterScore, bool, float, int, int, int>(), "top_k"_a, "score"_a,
+           "normalize"_a, "scale"_a, "groups"_a, "kept_groups"_a, "group_best"_a);
   nb::class_<Sampling>(m, "Sampling")
       .def(nb::init<float, float, float, int, float, float, float, uint64_t>(), "temperature"_a,
            "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a, "frequency_penalty"_a,
@@ -434,6 +439,71 @@ void bind_batch_builder(nb::module_& m) {
       .def("discard", &BatchBuilder::discard);
 }
 
+void bind_compression(nb::class_<PyCpuModel>& cpu_model) {
+  cpu_model.def(
+      "compress",
+      [](PyCpuModel& m, const Recurrence& base, Floats position_bias, int ratio) {
+        require(position_bias.size() == static_cast<size_t>(ratio) * base.in[0].width,
+                "each place in a group needs its bias");
+        m.add(Compress{base, m.floats(position_bias), ratio});
+      },
+      "base"_a, "position_bias"_a, "ratio"_a);
+  cpu_model.def(
+      "entries",
+      [](PyCpuModel& m, Buffer newest, const Cache& cache, int ratio) {
+        return Entries{m.step(newest), cache, ratio};
+      },
+      "newest"_a.noconvert(), "cache"_a, "ratio"_a);
+  cpu_model.def(
+      "store_entry",
+      [](PyCpuModel& m, const Entries& entries, Buffer x, Buffer angles) {
+        m.add(StoreEntry{entries, m.step(x), m.step(angles)});
+      },
+      "entries"_a, "x"_a.noconvert(), "angles"_a.noconvert());
+  cpu_model.def(
+      "compressed_attention",
+      [](PyCpuModel& m, Buffer out, Buffer q, Buffer k, Buffer angles, Buffer back_angles,
+         const Cache& cache, float scale, int window, Floats sinks, std::optional<Entries> entries,
+         std::optional<Buffer> chosen, const std::vector<Buffer>& carried) {
+        CompressedAttention op{{}, entries.value_or(Entries{}), m.step(back_angles)};
+        op.out = m.step(out), op.q = m.step(q), op.k = m.step(k), op.angles = m.step(angles);
+        op.cache = cache, op.scale = scale, op.window = window, op.interleaved = true;
+        op.heads = static_cast<int>(sinks.size()), op.sinks = m.floats(sinks);
+        op.chosen = m.step(chosen);
+        std::vector<Rows> moved;
+        for (const Buffer& buffer : carried) moved.push_back(m.step(buffer));
+        m.add(op, moved);
+      },
+      "out"_a.noconvert(), "q"_a.noconvert(), "k"_a.noconvert(), "angles"_a.noconvert(),
+      "back_angles"_a.noconvert(), "cache"_a, "scale"_a, "window"_a, "sinks"_a, "entries"_a.none(),
+      "chosen"_a.noconvert().none(), "carried"_a.noconvert());
+}
+
+void bind_streams(nb::class_<PyCpuModel>& cpu_model) {
+  const auto out = "out"_a.noconvert(), x = "x"_a.noconvert();
+  cpu_model.def(
+      "stream_weights",
+      [](PyCpuModel& m, Buffer out, Buffer x, Buffer logits, Floats scales, Floats bias,
+         int streams, int iterations, float eps, float norm_eps) {
+        const bool only_reads = out.shape(1) == static_cast<size_t>(streams);
+        require(bias.size() == out.shape(1) && scales.size() == (only_reads ? 1u : 3u),
+                "each weight needs a bias, and each kind of them a scale");
+        m.add(StreamWeights{m.step(out), m.step(x), m.step(logits), m.floats(scales),
+                            m.floats(bias), streams, iterations, eps, norm_eps});
+      },
+      out, x, "logits"_a.noconvert(), "scales"_a, "bias"_a, "streams"_a, "iterations"_a, "eps"_a,
+      "norm_eps"_a);
+  cpu_model.def(
+      "mix_streams",
+      [](PyCpuModel& m, Buffer out, Buffer x, Buffer weights, std::optional<Buffer> add,
+         std::optional<Buffer> gates, int streams) {
+        m.add(MixStreams{m.step(out), m.step(x), m.step(weights), m.step(add), m.step(gates),
+                         streams});
+      },
+      out, x, "weights"_a.noconvert(), "add"_a.noconvert().none(), "gates"_a.noconvert().none(),
+      "streams"_a);
+}
+
 // Buffers are written to, so a converted copy would be of no use: they are taken as they are.
 void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   const auto out = "out"_a.noconvert(), x = "x"_a.noconvert();
@@ -446,11 +516,11 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
       out, "table"_a, "scale"_a, "first"_a = 0, "by"_a = Lookup::kTokens);
   cpu_model.def(
       "angles",
-      [](PyCpuModel& m, Buffer out, Floats frequencies, float magnitude) {
+      [](PyCpuModel& m, Buffer out, Floats frequencies, float magnitude, int ratio) {
         require(out.shape(1) == 2 * frequencies.size(), "each frequency gives two columns");
-        m.add(Angles{m.step(out), m.floats(frequencies), magnitude});
+        m.add(Angles{m.step(out), m.floats(frequencies), magnitude, ratio});
       },
-      out, "frequencies"_a, "magnitude"_a);
+      out, "frequencies"_a, "magnitude"_a, "ratio"_a = 1);
   cpu_model.def(
       "norm",
       [](PyCpuModel& m, Buffer out, Buffer x, std::optional<Buffer> add, float scale, Floats gain,
@@ -525,13 +595,16 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   cpu_model.def(
       "route",
       [](PyCpuModel& m, Buffer choices, Buffer logits, const Routing& routing,
-         std::optional<Floats> bias, Over over, std::optional<Floats> scales) {
+         std::optional<Floats> bias, Over over, std::optional<Floats> scales,
+         std::optional<Buffer> listed) {
         require(!bias || bias->size() == logits.shape(1), "each expert needs a bias");
         require(!scales || scales->size() == logits.shape(1), "each expert needs a scale");
         m.add(Route{m.over(choices, over), m.over(logits, over), routing,
-                    bias ? m.floats(*bias) : nullptr, scales ? m.floats(*scales) : nullptr, over});
+                    bias ? m.floats(*bias) : nullptr, scales ? m.floats(*scales) : nullptr, over,
+                    listed ? m.over(*listed, over) : Rows{}});
       },
-      choices, "logits"_a.noconvert(), "routing"_a, "bias"_a.none(), over, "scales"_a = nb::none());
+      choices, "logits"_a.noconvert(), "routing"_a, "bias"_a.none(), over, "scales"_a = nb::none(),
+      "listed"_a.noconvert() = nb::none());
   cpu_model.def(
       "experts",
       [](PyCpuModel& m, Buffer results, Buffer inner, Buffer x, Buffer choices,
@@ -619,16 +692,20 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
       "indexer",
       [](PyCpuModel& m, Buffer out, Buffer q, Buffer k, std::optional<Buffer> weights,
          Buffer angles, const Cache& cache, int heads, bool interleaved, bool leading,
-         bool skips_first, int block, int local_blocks, size_t most_scores) {
+         bool skips_first, int block, int local_blocks, size_t most_scores,
+         std::optional<Entries> entries) {
         Attention scoring{};
         scoring.q = m.step(q), scoring.k = m.step(k), scoring.angles = m.step(angles);
         scoring.cache = cache, scoring.heads = heads, scoring.skips_first = skips_first;
         scoring.interleaved = interleaved, scoring.leading = leading;
-        m.add(Indexer{m.step(out), m.step(weights), scoring, block, local_blocks, most_scores});
+        m.add(Indexer{m.step(out), m.step(weights), scoring, block, local_blocks, most_scores,
+                      entries.value_or(Entries{})});
       },
       out, "q"_a.noconvert(), "k"_a.noconvert(), "weights"_a.noconvert().none(),
       "angles"_a.noconvert(), "cache"_a, "heads"_a, "interleaved"_a, "leading"_a, "skips_first"_a,
-      "block"_a, "local_blocks"_a, "most_scores"_a);
+      "block"_a, "local_blocks"_a, "most_scores"_a, "entries"_a = nb::none());
+  bind_compression(cpu_model);
+  bind_streams(cpu_model);
 }
 
 }  // namespace

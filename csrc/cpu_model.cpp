@@ -112,7 +112,10 @@ void CpuModel::add(const Embed& op) {
   append(kernels_.embed, op);
 }
 
-void CpuModel::add(const Angles& op) { append(kernels_.angles, op); }
+void CpuModel::add(const Angles& op) {
+  require(op.ratio > 0, "a period is not positive");
+  append(kernels_.angles, op);
+}
 
 void CpuModel::add(const Norm& op) {
   require(op.group > 0 && op.x.width % op.group == 0 && op.out.width == op.x.width &&
@@ -181,7 +184,8 @@ void CpuModel::add(const Route& op) {
               0 < rule.top_k && rule.top_k <= count / rule.groups * rule.kept_groups &&
               0 < rule.group_best && rule.group_best <= std::min(2, count / rule.groups),
           "the routing rule does not fit the experts");
-  require(op.choices.width == 2 * rule.top_k, kWidths);
+  require(op.choices.width == 2 * rule.top_k && (!op.listed.data || op.listed.width == rule.top_k),
+          kWidths);
   append(kernels_.route, op);
 }
 
@@ -236,6 +240,66 @@ void CpuModel::add_cache(Cache& cache, int window) {
   if (!std::ranges::count(layers, cache.offset, &Cache::offset)) layers.push_back(cache);
 }
 
+void CpuModel::add_entries(Entries& entries, int width) {
+  Cache& cache = entries.cache;
+  require(cache.heads == 1 && cache.latent && !cache.value_dim && entries.ratio > 0 &&
+              int64_t{cache.key_dim} * entries.ratio == width && entries.newest.width == width &&
+              width <= 4096,
+          "an entry is one piece for each token of its group");
+  cache.by_slot = true;
+  add_cache(cache, 0);
+}
+
+void CpuModel::add(const Compress& op) {
+  const int dim = op.state.width, series = op.in[0].width / dim;
+  require((series == 1 || series == 2) && op.in[0].width == series * dim &&
+              op.in[1].width == op.in[0].width && op.state.planes == 2 + 3 * series &&
+              op.out.width == dim && op.ratio > 0,
+          kWidths);
+  append_recurrence(kernels_.compress, op);
+}
+
+void CpuModel::add(StoreEntry op) {
+  require(op.angles.width <= op.x.width, kWidths);
+  add_entries(op.entries, op.x.width);
+  append(kernels_.store_entry, op);
+}
+
+void CpuModel::add(CompressedAttention op, std::vector<Rows> carried) {
+  Cache& cache = op.cache;
+  const int64_t dim = cache.key_dim;
+  require(cache.heads == 1 && cache.latent && cache.value_dim == dim && op.window > 0,
+          "compressed attention has a window of one head, whose keys are its values");
+  require(0 < op.heads && op.heads <= 4096, "the number of heads is out of range");
+  require(op.q.width == op.heads * dim && op.out.width == op.q.width && op.k.width == dim &&
+              op.angles.width <= dim && op.back_angles.width == op.angles.width,
+          kWidths);
+  cache.by_slot = true;
+  add_cache(cache, op.window);
+  if (op.entries.ratio) {
+    require(op.entries.cache.fp8 == cache.fp8, "a window and its entries are of one type");
+    add_entries(op.entries, cache.key_dim);
+  }
+  append_attention(kernels_.compressed_attention, op, carried);
+}
+
+void CpuModel::add(const StreamWeights& op) {
+  const int64_t n = op.streams;
+  require(n > 0 && (op.out.width == n || op.out.width == n * (2 + n)) &&
+              op.logits.width == op.out.width,
+          kWidths);
+  append(kernels_.stream_weights, op);
+}
+
+void CpuModel::add(const MixStreams& op) {
+  require(op.streams > 0 && op.x.width % op.streams == 0, kWidths);
+  const int width = op.x.width / op.streams, outputs = op.out.width / width;
+  require(op.out.width == outputs * width && op.weights.width == int64_t{op.streams} * outputs &&
+              (!op.add.data || (op.add.width == width && op.gates.width == outputs)),
+          kWidths);
+  append(kernels_.mix_streams, op);
+}
+
 void CpuModel::add(Indexer op) {
   Attention& scoring = op.scoring;
   const Cache& cache = scoring.cache;
@@ -249,10 +313,15 @@ void CpuModel::add(Indexer op) {
   require(op.block > 0 && kKeyBlock % op.block == 0 && (op.block == 1 || !scoring.skips_first) &&
               0 <= op.local_blocks && op.local_blocks <= op.out.width / op.choices(),
           "the indexer's blocks are out of range");
-  require(op.choices() * op.scores_for(limits_.context) <= op.most_scores &&
+  require(op.choices() * op.scores_for(op.last(limits_.context - 1) + 1) <= op.most_scores &&
               op.most_scores < size_t{1} << 40,
           "the scores of one row do not fit");
-  add_cache(scoring.cache, 0);
+  if (op.entries.ratio) {
+    require(op.block == 1 && op.entries.cache.fp8 == cache.fp8, "entries are scored one by one");
+    add_entries(op.entries, cache.key_dim);
+  } else {
+    add_cache(scoring.cache, 0);
+  }
   append(kernels_.indexer, op);
 }
 
@@ -277,7 +346,11 @@ void CpuModel::add(Attention op, std::vector<Rows> carried) {
             "sparse attention has its own keys, and no mask, sinks or tuning");
   }
   add_cache(cache, op.window);
-  const Kernel<Attention>& kernel = op.chosen.data ? kernels_.sparse_attention : kernels_.attention;
+  append_attention(op.chosen.data ? kernels_.sparse_attention : kernels_.attention, op, carried);
+}
+
+template <class Op>
+void CpuModel::append_attention(const Kernel<Op>& kernel, Op op, const std::vector<Rows>& carried) {
   if (carried.empty()) return append(kernel, op);
   drops_rows_ = op.logit_rows_only = true;
   reserve(kernel, op);

@@ -53,6 +53,11 @@ class CpuModel {
   void add(const ShortConv& op);
   void add(const LinearAttention& op);
   void add(Indexer op);
+  void add(const Compress& op);
+  void add(StoreEntry op);
+  void add(CompressedAttention op, std::vector<Rows> carried);
+  void add(const StreamWeights& op);
+  void add(const MixStreams& op);
   void add(const AllReduce& op);
   void add(const Call& op);
   // The same as an attention's `carried`, after the op that was added last.
@@ -89,6 +94,9 @@ class CpuModel {
   void append_recurrence(const Kernel<Op>& kernel, const Op& op);
   void keep_inputs(const Recurrence& op);
   void add_cache(Cache& cache, int window);
+  void add_entries(Entries& entries, int width);
+  template <class Op>
+  void append_attention(const Kernel<Op>& kernel, Op op, const std::vector<Rows>& carried);
   void run(const Batch& batch);
   void keep_logit_rows(const std::vector<Rows>& carried);
   Batch view_batch();

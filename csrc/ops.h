@@ -134,6 +134,7 @@ struct Angles {
   Rows out;
   const float* frequencies;
   float magnitude;
+  int ratio = 1;  // as in ferrule.program.ops.Angles
 };
 
 // x += scale * add, if there is one. Then each run of `group` columns is normed into out.
@@ -237,10 +238,13 @@ struct HeadLinear {
   int kept;
 };
 
+enum class RouterScore { kSoftmax, kSigmoid, kSqrtSoftplus };
+
 // As ferrule.program.ops.Routing.
 struct Routing {
   int top_k;
-  bool sigmoid, normalize;
+  RouterScore score;
+  bool normalize;
   float scale;
   int groups, kept_groups, group_best;
 };
@@ -251,6 +255,7 @@ struct Route {
   Routing routing;
   const float *bias, *scales;  // for each expert, or null
   Over over;
+  Rows listed;  // if any, the top_k experts that the row must take
 };
 
 // `results` and `inner` have top_k rows for each row of x. An expert that is not here gives zeros.
@@ -302,13 +307,54 @@ struct Attention {
   [[gnu::always_inline]] int most_chosen() const { return chosen.width / cache.heads * block; }
 };
 
+// Compressed entries, as ferrule.program.ops.StoreEntry keeps them.
+struct Entries {
+  Rows newest;
+  Cache cache;  // of pieces
+  int ratio;    // 0 if there are none
+
+  // How many a row sees.
+  [[gnu::always_inline]] int count(int position) const {
+    return ratio ? (position + 1) / ratio : 0;
+  }
+};
+
+struct StoreEntry {
+  Entries entries;
+  Rows x, angles;
+};
+
+// As ferrule.program.ops.CompressedAttention.
+struct CompressedAttention : Attention {
+  Entries entries;
+  Rows back_angles;
+};
+
+// These two are as their namesakes in ferrule.program.ops.
+struct StreamWeights {
+  Rows out, x, logits;
+  const float *scales, *bias;
+  int streams, iterations;
+  float eps, norm_eps;
+};
+
+struct MixStreams {
+  Rows out, x, weights, add, gates;
+  int streams;
+};
+
 // As ferrule.program.ops.Indexer. Its queries and keys are rotated and stored as attention's are.
 struct Indexer {
   Rows out, weights;
   Attention scoring;  // with one KV head and no values
   int block, local_blocks;
   size_t most_scores;  // that the scratch memory holds
+  Entries entries;     // if any, it scores them in place of positions, and stores nothing
 
+  // The last position or entry that a row sees; -1 if it sees none.
+  [[gnu::always_inline]] int last(int position) const {
+    return entries.ratio ? entries.count(position) - 1 : position;
+  }
   [[gnu::always_inline]] int choices() const { return weights.data ? 1 : scoring.heads; }
   // For one choice among so many positions: whole vectors of any kernel set, and one to spare.
   [[gnu::always_inline]] size_t scores_for(int positions) const {
@@ -333,6 +379,12 @@ struct ShortConv : Recurrence {
   const float* taps;  // [state.planes + 1][channel], for the oldest input first
   const float* bias;  // or null
   bool silu;
+};
+
+// As ferrule.program.ops.Compress. Its inputs are the values and their scores.
+struct Compress : Recurrence {
+  const float* position_bias;
+  int ratio;
 };
 
 // As ferrule.program.ops.LinearAttention, whose inputs are these, in order.
@@ -450,6 +502,11 @@ struct Kernels {
   Kernel<LinearAttention> linear_attention;
   Kernel<Indexer> indexer;
   Kernel<Attention> sparse_attention;
+  Kernel<Compress> compress;
+  Kernel<StoreEntry> store_entry;
+  Kernel<CompressedAttention> compressed_attention;
+  Kernel<StreamWeights> stream_weights;
+  Kernel<MixStreams> mix_streams;
   Kernel<Sample> sample;
   Kernel<Move> move;
   Peaks peaks;

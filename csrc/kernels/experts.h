@@ -16,13 +16,14 @@ class Router {
         groups_(memory.take<float>(op.routing.groups)) {}
 
   // Returns whether the weights are finite.
-  bool route(const float* logits, float* chosen, float* weights) const {
+  bool route(const float* logits, const float* listed, float* chosen, float* weights) const {
     const Routing& rule = op_.routing;
     score(logits);
     for (int e = 0; e < count_; ++e) {
       const float rank = op_.bias ? scores_[e] + op_.bias[e] : scores_[e];
       ranks_[e] = rank > -1e30f ? lesser(rank, 1e30f) : -1e30f;
     }
+    if (listed) take_listed(listed);
     if (rule.kept_groups < rule.groups) drop_groups();
     float total = 0;
     for (int i = 0; i < rule.top_k; ++i) {
@@ -39,17 +40,31 @@ class Router {
   }
 
  private:
+  // An expert ranks by how often it is listed, and weighs in as often.
+  void take_listed(const float* listed) const {
+    for (int e = 0; e < count_; ++e) {
+      ranks_[e] = 0;
+      for (int i = 0; i < op_.routing.top_k; ++i) ranks_[e] += listed[i] == static_cast<float>(e);
+      scores_[e] *= ranks_[e];
+    }
+  }
+
   void score(const float* logits) const {
+    if (op_.routing.score == RouterScore::kSqrtSoftplus) {
+      for (int e = 0; e < count_; ++e) scores_[e] = __builtin_sqrtf(softplus(logits[e]));
+      return;
+    }
+    const bool is_sigmoid = op_.routing.score == RouterScore::kSigmoid;
     Vec peaks = splat(-kInfinity), total{};
     for (int e = 0; e < count_; e += kLanes)
       peaks = max(load_some(logits + e, count_ - e, -kInfinity), peaks);
     const float peak = max_of(peaks);
     for (int e = 0; e < count_; e += kLanes) {
       const Vec x = load_some(logits + e, count_ - e, -kInfinity);
-      store(scores_ + e, op_.routing.sigmoid ? sigmoid(x) : exp(x - peak));
+      store(scores_ + e, is_sigmoid ? sigmoid(x) : exp(x - peak));
       total += load(scores_ + e);
     }
-    if (op_.routing.sigmoid) return;
+    if (is_sigmoid) return;
     for (int e = 0; e < count_; e += kLanes) store(scores_ + e, load(scores_ + e) / sum_of(total));
   }
 
@@ -86,7 +101,9 @@ inline void route(const Route& op, const Context& context) {
   for_rows(context, context.batch.count(op.over), [&](int row, int thread) {
     Carver memory(context, thread);
     float* chosen = op.choices[row];
-    const bool finite = Router(op, memory).route(op.logits[row], chosen, chosen + op.routing.top_k);
+    const float* listed = op.listed.data ? op.listed[row] : nullptr;
+    const bool finite =
+        Router(op, memory).route(op.logits[row], listed, chosen, chosen + op.routing.top_k);
     // Another rank's row takes the NaN home, where the next norm finds it.
     if (!finite && op.over == Over::kStep) context.batch.faults[row] = 1;
   });

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention.h"
+#include "entries.h"
 
 namespace ferrule::FERRULE_ISA {
 
@@ -12,7 +13,7 @@ constexpr int kIndexerStretch = 8 * kKeyBlock;
 struct IndexerScratch {
   Operand* queries;
   float *scores, *sums, *rotated;
-  Bf16* copies;
+  Bf16 *copies, *entries;
 
   IndexerScratch(Carver& memory, const Attention& op)
       : queries(memory.take<Operand>(round_up(op.heads, kTileRows) *
@@ -20,7 +21,8 @@ struct IndexerScratch {
         scores(memory.take<float>(kTileRows * kKeyBlock)),
         sums(memory.take<float>(kKeyBlock)),
         rotated(memory.take<float>(round_up(op.cache.key_dim, kLanes))),
-        copies(memory.take<Bf16>(kBlockPages * sheet_size(op.cache))) {}
+        copies(memory.take<Bf16>(kBlockPages * sheet_size(op.cache))),
+        entries(memory.take<Bf16>(kPage * op.cache.key_dim)) {}
 };
 
 // Rotates and scales `count` of a row's heads into tiles, each as [vector][head][kLanes].
@@ -52,22 +54,38 @@ INLINE void pool_scores(const float* scores, int count, int block, float* to) {
   }
 }
 
+template <class T>
+void gather_entries(const Indexer& op, const Batch& batch, int row, int first, int count,
+                    const IndexerScratch& scratch) {
+  gather_sheets<T>(op.scoring.cache, count, scratch.copies, [&](int i) INLINE_LAMBDA {
+    return read_entry<T>(op.entries, batch, row, first + i, scratch.entries, i);
+  });
+}
+
 // Scores the positions from `begin` on, up to a stretch of them. `scores` is [choice][block].
 inline void score_stretch(const Indexer& indexer, const Batch& batch, int row, int begin,
                           const IndexerScratch& scratch, Rows scores) {
   const Attention& op = indexer.scoring;
   const Cache& cache = op.cache;
   const Sequence& sequence = batch.sequences[batch.owners[row]];
-  const int end = lesser(batch.positions[row] + 1, begin + kIndexerStretch);
+  const int end = lesser(indexer.last(batch.positions[row]) + 1, begin + kIndexerStretch);
   const VisiblePages visible(cache, sequence, 0, end);
   load_heads(op, row, 0, op.heads, 1, scratch.rotated, scratch.queries);
   for (int base = begin; base < end; base += kKeyBlock) {
     const int block = base / kKeyBlock, count = lesser(kKeyBlock, end - base);
-    Block view(cache, visible, 0, block);
-    const Block next(cache, visible, 0, lesser(block + 1, (end - 1) / kKeyBlock));
+    const bool paged = !indexer.entries.ratio;
+    const Block gathered(cache, scratch.copies);
+    Block view = paged ? Block(cache, visible, 0, block) : gathered;
+    const int following = lesser(block + 1, (end - 1) / kKeyBlock);
+    const Block next = paged ? Block(cache, visible, 0, following) : gathered;
     Prefetcher ahead(cache, next, ceil_div(op.heads, kTileRows) * ceil_div(cache.key_dim, kLanes));
-    if (cache.fp8) view.expand(cache, visible, 0, block, scratch.copies, [] {});
-    gather_path(cache, batch, 0, row, block, view, scratch.copies);
+    if (paged) {
+      if (cache.fp8) view.expand(cache, visible, 0, block, scratch.copies, [] {});
+      gather_path(cache, batch, 0, row, block, view, scratch.copies);
+    } else {
+      (cache.fp8 ? gather_entries<Fp8> : gather_entries<Bf16>)(indexer, batch, row, base, count,
+                                                               scratch);
+    }
     __builtin_memset(scratch.sums, 0, kKeyBlock * sizeof(float));
     for (int first = 0; first < op.heads; first += kTileRows) {
       const int heads = lesser(kTileRows, op.heads - first);
@@ -148,7 +166,7 @@ inline void indexer(const Indexer& op, const Context& context) {
     return IndexerScratch(memory, op.scoring);
   };
   // Rows of one page share its cache lines, so the first of them stores them all.
-  for_rows(context, batch.rows, [&](int row, int thread) {
+  for_rows(context, op.entries.ratio ? 0 : batch.rows, [&](int row, int thread) {
     const Sequence& sequence = batch.sequences[batch.owners[row]];
     const int slot = sequence.index(row) % kPage, end = sequence.first_row + sequence.rows;
     if (row == sequence.first_row || slot == 0)
@@ -158,7 +176,8 @@ inline void indexer(const Indexer& op, const Context& context) {
 
   const int choices = op.choices(), top_k = op.out.width / choices;
   int longest = 1;
-  for (int row = 0; row < batch.rows; ++row) longest = greater(longest, batch.positions[row] + 1);
+  for (int row = 0; row < batch.rows; ++row)
+    longest = greater(longest, op.last(batch.positions[row]) + 1);
   const size_t stride = op.scores_for(longest);
   const int most_rows =
       static_cast<int>(lesser<size_t>(batch.rows, op.most_scores / (choices * stride)));
@@ -172,13 +191,13 @@ inline void indexer(const Indexer& op, const Context& context) {
         ceil_div(longest, op.block) > top_k ? ceil_div(longest, kIndexerStretch) : 0;
     context.pool->run(rows * stretches, [&](int task, int thread) {
       const int at = task % rows, begin = task / rows * kIndexerStretch;
-      const int position = batch.positions[first_row + at];
+      const int position = op.last(batch.positions[first_row + at]);
       if (begin <= position && Candidates(op, position).exceed(top_k))
         score_stretch(op, batch, first_row + at, begin, scratch(thread), scores_of(at));
     });
     for_rows(context, rows * choices, [&](int task) {
       const int row = first_row + task / choices, choice = task % choices;
-      Candidates blocks(op, batch.positions[row]);
+      Candidates blocks(op, op.last(batch.positions[row]));
       float *out = op.out[row] + choice * top_k, *const end = out + top_k;
       int unscored = blocks.first;
       if (blocks.exceed(top_k)) {

@@ -3,6 +3,8 @@
 // Kernels use no template or inline function of the standard library: the linker would keep one
 // set's copy of it for all the sets.
 #include "attention.h"
+#include "compress.h"
+#include "compressed_attention.h"
 #include "embed.h"
 #include "experts.h"
 #include "linear.h"
@@ -14,6 +16,7 @@
 #include "sample.h"
 #include "short_conv.h"
 #include "sparse_attention.h"
+#include "streams.h"
 
 namespace ferrule::FERRULE_ISA {
 
@@ -38,7 +41,12 @@ constinit const Kernels kKernels = {
     .short_conv = {short_conv, short_conv_needs},
     .linear_attention = {linear_attention, linear_attention_needs},
     .indexer = {indexer, indexer_needs},
-    .sparse_attention = {sparse_attention, sparse_attention_needs},
+    .sparse_attention = {sparse_attention<ChosenKeys>, sparse_attention_needs<ChosenKeys>},
+    .compress = {compress, compress_needs},
+    .store_entry = {store_entry, nullptr},
+    .compressed_attention = {compressed_attention, sparse_attention_needs<WindowAndEntries>},
+    .stream_weights = {stream_weights, nullptr},
+    .mix_streams = {mix_streams, nullptr},
     .sample = {sample, sample_needs},
     .move = {move, nullptr},
     .peaks = {peaks::read, peaks::multiply_floats, peaks::multiply_integers},

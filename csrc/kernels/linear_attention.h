@@ -17,12 +17,6 @@ constexpr float kUnitEps = 1e-6f;  // in the delta rule's L2 norms, as the model
 // A smaller decay counts as 0. It could be subnormal, which some CPUs multiply very slowly.
 constexpr float kLeastDecay = 1e-30f;
 
-// ln(1 + e^x). The quotient undoes the rounding of 1 + small.
-INLINE float softplus(float x) {
-  const float small = exp(splat(-__builtin_fabsf(x)))[0], sum = 1 + small;
-  return (x > 0 ? x : 0) + (sum == 1 ? small : log(splat(sum))[0] * (small / (sum - 1)));
-}
-
 INLINE float inverse_length(const float* x, int size) {
   Vec squares{};
   for (int i = 0; i < size; i += kLanes) {

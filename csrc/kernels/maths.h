@@ -43,4 +43,10 @@ INLINE Vec log(Vec x) {
 
 INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
 
+// ln(1 + e^x). The quotient undoes the rounding of 1 + small.
+INLINE float softplus(float x) {
+  const float small = exp(splat(-__builtin_fabsf(x)))[0], sum = 1 + small;
+  return (x > 0 ? x : 0) + (sum == 1 ? small : log(splat(sum))[0] * (small / (sum - 1)));
+}
+
 }  // namespace ferrule::FERRULE_ISA

@@ -9,9 +9,10 @@ namespace ferrule::FERRULE_ISA {
 inline void angles(const Angles& op, const Context& context) {
   const int count = op.out.width / 2;
   for_rows(context, context.batch.rows, [&](int row) {
+    const int position = (context.batch.positions[row] + 1) / op.ratio * op.ratio - op.ratio;
     for (int i = 0; i < count; ++i) {
       // Models are trained with this product rounded to fp32.
-      const float angle = static_cast<float>(context.batch.positions[row]) * op.frequencies[i];
+      const float angle = static_cast<float>(position) * op.frequencies[i];
       op.out[row][i] = __builtin_cosf(angle) * op.magnitude;
       op.out[row][count + i] = __builtin_sinf(angle) * op.magnitude;
     }

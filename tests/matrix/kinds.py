@@ -26,6 +26,7 @@ KINDS = {
     "chunked": Kind("llama4_scout", {"attention_chunk_size": 12}, experts=True, writer=ROUTED),
     "sparse": Kind("glm_moe_dsa", {"index_topk": 8}, experts=True, nextn=True),
     "block sparse": Kind("minimax_m3", {"index_block_size": 4, "mlp_layer_types": ["dense"] * 3}),
+    "compressed": Kind("deepseek_v4", {"index_topk": 4}, experts=True),
     "window": Kind("gemma3", {"sliding_window": 12}),
     "shared KV": Kind("gemma4_small", {"sliding_window": 12, "vocab_size_per_layer_input": 49152}),
     "KV heads by layer": Kind(

@@ -21,7 +21,7 @@ from tests.support.transfers import disaggregated
 
 HYBRIDS = [name for name, small in FAMILIES.items() if small.hybrid]
 # These hold every kind of recurrence. The others differ from them in layers that have no state.
-QUICK = "lfm2", "lfm2_conv_only", "lfm2_moe", "qwen3_5", "granite_4"
+QUICK = "lfm2", "lfm2_conv_only", "lfm2_moe", "qwen3_5", "granite_4", "deepseek_v4"
 every_hybrid = pytest.mark.parametrize("name", each_family(*QUICK, among=HYBRIDS))
 Driver = partial(real.Driver, cpu_threads=1)
 TORCH = {"executor": "torch", "dtype": "float32"}
@@ -102,10 +102,14 @@ def test_in_a_crowd_and_again(saved, plain, name, options):
 @every_hybrid
 @pytest.mark.parametrize("options", [{}, NGRAMS], ids=["plain", "speculated"])
 def test_preempted(saved, plain, name, options):
-    with Driver(saved(name), max_total_tokens=208, **options) as driver:
-        answers = driver.run(*REQUESTS)
+    requests, tokens, expected = REQUESTS, 208, plain(name)
+    if name == "deepseek_v4":  # Its windows give pages back, so only long answers outgrow a pool.
+        requests, tokens = [request(TOKENS[n : 2 * n], 140, seed=n) for n in range(1, 9)], 160
+        expected = [cold(saved(name), each) for each in requests]
+    with Driver(saved(name), max_total_tokens=tokens, **options) as driver:
+        answers = driver.run(*requests)
 
-    assert answers == plain(name)
+    assert answers == expected
     assert any(answer.preemptions for answer in answers)
 
 

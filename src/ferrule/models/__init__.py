@@ -7,6 +7,7 @@ from typing import Any
 from ferrule.models import (
     decilm,
     deepseek,
+    deepseek_v4,
     deepseek_v32,
     gemma,
     gemma4,
@@ -81,6 +82,7 @@ FAMILIES = {
     "DeepseekV2ForCausalLM": deepseek.V2,
     "DeepseekV3ForCausalLM": deepseek.V3,
     "DeepseekV32ForCausalLM": deepseek_v32.V32,
+    "DeepseekV4ForCausalLM": deepseek_v4.V4,
     "GlmMoeDsaForCausalLM": deepseek_v32.GLM5,
     "MiniMaxM3ForCausalLM": text_model(minimax_m3.MINIMAX_M3),
     "MiniMaxM3SparseForCausalLM": text_model(minimax_m3.MINIMAX_M3),

@@ -40,8 +40,8 @@ EAGLE_INERT: Inert = {
     ),
     "parallel_draft_step": (1,),
 }
-# The norm that reads a layer's input, as most families, LFM2 and Nemotron-H name it.
-FIRST_NORM = re.compile(r"\.(input_layernorm|operator_norm|\d+\.norm)\.weight$")
+# The norm that reads a layer's input, as most families, LFM2, DeepSeek-V4 and Nemotron-H name it.
+FIRST_NORM = re.compile(r"\.(input_layernorm|operator_norm|attn_norm|\d+\.norm)\.weight$")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Packs a program's layers into cache groups, whose pages are about equal and share one pool."""
 
 from collections import defaultdict
+from itertools import accumulate
 
 from msgspec.structs import replace
 
@@ -12,6 +13,8 @@ from ferrule.protocol.plan import CacheGroup, KvLayout
 # The share of a lifetime's pages that may stay empty. Less would give Gemma 3 1B (4 full and 22
 # window layers) 13 page tables in place of 7.
 MOST_PADDING = 0.1
+# Each costs every sequence a page table. To pad less, DeepSeek-V4-Flash would take 50.
+MOST_GROUPS = 24
 
 
 def paged_specs(program: Program) -> list[PagedSpec]:
@@ -39,22 +42,34 @@ def cache_groups(
     needs_full = has_draft or whole.hidden_width
     if not by_window or (needs_full and 0 not in by_window):
         return one_group(whole)
-    widths = {w: max(spec.token_elements for spec in specs) for w, specs in by_window.items()}
 
-    def padding(capacity: int) -> float:
-        return max(
-            -(-len(specs) // (capacity // widths[w])) * capacity / (len(specs) * widths[w]) - 1
-            for w, specs in by_window.items()
-        )
+    def cost(capacity: int) -> tuple[bool, float]:
+        counts = {w: len(_packed(specs, capacity)) for w, specs in by_window.items()}
+        padding = max(counts[w] * capacity / sums[w][-1] - 1 for w in by_window)
+        return sum(counts.values()) > MOST_GROUPS, max(round(padding, 6), MOST_PADDING)
 
-    sizes = {widths[w] * (n + 1) for w, specs in by_window.items() for n in range(len(specs))}
-    capacities = [size for size in sorted(sizes, reverse=True) if size >= max(widths.values())]
-    capacity = min(capacities, key=lambda size: max(round(padding(size), 6), MOST_PADDING))
+    sums = {w: list(accumulate(s.token_elements for s in specs)) for w, specs in by_window.items()}
+    widest = max(spec.token_elements for specs in by_window.values() for spec in specs)
+    sizes = {size for each in sums.values() for size in each if size >= widest}
+    capacity = min(sorted(sizes, reverse=True), key=cost)
     return tuple(
-        CacheGroup(tuple(specs[first : first + capacity // widths[window]]), window)
+        CacheGroup(tuple(group), window)
         for window, specs in sorted(by_window.items())
-        for first in range(0, len(specs), capacity // widths[window])
+        for group in _packed(specs, capacity)
     )
+
+
+def _packed(specs: list[PagedSpec], capacity: int) -> list[list[PagedSpec]]:
+    """In order, with at most `capacity` elements of a token in each group."""
+    groups: list[list[PagedSpec]] = []
+    room = 0
+    for spec in specs:
+        if spec.token_elements > room:
+            groups.append([])
+            room = capacity
+        groups[-1].append(spec)
+        room -= spec.token_elements
+    return groups
 
 
 def page_shares(whole: KvLayout, ranks: int) -> list[list[list[slice]]]:

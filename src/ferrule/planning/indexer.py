@@ -9,7 +9,7 @@ MOST_SCORES = 2**25
 
 def row_scores(op: Indexer, context_length: int) -> int:
     """For one row. Each choice's scores fill whole vectors, with one to spare."""
-    blocks = -(-context_length // op.block)
+    blocks = -(-context_length // (op.ratio or op.block))
     return op.out.heads * (-(-blocks // 16) + 1) * 16
 
 

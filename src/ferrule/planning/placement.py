@@ -73,6 +73,7 @@ class _Placer:
         self._buffers: dict[tuple[int, ops.Buffer], int] = {}
         self._divided: dict[int, list[_Held]] = {}  # the contents of each buffer that is not whole
         self._rows: ops.Rows | None = None  # in place of each buffer's own
+        self._listed: Value | None = None  # a Route's, for the rows that were gathered last
 
     def run(self) -> Program:
         size = self._mesh.group_size
@@ -121,10 +122,12 @@ class _Placer:
             if source.buffer in self._divided:
                 raise _refusal(f"{_name(block[0])} begins an MLP on a piece of a split value")
             x, micro_batches = self._whole(source), range(mesh.micro_batches)
+            listed = [self._gather_listed(block, number) for number in micro_batches]
             self._ops += [Collective(x, x, "spread", number) for number in micro_batches]
             self._rows = "gathered"
             for micro_batch in micro_batches:
                 self._ops.append(Collective(self._write_whole(source), x, "gather", micro_batch))
+                self._listed = listed[micro_batch]
                 for op in block:
                     self._place(op, mesh.ranks, self._rank)
                 partial = self._whole(out)
@@ -132,6 +135,17 @@ class _Placer:
             self._rows = None
             self._ops += [Collective(self._whole(out), partial, "sum", n) for n in micro_batches]
             self._within_group("all_gather_rows", out)
+
+    def _gather_listed(self, block: Sequence[Op], micro_batch: int) -> Value | None:
+        """Only a row's own group knows its token, so the experts listed for that go ahead of it."""
+        listed = next((op.listed for op in block if isinstance(op, ops.Route)), None)
+        if not listed:
+            return None
+        own, self._rows = self._whole(listed), "gathered"
+        gathered, self._rows = self._narrow(listed, listed.width, key=-2 - micro_batch), None
+        self._ops.append(Collective(own, own, "spread", micro_batch))
+        self._ops.append(Collective(gathered, own, "gather", micro_batch))
+        return gathered
 
     def _dispatch(self, op: ops.Experts) -> None:
         """Sends every micro-batch before it waits for one, so transfers overlap the experts."""
@@ -188,6 +202,8 @@ class _Placer:
             changes["table"] = _vocabulary(op.table, ranks, rank)
         elif isinstance(op, ops.Experts):
             changes |= self._experts(op)
+        elif isinstance(op, ops.Route) and self._rows == "gathered":
+            changes["listed"] = self._listed
         return changes | {"out": self._write_whole(op.out)}
 
     def _linear(self, op: Linear, ranks: int, rank: int) -> dict[str, Any]:
@@ -215,7 +231,16 @@ class _Placer:
 
     def _head_linear(self, op: ops.HeadLinear, ranks: int, rank: int) -> dict[str, Any]:
         (part,) = op.weights.weight.parts
-        x = self._held(op.x, part.module, part.split).own
+        held = self._held(op.x, part.module)
+        shares = (_share(op.x.width, held.split, ranks, other) for other in range(ranks))
+        if held.split != part.split and any(len(own) % op.x.head_dim for own in shares):
+            raise StartError(
+                f"{part.module} has {op.x.heads} groups, which {ranks} ranks cannot share equally; "
+                f"make --tp-size, over any --attn-dp-size, a divisor of {op.x.heads}."
+            )
+        if held.columns != _share(op.x.width, part.split, ranks, rank):
+            raise _refusal(f"{part.module} needs a value that is {part.split}, not {held.split}")
+        x = replace(held.own, heads=held.own.width // op.x.head_dim)
         weight = _cut(op.weights.weight, (_share(part.rows, part.split, ranks, rank),))
         weights = replace(op.weights, weight=weight, count=x.heads)
         out = self._write_heads(op.out, part.split, ranks, rank)
@@ -408,6 +433,7 @@ def _blocks(all_ops: Sequence[Op]) -> list[Sequence[Op]]:
     while start < len(all_ops):
         first = all_ops[start]
         is_router = isinstance(first, Linear) and first.weight.role == "router"
+        is_router = is_router and not isinstance(all_ops[start + 1], ops.StreamWeights)
         stop = _end_of_mlp(all_ops, start) if is_router or Column() in _splits(first) else start + 1
         block = list(all_ops[start:stop])
         # Under DP attention one value is gathered from the other groups. The ops that make a
@@ -423,11 +449,12 @@ def _blocks(all_ops: Sequence[Op]) -> list[Sequence[Op]]:
 
 
 def _sources(block: Sequence[Op]) -> set[Value]:
-    """The values that these ops read from earlier ones."""
+    """The values that these ops read from earlier ones, but for a Route's listed experts."""
     sources: set[Value] = set()
     written: set[int] = set()
     for op in block:
-        sources |= {value for value in _reads(op).values() if value.buffer not in written}
+        reads = (value for name, value in _reads(op).items() if name != "listed")
+        sources |= {value for value in reads if value.buffer not in written}
         written.add(op.out.buffer)
     return sources
 

@@ -66,7 +66,7 @@ class Builder:
         self._path = ""
         self._ops: list[Op] = []
         self._buffers: list[Buffer] = []
-        self._angles: dict[Rope, Value] = {}
+        self._angles: dict[tuple[Rope, int], Value] = {}
         self._cache_layers = itertools.count()
         self._ignored: list[str] = []
         self._outputs: dict[str, Value] = {}
@@ -301,8 +301,67 @@ class Builder:
     ) -> Value:
         """Chooses the blocks that a row sees, in this layer's attention or in later ones'."""
         out, angles = self._heads(1 if weights else q.heads, top_k), self._angles_of(rope)
-        how = rope.interleaved, rope.leading, next(self._cache_layers), block, local_blocks
-        return self._emit(ops.Indexer(out, q, k, weights, angles, *how, self._skips_first()))
+        layer, ratio = self._entries_of(k) or (next(self._cache_layers), 0)
+        how = rope.interleaved, rope.leading, layer, block, local_blocks, self._skips_first(), ratio
+        return self._emit(ops.Indexer(out, q, k, weights, angles, *how))
+
+    def compress(self, bias: str, values: Value, scores: Value, dim: int, ratio: int) -> Value:
+        state, vector = self._state(dim, 2 + 3 * values.width // dim), (bias, ratio, values.width)
+        op = ops.Compress(self._new(dim), state, values, scores, self.vector(*vector), ratio)
+        return self._emit(op)
+
+    def store_entry(self, x: Value, rope: Rope, ratio: int) -> Value:
+        """The result stands for all the entries, in `indexer` and `compressed_attention`."""
+        assert rope.interleaved
+        angles, layer = self._angles_of(rope, ratio), next(self._cache_layers)
+        return self._emit(ops.StoreEntry(self._new(x.width), x, angles, layer, ratio))
+
+    def compressed_attention(
+        self,
+        q: Value,
+        kv: Value,
+        rope: Rope,
+        window: int,
+        sinks: str,
+        entry: Value | None,
+        chosen: Value | None,
+    ) -> Value:
+        out, scale = self._heads(q.heads, q.head_dim), q.head_dim**-0.5
+        op = self._attention(out, q, kv, None, rope, scale, chosen)
+        op = replace(op, mask=ops.Mask("window", window), sinks=self.vector(sinks, q.heads))
+        back = self._angles_of(Rope(tuple(-f for f in rope.frequencies), rope.magnitude))
+        layer, ratio = self._entries_of(entry) or (0, 0)
+        return self._emit(
+            ops.CompressedAttention(
+                **vars(op), back_angles=back, entry=entry, entry_layer=layer, ratio=ratio
+            )
+        )
+
+    def grouped_linear(self, name: str, x: Value, groups: int, width: int) -> Value:
+        """Each group of x's heads gives `width` outputs of its own."""
+        x = replace(x, heads=groups)
+        weight = self._weight([Part(name, groups * width, QueryHeads(groups, 1))], x.head_dim)
+        each = ops.HeadWeights(weight, groups, 0, width, transposed=False)
+        return self._emit(ops.HeadLinear(self._heads(groups, width), x, each))
+
+    def stream_weights(self, name: str, x: Value, eps: float, iterations: int = 0) -> Value:
+        count = x.heads * (2 + x.heads) if iterations else x.heads
+        logits, bias = self.router(f"{name}_fn", x, count), self.vector(f"{name}_base", count)
+        scales, out = self.vector(f"{name}_scale", 3 if iterations else 1), self._new(count)
+        op = ops.StreamWeights(out, x, logits, scales, bias, iterations, eps, self._eps)
+        return self._emit(op)
+
+    def mix_streams(
+        self, x: Value, weights: Value, add: Value | None = None, gates: Value | None = None
+    ) -> Value:
+        out = self._heads(weights.width // x.heads, x.head_dim)
+        return self._emit(ops.MixStreams(out, x, weights, add, gates))
+
+    def listed_experts(self, name: str, top_k: int, experts: int) -> Value:
+        """Those that a table gives the row's token. It must come before the mixture's linears."""
+        vocab = next(op.ids.size for op in self._ops if isinstance(op, ops.Embed))
+        table = replace(self._vocabulary(name, vocab, top_k), role="router", ids_below=experts)
+        return self.look_up(table).value
 
     def latent_attention(
         self,
@@ -371,8 +430,9 @@ class Builder:
         bias: str | None = None,
         shared: Value | None = None,
         scales: str | None = None,
+        listed: Value | None = None,
     ) -> Value:
-        """The MLPs that a router's `logits` choose. `bias` and `scales` are as in ops.Route."""
+        """The MLPs that `logits` choose. `bias`, `scales` and `listed` are as in ops.Route."""
         count = logits.width
 
         def weights(parts: list[Part], columns: int, *stacked: str) -> ops.ExpertWeights:
@@ -388,7 +448,8 @@ class Builder:
             biases, factors = (
                 self.vector(name, count) if name else None for name in (bias, scales)
             )
-            return self._emit(ops.Route(self._new(2 * rule.top_k), logits, rule, biases, factors))
+            out = self._new(2 * rule.top_k)
+            return self._emit(ops.Route(out, logits, rule, biases, factors, listed))
 
         if routing.weighs_input:
             assert routing.top_k == 1, "each chosen expert would need an input of its own"
@@ -458,12 +519,17 @@ class Builder:
         """A draft that loads the previous token's hidden state has none at position 0."""
         return any(isinstance(op, ops.LoadHidden) for op in self._ops)
 
-    def _angles_of(self, rope: Rope) -> Value:
+    def _entries_of(self, newest: Value | None) -> tuple[int, int] | None:
+        """The layer and the ratio, if `store_entry` gave this value."""
+        stores = (op for op in self._ops if isinstance(op, ops.StoreEntry) and op.out == newest)
+        return next(((op.layer, op.ratio) for op in stores), None)
+
+    def _angles_of(self, rope: Rope, ratio: int = 1) -> Value:
         table = Rope(rope.frequencies, rope.magnitude)  # Which dims turn changes no angle.
-        if table not in self._angles:
+        if (table, ratio) not in self._angles:
             out = self._new(2 * len(rope.frequencies))
-            self._angles[table] = self._emit(ops.Angles(out, table))
-        return self._angles[table]
+            self._angles[table, ratio] = self._emit(ops.Angles(out, table, ratio))
+        return self._angles[table, ratio]
 
     def _state(self, width: int, planes: int = 1) -> ops.StateRef:
         return ops.StateRef(next(self._cache_layers), width, planes)

@@ -27,6 +27,10 @@ class IndexerKeys(FullKV, frozen=True):
     """The key by which an indexer scores each position. Every rank holds it."""
 
 
+class CompressedKV(FullKV, frozen=True):
+    """For each position, a piece of an entry that pools many tokens. Every rank holds it."""
+
+
 class WindowKV(_KV, frozen=True):
     """The keys and values of the last `window` positions, a row's own included."""
 
@@ -40,7 +44,7 @@ class RecurrentState(Struct, frozen=True, tag=True):
     elements: int
 
 
-PagedSpec = FullKV | IndexerKeys | WindowKV
+PagedSpec = FullKV | IndexerKeys | CompressedKV | WindowKV
 CacheSpec = PagedSpec | RecurrentState
 
 
@@ -48,9 +52,10 @@ def cache_specs(program: "Program") -> list[CacheSpec]:
     """Each kind in program order. An op that keeps a new kind of cache adds its spec here."""
     states = (op.state for op in program.recurrences)
     recurrent = [RecurrentState(state.layer, state.planes * len(state.held)) for state in states]
-    keys = [IndexerKeys(op.layer, 1, op.k.width, 0) for op in program.indexers]
+    keys = [IndexerKeys(op.layer, 1, op.k.width, 0) for op in program.indexers if not op.ratio]
+    entries = [CompressedKV(op.layer, 1, op.x.width // op.ratio, 0) for op in program.entry_stores]
     paged = dict.fromkeys(_kv_spec(op) for op in program.attentions if op.k)
-    return [*paged, *keys, *recurrent]
+    return [*paged, *keys, *entries, *recurrent]
 
 
 def _kv_spec(op: "Attention") -> PagedSpec:

@@ -8,6 +8,7 @@ from ferrule.program.ops import Op, Program, Value
 ROW_BY_ROW = (
     ops.Norm | ops.Linear | ops.HeadLinear | ops.Route | ops.Experts | ops.Combine
     | ops.Add | ops.Scale | ops.Select | ops.Multiply | ops.SumSquares
+    | ops.StreamWeights | ops.MixStreams
 )  # fmt: skip
 
 

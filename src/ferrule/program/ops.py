@@ -137,6 +137,7 @@ class Weight:
     borrowed: bool = False  # a draft's weight that the target's checkpoint holds, or the reverse
     row_ids: tuple[int, ...] = ()  # if any, only these rows of its one part (a token map)
     shard: Shard | None = None
+    ids_below: int = 0  # if set, it is a table of integers from 0 up to this
 
     @property
     def held(self) -> Shard:
@@ -255,14 +256,14 @@ class TemperatureTuning:
 class Routing:
     """How a router's logits choose experts. Ties go to the lower number.
 
-    Scores are the softmax or the sigmoid of the logits. Experts rank by score plus any bias. They
+    A score is the function `score` of the logits. Experts rank by score plus any bias. They
     form consecutive groups, ranked by the sum of each one's `group_best` best; only the
     `kept_groups` best groups compete. The `top_k` winners weigh in with their scores, without the
     bias: divided by their sum if `normalize`, then times `scale`.
     """
 
     top_k: int
-    score: Literal["softmax", "sigmoid"] = "softmax"
+    score: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     normalize: bool = True
     scale: float = 1.0
     groups: int = 1
@@ -288,6 +289,7 @@ class Angles:
 
     out: Value
     rope: Rope
+    ratio: int = 1  # of the first position of the last whole group of so many, up to the row
 
 
 @dataclass(frozen=True)
@@ -364,6 +366,7 @@ class Route:
     routing: Routing
     bias: Vector | None
     scales: Vector | None = None  # a last factor of each expert's weight
+    listed: Value | None = None  # top_k experts that the row takes, whatever their scores
 
 
 @dataclass(frozen=True)
@@ -420,6 +423,65 @@ class Attention:
     @property
     def is_latent(self) -> bool:
         return bool(self.k and not self.v)
+
+
+@dataclass(frozen=True)
+class StoreEntry:
+    """out = x, rotated in interleaved pairs at its end. It is the newest entry that the row sees.
+
+    Entry n is complete at position (n + 1) * ratio - 1. That row and the next ones each store one
+    of its `ratio` pieces in their own slots. So a slot depends on no later token, although an entry
+    may span pages. Readers take the newest entry from `out`, and the others from the cache.
+    """
+
+    out: Value
+    x: Value
+    angles: Value
+    layer: int
+    ratio: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressedAttention(Attention):
+    """Attends to a window of keys that are also the values, and to entries: all, or the `chosen`.
+
+    The values are rotated, so the result is rotated back by the row's own position.
+    """
+
+    back_angles: Value
+    entry: Value | None = None  # these three are a StoreEntry's
+    entry_layer: int = 0
+    ratio: int = 0
+
+
+@dataclass(frozen=True)
+class StreamWeights:
+    """How a block connects to the n heads of x, which are residual streams.
+
+    With z = logits / RMS(x) * scale + bias, out is n weights that read them, sigmoid(z) + eps. With
+    any `iterations`, there follow n that write them, 2 sigmoid(z), and an n x n matrix that mixes
+    them: a softmax of each row plus eps, after so many of Sinkhorn's steps. Each kind has a scale.
+    """
+
+    out: Value
+    x: Value
+    logits: Value
+    scales: Vector
+    bias: Vector
+    iterations: int
+    eps: float
+    norm_eps: float
+
+
+@dataclass(frozen=True)
+class MixStreams:
+    """Head j of out = the sum over x's heads i of weights[i, j] x_i, plus gates[j] add."""
+
+    out: Value
+    x: Value
+    weights: Value
+    add: Value | None = None
+    gates: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -486,6 +548,23 @@ class LinearAttention(Recurrence):
 
 
 @dataclass(frozen=True)
+class Compress(Recurrence):
+    """Pools each group of `ratio` rows into an entry. out = the newest entry, or zeros.
+
+    Each channel weighs its values by the softmax of scores + position_bias. With inputs twice as
+    wide as out, a row's second half goes to its own group's entry, and the first to the next.
+
+    The planes are the group's rows so far, the newest entry, and for the row's group and any next
+    one the highest score, the sum of weights and the weighted sum.
+    """
+
+    values: Value
+    scores: Value
+    position_bias: Vector  # [place in the group, column]
+    ratio: int
+
+
+@dataclass(frozen=True)
 class Indexer:
     """Rotates q and k, stores k, and chooses the blocks of positions that a row will attend to.
 
@@ -507,6 +586,7 @@ class Indexer:
     block: int = 1  # positions in a block: a power of two, up to 128
     local_blocks: int = 0  # so many, ending with the row's own, are always among the best
     skips_first: bool = False  # no row but its own chooses position 0
+    ratio: int = 0  # if set, k and `layer` are a StoreEntry's, and it chooses among the entries
 
 
 @dataclass(frozen=True)
@@ -588,6 +668,7 @@ Op = (
     | Multiply | SumSquares | Indexer | PoolRows
     | Add | Scale | StoreHidden | LoadHidden | Collective
     | ShortConv | LinearAttention
+    | Compress | StoreEntry | CompressedAttention | StreamWeights | MixStreams
 )  # fmt: skip
 
 
@@ -646,6 +727,10 @@ class Program:
     @property
     def indexers(self) -> list[Indexer]:
         return [op for op in self.ops if isinstance(op, Indexer)]
+
+    @property
+    def entry_stores(self) -> list[StoreEntry]:
+        return [op for op in self.ops if isinstance(op, StoreEntry)]
 
     @property
     def recurrences(self) -> list[Recurrence]:

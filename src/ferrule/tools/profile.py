@@ -9,7 +9,16 @@ import numpy as np
 
 from ferrule.backends.cpu.executor import CpuExecutor
 from ferrule.program.last_layer import logit_tail
-from ferrule.program.ops import Attention, Experts, HeadLinear, Indexer, Linear, Op, Recurrence
+from ferrule.program.ops import (
+    Attention,
+    CompressedAttention,
+    Experts,
+    HeadLinear,
+    Indexer,
+    Linear,
+    Op,
+    Recurrence,
+)
 from ferrule.protocol.request import Request, as_tokens
 from ferrule.protocol.step import LIVE_STATE, NULL_PAGE, NewSequence, ScheduledSequence, Step
 from ferrule.tools.limits import Limits
@@ -160,16 +169,20 @@ def _work(
             positions = range(shape.context, shape.context + shape.rows)
             seen = np.array([at + 1 - op.mask.oldest(at) for at in positions])
             tokens = seen[0] + shape.rows - 1
-            if op.chosen:
+            if isinstance(op, CompressedAttention):  # An entry is as large as a token's key.
+                entries = (np.array(positions) + 1) // op.ratio if op.ratio else 0 * seen
+                read_entries = entries.clip(max=op.chosen.width) if op.chosen else entries
+                seen, tokens = seen + read_entries, tokens + min(entries[-1], read_entries.sum())
+            elif op.chosen:
                 seen = seen.clip(max=op.chosen.head_dim * op.block)
                 tokens = min(tokens, seen.sum())
             read = shape.sequences * tokens * kv.bytes_of(kv.places[op.layer].spec)
             return read, 2.0 * shape.sequences * seen.sum() * (op.q.width + op.out.width)
         case Indexer():
             kv, seen = executor.plan.kv, shape.context + 1 + np.arange(shape.rows)
-            scored = shape.sequences * seen[seen > op.out.head_dim * op.block]
+            scored = shape.sequences * seen[seen > op.out.head_dim * (op.ratio or op.block)]
             read = scored.max(initial=0) * kv.bytes_of(kv.places[op.layer].spec)
-            return read, 2.0 * scored.sum() * op.q.width
+            return read, 2.0 * scored.sum() / (op.ratio or 1) * op.q.width
         case Recurrence():
             # A step reads each state once and writes it once. A row multiplies and adds each
             # element for the new state, and again for the output.

@@ -28,7 +28,8 @@ class CacheScales:
         ops: list[Op] = []
         writers = {op.layer: op for op in program.attentions if op.k}
         for op in program.ops:
-            ops += self._scaled(op, writers[op.layer]) if isinstance(op, Attention) else [op]
+            # Compressed attention's keys and entries come from norms, and need no scale.
+            ops += self._scaled(op, writers[op.layer]) if type(op) is Attention else [op]
         return replace(program, ops=tuple(ops))
 
     def _scaled(self, op: Attention, writer: Attention) -> list[Op]:

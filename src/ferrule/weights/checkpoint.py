@@ -293,6 +293,12 @@ class Checkpoint:
 
     def _claim_module(self, part: Part, weight: Weight, scheme: Scheme) -> None:
         name, rows, module = part.module, part.module_rows, self._module(part, weight.columns)
+        if weight.ids_below:
+            self._claim(f"{name}.weight", Need(("int32", "int64"), (rows, weight.columns)))
+            ids = self._read(f"{name}.weight")
+            if ids.min() < 0 or ids.max() >= weight.ids_below:
+                raise self._fault(name, f"must hold numbers from 0 to {weight.ids_below - 1}")
+            return
         needs = {"weight": Need(FLOATS, (rows, weight.columns))}
         reader = scheme.reader(module.name)
         if reader:

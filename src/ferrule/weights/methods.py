@@ -67,14 +67,23 @@ class Fp8Method(Method):
     fmt: str = "e4m3"
     ignored_layers: list[str] = []
     modules_to_not_convert: list[str] = []
+    expert_dtype: str = "fp8"  # DeepSeek-V4's routed experts may be MXFP4
 
     def readers(self) -> Readers:
         _require("fmt", self.fmt, "e4m3", "float8_e4m3fn")
-        reader = _blocks("e4m3", "weight_block_size", self.weight_block_size)
+        _require("expert_dtype", self.expert_dtype, "fp8", "fp4")
+        usual = _blocks("e4m3", "weight_block_size", self.weight_block_size)
+        experts = Fp4(MXFP4, "weight") if self.expert_dtype == "fp4" else usual
         # As in transformers: a pattern for a module or for one above it, or the end of a name.
         listed = tuple(self.ignored_layers + self.modules_to_not_convert)
         left = _any_of(rf"(?:{key})(?:(?<=\.)|(?=\.|$))" for key in listed)
-        return lambda module: None if module.endswith(listed) or left(module) else reader
+
+        def reader(module: str) -> QuantReader | None:
+            if module.endswith(listed) or left(module):
+                return None
+            return experts if ".experts." in module else usual
+
+        return reader
 
     def flag_values(self) -> tuple[str, ...]:
         return ("fp8", "w8a8_fp8")
@@ -251,6 +260,28 @@ class ModelOptMethod(Method):
         if layer.group_size and reader.form.group:
             _require("group_size", layer.group_size, reader.form.group)
         return reader
+
+
+class ModelOptOverFp8Method(ModelOptMethod):
+    """An FP8 checkpoint, some of whose modules ModelOpt has quantized again."""
+
+    inert: ClassVar[Inert] = {
+        **ModelOptMethod.inert,
+        **Fp8Method.inert,
+        **any_value("moe_quant_algo"),  # It repeats quantized_layers.
+    }
+
+    weight_block_size: tuple[int, int] | None = None
+    fmt: str = "e4m3"
+    expert_dtype: str = "fp8"
+
+    def readers(self) -> Readers:
+        before = Fp8Method("fp8", self.weight_block_size, self.fmt, expert_dtype=self.expert_dtype)
+        again, original = super().readers(), before.readers()
+        return lambda module: again(module) or original(module)
+
+    def flag_values(self) -> tuple[str, ...]:
+        return (*super().flag_values(), "fp8")
 
 
 class CompressedWeights(Section):

@@ -161,7 +161,7 @@ class Fp4(QuantReader):
     def needs(self, m: Module) -> dict[str, Need]:
         groups = (m.rows, self.form.groups(m.columns))
         return {
-            self.codes: Need(("uint8",), (m.rows, -(-m.columns // 2))),
+            self.codes: Need(("uint8", "int8"), (m.rows, -(-m.columns // 2))),
             "weight_scale": Need(E4M3 if self.overall else EXPONENTS, groups),
         } | ({self.overall: Need(FLOATS, (), scale=True)} if self.overall else {})
 
@@ -174,7 +174,7 @@ class Fp4(QuantReader):
                 self.overall, "holds a scale too large to multiply by, or too small to divide by"
             )
         codes, scales = m.read(self.codes, m.rows, -1), m.scales("weight_scale", m.rows, -1)
-        return self.form.hold(m.columns, codes, scales, factor=factor)
+        return self.form.hold(m.columns, codes.view(np.uint8), scales, factor=factor)
 
 
 @dataclass(frozen=True)

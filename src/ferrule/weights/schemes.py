@@ -18,7 +18,7 @@ from ferrule.weights.blocks import MIXED_ROWS
 from ferrule.weights.forms import BLOCKS, Form, is_aligned
 from ferrule.weights.gguf.model import is_gguf, open_gguf
 from ferrule.weights.gguf.tensors import gguf_readers
-from ferrule.weights.methods import METHODS, Section, Unreadable
+from ferrule.weights.methods import METHODS, ModelOptOverFp8Method, Section, Unreadable
 from ferrule.weights.quantize import QUANTIZERS, Quantizer
 from ferrule.weights.readers import BlockReader, QuantReader
 from ferrule.weights.unapplied import refuse_unapplied
@@ -97,9 +97,13 @@ def read_scheme(folder: Path, config: dict[str, Any], quantization: str = "auto"
     if name not in METHODS:
         known = either(tuple(METHODS))
         raise StartError(f"{source}: the quant_method is {quoted(name)}; it must be {known}.")
+    kind = METHODS[name]
+    if name == "fp8":
+        raw = {"expert_dtype": config.get("expert_dtype")} | raw
+        kind = ModelOptOverFp8Method if raw.get("quantized_layers") else kind
     try:
         # Tools write a null for a default.
-        method = msgspec.convert(_without_nulls(raw), METHODS[name], strict=False)
+        method = msgspec.convert(_without_nulls(raw), kind, strict=False)
         reader, names = method.readers(), method.flag_values()
     except (msgspec.ValidationError, Unreadable) as error:
         raise StartError(f"{source}: this {name} checkpoint cannot be read: {error}.") from None

@@ -16,10 +16,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ferrule.backends.torch.batch import Assignments
-from ferrule.backends.torch.kernels import experts, product, recurrence, rowwise, sparse_attention
+from ferrule.backends.torch.cache import Entries, Scoring
+from ferrule.backends.torch.kernels import (
+    compression,
+    experts,
+    product,
+    recurrence,
+    rowwise,
+    sparse_attention,
+    streams,
+)
 from ferrule.backends.torch.states import LayerStates
 from ferrule.backends.torch.weights import Stack, upload
-from ferrule.program.ops import Routing
+from ferrule.program.ops import Mask, Routing
 from ferrule.runner import model
 from ferrule.weights.forms import Matrix
 from tests.backends.torch.rig import Scene, integers, normal, random_matrix
@@ -63,6 +72,20 @@ BLOCK_SPARSE = {
     "dense_intermediate_size": 512,
     "index_n_heads": 2,
 }
+COMPRESSED = {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "num_hidden_layers": 3,
+    "compress_ratios": [0, 4, 128],
+    "num_hash_layers": 1,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 1,
+    "q_lora_rank": 256,
+    "o_lora_rank": 128,
+    "index_topk": 64,
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 256,
+    "intermediate_size": None,
+}
 LFM2 = {"architectures": ["Lfm2ForCausalLM"], "layer_types": ["conv"], "conv_bias": True}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
 MODELS = [
@@ -70,6 +93,7 @@ MODELS = [
     ({}, {"dtype": "bfloat16"}),
     (DEEPSEEK, {"dtype": "bfloat16", **INVARIANT}),
     (DEEPSEEK | SPARSE, {"dtype": "bfloat16", **FP8}),
+    (COMPRESSED, {"dtype": "bfloat16", **FP8}),
     (BLOCK_SPARSE, {"dtype": "float32"}),
     ({}, {"dtype": "float16", "quantization": "int4"}),
     ({"head_dim": 256, "hidden_act": "gelu_pytorch_tanh"}, {"dtype": "bfloat16", **INVARIANT}),
@@ -128,6 +152,20 @@ def launch_sparse_attention():
     sparse_attention.attend_chosen(q, q, chosen, 1, 1.0, *state)
 
 
+def launch_compression():
+    """Nor has it compressed entries or several streams."""
+    scene = Scene([(0, 1, [])], 4, 1, (32, 32), torch.bfloat16, latent=True)
+    q, x, layer = scene.q, scene.q[:, 0], scene.layer
+    states = LayerStates(normal(2, 5, 32), 1, integers([0, 0]), integers([0] * 5))
+    compression.compress(x, x, x, normal(4, 32), states)
+    compression.store_entry(Entries(x, layer, 4), x, normal(1, 8), scene.batch)
+    scoring = Scoring(1.0, Mask("window", 8), sinks=normal(4))
+    compression.attend_compressed(q, q, scoring, layer, None, None, scene.batch)
+    op = SimpleNamespace(x=SimpleNamespace(heads=4), iterations=0, eps=0.1, norm_eps=0.1)
+    streams.stream_weights(normal(1, 4), x, normal(1, 4), normal(1), normal(4), op)
+    streams.mix_streams(q[:, :1], q, normal(1, 4), None, None)
+
+
 def main(target, count):
     kernels, late, open_device = compile_only(target), [], model.open_device
 
@@ -158,6 +196,7 @@ def main(target, count):
         compile_variants(x)
     rowwise.to_fp8(x.byte(), normal(2, 64).T, x)
     launch_sparse_attention()
+    launch_compression()
     for form in ["e2m1", "int4, zeros and order"] if count > 1 else []:
         weight = upload([random_matrix(form, 1024, 256, seed=1)], 1, x.dtype, x.device)
         for rows in (1, 64):

@@ -7,6 +7,8 @@ from pkgutil import iter_modules
 import pytest
 import torch
 
+from tests.support.families.small_model import RESIDUAL_WRITERS
+
 FAMILIES = {
     name: small
     for module in iter_modules(__path__)
@@ -50,7 +52,7 @@ def write_clearly_routed(folder, name, **changes):
         for router in routers:
             router.copy_(torch.eye(*router.shape))
         for key, tensor in tensors.items():
-            if key.endswith(("o_proj.weight", "down_proj.weight", "experts.down_proj")):
+            if key.endswith(RESIDUAL_WRITERS):
                 tensor[..., :experts, :] = 0
             elif key.endswith("post_attention_layernorm.weight"):
                 tensor[:experts] = 1

@@ -12,6 +12,7 @@ ROPE = {"rope_type": "default", "rope_theta": 500.0}
 YARN = ROPE | {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
 WRONG_BASE = {"rope_parameters": ROPE | {"rope_theta": 2000.0}}
 EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 72}
+RESIDUAL_WRITERS = ("o_proj.weight", "o_b_proj.weight", "down_proj.weight", "experts.down_proj")
 
 
 def save_pretrained(model, folder):

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, MiniMaxM3SparseForConditionalGeneration
 
 from tests.support.families.deepseek import DEEPSEEK
-from tests.support.families.small_model import ROPE, Filled, SmallModel
+from tests.support.families.small_model import RESIDUAL_WRITERS, ROPE, Filled, SmallModel
 from tests.support.oracle import random_model
 
 CONSTANT, SIGNS = 16, 17  # channels, after those that `write_clearly_routed` takes
@@ -23,7 +23,7 @@ def reserve_channels(text, positive_share, unit_gain):
     embedding[:, CHANNELS] = torch.where(torch.rand(len(embedding), 5) < positive_share, 0.5, -0.5)
     embedding[:, CONSTANT] = 0.5
     for name, weight in text.named_parameters():
-        if name.endswith(("o_proj.weight", "down_proj.weight", "experts.down_proj")):
+        if name.endswith(RESIDUAL_WRITERS):
             weight[..., CHANNELS, :] = 0
         elif name.endswith("input_layernorm.weight"):
             weight[CHANNELS] = unit_gain

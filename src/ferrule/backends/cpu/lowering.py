@@ -105,6 +105,11 @@ def lower(
         inputs = list(map(rows, op.inputs)), states.kept_inputs(op)
         return m.recurrence(rows(op.out), *inputs, states.layer(op), op.state.planes)
 
+    def entries(newest: Value, layer: int, ratio: int) -> _native.Entries:
+        spec, group, offset = places[layer]
+        pieces = _native.Cache(group, offset, 1, spec.key_dim, 0, True, fp8)
+        return m.entries(rows(newest), pieces, ratio)
+
     for index, op in enumerate(loading(program.ops, heartbeat)):
         out, over = rows(op.out), _native.Over[program.rows_of(op.out)]
         weight_bytes.append(0)
@@ -115,7 +120,8 @@ def lower(
                 first, by = op.table.held.rows[0].start - op.offset, _native.Lookup[op.ids.name]
                 m.embed(out, packed(op.table, False), op.scale, first, by)
             case ops.Angles():
-                m.angles(out, np.array(op.rope.frequencies, np.float32), op.rope.magnitude)
+                frequencies = np.array(op.rope.frequencies, np.float32)
+                m.angles(out, frequencies, op.rope.magnitude, op.ratio)
             case ops.Norm():
                 add = rows(op.add) if op.add else None
                 gain = checkpoint.vector(op.gain) if op.gain else np.ones(op.group, np.float32)
@@ -142,7 +148,8 @@ def lower(
             case ops.Route():
                 bias = checkpoint.vector(op.bias) if op.bias else None
                 scales = checkpoint.vector(op.scales) if op.scales else None
-                m.route(out, rows(op.logits), native_routing(op.routing), bias, over, scales)
+                rule, listed = native_routing(op.routing), rows(op.listed) if op.listed else None
+                m.route(out, rows(op.logits), rule, bias, over, scales, listed)
             case ops.Experts():
                 values = assignments(op.out), assignments(op.inner), rows(op.x), rows(op.choices)
                 gated = len(op.gate_up.weight.parts) == 2
@@ -157,6 +164,30 @@ def lower(
                 assert shared.communicator
                 view = assignments if op.kind in BY_ASSIGNMENT else rows
                 _collective(m, shared.communicator, op, view(op.out), view(op.x), over)
+            case ops.CompressedAttention():
+                assert op.k
+                assert op.angles
+                assert op.sinks
+                spec, group, offset = places[op.layer]
+                m.compressed_attention(
+                    out, rows(op.q), rows(op.k), rows(op.angles), rows(op.back_angles),
+                    _native.Cache(group, offset, 1, spec.key_dim, spec.key_dim, True, fp8),
+                    op.scale, op.mask.size, checkpoint.vector(op.sinks),
+                    entries(op.entry, op.entry_layer, op.ratio) if op.entry else None,
+                    rows(op.chosen) if op.chosen else None, whole,
+                )  # fmt: skip
+            case ops.StoreEntry():
+                m.store_entry(entries(op.out, op.layer, op.ratio), rows(op.x), rows(op.angles))
+            case ops.Compress():
+                m.compress(recurrence(op), checkpoint.vector(op.position_bias), op.ratio)
+            case ops.StreamWeights():
+                m.stream_weights(
+                    out, rows(op.x), rows(op.logits), checkpoint.vector(op.scales),
+                    checkpoint.vector(op.bias), op.x.heads, op.iterations, op.eps, op.norm_eps,
+                )  # fmt: skip
+            case ops.MixStreams():
+                add, gates = (rows(x) if x else None for x in (op.add, op.gates))
+                m.mix_streams(out, rows(op.x), rows(op.weights), add, gates, op.x.heads)
             case ops.Attention():
                 k, v, angles = (rows(x) if x else None for x in (op.k, op.v, op.angles))
                 sinks = checkpoint.vector(op.sinks) if op.sinks else None
@@ -174,9 +205,10 @@ def lower(
                 spec, group, offset = places[op.layer]
                 m.indexer(
                     out, rows(op.q), rows(op.k), rows(op.weights) if op.weights else None,
-                    rows(op.angles), _native.Cache(group, offset, 1, spec.key_dim, 0, True, fp8),
+                    rows(op.angles), _native.Cache(group, offset, 1, op.k.width, 0, True, fp8),
                     op.q.heads, op.interleaved, op.leading, op.skips_first,
                     op.block, op.local_blocks, scores,
+                    entries(op.k, op.layer, op.ratio) if op.ratio else None,
                 )  # fmt: skip
             case ops.ShortConv():
                 taps = checkpoint.vector(op.taps).reshape(op.x.width, -1).T.ravel()
@@ -236,8 +268,8 @@ def native_activation(activation: ops.Activation | None) -> _native.Activation:
 
 
 def native_routing(r: ops.Routing) -> _native.Routing:
-    sigmoid, grouping = r.score == "sigmoid", (r.groups, r.kept_groups, r.group_best)
-    return _native.Routing(r.top_k, sigmoid, r.normalize, r.scale, *grouping)
+    score, grouping = _native.RouterScore[r.score], (r.groups, r.kept_groups, r.group_best)
+    return _native.Routing(r.top_k, score, r.normalize, r.scale, *grouping)
 
 
 def _buffer(rows: int, width: int) -> NDArray[np.float32]:

@@ -28,6 +28,14 @@ class Layer(NamedTuple):
     log_sums: Tensor  # [plan.split_slots]: the log of each part's sum of weights
 
 
+class Entries(NamedTuple):
+    """Compressed entries, as the StoreEntry op keeps them."""
+
+    newest: Tensor  # [row, dim]
+    layer: Layer  # of their pieces
+    ratio: int
+
+
 class Scoring(NamedTuple):
     """How a layer's scores become weights. The fields are those of the Attention op."""
 

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ferrule.backends.torch import reference, sparse_reference
+from ferrule.backends.torch import compressed_reference, reference, sparse_reference
 from ferrule.backends.torch.weights import Stack
 from ferrule.config.settings import Settings
 from ferrule.program.ops import Activation, Program
@@ -43,6 +43,11 @@ class KernelSet:
     linear_attention: Kernel = reference.linear_attention
     choose: Kernel = sparse_reference.choose
     attend_chosen: Kernel = sparse_reference.attend_chosen
+    stream_weights: Kernel = compressed_reference.stream_weights
+    mix_streams: Kernel = compressed_reference.mix_streams
+    compress: Kernel = compressed_reference.compress
+    store_entry: Kernel = compressed_reference.store_entry
+    attend_compressed: Kernel = compressed_reference.attend_compressed
     sample: Kernel = reference.sample
     compiled: Kernel | None = None  # reference.linear, by torch.compile
     compiled_rows: frozenset[int] = frozenset()  # the batch sizes that it serves
@@ -110,12 +115,14 @@ def choose_kernel_set(
 def _use_triton(kernels: KernelSet) -> None:
     from ferrule.backends.torch.kernels import (
         attention,
+        compression,
         experts,
         linear_attention,
         product,
         recurrence,
         rowwise,
         sample,
+        streams,
     )
 
     kernels.embed, kernels.norm, kernels.gate = rowwise.embed, rowwise.norm, rowwise.gate
@@ -125,11 +132,13 @@ def _use_triton(kernels: KernelSet) -> None:
     kernels.route, kernels.combine, kernels.sample = experts.route, experts.combine, sample.sample
     kernels.rotate_and_store, kernels.to_fp8 = rowwise.rotate_and_store, rowwise.to_fp8
     kernels.short_conv = recurrence.short_conv
+    kernels.stream_weights, kernels.mix_streams = streams.stream_weights, streams.mix_streams
+    kernels.compress, kernels.store_entry = compression.compress, compression.store_entry
     kernels.linear_attention = linear_attention.linear_attention
     if kernels.attention_backend != "torch_native":
         from ferrule.backends.torch.kernels.sparse_attention import attend_chosen, choose
 
-        kernels.attend = attention.attend
+        kernels.attend, kernels.attend_compressed = attention.attend, compression.attend_compressed
         kernels.choose, kernels.attend_chosen = choose, attend_chosen
 
 

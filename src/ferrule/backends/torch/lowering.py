@@ -13,7 +13,7 @@ from torch import Tensor
 from ferrule.backends.collectives import BY_ASSIGNMENT, Communicator
 from ferrule.backends.progress import loading
 from ferrule.backends.torch.batch import Assignments, Batch, State
-from ferrule.backends.torch.cache import ELEMENTS, Cache, Scoring
+from ferrule.backends.torch.cache import ELEMENTS, Cache, Entries, Scoring
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
 from ferrule.backends.torch.kernel_set import KernelSet
 from ferrule.backends.torch.states import DeviceStates, LayerStates, RecurrenceKernel
@@ -154,7 +154,11 @@ def _angles(low: Lowering, op: ops.Angles) -> Call:
     def call(batch: Batch) -> None:
         rows = out[: batch.shape.rows]
         cos, sin = rows.chunk(2, dim=1)
-        torch.mul(batch.positions[:, None], frequencies, out=cos)
+        if op.ratio == 1:
+            torch.mul(batch.positions[:, None], frequencies, out=cos)
+        else:
+            groups = cos.copy_(batch.positions[:, None]).add_(1).floor_divide_(op.ratio)
+            groups.sub_(1).mul_(op.ratio).mul_(frequencies)
         torch.sin(cos, out=sin)
         cos.cos_()
         if op.rope.magnitude != 1:
@@ -237,6 +241,7 @@ def _route(low: Lowering, op: ops.Route) -> Call:
     logits, out, top_k = low.read(op.logits), low.write(op.out, torch.float32), op.routing.top_k
     bias, scales = (low.vector(vector) if vector else None for vector in (op.bias, op.scales))
     assignments = low.assignments(top_k, op.logits.width)
+    listed = low.read(op.listed) if op.listed else None
     count, route, shares = low.count(op.out), low.kernels.route, low.plan.mesh.ep_size > 1
     # Another rank's row takes a NaN home, where the next norm finds it.
     of_other_ranks = low.program.rows_of(op.out) != "step"
@@ -245,7 +250,8 @@ def _route(low: Lowering, op: ops.Route) -> Call:
     def call(batch: Batch) -> None:
         if n := count(batch):
             faults = batch.faults if unread is None else unread[:n]
-            route(assignments, logits[:n], bias, op.routing, faults, scales)
+            own = None if listed is None else listed[:n]
+            route(assignments, logits[:n], bias, op.routing, faults, scales, own)
             if shares or op.routing.weighs_input:
                 out[:n, :top_k] = assignments.experts[: n * top_k].view(n, top_k)
                 out[:n, top_k:] = assignments.weights[: n * top_k].view(n, top_k)
@@ -332,14 +338,76 @@ def _indexer(low: Lowering, op: ops.Indexer) -> Call:
     out, layer = _by_head(low.write(op.out, torch.int32), op.out), low.cache.layer(op.layer, 0)
     size, scores = row_scores(op, low.plan.context_length), low.indexer_scores
     scratch = scores[: len(scores) // size * size].view(-1, op.out.heads, size // op.out.heads)
+    entries = Entries(k[:, 0], layer, op.ratio) if op.ratio else None
 
     def call(batch: Batch) -> None:
         n = batch.shape.rows
+        keys = k[:n, :0] if entries else k[:n]  # Entries are stored already.
         kernels.rotate_and_store(
-            q[:n], k[:n], k[:n, :, :0], angles[:n], op.interleaved, layer, batch, op.leading
+            q[:n], keys, keys[:, :, :0], angles[:n], op.interleaved, layer, batch, op.leading
         )
         own = None if weights is None else weights[:n]
-        kernels.choose(out[:n], q[:n], own, op, scratch, layer, batch)
+        kernels.choose(out[:n], q[:n], own, op, scratch, layer, batch, entries)
+
+    return call
+
+
+def _compress(low: Lowering, op: ops.Compress) -> Call:
+    bias, compress = low.vector(op.position_bias).view(op.ratio, -1), low.kernels.compress
+    return low.recurrence(op, lambda out, inputs, states: compress(out, *inputs, bias, states))
+
+
+def _store_entry(low: Lowering, op: ops.StoreEntry) -> Call:
+    x, angles, store = low.read(op.x), low.read(op.angles), low.kernels.store_entry
+    out, layer = low.write(op.out), low.cache.layer(op.layer, 0)
+
+    def call(batch: Batch) -> None:
+        n = batch.shape.rows
+        store(Entries(out[:n], layer, op.ratio), x[:n], angles[:n], batch)
+
+    return call
+
+
+def _compressed_attention(low: Lowering, op: ops.CompressedAttention) -> Call:
+    assert op.k
+    assert op.angles
+    assert op.sinks
+    q, k = (_by_head(low.read(x), x) for x in (op.q, op.k))
+    angles, back, kernels = low.read(op.angles), low.read(op.back_angles), low.kernels
+    chosen, entries = low.read(op.chosen) if op.chosen else None, None
+    if op.entry:
+        entries = Entries(low.read(op.entry), low.cache.layer(op.entry_layer, 0), op.ratio)
+    out, layer = _by_head(low.write(op.out), op.out), low.cache.layer(op.layer, op.out.head_dim)
+    scoring = Scoring(op.scale, op.mask, sinks=low.vector(op.sinks))
+
+    def call(batch: Batch) -> None:
+        n, rotate = batch.shape.rows, kernels.rotate_and_store
+        rotate(q[:n], k[:n], k[:n, :, :0], angles[:n], True, layer, batch)
+        kernels.attend_compressed(out[:n], q[:n], scoring, layer, entries, chosen, batch)
+        rotate(out[:n], k[:n, :0], k[:n, :0, :0], back[:n], True, layer, batch)
+
+    return call
+
+
+def _stream_weights(low: Lowering, op: ops.StreamWeights) -> Call:
+    x, logits, out = low.read(op.x), low.read(op.logits), low.write(op.out, torch.float32)
+    scales, bias, kernel = low.vector(op.scales), low.vector(op.bias), low.kernels.stream_weights
+
+    def call(batch: Batch) -> None:
+        n = batch.shape.rows
+        kernel(out[:n], x[:n], logits[:n], scales, bias, op)
+
+    return call
+
+
+def _mix_streams(low: Lowering, op: ops.MixStreams) -> Call:
+    x, kernel = _by_head(low.read(op.x), op.x), low.kernels.mix_streams
+    others = [low.read(value) if value else None for value in (op.weights, op.add, op.gates)]
+    out = _by_head(low.write(op.out, torch.float32), op.out)
+
+    def call(batch: Batch) -> None:
+        n = batch.shape.rows
+        kernel(out[:n], x[:n], *(None if rows is None else rows[:n] for rows in others))
 
     return call
 
@@ -444,6 +512,11 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     ops.ShortConv: _short_conv,
     ops.LinearAttention: _linear_attention,
     ops.Indexer: _indexer,
+    ops.Compress: _compress,
+    ops.StoreEntry: _store_entry,
+    ops.CompressedAttention: _compressed_attention,
+    ops.StreamWeights: _stream_weights,
+    ops.MixStreams: _mix_streams,
     ops.Select: _select,
     ops.PoolRows: _pool_rows,
     ops.Add: _add,

@@ -13,7 +13,7 @@ from ferrule.backends.cpu.steps import native_limits, native_step
 from ferrule.backends.torch import batch
 from ferrule.backends.torch.batch import Int32Array, Rule, Shape, Span, State, Tiling
 from ferrule.backends.torch.cache import scratch_slot, zero_slot
-from ferrule.program.cache import IndexerKeys
+from ferrule.program.cache import FullKV
 from ferrule.protocol.noise import noise_key
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Logprobs
@@ -40,7 +40,9 @@ class BatchPacker:
         self._plan, self._state, self._tiling = plan, state, tiling
         self.builder = _native.BatchBuilder(*native_limits(plan), plan.vocab.config_size)
         self.pages = np.zeros(state.pages.shape, np.int32)  # FlashInfer reads them on the host.
-        self._is_sparse = any(isinstance(at.spec, IndexerKeys) for at in plan.kv.places.values())
+        # Only an indexer and compressed attention keep keys alone in a spec of another kind.
+        specs = (at.spec for at in plan.kv.places.values())
+        self._is_sparse = any(not spec.value_dim and type(spec) is not FullKV for spec in specs)
         self._logprobs: dict[int, Logprobs | None] = {}
 
     def pack(self, step: Step, bucket: Shape | None) -> BatchLayout:

@@ -134,6 +134,7 @@ def route(
     routing: Routing,
     faults: Tensor,
     scales: Tensor | None = None,
+    listed: Tensor | None = None,
 ) -> None:
     """Whatever the logits hold, a row's experts are valid and distinct. NaN weights are a fault."""
 
@@ -141,7 +142,13 @@ def route(
         return ranks.argsort(descending=True, stable=True)[:, :count]
 
     scores = logits.sigmoid() if routing.score == "sigmoid" else logits.softmax(1)
+    if routing.score == "sqrtsoftplus":
+        scores = functional.softplus(logits).sqrt()
     ranks = (scores if bias is None else scores + bias).nan_to_num(-LARGEST_RANK)
+    if listed is not None:  # An expert ranks by how often it is listed, and weighs in as often.
+        numbers = torch.arange(logits.shape[1], device=logits.device)
+        ranks = (listed[:, :, None] == numbers).sum(1).float()
+        scores = scores * ranks
     groups = ranks.clamp(-LARGEST_RANK, LARGEST_RANK).view(len(ranks), routing.groups, -1)
     kept = best(groups.topk(routing.group_best).values.sum(2), routing.kept_groups)
     barred = torch.full_like(groups[..., 0], -math.inf).scatter_(1, kept, 0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ferrule.backends.torch.batch import Batch
-from ferrule.backends.torch.cache import Layer
+from ferrule.backends.torch.cache import Entries, Layer
 from ferrule.backends.torch.reference import MOST_SCORES, loaded
 from ferrule.program.ops import Indexer
 
@@ -21,27 +21,34 @@ def choose(
     scratch: Tensor,
     layer: Layer,
     batch: Batch,
+    entries: Entries | None = None,
 ) -> None:
     """`out` is [row, choice, top_k], `q` [row, head, dim], and `scratch` [row, choice, block]."""
     out.fill_(-1)
-    for rows, indexes in _runs(batch, q.shape[1] * layer.pages.shape[1] * layer.keys.shape[2]):
-        own = batch.positions[rows, None, None]
-        keys = _read(layer.keys, layer, batch, rows, 0, indexes)
-        scores = q[rows].double() @ keys.T
+    context, ratio = layer.pages.shape[1] * layer.keys.shape[2], entries.ratio if entries else 1
+    for rows, indexes in runs(batch, context * max(q.shape[1], layer.keys.shape[3] * (ratio > 1))):
+        own, count = (batch.positions[rows, None, None] + 1) // ratio - 1, len(indexes) // ratio
+        if not count:
+            continue
+        positions = torch.arange(count, device=q.device)
+        if entries:
+            keys, _ = read_entries(entries, batch, rows, indexes, positions[None])
+        else:
+            keys = read_slots(layer.keys, layer, batch, rows, 0, indexes)
+        scores = q[rows].double() @ keys.mT
         if weights is not None:
             scores = weights[rows, None].double() @ scores.relu()
-        positions = torch.arange(len(indexes), device=q.device)
         hidden = (positions > own) | (positions < own.clamp(max=int(op.skips_first)))
         scores = scores.float().masked_fill(hidden, 0)
         batch.faults[rows].masked_fill_(~scores.isfinite().flatten(1).all(1), 1)
         scores = scores.nan_to_num().masked_fill(hidden, -math.inf)
-        scores = functional.pad(scores, (0, -len(indexes) % op.block), value=-math.inf)
+        scores = functional.pad(scores, (0, -count % op.block), value=-math.inf)
         scores = scores.unflatten(2, (-1, op.block)).amax(3)
         behind = own // op.block - positions[: scores.shape[2]]
         scores.masked_fill_((behind >= 0) & (behind < op.local_blocks), math.inf)
         best, blocks = (x[..., : out.shape[2]] for x in scores.sort(descending=True, stable=True))
-        rising = blocks.where(best > -math.inf, len(indexes)).sort().values
-        out[rows, :, : rising.shape[2]] = rising.where(rising < len(indexes), -1)
+        rising = blocks.where(best > -math.inf, count).sort().values
+        out[rows, :, : rising.shape[2]] = rising.where(rising < count, -1)
 
 
 def attend_chosen(
@@ -50,14 +57,14 @@ def attend_chosen(
     """`out` and `q` are [row, head, dim], and `chosen` is [row, KV head, top_k]."""
     _, kv_heads, top_k = chosen.shape
     heads, within = (torch.arange(n, device=q.device) for n in (kv_heads, block))
-    for rows, indexes in _runs(batch, top_k * block * (kv_heads * q.shape[2] + q.shape[1])):
+    for rows, indexes in runs(batch, top_k * block * (kv_heads * q.shape[2] + q.shape[1])):
         own = batch.positions[rows, None, None]
         positions = (chosen[rows, :, :, None] * block + within).flatten(2)[..., : len(indexes)]
         hidden = (positions < 0) | (positions > own)
         # The first choice stands in for the missing ones, since a weight of 0 would not hide a NaN.
         at = indexes[positions.where(~hidden, positions[..., :1])]
         keys, values = (
-            _read(pool, layer, batch, rows, heads[:, None], at)
+            read_slots(pool, layer, batch, rows, heads[:, None], at)
             for pool in (layer.keys, layer.values)
         )
         scores = scale * q[rows].double().unflatten(1, (kv_heads, -1)) @ keys.mT
@@ -65,7 +72,7 @@ def attend_chosen(
         out[rows] = (weights @ values).flatten(1, 2)
 
 
-def _runs(batch: Batch, row_size: int) -> Iterator[tuple[slice, Tensor]]:
+def runs(batch: Batch, row_size: int) -> Iterator[tuple[slice, Tensor]]:
     """Rows that share a past, with the index in their page table of each of its positions."""
     assert batch.spans is not None
     most_rows = MOST_SCORES // row_size or 1
@@ -82,8 +89,22 @@ def _runs(batch: Batch, row_size: int) -> Iterator[tuple[slice, Tensor]]:
             yield slice(span.first + row, span.first + row + 1), indexes
 
 
-def _read(
+def read_slots(
     pool: Tensor, layer: Layer, batch: Batch, rows: slice, heads: Tensor | int, indexes: Tensor
 ) -> Tensor:
     table, page_size = layer.pages[batch.owners[rows.start, 0]], pool.shape[2]
     return loaded(pool[table[indexes // page_size], heads, indexes % page_size])
+
+
+def read_entries(
+    entries: Entries, batch: Batch, rows: slice, indexes: Tensor, numbers: Tensor
+) -> tuple[Tensor, Tensor]:
+    """[row, number, dim], and which of those a row does not see. They are zeros."""
+    (newest, layer, ratio), own = entries, batch.positions[rows, None]
+    last = (own + 1) // ratio - 1
+    unseen = (numbers < 0) | (numbers > last)
+    places = ((numbers + 1) * ratio - 1)[..., None] + torch.arange(ratio, device=own.device)
+    at = indexes[places.clamp(min=0).minimum(own[..., None])]
+    found = read_slots(layer.keys, layer, batch, rows, 0, at).flatten(2)
+    found = found.where((numbers != last)[..., None], newest[rows, None])
+    return found.masked_fill(unseen[..., None], 0), unseen

@@ -44,3 +44,11 @@ def gated(
     if FUNCTION == "clamped_swiglu" or FUNCTION == "clamped_silu":
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + SHIFT
     return activate(x, FUNCTION, LIMIT, ALPHA) * up
+
+
+@triton.jit
+def softplus(x):
+    """ln(1 + e^x). Where 1 + small would round much of `small` away, the series takes over."""
+    small = tl.exp(-tl.abs(x))
+    rest = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    return tl.maximum(x, 0.0) + rest

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule.backends.torch.batch import LARGEST_RANK, Assignments
+from ferrule.backends.torch.kernels.activations import softplus
 from ferrule.program.ops import Routing
 
 BLOCK = 1024
@@ -21,12 +22,13 @@ def route(
     routing: Routing,
     faults: Tensor,
     scales: Tensor | None = None,
+    listed: Tensor | None = None,
 ) -> None:
     (rows, experts), power = logits.shape, triton.next_power_of_2
     _route[(rows,)](
-        assignments.experts, assignments.weights, logits, bias, scales, faults, logits.stride(0),
-        routing.scale,
-        TOP_K=routing.top_k, SIGMOID=routing.score == "sigmoid", NORMALIZE=routing.normalize,
+        assignments.experts, assignments.weights, logits, bias, scales, listed, faults,
+        logits.stride(0), 0 if listed is None else listed.stride(0), routing.scale,
+        TOP_K=routing.top_k, SCORE=routing.score, NORMALIZE=routing.normalize,
         GROUPS=routing.groups, SIZE=experts // routing.groups, KEPT=routing.kept_groups,
         BEST=routing.group_best, GROUP_BLOCK=power(routing.groups),
         SIZE_BLOCK=power(experts // routing.groups), TOP_BLOCK=power(routing.top_k), num_warps=1,
@@ -43,8 +45,8 @@ def _first_best(ranks, numbers):
 
 @triton.jit
 def _route(
-    chosen, weights, logits, bias, scales, faults, logits_stride, scale,
-    TOP_K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
+    chosen, weights, logits, bias, scales, listed, faults, logits_stride, listed_stride, scale,
+    TOP_K: tl.constexpr, SCORE: tl.constexpr, NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr, BEST: tl.constexpr,
     GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr, TOP_BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -53,14 +55,21 @@ def _route(
     live = (groups[:, None] < GROUPS) & (within < SIZE)
     experts = tl.where(live, groups[:, None] * SIZE + within, GROUPS * SIZE)
     x = tl.load(logits + row * logits_stride + experts, live, OUT)
-    if SIGMOID:
+    if SCORE == "sigmoid":
         scores = tl.sigmoid(x)
+    elif SCORE == "sqrtsoftplus":
+        scores = tl.sqrt(softplus(x))
     else:
         scores = tl.exp(x - tl.max(x))
         scores /= tl.sum(scores)
     ranks = scores
     if bias is not None:
         ranks += tl.load(bias + experts, live, 0)
+    if listed is not None:  # An expert ranks by how often it is listed, and weighs in as often.
+        ranks = tl.zeros_like(scores)
+        for i in tl.static_range(TOP_K):
+            ranks += (tl.load(listed + row * listed_stride + i) == experts).to(tl.float32)
+        scores *= ranks
     ranks = tl.where(live, tl.where(ranks > -LARGEST, tl.minimum(ranks, LARGEST), -LARGEST), OUT)
 
     if KEPT < GROUPS:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ferrule.backends.torch.kernels.activations import softplus
 from ferrule.backends.torch.kernels.recurrence import begin_row, end_row, update_range
 from ferrule.backends.torch.states import LayerStates
 
@@ -36,14 +37,6 @@ def linear_attention(
 
 
 @triton.jit
-def _softplus(x):
-    """ln(1 + e^x). Where 1 + small would round much of `small` away, the series takes over."""
-    small = tl.exp(-tl.abs(x))
-    rest = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    return tl.maximum(x, 0.0) + rest
-
-
-@triton.jit
 def _linear_attention(
     out, q, k, v, dt, beta, rates, dt_bias, skip, pool, stride, runs, updates,
     out_stride, q_stride, k_stride, v_stride, dt_stride, beta_stride,
@@ -64,7 +57,7 @@ def _linear_attention(
         query = tl.load(q + row * q_stride + keys, is_key, 0).to(tl.float32)
         key = tl.load(k + row * k_stride + keys, is_key, 0).to(tl.float32)
         value = tl.load(v + row * v_stride + values, is_value, 0).to(tl.float32)
-        step = _softplus(tl.load(dt + row * dt_stride + head).to(tl.float32) + bias)
+        step = softplus(tl.load(dt + row * dt_stride + head).to(tl.float32) + bias)
         state *= tl.exp(-rate * step)
         if beta is None:
             change = step * value

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule.backends.torch.batch import OWNER_SIZE, Batch
-from ferrule.backends.torch.cache import Layer
+from ferrule.backends.torch.cache import Entries, Layer
 from ferrule.backends.torch.kernels.attention import (
     LEAST_SPAN,
     MOST_SPLITS,
@@ -18,6 +18,7 @@ from ferrule.backends.torch.kernels.attention import (
     merge,
     store_part,
 )
+from ferrule.backends.torch.kernels.codes import from_e4m3
 from ferrule.backends.torch.kernels.tuning import stages
 from ferrule.program.ops import Indexer
 
@@ -34,16 +35,20 @@ def choose(
     scratch: Tensor,
     layer: Layer,
     batch: Batch,
+    entries: Entries | None = None,
 ) -> None:
+    newest, ratio = (entries.newest, entries.ratio) if entries else (None, 1)
     (rows, heads, dim), (_, choices, top_k) = q.shape, out.shape
     dim_block, keys = max(16, triton.next_power_of_2(dim)), max(64, op.block)
     rule = {"TOP_K": top_k, "BLOCK": op.block, "SKIPS": op.skips_first, "CHOICES": choices}
+    rule["RATIO"] = ratio
     for first in range(0, rows, len(scratch)):
         count = min(len(scratch), rows - first)
         parts = max(1, min(SCORING_PROGRAMS // count, scratch.shape[2] * op.block // (4 * keys)))
         _score[count, parts](
             scratch, q, weights, layer.keys, layer.pages, batch.owners, batch.positions,
-            batch.parents, scratch.stride(1), q.stride(0),
+            batch.parents, newest, 0 if newest is None else newest.stride(0),
+            scratch.stride(1), q.stride(0),
             0 if weights is None else weights.stride(0), layer.pages.stride(0),
             layer.keys.stride(0), first, **rule,
             HEADS=heads, LANES=max(16, triton.next_power_of_2(heads)), PAGE=layer.keys.shape[2],
@@ -78,7 +83,7 @@ def attend_chosen(
 
 
 @triton.jit
-def _indexes(places, position, owner, parents):
+def indexes_of(places, position, owner, parents):
     """Where these positions are in a row's page table: a node's ancestors are elsewhere."""
     end, tree, node = tl.load(owner + 1), tl.load(owner + 2), tl.load(owner + 3)
     indexes = places
@@ -88,27 +93,56 @@ def _indexes(places, position, owner, parents):
     return indexes
 
 
+@triton.jit
+def load_entries(
+    newest, pieces, pages, page_stride, numbers, live, position, owner, parents,
+    RATIO: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+):  # fmt: skip
+    """[len(numbers), DIM] of the entries that a row sees, with zeros where they are not live."""
+    size: tl.constexpr = DIM // RATIO
+    is_newest = live & (numbers == (position + 1) // RATIO - 1)
+    places = ((numbers + 1) * RATIO - 1)[:, None] + tl.arange(0, RATIO)[None, :]
+    stored = (live & ~is_newest)[:, None] & (places >= 0) & (places <= position)
+    indexes = indexes_of(places, position, owner, parents)
+    page = tl.load(pages + indexes // PAGE, stored, 0).to(tl.int64) * page_stride
+    starts = pieces + page + indexes % PAGE * size
+    tile = tl.load(starts[:, :, None] + tl.arange(0, size)[None, None, :], stored[:, :, None], 0)
+    tile = tl.reshape(tile, (numbers.shape[0], DIM))
+    if tile.dtype == tl.uint8:
+        tile = from_e4m3(tile)
+    own = tl.load(newest + tl.arange(0, DIM))
+    return tl.where(is_newest[:, None], own[None, :], tile.to(own.dtype))
+
+
 @triton.jit(do_not_specialize=["first_row"])
 def _score(
-    scores, queries, weights, keys, pages, owners, positions, parents,
+    scores, queries, weights, keys, pages, owners, positions, parents, newest, newest_stride,
     scores_stride, q_stride, weights_stride, pages_stride, page_stride, first_row,
     TOP_K: tl.constexpr, BLOCK: tl.constexpr, SKIPS: tl.constexpr, CHOICES: tl.constexpr,
     HEADS: tl.constexpr, LANES: tl.constexpr, PAGE: tl.constexpr,
-    DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, KEYS: tl.constexpr,
+    DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, KEYS: tl.constexpr, RATIO: tl.constexpr,
 ):  # fmt: skip
     row = (first_row + tl.program_id(0)).to(tl.int64)
     owner, position = owners + row * OWNER, tl.load(positions + row)
-    if position // BLOCK + 1 - SKIPS <= TOP_K:  # It takes all its blocks, or is padding.
+    last = (position + 1) // RATIO - 1  # of the positions or entries that the row sees
+    if last // BLOCK + 1 - SKIPS <= TOP_K:  # It takes all its blocks, or is padding.
         return
     pages += tl.load(owner).to(tl.int64) * pages_stride
     scores += tl.program_id(0).to(tl.int64) * CHOICES * scores_stride
     heads = tl.arange(0, LANES)
     q = columns(queries + row * q_stride + heads * DIM, heads < HEADS, 0, DIM_BLOCK, DIM)
-    for begin in range(tl.program_id(1) * KEYS, position + 1, tl.num_programs(1) * KEYS):
+    for begin in range(tl.program_id(1) * KEYS, last + 1, tl.num_programs(1) * KEYS):
         places = begin + tl.arange(0, KEYS)
-        live, indexes = places <= position, _indexes(places, position, owner, parents)
-        page = tl.load(pages + indexes // PAGE, live, 0).to(tl.int64) * page_stride
-        k = columns(keys + page + indexes % PAGE * DIM, live, 0, DIM_BLOCK, DIM)
+        live = places <= last
+        if newest is None:
+            indexes = indexes_of(places, position, owner, parents)
+            page = tl.load(pages + indexes // PAGE, live, 0).to(tl.int64) * page_stride
+            k = columns(keys + page + indexes % PAGE * DIM, live, 0, DIM_BLOCK, DIM)
+        else:
+            k = load_entries(
+                newest + row * newest_stride, keys, pages, page_stride, places, live, position,
+                owner, parents, RATIO, DIM, PAGE,
+            )  # fmt: skip
         dots = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
         if weights is not None:
             weight = tl.load(weights + row * weights_stride + heads, heads < HEADS, 0)
@@ -119,7 +153,7 @@ def _score(
             dots = best + tl.sum(tl.reshape(dots * 0, shape), 2)  # A NaN stays.
         choices = tl.arange(0, dots.shape[0])[:, None]
         blocks = begin // BLOCK + tl.arange(0, KEYS // BLOCK)[None, :]
-        stored = (choices < CHOICES) & (blocks <= position // BLOCK)
+        stored = (choices < CHOICES) & (blocks <= last // BLOCK)
         tl.store(scores + choices * scores_stride + blocks, dots, stored)
 
 
@@ -135,13 +169,15 @@ def _ranks(scores, blocks, end):
 def _choose(
     out, scores, positions, faults, out_stride, scores_stride, first_row,
     TOP_K: tl.constexpr, BLOCK: tl.constexpr, SKIPS: tl.constexpr, CHOICES: tl.constexpr,
-    LOCAL: tl.constexpr, CHUNK: tl.constexpr,
+    LOCAL: tl.constexpr, CHUNK: tl.constexpr, RATIO: tl.constexpr,
 ):  # fmt: skip
     row, choice = (first_row + tl.program_id(0)).to(tl.int64), tl.program_id(1)
     position, lanes = tl.load(positions + row), tl.arange(0, CHUNK)
     out += row * out_stride + choice * TOP_K
     scores += (tl.program_id(0).to(tl.int64) * CHOICES + choice) * scores_stride
     first, end = tl.minimum(position, 1 if SKIPS else 0), position // BLOCK + 1
+    if RATIO > 1:
+        end = (position + 1) // RATIO
     unscored, written = first, tl.zeros((), tl.int32)
     if end - first > TOP_K:
         unscored = end - LOCAL
@@ -209,7 +245,7 @@ def _attend_chosen(
         live = (places >= 0) & (places <= position)
         peak, total, attended = fold(
             peak, total, attended, q, q_tail, keys, values, pages, page_stride,
-            _indexes(places, position, owner, parents), live, live[None, :], scale,
+            indexes_of(places, position, owner, parents), live, live[None, :], scale,
             PAGE, KEY_DIM, MAIN, TAIL, VALUE_DIM, VALUE_STRIDE, VALUE_BLOCK,
         )  # fmt: skip
     store_part(
