@@ -4,10 +4,12 @@ import asyncio
 import atexit
 import os
 import threading
+from base64 import b64encode
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from pathlib import Path
+from typing import Any, Self, TypeVar, cast
 
 import msgspec
 
@@ -125,14 +127,22 @@ class Engine:
         if "text" in rest:
             raise BadRequest("There is no such option. Pass the text as `prompt`.", "text")
         body = {"text": text, "sampling_params": sampling_params, "input_ids": input_ids} | rest
+        if "image_data" in body:
+            body["image_data"] = _as_sources(body["image_data"])
         return self._prepare(Generate, body)
 
     def _prepare(self, dialect: type[Dialect], body: Json) -> Generation:
         self._refuse_if_forked()
         plain = {field: _plain(value, field) for field, value in body.items()}
         generation = Generation(dialect(convert_body(plain, dialect.BODY), self._processor))
+        if generation.has_images:
+            self._wait(self._load_images(generation))
         generation.prepare()
         return generation
+
+    async def _load_images(self, generation: Generation) -> None:
+        with self._service.account.for_images("") as reservation:
+            await generation.load_images(reservation)
 
     async def _check(self, generation: Generation) -> None:
         with PendingCall([self._service.pending]) as call:
@@ -204,6 +214,28 @@ class _ChunkIterator:
 
 async def _called(function: Callable[[], Value]) -> Value:
     return function()
+
+
+def _as_sources(value: object, depth: int = 0) -> object:
+    """Bytes, a Path and a Pillow image come from the caller's own code, and become data.
+
+    A string may be a user's, so it is read as the server would read it.
+    """
+    if isinstance(value, list | tuple) and depth < 2:
+        return [_as_sources(item, depth + 1) for item in value]
+    if isinstance(value, Path):
+        try:
+            value = value.read_bytes()
+        except OSError as error:
+            message = f"Cannot read {error.filename}: {error.strerror}."
+            raise BadRequest(message, "image_data") from None
+    elif hasattr(value, "getbands"):  # a Pillow image, told without importing Pillow
+        from ferrule.images.pixels import as_file
+
+        value = as_file(cast(Any, value), "image_data")
+    if isinstance(value, bytes | bytearray | memoryview):
+        return f"data:;base64,{b64encode(value).decode()}"
+    return value
 
 
 def _plain(value: object, field: str) -> object:

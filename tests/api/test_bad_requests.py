@@ -89,7 +89,7 @@ def test_a_bad_option_is_named_before_the_stream_opens(server, route, option, va
         (CHAT, {"messages": [{"role": "king"}]}, "messages[0].role"),
         (
             CHAT,
-            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
             "messages[0].content[0].type",
         ),
         (CHAT, {"max_completion_tokens": 256}, "max_completion_tokens"),

@@ -31,6 +31,7 @@ def test_each_file_forbids_outside_and_inline_code(server, path):
     headers = server.http.get(path).headers
     policy = dict(rule.split(" ", 1) for rule in headers["content-security-policy"].split("; "))
     assert policy["default-src"] == policy["frame-ancestors"] == "'none'"
+    assert policy.pop("img-src") == "'self' data:"
     assert set(policy.values()) == {"'none'", "'self'", "'script'"}
     assert headers["x-content-type-options"] == "nosniff"
 

@@ -251,7 +251,7 @@ def test_reasoning_options_reach_the_prompt(prepare, processor):
         ({"input": []}, "input"),
         ({"input": [{"content": "Hi"}]}, "input[0].role"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
-        ({"input": [{"content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+        ({"input": [{"content": [{"type": "input_file"}]}]}, "input[0].content[0].type"),
         ({"tools": [{"type": "function", "function": TIME}]}, "tools[0].name"),
         ({"tools": [TOOLS[2] | {"tools": [FUNCTION] * 513}]}, "tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "web_search"}}, "tool_choice.type"),

@@ -78,8 +78,8 @@ class Api:
     async def count_tokens(self, request: Request) -> Response:
         """Count the tokens of a conversation in Anthropic's format."""
         async with self._bodies.read(request, CountTokensBody) as (body, size):
-            arguments, compiles = (self._catalog.find(body.model), body), bool(body.tools)
-            tokens = await self._bodies.run(size, chat_tokens, *arguments, compiles=compiles)
+            processor = self._catalog.find(body.model)
+            tokens = await chat_tokens(processor, body, size, request, self._bodies)
         return json_response({"input_tokens": len(tokens)})
 
     async def models(self, request: Request) -> Response:
@@ -156,9 +156,11 @@ class Api:
         self, request: Request, dialect: type[Dialect], *shared: object
     ) -> Generation:
         async def prepare() -> None:
-            await self._bodies.run(size, generation.prepare, compiles=generation.compiles)
-            self._bodies.parsed(request)
-            await generation.check(call)
+            with generation.service.account.for_images(tenant) as reservation:
+                await generation.load_images(reservation)
+                await self._bodies.run(size, generation.prepare, compiles=generation.compiles)
+                self._bodies.parsed(request)
+                await generation.check(call)
 
         tenant = request.scope[TENANT] or ""
         with PendingCall((service.pending for service in self._services), tenant) as call:
@@ -167,7 +169,7 @@ class Api:
                 generation = await self._bodies.run(size, Generation, parser, tenant)
                 del body  # its grammars may wait long for their checks
                 size = max(size, parser.held_bytes)  # a small body may continue a long conversation
-                waits = generation.compiles or size > INLINE_BYTES
+                waits = generation.compiles or generation.has_images or size > INLINE_BYTES
                 await (while_connected(request.receive, prepare()) if waits else prepare())
         return generation
 

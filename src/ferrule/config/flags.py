@@ -144,6 +144,8 @@ class Flag:
             return number
         if self.type == Words:
             words = tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
+            if self.form == "path":
+                return tuple(map(os.path.expanduser, words))
             # No host name or origin holds a comma or a space, so those can only part them.
             return tuple(re.findall(r"[^\s,]+", " ".join(words))) if self.form == "names" else words
         if self.form == "route":

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ferrule.config.flags import Flag, as_text, dashed, either, is_off, quoted, resolve
+from ferrule.config.images import check_image_settings
 from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import FLAGS, SECRETS, SPELLINGS, Settings
 from ferrule.config.sglang_flags import (
@@ -63,6 +64,7 @@ def settings_from(
         raise StartError("--sleep-after and --nnodes do not combine; remove one.")
     mesh_of(settings)
     check_tenants(settings)
+    check_image_settings(settings)
     for line in notes:
         note(line)
     return settings

@@ -501,6 +501,38 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = False
     stream_interval: Annotated[int, _requests("Tokens that a stream's chunk waits for.")] = 1
 
+    limit_mm_data_per_request: Annotated[
+        str,
+        _images(
+            'The most pictures in a prompt, such as {"image": 4}, if not 100.',
+            form="json",
+            in_sglang="Has no limit by default.",
+        ),
+    ] = "{}"
+    allowed_media_domains: Annotated[
+        tuple[str, ...],
+        _images(
+            "The hosts that pictures may be fetched from, such as example.com or *.example.com; "
+            "* is any. Without this flag, no URL is fetched.",
+            form="names",
+            in_sglang="Fetches from any public host by default.",
+        ),
+    ] = ()
+    allow_private_media_hosts: Annotated[
+        bool, _images("Let those names stand for loopback and private addresses too.")
+    ] = False
+    allowed_local_media_path: Annotated[
+        tuple[str, ...],
+        _images(
+            "The folders whose pictures a request may name by path. Without this flag, no file "
+            "is read.",
+            form="path",
+            in_sglang="Has no such flag, and reads any file by default.",
+        ),
+    ] = ()
+    media_url_max_file_size_mb: Annotated[
+        int, _images("The most MiB in a picture that is fetched or read from a file.", high=1024)
+    ] = 64
     mm_process_config: Annotated[
         str,
         _images(

@@ -18,6 +18,7 @@ _IGNORED = {
         --enable-priority-scheduling
     """,
     "a checkpoint's own code never runs": "--trust-remote-code",
+    "only files in --allowed-local-media-path are ever read": "--no-allow-local-media-files",
     "a KV page always holds 16 tokens": "--page-size X",
     "grammars always run on llguidance": """
         --grammar-backend X  --disable-outlines-disk-cache
@@ -30,7 +31,7 @@ _IGNORED = {
     """,
     "the GPU kernels have no such control": """
         --prefill-attention-backend X  --decode-attention-backend X
-        --sampling-backend X  --moe-runner-backend X  --fp8-gemm-backend X
+        --sampling-backend X  --moe-runner-backend X  --fp8-gemm-backend X  --mm-attention-backend X
         --gpu-id-step X  --cuda-graph-max-bs-prefill X
         --cuda-graph-bs X...  --cuda-graph-bs-decode X...  --cuda-graph-bs-prefill X...
         --disable-prefill-cuda-graph  --enable-memory-saver
@@ -93,7 +94,8 @@ _REFUSED = {
         --lora-target-modules X...  --lora-backend X
     """,
     "embeddings": "--is-embedding  --enable-return-hidden-states",
-    "images": "--enable-multimodal  --mm-attention-backend X  --limit-mm-data-per-request X",
+    "images": "--enable-multimodal",
+    "reading files outside --allowed-local-media-path": "--allow-local-media-files",
     "custom logit processors": "--enable-custom-logit-processor",
     "server-wide sampling overrides": "--preferred-sampling-params X",
     "a choice of white space in JSON": """

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from ferrule.dialects.base import Dialect
-from ferrule.engine.account import OUT_OF_MEMORY
+from ferrule.engine.account import OUT_OF_MEMORY, ImageReservation
 from ferrule.engine.disagg.rooms import Rooms
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.limits import PIECE_BYTES
@@ -30,6 +30,10 @@ class Generation:
         self._inputs = dialect.parse()
         for one in self._inputs:
             one.tenant = tenant
+        self._images = [one.images for one in self._inputs]
+        dialect.processor.images.check(self._images)
+        self.has_images = any(self._images)
+        """Whether `load_images` must come before `prepare`."""
         dialect.body = _only_numbers(dialect.body)
         self._outputs: list[OutputProcessor] = []
         self.compiles = any(one.compiles for one in self._inputs)
@@ -43,6 +47,12 @@ class Generation:
     @property
     def seq_inputs(self) -> list[SequenceInput]:
         return self.dialect.seq_inputs
+
+    async def load_images(self, reservation: ImageReservation) -> None:
+        """Raises BadRequest or Overloaded."""
+        images, self._images = self._images, []
+        must_fit = not self.service.settings.allow_auto_truncate
+        await self.dialect.processor.images.load(images, reservation, must_fit)
 
     def prepare(self) -> None:
         """Renders, tokenizes and checks the inputs. Raises BadRequest."""

@@ -5,6 +5,7 @@ longer draw on a part of the memory that arrivals cannot fill, and then on what 
 """
 
 from sys import getsizeof
+from typing import Self
 
 from ferrule.config.settings import Settings
 from ferrule.config.tenants import keys_by_tenant
@@ -20,6 +21,7 @@ from ferrule.utils.errors import BadRequest, Overloaded
 SMALL_BYTES = 256 << 10  # a call of one sequence that reserves no more is a small one
 GROWTH_PART = 8  # an eighth of the memory is for growth
 STORE_PART = 8  # and an eighth for stored responses
+IMAGE_CACHE_PART = 8  # and, with a vision tower, an eighth for recent pictures
 
 CALL_BYTES = 24 << 10  # its connection and its tasks
 SEQUENCE_BYTES = 4 << 10  # its objects in both processes
@@ -28,6 +30,7 @@ TEXT_BYTES = 6  # of a token, until its real text is known
 RULE_BYTES = 200  # of a bias or a stop token, in both processes
 JSON_ENTRY_BYTES = 48  # of a logprob, with its token's id and text
 
+_MEMORY_IS_FULL = "The memory for waiting requests is full (--front-end-memory)."
 OUT_OF_MEMORY = Finish("error", message="The memory for replies is full (--front-end-memory).")
 _TOO_LONG = Finish(
     "error",
@@ -49,7 +52,7 @@ class Reservation:
             most = account.settings.max_queued_requests
             raise Overloaded(f"The request queue is full (--max-queued-requests is {most}).")
         if not memory.fits(*self._owner, size):
-            raise Overloaded("The memory for waiting requests is full (--front-end-memory).")
+            raise Overloaded(_MEMORY_IS_FULL)
         queue.add(*self._owner, len(seq_inputs))
         memory.add(*self._owner, size)
 
@@ -81,6 +84,31 @@ class Reservation:
         self._size = self._grown = self._borrowed = 0
 
 
+class ImageReservation:
+    """What a call's pictures hold until the end of its `with` block, when it is submitted."""
+
+    def __init__(self, memory: Quota, tenant: str) -> None:
+        self._memory, self.tenant, self._size = memory, tenant, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._memory.add(self.tenant, False, -self._size)
+        self._size = 0
+
+    def add(self, size: int) -> None:
+        if self._size + size > self._memory.limit:
+            raise BadRequest(
+                f"The request's pictures need more than the {self._memory.limit / 1e6:,.1f} MB "
+                "that --front-end-memory leaves one request. Send fewer at once."
+            )
+        if not self._memory.fits(self.tenant, False, size):
+            raise Overloaded(_MEMORY_IS_FULL)
+        self._memory.add(self.tenant, False, size)
+        self._size += size
+
+
 class Account:
     def __init__(self, settings: Settings, plan: Plan) -> None:
         self.settings, self._replicas = settings, plan.mesh.replicas
@@ -89,7 +117,10 @@ class Account:
         growth_bytes = plan.front_end_bytes // GROWTH_PART
         self.queue = Quota(running + settings.max_queued_requests, tenants)
         store_bytes = plan.front_end_bytes // STORE_PART
-        self.memory = Quota.within(plan.front_end_bytes - growth_bytes - store_bytes, tenants)
+        image_bytes = plan.front_end_bytes // IMAGE_CACHE_PART if plan.vision else 0
+        rest_bytes = plan.front_end_bytes - growth_bytes - store_bytes - image_bytes
+        self.memory = Quota.within(rest_bytes, tenants)
+        self.image_cache_share_bytes = image_bytes // tenants
         self.store_share_bytes = store_bytes // tenants
         self.growth = Quota.within(growth_bytes, tenants)
 
@@ -102,12 +133,17 @@ class Account:
                 "n",
             )
         if (size := self._call_bytes(seq_inputs)) > self.memory.limit:
+            has_images = any(seq_input.request.images for seq_input in seq_inputs)
+            prompts = "pictures, prompts" if has_images else "prompts"
             raise BadRequest(
-                f"The request's prompts, output and logprobs need {size / 1e6:,.1f} MB, and "
+                f"The request's {prompts}, output and logprobs need {size / 1e6:,.1f} MB, and "
                 f"--front-end-memory leaves one request {self.memory.limit / 1e6:,.1f} MB. "
                 "Split it up, or ask for fewer tokens or logprobs."
             )
         return Reservation(self, seq_inputs, size)
+
+    def for_images(self, tenant: str) -> ImageReservation:
+        return ImageReservation(self.memory, tenant)
 
     def _call_bytes(self, seq_inputs: list[SequenceInput]) -> int:
         outputs = sum(map(_usual_output_bytes, seq_inputs))

@@ -24,6 +24,10 @@ MAX_TOOL_CHARACTERS = 64 << 10  # in the schema of one tool
 MAX_TOOLS_CHARACTERS = 512 << 10  # in all of them
 MAX_NAME_CHARACTERS = 1024  # request ids, cache salts, model names and tool names
 
+MAX_IMAGE_PIXELS = 1 << 26  # before resizing; more than a 64-megapixel photo has
+MAX_IMAGE_SIDE = 1 << 15
+MAX_BATCH_IMAGES = 4096  # over all prompts; --limit-mm-data-per-request is for each
+
 PIECE_BYTES = 64 << 10  # a longer reply is rendered and sent about so much at a time
 
 READ_TIMEOUT_S = 30  # for each MAX_HEAD_BYTES of a request to arrive

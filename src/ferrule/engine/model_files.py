@@ -1,11 +1,14 @@
 """What the front end reads of a model's files: all but the weights."""
 
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from ferrule.config.settings import Settings
 from ferrule.engine.sequence import SequenceInput
+from ferrule.images.config import read_image_processor
+from ferrule.images.processors import ImageProcessor
 from ferrule.protocol.messages import Start
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.generation import end_token_ids, sampling_defaults
@@ -14,6 +17,7 @@ from ferrule.text.parsers import check_parser_names
 from ferrule.text.template import ChatTemplate, check_override
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.text.tokenizer_files import check_embedding_rows
+from ferrule.utils.errors import StartError
 from ferrule.weights.config import read_config
 from ferrule.weights.hub import find_model, find_tokenizer
 from ferrule.weights.identity import tokenizer_digest
@@ -40,6 +44,7 @@ class TextFiles:
         self.tokenizer_digest = ""
         if not settings.skip_tokenizer_init:
             self._read_tokenizer(settings, tokenizes)
+        self.image_processor = _image_processor(settings, folder, self.config)
         self.infill = infill_format(settings.completion_template, self.tokenizer)
         self.end_tokens = end_token_ids(folder, self.config, self.tokenizer)
         if self.template:
@@ -108,6 +113,17 @@ class ModelFiles(TextFiles):
         skip, keep = seq_input.text.skip_special_tokens, seq_input.text.keep_special
         before = () if seq_input.text.starts_text else seq_input.request.prompt
         return Detokenizer(self.tokenizer, before, skip, keep)
+
+
+def _image_processor(
+    settings: Settings, folder: Path, config: dict[str, Any]
+) -> ImageProcessor | None:
+    try:
+        return read_image_processor(folder, config, settings.mm_process_config)
+    except StartError:
+        if settings.mm_process_config != "{}":
+            raise
+        return None  # The worker finds the same fault, serves text, and has the plan say why.
 
 
 def _check_configs(settings: Settings, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Reads a checkpoint's ImageProcessor from its preprocessor files. This needs no Pillow."""
 
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -24,7 +25,8 @@ Json = dict[str, Any]
 Side = Annotated[int, Meta(ge=1, le=2**14)]
 Area = Annotated[int, Meta(ge=1, le=2**40)]
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
-Finite = Annotated[float, Meta(ge=-1e6, le=1e6)]
+# msgspec 0.23 corrupts its memory if a bounded number shares a union with a tuple of fixed length.
+Channels = float | tuple[float, ...]
 Filter = Annotated[int, Meta(ge=0, le=5)]
 
 _LANCZOS, _BILINEAR, _BICUBIC = 1, 2, 3
@@ -37,17 +39,20 @@ class _ProcessorKeys(Struct, kw_only=True):
     do_rescale: bool = True
     rescale_factor: Positive = 1 / 255
     do_normalize: bool = True
-    image_mean: Finite | tuple[Finite, Finite, Finite] = 0.5
-    image_std: Positive | tuple[Positive, Positive, Positive] = 0.5
+    image_mean: Channels = 0.5
+    image_std: Channels = 0.5
+
+    def __post_init__(self) -> None:
+        means, deviations = _channels(self.image_mean), _channels(self.image_std)
+        are_finite = all(map(math.isfinite, means + deviations))
+        if not (len(means) == len(deviations) == 3 and are_finite and min(deviations) > 0):
+            raise ValueError("image_mean and image_std need 1 or 3 numbers, and no std of 0")
 
     def shared(self) -> Json:
         scale = self.rescale_factor if self.do_rescale else 1.0
-
-        def in_pixels(value: float | tuple[float, ...]) -> tuple[float, ...]:
-            return tuple(v / scale for v in (value if isinstance(value, tuple) else (value,) * 3))
-
         mean, std = (self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0)
-        return {"resample": self.resample, "mean": in_pixels(mean), "std": in_pixels(std)}
+        mean, std = (tuple(value / scale for value in _channels(each)) for each in (mean, std))
+        return {"resample": self.resample, "mean": mean, "std": std}
 
 
 class _LongestEdge(Struct, frozen=True):
@@ -70,8 +75,8 @@ class _AreaRange(Struct, frozen=True):
 
 
 class _QwenKeys(_ProcessorKeys, kw_only=True):
-    image_mean: Finite | tuple[Finite, Finite, Finite] = (0.48145466, 0.4578275, 0.40821073)
-    image_std: Positive | tuple[Positive, Positive, Positive] = (0.26862954, 0.26130258, 0.27577711)
+    image_mean: Channels = (0.48145466, 0.4578275, 0.40821073)
+    image_std: Channels = (0.26862954, 0.26130258, 0.27577711)
     size: _AreaRange = _AreaRange()
     min_pixels: Area | None = None
     max_pixels: Area | None = None
@@ -96,8 +101,8 @@ class _Gemma3Keys(_ProcessorKeys, kw_only=True):
 
 class _Gemma4Keys(_ProcessorKeys, kw_only=True):
     do_normalize: bool = False
-    image_mean: Finite | tuple[Finite, Finite, Finite] = 0.0
-    image_std: Positive | tuple[Positive, Positive, Positive] = 1.0
+    image_mean: Channels = 0.0
+    image_std: Channels = 1.0
     patch_size: Side = 16
     pooling_kernel_size: Side = 3
     max_soft_tokens: Side = 280
@@ -153,6 +158,10 @@ def read_image_processor(
         return None
     files = _ProcessorFiles(folder, config, overrides)
     return make(files) if files.stored else None
+
+
+def _channels(value: Channels) -> tuple[float, ...]:
+    return value if isinstance(value, tuple) else (value,) * 3
 
 
 def _image_overrides(overrides: str) -> Json:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ferrule.text import turns
 from ferrule.text.control import Pieces, map_strings, new_marker
+from ferrule.text.image_parts import ChatImages
 from ferrule.text.parsers import ModelFormats
 from ferrule.text.template import ChatTemplate
 from ferrule.utils.errors import BadRequest
@@ -36,9 +37,13 @@ class Conversation:
     variables: dict[str, Any]
     continue_final_message: bool = False
     add_generation_prompt: bool = True
+    images: ChatImages | None = None
 
-    def render(self) -> Pieces:
-        """The first form of the conversation that the template takes, and shows in full."""
+    def render(self) -> tuple[Pieces, list[int]]:
+        """The first form of the conversation that the template takes, and shows in full.
+
+        Also gives the numbers of its pictures, in the order in which it has them.
+        """
         errors: list[BadRequest] = []
         marker = new_marker()
         for tools, chat in self._forms(marker):
@@ -100,16 +105,23 @@ class Conversation:
             return False
         return True
 
-    def _render(self, chat: list[Message], tools: list[Tool], marker: str) -> Pieces:
+    def _render(
+        self, chat: list[Message], tools: list[Tool], marker: str
+    ) -> tuple[Pieces, list[int]]:
         options = self.variables, self.continue_final_message, self.add_generation_prompt
-        pieces = self.template.render(chat, tools, *options, marker)
+        image_marker = self.images.marker if self.images else ""
+        pieces = self.template.render(chat, tools, *options, marker, image_marker)
         if lost := self.template.left_out(chat, tools, self.variables):
             raise BadRequest(
                 f"The model's chat template would leave out this {chat[lost[0]]['role']} message. "
                 "Send its text in another role, or start the server with --chat-template.",
                 f"messages[{lost[0]}]" if len(chat) == len(self.messages) else "messages",
             )
-        return pieces
+        return self.images.fill(pieces, chat) if self.images else (pieces, [])
+
+    def extra_tokens(self, numbers: list[int]) -> int:
+        """What these pictures add to the rendered prompt, which has one token for each tile."""
+        return sum(self.images.texts[n].extra_tokens for n in numbers) if self.images else 0
 
 
 def _rearranged(chat: list[Message], spell: turns.SpellCalls) -> Iterator[list[Message]]:

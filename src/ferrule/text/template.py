@@ -3,12 +3,14 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from ferrule.text.control import ControlTokens, Pieces, map_strings, new_marker
+from ferrule.text.image_parts import Messages, in_parts
 from ferrule.text.parsers.named import REPLY_MARKUP
 from ferrule.text.template_files import BUILT_IN, from_flag, from_model, wrong_form
 from ferrule.text.tokenizer import Tokenizer, check_unicode
@@ -16,8 +18,6 @@ from ferrule.utils.errors import BadRequest, StartError
 
 if TYPE_CHECKING:
     import jinja2
-
-Messages = Sequence[Mapping[str, Any]]
 
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 _END_MARK = "FERRULE_FINAL_MESSAGE_ENDS_HERE"
@@ -64,10 +64,12 @@ class ChatTemplate:
         continue_final_message: bool = False,
         add_generation_prompt: bool = True,
         marker: str = "",
+        image_marker: str = "",
     ) -> Pieces:
         """The prompt. Only the template's own control tokens are control tokens in it.
 
-        `marker` is the one with which the caller has already marked some of the text.
+        `marker` is the one with which the caller has already marked some of the text, and
+        `image_marker` that of any pictures in it.
         """
         for name in _RESERVED:
             if kwargs and name in kwargs:
@@ -92,7 +94,7 @@ class ChatTemplate:
 
         def run(variables: dict[str, Any]) -> Pieces:
             cue = add_generation_prompt and not continue_final_message
-            text = self._run(variables | {"add_generation_prompt": cue}, marker)
+            text = self._run(variables | {"add_generation_prompt": cue}, marker, image_marker)
             return self.control.split(_cut_at_end(text) if continue_final_message else text, marker)
 
         # The thorough marks can change what a template does, so they decide only when the template
@@ -167,7 +169,24 @@ class ChatTemplate:
             token for token in ids if token in REPLY_MARKUP and ids[token] not in special
         )
 
-    def _run(self, variables: dict[str, Any], marker: str) -> str:
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision models' templates show a content only if it is a list of parts."""
+        marker = new_marker()
+
+        def shows(as_parts: bool) -> bool:
+            chat = in_parts([{"role": "user", "content": marker}], "", as_parts)
+            variables = {"messages": chat, "tools": None, "add_generation_prompt": True}
+            with suppress(BadRequest):
+                return marker in _run(self._template("default"), self._variables | variables, "")
+            return False
+
+        return not shows(as_parts=False) and shows(as_parts=True)
+
+    def _run(self, variables: dict[str, Any], marker: str, image_marker: str = "") -> str:
+        if image_marker or self._needs_parts:
+            messages = in_parts(variables["messages"], image_marker, self._needs_parts)
+            variables = variables | {"messages": messages}
         with_tools = variables["tools"] and "tool_use" in self._sources
         template = self._template("tool_use" if with_tools else "default")
         return _run(template, self._variables | variables, marker)

@@ -52,17 +52,27 @@ def encode_chat(control: ControlTokens, pieces: Pieces, tokens: int) -> list[int
     return encode_enough(encode, sum(map(len, pieces)), tokens)
 
 
-def truncate_chat(chat: Conversation, tokens: int) -> list[int]:
-    """Drops the oldest turns. If the last alone is too long, it loses the middles of its texts."""
+def truncate_chat(chat: Conversation, tokens: int, context: int) -> tuple[list[int], list[int]]:
+    """Drops the oldest turns. If the last alone is too long, it loses the middles of its texts.
+
+    Also gives the numbers of the pictures that are left. They count at their whole length.
+    """
     control, messages = chat.template.control, chat.messages
     turns = [place for place, message in enumerate(messages) if message["role"] == "user"] or [0]
 
-    def encode_from(turn: int) -> list[int]:
+    def encode_from(turn: int) -> tuple[list[int], list[int]]:
         kept = [m for m in messages[:turn] if m["role"] in ("system", "developer")]
-        return encode_chat(control, replace(chat, messages=kept + messages[turn:]).render(), tokens)
+        pieces, numbers = replace(chat, messages=kept + messages[turn:]).render()
+        return encode_chat(control, pieces, tokens), numbers
 
-    first = bisect_left(turns[:-1], True, key=lambda turn: len(encode_from(turn)) <= tokens)
-    return _cut_middles(control, encode_from(turns[first]), tokens)
+    def fits(turn: int) -> bool:
+        ids, numbers = encode_from(turn)
+        return len(ids) + chat.extra_tokens(numbers) <= tokens
+
+    ids, numbers = encode_from(turns[bisect_left(turns[:-1], True, key=fits)])
+    # Pictures cannot be shortened, so the text may have half of the context that they leave.
+    extra = chat.extra_tokens(numbers)
+    return _cut_middles(control, ids, max(tokens - extra, (context - extra) // 2, 1)), numbers
 
 
 def _cut_middles(control: ControlTokens, ids: list[int], tokens: int) -> list[int]:

@@ -40,8 +40,8 @@ class SglangRoutes:
     async def tokenize(self, request: Request) -> Response:
         """Turn text or a conversation into token ids."""
         async with self._bodies.read(request, TokenizeBody) as (body, size):
-            processor, compiles = self._catalog.find(body.model), bool(body.tools)
-            reply = await self._bodies.run(size, tokenize, processor, body, compiles=compiles)
+            processor = self._catalog.find(body.model)
+            reply = await tokenize(processor, body, size, request, self._bodies)
         return json_response(reply)
 
     async def detokenize(self, request: Request) -> Response:

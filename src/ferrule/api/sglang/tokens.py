@@ -1,12 +1,16 @@
 """/tokenize and /detokenize, in and out."""
 
 from msgspec import Struct, field
+from starlette.requests import Request
 
+from ferrule.api.auth import TENANT
+from ferrule.api.bodies import BodyReader
+from ferrule.api.replies import while_connected
 from ferrule.dialects.anthropic.body import CountTokensBody
 from ferrule.dialects.openai.chat_body import ChatBody, Message
 from ferrule.engine import limits
 from ferrule.engine.input.chat import callable_tools
-from ferrule.engine.input.generate_input import split_prompts
+from ferrule.engine.input.generate_input import ChatPrompt, split_prompts
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.input.sampling_options import Name
@@ -27,15 +31,15 @@ class DetokenizeBody(Struct):
     model: Name | None = None
 
 
-def tokenize(processor: InputProcessor, body: TokenizeBody) -> Json:
+async def tokenize(
+    processor: InputProcessor, body: TokenizeBody, size: int, request: Request, bodies: BodyReader
+) -> Json:
     if body.messages and body.prompt is None:
-        tokens = [chat_tokens(processor, body)]
+        tokens = [await chat_tokens(processor, body, size, request, bodies)]
     elif body.prompt is not None and not body.messages:
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-        _check_size(processor, texts, "prompt")
-        tokenizer = processor.need_tokenizer("prompt")
         add_special = body.add_special_tokens is not False
-        tokens = [tokenizer.encode(text, add_special, "prompt") for text in texts]
+        tokens = await bodies.run(size, _encode_texts, processor, texts, add_special)
     else:
         raise BadRequest("Give either prompt or messages.", "prompt")
 
@@ -46,12 +50,38 @@ def tokenize(processor: InputProcessor, body: TokenizeBody) -> Json:
     return {"tokens": tokens[0], "count": counts[0], "max_model_len": context}
 
 
-def chat_tokens(processor: InputProcessor, body: ChatBody | CountTokensBody) -> list[int]:
-    chat = body.chat()
+async def chat_tokens(
+    processor: InputProcessor,
+    body: ChatBody | CountTokensBody,
+    size: int,
+    request: Request,
+    bodies: BodyReader,
+) -> list[int]:
+    """Of a body of `size` bytes. Its pictures are loaded, and so are cached for the real call."""
+    chat = await bodies.run(size, body.chat)
+    with processor.service.account.for_images(request.scope[TENANT] or "") as reservation:
+        if images := chat.images:
+            processor.images.check([images])
+            loading = processor.images.load([images], reservation, must_fit=False)
+            await while_connected(request.receive, loading)
+        return await bodies.run(size, _encode_chat, processor, chat, compiles=bool(body.tools))
+
+
+def _encode_texts(
+    processor: InputProcessor, texts: list[str], add_special: bool
+) -> list[list[int]]:
+    _check_size(processor, texts, "prompt")
+    tokenizer = processor.need_tokenizer("prompt")
+    return [tokenizer.encode(text, add_special, "prompt") for text in texts]
+
+
+def _encode_chat(processor: InputProcessor, chat: ChatPrompt) -> list[int]:
     conversation = processor.conversation(chat, callable_tools(chat))
-    pieces = conversation.render()
+    pieces, numbers = conversation.render()
     _check_size(processor, ["".join(pieces)], "messages")
-    return conversation.template.control.encode(pieces)
+    ids = conversation.template.control.encode(pieces)
+    placeholders = processor.prompts.placeholders(chat.images, "messages")
+    return placeholders.expand(ids, numbers)[0] if placeholders else ids
 
 
 def _check_size(processor: InputProcessor, texts: list[str], name: str) -> None:

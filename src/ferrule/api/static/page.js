@@ -8,6 +8,7 @@ const IDLE_POLL_MS = 3000;
 const POLL_TIMEOUT_MS = 10000;
 const DRAW_MS = 40; // a layout for each token would freeze the page under a fast model
 const WINDOW_MS = 60000;
+const MAX_PICTURE_BYTES = 12 * 2 ** 20; // as base64, that fills the largest body
 const LATENCIES = ["queue_time", "time_to_first_token", "inter_token_latency"];
 
 const $ = (id) => document.getElementById(id);
@@ -150,7 +151,81 @@ class Answer {
   }
 }
 
+/** The pictures for the next message, which come by the button, a paste or a drop. */
+class Attachments {
+  constructor() {
+    $("attach").addEventListener("click", () => $("files").click());
+    $("files").addEventListener("change", () => {
+      this.#read([...$("files").files]);
+      $("files").value = ""; // so that the same file can be chosen again
+    });
+    $("prompt").addEventListener("paste", (event) => {
+      // Cells copied from a spreadsheet come both as text and as a picture of it.
+      const { files, types } = event.clipboardData;
+      if (!types.includes("text/plain")) this.#read([...files]);
+    });
+    document.addEventListener("dragover", (event) => {
+      if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+    });
+    document.addEventListener("drop", (event) => {
+      if (!event.dataTransfer.files.length) return;
+      event.preventDefault(); // or the browser would leave the page to show the file
+      this.#read([...event.dataTransfer.files]);
+    });
+  }
+
+  get count() {
+    return $("pictures").childElementCount;
+  }
+
+  add(picture) {
+    const button = element("button");
+    button.type = "button";
+    button.title = button.ariaLabel = `Remove ${picture.alt}`;
+    button.append(picture);
+    button.addEventListener("click", () => {
+      button.remove();
+      $("prompt").focus();
+    });
+    $("pictures").append(button);
+  }
+
+  /** Empties the list, and gives its `img` elements. */
+  take() {
+    const pictures = [...$("pictures").querySelectorAll("img")];
+    $("pictures").replaceChildren();
+    return pictures;
+  }
+
+  async #read(files) {
+    if (!files.length) return;
+    $("problem").textContent = $("attach").hidden ? "This model takes text only." : "";
+    for (const file of $("attach").hidden ? [] : files) {
+      try {
+        if (file.size > MAX_PICTURE_BYTES) throw new RangeError();
+        const picture = Object.assign(new Image(), { alt: file.name, src: await dataUrl(file) });
+        await picture.decode();
+        this.add(picture);
+      } catch (error) {
+        const tooLarge = `is larger than ${formatBytes(MAX_PICTURE_BYTES)}`;
+        $("problem").textContent = `${file.name} ${error instanceof RangeError ? tooLarge : "is not a picture"}.`;
+      }
+    }
+    $("prompt").focus();
+  }
+}
+
+function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
+}
+
 class Chat {
+  #attachments = new Attachments();
   #client;
   #onSend;
   #messages = [];
@@ -176,10 +251,14 @@ class Chat {
   }
 
   async #send() {
-    const content = $("prompt").value.trim();
-    if (!content || this.#running || $("send").disabled) return;
+    const text = $("prompt").value.trim();
+    if (!(text || this.#attachments.count) || this.#running || $("send").disabled) return;
+    const pictures = this.#attachments.take();
+    const parts = pictures.map(({ src }) => ({ type: "image_url", image_url: { url: src } }));
+    const content = parts.length ? [...parts, { type: "text", text }] : text;
     const messages = this.#messages; // "New chat" may replace the list meanwhile
-    const question = element("article", "user", content);
+    const question = element("article", "user", text);
+    question.prepend(...pictures);
     const answer = new Answer();
     $("prompt").value = $("problem").textContent = "";
     $("log").append(question, answer.node);
@@ -202,7 +281,8 @@ class Chat {
       // Many templates refuse two user turns in a row, so the question goes back to the box.
       question.remove();
       answer.node.remove();
-      $("prompt").value ||= content;
+      $("prompt").value ||= text;
+      for (const picture of pictures) this.#attachments.add(picture);
       return;
     }
     this.#following(() => answer.end(interruption));
@@ -240,6 +320,7 @@ class Chat {
   #clear() {
     this.#running?.abort();
     this.#messages = [];
+    this.#attachments.take();
     $("log").replaceChildren();
     $("problem").textContent = "";
     $("prompt").focus();
@@ -311,6 +392,7 @@ class Monitor {
       this.#showModels((await this.#client.json("v1/models", { signal })).data.map(({ id }) => id));
       const query = new URLSearchParams({ model: $("model").value });
       this.#info = await this.#client.json(`server_info?${query}`, { signal });
+      $("attach").hidden = !this.#info.has_image_understanding;
       this.#showPlan();
     }
     const text = await (await this.#client.call(POLL, { signal })).text();

@@ -1,10 +1,12 @@
 """Anthropic's turns and their content blocks, as the messages of a Conversation."""
 
 from base64 import b64decode, b64encode
+from itertools import starmap
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from ferrule.engine.input.image_source import Content, ImageSource, content_of
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.sampling_options import Name
 from ferrule.text.conversation import Message
@@ -19,17 +21,25 @@ class TextBlock(Struct):
     text: str
 
 
+class BlockSource(Struct):
+    type: Literal["base64", "url"]
+    data: str | None = None
+    url: str | None = None
+
+
 class ResultBlock(Struct):
-    type: Literal["text", "tool_reference"]
+    type: Literal["text", "image", "tool_reference"]
     text: str = ""
+    source: BlockSource | None = None
     tool_name: Name = ""
 
 
 class ContentBlock(Struct):
     """One struct for all types, so that the error for another type lists these."""
 
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str | None = None
+    source: BlockSource | None = None
     thinking: str | None = None
     signature: str | None = None
     id: Name | None = None
@@ -54,6 +64,7 @@ class AnthropicTurn(Struct):
 # The role that may send each type of block, and the fields that the block must have.
 _RULES: dict[str, tuple[str | None, tuple[str, ...]]] = {
     "text": (None, ("text",)),
+    "image": ("user", ()),
     "thinking": ("assistant", ("thinking",)),
     "redacted_thinking": ("assistant", ()),
     "tool_use": ("assistant", ("id", "name", "input")),
@@ -96,24 +107,27 @@ def _split_turn(turn: AnthropicTurn, field: str) -> list[Message]:
     """A message for each tool's result, and then one for the rest of the turn."""
     if isinstance(turn.content, str):
         return [_message(turn.role, turn.content)]
-    texts, thoughts, results = [], [], []
+    thoughts, results = [], []
+    parts: list[str | ImageSource] = []
     calls: list[Json] = []
     for index, block in enumerate(turn.content):
         _check_block(block, turn.role, f"{field}[{index}]")
         if block.type == "text":
-            texts.append(block.text or "")
+            parts.append(block.text or "")
+        elif block.type == "image":
+            parts.append(_image(block.source, f"{field}[{index}].source"))
         elif block.type == "thinking":
             thoughts.append(block.thinking or _omitted_thinking(block, f"{field}[{index}]"))
         elif block.type == "tool_use":
             function = {"name": block.name, "arguments": block.input}
             calls.append({"id": block.id, "type": "function", "function": function})
         elif block.type == "tool_result":
-            text = ("Error: " if block.is_error else "") + _result_text(block.content)
-            results.append(_message("tool", text) | {"tool_call_id": block.tool_use_id})
-    if results and not texts:
+            result = _result(block, f"{field}[{index}].content")
+            results.append(_message("tool", result) | {"tool_call_id": block.tool_use_id})
+    if results and not parts:
         return results
     rest = {"reasoning_content": "\n".join(thoughts) or None, "tool_calls": calls or None}
-    return [*results, _message(turn.role, "\n".join(texts)) | rest]
+    return [*results, _message(turn.role, content_of(parts)) | rest]
 
 
 def _check_block(block: ContentBlock, role: str, field: str) -> None:
@@ -134,15 +148,28 @@ def _omitted_thinking(block: ContentBlock, field: str) -> str:
         raise BadRequest("Send this back as it came.", f"{field}.signature") from None
 
 
-def _result_text(content: str | list[ResultBlock] | None) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    return "\n".join(
-        part.text if part.type == "text" else f"The tool {part.tool_name} can now be called."
-        for part in content
-    )
+def _image(source: BlockSource | None, field: str) -> ImageSource:
+    if not source:
+        raise BadRequest("This field is required.", field)
+    name, value = ("url", source.url) if source.type == "url" else ("data", source.data)
+    if value is None:
+        raise BadRequest("This field is required.", f"{field}.{name}")
+    return ImageSource(value if name == "url" else f"data:;base64,{value}", f"{field}.{name}")
 
 
-def _message(role: str, text: str) -> Message:
+def _result(block: ContentBlock, field: str) -> Content:
+    def shown(index: int, part: ResultBlock) -> str | ImageSource:
+        if part.type == "image":
+            return _image(part.source, f"{field}[{index}].source")
+        return part.text if part.type == "text" else f"The tool {part.tool_name} can now be called."
+
+    given = block.content or ""
+    content = given if isinstance(given, str) else content_of(starmap(shown, enumerate(given)))
+    if not block.is_error:
+        return content
+    return f"Error: {content}" if isinstance(content, str) else ["Error: ", *content]
+
+
+def _message(role: str, content: Content) -> Message:
     unset = dict.fromkeys(("name", "reasoning_content", "tool_calls", "tool_call_id"))
-    return {"role": role, "content": text} | unset
+    return {"role": role, "content": content} | unset

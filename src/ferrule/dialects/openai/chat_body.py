@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, structs
 from ferrule.dialects.openai.common import OpenAiBody
 from ferrule.engine import limits
 from ferrule.engine.input.generate_input import ChatPrompt, ToolSpec
+from ferrule.engine.input.image_source import Content, ImageSource, ImageUrl, content_of
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.sampling_options import Name, TopLogprobs
 
@@ -18,9 +19,12 @@ class TextPart(Struct):
 
 class ContentPart(Struct):
     type: Literal[
-        "text", "input_text", "output_text", "refusal", "thinking", "reasoning", "redacted_thinking"
-    ]
+        "text", "input_text", "output_text", "refusal", "image_url", "input_image",
+        "thinking", "reasoning", "redacted_thinking",
+    ]  # fmt: skip
     text: str | None = None
+    image_url: str | ImageUrl | None = None
+    detail: Name | None = None  # as in ImageUrl
     refusal: str | None = None
     thinking: str | list[TextPart] | None = None  # Anthropic's form, or Mistral's
     signature: str | None = None  # This and `data` are for the provider that wrote them.
@@ -29,10 +33,22 @@ class ContentPart(Struct):
     def __post_init__(self) -> None:
         if self.type.endswith("text") and self.text is None:
             raise ValueError("Object missing required field `text`")  # as msgspec words it
+        if self.is_image and self.image_url is None:
+            raise ValueError("Object missing required field `image_url`")
+
+    @property
+    def is_image(self) -> bool:
+        return self.type in ("image_url", "input_image")
 
     @property
     def is_reasoning(self) -> bool:
         return self.type in ("thinking", "reasoning", "redacted_thinking")
+
+    def shown(self, field: str) -> str | ImageSource:
+        if not self.is_image:
+            return self.said()
+        url = self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url
+        return ImageSource(url or "", f"{field}.image_url")
 
     def said(self) -> str:
         if isinstance(self.thinking, list):
@@ -63,10 +79,11 @@ class Message(Struct):
     tool_calls: list[ToolCall] | None = None
     tool_call_id: Name | None = None
 
-    def text(self) -> str:
+    def shown(self, field: str) -> Content:
         if not isinstance(self.content, list):
             return self.content or self.refusal or ""
-        return "\n".join(part.said() for part in self.content if not part.is_reasoning)
+        parts = enumerate(self.content)
+        return content_of(p.shown(f"{field}.content[{n}]") for n, p in parts if not p.is_reasoning)
 
     def thought(self) -> str | None:
         parts = self.content if isinstance(self.content, list) else []
@@ -119,7 +136,7 @@ class ChatBody(OpenAiBody, kw_only=True):
         thinks = reasoning.enabled if self.enable_thinking is None else self.enable_thinking
         switches = {} if thinks is None else {"enable_thinking": thinks, "thinking": thinks}
         return ChatPrompt(
-            messages=list(map(_as_dict, self.messages)),
+            messages=[_as_dict(m, f"messages[{n}]") for n, m in enumerate(self.messages)],
             tools=[
                 ToolSpec(
                     f.name, f.description, f.parameters, f"tools[{n}].function", bool(f.strict)
@@ -139,14 +156,14 @@ class ChatBody(OpenAiBody, kw_only=True):
         )
 
 
-def _as_dict(message: Message) -> Json:
+def _as_dict(message: Message, field: str) -> Json:
     calls = [
         {"id": call.id, "type": "function", "function": structs.asdict(call.function)}
         for call in message.tool_calls or ()
     ]
     return {
         "role": message.role,
-        "content": message.text(),
+        "content": message.shown(field),
         "name": message.name,
         "reasoning_content": message.thought(),
         "tool_calls": calls or None,

@@ -120,7 +120,7 @@ class ResponsesBody(OpenAiBody, kw_only=True):
         if reasoning.context == "current_turn":
             items = without_earlier_reasoning(items)
         system = [Item(role="system", content=self.instructions)] if self.instructions else []
-        if not (messages := list(messages_of(system + items))):
+        if not (messages := list(messages_of(system + items, self.items()))):
             raise BadRequest("This field is required.", "input")
         thinks = reasoning.enabled if self.enable_thinking is None else self.enable_thinking
         switches = {} if thinks is None else {"enable_thinking": thinks, "thinking": thinks}

@@ -1,11 +1,13 @@
 """The items of a conversation, and the chat messages that they make."""
 
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from ferrule.dialects.responses.tools import ToolList, custom_arguments, flat_name
+from ferrule.engine.input.image_source import Content, ImageSource, ImageUrl, content_of
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.sampling_options import Name
 from ferrule.utils.errors import BadRequest
@@ -15,9 +17,13 @@ _RESULTS = ("function_call_output", "custom_tool_call_output")
 
 
 class ItemPart(Struct, omit_defaults=True):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"]
+    type: Literal[
+        "input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal",
+        "input_image",
+    ]  # fmt: skip
     text: str = ""
     refusal: str = ""
+    image_url: str | ImageUrl | None = None
 
 
 class Item(Struct, omit_defaults=True):
@@ -49,6 +55,18 @@ def check_items(items: list[Item]) -> None:
     for index, item in enumerate(items):
         if item.type in needed and getattr(item, needed[item.type]) is None:
             raise BadRequest("This field is required.", f"input[{index}].{needed[item.type]}")
+        for name in ("content", "summary", "output"):
+            for place, part in enumerate(_parts(getattr(item, name))):
+                if part.type == "input_image":
+                    _check_image(item, name, part, f"input[{index}].{name}[{place}]")
+
+
+def _check_image(item: Item, name: str, part: ItemPart, field: str) -> None:
+    if _is_by_model(item) or name != _content_field(item):
+        raise BadRequest("A picture belongs in a user's message or a tool's output.", field)
+    if part.image_url is None:
+        message = "This field is required. The server keeps no files, so a file_id will not do."
+        raise BadRequest(message, f"{field}.image_url")
 
 
 def without_earlier_reasoning(items: list[Item]) -> list[Item]:
@@ -56,24 +74,52 @@ def without_earlier_reasoning(items: list[Item]) -> list[Item]:
     return [item for n, item in enumerate(items) if n > last or item.type != "reasoning"]
 
 
-def messages_of(items: list[Item]) -> Iterator[Json]:
-    """Neighbouring reasoning, text and calls make one assistant message."""
+def messages_of(items: list[Item], own: list[Item]) -> Iterator[Json]:
+    """Neighbouring reasoning, text and calls make one assistant message.
+
+    Errors name a picture by its place among the body's `own` items.
+    """
+    places = {id(item): index for index, item in enumerate(own)}
     turn: list[Item] = []
     for item in items:
         if item.type == "additional_tools":
             continue
-        by_model = item.type in ("reasoning", *_CALLS) or item.role == "assistant"
+        by_model = _is_by_model(item)
         if turn and (not by_model or turn[-1].type == item.type == "message"):
             yield _assistant_message(turn)
             turn = []
         if by_model:
             turn.append(item)
         elif item.type in _RESULTS:
-            yield _message("tool", _text(item.output), tool_call_id=item.call_id)
+            yield _message("tool", _content(item, places.get(id(item))), tool_call_id=item.call_id)
         else:
-            yield _message(item.role, _text(item.content))
+            yield _message(item.role, _content(item, places.get(id(item))))
     if turn:
         yield _assistant_message(turn)
+
+
+def _is_by_model(item: Item) -> bool:
+    return item.type in ("reasoning", *_CALLS) or item.role == "assistant"
+
+
+def _content_field(item: Item) -> str:
+    return "output" if item.type in _RESULTS else "content"
+
+
+def _content(item: Item, index: int | None) -> Content:
+    def shown(place: int, part: ItemPart) -> str | ImageSource:
+        if part.type != "input_image":
+            return part.text or part.refusal
+        url = part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url
+        field = f"input[{index}].{name}[{place}].image_url"
+        return ImageSource(url or "", "previous_response_id" if index is None else field)
+
+    given = getattr(item, name := _content_field(item))
+    return content_of(starmap(shown, enumerate(given))) if _parts(given) else given or ""
+
+
+def _parts(content: str | list[ItemPart] | None) -> list[ItemPart]:
+    return content if isinstance(content, list) else []
 
 
 def _assistant_message(turn: list[Item]) -> Json:
@@ -93,7 +139,7 @@ def _call(item: Item) -> Json:
     return {"id": item.call_id, "type": "function", "function": function}
 
 
-def _message(role: str | None, content: str, **fields: object) -> Json:
+def _message(role: str | None, content: Content, **fields: object) -> Json:
     absent = dict.fromkeys(("name", "reasoning_content", "tool_calls", "tool_call_id"))
     return {"role": role, "content": content} | absent | fields
 

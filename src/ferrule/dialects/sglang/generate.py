@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 from ferrule.dialects.base import Dialect
 from ferrule.dialects.encoder import BATCH_VALUES, GrowingList
 from ferrule.engine.input.generate_input import GenerateInput, split_prompts
+from ferrule.engine.input.image_source import ImageSource, ImageUrl
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.input.routing import Hosts, Ports, RoomIds
@@ -32,12 +33,16 @@ class SamplingParams(SamplingOptions, kw_only=True):
     seed: int | None = field(default=None, name="sampling_seed")
 
 
+ImageData = str | ImageUrl
+
+
 class GenerateBody(Struct, kw_only=True):
     """One prompt or a batch. Where a field takes a list, it has one value for each prompt."""
 
     model: Name | None = None
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
+    image_data: ImageData | list[ImageData | list[ImageData] | None] | None = None
     sampling_params: SamplingParams | list[SamplingParams] | None = None
     stream: bool | None = None
     return_logprob: bool | list[bool] | None = None
@@ -110,6 +115,8 @@ class Generate(Dialect):
         salts = each(body.cache_salt or "", "cache_salt")
         keys = each(body.extra_key or "", "extra_key")
 
+        images = _images_by_prompt(body.image_data, len(prompts), is_batch)
+
         self._is_list = is_batch or (params[0].n or 1) > 1
         return [
             GenerateInput(
@@ -117,6 +124,7 @@ class Generate(Dialect):
                 sampling=params[i],
                 constraints=params[i].constraints(),
                 request_id=rids[i] or uuid.uuid4().hex,
+                image_data=images[i],
                 return_logprobs=wanted[i],
                 top_logprobs=tops[i],
                 logprob_token_ids=[named[i]] if isinstance(named[i], int) else named[i] or [],
@@ -212,6 +220,23 @@ class Generate(Dialect):
             named = (list(map(entry, s.named, ids)) for s in scores)
             columns[f"{side}_token_ids_logprobs"] = column(chain(unscored, named), len(ids))
         return columns
+
+
+def _images_by_prompt(value: Any, count: int, is_batch: bool) -> list[list[ImageSource]]:
+    """A batch takes one picture for all of its prompts, or a list with an entry for each."""
+
+    def sources(entry: Any, field: str) -> list[ImageSource]:
+        if isinstance(entry, list):
+            return [one for n, item in enumerate(entry) for one in sources(item, f"{field}[{n}]")]
+        url = entry.url if isinstance(entry, ImageUrl) else entry
+        return [] if url is None else [ImageSource(url, field)]
+
+    if not (is_batch and value and isinstance(value, list)):
+        return [sources(value or None, "image_data")] * count
+    if len(value) != count:
+        message = f"Give {count} values, one for each prompt, not {len(value)}."
+        raise BadRequest(message, "image_data")
+    return [sources(entry, f"image_data[{n}]") for n, entry in enumerate(value)]
 
 
 def _finish_reason(finish: Finish, tokens: int) -> Json:

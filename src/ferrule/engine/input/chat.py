@@ -2,11 +2,14 @@
 
 import json
 from functools import lru_cache
+from itertools import count
 
 from ferrule.engine import limits
 from ferrule.engine.input.generate_input import ChatPrompt, ToolSpec
+from ferrule.engine.input.image_source import Content
 from ferrule.engine.input.json_body import Json, decode_embedded
 from ferrule.text.conversation import Conversation, Message, ParsedArguments
+from ferrule.text.image_parts import ChatImages, image_mark
 from ferrule.text.parsers import ModelFormats
 from ferrule.text.schema_drafts import problem_in, upgraded
 from ferrule.text.template import ChatTemplate
@@ -45,7 +48,9 @@ def conversation_of(
     template: ChatTemplate,
     formats: ModelFormats,
     default_kwargs: str,
+    images: ChatImages | None,
 ) -> Conversation:
+    messages = _with_image_marks(chat.messages, images.marker) if images else chat.messages
     variables = json.loads(default_kwargs)
     if chat.reasoning_effort:
         thinks = chat.reasoning_effort != "none"
@@ -54,12 +59,30 @@ def conversation_of(
     return Conversation(
         template,
         formats,
-        list(map(_with_parsed_arguments, chat.messages)),
+        list(map(_with_parsed_arguments, messages)),
         list(map(_for_template, tools)),
         variables | chat.template_kwargs,
         chat.continue_final_message,
         chat.add_generation_prompt,
+        images,
     )
+
+
+def last_text(chat: ChatPrompt) -> str:
+    """Of the last message, after any picture."""
+    content = chat.messages[-1]["content"]
+    last = content[-1] if isinstance(content, list) else content
+    return last if isinstance(last, str) else ""
+
+
+def _with_image_marks(messages: list[Message], marker: str) -> list[Message]:
+    marks = (image_mark(marker, number) for number in count())
+
+    def as_text(content: Content) -> str:
+        parts = [content] if isinstance(content, str) else content
+        return "".join(part if isinstance(part, str) else next(marks) for part in parts)
+
+    return [message | {"content": as_text(message["content"])} for message in messages]
 
 
 def _for_template(tool: ToolSpec) -> Json:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ferrule.engine import limits
+from ferrule.engine.input.image_source import ImageSource
 from ferrule.engine.input.routing import Routed
 from ferrule.engine.input.sampling_options import Constraint, SamplingOptions
 from ferrule.text.conversation import Message
@@ -24,7 +25,9 @@ class ToolSpec(Struct):
 
 
 class ChatPrompt(Struct, kw_only=True):
-    """Messages are as in a Conversation, but a call's arguments may still be JSON text."""
+    """Messages are as in a Conversation, but a content is a `Content`, which may have pictures,
+    and a call's arguments may still be JSON text.
+    """
 
     messages: list[Message]
     tools: list[ToolSpec] = []
@@ -39,6 +42,11 @@ class ChatPrompt(Struct, kw_only=True):
     add_generation_prompt: bool = True
     input_ids: list[int] | None = None  # the chat as the client has rendered it
 
+    @property
+    def images(self) -> list[ImageSource]:
+        lists = (m["content"] for m in self.messages if isinstance(m["content"], list))
+        return [part for parts in lists for part in parts if isinstance(part, ImageSource)]
+
 
 class GenerateInput(Struct, kw_only=True):
     """Its values have their types and bounds, but are not yet checked against the model."""
@@ -47,6 +55,7 @@ class GenerateInput(Struct, kw_only=True):
     sampling: SamplingOptions  # inputs that share this object must share `constraints` too
     constraints: list[Constraint]
     request_id: str
+    image_data: list[ImageSource] = []  # for the placeholders of a prompt that is no chat
     lowers_max_tokens: bool = False  # to the room that the prompt leaves, if it leaves any
     return_logprobs: bool = False
     top_logprobs: int = 0
@@ -60,6 +69,10 @@ class GenerateInput(Struct, kw_only=True):
     tenant: str = ""  # from the request's key, never from its body
     routing: Routed | None = None
     field_names: dict[str, str] = {}  # the dialect's, where they differ from ours
+
+    @property
+    def images(self) -> list[ImageSource]:
+        return self.prompt.images if isinstance(self.prompt, ChatPrompt) else self.image_data
 
     @property
     def compiles(self) -> bool:

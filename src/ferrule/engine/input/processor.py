@@ -7,10 +7,11 @@ from functools import cached_property, partial
 from msgspec import structs
 
 from ferrule.engine import limits
-from ferrule.engine.input.chat import callable_tools, conversation_of
+from ferrule.engine.input.chat import callable_tools, conversation_of, last_text
 from ferrule.engine.input.generate_input import ChatPrompt, GenerateInput, ToolSpec
+from ferrule.engine.input.image_loader import ImageLoader
 from ferrule.engine.input.options import CheckedOptions, OptionChecker
-from ferrule.engine.input.prompts import PromptEncoder, past_context
+from ferrule.engine.input.prompts import EncodedPrompt, PromptEncoder, past_context
 from ferrule.engine.input.routing import bootstrap_of, dp_rank_of
 from ferrule.engine.input.tokens import check_token_ids, need_tokenizer
 from ferrule.engine.sequence import SequenceInput, TextOptions, call_ids
@@ -82,6 +83,7 @@ class InputProcessor:
             )
         self._seeds = random.Random(self.settings.random_seed)
         self.prompts, self._options = PromptEncoder(service), OptionChecker(service)
+        self.images = ImageLoader(service)
 
     def process(self, inputs: list[GenerateInput], streams: bool) -> list[SequenceInput]:
         """One body's sequences: `n` an input, with grammars unchecked. Raises BadRequest."""
@@ -99,9 +101,11 @@ class InputProcessor:
             if isinstance(one.prompt, ChatPrompt):
                 prompt, options = self._chat(one, one.prompt)
             elif isinstance(one.prompt, InfillPrompt):
-                prompt, options = self.prompts.infill(one, one.prompt), shared[id(one.sampling)]
+                prompt = EncodedPrompt(self.prompts.infill(one, one.prompt))
+                options = shared[id(one.sampling)]
             else:
-                prompt = self.prompts.plain(one.prompt, one.field("prompt"), one.sampling)
+                field = one.field("prompt")
+                prompt = self.prompts.with_images(one.prompt, one.images, field, one.sampling)
                 options = shared[id(one.sampling)]
             request, n = self._request(one, options, prompt, call_id), one.sampling.n or 1
             totals.add(request, n)
@@ -114,7 +118,7 @@ class InputProcessor:
                 streams=streams,
                 stream_interval=one.sampling.stream_interval,
                 cumulative=one.cumulative,
-                echo=self._echo(one, prompt, options.text) if one.echo else "",
+                echo=self._echo(one, prompt.ids, options.text) if one.echo else "",
                 logprob_start=one.logprob_start,
             )
             seq_inputs += (structs.replace(first, choice=choice) for choice in range(n))
@@ -124,8 +128,10 @@ class InputProcessor:
         self.need_tokenizer("messages")
         assert self.checkpoint.template
         assert self.formats
-        defaults = self.settings.default_chat_template_kwargs
-        return conversation_of(chat, tools, self.checkpoint.template, self.formats, defaults)
+        template, defaults = self.checkpoint.template, self.settings.default_chat_template_kwargs
+        placeholders = self.prompts.placeholders(chat.images, "messages")
+        images = placeholders.for_chat(template.control) if placeholders else None
+        return conversation_of(chat, tools, template, self.formats, defaults, images)
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         return need_tokenizer(self.tokenizer, field)
@@ -134,15 +140,17 @@ class InputProcessor:
         check_token_ids(ids, self.service.plan.vocab, field)
         return self.need_tokenizer(field).decode(ids, skip_special_tokens)
 
-    def _chat(self, one: GenerateInput, chat: ChatPrompt) -> tuple[list[int], CheckedOptions]:
+    def _chat(self, one: GenerateInput, chat: ChatPrompt) -> tuple[EncodedPrompt, CheckedOptions]:
         """A chat's options depend on its prompt, which may leave the reasoning open."""
         tokenizer = self.need_tokenizer("messages")
         tools = callable_tools(chat)
         if chat.input_ids is None:
             prompt, text = self.prompts.chat(self.conversation(chat, tools), one)
         else:
-            prompt = self.prompts.plain(chat.input_ids, "input_ids", one.sampling)
-            text = tokenizer.decode(prompt, skip_special_tokens=False)
+            prompt = self.prompts.with_images(
+                chat.input_ids, chat.images, "input_ids", one.sampling
+            )
+            text = tokenizer.decode(prompt.ids, skip_special_tokens=False)
         assert self.formats
         reply = self.formats.reply_format(
             text,
@@ -151,7 +159,7 @@ class InputProcessor:
             forced=chat.tool_choice == "required",
             parallel=chat.parallel_tool_calls and chat.required_tool is None,
             grammar=self._options.grammar(one.constraints),
-            continued=chat.messages[-1]["content"] if chat.continue_final_message else None,
+            continued=last_text(chat) if chat.continue_final_message else None,
             separate_reasoning=chat.separate_reasoning,
         )
         return prompt, self._options.check(one, reply)
@@ -162,8 +170,9 @@ class InputProcessor:
         return self.decode(prompt, "echo", text.skip_special_tokens)
 
     def _request(
-        self, one: GenerateInput, checked: CheckedOptions, prompt: list[int], call_id: int
+        self, one: GenerateInput, checked: CheckedOptions, encoded: EncodedPrompt, call_id: int
     ) -> Request:
+        prompt, images = encoded
         options, logprobs = one.sampling, self._options.logprobs(one, len(prompt))
         context = self.service.plan.context_length
         room = context - len(prompt)
@@ -189,6 +198,7 @@ class InputProcessor:
             grammar=checked.grammar,
             priority=one.priority,
             call_id=call_id,
+            images=images,
             cache_key=CacheKey(repr(salts) if any(salts) else "", one.tenant),
         )
 
