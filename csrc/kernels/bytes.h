@@ -108,7 +108,8 @@ constexpr int kInt8Offset = 128;
 constexpr int kInt8Offset = 0;
 #endif
 
-// Whether dot_small_bytes is any faster than two dot_bytes.
+// x86 without VNNI sums pairs of products in 16 bits, which an offset of 128 would overflow. There
+// dot_bytes takes unsigned inputs, and dot_small_bytes is faster than two of it.
 #if defined(__AVX2__)
 constexpr bool kPairsSmallBytes = kInt8Offset == 0;
 #else
@@ -135,15 +136,11 @@ INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
   __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));
   return sums;
 #elif defined(__AVX512F__)
-  __m512i w = bits_as<__m512i>(weights), x = bits_as<__m512i>(inputs);
-  x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
-  w = _mm512_abs_epi8(w);
-  return add_now(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(w, x), _mm512_set1_epi16(1)));
+  const __m512i pairs = _mm512_maddubs_epi16(bits_as<__m512i>(inputs), bits_as<__m512i>(weights));
+  return add_now(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 #elif defined(__AVX2__)
-  __m256i w = bits_as<__m256i>(weights), x = bits_as<__m256i>(inputs);
-  x = _mm256_sign_epi8(x, w);
-  w = _mm256_abs_epi8(w);
-  return add_now(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(w, x), _mm256_set1_epi16(1)));
+  const __m256i pairs = _mm256_maddubs_epi16(bits_as<__m256i>(inputs), bits_as<__m256i>(weights));
+  return add_now(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 #elif defined(__ARM_FEATURE_DOTPROD)
   return vdotq_s32(sums, bits_as<int8x16_t>(weights), bits_as<int8x16_t>(inputs));
 #else

@@ -32,6 +32,31 @@ struct IntSpan {
   int32_t starts[2];  // kRounder's bits, less what the weights' offset adds to a dot product
 };
 
+// For signed weights where dot_bytes takes unsigned inputs. A negative x multiplies as |x| * ~w,
+// which is x * w - |x|, and `starts` makes up for that. Unlike a negation, flipping bits leaves the
+// multipliers' ports free.
+template <int kOffset>
+  requires(kOffset == 0 && kPairsSmallBytes)
+struct IntSpan<kOffset> {
+  static constexpr int kWeightOffset = kOffset;
+  int8_t values[kSpan];  // without their signs
+  int8_t signs[kSpan];   // all ones, or zeros
+  float scales[2];
+  int32_t starts[2];
+};
+
+template <class Span>
+constexpr bool kHasSigns = requires(Span span) { span.signs; };
+
+INLINE Words splat_four(const int8_t* bytes) { return load<uint32_t>(bytes) + Words{}; }
+
+// Each lane gains the dot product of its four weights and the span's inputs from i on.
+template <class Span>
+INLINE Ints dot_inputs(Ints sums, Words weights, const Span& x, int i) {
+  if constexpr (kHasSigns<Span>) weights ^= splat_four(x.signs + i);
+  return dot_bytes(sums, weights, splat_four(x.values + i));
+}
+
 // For weights whose minimums and zero points multiply the sum of a period's rounded inputs.
 template <int kOffset>
 struct SummedSpan : IntSpan<kOffset> {
@@ -89,8 +114,8 @@ INLINE void quantize_periods(const float* x, const Matrix& weight, int begin, in
   const unsigned count = (end - begin) / kPeriod;
   Vec values[kLanes][kVecs];
   Ints sizes[kLanes];
-  Words totals[kLanes];
-  UNROLLED (i, kLanes) sizes[i] = Ints{}, totals[i] = Words{};
+  Words totals[kLanes], negatives[kLanes];
+  UNROLLED (i, kLanes) sizes[i] = Ints{}, totals[i] = negatives[i] = Words{};
   each_span(x, weight, begin, end, [&](int span, const Vec(&own)[kSpanVecs]) INLINE_LAMBDA {
     UNROLLED (half, kHalves) {
       // As integers, sizes keep their order and NaN is the largest: it reaches the scale.
@@ -115,22 +140,36 @@ INLINE void quantize_periods(const float* x, const Matrix& weight, int begin, in
     store(stretches, peaks > 1e-30f ? 127 / peaks : Vec{});
     store(scales, peaks * (1.0f / 127));
   }
+  constexpr auto kBits = __builtin_bit_cast(int32_t, kRounder);
   for (unsigned i = 0; i < count; ++i) {
-    int8_t* const codes = to[i / kHalves * height].values + i % kHalves * kPeriod;
-    Words total{};
+    Span& span = to[i / kHalves * height];
+    const int first = i % kHalves * kPeriod;
+    Words total{}, negative{};
     UNROLLED (v, kVecs) {
-      const Vec rounded = fma(values[i][v], splat(stretches[i]), splat(kRounder));
-      store(codes + v * kLanes, low_bytes(bits_as<Ints>(rounded)));
+      const auto rounded = bits_as<Ints>(fma(values[i][v], splat(stretches[i]), splat(kRounder)));
+      store(span.values + first + v * kLanes, low_bytes(rounded));
       total += bits_as<Words>(rounded);
+      negative += bits_as<Words>(rounded < kBits ? rounded : kBits + Ints{});
     }
     totals[i] = total;
+    if constexpr (kHasSigns<Span>) {
+      negatives[i] = negative;
+      for (int j = 0; j < kPeriod; ++j) {
+        const int8_t code = span.values[first + j];
+        span.signs[first + j] = code < 0 ? -1 : 0;
+        span.values[first + j] = code < 0 ? -code : code;
+      }
+    }
   }
-  constexpr auto kBits = __builtin_bit_cast(uint32_t, kRounder);
-  const Words sums = reduce_each(totals, [](Words a, Words b) INLINE_LAMBDA { return a + b; });
+  const auto sum_codes = [](const Words(&biased)[kLanes]) INLINE_LAMBDA {
+    const Words sums = reduce_each(biased, [](Words a, Words b) INLINE_LAMBDA { return a + b; });
+    return sums - uint32_t{kPeriod} * kBits;
+  };
   int32_t starts[kLanes];
   float value_sums[kLanes];
-  const Words code_sums = sums - kPeriod * kBits;
-  store(starts, bits_as<Words>(rounders) - Span::kWeightOffset * code_sums);
+  const Words code_sums = sum_codes(totals);
+  const Words excess = kHasSigns<Span> ? sum_codes(negatives) : Span::kWeightOffset * code_sums;
+  store(starts, bits_as<Words>(rounders) - excess);
   store(value_sums, __builtin_convertvector(bits_as<Ints>(code_sums), Vec) * load(scales));
   for (unsigned i = 0; i < count; ++i) {
     to[i / kHalves * height].scales[i % kHalves] = scales[i];

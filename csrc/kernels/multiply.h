@@ -5,17 +5,22 @@
 
 namespace ferrule::FERRULE_ISA {
 
+// Inputs are cut only at multiples of this: whole spans, and whole groups.
+template <class Reader>
+int input_unit(const Matrix& weight) {
+  const bool has_groups = kIsScaled<Reader> && weight.group < weight.depth;
+  return has_groups ? weight.group * (kSpan / period_of(weight)) : kSpan;
+}
+
 // The cuts that fix the order of the sums.
 template <class Reader>
 void cut_inputs(Product& product) {
   const Matrix& weight = *product.weight;
-  const bool has_groups = kIsScaled<Reader> && weight.group < weight.depth;
-  const int unit = has_groups ? weight.group * (kSpan / period_of(weight)) : kSpan;
   int slice = Unit<Reader>::kSlice;
   // Short slices cost time, so a narrow product makes do with about half of the parts it wants.
   while (product.has_parts && slice > 256 && weight.panels * ceil_div(weight.depth, slice) < 120)
     slice /= 2;
-  product.slice = lesser(round_up(slice, unit), weight.depth);
+  product.slice = lesser(round_up(slice, input_unit<Reader>(weight)), weight.depth);
   const int slices = ceil_div(weight.depth, product.slice);
   const int parts = product.has_parts ? ceil_div(kWantedParts, weight.panels) : 1;
   product.part = greater(slices / parts, 1) * product.slice;
@@ -40,6 +45,18 @@ void cut_rows(Product& product, int panels, int threads) {
                    : product.gathers ? share / 16
                                      : 1;
   product.task_panels = greater(most, 1);
+}
+
+// Lets a task's panels take turns, if the product is one pass and has panels enough.
+template <class Reader>
+void cut_turns(Product& product, int panels, int threads) {
+  const Matrix& weight = *product.weight;
+  if (product.rows > kMostTurnRows || Unit<Reader>::passes(product.rows) > 1) return;
+  const int streams = lesser(panels / threads / 4, kMostStreams);
+  // A row's only group is summed before it is scaled, and so cannot be resumed.
+  if (streams < 2 || weight.group >= weight.depth) return;
+  product.turn = input_unit<Reader>(weight);
+  product.task_panels = streams;
 }
 
 // The last product whose `first` is at most the index.
@@ -115,6 +132,7 @@ inline void multiply(Product* products, int count, Carver scratch, const Context
       constexpr int kRows = Unit<Reader>::kRows;
       cut_inputs<Reader>(*p);
       cut_rows<Reader>(*p, panels, threads);
+      if constexpr (kTakesTurns<Reader>) cut_turns<Reader>(*p, panels, threads);
       if (p->gathers) return;
       p->packed = reinterpret_cast<std::byte*>(
           scratch.take<typename Reader::Span>((p->rows + size_t{1}) * (weight.depth / kSpan)));

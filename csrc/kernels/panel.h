@@ -20,6 +20,12 @@ struct Ahead {
 
 using Sums = float (*)[kPanel];
 
+// See BandTimesPanels::multiply_in_turns. Other formats are bound by their unpacking, and gain
+// nothing from it.
+template <class Reader>
+constexpr bool kTakesTurns = std::is_same_v<Reader, Int8Reader>;
+constexpr int kMostTurnRows = 3;
+
 INLINE void add_sums(Sums to, Sums from, int rows) {
   for (int r = 0; r < rows; ++r) {
     for (int lane = 0; lane < kPanel; lane += kLanes)
@@ -47,6 +53,7 @@ struct Slice {
   int depth, group, period;
   bool adds;  // to the sums of the slices before it
   Scaling scaling;
+  Sums resumed = nullptr;  // if this is a later turn of a slice: its sums so far
 };
 
 // Returns body.operator()<kPeriod, kScaling>(), which is compiled only for what the reader can
@@ -87,7 +94,7 @@ INLINE void make_room(Vec (&sums)[R][V]) {
   if constexpr (kSets * R * V > kTileRows * kTileVecs) __asm__("" : "+m"(sums));
 }
 
-// Hands use(r, v, dot) the exact dot products of one period of inputs, as kRounder + dot.
+// Hands use(v, dots) each row's exact dot product of one period of inputs, as kRounder + dot.
 template <int kPeriod, int R, int V, class Reader, class Use>
 INLINE void dot_period(Reader& reader, int lane, const typename Reader::Span* spans, int half,
                        Ahead& ahead, const Use& use) {
@@ -107,9 +114,8 @@ INLINE void dot_period(Reader& reader, int lane, const typename Reader::Span* sp
   pair_rows();
   UNROLLED (block, kPeriod / kBlock) {
     const int8_t* inputs = spans->values + (half + block) * kBlock;
-    const auto four = [&](int r, int i) INLINE_LAMBDA {
-      return load<uint32_t>(inputs + r * sizeof *spans + i) + Words{};
-    };
+    const auto four = [&](int r, int i)
+                          INLINE_LAMBDA { return splat_four(inputs + r * sizeof *spans + i); };
     Words last[V] = {};
     reader.template block<V>(lane, [&](int i, const Words(&w)[V]) INLINE_LAMBDA {
       UNROLLED (r, kHeight) {
@@ -122,7 +128,7 @@ INLINE void dot_period(Reader& reader, int lane, const typename Reader::Span* sp
           } else if constexpr (Reader::kSmall && kPairsSmallBytes) {
             if (i % 8) dot = dot_small_bytes(dot, last[v], four(r, i - 4), w[v], four(r, i));
           } else {
-            dot = dot_bytes(dot, w[v], four(r, i));
+            dot = dot_inputs(dot, w[v], spans[r], (half + block) * kBlock + i);
           }
         }
       }
@@ -130,11 +136,13 @@ INLINE void dot_period(Reader& reader, int lane, const typename Reader::Span* sp
     });
   }
   pair_rows();
-  UNROLLED (r, R) {
-    UNROLLED (v, V) use(r, v, bits_as<Vec>(dots[r][v]));
+  UNROLLED (v, V) {
+    Vec column[R];
+    UNROLLED (r, R) column[r] = bits_as<Vec>(dots[r][v]);
+    use(v, column);
   }
   ahead.fetch(kPeriod / kBlock);
-  if (R >= 4 && ahead.inputs) {
+  if (R >= 3 && ahead.inputs) {
     constexpr int kLines = ceil_div(R * sizeof *spans, 64);
     const auto* const later = reinterpret_cast<const std::byte*>(spans + 4 * R);
     UNROLLED (line, kLines) __builtin_prefetch(later + 64 * line);
@@ -149,9 +157,9 @@ INLINE Vec scale_dot(Vec biased, Vec scale) {
 
 // Adds the dot product of a period that is also a group: two float operations, or three.
 template <Scaling kScaling, class Reader>
-INLINE Vec add_dot(Vec sum, Vec dot, const Reader& reader, int lane, const typename Reader::Span& x,
-                   int half) {
-  const Vec scale = reader.scale(lane), own = splat(x.scales[half]);
+INLINE Vec add_dot(Vec sum, Vec dot, Vec scale, const Reader& reader, int lane,
+                   const typename Reader::Span& x, int half) {
+  const Vec own = splat(x.scales[half]);
   // On AMD's cores a subtraction leaves the multipliers to the dot products.
   if constexpr (kScaling == Scaling::kPowers) return fma(dot - own, scale, sum);
   if constexpr (kScaling == Scaling::kMinimums)
@@ -167,8 +175,12 @@ INLINE void add_spans(Reader& reader, int lane, const typename Reader::Span* x, 
       if (half) reader.group();
       make_room<2>(sums);
       dot_period<kPeriod, R, V>(
-          reader, lane, x, half, ahead, [&](int r, int v, Vec dot) INLINE_LAMBDA {
-            sums[r][v] = add_dot<kScaling>(sums[r][v], dot, reader, lane + v * kLanes, x[r], half);
+          reader, lane, x, half, ahead, [&](int v, const Vec(&dots)[R]) INLINE_LAMBDA {
+            // Read once: the compiler would convert it again after each store of a sum.
+            const int at = lane + v * kLanes;
+            const Vec scale = reader.scale(at);
+            UNROLLED (r, R)
+              sums[r][v] = add_dot<kScaling>(sums[r][v], dots[r], scale, reader, at, x[r], half);
           });
     }
     if ((x += R) == end) break;
@@ -184,8 +196,9 @@ INLINE void add_periods(Reader& reader, int lane, const typename Reader::Span* x
     const int half = kPeriod < kSpan && k % kSpan;
     make_room<2>(sums);
     dot_period<kPeriod, R, V>(
-        reader, lane, spans, half, ahead, [&](int r, int v, Vec dot) INLINE_LAMBDA {
-          sums[r][v] = fma(dot - kRounder, splat(spans[r].scales[half]), sums[r][v]);
+        reader, lane, spans, half, ahead, [&](int v, const Vec(&dots)[R]) INLINE_LAMBDA {
+          UNROLLED (r, R)
+            sums[r][v] = fma(dots[r] - kRounder, splat(spans[r].scales[half]), sums[r][v]);
         });
   } while ((k += kPeriod) < end);
 }
@@ -232,6 +245,11 @@ template <class Reader, int R, int V, int kPeriod, Scaling kScaling>
   Ahead ahead = shared_ahead;
   Vec sums[R][V];
   clear(sums);
+  if (kTakesTurns<Reader> && R <= kMostTurnRows && slice.resumed) {
+    UNROLLED (r, R) {
+      UNROLLED (v, V) sums[r][v] = load(slice.resumed[r] + lane + v * kLanes);
+    }
+  }
   if constexpr (!kIsScaled<Reader>)
     add_floats(reader, lane, x, 0, slice.depth, ahead, sums);
   else if constexpr (kScaling != Scaling::kGroups)
@@ -290,7 +308,9 @@ template <class Reader>
 struct VectorUnit {
   // With 32 registers, an integer tile keeps its float sums in them too. With 16 it does not, and
   // without VNNI it needs some of them for each product.
-  static constexpr int kIntegerRows = kLanes == 16 || kInt8Offset ? 6 : 4;
+  // Inputs with signs take two broadcasts, which a whole panel's width shares best.
+  static constexpr bool kWide = kLanes == 8 && kHasSigns<typename Reader::Span>;
+  static constexpr int kIntegerRows = kLanes == 16 || kInt8Offset ? 6 : kWide ? 3 : 4;
   static constexpr int kRows = kIsInteger<Reader> ? kIntegerRows : kTileRows;
   // Inputs whose weights, once expanded, fit the first-level cache. Bf12Reader is a Bf16Reader, and
   // must sum as it does.
@@ -301,7 +321,9 @@ struct VectorUnit {
                                 : kIsInteger<Reader> && (kLanes == 16 || Reader::kBits == 8) ? 1024
                                                                                              : 512;
 
-  static constexpr int vecs(int height) { return tile_vecs(height, kPanel / kLanes); }
+  static constexpr int vecs(int height) {
+    return kWide ? kPanel / kLanes : tile_vecs(height, kPanel / kLanes);
+  }
   static constexpr int passes(int rows) { return kPanel / kLanes / vecs(tile_height(rows)); }
 
   template <class Source>

@@ -68,13 +68,16 @@ template <int kLow, int kHigh, int kPeriod, class Span>
       UNROLLED (period, kSpan / kPeriod) {
         Vec scale, minimum;
         weights.group(period, scale, minimum);
-        Ints dot = __builtin_bit_cast(int32_t, kRounder) - zero * x->code_sums[period] + Ints{};
+        Ints dot = x->starts[period] + (Span::kWeightOffset - zero) * x->code_sums[period] + Ints{};
         UNROLLED (pair, kPeriod / 8) {
           const int i = period * kPeriod + 8 * pair;
-          const Words w0 = codes[i / 4], x0 = load<uint32_t>(x->values + i) + Words{};
-          const Words w1 = codes[i / 4 + 1], x1 = load<uint32_t>(x->values + i + 4) + Words{};
-          dot = kSmall ? dot_small_bytes(dot, w0, x0, w1, x1)
-                       : dot_bytes(dot_bytes(dot, w0, x0), w1, x1);
+          const Words w0 = codes[i / 4], w1 = codes[i / 4 + 1];
+          if constexpr (kSmall && !kHasSigns<Span>) {
+            const int8_t* const inputs = x->values + i;
+            dot = dot_small_bytes(dot, w0, splat_four(inputs), w1, splat_four(inputs + 4));
+          } else {
+            dot = dot_inputs(dot_inputs(dot, w0, *x, i), w1, *x, i + 4);
+          }
         }
         if (has_mins) sums[v] = fma(minimum, splat(x->sums[period]), sums[v]);
         sums[v] = fma(scale_dot(bits_as<Vec>(dot), scale), splat(x->scales[period]), sums[v]);

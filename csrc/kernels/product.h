@@ -20,6 +20,7 @@ namespace ferrule::FERRULE_ISA {
 constexpr int kMostBand = 192, kLeastBand = 48;                   // rows
 constexpr size_t kBlockBytes = (kLanes == 16 ? 384 : 256) << 10;  // about half of a usual L2 cache
 constexpr int kMostBlockedPanels = 4;  // in a task that keeps their sums from block to block
+constexpr int kMostStreams = 4;        // panels that take turns in a task
 constexpr int kWantedParts = 256;      // over all panels: four for each of 64 threads
 
 // out[out_rows[i]] = weight times x[x_rows[i]] for i below `rows`. Null lists are 0, 1, 2, ...
@@ -32,8 +33,8 @@ struct Product {
   const int32_t *out_rows = nullptr, *x_rows = nullptr;
   bool has_parts = true;  // experts and heads make tasks enough without
 
-  // Set by multiply. The first three count inputs.
-  int slice = 0, part = 0, block = 0;
+  // Set by multiply. The first four count inputs; `turn` is 0 unless panels take turns.
+  int slice = 0, part = 0, block = 0, turn = 0;
   int band = 0, task_panels = 0, first_pack = 0, first_task = 0;
   std::byte* packed = nullptr;  // [band][slice][tile][span][row]; or all of x, as [row][span]
   bool gathers = false;         // the latter
@@ -192,6 +193,12 @@ class BandTimesPanels {
     for (int k = begin; k < end; k += product_.block) {
       const int stop = lesser(end, k + product_.block);
       if (product_.gathers) gather(k, stop);
+      if constexpr (kTakesTurns<Reader>) {
+        if (product_.turn) {
+          multiply_in_turns(first_panel, end_panel - first_panel, k, stop);
+          continue;
+        }
+      }
       for (int panel = first_panel; panel < end_panel; ++panel) {
         // The next task is most likely the one that follows in memory.
         int next_panel = panel + 1, next_k = k;
@@ -290,6 +297,41 @@ class BandTimesPanels {
         move_on(reader, slice, multiply_slice(reader, slice, each_tile));
       }
       part += ends_part;
+    }
+  }
+
+  // One pass over the weights is bound by memory, and a core reads four streams faster than one:
+  // by a quarter on a Zen 3. So the panels take turns, a group of inputs each. A slice's sums wait
+  // in `running` meanwhile, and so are added in the order of multiply_block.
+  INLINE void multiply_in_turns(int first_panel, int count, int begin, int end) {
+    const auto start = [&](int stream) INLINE_LAMBDA {
+      return reader_at<Reader>(weight_, first_panel + lesser(stream, count - 1), begin);
+    };
+    Reader readers[kMostStreams] = {start(0), start(1), start(2), start(3)};
+    float running[kMostStreams][kMostTurnRows][kPanel];
+    const int rows = band_.rows;
+    for (int k = begin; k < end; k += product_.slice) {
+      const int stop = lesser(end, k + product_.slice), part = k / product_.part;
+      const Span* const x = band_.tile(0, k, stop - k);
+      Slice slice{0, weight_.group, period_of(weight_), false, scaling_of(weight_)};
+      for (int at = k; at < stop; at += slice.depth) {
+        slice.depth = lesser(product_.turn, stop - at);
+        const bool is_last = at + slice.depth == stop;
+        slice.adds = is_last && k > part * product_.part;
+        for (int stream = 0; stream < count; ++stream) {
+          Reader& reader = readers[stream];
+          const Sums total = scratch_.sums + 2 * stream * rows, own = part ? total + rows : total;
+          const Sums out = is_last ? own : running[stream];
+          slice.resumed = at > k ? running[stream] : nullptr;
+          if (at > begin) reader.group();
+          Ahead ahead{reader.at + product_.turn * kPanel, lines_};
+          const Span* const inputs = x + (at - k) / kSpan * rows;
+          move_on(reader, slice, unit_.multiply(reader, slice, inputs, rows, ahead, out));
+          if (!is_last || stop < lesser(weight_.depth, (part + 1) * product_.part)) continue;
+          if (part) add_sums(total, own, rows);
+          if (stop == weight_.depth) finish_tile(product_, first_panel + stream, 0, rows, total);
+        }
+      }
     }
   }
 

@@ -215,3 +215,17 @@ def test_an_embedding_undoes_the_rotation(kernels):
     np.testing.assert_allclose(
         embed(kernels, replace(INT8, rotated=True)(values)), values, atol=0.03
     )
+
+
+@every_kernel_set
+@pytest.mark.parametrize("group", [16, 32, 48, 128])
+@pytest.mark.parametrize("columns", [100, 2500, 9000])
+def test_panels_that_take_turns_give_the_bits_of_a_batch(kernels, group, columns):
+    """One thread and 19 panels make tasks of four streams and one of three."""
+    weight = random_weight(600, columns, "int8", group)
+    x = np.random.default_rng(1).normal(size=(7, columns))
+
+    batch = multiply(kernels, x, weight, threads=1)
+
+    for rows in (1, 2, 3):
+        np.testing.assert_array_equal(multiply(kernels, x[:rows], weight, threads=1), batch[:rows])
