@@ -7,7 +7,7 @@ FROM python:3.11-slim-bookworm AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++
 WORKDIR /source
 COPY . .
-RUN python -m venv /opt/ferrule && /opt/ferrule/bin/pip install --no-cache-dir .
+RUN python -m venv /opt/ferrule && /opt/ferrule/bin/pip install --no-cache-dir '.[vision]'
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/ferrule /opt/ferrule
