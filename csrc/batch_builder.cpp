@@ -37,6 +37,13 @@ int last_visible(const NewSequence& sequence, int64_t position) {
   return span != spans.end() && span->first <= position ? span->second - 1 : position;
 }
 
+int32_t rope_position(const NewSequence& sequence, int position, int axis) {
+  const int listed = count(sequence.rope_positions) / kRopeAxes;
+  if (!listed) return position;
+  const int entry = std::min(position, listed - 1);
+  return sequence.rope_positions[entry * kRopeAxes + axis] + position - entry;
+}
+
 }  // namespace
 
 BatchBuilder::BatchBuilder(const Limits& limits, std::vector<int> windows, int vocab)
@@ -46,6 +53,7 @@ BatchBuilder::BatchBuilder(const Limits& limits, std::vector<int> windows, int v
       states_(limits.max_running_requests),
       state_updates_(limits) {
   require(!windows_.empty() && std::ranges::min(windows_) >= 0, "each cache group needs a window");
+  require(0 <= limits.image_token && limits.image_token < vocab, kBadToken);
 }
 
 void BatchBuilder::check_tokens(const Ints32& ids) const {
@@ -69,6 +77,9 @@ void BatchBuilder::check_admission(const NewSequence& sequence) const {
         std::exchange(previous_end, end) <= start && start < end && end <= sequence.prompt_length,
         "spans must lie in the prompt, one after the other");
   }
+  require(sequence.rope_positions.size() % kRopeAxes == 0, "each position has three axes");
+  for (int32_t position : sequence.rope_positions)
+    require(0 <= position && position <= limits_.context, kTooLong);
   require(sequence.biases.size() == sequence.bias_ids.size(), "each bias needs an id");
   const int top = sequence.top.value_or(0);
   require(0 <= top && top <= kMostTop && sequence.named.size() <= kMostTop,
@@ -85,6 +96,10 @@ void BatchBuilder::check_rows(const ScheduledSequence& seq, const SequenceState&
   state_updates_.check(seq.checkpoints);
   require(known <= limits_.context, kTooLong);
   check_tokens(seq.tokens);
+  require(seq.image_slots.empty() || count(seq.image_slots) == seq.rows,
+          "each row needs an image slot");
+  for (int32_t image_slot : seq.image_slots)
+    require(image_slot < limits_.image_slots, "an image slot is outside the plan");
   require(!seq.sample || (seq.rows && end == known && known < limits_.context), kCannotSample);
   const int64_t score_end = int64_t{seq.score_from} + seq.scored;
   require(seq.scored == 0 || (seq.scored > 0 && seq.score_from >= 0 && score_end <= seq.rows &&
@@ -216,6 +231,8 @@ void BatchBuilder::add_rows(const ScheduledSequence& seq) {
     out.positions.push_back(position);
     out.last_visible.push_back(last_visible(state, position));
     out.token_types.push_back(state.second_segment && position >= state.second_segment);
+    for (int axis = 0; axis < kRopeAxes; ++axis)
+      out.rope_positions.push_back(rope_position(state, position, axis));
     out.owners.push_back(count(out.spans) - 1);
     out.parent_slots.push_back(position ? slot(state.page_tables[0], parent) : -1);
   };
@@ -225,6 +242,12 @@ void BatchBuilder::add_rows(const ScheduledSequence& seq) {
                        count(state.parents), count(out.parents)});
   for (int at = state.computed; at < state.computed + seq.rows; ++at)
     add_row(state.tokens[at], at, at, at - 1);
+  for (int i = 0; i < count(seq.image_slots); ++i) {
+    const int row = out.spans.back().first + i;
+    out.image_slots.resize(rows, -1);
+    out.image_slots[row] = seq.image_slots[i];
+    if (seq.image_slots[i] >= 0) out.tokens[row] = limits_.image_token;
+  }
   state.computed += seq.rows;
   state.root = state.computed - 1;
   for (const auto& [token, parent] : seq.tree) {

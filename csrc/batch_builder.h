@@ -30,6 +30,8 @@ struct NewSequence {
   int checkpoint = kZeroState;                     // or kSameState, for what its req_index holds
   std::vector<std::pair<int32_t, int32_t>> spans;  // as [start, end), rising; no step ends in one
   int second_segment = 0;  // tokens from here on have the type 1; 0 if there are none
+  // [position][kRopeAxes], for the first positions. Later ones count on from the last entry.
+  Ints32 rope_positions{};
 };
 
 // As ferrule.protocol.step.ScheduledSequence.
@@ -42,6 +44,7 @@ struct ScheduledSequence {
   Ints32 tokens;
   Checkpoints checkpoints;
   std::optional<int> pooled_row;
+  Ints32 image_slots{};  // one for each of its `rows`, or none
 
   int all_rows() const { return rows + static_cast<int>(tree.size()); }
 };
@@ -81,6 +84,8 @@ struct BatchArrays {
   Ints32 positions;
   Ints32 last_visible;  // the last position of the row's bidirectional span, or else its own
   Ints32 token_types;
+  Ints32 rope_positions;    // [row][kRopeAxes]
+  Ints32 image_slots;       // negative for a row of text; empty if all rows are
   Ints32 owners;            // each row's span
   Ints32 slots;             // [cache group][row]
   Ints32 parent_slots;      // in group 0, of the row's parent; negative if it has none

@@ -287,6 +287,13 @@ struct PyCpuModel : Holdings {
     cpu_model.forward(std::move(admitted), std::move(scheduled));
   }
 
+  void forward_part(std::vector<NewSequence> admitted, std::vector<ScheduledSequence> scheduled,
+                    size_t first, size_t end) {
+    const auto lock = device->claim();
+    nb::gil_scoped_release release;
+    cpu_model.forward_part(std::move(admitted), std::move(scheduled), first, end);
+  }
+
   Masks by_sequence(const std::map<size_t, Mask>& masks) const {
     Masks by_sequence(cpu_model.sequence_count());
     for (const auto& [seq, mask] : masks) {
@@ -366,7 +373,9 @@ void bind_values(nb::module_& m) {
   nb::class_<Limits>(m, "Limits")
       .def(nb::init<int, int, int, int, int, int, int, int, int>(), "max_running_requests"_a,
            "max_batch_tokens"_a, "logit_rows"_a, "context"_a, "pages"_a, "gathered_rows"_a = 0,
-           "earlier_nodes"_a = 0, "checkpoints"_a = 0, "kept_rows"_a = 0);
+           "earlier_nodes"_a = 0, "checkpoints"_a = 0, "kept_rows"_a = 0)
+      .def_rw("image_slots", &Limits::image_slots)
+      .def_rw("image_token", &Limits::image_token);
   nb::class_<Recurrence>(m, "Recurrence");
   nb::class_<Cache>(m, "Cache")
       .def(nb::init<int, size_t, int, int, int, bool, bool>(), "group"_a, "offset"_a, "heads"_a,
@@ -392,13 +401,15 @@ void bind_values(nb::module_& m) {
            "sampling"_a = NewSequence{}.sampling, "bias_ids"_a = Ids{},
            "biases"_a = std::vector<float>{}, "stop_ids"_a = Ids{}, "min_new_tokens"_a = 0,
            "top"_a = nb::none(), "named"_a = Ids{}, "checkpoint"_a = kZeroState,
-           "spans"_a = Spans{}, "second_segment"_a = 0);
+           "spans"_a = Spans{}, "second_segment"_a = 0)
+      .def_rw("rope_positions", &NewSequence::rope_positions);
   using Tree = decltype(ScheduledSequence::tree);
   nb::class_<ScheduledSequence>(m, "ScheduledSequence")
       .def(nb::init<int, int, Ids, bool, int, int, Tree, Ids, Checkpoints, std::optional<int>>(),
            "req_index"_a, "rows"_a, "pages"_a, "sample"_a, "score_from"_a, "scored"_a,
            "tree"_a = Tree{}, "tokens"_a = Ids{}, "checkpoints"_a = Checkpoints{},
-           "pooled_row"_a = nb::none());
+           "pooled_row"_a = nb::none())
+      .def_rw("image_slots", &ScheduledSequence::image_slots);
 }
 
 // For the torch executor. A CpuModel has a builder of its own.
@@ -415,6 +426,8 @@ void bind_batch_builder(nb::module_& m) {
                     {"positions", bytes_of(a.positions)},
                     {"last_visible", bytes_of(a.last_visible)},
                     {"token_types", bytes_of(a.token_types)},
+                    {"rope_positions", bytes_of(a.rope_positions)},
+                    {"image_slots", bytes_of(a.image_slots)},
                     {"slots", bytes_of(a.slots)},
                     {"parent_slots", bytes_of(a.parent_slots)},
                     {"parents", bytes_of(a.parents)},
@@ -516,11 +529,15 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
       out, "table"_a, "scale"_a, "first"_a = 0, "by"_a = Lookup::kTokens);
   cpu_model.def(
       "angles",
-      [](PyCpuModel& m, Buffer out, Floats frequencies, float magnitude, int ratio) {
+      [](PyCpuModel& m, Buffer out, Floats frequencies, float magnitude, int ratio,
+         const Ints32& axes) {
         require(out.shape(1) == 2 * frequencies.size(), "each frequency gives two columns");
-        m.add(Angles{m.step(out), m.floats(frequencies), magnitude, ratio});
+        require(axes.empty() || axes.size() == frequencies.size(), "each frequency has an axis");
+        for (int32_t axis : axes) require(0 <= axis && axis < kRopeAxes, "there is no such axis");
+        m.add(Angles{m.step(out), m.floats(frequencies), magnitude, ratio,
+                     axes.empty() ? nullptr : m.hold(axes).data()});
       },
-      out, "frequencies"_a, "magnitude"_a, "ratio"_a = 1);
+      out, "frequencies"_a, "magnitude"_a, "ratio"_a = 1, "axes"_a = Ints32{});
   cpu_model.def(
       "norm",
       [](PyCpuModel& m, Buffer out, Buffer x, std::optional<Buffer> add, float scale, Floats gain,
@@ -577,6 +594,27 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
         m.add(LoadHidden{m.step(out), m.states(states)});
       },
       out, "states"_a.noconvert());
+  cpu_model.def(
+      "load_image",
+      [](PyCpuModel& m, Buffer out, HiddenPool pool, int offset, bool adds) {
+        require(std::cmp_greater_equal(pool.shape(0), m.cpu_model.limits().image_slots) &&
+                    pool.shape(1) < 1 << 24,
+                "each image slot needs its features");
+        const HiddenStates features{reinterpret_cast<Bf16*>(m.hold(pool).data()),
+                                    static_cast<int>(pool.shape(1))};
+        m.add(LoadImage{m.step(out), features, offset, adds});
+      },
+      out, "features"_a.noconvert(), "offset"_a, "adds"_a);
+  cpu_model.def("skip", [](PyCpuModel& m) {
+    const auto lock = m.device->claim();
+    m.cpu_model.skip();
+  });
+  cpu_model.def(
+      "clamp",
+      [](PyCpuModel& m, Buffer out, Buffer x, float low, float high) {
+        m.add(Clamp{m.step(out), m.step(x), low, high});
+      },
+      out, x, "low"_a, "high"_a);
   cpu_model.def(
       "linear",
       [](PyCpuModel& m, Buffer out, Buffer x, const Weight& weight, Activation activation,
@@ -783,6 +821,8 @@ NB_MODULE(_native, m) {
            "device"_a, "kernels"_a, "limits"_a, "windows"_a, "page_bytes"_a, "logits"_a.noconvert(),
            "sampled_vocab"_a, "heartbeat"_a.noconvert(), "vocab"_a = nb::none())
       .def("forward", &PyCpuModel::forward, "admitted"_a, "scheduled"_a)
+      .def("forward_part", &PyCpuModel::forward_part, "admitted"_a, "scheduled"_a, "first"_a,
+           "end"_a)
       .def("idle", &PyCpuModel::idle)
       .def("sample", &PyCpuModel::sample, "masks"_a,
            nb::sig(

@@ -164,6 +164,17 @@ void CpuModel::add(const LoadHidden& op) {
   append(kernels_.load_hidden, op);
 }
 
+void CpuModel::add(const LoadImage& op) {
+  require(0 <= op.offset && op.offset <= op.features.width - op.out.width, kWidths);
+  require(!drops_rows_, "a picture's features cannot follow an op that drops rows");
+  append(kernels_.load_image, op);
+}
+
+void CpuModel::add(const Clamp& op) {
+  require(op.out.width == op.x.width, kWidths);
+  append(kernels_.clamp, op);
+}
+
 void CpuModel::add(const Linear& op) {
   require(op.x.width == op.weight->columns && op.out.width == op.weight->rows, kWidths);
   append(kernels_.linear, op);
@@ -398,7 +409,15 @@ void CpuModel::forward(std::vector<NewSequence> admitted,
                        std::vector<ScheduledSequence> scheduled) {
   replay();
   batch_builder_.build(std::move(admitted), std::move(scheduled));
-  run(view_batch());
+  run(view_batch(), 0, ops_.size());
+}
+
+void CpuModel::forward_part(std::vector<NewSequence> admitted,
+                            std::vector<ScheduledSequence> scheduled, size_t first, size_t end) {
+  require(first <= end && end <= ops_.size() && !drops_rows_, "the pass has no such part");
+  batch_builder_.build(std::move(admitted), std::move(scheduled));
+  run(view_batch(), first, end);
+  batch_builder_.discard();
 }
 
 void CpuModel::replay() {
@@ -413,7 +432,7 @@ void CpuModel::replay() {
 void CpuModel::idle() {
   require(!batch_builder_.is_open(), "the last step has not been sampled");
   batch_builder_.discard();
-  run({});
+  run({}, 0, ops_.size());
 }
 
 Batch CpuModel::view_batch() {
@@ -444,15 +463,17 @@ Batch CpuModel::view_batch() {
           .logits_indices = arrays.logits_indices.data(),
           .states = batch_builder_.state_arrays().view(),
           .last_visible = arrays.last_visible.data(),
-          .token_types = arrays.token_types.data()};
+          .token_types = arrays.token_types.data(),
+          .rope_positions = arrays.rope_positions.data(),
+          .image_slots = arrays.image_slots.empty() ? nullptr : arrays.image_slots.data()};
 }
 
-void CpuModel::run(const Batch& batch) {
+void CpuModel::run(const Batch& batch, size_t first, size_t end) {
   using Clock = std::chrono::steady_clock;
   context_.batch = batch;
   kept_.faults.clear();
   auto began = Clock::now();
-  for (size_t i = 0; i < ops_.size(); ++i) {
+  for (size_t i = first; i < end; ++i) {
     if (TaskLog* log = context_.pool->log) log->op = static_cast<int>(i);
     ops_[i](context_);
     __atomic_fetch_add(heartbeat_, 1, __ATOMIC_RELAXED);

@@ -42,6 +42,8 @@ class CpuModel {
   void add(const Add& op);
   void add(const StoreHidden& op);
   void add(const LoadHidden& op);
+  void add(const LoadImage& op);
+  void add(const Clamp& op);
   void add(const Linear& op);
   void add(const HeadLinear& op);
   void add(const Route& op);
@@ -60,10 +62,17 @@ class CpuModel {
   void add(const MixStreams& op);
   void add(const AllReduce& op);
   void add(const Call& op);
+  // In the place of a program's op that needs no work.
+  void skip() {
+    append([](const Context&) {});
+  }
   // The same as an attention's `carried`, after the op that was added last.
   void drop_rows(std::vector<Rows> carried);
 
   void forward(std::vector<NewSequence> admitted, std::vector<ScheduledSequence> scheduled);
+  // Only the ops [first, end), with nothing to sample. The same step can then run further ones.
+  void forward_part(std::vector<NewSequence> admitted, std::vector<ScheduledSequence> scheduled,
+                    size_t first, size_t end);
   // A pass with no rows of its own.
   void idle();
   // `masks` has an entry for each sequence of the step.
@@ -97,7 +106,7 @@ class CpuModel {
   void add_entries(Entries& entries, int width);
   template <class Op>
   void append_attention(const Kernel<Op>& kernel, Op op, const std::vector<Rows>& carried);
-  void run(const Batch& batch);
+  void run(const Batch& batch, size_t first, size_t end);
   void keep_logit_rows(const std::vector<Rows>& carried);
   Batch view_batch();
   void run_sampler(std::span<SampleTask> tasks);

@@ -14,6 +14,7 @@ constexpr int kPage = 16;       // slots in a page
 constexpr int kKeyBlock = 256;  // positions whose softmax is taken together
 constexpr int kQueryTile = 48;  // query vectors in one attention task
 constexpr int kMostTop = 128;   // alternatives that a TokenLogprobs can hold
+constexpr int kRopeAxes = 3;    // time, row and column
 constexpr float kFloorLogprob = -9999;
 
 template <class T>
@@ -80,6 +81,8 @@ struct Batch {
   StateRuns states{};
   const int32_t* last_visible = nullptr;  // the last position of the row's span, or else its own
   const int32_t* token_types = nullptr;
+  const int32_t* rope_positions = nullptr;  // [row][kRopeAxes]
+  const int32_t* image_slots = nullptr;     // negative for a row of text; null if all rows are
 
   [[gnu::always_inline]] int count(Over over) const {
     return over == Over::kStep ? rows : over == Over::kLogit ? logit_rows : gathered_rows;
@@ -134,7 +137,8 @@ struct Angles {
   Rows out;
   const float* frequencies;
   float magnitude;
-  int ratio = 1;  // as in ferrule.program.ops.Angles
+  int ratio = 1;                  // as in ferrule.program.ops.Angles
+  const int32_t* axes = nullptr;  // of each frequency; if null, all go by the plain position
 };
 
 // x += scale * add, if there is one. Then each run of `group` columns is normed into out.
@@ -215,6 +219,19 @@ struct StoreHidden {
 struct LoadHidden {
   Rows out;
   HiddenStates states;
+};
+
+// A picture's rows are replaced by these columns of their features, or have them added.
+struct LoadImage {
+  Rows out;
+  HiddenStates features;  // a row for each image slot
+  int offset;
+  bool adds;
+};
+
+struct Clamp {
+  Rows out, x;
+  float low, high;
 };
 
 // Copies one slot of each of these layers to another.
@@ -459,6 +476,8 @@ struct Limits {
   int earlier_nodes;    // in the trees that a step adds to
   int checkpoints = 0;  // of recurrent state; 0 if the model has none
   int kept_rows = 0;    // tree nodes whose inputs are kept for a replay on recurrent state
+  int image_slots = 0;
+  int image_token = 0;  // what a picture's rows look up in place of their own token
 
   [[gnu::always_inline]] int count(Over over) const {
     return over == Over::kStep    ? max_batch_tokens
@@ -492,6 +511,8 @@ struct Kernels {
   Kernel<Add> add;
   Kernel<StoreHidden> store_hidden;
   Kernel<LoadHidden> load_hidden;
+  Kernel<LoadImage> load_image;
+  Kernel<Clamp> clamp;
   Kernel<Linear> linear;
   Kernel<HeadLinear> head_linear;
   Kernel<Route> route;

@@ -9,8 +9,10 @@ namespace ferrule::FERRULE_ISA {
 inline void angles(const Angles& op, const Context& context) {
   const int count = op.out.width / 2;
   for_rows(context, context.batch.rows, [&](int row) {
-    const int position = (context.batch.positions[row] + 1) / op.ratio * op.ratio - op.ratio;
+    const int plain = (context.batch.positions[row] + 1) / op.ratio * op.ratio - op.ratio;
     for (int i = 0; i < count; ++i) {
+      const int position =
+          op.axes ? context.batch.rope_positions[row * kRopeAxes + op.axes[i]] : plain;
       // Models are trained with this product rounded to fp32.
       const float angle = static_cast<float>(position) * op.frequencies[i];
       op.out[row][i] = __builtin_cosf(angle) * op.magnitude;
@@ -146,6 +148,28 @@ inline void load_hidden(const LoadHidden& op, const Context& context) {
     const int slot = batch.parent_slots[row];
     const Bf16* state = op.states.data + static_cast<size_t>(greater(slot, 0)) * op.out.width;
     for (int i = 0; i < op.out.width; ++i) op.out[row][i] = slot < 0 ? 0 : to_float(state[i]);
+  });
+}
+
+inline void load_image(const LoadImage& op, const Context& context) {
+  const Batch& batch = context.batch;
+  for_rows(context, batch.image_slots ? batch.rows : 0, [&](int row) {
+    const int slot = batch.image_slots[row];
+    if (slot < 0) return;
+    const Bf16* own = op.features.data + static_cast<size_t>(slot) * op.features.width + op.offset;
+    float* out = op.out[row];
+    for (int i = 0; i < op.out.width; ++i) out[i] = (op.adds ? out[i] : 0) + to_float(own[i]);
+  });
+}
+
+// NaN stays NaN, so that the next norm finds it.
+inline void clamp_rows(const Clamp& op, const Context& context) {
+  const Vec low = splat(op.low), high = splat(op.high);
+  for_rows(context, context.batch.rows, [&](int row) {
+    for (int i = 0; i < op.out.width; i += kLanes) {
+      const Vec v = load_some(op.x[row] + i, op.out.width - i);
+      store_some(op.out[row] + i, op.out.width - i, v < low ? low : v > high ? high : v);
+    }
   });
 }
 

@@ -138,6 +138,7 @@ class Metrics:
         yield _FIRST_RANK, [("num_retracted_requests", stats.preemptions, "Pre-emptions.")]
         rows = [
             ("prefilled_tokens", stats.prefilled_tokens, "Prompt tokens computed, but the last."),
+            ("encoded_images", stats.encoded_images, "Passes of the vision tower."),
             ("num_aborted_requests", stats.aborts, "Sequences that were aborted."),
             ("num_worker_restarts", stats.restarts, "Restarts of the worker."),
         ]

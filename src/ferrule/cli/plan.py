@@ -118,7 +118,7 @@ def _report(settings: Settings, hardware: "Hardware") -> dict[str, Any]:
         "device_memory_bytes": free,
         "fits": not advice,
         "advice": advice,
-        "notes": files.notes(),
+        "notes": files.notes() + [f"Text only. {plan.no_vision}"] * bool(plan.no_vision),
     }
 
 

@@ -111,6 +111,30 @@ class Settings(Struct, frozen=True, kw_only=True):
     json_model_override_args: Annotated[
         str, _model("Keys that replace those in config.json.", form="json")
     ] = "{}"
+    language_model_only: Annotated[
+        bool,
+        _model(
+            "Leave a model's vision tower on disk, and serve text only.",
+            in_sglang="Has no such flag; this is vLLM's.",
+        ),
+    ] = False
+    enable_multimodal: Annotated[
+        bool,
+        _model(
+            "Refuse to start without the vision tower. Otherwise one that cannot be read, or "
+            "would halve the context, is left out.",
+            in_sglang="Turns images on for a few models that have them off.",
+        ),
+    ] = False
+    max_image_tokens: Annotated[
+        int | None,
+        _model(
+            "The most tokens of one picture, for models that take any size; a larger picture is "
+            "scaled down. By default the checkpoint's own limit, and at most 4096 on a CPU.",
+            high=2**16,
+            in_sglang="Has no such flag.",
+        ),
+    ] = None
     skip_tokenizer_init: Annotated[
         bool, _model("Load no tokenizer: token ids in, token ids out.")
     ] = False

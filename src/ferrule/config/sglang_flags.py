@@ -94,7 +94,6 @@ _REFUSED = {
         --lora-target-modules X...  --lora-backend X
     """,
     "embeddings": "--is-embedding  --enable-return-hidden-states",
-    "images": "--enable-multimodal",
     "reading files outside --allowed-local-media-path": "--allow-local-media-files",
     "custom logit processors": "--enable-custom-logit-processor",
     "server-wide sampling overrides": "--preferred-sampling-params X",

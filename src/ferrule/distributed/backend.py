@@ -14,6 +14,7 @@ from ferrule.distributed.messages import (
     Accept,
     Answer,
     Command,
+    EncodeImages,
     Forward,
     Read,
     ReadStates,
@@ -25,7 +26,7 @@ from ferrule.distributed.messages import (
 from ferrule.distributed.rank_worker import RankWorker
 from ferrule.protocol.executor import Masks, PageBytes, StateBytes
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import SequenceOutput, Step, StepOutput
+from ferrule.protocol.step import Encode, SequenceOutput, Step, StepOutput
 
 T = TypeVar("T")
 Pages = list[tuple[int, PageBytes]]
@@ -67,6 +68,12 @@ class DistributedBackend:
         if max(rows) > self.plan.max_batch_tokens:
             raise ValueError("the step has more rows than the plan")
         self._send({group: Forward(self._model, part, rows) for group, part in enumerate(parts)})
+
+    def encode(self, encodes: list[Encode]) -> float:
+        commands: dict[int, EncodeImages] = {}
+        for encode in encodes:
+            commands.setdefault(encode.group, EncodeImages(self._model, [])).encodes.append(encode)
+        return max(answer.seconds for answer in self._send(commands)().values())
 
     def sample(self, masks: Masks) -> Callable[[], StepOutput]:
         places, shares = self._places, self._share(_as_bytes(masks))

@@ -8,7 +8,7 @@ from ferrule.config.settings import Settings
 from ferrule.protocol.executor import Control
 from ferrule.protocol.messages import Failed
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import SequenceOutput, Step
+from ferrule.protocol.step import Encode, SequenceOutput, Step
 
 
 class Join(Struct, tag=True, array_like=True):
@@ -47,6 +47,13 @@ class Forward(Struct, tag=True, array_like=True):
     model: int  # 0 is the target, and 1 its draft
     step: Step  # the group's part, with its own request indices
     rows: list[int]  # of every group
+
+
+class EncodeImages(Struct, tag=True, array_like=True):
+    """Every rank of a group runs the whole vision tower."""
+
+    model: int
+    encodes: list[Encode]
 
 
 class Sample(Struct, tag=True, array_like=True):
@@ -112,6 +119,8 @@ class Answer(Struct, tag=True, array_like=True):
     states: list[bytes] = []
 
 
-Command = Forward | Sample | Accept | TopLogits | Read | Write | ReadStates | WriteStates
+Command = (
+    Forward | Sample | Accept | TopLogits | Read | Write | ReadStates | WriteStates | EncodeImages
+)
 ToFollower = Join | Go | Failed | Command | ApplyControl
 ToLeader = Hello | Loading | Failed | Answer | ControlResult

@@ -89,6 +89,8 @@ class RankWorker:
             ]
             backend.read_pages(pages)
             answer = Answer(contents=[(b.kv.tobytes(), b.states.tobytes()) for _, b in pages])
+        elif isinstance(command, messages.EncodeImages):
+            answer = Answer(seconds=backend.encode(command.encodes))
         elif isinstance(command, messages.Accept):
             answer = Answer(backend.accept(command.nodes, _masks(command.masks)))
         else:

@@ -89,6 +89,8 @@ class Dispatcher:
         now_s = monotonic()
         self.stats_logger.stats.preemptions += report.load.preemptions - self.load.preemptions
         self.stats_logger.stats.prefilled_tokens += report.load.prefilled - self.load.prefilled
+        encoded = report.load.encoded_images - self.load.encoded_images
+        self.stats_logger.stats.encoded_images += encoded
         self.load, self.comm_stats = report.load, report.comm_stats or self.comm_stats
         self.group_loads = report.group_loads or [report.load]
         for sequence_id in report.admitted:
@@ -197,3 +199,7 @@ class Dispatcher:
         if too_long := [sequence for sequence in sequences if not sequence.fits(length)]:
             message = f"The engine restarted with a context of {length} tokens, which is too short."
             self.end(too_long, Finish("error", message=message))
+        takes = self.plan.takes_images
+        if unfit := [one for one in sequences if not takes(one.seq_input.request.images)]:
+            message = "The engine restarted with too little memory for a picture of this size."
+            self.end(unfit, Finish("error", message=message))

@@ -66,8 +66,9 @@ class Router:
 
 
 def _prefixes(request: Request) -> list[int]:
-    """A hash of the prompt up to the end of each whole span."""
+    """A hash of the prompt and its pictures, up to the end of each whole span."""
     prompt, ends = request.prompt, range(SPAN_TOKENS, len(request.prompt) + 1, SPAN_TOKENS)
-    spans = (prompt[end - SPAN_TOKENS : end] for end in ends)
+    images = {image.start // SPAN_TOKENS: image.digest for image in request.images}
+    spans = ((images.get(n), *prompt[end - SPAN_TOKENS : end]) for n, end in enumerate(ends))
     root = hash(request.cache_key)
     return list(accumulate(spans, lambda key, span: hash((key, *span)), initial=root))[1:]

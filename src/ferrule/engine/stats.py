@@ -54,6 +54,7 @@ class Stats(Usage):
     aborts: int = 0
     preemptions: int = 0
     prefilled_tokens: int = 0
+    encoded_images: int = 0
     restarts: int = 0
     transfers: TransferStats = field(default_factory=TransferStats)
     speculation: SpeculationStats = SpeculationStats()

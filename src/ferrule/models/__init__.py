@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 from ferrule.models import (
@@ -11,6 +12,7 @@ from ferrule.models import (
     deepseek_v32,
     gemma,
     gemma4,
+    gemma_vision,
     glm,
     gpt_oss,
     granite,
@@ -29,7 +31,9 @@ from ferrule.models import (
     phi,
     qwen,
     qwen_next,
+    qwen_vision,
     smollm3,
+    smolvlm,
     step,
 )
 from ferrule.models.config import Config, Family, architecture
@@ -37,14 +41,19 @@ from ferrule.models.multimodal import text_model
 from ferrule.models.rope import context_length
 from ferrule.program.builder import Builder
 from ferrule.program.ops import Dtype, Program
+from ferrule.program.tower import Tower
 from ferrule.utils.errors import StartError
 
+DEEPSTACK_TOWER = partial(qwen_vision.tower, deepstack=True)
+QWEN3_5_TOWER = partial(qwen_vision.tower, deepstack=False)
 FAMILIES = {
     "LlamaForCausalLM": llama.LLAMA,
     "DeciLMForCausalLM": decilm.DECILM,
     "Llama4ForCausalLM": text_model(llama4.LLAMA4),
     "Llama4ForConditionalGeneration": text_model(llama4.LLAMA4),
     "SmolLM3ForCausalLM": smollm3.SMOLLM3,
+    "Idefics3ForConditionalGeneration": smolvlm.SMOLVLM,
+    "SmolVLMForConditionalGeneration": smolvlm.SMOLVLM,
     "Phi3ForCausalLM": phi.PHI3,
     "Olmo3ForCausalLM": olmo.OLMO3,
     "MistralForCausalLM": mistral.MISTRAL,
@@ -53,17 +62,17 @@ FAMILIES = {
     "MiMoForCausalLM": mimo.MIMO,
     "Qwen3ForCausalLM": qwen.QWEN3,
     "Qwen3MoeForCausalLM": qwen.QWEN3_MOE,
-    "Qwen3VLForConditionalGeneration": text_model(qwen.QWEN3_VL),
-    "Qwen3VLMoeForConditionalGeneration": text_model(qwen.QWEN3_VL_MOE),
+    "Qwen3VLForConditionalGeneration": text_model(qwen.QWEN3_VL, DEEPSTACK_TOWER),
+    "Qwen3VLMoeForConditionalGeneration": text_model(qwen.QWEN3_VL_MOE, DEEPSTACK_TOWER),
     "Qwen3NextForCausalLM": qwen_next.QWEN3_NEXT,
     "Qwen3_5ForCausalLM": text_model(qwen_next.QWEN3_5),
-    "Qwen3_5ForConditionalGeneration": text_model(qwen_next.QWEN3_5),
+    "Qwen3_5ForConditionalGeneration": text_model(qwen_next.QWEN3_5, QWEN3_5_TOWER),
     "Qwen3_5MoeForCausalLM": text_model(qwen_next.QWEN3_5_MOE),
-    "Qwen3_5MoeForConditionalGeneration": text_model(qwen_next.QWEN3_5_MOE),
+    "Qwen3_5MoeForConditionalGeneration": text_model(qwen_next.QWEN3_5_MOE, QWEN3_5_TOWER),
     "Gemma3ForCausalLM": text_model(gemma.GEMMA3),
-    "Gemma3ForConditionalGeneration": text_model(gemma.GEMMA3),
+    "Gemma3ForConditionalGeneration": text_model(gemma.GEMMA3, gemma_vision.gemma3_tower),
     "Gemma4ForCausalLM": text_model(gemma4.GEMMA4),
-    "Gemma4ForConditionalGeneration": text_model(gemma4.GEMMA4),
+    "Gemma4ForConditionalGeneration": text_model(gemma4.GEMMA4, gemma_vision.gemma4_tower),
     "Gemma4UnifiedForCausalLM": text_model(gemma4.GEMMA4_UNIFIED),
     "Gemma4UnifiedForConditionalGeneration": text_model(gemma4.GEMMA4_UNIFIED),
     "GptOssForCausalLM": gpt_oss.GPT_OSS,
@@ -97,17 +106,32 @@ def build_program(
     dtype: Dtype | None = None,
     overridable: bool = True,
     asked_context: int | None = None,
+    takes_images: bool = False,
 ) -> Program:
     """`overridable` says whether --json-model-override-args reaches this config."""
     family = _family(architecture(raw_config))
     config = Config(raw_config, family.defaults)
     config.asked_context = asked_context or 0
     builder = Builder(config.eps)
+    builder.takes_images = takes_images
     family.describe(builder, config)
     context = context_length(config, family.rope_adds_context)
     config.finish(family.inert, overridable)
     program = builder.finish(context, dtype or config.dtype)
     return replace(program, prefixes=family.prefixes, renames=tuple(family.renames.items()))
+
+
+def has_tower(raw_config: dict[str, Any]) -> bool:
+    """Whether the config describes a vision tower that Ferrule can run."""
+    family = FAMILIES.get(architecture(raw_config))
+    return bool(family and family.tower and raw_config.get("vision_config") is not None)
+
+
+def build_tower(raw_config: dict[str, Any], dtype: Dtype | None = None) -> Tower:
+    family = _family(architecture(raw_config))
+    assert family.tower
+    config = Config(raw_config, family.defaults)
+    return family.tower(config, dtype or config.dtype)
 
 
 def _family(name: str) -> Family:

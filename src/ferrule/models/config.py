@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from ferrule.models import inert
 from ferrule.program.builder import Builder, Residual
 from ferrule.program.ops import Activation, ClampedSwiglu, Dtype, Value
+from ferrule.program.tower import Tower
 from ferrule.utils.errors import StartError
 from ferrule.weights.spellings import ROPE_KEYS, read_ropes, rope_name
 from ferrule.weights.unapplied import Inert, refuse_unapplied
@@ -192,3 +193,4 @@ class Family:
     inert: Inert = field(default_factory=dict)  # its own keys that may go unread
     rope_adds_context: bool = True  # whether a scaling factor reaches past the stated length
     mtp: MtpLayer | None = None
+    tower: Callable[[Config, Dtype], Tower] | None = None  # if its checkpoints can take pictures

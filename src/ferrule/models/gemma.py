@@ -15,9 +15,11 @@ def gemma3(b: Builder, c: Config) -> None:
     windows = c.windows(lambda index: (index + 1) % period != 0)
     scale = c.positive("query_pre_attn_scalar") ** -0.5
     x = b.embed("model.embed_tokens", c.vocab, c.hidden, c.hidden**0.5)
+    b.load_image(x)
     for layer, window in zip(b.each("model.layers", c.layers), windows, strict=True):
         h, rope = layer.norm("input_layernorm", x), local_rope if window else global_rope
-        h = attention(layer.at("self_attn"), c, h, rope, window, scale, qk_norm=True)
+        block, both_ways = layer.at("self_attn"), b.takes_images
+        h = attention(block, c, h, rope, window, scale, qk_norm=True, bidirectional=both_ways)
         x += layer.norm("post_attention_layernorm", h)
         h = gated_mlp(layer.at("mlp"), c, layer.norm("pre_feedforward_layernorm", x))
         x += layer.norm("post_feedforward_layernorm", h)

@@ -26,6 +26,7 @@ def gemma4(b: Builder, c: Config) -> None:
     first_shared = c.layers - c.size("num_kv_shared_layers", 0, least=0, most=c.layers)
     width, doubles = c.size("intermediate_size"), c.flag("use_double_wide_mlp")
     x = b.embed("model.embed_tokens", c.vocab, c.hidden, c.hidden**0.5)
+    b.load_image(x)
     embeddings = per_layer_embeddings(b.at("model"), c, x.value)
     attended: dict[LayerShape, Value] = {}  # by the last layer of each shape that stores KV
     for index, shape in enumerate(_shapes(c)):
@@ -61,9 +62,10 @@ def attention(b: Builder, c: Config, x: Value, shape: LayerShape) -> Value:
     else:
         q, k, v = b.linears(x, _queries(c, shape), keys, values, bias=c.flag("attention_bias"))
         v = b.norm(None, v)
-    return b.attention(
-        b.norm("q_norm", q), b.norm("k_norm", k), v, _rope(c, shape), 1, shape.window
-    )
+    q, k = b.norm("q_norm", q), b.norm("k_norm", k)
+    sees_images_whole = b.takes_images and c.raw.get("use_bidirectional_attention") == "vision"
+    both_ways = sees_images_whole and shape.window > 0
+    return b.attention(q, k, v, _rope(c, shape), 1, shape.window, bidirectional=both_ways)
 
 
 def shared_attention(b: Builder, c: Config, x: Value, shape: LayerShape, earlier: Value) -> Value:

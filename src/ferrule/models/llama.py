@@ -11,6 +11,7 @@ def llama(b: Builder, c: Config) -> None:
     c.no_windows()
     rope = read_rope(c, rope_keys(c), c.head_dim)
     x = b.embed("model.embed_tokens", c.vocab, c.hidden)
+    b.load_image(x)
     for layer in b.each("model.layers", c.layers):
         x += attention(layer.at("self_attn"), c, layer.norm("input_layernorm", x), rope)
         x += gated_mlp(layer.at("mlp"), c, layer.norm("post_attention_layernorm", x))
@@ -27,13 +28,14 @@ def attention(
     qk_norm: bool = False,
     qkv_bias: bool = False,
     across_heads: bool = False,  # the norms on q and k each span all heads
+    bidirectional: bool = False,
 ) -> Value:
     bias = c.flag("attention_bias")
     q, k, v = qkv(b, x, c.heads, c.kv_heads, c.head_dim, bias=bias or qkv_bias)
     if qk_norm:
         groups = 1 if across_heads else 0
         q, k = b.norm("q_norm", q, groups=groups), b.norm("k_norm", k, groups=groups)
-    mixed = b.attention(q, k, v, rope, scale, window)
+    mixed = b.attention(q, k, v, rope, scale, window, bidirectional=bidirectional)
     return b.linear("o_proj", mixed, c.hidden, Row(), bias and not qkv_bias)
 
 

@@ -1,6 +1,6 @@
 """Qwen2 and 2.5, with biases on q, k and v; Qwen3, which norms q and k instead; and its MoE.
 
-On text, Qwen3-VL is Qwen3 with other defaults.
+Qwen3-VL is Qwen3 with three positions a token, and pictures' features added after its first layers.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from ferrule.models import inert
 from ferrule.models.config import Config, Family
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.mistral import mixture
-from ferrule.models.rope import read_rope, rope_keys
+from ferrule.models.qwen_vision import deepstack_layers
+from ferrule.models.rope import read_rope, rope_keys, with_image_axes
 from ferrule.program.builder import Builder, ExpertNames
 from ferrule.weights.unapplied import Inert
 
@@ -23,12 +24,15 @@ def qwen(
     sparse: Callable[[int], bool] = lambda _: False,
     names: ExpertNames = EXPERTS,
 ) -> None:
-    rope = read_rope(c, rope_keys(c), c.head_dim)
+    rope, deepstack = read_rope(c, rope_keys(c), c.head_dim), 0
+    if b.takes_images:
+        rope, deepstack = with_image_axes(rope, c.rope, [24, 20, 20]), len(deepstack_layers(c))
     if not c.flag("use_sliding_window"):
         c.raw.pop("sliding_window", None)
     first_window = c.size("max_window_layers", 28, least=0)
     windows = c.windows(lambda index: index >= first_window)
     x = b.embed("model.embed_tokens", c.vocab, c.hidden)
+    b.load_image(x)
     for index, layer in enumerate(b.each("model.layers", c.layers)):
         h, block = layer.norm("input_layernorm", x), layer.at("self_attn")
         x += attention(block, c, h, rope, windows[index], qk_norm=version > 2, qkv_bias=version < 3)
@@ -38,6 +42,8 @@ def qwen(
             x += mixture(block, c, h, names, width, normalize=normalize)
         else:
             x += gated_mlp(block, c, h)
+        if index < deepstack:
+            b.load_image(x, level=index + 1)
     b.logits("lm_head", b.norm("model.norm", x), c.vocab, c.tied)
 
 

@@ -6,7 +6,7 @@ from ferrule.models import inert
 from ferrule.models.config import LARGEST_COUNT, Config, Family, MtpLayer
 from ferrule.models.llama import gated_mlp
 from ferrule.models.mistral import mixture
-from ferrule.models.rope import read_rope, rope_keys
+from ferrule.models.rope import read_rope, rope_keys, with_image_axes
 from ferrule.program.builder import Builder, ExpertNames, Residual, fused_parts
 from ferrule.program.ops import Part, Value
 from ferrule.program.splits import KvHeads, QueryHeads, Replicated, Row
@@ -20,6 +20,7 @@ def qwen_next(b: Builder, c: Config, sparse: bool, by_key_head: bool = False) ->
     b.norm_offset = 1.0
     dense, step = c.items("mlp_only_layers"), c.size("decoder_sparse_step", 1)
     x = b.embed("model.embed_tokens", c.vocab, c.hidden)
+    b.load_image(x)
     for index, kind in enumerate(_layer_types(c)):
         layer = b.at(f"model.layers.{index}")
         h = layer.norm("input_layernorm", x)
@@ -64,6 +65,8 @@ def gated_attention(b: Builder, c: Config, x: Value) -> Value:
         x, *with_gate, Part("k_proj", *keys), Part("v_proj", *keys), bias=bias
     )
     rope = read_rope(c, rope_keys(c), c.head_dim, partial=0.25)
+    if b.takes_images:
+        rope = with_image_axes(rope, c.rope, [11, 11, 10])
     mixed = b.attention(b.norm("q_norm", q), b.norm("k_norm", k), v, rope)
     return b.linear("o_proj", b.multiply(gate, mixed, "sigmoid"), c.hidden, Row(), bias)
 

@@ -1,6 +1,7 @@
 """Rotary position embeddings: the config's scaling rule, reduced to a table of frequencies."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,6 +85,16 @@ def read_rope(
             frequencies = _slow_down(frequencies, keys, _yarn_ramp(c, keys, theta, dim))
             magnitude = _yarn_magnitude(keys) * keys.positive("attn_factor", 1)
     return Rope(tuple(frequencies.tolist()), magnitude, interleaved)
+
+
+def with_image_axes(rope: Rope, keys: Keys, usual: list[int]) -> Rope:
+    """Interleaved M-RoPE: the first pairs take turns at a token's time, its row and its column."""
+    keys.raw.setdefault("mrope_section", usual)
+    counts = keys.items("mrope_section")
+    if len(counts) != 3 or any(type(count) is not int for count in counts):
+        keys.refuse("mrope_section", "three whole numbers")
+    pairs = range(len(rope.frequencies))
+    return replace(rope, axes=tuple(j % 3 if j < 3 * counts[j % 3] else 0 for j in pairs))
 
 
 def yarn_gain(keys: Keys, weight: float) -> float:

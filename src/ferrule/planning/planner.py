@@ -16,6 +16,7 @@ from ferrule.planning.placement import place
 from ferrule.planning.ranks import BOXES, box_bytes, check_layout, rank_rows, sums_in_rings
 from ferrule.planning.states import replay_bytes, with_states
 from ferrule.planning.steps import step_limits
+from ferrule.planning.vision import PlannedTower
 from ferrule.program.ops import Program
 from ferrule.protocol.footprint import CHUNK_BYTES
 from ferrule.protocol.plan import (
@@ -81,6 +82,7 @@ def make_plan(
     tokenizer_size: int | None = None,
     scheme: Scheme = FLOAT,
     draft: tuple[Program, Scheme] | None = None,
+    tower: PlannedTower | None = None,
 ) -> Plan:
     """Raises StartError: DoesNotFit, if the memory is the obstacle."""
     if settings.speculative_algorithm == "AUTO" and hardware.executor == "torch":
@@ -100,6 +102,10 @@ def make_plan(
 
     plan = _without_pool(models, vocab, settings, hardware)
     plan = replace(plan, memory_bytes=_memory_beside_pool(plan, models, settings, hardware))
+    if tower:
+        memory, set_by = tower.memory_bytes, plan.set_by | {"image_tokens": tower.set_by}
+        plan = replace(plan, memory_bytes=plan.memory_bytes | memory)
+        plan = replace(plan, vision=tower.vision, set_by=set_by)
     plan = _with_front_end(plan, models, settings, hardware)
     if specs := state_specs(models[0].placed):
         plan = with_states(plan, specs, settings, _state_room(plan, models, settings, hardware))
@@ -118,7 +124,7 @@ def draft_plan(plan: Plan, draft: Program) -> Plan:
     """A draft model has the target's req_indices, rows and page numbers."""
     kv, size = plan.speculation and plan.speculation.kv, draft.inputs["token_ids"].size
     assert kv
-    return replace(plan, kv=kv, vocab=Vocab(size, size), states=None)
+    return replace(plan, kv=kv, vocab=Vocab(size, size), states=None, vision=None)
 
 
 def rank_plan(plan: Plan, placed: Program) -> Plan:

@@ -17,6 +17,9 @@ def describe(plan: Plan) -> dict[str, Any]:
     }
     if plan.max_span_tokens:
         limits["span_tokens"] = (plan.max_span_tokens, "max_span_tokens")
+    if plan.vision:
+        limits["image_tokens"] = (plan.vision.max_tokens, "image_tokens")
+        limits["image_slots"] = (plan.vision.slots, "image_tokens")
     if plan.states:
         limits["checkpoints"] = (plan.states.checkpoints, "checkpoints")
     if plan.graph_rows:

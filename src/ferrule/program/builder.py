@@ -62,6 +62,7 @@ class Builder:
 
     def __init__(self, eps: float) -> None:
         self.norm_offset = 0.0  # added to each stored gain
+        self.takes_images = False  # whether a text model is described with a vision tower
         self._eps = eps
         self._path = ""
         self._ops: list[Op] = []
@@ -103,6 +104,15 @@ class Builder:
             self._emit(ops.LoadHidden(self._new(width), ops.Input("hidden_states", width)))
         )
 
+    def load_input(self, name: str, width: int) -> Residual:
+        assert all(isinstance(op, ops.LoadInput) for op in self._ops), "its buffer must be unused"
+        return Residual(self._emit(ops.LoadInput(self._new(width), ops.Input(name, width))))
+
+    def load_image(self, x: Residual, level: int = 0) -> None:
+        """Puts pictures' features in place of their embeddings. Later levels are added to x."""
+        if self.takes_images:
+            self._emit(ops.LoadImage(x.value, level * x.value.width, adds=level > 0))
+
     def total(self, x: Residual) -> Value:
         """The residual with its pending additions applied, for when no norm follows."""
         for branch in x.pending:
@@ -116,6 +126,13 @@ class Builder:
 
     def rescale(self, x: Residual, factor: Vector) -> None:
         self._emit(ops.Multiply(self.total(x), x.value, factor))
+
+    def shift(self, x: Residual, by: Vector, scale: float) -> None:
+        self._emit(ops.Add(self.total(x), x.value, by, scale))
+
+    def clamp(self, x: Value, low: str, high: str) -> Value:
+        """`low` and `high` name tensors of one number."""
+        return self._emit(ops.Clamp(self._new(x.width), x, self.vector(low), self.vector(high)))
 
     def vector(self, name: str, *shape: int) -> Vector:
         return Vector(self._path + name, math.prod(shape), shape=None if len(shape) == 1 else shape)
@@ -173,6 +190,7 @@ class Builder:
         in_place: bool = True,
         layer_norm: bool = False,
         bias: bool = True,  # of a LayerNorm
+        pieces: tuple[range, ...] = (),  # the order of the gain's elements, if not the stored one
     ) -> Value:
         """Head by head, with one head's gain; or in `groups`, with a gain as wide as x.
 
@@ -181,6 +199,7 @@ class Builder:
         value = x.value if isinstance(x, Residual) else x
         size, group = (value.width, value.width // groups) if groups else (value.head_dim,) * 2
         gain = Vector(f"{self._path}{name}.weight", size, self.norm_offset) if name else None
+        gain = gain and replace(gain, pieces=pieces)
         out = x if in_place and isinstance(x, Value) else self._heads(value.heads, value.head_dim)
         op = ops.Norm(out, value, gain, self._eps if eps is None else eps, group)
         if layer_norm:
@@ -202,6 +221,13 @@ class Builder:
         activation: Activation | None = None,
     ) -> Value:
         return self.linears(x, Part(name, width, split), bias=bias, activation=activation)[0]
+
+    def reshaped_linear(
+        self, name: str, x: Value, width: int, stored: ops.Reshape | None, bias: bool = False
+    ) -> Value:
+        """A linear, whole on every rank, whose matrix may be stored in another shape."""
+        stored = stored and replace(stored, tensor=self._path + stored.tensor)
+        return self.linears(x, Part(name, width, Replicated(), stored=stored), bias=bias)[0]
 
     def fused(
         self, name: str, x: Value, *pieces: tuple[int, Split], repeats: int = 1, bias: bool = False
@@ -525,7 +551,8 @@ class Builder:
         return next(((op.layer, op.ratio) for op in stores), None)
 
     def _angles_of(self, rope: Rope, ratio: int = 1) -> Value:
-        table = Rope(rope.frequencies, rope.magnitude)  # Which dims turn changes no angle.
+        # Which dims turn changes no angle.
+        table = Rope(rope.frequencies, rope.magnitude, axes=rope.axes)
         if (table, ratio) not in self._angles:
             out = self._new(2 * len(rope.frequencies))
             self._angles[table, ratio] = self._emit(ops.Angles(out, table, ratio))

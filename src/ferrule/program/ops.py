@@ -1,5 +1,6 @@
 """A program: a network as a flat list of ops over buffers. It names weights and holds none."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -103,6 +104,20 @@ class FusedRows:
 
 
 @dataclass(frozen=True)
+class Reshape:
+    """A tensor that becomes a matrix once it is viewed in some shape and its axes are reordered."""
+
+    tensor: str
+    shape: tuple[int, ...]  # as stored
+    axes: tuple[int, ...]
+    view: tuple[int, ...] = ()  # if not its own shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
 class Part:
     """A checkpoint's module, such as `model.layers.0.mlp.up_proj`, with its number of outputs."""
 
@@ -110,6 +125,7 @@ class Part:
     rows: int
     split: Split
     within: FusedRows | None = None  # if the module holds other parts too
+    stored: Reshape | None = None  # if not as the matrix `weight` of that module
 
     @property
     def module_rows(self) -> int:
@@ -220,6 +236,9 @@ class Rope:
     magnitude: float = 1.0  # multiplies both cosine and sine
     interleaved: bool = False  # pairs are (2j, 2j + 1), not (j, j + half)
     leading: bool = True  # they are the head's first dims, not its last
+    # If any, which of a row's three positions turns each pair: 0 is time, 1 a picture's row and 2
+    # its column. They are equal for text.
+    axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -620,8 +639,38 @@ class Add:
 
     out: Value
     x: Value
-    add: Value | None = None
+    add: Value | Vector | None = None
     scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """out = x, held between two stored numbers."""
+
+    out: Value
+    x: Value
+    low: Vector
+    high: Vector
+
+
+@dataclass(frozen=True)
+class LoadInput:
+    """out = rows of float32 that the caller wrote before the pass. These ops come first."""
+
+    out: Value
+    source: Input
+
+
+@dataclass(frozen=True)
+class LoadImage:
+    """A picture's rows of out are replaced by their features, or have them added. Text's stay.
+
+    The features are the vision tower's output for that token, from column `offset` on.
+    """
+
+    out: Value
+    offset: int
+    adds: bool
 
 
 @dataclass(frozen=True)
@@ -667,6 +716,7 @@ Op = (
     Embed | Angles | Norm | Linear | HeadLinear | Route | Experts | Combine | Attention | Select
     | Multiply | SumSquares | Indexer | PoolRows
     | Add | Scale | StoreHidden | LoadHidden | Collective
+    | LoadInput | LoadImage | Clamp
     | ShortConv | LinearAttention
     | Compress | StoreEntry | CompressedAttention | StreamWeights | MixStreams
 )  # fmt: skip
@@ -696,8 +746,8 @@ class Program:
 
     @property
     def head(self) -> Value:
-        """What a step gives for each of its logit rows."""
-        return self.outputs["pooled" if self.pooling else "logits"]
+        """What a step gives for each of its logit rows. A vision tower has no such rows."""
+        return self.outputs.get("pooled" if self.pooling else "logits") or self.ops[-1].out
 
     @property
     def runs_whole_sequences(self) -> bool:

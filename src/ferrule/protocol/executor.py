@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Resize, SequenceOutput, Step, StepOutput
+from ferrule.protocol.step import Encode, Resize, SequenceOutput, Step, StepOutput
 from ferrule.utils.errors import FerruleError
+
+if TYPE_CHECKING:
+    from ferrule.program.tower import Tower
 
 Masks = dict[int, NDArray[np.int32]]
 """For each constrained sequence, by index in Step.scheduled: one bit a token id, set if allowed.
@@ -101,6 +104,9 @@ class Backend(Protocol):
     def sample(self, masks: Masks) -> Callable[[], StepOutput]:
         """Start sampling the step last given to `forward`. Call the result to wait for it."""
 
+    def encode(self, encodes: list[Encode]) -> float:
+        """Run these parts of the vision tower, and wait for them. Gives the seconds they took."""
+
     def enter_thread(self) -> None:
         """Called once, on a new thread that makes all further steps."""
 
@@ -131,6 +137,9 @@ class Backend(Protocol):
 
 class DeviceBackend(Backend, Protocol):
     """One program on this process's device. Controls act on these, on each rank."""
+
+    def load_tower(self, tower: "Tower", checkpoint: Any) -> None:
+        """Once, before the first step, if the plan has a vision tower."""
 
     def idle(self) -> None:
         """In place of a step: a pass with no rows of its own, to serve those of other ranks."""

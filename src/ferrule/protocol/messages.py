@@ -100,6 +100,7 @@ class Load(Struct, frozen=True, array_like=True):
     preemptions: int = 0  # since the worker started
     prefilled: int = 0  # likewise: rows of prompts, but for the last, which gives the first token
     usable_pages: int = 0  # of each group, within its memory pool's present size; 0 if not known
+    encoded_images: int = 0  # passes of the vision tower, since the worker started
 
 
 class Report(Struct, tag=True, array_like=True):

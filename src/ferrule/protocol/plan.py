@@ -217,10 +217,6 @@ class Plan(Struct, frozen=True):
     vision: Vision | None = None
     no_vision: str = ""  # why the model's vision tower is not loaded, as a sentence
 
-    @property
-    def max_image_tokens(self) -> int:
-        return self.vision.max_tokens if self.vision else 0
-
     def takes_images(self, images: tuple[PromptImage, ...]) -> bool:
         return all(self.vision and self.vision.takes(image) for image in images)
 

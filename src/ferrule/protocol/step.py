@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ferrule.protocol.request import Request
+from ferrule.protocol.request import PromptImage, Request
 
 NULL_PAGE = -1
 """In a page table: a page behind its group's window, which the sequence never had."""
@@ -21,6 +21,8 @@ class NewSequence(Struct):
     cached: int  # leading tokens whose KV is already in the pages of its first ScheduledSequence
     checkpoint: int | None = None  # holds the recurrent state after those tokens; None is zeros
     spans: tuple[tuple[int, int], ...] = ()  # as in a Request. No run may end inside one.
+    # Only for a vision tower: each row's time, row and column. A prompt's follow from its pictures.
+    rope_positions: list[int] = []
 
 
 class ScheduledSequence(Struct):
@@ -56,6 +58,8 @@ class ScheduledSequence(Struct):
     checkpoints: tuple[tuple[int, int], ...] = ()
     # For a program that pools: this row of the run is a logit row, which is given as it is.
     pooled_row: int | None = None
+    # If any row is a picture's: for each row, the slot of its features, or -1 for text.
+    image_slots: list[int] = []
 
     @property
     def logit_rows(self) -> int:
@@ -70,6 +74,17 @@ StateCopy = tuple[int, int, int]
 """A checkpoint (numbered likewise), which part of its bytes, and a staging buffer."""
 
 
+class Encode(Struct):
+    """Runs the ops [first_op, end_op) of an attention group's vision tower, on one picture."""
+
+    group: int
+    sequence_id: int  # of a sequence that waits for it
+    first_op: int
+    end_op: int
+    image: PromptImage | None = None  # comes with the first op
+    slots: list[int] = []  # come with the last: where each token's features go
+
+
 class Step(Struct):
     """One ragged batch. Executors run steps in order; a sequence is at most once in each."""
 
@@ -79,6 +94,7 @@ class Step(Struct):
     exports: list[PageCopy] = []  # and read from them afterwards
     state_imports: list[StateCopy] = []  # before any NewSequence reads its checkpoint
     state_exports: list[StateCopy] = []
+    encodes: list[Encode] = []  # in this order, before the runs
 
 
 class Resize(Struct, tag=True, array_like=True):
@@ -128,3 +144,4 @@ class StepOutput(Struct):
     results: list[SequenceOutput]  # aligned with Step.scheduled
     seconds: float  # how long the executor worked on the step
     comm_stats: CommStats | None = None  # under DP attention or expert parallelism
+    encode_seconds: float = 0.0  # what the vision tower took, beside `seconds`

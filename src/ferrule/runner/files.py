@@ -16,9 +16,10 @@ from ferrule.models import build_program
 from ferrule.models.drafts import storing_hidden
 from ferrule.planning.planner import Hardware, keeps_limits, make_plan
 from ferrule.planning.ranks import check_layout
-from ferrule.program.ops import Program
+from ferrule.planning.vision import PlannedTower
 from ferrule.protocol.plan import Plan
 from ferrule.runner.speculation.drafts import Draft, open_draft, read_draft
+from ferrule.runner.vision_files import VisionFiles
 from ferrule.utils.errors import StartError
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
@@ -59,8 +60,11 @@ class ModelPrograms:
         real = settings.load_format != "dummy"
         self.config = config = read_config(folder, settings.json_model_override_args, config_file)
         dtype = None if settings.dtype == "auto" else settings.dtype
+        stored = real and has_weights(settings.model_path)
+        self.vision = VisionFiles(settings, folder, config)
         with _naming_gguf(folder):
-            program = build_program(config, dtype, asked_context=settings.context_length)
+            asked, sees = settings.context_length, bool(self.vision.tower)
+            program = build_program(config, dtype, asked_context=asked, takes_images=sees)
         self.target = program  # without the ops that a draft adds
         draft_name = settings.speculative_draft_model_path or settings.model_path
         real_draft = real and has_weights(draft_name)
@@ -74,7 +78,6 @@ class ModelPrograms:
         scheme = read_scheme(folder, config, settings.quantization)
         self.digests = FileDigests()
         self.sources: list[Source] = []  # of the target, then of a draft that was asked for
-        stored = real and has_weights(settings.model_path)
         self._add_source(folder, config, settings.load_format if stored else "dummy")
         with _naming_gguf(folder):
             self.checkpoints = [
@@ -82,6 +85,7 @@ class ModelPrograms:
                 if stored
                 else DummyCheckpoint(program, scheme)
             ]
+        self.vision.open(self.target, scheme, settings.load_format if stored else "dummy")
         self._folders = [folder, draft.folder] if draft else [folder]
         self.checkpoints[0].for_cache(program, settings.kv_cache_dtype)  # refuses unusable scales
         self.draft_tokens: Sequence[int] = ()  # one for each column of the draft's logits
@@ -113,18 +117,23 @@ class ModelPrograms:
         stored, *draft_schemes = (checkpoint.scheme for checkpoint in self.checkpoints)
         drafts = list(zip(self.programs[1:], draft_schemes, strict=True))
 
-        def make(target: Program, *draft: tuple[Program, Scheme]) -> Plan:
-            typed = target if settings.dtype == "auto" else replace(target, dtype=settings.dtype)
-            return make_plan(typed, settings, hardware, tokenizer_size, scheme or stored, *draft)
+        def make(drafted: bool, tower: PlannedTower | None = None) -> Plan:
+            target = self.programs[0] if drafted or not drafts else self.target
+            if settings.dtype != "auto":
+                target = replace(target, dtype=settings.dtype)
+            if tower and any(op.mask.bidirectional for op in target.attentions):
+                target = replace(target, longest_span=tower.vision.max_tokens)
+            form, draft = scheme or stored, drafts[0] if drafted else None
+            return make_plan(target, settings, hardware, tokenizer_size, form, draft, tower)
 
-        if not drafts or settings.speculative_algorithm != "AUTO":
-            return make(self.programs[0], *drafts)
-        alone = make(self.target)
-        with optional_by_default(settings):
-            if keeps_limits(drafted := make(self.programs[0], *drafts), alone):
-                return drafted
-            raise StartError("It would lower the context, or another limit of the plan.")
-        return alone
+        drafted = bool(drafts) and settings.speculative_algorithm != "AUTO"
+        plan = make(drafted)
+        if drafts and not drafted:
+            with optional_by_default(settings):
+                if not keeps_limits(with_draft := make(True), plan):
+                    raise StartError("It would lower the context, or another limit of the plan.")
+                plan, drafted = with_draft, True
+        return self.vision.plan(plan, partial(make, drafted), self.target, hardware)
 
     def _add_draft(self, draft: Draft, settings: Settings, load_format: str) -> None:
         programs = [draft.target, draft.program]

@@ -139,6 +139,8 @@ class Model:
         has_room = plan.speculation and plan.speculation.kv
         with ExitStack() as caches:
             load(self.programs[0] if has_room or len(self.programs) == 1 else self._files.target)
+            if plan.vision:
+                self._files.vision.load(backends[0], native=not self.device)
             if has_room:
                 with optional_by_default(self.settings):
                     load(self.programs[1])

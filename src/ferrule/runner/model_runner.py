@@ -50,7 +50,7 @@ class ModelRunner:
             self.speculator = Speculator(self.target, NgramProposer(plan.speculation.top_k))
         self._copier = PageCopier(self.target, staging) if plan.transfers else None
         self._step = Step([], [])
-        self._forward_s = 0.0
+        self._forward_s = self._encode_s = 0.0
         # A plain step on a GPU only queues work, so it is spared the hop to another thread.
         blocks = self.target.waits or self.speculator or self._copier
         self._thread = RunnerThread(self.target.enter_thread) if blocks else None
@@ -66,6 +66,9 @@ class ModelRunner:
     ) -> Callable[[], StepOutput]:
         if self._thread:
             return self._thread.submit(partial(self._finish, masks, grammar_states)).result
+        if self._step.encodes:  # It has waited for the device already.
+            output = self._finish(masks, grammar_states)
+            return lambda: output
         return self.target.sample(masks)
 
     def control(self, control: Control) -> Future[list[Any]]:
@@ -92,6 +95,7 @@ class ModelRunner:
                 self.speculator.proposer.recycle([page for page, *_ in step.imports])
         if self._copier and step.state_imports:
             self._copier.copy_states_in(step.state_imports)
+        self._encode_s = self.target.encode(step.encodes) if step.encodes else 0.0
         if step.scheduled:
             if self.speculator:
                 step = self.speculator.draft(step)
@@ -111,6 +115,7 @@ class ModelRunner:
             self._copier.copy_out(step.exports)
         if self._copier and step.state_exports:
             self._copier.copy_states_out(step.state_exports)
+        output.encode_seconds = self._encode_s
         return output
 
     def _apply(self, control: Control) -> list[Any]:

@@ -13,6 +13,7 @@ from ferrule.protocol.step import NewSequence, ScheduledSequence, SequenceOutput
 from ferrule.scheduler.admission import Admission
 from ferrule.scheduler.fairness import SHORT_RATIO, Fairness, begin_turn
 from ferrule.scheduler.free_list import FreeList
+from ferrule.scheduler.images import ImageCache, note_images
 from ferrule.scheduler.masks import MaskWaits
 from ferrule.scheduler.pages import PagePool
 from ferrule.scheduler.prefill_budget import PrefillBudget, work_of
@@ -28,6 +29,7 @@ class InFlightStep(Struct):
     sequences: list[Sequence]  # aligned with step.scheduled
     prefill_work: float = 0.0
     decoders: int = 0
+    encode_work: float = 0.0
     exports: list[tuple[Sequence, list[int], bool]] = []  # staging buffers; is it the last?
     flush: bool = False  # it pins an ended sequence's pages, which a Flush must still forget
 
@@ -59,6 +61,8 @@ class DpScheduler:
         self._prefilling: dict[int, Sequence] = {}  # in order of admission
         self._decoding: dict[int, Sequence] = {}  # every known token is planned, but the newest
         self._masks = MaskWaits()
+        prefills = self._prefilling.values()
+        self._images = ImageCache(plan.vision, number, prefills, caching) if plan.vision else None
         self._in_flight: deque[InFlightStep] = deque()
         self._waiting = 0
         self._pause = 0.0  # steps without admission, unless the queue changes or pages return
@@ -80,7 +84,9 @@ class DpScheduler:
         cached = self.pool.cached
         used = self.pool.granted - len(self.pool.free) - cached
         running = len(self._sequences) - waiting
-        return Load(running, waiting, used, cached, self._preemptions, self._prefilled)
+        counts = self._preemptions, self._prefilled
+        encoded = self._images.encoded if self._images else 0
+        return Load(running, waiting, used, cached, *counts, encoded_images=encoded)
 
     @property
     def busy(self) -> bool:
@@ -111,6 +117,7 @@ class DpScheduler:
     def submit(self, submit: Submit) -> None:
         order = self._priority_sign * submit.request.priority, next(self._arrivals)
         sequence = Sequence(submit, order, self._plan.pooling)
+        note_images(sequence, self._plan)
         assert sequence.id not in self._sequences
         assert sequence.max_length <= self._plan.context_length
         self._sequences[sequence.id] = sequence
@@ -142,6 +149,8 @@ class DpScheduler:
 
     def flush(self) -> None:
         self.pool.flush()
+        if self._images:
+            self._images.flush()
         for in_flight in self._in_flight:
             in_flight.flush = any(sequence.stopped for sequence in in_flight.sequences)
         self._pause = 0
@@ -176,7 +185,7 @@ class DpScheduler:
             self._plan_checkpoints(in_flight)
         if self._exporting:
             self._export(in_flight)
-        if not (in_flight.sequences or in_flight.exports):
+        if not (in_flight.sequences or in_flight.exports or in_flight.step.encodes):
             if not self._in_flight and self._prefills_lack_pages():
                 self._preempt_for_pages()  # No step is left whose commit could free a page.
                 return self.next_step(paced)
@@ -186,7 +195,9 @@ class DpScheduler:
         self._in_flight.append(in_flight)
         return in_flight.step
 
-    def commit(self, results: list[SequenceOutput], seconds: float) -> list[Update]:
+    def commit(
+        self, results: list[SequenceOutput], seconds: float, encode_seconds: float = 0
+    ) -> list[Update]:
         in_flight = self._in_flight.popleft()
         page_size, states = self._plan.kv.page_size, self.pool.states
         updates = []
@@ -227,6 +238,8 @@ class DpScheduler:
             if self.pool.windows:  # A prefill gives up the pages behind its window.
                 self._pause = 0
             self._prefill_budget.record(in_flight.prefill_work, in_flight.decoders, seconds)
+        if self._images and in_flight.encode_work:
+            self._images.record(in_flight.encode_work, encode_seconds)
         if in_flight.flush:
             self.pool.flush()
         return updates
@@ -256,7 +269,7 @@ class DpScheduler:
         prefills = self._prefilling.values()
         if not (prefills and self.pool.windows):
             return False
-        return all(self.pool.rows_with_pages(s) < s.least_rows for s in prefills)
+        return all(s.awaits_image or self.pool.rows_with_pages(s) < s.least_rows for s in prefills)
 
     def _preempt_for_pages(self) -> Sequence:
         victim = self._fairness.last_in_line((self._decoding | self._prefilling).values())
@@ -331,8 +344,9 @@ class DpScheduler:
         if self.draining or any(in_flight.flush for in_flight in self._in_flight):
             self._pause = 0
             return
-        prefills = self._prefilling.values()
-        position = next(iter(prefills)).planned if prefills else 0
+        # One that waits for the vision tower leaves its rows to others.
+        prefills = [sequence for sequence in self._prefilling.values() if not sequence.awaits_image]
+        position = prefills[0].planned if prefills else 0
         backlog = sum(sequence.remaining_tokens for sequence in prefills)
         admission = Admission(
             self._plan,
@@ -352,7 +366,9 @@ class DpScheduler:
 
     def _prefill(self, in_flight: InFlightStep) -> None:
         """Share the rest of the step in order. Up to half goes to short prefills."""
-        pool = self.pool
+        pool, images = self.pool, self._images
+        if images:
+            images.begin_step()
         first, *others = self._fairness.prefill_order(self._prefilling.values())
         short = [s for s in others if s.remaining_tokens * SHORT_RATIO <= first.remaining_tokens]
         short.sort(key=lambda sequence: sequence.remaining_tokens)
@@ -369,6 +385,8 @@ class DpScheduler:
                 share = max(share, sequence.least_rows)
             if pool.windows:
                 share = min(share, pool.rows_with_pages(sequence))
+            if images and sequence.request.images:
+                share = images.ready_rows(sequence, share)
             seq = sequence.plan_prefill(share, logit_rows)
             if seq is None:
                 continue
@@ -379,6 +397,8 @@ class DpScheduler:
                 new.checkpoint = pool.states.initial(sequence) if pool.states else None
                 in_flight.step.new_sequences.append(new)
             seq.pages = pool.allocate(sequence, sequence.planned)
+            if images:
+                seq.image_slots = images.slots(sequence, start, sequence.planned)
             in_flight.step.scheduled.append(seq)
             in_flight.sequences.append(sequence)
             in_flight.prefill_work += work_of(seq.rows, start)
@@ -387,6 +407,8 @@ class DpScheduler:
             logit_rows -= seq.logit_rows
             if not sequence.remaining_tokens:
                 self._decoding[sequence.id] = self._prefilling.pop(sequence.id)
+        if images:
+            in_flight.step.encodes, in_flight.encode_work = images.encodes, images.work
 
     def _export(self, in_flight: InFlightStep) -> None:
         for sequence in self._exporting.values():
@@ -426,6 +448,8 @@ class DpScheduler:
         for admitted in (self._importing, self._exporting, self._prefilling, self._decoding):
             admitted.pop(sequence.id, None)
         self._masks.giving_way.pop(sequence.id, None)
+        if self._images:
+            self._images.drop_unwanted()
         self._free_unless_in_flight(sequence)
 
     def _free_unless_in_flight(self, sequence: Sequence) -> None:

@@ -86,7 +86,8 @@ class PagePool:
         if end > within or not self._caching:
             return None
         parent = sequence.cached_prefix[index - 1] if index else sequence.request.cache_key
-        return parent, sequence.tokens[end - self._page_size : end].tobytes()
+        tokens = sequence.tokens[end - self._page_size : end].tobytes()
+        return parent, tokens + sequence.image_keys.get(index, b"")
 
     def match(self, sequence: Sequence) -> int:
         """Set a waiting sequence's cached prefix and its hit, and give the hit's tokens.

@@ -20,7 +20,7 @@ class RadixNode(Struct, eq=False, gc=False):
 
 
 Key = tuple[RadixNode | CacheKey, bytes]
-"""An edge: the parent (for a first page, the CacheKey) and the page's tokens."""
+"""An edge: the parent (for a first page, the CacheKey) and the page's tokens and pictures."""
 
 
 class RadixTree:

@@ -83,6 +83,7 @@ class Scheduler:
                 step.new_sequences += part.new_sequences
                 step.scheduled += part.scheduled
                 step.exports += part.exports
+                step.encodes += part.encodes
                 step.state_exports += part.state_exports
                 shares.append((group, len(part.scheduled)))
         if not (shares or step.imports or step.state_imports):
@@ -93,7 +94,8 @@ class Scheduler:
     def commit(self, step_output: StepOutput) -> Report:
         (step, shares), updates, first = self._in_flight.popleft(), [], 0
         for group, count in shares:
-            updates += group.commit(step_output.results[first : first + count], step_output.seconds)
+            results = step_output.results[first : first + count]
+            updates += group.commit(results, step_output.seconds, step_output.encode_seconds)
             first += count
         for update in updates:
             if update.finish:

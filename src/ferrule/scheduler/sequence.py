@@ -31,6 +31,10 @@ class Sequence:
         self._pooling = pooling
         self.spans = ((0, self.prompt_length),) if pooling and pooling.whole else request.spans
 
+        # By page, the pictures that begin in it. Later pages depend on them through their parents.
+        self.image_keys: dict[int, bytes] = {}
+        self.awaits_image = False  # its last chunk ended, or did not begin, for the vision tower
+
         # The first prompt position whose score no run has been asked for. Scores come before any
         # output, so a replay that has output owes none.
         start = request.logprobs.prompt_start if request.logprobs else None

@@ -30,6 +30,7 @@ from ferrule.weights.identity import digest_of
 from ferrule.weights.integers import IntegerQuantizer
 from ferrule.weights.quantize import Quantizer
 from ferrule.weights.readers import Gptq, Module, Need, QuantReader
+from ferrule.weights.reshaped import as_matrices
 from ferrule.weights.schemes import FLOAT, Scheme
 from ferrule.weights.stacked import unstack
 from ferrule.weights.stored import FLOATS, NUMPY_TYPES, TYPES, Stored
@@ -70,6 +71,7 @@ class Checkpoint:
         self._within: dict[str, FusedRows] = {}  # by module, for experts that were stacked
         self._sources: dict[str, str] = {}  # the stored name of each tensor of theirs
         self._unstack(program)
+        as_matrices(program, tensors, self._prefix)
         scheme = with_row_scales(scheme, program, self._tensors, self._prefix)
         self._unclaimed = set(tensors)
         lent = filter(_is_borrowed, borrower.weights if borrower else [])

@@ -34,6 +34,8 @@ class DummyCheckpoint(Checkpoint):
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
         """Gains and factors of one, and biases of zero."""
+        if vector.name.endswith(("_min", "_max")):  # bounds, which should hold nothing back
+            return np.full(1, np.inf if vector.name.endswith("_max") else -np.inf, np.float32)
         is_factor = vector.name.endswith((".weight", "scale", "scalar"))
         return np.full(vector.held_size, is_factor, np.float32)
 

@@ -76,6 +76,7 @@ def load_backend(
     if settings.tp_size > 1:
         raise StartError("This command runs the model on one rank; remove --tp-size.")
     plain = replace(settings, speculative_algorithm="NONE")
+    plain = replace(plain, language_model_only=True, enable_multimodal=False)
     model, began = Model(plain, folder, (0, 1), store_hidden), time.monotonic()
     if not model.device:
         note_gpu_flags(settings)
@@ -103,6 +104,11 @@ def _log_loaded(plan: Plan, began: float) -> None:
         plan.context_length,
         plan.set_by["context_length"],
     )
+    if plan.vision:
+        tokens, set_by = plan.vision.max_tokens, plan.set_by["image_tokens"]
+        logger.info("The vision tower takes %d tokens at a time (set by %s).", tokens, set_by)
+    elif plan.no_vision:
+        logger.info("Serving text only. %s", plan.no_vision)
     if plan.states:
         logger.info(
             "Recurrent state takes %.1f MiB a sequence. %d sequences can run at once, "

@@ -45,7 +45,7 @@ def serve(
         if notices := scheduler.take_notices():
             send(notices)
         if step:
-            if step.new_sequences:
+            if step.new_sequences or step.encodes:
                 # Sent first, so that the front end knows which sequences ran if the step crashes.
                 send(Report([], load := scheduler.load, _admitted(step)))
             executor.execute(step)
@@ -65,4 +65,5 @@ def serve(
 
 def _admitted(step: Step) -> list[int]:
     req_indices = {new.req_index for new in step.new_sequences}
-    return [seq.sequence_id for seq in step.scheduled if seq.req_index in req_indices]
+    new = [seq.sequence_id for seq in step.scheduled if seq.req_index in req_indices]
+    return new + [encode.sequence_id for encode in step.encodes]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from ferrule.backends.cpu import _native
 from ferrule.backends.cpu.kernels import choose_kernels
 from ferrule.backends.cpu.lowering import Shared, lower
 from ferrule.backends.cpu.steps import add_pooled, native_step
+from ferrule.backends.cpu.tower import NativePass, store_features
+from ferrule.backends.tower import TowerRunner
 from ferrule.config.settings import Settings
 from ferrule.memory.pool_memory import HostSpace, PoolMemory
 from ferrule.program.ops import Program
+from ferrule.program.tower import Tower
 from ferrule.protocol.executor import NOT_FINITE, Masks, PageBytes, StateBytes
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Resize, SequenceOutput, Step, StepOutput, TokenLogprobs
+from ferrule.protocol.step import Encode, Resize, SequenceOutput, Step, StepOutput, TokenLogprobs
 from ferrule.utils.system import discard_memory, run_on, running_on, thread_cpus, trim_heap
 from ferrule.weights.checkpoint import Checkpoint
 
@@ -62,7 +66,25 @@ class CpuExecutor:
                 self._memory.add(space, region.nbytes // plan.pages)
                 if settings.disable_elastic_memory and not plan.elastic:
                     space.fill()
+        self._heartbeat = heartbeat
+        self._tower: TowerRunner | None = None
         self._began, self._step = 0.0, Step([], [])
+
+    def load_tower(self, tower: Tower, checkpoint: Checkpoint) -> None:
+        def make_pass(program: Program, plan: Plan) -> NativePass:
+            lowered = lower(program, checkpoint, plan, self.shared, self.kernels, self._heartbeat)
+            self._buffers += lowered.buffers
+            return NativePass(program, lowered)
+
+        store = partial(store_features, self.shared.image_features)
+        with running_on(self._home):
+            self._tower = TowerRunner(tower, checkpoint, self.plan, "bfloat16", make_pass, store)
+
+    def encode(self, encodes: list[Encode]) -> float:
+        assert self._tower
+        began = time.perf_counter()
+        self._tower.run(encodes)
+        return time.perf_counter() - began
 
     def enter_thread(self) -> None:
         run_on(self._home)
@@ -70,7 +92,7 @@ class CpuExecutor:
 
     def forward(self, step: Step) -> None:
         self._began, self._step = time.perf_counter(), step
-        self.cpu_model.forward(*native_step(step))
+        self.cpu_model.forward(*native_step(step, self.plan.vision))
 
     def sample(self, masks: Masks) -> Callable[[], StepOutput]:
         results = _results(self.cpu_model.sample(masks))
@@ -125,7 +147,7 @@ class CpuExecutor:
         return self._memory.resize(change)
 
     def close(self) -> None:
-        del self.cpu_model, self.shared, self._memory, self.states
+        del self.cpu_model, self.shared, self._memory, self.states, self._tower
 
     def _page(self, page: int, kv_bytes: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         states = self.shared.states.reshape(self.plan.pages, -1)[page]

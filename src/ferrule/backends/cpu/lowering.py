@@ -34,12 +34,15 @@ class Shared(NamedTuple):
     states: NDArray[np.uint16]  # bf16, for each slot
     vocabulary: dict[Weight, _native.Weight]  # the target's embedding and head
     communicator: Communicator | None
+    image_features: NDArray[np.uint16]  # bf16, for each image slot
 
     @classmethod
     def new(cls, cpus: list[int], plan: Plan, communicator: Communicator | None) -> "Shared":
         slots, width = plan.pages * plan.kv.page_size, plan.hidden_width
         states = HostSpace.reserve(2 * slots * width).memory.view(np.uint16).reshape(slots, width)
-        return cls(_native.Device(cpus, numa_nodes(cpus)), states, {}, communicator)
+        slots, width = (plan.vision.slots, plan.vision.width) if plan.vision else (0, 0)
+        features = np.zeros((slots, width), np.uint16)
+        return cls(_native.Device(cpus, numa_nodes(cpus)), states, {}, communicator, features)
 
 
 class Lowered(NamedTuple):
@@ -65,6 +68,11 @@ def lower(
 
     def rows(value: Value) -> NDArray[np.float32]:
         return buffers[value.buffer][:, value.offset : value.offset + value.width]
+
+    def operand(x: Value | ops.Vector | None, count: int) -> NDArray[np.float32] | None:
+        if isinstance(x, ops.Vector):  # the same memory for each row
+            return as_strided(checkpoint.vector(x), (count, x.held_size), (0, 4))
+        return rows(x) if x else None
 
     def assignments(value: Value) -> NDArray[np.float32]:
         """The same memory, with a row for each head."""
@@ -121,7 +129,7 @@ def lower(
                 m.embed(out, packed(op.table, False), op.scale, first, by)
             case ops.Angles():
                 frequencies = np.array(op.rope.frequencies, np.float32)
-                m.angles(out, frequencies, op.rope.magnitude, op.ratio)
+                m.angles(out, frequencies, op.rope.magnitude, op.ratio, op.rope.axes)
             case ops.Norm():
                 add = rows(op.add) if op.add else None
                 gain = checkpoint.vector(op.gain) if op.gain else np.ones(op.group, np.float32)
@@ -132,9 +140,7 @@ def lower(
             case ops.SumSquares():
                 m.sum_squares(out, rows(op.x), op.at, op.scale)
             case ops.Multiply():
-                factor = rows(op.y) if isinstance(op.y, Value) else None
-                if isinstance(op.y, ops.Vector):  # the same memory for each row
-                    factor = as_strided(checkpoint.vector(op.y), (len(out), op.y.held_size), (0, 4))
+                factor = operand(op.y, len(out))
                 m.multiply(
                     out, rows(op.x), factor, native_activation(op.activation), op.scale, over
                 )
@@ -224,7 +230,13 @@ def lower(
             case ops.PoolRows():
                 m.pool_rows(out, rows(op.x), op.maximum)
             case ops.Add():
-                m.add(out, rows(op.x), rows(op.add) if op.add else None, op.scale)
+                m.add(out, rows(op.x), operand(op.add, len(out)), op.scale)
+            case ops.Clamp():
+                m.clamp(out, rows(op.x), *(checkpoint.vector(v).item() for v in (op.low, op.high)))
+            case ops.LoadImage() if plan.vision:
+                m.load_image(out, shared.image_features, op.offset, op.adds)
+            case ops.LoadImage() | ops.LoadInput():  # Native ops keep the numbers of the program's.
+                m.skip()
             case ops.Scale():
                 # x + (factor - 1) x, which keeps 11 bits or more of a factor from 2^-14
                 m.add(out, out, out, op.factor - 1)

@@ -4,9 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backends.cpu import _native
+from ferrule.backends.patches import rope_positions
 from ferrule.protocol.executor import NOT_FINITE
 from ferrule.protocol.noise import noise_key
-from ferrule.protocol.plan import Plan
+from ferrule.protocol.plan import Plan, Vision
 from ferrule.protocol.step import NewSequence, ScheduledSequence, SequenceOutput, Step
 
 SAME_STATE, ZERO_STATE = -1, -2  # as in csrc/ops.h
@@ -24,6 +25,8 @@ def native_limits(plan: Plan) -> tuple[_native.Limits, list[int]]:
         earlier_nodes(plan),
         *((plan.states.checkpoints, plan.states.kept_rows) if plan.states else ()),
     )
+    if plan.vision:
+        limits.image_slots, limits.image_token = plan.vision.slots, plan.vision.pad_token
     return limits, [group.window for group in plan.caches]
 
 
@@ -32,7 +35,9 @@ def earlier_nodes(plan: Plan) -> int:
     return plan.max_running_requests * plan.speculation.slots if plan.speculation else 0
 
 
-def native_step(step: Step) -> tuple[list[_native.NewSequence], list[_native.ScheduledSequence]]:
+def native_step(
+    step: Step, vision: Vision | None = None
+) -> tuple[list[_native.NewSequence], list[_native.ScheduledSequence]]:
     scheduled = [
         _native.ScheduledSequence(
             s.req_index,
@@ -48,7 +53,17 @@ def native_step(step: Step) -> tuple[list[_native.NewSequence], list[_native.Sch
         )
         for s in step.scheduled
     ]
-    return [_admission(new) for new in step.new_sequences], scheduled
+    admitted = [_admission(new) for new in step.new_sequences]
+    for native, s in zip(scheduled, step.scheduled, strict=True) if vision else ():
+        if s.image_slots:
+            native.image_slots = s.image_slots
+    for admission, new in zip(admitted, step.new_sequences, strict=True):
+        if vision and vision.has_axes and new.request.images:
+            positions = rope_positions(new.request.images, vision.token_pixels)
+            admission.rope_positions = positions.ravel().tolist()
+        elif new.rope_positions:
+            admission.rope_positions = new.rope_positions
+    return admitted, scheduled
 
 
 def add_pooled(

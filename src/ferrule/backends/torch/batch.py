@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.protocol.plan import Plan
+from ferrule.program.ops import Program
+from ferrule.protocol.plan import KV_ELEMENT_BYTES, Plan
 from ferrule.protocol.request import MAX_TOP_LOGPROBS
 
 Int32Array = NDArray[np.int32]
@@ -109,6 +110,14 @@ class Tiling:
         if invariant:  # One shape of instruction and one order of sums, for every row.
             return Tiling(group, min(wide, 64), min(wide, 64), False, widest_group)
         return Tiling(group, 16, wide, True, widest_group)
+
+    @staticmethod
+    def of(program: Program, invariant: bool) -> "Tiling":
+        # An FP8 cache is widened to the model's type for use.
+        key_dim = max((op.q.head_dim for op in program.attentions), default=0)
+        group = max((op.q.heads // op.kv_heads for op in program.attentions), default=1)
+        key_bytes = key_dim * KV_ELEMENT_BYTES[program.dtype]
+        return Tiling.choose(group, key_bytes, invariant, program.widest_group)
 
     @property
     def short_rows(self) -> int:

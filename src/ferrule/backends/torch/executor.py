@@ -30,19 +30,24 @@ from ferrule.backends.torch.cache import Cache, allocate_hidden
 from ferrule.backends.torch.deepep import find_deepep
 from ferrule.backends.torch.device import Device
 from ferrule.backends.torch.flashinfer import use_flashinfer
+from ferrule.backends.torch.images import ImageInputs
 from ferrule.backends.torch.kernel_set import choose_kernel_set
 from ferrule.backends.torch.lowering import Lowering, Stacks
 from ferrule.backends.torch.packing import BatchLayout, BatchPacker
 from ferrule.backends.torch.pools import Pools
 from ferrule.backends.torch.states import DeviceStates
+from ferrule.backends.torch.tower import TorchPass
+from ferrule.backends.tower import TowerRunner
 from ferrule.config.settings import Settings
 from ferrule.planning.gpu import PATCHES
 from ferrule.program.ops import Program
+from ferrule.program.tower import Tower
 from ferrule.protocol.executor import NOT_FINITE, Masks, PageBytes, StateBytes
-from ferrule.protocol.plan import KV_ELEMENT_BYTES, Plan
+from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Logprobs
 from ferrule.protocol.step import (
     FLOOR_LOGPROB,
+    Encode,
     Resize,
     SequenceOutput,
     Step,
@@ -92,12 +97,8 @@ class TorchExecutor:
         program = checkpoint.for_cache(program, plan.kv.element)
         kernels = choose_kernel_set(settings, program, device.hardware.on_gpu, plan.graph_rows)
         attentions, cache_groups = program.attentions, len(plan.caches)
-        # An FP8 cache is widened to the model's type for use.
-        key_bytes = max((op.q.head_dim for op in attentions), default=0)
-        key_bytes *= KV_ELEMENT_BYTES[program.dtype]
-        group = max((op.q.heads // op.kv_heads for op in attentions), default=1)
         value_dim = max((op.out.head_dim for op in attentions), default=0)
-        tiling = Tiling.choose(group, key_bytes, kernels.invariant, program.widest_group)
+        tiling = Tiling.of(program, kernels.invariant)
         self.state = State(plan, device.place)
         self._pools = Pools(plan, device.place)
         self.cache = Cache(plan, self.state.pages, tiling, value_dim, self._pools)
@@ -107,7 +108,12 @@ class TorchExecutor:
         self._states: Tensor = target._states if target else allocate_hidden(plan, self._pools)
         memory = self.state, self.cache, self._states, target._weights if target else {}
         self._recurrent = recurrent = DeviceStates(plan, device) if plan.states else None
-        lowering = Lowering(program, checkpoint, plan, kernels, *memory, communicator, recurrent)
+        self._settings, self._images = settings, None
+        self._tower: TowerRunner | None = None
+        if plan.vision:
+            self._images = ImageInputs(device, plan.max_batch_tokens, plan.vision, program.dtype)
+        extras = communicator, recurrent, self._images
+        lowering = Lowering(program, checkpoint, plan, kernels, *memory, *extras)
         deepep, self._kernels = find_deepep(lowering), kernels
         self._calls = lowering.lower(heartbeat, deepep.lower if deepep else None)
         if deepep:
@@ -138,15 +144,32 @@ class TorchExecutor:
     def enter_thread(self) -> None:
         self._device.enter_thread()
 
+    def load_tower(self, tower: Tower, checkpoint: Checkpoint) -> None:
+        assert self._images
+        shared = checkpoint, self._settings, self._device, self._heartbeat
+        make_pass, element = partial(TorchPass, *shared), tower.encoder.dtype
+        store = self._images.store
+        self._tower = TowerRunner(tower, checkpoint, self.plan, element, make_pass, store)
+        if self._device.hardware.on_gpu:
+            self._tower.warm_up()
+
+    def encode(self, encodes: list[Encode]) -> float:
+        assert self._tower
+        began = self._device.mark()
+        self._tower.run(encodes)
+        return self._device.seconds(began, self._device.mark())
+
     def forward(self, step: Step) -> None:
         rows, bucket = sum(seq.rows + len(seq.tree) for seq in step.scheduled), None
-        # A graph has no room for a tree's earlier nodes.
-        if all(seq.rows for seq in step.scheduled):
+        # A graph has no room for a tree's earlier nodes, or for a picture's features.
+        if all(seq.rows and not seq.image_slots for seq in step.scheduled):
             bucket = next((shape for shape in self._graphs if shape.rows >= rows), None)
         self._replay_accepted()
         layout = self._packer.pack(step, bucket)
         began = self._device.mark()
         self._send(layout)
+        if self._images:
+            self._images.send(layout.rope_positions, layout.image_slots)
         if self._recurrent:
             self._recurrent.send(self._packer.builder.state_arrays())
         if bucket:
@@ -301,6 +324,8 @@ class TorchExecutor:
         self._device.upload(self._inputs, self._packer.padding(shape))
         if self._recurrent:
             self._recurrent.clear()
+        if self._images:
+            self._images.clear()
         return Batch.view(self._inputs, shape, spans)
 
     def _warm_up(self, communicator: Communicator | None) -> None:

@@ -15,6 +15,7 @@ from ferrule.backends.progress import loading
 from ferrule.backends.torch.batch import Assignments, Batch, State
 from ferrule.backends.torch.cache import ELEMENTS, Cache, Entries, Scoring
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
+from ferrule.backends.torch.images import ImageInputs
 from ferrule.backends.torch.kernel_set import KernelSet
 from ferrule.backends.torch.states import DeviceStates, LayerStates, RecurrenceKernel
 from ferrule.backends.torch.weights import Stack, upload
@@ -49,13 +50,16 @@ class Lowering:
         lent: Stacks,  # for a draft, the target's weights
         communicator: Communicator | None,
         recurrent: DeviceStates | None,
+        images: ImageInputs | None = None,
     ) -> None:
+        self.images = images
         self._recurrent = recurrent
         self.communicator = communicator
         self.program, self.checkpoint, self.plan = program, checkpoint, plan
         self.kernels, self.state, self.cache, self.states = kernels, state, cache, states
         self.place, self.dtype = state.data.device, ELEMENTS[program.dtype]
         self._memory: dict[tuple[int, torch.dtype], Tensor] = {}
+        self.inputs: dict[str, Tensor] = {}  # of the LoadInput ops
         self._current: dict[int, Tensor] = {}
         matrices = (w for w in program.weights if isinstance(w, Weight))
         self.weights: Stacks = {w: lent[w.original] for w in matrices if w.original}
@@ -126,6 +130,11 @@ class Lowering:
     def vector(self, vector: Vector) -> Tensor:
         return torch.tensor(self.checkpoint.vector(vector), device=self.place)
 
+    def operand(self, x: Value | Vector | None, rows: int) -> Tensor | None:
+        if isinstance(x, Vector):  # the same memory for each row
+            return self.vector(x).expand(rows, -1)
+        return self.read(x) if x else None
+
     def recurrence(self, op: ops.Recurrence, kernel: RecurrenceKernel) -> Call:
         assert self._recurrent
         inputs = list(map(self.read, op.inputs))
@@ -150,11 +159,15 @@ def _embed(low: Lowering, op: ops.Embed) -> Call:
 def _angles(low: Lowering, op: ops.Angles) -> Call:
     out = low.write(op.out, torch.float32)
     frequencies = torch.tensor(op.rope.frequencies, dtype=torch.float32, device=low.place)
+    images = low.images if op.rope.axes else None
+    axes = torch.tensor(op.rope.axes, dtype=torch.int64, device=low.place)
 
     def call(batch: Batch) -> None:
         rows = out[: batch.shape.rows]
         cos, sin = rows.chunk(2, dim=1)
-        if op.ratio == 1:
+        if images:
+            torch.mul(images.positions[: len(rows), axes], frequencies, out=cos)
+        elif op.ratio == 1:
             torch.mul(batch.positions[:, None], frequencies, out=cos)
         else:
             groups = cos.copy_(batch.positions[:, None]).add_(1).floor_divide_(op.ratio)
@@ -192,9 +205,8 @@ def _sum_squares(low: Lowering, op: ops.SumSquares) -> Call:
 
 
 def _multiply(low: Lowering, op: ops.Multiply) -> Call:
-    x, y = low.read(op.x), low.read(op.y) if isinstance(op.y, Value) else None
-    if isinstance(op.y, Vector):
-        y = low.vector(op.y).expand(len(x), -1)
+    x = low.read(op.x)
+    y = low.operand(op.y, len(x))
     keeps_type = op.out.buffer == op.x.buffer or low.program.rows_of(op.out) == "logit"
     out = low.write(op.out, x.dtype if keeps_type else None)
     count, multiply = low.count(op.out), low.kernels.multiply
@@ -445,7 +457,8 @@ def _pool_rows(low: Lowering, op: ops.PoolRows) -> Call:
 
 
 def _add(low: Lowering, op: ops.Add) -> Call:
-    x, add = low.read(op.x), low.read(op.add) if op.add else None
+    x = low.read(op.x)
+    add = low.operand(op.add, len(x))
     out = low.write(op.out, x.dtype if op.out.buffer == op.x.buffer else None)
 
     def call(batch: Batch) -> None:
@@ -456,6 +469,26 @@ def _add(low: Lowering, op: ops.Add) -> Call:
             torch.add(x[:n], add[:n], alpha=op.scale, out=out[:n])
 
     return call
+
+
+def _clamp(low: Lowering, op: ops.Clamp) -> Call:
+    x, out = low.read(op.x), low.write(op.out)
+    lowest, highest = (low.checkpoint.vector(bound).item() for bound in (op.low, op.high))
+
+    def call(batch: Batch) -> None:
+        torch.clamp(x[: batch.shape.rows], lowest, highest, out=out[: batch.shape.rows])
+
+    return call
+
+
+def _load_input(low: Lowering, op: ops.LoadInput) -> Call:
+    low.inputs[op.source.name] = low.write(op.out, torch.float32)
+    return lambda _: None
+
+
+def _load_image(low: Lowering, op: ops.LoadImage) -> Call:
+    x, images = low.read(op.out), low.images
+    return lambda _: images.load(x, op.offset, op.adds) if images else None
 
 
 def _scale(low: Lowering, op: ops.Scale) -> Call:
@@ -521,6 +554,9 @@ OPS: dict[type[Op], Callable[[Lowering, Any], Call]] = {
     ops.PoolRows: _pool_rows,
     ops.Add: _add,
     ops.Scale: _scale,
+    ops.Clamp: _clamp,
+    ops.LoadInput: _load_input,
+    ops.LoadImage: _load_image,
     ops.StoreHidden: _store_hidden,
     ops.LoadHidden: _load_hidden,
 }

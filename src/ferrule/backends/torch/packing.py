@@ -33,6 +33,8 @@ class BatchLayout:
     logit_rows: int
     firsts: list[int]  # for each sequence, in the step's order: its first row,
     logprobs: list[Logprobs | None]  # and what it wants
+    rope_positions: Int32Array  # these two are as ImageInputs takes them
+    image_slots: Int32Array
 
 
 class BatchPacker:
@@ -49,7 +51,8 @@ class BatchPacker:
         """Raises ValueError, and changes nothing, unless the step fits the plan."""
         state, admitted = self._state, step.new_sequences
         short_rows = bucket.rows if bucket else self._tiling.short_rows
-        built = _as_arrays(self.builder.build(*native_step(step), short_rows))
+        built = _as_arrays(self.builder.build(*native_step(step, self._plan.vision), short_rows))
+        images = built.pop("rope_positions"), built.pop("image_slots")
         vocab = self._plan.vocab.config_size
         patches = [patch for new in admitted for patch in _admission(new, state, vocab)]
         self._logprobs.update((new.req_index, new.request.logprobs) for new in admitted)
@@ -67,6 +70,7 @@ class BatchPacker:
             len(built["logits_indices"]),
             firsts.tolist(),
             [self._logprobs.get(seq.req_index) for seq in step.scheduled],
+            *images,
         )
 
     def accept(self, nodes: Mapping[int, int]) -> tuple[Int32Array, Int32Array]:

@@ -24,7 +24,7 @@ from ferrule.engine.staging import Staging
 from ferrule.engine.stats import TransferStats
 from ferrule.protocol.messages import Submit, Update
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.request import Logprobs, Request, as_tokens
+from ferrule.protocol.request import Logprobs, PromptImage, Request, as_tokens
 from ferrule.utils.channel import disagreement
 from ferrule.utils.connections import accept_connections, mark_idle, unmark_idle
 from ferrule.utils.errors import FerruleError
@@ -160,8 +160,23 @@ class Exporter:
         )
         return "" if in_range else "a token, a page or a position is out of range"
 
+    async def _receive_images(self, peer: Wire, pull: Pull, images: list[PromptImage]) -> str:
+        """Fills `images`, or says why this server cannot take them."""
+        vision, end = self._plan().vision, 0
+        for _ in range(pull.images):
+            if not vision or pull.image_scaling != vision.mean + vision.std:
+                return "it serves text only, or scales pictures' values otherwise"
+            most_bytes = wire.MOST_BYTES + 3 * vision.max_tokens * vision.token_pixels**2
+            image = await peer.receive(PromptImage, most_bytes)
+            if not (vision.takes(image) and end <= image.start and image.end <= len(pull.prompt)):
+                return "a picture is too large for it, or out of place"
+            images.append(image)
+            end = image.end
+        return ""
+
     async def _answer(self, peer: Wire, pull: Pull, name: str) -> End | Declined:
-        if fault := self._fault(pull):
+        images: list[PromptImage] = []
+        if fault := self._fault(pull) or await self._receive_images(peer, pull, images):
             self._stats.failures += 1
             return Declined(fault)
         logprobs = Logprobs(pull.top, pull.named, pull.score_from) if pull.score_from else None
@@ -172,6 +187,7 @@ class Exporter:
             priority=pull.priority,
             cache_key=pull.cache_key,
             call_id=next(call_ids),
+            images=tuple(images),
         )
         pull.prompt.clear()  # A list takes nine times the memory, and the call may wait long.
         seq_input = SequenceInput(name, request)

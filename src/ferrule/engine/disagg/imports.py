@@ -95,6 +95,8 @@ class Import:
         assert staging
         pull = self._pull(sequence.seq_input.request, update.wants or 0, plan)
         await peer.send(pull)
+        for image in sequence.seq_input.request.images:
+            await peer.send(image)
         length = len(pull.prompt)
         page, pages = pull.first_page, len(plan.transfer_order(length))
         scores, shape = bytearray(), (min(pull.top, plan.vocab.config_size), len(pull.named))
@@ -134,6 +136,8 @@ class Import:
             score_from=wanted.prompt_start,
             top=wanted.top,
             named=wanted.token_ids,
+            images=len(request.images),
+            image_scaling=plan.vision.mean + plan.vision.std if plan.vision else (),
         )
 
     async def _receive_pages(self, peer: Wire, staging: Staging, pages: wire.Pages) -> list[int]:

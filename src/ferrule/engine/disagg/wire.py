@@ -2,6 +2,7 @@
 
 decode server                         prefill server
 Pull: the prompt, the first page  ->
+Its pictures, if it has any       ->
                                   <-  Waiting, now and then
                                   <-  Pages, and their bytes, as they are computed
                                   <-  Scores, if the prompt's logprobs are wanted
@@ -23,7 +24,7 @@ from ferrule.utils.channel import NONCE_BYTES, Handshake, Refused
 
 PURPOSE = "ferrule transfer 1"
 # Sent in a Pull's identity. Raise it when a message gains a field, which an old peer would skip.
-WIRE_VERSION = {"the transfer protocol": "3"}
+WIRE_VERSION = {"the transfer protocol": "4"}
 HEADER = struct.Struct("!II")  # the body's size and its CRC-32
 MOST_BYTES = 2**20  # of a frame, beside any prompt
 SILENCE_S = 8.0  # A prefill server that is only busy still says so, many times within this.
@@ -45,6 +46,8 @@ class Pull(Struct, tag=True):
     score_from: Annotated[int, Meta(ge=1)] | None = None  # these three are as in Logprobs
     top: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     named: Annotated[tuple[Natural, ...], Meta(max_length=MAX_TOP_LOGPROBS)] = ()
+    images: Natural = 0  # so many PromptImages follow
+    image_scaling: tuple[float, ...] = ()  # the means and deviations that they are read with
 
 
 class Waiting(Struct, tag=True):
