@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import msgspec
 
@@ -17,6 +17,8 @@ from ferrule.config import logs
 from ferrule.config.options import settings_from
 from ferrule.dialects.base import Dialect
 from ferrule.dialects.generation import Generation
+from ferrule.dialects.pooling.embeddings import RawVectors
+from ferrule.dialects.pooling.scores import LabelScores, RerankPairs
 from ferrule.dialects.sglang.generate import Generate
 from ferrule.engine.info import model_info, server_info
 from ferrule.engine.input.json_body import Json, convert_body
@@ -27,6 +29,11 @@ from ferrule.engine.service import Service
 from ferrule.utils.errors import BadRequest, Unavailable
 
 Value = TypeVar("Value")
+
+
+class ScoreResult(NamedTuple):
+    scores: list[list[float]]  # a row for each item, and a column for each label
+    prompt_tokens: int
 
 
 class Engine:
@@ -84,6 +91,33 @@ class Engine:
         if generation.dialect.streams:
             return self._iterate_async(generation)
         return await self._wait_async(self._collect(generation))
+
+    def encode(self, prompt: Any = None, **options: Any) -> Any:
+        """/encode's reply: a dict with the `embedding`, or a list of them for a batch."""
+        return self._answer(RawVectors, {"text": prompt} | options)
+
+    async def async_encode(self, prompt: Any = None, **options: Any) -> Any:
+        return await self._answer_async(RawVectors, {"text": prompt} | options)
+
+    def rerank(self, prompt: Any, **options: Any) -> Any:
+        """For each (query, document) pair, in order, a dict with its score as the `embedding`."""
+        return self._answer(RerankPairs, {"prompt": prompt} | options)
+
+    async def async_rerank(self, prompt: Any, **options: Any) -> Any:
+        return await self._answer_async(RerankPairs, {"prompt": prompt} | options)
+
+    def score(
+        self, query: Any = None, items: Any = None, label_token_ids: Any = None, **options: Any
+    ) -> ScoreResult:
+        """As /v1/score: each label's probability of coming next, after the query and each item."""
+        body = {"query": query, "items": items, "label_token_ids": label_token_ids}
+        return _score_result(self._answer(LabelScores, body | options))
+
+    async def async_score(
+        self, query: Any = None, items: Any = None, label_token_ids: Any = None, **options: Any
+    ) -> ScoreResult:
+        body = {"query": query, "items": items, "label_token_ids": label_token_ids}
+        return _score_result(await self._answer_async(LabelScores, body | options))
 
     def flush_cache(self) -> bool:
         """Forget the cached prefixes. Refused, with False, while requests run or wait."""
@@ -143,6 +177,14 @@ class Engine:
     async def _load_images(self, generation: Generation) -> None:
         with self._service.account.for_images("") as reservation:
             await generation.load_images(reservation)
+
+    def _answer(self, dialect: type[Dialect], body: Json) -> Any:
+        return self._wait(self._collect(self._prepare(dialect, body)))
+
+    async def _answer_async(self, dialect: type[Dialect], body: Json) -> Any:
+        self._refuse_if_forked()
+        generation = await asyncio.to_thread(self._prepare, dialect, body)
+        return await self._wait_async(self._collect(generation))
 
     async def _check(self, generation: Generation) -> None:
         with PendingCall([self._service.pending]) as call:
@@ -210,6 +252,10 @@ class _ChunkIterator:
     def _close(self) -> None:
         if self._stream:
             self._stream.close()
+
+
+def _score_result(reply: Json) -> ScoreResult:
+    return ScoreResult(reply["scores"], reply["usage"]["prompt_tokens"])
 
 
 async def _called(function: Callable[[], Value]) -> Value:

@@ -196,7 +196,7 @@ def test_a_huge_body_is_refused_with_or_without_a_length(server):
 
 
 def test_unknown_routes_methods_and_models(server):
-    assert "/v1/embeddings" in refusal(server.http.post("/v1/embeddings"), 404)["message"]
+    assert "/v1/moderations" in refusal(server.http.post("/v1/moderations"), 404)["message"]
     wrong_method = server.http.get(CHAT)
     refusal(wrong_method, 405)
     assert wrong_method.headers["allow"] == "POST"

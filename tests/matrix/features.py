@@ -6,7 +6,7 @@
 import random
 from itertools import combinations
 
-from tests.matrix.kinds import KINDS
+from tests.matrix.kinds import KINDS, POOLING_KINDS
 
 DRAFTS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
 # For each feature, its choices and their flags. The first is the default.
@@ -86,6 +86,20 @@ def runs_of(name):
     return runs
 
 
+def pooling_runs():
+    """For a model that pools: the features that apply, each choice at least once."""
+    names = "weights", "KV", "executor", "radix cache", "chunks", "TP", "DP attention"
+    names += "step overlap", "shared pool", "worker"
+    usual = {name: next(iter(FEATURES[name])) for name in names}
+    return [
+        usual | {"chunks": "small", "worker": "killed"},
+        usual | {"executor": "torch", "weights": "FP4", "TP": "2", "worker": "killed"},
+        usual | {"weights": "FP8", "KV": "FP8", "radix cache": "off", "shared pool": "on"},
+        usual | {"TP": "2", "DP attention": "on", "step overlap": "off"},
+        usual | {"TP": "2", "worker": "killed"},
+    ]
+
+
 def with_fewest_kills(runs):
     """A kill costs a second start, so keep only those that hold a pair of their own."""
     for n, run in enumerate(runs):
@@ -126,6 +140,9 @@ def page():
         held = {choice for run in runs_of(name) for choice in run.items()}
         missing = "; ".join(": ".join(choice) for choice in every if choice not in held)
         lines.append(f"| {name} | {KINDS[name].family} | {missing} |")
+    unused = [name for name in FEATURES if name not in ("family", *pooling_runs()[0])]
+    for name, family in POOLING_KINDS.items():
+        lines.append(f"| {name} | {family} | {'; '.join(unused)} |")
     return "\n".join(lines) + "\n"
 
 

@@ -50,3 +50,9 @@ KINDS = {
         writer="tests.support.gguf_files:write_for_matrix",
     ),
 }
+# Models that give a vector in place of tokens, by their names in tests/support/pooling.py.
+POOLING_KINDS = {
+    "encoder": "bert",
+    "two-sided window": "modernbert classifier",
+    "decoder that pools": "qwen3",
+}

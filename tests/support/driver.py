@@ -23,6 +23,7 @@ class Answer:
     scores: list = field(default_factory=list)
     prompt_scores: list = field(default_factory=list)
     finish: object = None
+    pooled: bytes = b""
     cached_tokens: int = field(default=0, compare=False)
     preemptions: int = field(default=0, compare=False)
     accepted: int = field(default=0, compare=False)  # draft tokens
@@ -72,7 +73,7 @@ class Driver:
                 answer.tokens += update.tokens
                 answer.scores += PackedLogprobs(update.scores)
                 answer.prompt_scores += PackedLogprobs(update.prompt_scores)
-                answer.finish = update.finish
+                answer.finish, answer.pooled = update.finish, update.pooled
                 answer.cached_tokens, answer.preemptions = update.cached_tokens, update.preemptions
                 answer.accepted += len(update.tokens[1:])
                 answer.most_drafted = max(answer.most_drafted, update.drafted)

@@ -32,7 +32,7 @@ def sent_to(port, body, host="127.0.0.1"):
 
 
 @contextmanager
-def router(servers, *flags, workers=None):
+def router(servers, *flags, workers=None, key=None):
     """Gives its port, once it knows all the servers."""
     port = free_port()
     command = [sys.executable, "-m", "ferrule", "route", *(server.url for server in servers)]
@@ -41,7 +41,11 @@ def router(servers, *flags, workers=None):
     def is_ready():
         assert process.poll() is None, (log.seek(0), log.read())
         with suppress(httpx.TransportError):
-            known = httpx.get(f"http://127.0.0.1:{port}/workers", trust_env=False).json()
+            url, headers = (
+                f"http://127.0.0.1:{port}/workers",
+                key and {"Authorization": f"Bearer {key}"},
+            )
+            known = httpx.get(url, headers=headers, trust_env=False).json()
             return sum(worker["is_healthy"] for worker in known["workers"]) == (
                 workers or len(servers)
             )

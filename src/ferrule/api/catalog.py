@@ -30,6 +30,11 @@ class Catalog:
             raise NoSuchModel(f"There is no model {name!r:.80}. This server has {served}.")
         return self.processors[name]
 
+    def first_for(self, tasks: tuple[str, ...]) -> str | None:
+        """The model for a request that names none."""
+        able = (name for task in tasks for name, p in self.processors.items() if task in p.tasks)
+        return next(able, None)
+
     def asked(self, request: Request) -> InputProcessor:
         """The model that `?model=` names."""
         return self.find(request.query_params.get("model"))

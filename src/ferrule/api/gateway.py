@@ -34,6 +34,7 @@ _GENERATION = (
     "/generate /v1/completions /v1/chat/completions /v1/responses "
     "/v1/messages /v1/messages/count_tokens /v1/tokenize /v1/detokenize"
 )
+_POOLING = "/v1/embeddings /encode /classify /v1/classify /v1/rerank /v1/score"
 _INFO = "/v1/models /model_info /get_model_info /server_info /get_server_info"
 
 
@@ -100,6 +101,7 @@ def _endpoints(
     return [
         Endpoint("open", "GET", _HEALTH, data.forward),
         Endpoint("user", "POST", _GENERATION, data.forward),
+        Endpoint("user", "POST PUT", _POOLING, control.pass_by if key else data.forward),
         Endpoint("user", "GET DELETE", "/v1/responses/{id}", data.forward),
         Endpoint("user", "GET", _INFO, data.forward),
         Endpoint(reads, "GET", "/workers /workers/{id} /get_loads /v1/loads", control.forward),

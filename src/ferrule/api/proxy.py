@@ -1,8 +1,12 @@
 """Passes the requests that AuthMiddleware admits on to sglang-router, and its replies back."""
 
 import asyncio
-from contextlib import suppress
+import random
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
+from typing import Any
 
 import aiohttp
 from starlette.exceptions import HTTPException
@@ -50,6 +54,7 @@ class Upstream:
         self.session, self.url = session, url
         self.credentials = [("authorization", f"Bearer {key}")] if key else []
         self.passes_callers_key = passes_callers_key or not key
+        self._under_way: Counter[str] = Counter()  # by server, of `pass_by`
 
     async def forward(self, request: Request) -> Response:
         with suppress(ClientDisconnect):
@@ -58,6 +63,18 @@ class Upstream:
             data = carry() if len(body) <= INLINE_BYTES else await asyncio.to_thread(carry)
             return _Relay(self, request, data)
         return Response(status_code=499)  # nobody reads it
+
+    async def pass_by(self, request: Request) -> Response:
+        """Straight to the least busy server: the router lacks some routes, and drops fields."""
+        with suppress(ClientDisconnect):
+            body, workers = await _read(request), await self._workers()
+            able = [w for w in workers if w["is_healthy"] and w["worker_type"] != "prefill"]
+            if not able:
+                return ErrorResponse(503, "No server is healthy.")
+            urls = random.sample(list(map(_url_of, able)), len(able))  # so that ties spread
+            url = min(urls, key=self._under_way.__getitem__)
+            return _Relay(Upstream(self.session, url), request, body, self._counting(url))
+        return Response(status_code=499)
 
     async def flush_cache(self, request: Request) -> Response:
         """With the caller's key: the router would send the servers its --api-key."""
@@ -81,10 +98,7 @@ class Upstream:
         self, request: Request, path: str, body: bytes
     ) -> dict[str, int | None]:
         """Posts to every server, with the caller's key. None is the status of one that is down."""
-        async with self.session.get(f"{self.url}/workers", headers=self.credentials) as reply:
-            workers = (await reply.json())["workers"]
-        # With --dp-aware, each rank of a server is listed, as URL@RANK.
-        urls = sorted({worker["url"].partition("@")[0] for worker in workers})
+        urls = sorted(set(map(_url_of, await self._workers())))
         headers = [("authorization", key) for key in request.headers.getlist("authorization")]
 
         async def call(url: str) -> int | None:
@@ -94,6 +108,23 @@ class Upstream:
             return None
 
         return dict(zip(urls, await asyncio.gather(*map(call, urls)), strict=True))
+
+    async def _workers(self) -> list[dict[str, Any]]:
+        async with self.session.get(f"{self.url}/workers", headers=self.credentials) as reply:
+            return list((await reply.json())["workers"])
+
+    @contextmanager
+    def _counting(self, url: str) -> Iterator[None]:
+        self._under_way[url] += 1
+        try:
+            yield
+        finally:
+            self._under_way[url] -= 1
+
+
+def _url_of(worker: dict[str, Any]) -> str:
+    """With --dp-aware, each rank of a server is listed, as URL@RANK."""
+    return str(worker["url"]).partition("@")[0]
 
 
 async def _read(request: Request) -> bytes:
@@ -108,19 +139,29 @@ async def _read(request: Request) -> bytes:
 class _Relay(Response):
     """When the client leaves, the router's connection closes too, which aborts the request."""
 
-    def __init__(self, upstream: Upstream, request: Request, body: bytes) -> None:
+    def __init__(
+        self,
+        upstream: Upstream,
+        request: Request,
+        body: bytes,
+        during: AbstractContextManager[None] | None = None,
+    ) -> None:
+        self._during = during or nullcontext()
         self._upstream, self._request, self._body = upstream, request, body
         self._began = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await while_connected(receive, self._copy(scope, send))
+            with self._during:
+                await while_connected(receive, self._copy(scope, send))
         except ClientDisconnect:
             pass
         except aiohttp.ClientError:
             # A reply that has begun is left without its end, so that it cannot look whole.
             if not self._began:
-                await ErrorResponse(502, "The router did not answer.")(scope, receive, send)
+                await ErrorResponse(502, "The router or a server did not answer.")(
+                    scope, receive, send
+                )
 
     async def _copy(self, scope: Scope, send: Send) -> None:
         upstream, request = self._upstream, self._request

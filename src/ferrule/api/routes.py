@@ -27,14 +27,15 @@ from ferrule.dialects.generation import Generation
 from ferrule.dialects.llama_cpp.infill import Infill
 from ferrule.dialects.openai.chat import ChatCompletions
 from ferrule.dialects.openai.completions import Completions
+from ferrule.dialects.pooling.common import PoolingDialect
+from ferrule.dialects.pooling.embeddings import Embeddings, RawClassify, RawVectors
+from ferrule.dialects.pooling.scores import Classify, LabelScores, Rerank
 from ferrule.dialects.responses.dialect import Responses
 from ferrule.dialects.responses.store import ResponseStore
 from ferrule.dialects.sglang.generate import Generate
 from ferrule.engine.pending import PendingCall
 from ferrule.engine.sequence import SequenceInput
 from ferrule.engine.service import Service
-from ferrule.protocol.request import Request as ModelRequest
-from ferrule.protocol.request import as_tokens
 from ferrule.utils.errors import Overloaded, Unavailable
 
 PROBE_TIMEOUT_S = 20
@@ -63,6 +64,12 @@ class Api:
             *stored_response_endpoints(store),
             self._generating("POST PUT", "/generate", Generate),
             self._generating("POST", "/infill", Infill),
+            self._generating("POST", "/v1/embeddings", Embeddings),
+            self._generating("POST PUT", "/encode", RawVectors),
+            self._generating("POST PUT", "/classify", RawClassify),
+            self._generating("POST", "/v1/classify", Classify),
+            self._generating("POST PUT", "/v1/rerank", Rerank),
+            self._generating("POST", "/v1/score", LabelScores),
             Endpoint("user", "GET", "/v1/models", self.models),
             Endpoint("user", "GET", "/v1/models/{model:path}", self.model),
             *SglangRoutes(self._catalog, self._bodies).endpoints,
@@ -105,8 +112,7 @@ class Api:
         service = self._catalog.asked(request).service
         busy = service.load.running or service.load.waiting or self._probing.locked()
         if not (busy or service.settings.sleep_after):  # A probe would keep it awake.
-            one_token = ModelRequest(as_tokens([0]), max_new_tokens=1)
-            probe = SequenceInput(f"health-{uuid.uuid4().hex}", one_token)
+            probe = SequenceInput(f"health-{uuid.uuid4().hex}", service.smallest_request)
             async with self._probing:
                 # After a timeout, /health knows whether the engine is stalled or only busy.
                 with suppress(Overloaded, TimeoutError), service.submit([probe]) as stream:
@@ -149,7 +155,7 @@ class Api:
             return await _answer(request, await self._prepare(request, dialect, *shared))
 
         handle.__doc__ = dialect.__doc__
-        gives = (JSON, EVENTS)
+        gives = (JSON,) if issubclass(dialect, PoolingDialect) else (JSON, EVENTS)
         return Endpoint("user", methods, paths, handle, dialect.BODY, gives, dialect.error_body)
 
     async def _prepare(
@@ -165,7 +171,8 @@ class Api:
         tenant = request.scope[TENANT] or ""
         with PendingCall((service.pending for service in self._services), tenant) as call:
             async with self._bodies.read(request, dialect.BODY) as (body, size):
-                parser = dialect(body, self._catalog.find(body.model), *shared)
+                name = body.model or self._catalog.first_for(dialect.TASKS)
+                parser = dialect(body, self._catalog.find(name), *shared)
                 generation = await self._bodies.run(size, Generation, parser, tenant)
                 del body  # its grammars may wait long for their checks
                 size = max(size, parser.held_bytes)  # a small body may continue a long conversation

@@ -136,6 +136,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         note = f"  {report['kv_token_bytes']:,} bytes a token, in {report['kv_dtype']}"
         yield f"  {part:<18}{size / 1e9:>9,.2f} GB{note if part == 'kv' else ''}"
     yield from (f"\n{note}" for note in report["notes"])
+    if pooling := report["pooling"]:
+        yield f"\nPooling: {pooling['mode']}, to {pooling['width']:,} values a sequence"
     yield "\nCache groups"
     for cache in report["caches"]:
         kind = f"window of {cache['window']:,}" if cache["kind"] == "window" else cache["kind"]

@@ -138,6 +138,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     skip_tokenizer_init: Annotated[
         bool, _model("Load no tokenizer: token ids in, token ids out.")
     ] = False
+    is_embedding: Annotated[
+        bool,
+        _model(
+            "Serve a chat model's last hidden state as an embedding. A model that was made to "
+            "embed, rerank or classify needs no flag.",
+            in_sglang="Is needed for every such model.",
+        ),
+    ] = False
 
     cpu_threads: Annotated[
         int | None,

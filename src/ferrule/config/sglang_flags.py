@@ -93,7 +93,7 @@ _REFUSED = {
         --enable-lora  --lora-paths X...  --max-loras-per-batch X  --max-lora-rank X
         --lora-target-modules X...  --lora-backend X
     """,
-    "embeddings": "--is-embedding  --enable-return-hidden-states",
+    "hidden states in replies": "--enable-return-hidden-states",
     "reading files outside --allowed-local-media-path": "--allow-local-media-files",
     "custom logit processors": "--enable-custom-logit-processor",
     "server-wide sampling overrides": "--preferred-sampling-params X",

@@ -1,4 +1,4 @@
-"""What a dialect is: it parses a body into GenerateInputs, and renders their events."""
+"""What a dialect is: it parses a body into inputs, and renders their events."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -6,20 +6,36 @@ from typing import Any, ClassVar
 
 from ferrule.dialects import errors
 from ferrule.dialects.encoder import BATCH_VALUES, LazyList, ReplyEncoder
+from ferrule.engine.input.embed_input import EmbedInput
 from ferrule.engine.input.generate_input import GenerateInput
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.output.events import Delta
 from ferrule.engine.sequence import SequenceInput
+from ferrule.utils.errors import BadRequest
+
+ROUTES = {
+    "generate": "/v1/chat/completions",
+    "embed": "/v1/embeddings",
+    "classify": "/v1/classify",
+    "rerank": "/v1/rerank",
+}
 
 
 class Dialect(ABC):
     """An instance serves one body. A subclass's docstring is its summary in /openapi.json."""
 
     BODY: ClassVar[type[Any]]  # a Struct with the fields `model` and `stream`
+    TASKS: ClassVar[tuple[str, ...]] = ("generate",)  # a model must do one; the first is preferred
     error_body = staticmethod(errors.error_body)
 
     def __init__(self, body: Any, processor: InputProcessor) -> None:
+        if not any(task in processor.tasks for task in self.TASKS):
+            raise BadRequest(
+                f"The model {processor.model_name!r:.200} cannot {self.TASKS[0]}. It serves "
+                f"{' and '.join(ROUTES[task] for task in processor.tasks)}.",
+                "model",
+            )
         self.body = body
         self.processor = processor
         self.streams = bool(body.stream)
@@ -30,7 +46,7 @@ class Dialect(ABC):
         self.lazy = False  # its replies go to `encoder`, and not to a Python caller
 
     @abstractmethod
-    def parse(self) -> list[GenerateInput]:
+    def parse(self) -> list[GenerateInput] | list[EmbedInput]:
         """One input for each prompt. Raises BadRequest.
 
         Afterwards `body` keeps only its numbers and flags, so that a waiting request is small.

@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 from ferrule.dialects.base import Dialect
 from ferrule.engine.account import OUT_OF_MEMORY, ImageReservation
 from ferrule.engine.disagg.rooms import Rooms
+from ferrule.engine.input.embed_input import EmbedInput
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.limits import PIECE_BYTES
 from ferrule.engine.output.events import ABORTED, Delta
@@ -27,10 +28,10 @@ class Generation:
         self.dialect = dialect
         self.service = dialect.processor.service
         dialect.tenant = tenant
-        self._inputs = dialect.parse()
+        self._inputs: list[Any] = dialect.parse()
         for one in self._inputs:
             one.tenant = tenant
-        self._images = [one.images for one in self._inputs]
+        self._images = [list(one.images) for one in self._inputs]
         dialect.processor.images.check(self._images)
         self.has_images = any(self._images)
         """Whether `load_images` must come before `prepare`."""
@@ -56,7 +57,11 @@ class Generation:
 
     def prepare(self) -> None:
         """Renders, tokenizes and checks the inputs. Raises BadRequest."""
-        self.dialect.seq_inputs = self.dialect.processor.process(self._inputs, self.dialect.streams)
+        processor, inputs = self.dialect.processor, self._inputs
+        if isinstance(inputs[0], EmbedInput):
+            self.dialect.seq_inputs = processor.embedder.process(inputs)
+        else:
+            self.dialect.seq_inputs = processor.process(inputs, self.dialect.streams)
         if held_bytes := self.dialect.held_bytes:
             self.seq_inputs[0] = replace(self.seq_inputs[0], held_bytes=held_bytes)
         self._inputs, self._outputs = [], list(map(OutputProcessor, self.seq_inputs))

@@ -112,6 +112,7 @@ class ImageReservation:
 class Account:
     def __init__(self, settings: Settings, plan: Plan) -> None:
         self.settings, self._replicas = settings, plan.mesh.replicas
+        self._pooled_bytes = 4 * plan.pooling.width if plan.pooling else 0
         tenants = len(keys_by_tenant(settings)) or 1
         running = plan.max_running_requests * plan.mesh.replicas * plan.mesh.groups
         growth_bytes = plan.front_end_bytes // GROWTH_PART
@@ -146,7 +147,7 @@ class Account:
         return ImageReservation(self.memory, tenant)
 
     def _call_bytes(self, seq_inputs: list[SequenceInput]) -> int:
-        outputs = sum(map(_usual_output_bytes, seq_inputs))
+        outputs = sum(map(_usual_output_bytes, seq_inputs)) + self._pooled_bytes * len(seq_inputs)
         size = CALL_BYTES + SEQUENCE_BYTES * len(seq_inputs) + outputs + seq_inputs[0].held_bytes
         if len(seq_inputs) > 1 or seq_inputs[0].request.logprobs:
             size += min(3 * limits.PIECE_BYTES, 8 * outputs)  # as JSON, on its way to the socket

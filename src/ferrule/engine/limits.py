@@ -22,6 +22,7 @@ MAX_GRAMMARS = 256  # different ones in a batch
 MAX_TOOLS = 512
 MAX_TOOL_CHARACTERS = 64 << 10  # in the schema of one tool
 MAX_TOOLS_CHARACTERS = 512 << 10  # in all of them
+MAX_INSTRUCT_CHARACTERS = 4096  # a reranker's instruction, which each document gets a copy of
 MAX_NAME_CHARACTERS = 1024  # request ids, cache salts, model names and tool names
 
 MAX_IMAGE_PIXELS = 1 << 26  # before resizing; more than a 64-megapixel photo has

@@ -21,6 +21,7 @@ from ferrule.utils.errors import StartError
 from ferrule.weights.config import read_config
 from ferrule.weights.hub import find_model, find_tokenizer
 from ferrule.weights.identity import tokenizer_digest
+from ferrule.weights.pipeline import read_pipeline
 from ferrule.weights.snapshots import Snapshots
 from ferrule.weights.updates import look_for_updates
 
@@ -37,6 +38,7 @@ class TextFiles:
         check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
         self.folder = folder
         self.config = read_config(folder, settings.json_model_override_args, config_file)
+        self.pipeline = read_pipeline(folder, self.config, settings.is_embedding)
         from_model = settings.sampling_defaults == "model"
         self.sampling_defaults = sampling_defaults(folder) if from_model else {}
         self.tokenizer: Tokenizer | None = None
@@ -108,7 +110,7 @@ class ModelFiles(TextFiles):
         )
 
     def detokenizer(self, seq_input: SequenceInput) -> Detokenizer | None:
-        if not self.tokenizer:
+        if not self.tokenizer or self.pipeline.task != "generate":
             return None
         skip, keep = seq_input.text.skip_special_tokens, seq_input.text.keep_special
         before = () if seq_input.text.starts_text else seq_input.request.prompt

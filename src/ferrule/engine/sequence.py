@@ -5,10 +5,15 @@ from typing import Any
 
 from msgspec import Struct
 
-from ferrule.protocol.request import Request
+from ferrule.protocol.request import CacheKey, Request
 from ferrule.text.parsers import ReplyFormat
 
 call_ids = count(1)
+
+
+def cache_key_of(cache_salts: tuple[str | None, ...], tenant: str) -> CacheKey:
+    salts = [salt or "" for salt in cache_salts]
+    return CacheKey(repr(salts) if any(salts) else "", tenant)
 
 
 class TextOptions(Struct, frozen=True):

@@ -98,6 +98,11 @@ class Service:
         return min((dispatcher.plan for dispatcher in self._dispatchers), key=_by_context)
 
     @property
+    def smallest_request(self) -> Request:
+        """It proves that a step runs."""
+        return Request(as_tokens([0]), max_new_tokens=0 if self.plan.pooling else 1)
+
+    @property
     def dp_ranks(self) -> list[DpRank]:
         return self._router.dp_ranks
 
@@ -215,7 +220,7 @@ class Service:
         unread = StatsLogger(replace(self.settings, log_requests=False), Stats())
         for dispatcher in self._dispatchers:
             dispatcher.stats_logger = unread
-        request, numbers = Request(as_tokens([0]), max_new_tokens=1), range(len(self.dp_ranks))
+        request, numbers = self.smallest_request, range(len(self.dp_ranks))
         seq_inputs = [SequenceInput("warm-up", request, dp_rank=number) for number in numbers]
         with self._open(seq_inputs) as stream:
             deltas = await stream.collect()

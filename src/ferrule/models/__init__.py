@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from ferrule.models import (
+    bert,
     decilm,
     deepseek,
     deepseek_v4,
@@ -26,9 +27,11 @@ from ferrule.models import (
     minimax,
     minimax_m3,
     mistral,
+    modernbert,
     nemotron,
     olmo,
     phi,
+    pooling,
     qwen,
     qwen_next,
     qwen_vision,
@@ -43,6 +46,7 @@ from ferrule.program.builder import Builder
 from ferrule.program.ops import Dtype, Program
 from ferrule.program.tower import Tower
 from ferrule.utils.errors import StartError
+from ferrule.weights.pipeline import CLASSIFIER, HEADLESS, Pipeline, plain_pipeline
 
 DEEPSTACK_TOWER = partial(qwen_vision.tower, deepstack=True)
 QWEN3_5_TOWER = partial(qwen_vision.tower, deepstack=False)
@@ -99,6 +103,14 @@ FAMILIES = {
     "KimiK25ForConditionalGeneration": kimi.KIMI_K25,
     "Kimi_K25ForConditionalGeneration": kimi.KIMI_K25,
 }
+# These, and the decoders above, are also served under the endings of models that pool.
+ENCODERS = {
+    "Bert": bert.BERT,
+    "Roberta": bert.ROBERTA,
+    "XLMRoberta": bert.ROBERTA,
+    "Camembert": bert.ROBERTA,
+    "ModernBert": modernbert.MODERNBERT,
+}
 
 
 def build_program(
@@ -107,17 +119,23 @@ def build_program(
     overridable: bool = True,
     asked_context: int | None = None,
     takes_images: bool = False,
+    pipeline: Pipeline | None = None,
 ) -> Program:
     """`overridable` says whether --json-model-override-args reaches this config."""
+    pipeline = pipeline or plain_pipeline(raw_config)
     family = _family(architecture(raw_config))
     config = Config(raw_config, family.defaults)
     config.asked_context = asked_context or 0
     builder = Builder(config.eps)
-    builder.takes_images = takes_images
+    builder.takes_images, builder.pools = takes_images, pipeline.task != "generate"
     family.describe(builder, config)
+    mode = pooling.add_head(builder, config, family, pipeline) if builder.pools else None
     context = context_length(config, family.rope_adds_context)
-    config.finish(family.inert, overridable)
+    if mode and pipeline.max_length:  # A flag may ask for more, as far as the network reaches.
+        context = min(context, max(pipeline.max_length, config.asked_context))
+    config.finish({**pooling.INERT, **family.inert}, overridable)
     program = builder.finish(context, dtype or config.dtype)
+    program = replace(program, pooling=mode, side_folders=tuple(s.folder for s in pipeline.stages))
     return replace(program, prefixes=family.prefixes, renames=tuple(family.renames.items()))
 
 
@@ -137,6 +155,10 @@ def build_tower(raw_config: dict[str, Any], dtype: Dtype | None = None) -> Tower
 def _family(name: str) -> Family:
     if name in FAMILIES:
         return FAMILIES[name]
+    if ending := next(filter(name.endswith, (CLASSIFIER, *HEADLESS)), None):
+        stem = name.removesuffix(ending).removesuffix("Text")
+        if family := ENCODERS.get(stem) or FAMILIES.get(f"{stem}ForCausalLM"):
+            return family
     listed = "docs/models.md lists those that Ferrule serves"
     if not name:
         raise StartError(f"config.json names no architecture in `architectures`; {listed}.")

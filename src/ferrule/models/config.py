@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from ferrule.models import inert
 from ferrule.program.builder import Builder, Residual
-from ferrule.program.ops import Activation, ClampedSwiglu, Dtype, Value
+from ferrule.program.ops import Activation, ClampedSwiglu, Dtype, PoolingMode, Value
 from ferrule.program.tower import Tower
 from ferrule.utils.errors import StartError
 from ferrule.weights.spellings import ROPE_KEYS, read_ropes, rope_name
@@ -194,3 +194,5 @@ class Family:
     rope_adds_context: bool = True  # whether a scaling factor reaches past the stated length
     mtp: MtpLayer | None = None
     tower: Callable[[Config, Dtype], Tower] | None = None  # if its checkpoints can take pictures
+    # Only an encoder has one: from its last hidden rows and the number of labels, to the logits.
+    classifier: Callable[[Builder, Config, Value, int], tuple[PoolingMode, Value]] | None = None

@@ -143,6 +143,8 @@ def _without_pool(
     draft_kv = models[1].kv if len(models) > 1 else None
     context, context_set_by = _context(target.whole, settings)
     mode, is_whole = target.whole.pooling, target.whole.runs_whole_sequences
+    if mode and not settings.context_length:
+        context_set_by = "the checkpoint's files"
     span = context if is_whole else target.whole.longest_span
     limits = step_limits(settings, mesh, gpu_bytes, has_experts, draft_kv, span, bool(mode))
     limits.set_by["context_length"] = context_set_by

@@ -63,6 +63,7 @@ class Builder:
     def __init__(self, eps: float) -> None:
         self.norm_offset = 0.0  # added to each stored gain
         self.takes_images = False  # whether a text model is described with a vision tower
+        self.pools = False  # `logits` then adds no head; its input is the output "hidden"
         self._eps = eps
         self._path = ""
         self._ops: list[Op] = []
@@ -497,6 +498,9 @@ class Builder:
     def logits(
         self, name: str, x: Value, vocab: int, tied: bool, scale: float = 1.0, cap: float = 0.0
     ) -> Value:
+        if self.pools:
+            self.ignore(name)
+            return self.output("hidden", x)
         embedding = next(op.table for op in self._ops if isinstance(op, ops.Embed))
         own = self._vocabulary(name, vocab, embedding.columns)
         return self.head(
@@ -515,6 +519,9 @@ class Builder:
         """Names a value that is read after the forward pass. It is whole on every rank by then."""
         self._outputs[name] = x
         return x
+
+    def take_output(self, name: str) -> Value:
+        return self._outputs.pop(name)
 
     def finish(self, context_length: int, dtype: ops.Dtype) -> Program:
         program_ops, buffers, outputs = _share_buffers(self._ops, self._buffers, self._outputs)

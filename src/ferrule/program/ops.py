@@ -743,6 +743,7 @@ class Program:
     widest_group: int = 0  # once placed: the most query heads for a KV head, on any rank
     longest_span: int = 0  # of a prompt's bidirectional spans, unless each sequence is one
     pooling: PoolingMode | None = None  # if set, its output is "pooled" and nothing is sampled
+    side_folders: tuple[str, ...] = ()  # with more tensors, whose names begin with the folder's
 
     @property
     def head(self) -> Value:

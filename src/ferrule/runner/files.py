@@ -29,6 +29,7 @@ from ferrule.weights.gguf.model import is_gguf, open_gguf
 from ferrule.weights.gguf.tensors import expansion_note
 from ferrule.weights.hub import find_model
 from ferrule.weights.identity import config_digest
+from ferrule.weights.pipeline import read_pipeline
 from ferrule.weights.schemes import Scheme, read_scheme
 from ferrule.weights.sizes import weight_bytes
 from ferrule.weights.tensors import weight_files
@@ -61,16 +62,22 @@ class ModelPrograms:
         self.config = config = read_config(folder, settings.json_model_override_args, config_file)
         dtype = None if settings.dtype == "auto" else settings.dtype
         stored = real and has_weights(settings.model_path)
-        self.vision = VisionFiles(settings, folder, config)
+        pipeline = read_pipeline(folder, config, settings.is_embedding)
+        if pools := pipeline.task != "generate":
+            _check_pooling(settings)
+        # The routes that pool take no images, so such a model loads no tower.
+        seen = config | {"vision_config": None} if pools else config
+        self.vision = VisionFiles(settings, folder, seen)
         with _naming_gguf(folder):
             asked, sees = settings.context_length, bool(self.vision.tower)
-            program = build_program(config, dtype, asked_context=asked, takes_images=sees)
+            program = build_program(config, dtype, True, asked, sees, pipeline)
         self.target = program  # without the ops that a draft adds
         draft_name = settings.speculative_draft_model_path or settings.model_path
         real_draft = real and has_weights(draft_name)
         draft = None
         with optional_by_default(settings):
-            draft = read_draft(settings, program, folder, config, native, real_draft)
+            if not program.pooling:
+                draft = read_draft(settings, program, folder, config, native, real_draft)
         if store_hidden:
             program = storing_hidden(program)
         self.programs = [program]
@@ -78,7 +85,9 @@ class ModelPrograms:
         scheme = read_scheme(folder, config, settings.quantization)
         self.digests = FileDigests()
         self.sources: list[Source] = []  # of the target, then of a draft that was asked for
-        self._add_source(folder, config, settings.load_format if stored else "dummy")
+        described = config | {"pipeline": repr(pipeline)} if pools else config
+        load_format = settings.load_format if stored else "dummy"
+        self._add_source(folder, described, load_format, *program.side_folders)
         with _naming_gguf(folder):
             self.checkpoints = [
                 Checkpoint(folder, program, scheme, settings.load_format)
@@ -143,11 +152,25 @@ class ModelPrograms:
         self.programs, self.draft_tokens = programs, tokens
         self.checkpoints.append(checkpoint)
 
-    def _add_source(self, folder: Path, config: dict[str, Any], load_format: str) -> None:
+    def _add_source(
+        self, folder: Path, config: dict[str, Any], load_format: str, *sides: str
+    ) -> None:
         """Comes before the headers are read, so that any later change of a file is noticed."""
-        paths = [] if load_format == "dummy" else weight_files(folder, load_format)
+        folders = [] if load_format == "dummy" else [folder, *(folder / side for side in sides)]
+        paths = [path for each in folders for path in weight_files(each, load_format)]
         self.digests.add(paths)
         self.sources.append(Source(config_digest(folder, config), paths))
+
+
+def _check_pooling(settings: Settings) -> None:
+    for flag, value, usual in (
+        ("--speculative-algorithm", settings.speculative_algorithm, ("AUTO", "NONE")),
+        ("--disaggregation-mode", settings.disaggregation_mode, ("null",)),
+    ):
+        if value not in usual:
+            raise StartError(
+                f"This model embeds or classifies, and generates nothing; remove {flag} {value}."
+            )
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def check_unicode(text: str, field: str | None) -> None:
 
 
 class Tokenizer:
-    """A byte-level BPE or SentencePiece tokenizer. Any number of threads may share one."""
+    """A byte-level BPE, SentencePiece or WordPiece tokenizer. Threads may share one."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -52,7 +52,7 @@ class Tokenizer:
         self.size: int = max([self._largest_plain_id(), *added]) + 1
         """One more than the largest id. A model's own vocabulary is often larger."""
         self._read_decoder()
-        self._start_ids = self._configured_start()
+        self.start_ids = self._configured_start()
         self.token_bytes: Callable[[int], bytes] = cache(self.spell)
         """`spell`, for ids that come again and again."""
         self.token_text: Callable[[int], str] = lru_cache(8192)(self._token_text)
@@ -96,6 +96,7 @@ class Tokenizer:
         described = json.loads(decoder.__getstate__()) if decoder else {"type": "none"}
         self._byte_level = self._byte_fallback = False
         self._replacements: list[tuple[str, str]] = []
+        self._subword_prefix = ""  # WordPiece marks the pieces that begin no word
         self.strips_first_space = False
         """SentencePiece puts a space before a text, which decoding takes off again."""
         for stage in described.get("decoders", [described]):
@@ -111,12 +112,14 @@ class Tokenizer:
                     self.strips_first_space = scheme != "never"
                 case {"type": "Strip", "content": " ", "start": 0 | 1 as start, "stop": 0}:
                     self.strips_first_space = start == 1
+                case {"type": "WordPiece", "prefix": prefix}:
+                    self._subword_prefix, self.strips_first_space = prefix, True
                 case {"type": "Fuse"}:
                     pass
                 case _:
                     raise StartError(
                         f"The tokenizer in {self.folder} has a decoder of type {stage['type']}. "
-                        "Only byte-level BPE and SentencePiece tokenizers are supported."
+                        "Only byte-level BPE, SentencePiece and WordPiece tokenizers are supported."
                     )
 
     def encode(self, text: str, add_special_tokens: bool = True, field: str = "text") -> list[int]:
@@ -125,7 +128,7 @@ class Tokenizer:
         Other threads run meanwhile. `field` names the text in an error.
         """
         check_unicode(text, field)
-        start = self._start_ids if add_special_tokens else []
+        start = self.start_ids if add_special_tokens else []
         # The batch call releases the GIL, and the fast one leaves out offsets.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=start is None)
         ids: list[int] = encoding.ids
@@ -155,6 +158,8 @@ class Tokenizer:
                 return token.encode()
         if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(token)):
             return bytes.fromhex(byte[1])
+        if prefix := self._subword_prefix:
+            token = token.removeprefix(prefix) if token.startswith(prefix) else f" {token}"
         for old, new in self._replacements:
             token = token.replace(old, new)
         return token.encode()

@@ -1,7 +1,7 @@
 """Finds prompts that are too long, and shortens them, with work that the context bounds."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import replace
 from itertools import groupby
 from typing import TypeVar
@@ -11,6 +11,7 @@ from ferrule.text.conversation import Conversation
 from ferrule.text.tokenizer import Tokenizer
 
 Segment = TypeVar("Segment", str, list[int])
+Ids = TypeVar("Ids", bound=Sized)
 
 _CHARACTERS_PER_TOKEN = 8  # twice that of prose, so the first try mostly decides
 _USUAL_BYTES_PER_TOKEN = 4
@@ -32,7 +33,7 @@ def surely_exceeds(tokenizer: Tokenizer, text: str, tokens: int, field: str) -> 
     return False
 
 
-def encode_enough(encode: Callable[[int], list[int]], characters: int, tokens: int) -> list[int]:
+def encode_enough(encode: Callable[[int], Ids], characters: int, tokens: int) -> Ids:
     """All of a text's ids, or else more than `tokens`. `encode(n)` reads n of its characters."""
     size = _CHARACTERS_PER_TOKEN * (tokens + 1)
     # A cut through a word adds a few tokens, so only a clear excess proves that the text is long.

@@ -45,15 +45,18 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object that the file holds."""
+def read_json_value(path: Path) -> Any:
     try:
-        value = json.loads(read_text(path))
+        return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise StartError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}.") from None
     except (ValueError, RecursionError):
         raise StartError(f"{path} has a number too long, or nesting too deep, to read.") from None
-    if not isinstance(value, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object that the file holds."""
+    if not isinstance(value := read_json_value(path), dict):
         raise StartError(f"{path} must hold a JSON object.")
     return value
 

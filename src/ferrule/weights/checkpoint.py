@@ -38,7 +38,8 @@ from ferrule.weights.tensors import list_tensors
 from ferrule.weights.windows import Window, row_index, stored_rows
 
 # Tables that old checkpoints store and the config determines.
-TABLES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+TABLES: tuple[str, ...] = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+TABLES += ("embeddings.position_ids", "embeddings.token_type_ids")
 # What calibration found for activations, which stay in floats here.
 ACTIVATION_SCALES = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale"),
@@ -66,6 +67,9 @@ class Checkpoint:
         self._folder, self._dtype = folder, DTYPES[program.dtype]
         stored = list_tensors(folder, load_format)
         self._prefix, tensors = _renamed(stored, program)
+        for side in program.side_folders:
+            found = list_tensors(folder / side, load_format)
+            tensors |= {f"{self._prefix}{side}.{name}": one for name, one in found.items()}
         self._tensors = tensors
         self._readers: dict[str, QuantReader] = {}
         self._within: dict[str, FusedRows] = {}  # by module, for experts that were stacked
@@ -335,6 +339,8 @@ class Checkpoint:
 def _renamed(stored: dict[str, Stored], program: Program) -> tuple[str, dict[str, Stored]]:
     """The prefix that the program's names lie under, and the tensors by those names."""
     names = {name: name for name in stored}
+    if program.pooling and "embed_tokens.weight" in stored:  # a decoder saved without its head
+        names = {name: f"model.{name}" for name in stored}
     for stored_as, wanted_as in program.renames:
         names = {old: new.replace(stored_as, wanted_as) for old, new in names.items()}
     present = (p for p in program.prefixes if any(name.startswith(p) for name in names.values()))
@@ -342,7 +348,7 @@ def _renamed(stored: dict[str, Stored], program: Program) -> tuple[str, dict[str
     owners: dict[str, str] = {}
     for old, new in names.items():
         # A wrapper may keep the head and the prediction layers beside the model that it wraps.
-        beside = new.startswith((f"{HEAD}.", "mtp."))
+        beside = new.startswith((f"{HEAD}.", "mtp.", "score."))
         other = owners.setdefault(prefix + new if beside else new, old)
         if other != old:
             raise _doubled(other, old)

@@ -14,8 +14,12 @@ import msgspec
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import read_json, read_text, write_whole
 from ferrule.weights.gguf.names import choose_gguf, gguf_models
+from ferrule.weights.pipeline import plain_pipeline
 
 SMALL_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*")
+# sentence-transformers lists its stages, and keeps each in a folder such as 1_Pooling.
+PIPELINE_FILES = ("modules.json", "config_sentence_transformers.json", "[0-9]*_*/config.json")
+STAGE_WEIGHTS = ("[0-9]*_*/model.safetensors", "[0-9]*_*/pytorch_model.bin")
 # These are read only where there is no tokenizer.json.
 OTHER_TOKENIZER_FILES = (
     "tokenizer.model",
@@ -48,8 +52,15 @@ def needed_files(listing: Collection[str], weights: bool, folder: Path | None = 
     small = SMALL_FILES if "tokenizer.json" in root else SMALL_FILES + OTHER_TOKENIZER_FILES
     files = [file for file in root if any(fnmatch(file, pattern) for pattern in small)]
     files += [file for file in listing if fnmatch(file, "additional_chat_templates/*.jinja")]
+    has_stages = "modules.json" in root
+    for pattern in PIPELINE_FILES if has_stages else ():
+        files += [file for file in listing if fnmatch(file, pattern)]
     if not weights:
         return files
+    stages: dict[str, str] = {}
+    for pattern in STAGE_WEIGHTS if has_stages else ():
+        stages = {f.partition("/")[0]: f for f in listing if fnmatch(f, pattern)} | stages
+    files += stages.values()
     index = index_of(listing)
     shards = _named_shards(folder / index) if index and folder else []
     for pattern in WEIGHT_FILES:
@@ -212,6 +223,9 @@ class Snapshots:
             usual.add("tokenizer.json")
         if weights:
             usual |= {"config.json", "generation_config.json"}
+        with suppress(StartError):  # Without its modules.json, an embedder would pool wrongly.
+            if plain_pipeline(read_json(folder / "config.json")).task == "embed":
+                usual = usual - {"generation_config.json", "chat_template.jinja"} | {"modules.json"}
         usual -= {path.name for path in (self._root / ".no_exist" / commit).glob("*")}
         if weights and needed_files(held, True) == needed_files(held, False):
             usual.add(INDEXED[0])

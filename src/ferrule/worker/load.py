@@ -78,6 +78,8 @@ def load_backend(
     plain = replace(settings, speculative_algorithm="NONE")
     plain = replace(plain, language_model_only=True, enable_multimodal=False)
     model, began = Model(plain, folder, (0, 1), store_hidden), time.monotonic()
+    if model.programs[0].pooling:
+        raise StartError("This command needs a model that generates, and this one gives vectors.")
     if not model.device:
         note_gpu_flags(settings)
     (backend,) = _start_alone(model, tokenizer_size, heartbeat)

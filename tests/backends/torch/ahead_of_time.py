@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from ferrule.backends.torch.batch import Assignments
 from ferrule.backends.torch.cache import Entries, Scoring
 from ferrule.backends.torch.kernels import (
+    attention,
     compression,
     experts,
     product,
@@ -143,6 +144,16 @@ def compile_variants(x):
     experts.route(assignments, normal(64, 8), None, Routing(2), faults, gain[:8])
 
 
+def launch_pooling(x, with_variants):
+    """None of the models is an encoder."""
+    scene = Scene([(0, 1, []), (0, 70, [])], 2, 2, (72, 72), torch.bfloat16)
+    batch = replace(scene.batch, logits_indices=integers([0]))
+    rowwise.pool_rows(normal(1, 256), x, False, batch)
+    if with_variants:
+        rowwise.pool_rows(normal(1, 256), x, True, batch)
+        scene.attend(attention.attend, window=9, bidirectional=True)
+
+
 def launch_sparse_attention():
     """The first model has no indexer."""
     scene = Scene([(0, 1, [])], 4, 1, (32, 32), torch.bfloat16, latent=True)
@@ -194,6 +205,7 @@ def main(target, count):
     recurrence.short_conv(x, x, normal(4, 256), None, True, states)
     if count > 1:
         compile_variants(x)
+    launch_pooling(x, count > 1)
     rowwise.to_fp8(x.byte(), normal(2, 64).T, x)
     launch_sparse_attention()
     launch_compression()

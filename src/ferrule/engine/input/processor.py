@@ -8,16 +8,16 @@ from msgspec import structs
 
 from ferrule.engine import limits
 from ferrule.engine.input.chat import callable_tools, conversation_of, last_text
+from ferrule.engine.input.embedding import EmbedProcessor
 from ferrule.engine.input.generate_input import ChatPrompt, GenerateInput, ToolSpec
 from ferrule.engine.input.image_loader import ImageLoader
 from ferrule.engine.input.options import CheckedOptions, OptionChecker
 from ferrule.engine.input.prompts import EncodedPrompt, PromptEncoder, past_context
 from ferrule.engine.input.routing import bootstrap_of, dp_rank_of
 from ferrule.engine.input.tokens import check_token_ids, need_tokenizer
-from ferrule.engine.sequence import SequenceInput, TextOptions, call_ids
+from ferrule.engine.sequence import SequenceInput, TextOptions, cache_key_of, call_ids
 from ferrule.engine.service import Service
 from ferrule.protocol.request import (
-    CacheKey,
     Request,
     as_tokens,
 )
@@ -84,6 +84,17 @@ class InputProcessor:
         self._seeds = random.Random(self.settings.random_seed)
         self.prompts, self._options = PromptEncoder(service), OptionChecker(service)
         self.images = ImageLoader(service)
+
+    @cached_property
+    def embedder(self) -> EmbedProcessor:
+        return EmbedProcessor(self.service)
+
+    @cached_property
+    def tasks(self) -> list[str]:
+        """What the model can do: "generate", "embed" or "classify", and perhaps "rerank"."""
+        task, pooling = self.checkpoint.pipeline.task, self.service.plan.pooling
+        gives_one_score = task == "classify" and pooling and pooling.width == 1
+        return [task, "rerank"] if gives_one_score or self.embedder.answer_ids else [task]
 
     def process(self, inputs: list[GenerateInput], streams: bool) -> list[SequenceInput]:
         """One body's sequences: `n` an input, with grammars unchecked. Raises BadRequest."""
@@ -187,7 +198,6 @@ class InputProcessor:
             total = f"{len(prompt)} prompt tokens and {most} new ones make {len(prompt) + most}"
             raise past_context(total, context, field)
         seed = self._seeds.getrandbits(64) if options.seed is None else options.seed % 2**64
-        salts = [salt or "" for salt in one.cache_salts]
         return Request(
             as_tokens(prompt),
             max_new_tokens=min(most, room),
@@ -199,7 +209,7 @@ class InputProcessor:
             priority=one.priority,
             call_id=call_id,
             images=images,
-            cache_key=CacheKey(repr(salts) if any(salts) else "", one.tenant),
+            cache_key=cache_key_of(one.cache_salts, one.tenant),
         )
 
     @cached_property

@@ -88,3 +88,4 @@ class Delta(Struct):
     reasoning_tokens: int = 0  # among completion_tokens
     speculation: SpeculationStats = SpeculationStats()
     events: list[OutputEvent] = []  # set by the OutputProcessor
+    pooled: bytes = b""  # float32, from a model that pools

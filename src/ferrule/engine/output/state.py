@@ -48,6 +48,7 @@ class OutputState:
         self.taken = 0  # tokens that the reader has had
         self.counted = COUNT_EVERY  # tokens for which its call has reserved memory
         self.cached_tokens = 0
+        self.pooled = b""
         self.speculation = SpeculationStats()
         self.finish: Finish | None = None
         self.on_change: Callable[[OutputState], None] = _ignore  # tells the reader
@@ -96,7 +97,7 @@ class OutputState:
     def add(self, update: Update) -> Finish | None:
         """Take in a step's results, and say whether they end the sequence."""
         if not self.tokens:  # A replay finds its own earlier work in the cache.
-            self.cached_tokens = update.cached_tokens
+            self.cached_tokens, self.pooled = update.cached_tokens, update.pooled
             self._prompt_scores += update.prompt_scores
         if update.preemptions:
             self._preemptions = self._earlier_preemptions + update.preemptions
@@ -147,6 +148,7 @@ class OutputState:
             self.finish,
             self._reasoning.tokens if self._reasoning else 0,
             self.speculation,
+            pooled=self.pooled,
         )
         self.taken = len(self.tokens)
         self._text.clear()

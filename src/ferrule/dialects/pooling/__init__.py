@@ -1,0 +1,1 @@
+"""The routes that give a vector or a score for each input, and generate nothing."""
