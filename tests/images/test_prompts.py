@@ -150,15 +150,29 @@ async def test_text_that_spells_image_tokens_stays_text(tmp_path, family):
 
 
 async def test_a_picture_moves_with_its_text_when_turns_are_rearranged(tmp_path):
-    # This template shows pictures only in a user's turn, and takes one call at a time.
+    # This template shows pictures only in a user's turn.
     template = TEMPLATE.replace("part.type == 'image'", "part.type == 'image' and m.role == 'user'")
     server = front_end(add_image_files(tmp_path, "qwen3_vl", template))
     text = await chat_shown(server, saying("Logo:", A, role="system"), saying(B))
     assert text == f"<turn>user\nLogo:[A]\n\n[B]</turn>{CUE}"
     result = saying(C, role="tool") | {"tool_call_id": "1"}
-    assert "<tool_response>\n[C]\n" in await chat_shown(server, saying(A), calling("1"), result)
+    text = await chat_shown(server, saying(A), calling("1"), result)
+    assert "<tool_response>\n[C]\n" in text
     with pytest.raises(BadRequest, match="0 times for 1 pictures"):
         await chat_shown(server, saying("Draw."), saying(A, role="assistant"), saying("Thanks."))
+
+
+async def test_a_results_pictures_follow_it_if_the_template_shows_only_its_text(tmp_path):
+    calls = (
+        "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    )
+    template = TEMPLATE.replace("part.type == 'image'", "part.type == 'image' and m.role == 'user'")
+    template = "{{ tools | tojson if tools }}" + template.replace("</turn>", f"{calls}</turn>")
+    server = front_end(add_image_files(tmp_path, "qwen3_vl", template))
+    pairs = {"1": B, "2": A}.items()
+    results = [saying(i, picture, role="tool") | {"tool_call_id": i} for i, picture in pairs]
+    text = await chat_shown(server, saying(C), calling("1", "2"), *results)
+    assert text.endswith(f"tool\n1</turn><turn>tool\n2</turn><turn>user\n[B][A]</turn>{CUE}")
 
 
 async def test_a_template_that_reads_only_parts_gets_parts(tmp_path):

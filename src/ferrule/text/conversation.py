@@ -83,7 +83,7 @@ class Conversation:
                 plain, tools = turns.tools_as_text(plain, map_strings(self.tools, mark), spell), []
             tried.clear()
         needs_reasoning = self._needs_reasoning(tools)
-        for rearranged in _rearranged(plain, spell):
+        for rearranged in _rearranged(plain, spell, self.images):
             form = list(map(_with_reasoning, rearranged)) if needs_reasoning else rearranged
             if form not in tried:
                 tried.append(form)
@@ -124,11 +124,14 @@ class Conversation:
         return sum(self.images.texts[n].extra_tokens for n in numbers) if self.images else 0
 
 
-def _rearranged(chat: list[Message], spell: turns.SpellCalls) -> Iterator[list[Message]]:
+def _rearranged(
+    chat: list[Message], spell: turns.SpellCalls, images: ChatImages | None
+) -> Iterator[list[Message]]:
     """A call keeps the template's own form for as long as any order of turns allows that."""
     for fit_calls in (
         list[Message],
         turns.one_call_a_turn,
+        *([images.after_results] if images else []),
         turns.results_as_text,
         lambda chat: turns.results_as_text(turns.calls_as_text(chat, spell)),
     ):

@@ -6,9 +6,11 @@ image parts at the last moment, so no rearranging of turns can part a picture fr
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from ferrule.text.control import Pieces
+from ferrule.text.turns import Message, new_message
 from ferrule.utils.errors import BadRequest
 
 Messages = Sequence[Mapping[str, Any]]
@@ -43,6 +45,18 @@ class ChatImages(NamedTuple):
             filled += rest
             filled[-1] += following
         return filled, numbers
+
+    def after_results(self, chat: list[Message]) -> list[Message]:
+        """The pictures in one turn's results become a turn of the user's that follows them."""
+        mark, fitted = re.compile(_mark(self.marker)), []
+        for is_result, group in groupby(chat, lambda message: message["role"] == "tool"):
+            run = list(group)
+            marks = [found[0] for message in run for found in mark.finditer(message["content"])]
+            if is_result and marks:
+                run = [message | {"content": mark.sub("", message["content"])} for message in run]
+                run.append(new_message("user", "".join(marks)))
+            fitted += run
+        return fitted
 
 
 def image_mark(marker: str, number: int) -> str:
