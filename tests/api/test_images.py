@@ -5,6 +5,7 @@ import pytest
 
 import ferrule
 from tests.api.test_page import tab  # noqa: F401
+from tests.support.fleet import router
 from tests.support.images import (
     add_image_files,
     data_url,
@@ -25,7 +26,9 @@ RAW = f"<turn>user\n<|vision_start|><|image_pad|><|vision_end|>{QUESTION}</turn>
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return add_image_files(write_tower(tmp_path_factory.mktemp("model"), "qwen3_vl"), "qwen3_vl")
+    return add_image_files(
+        write_tower(tmp_path_factory.mktemp("model"), "qwen3_vl", vocab_size=320), "qwen3_vl"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -132,11 +135,26 @@ async def test_the_engine_takes_its_callers_objects_and_guards_strings(folder, v
             engine.generate(RAW, image_data=tmp_path / "missing.png")
 
 
+@pytest.mark.full
+def test_pictures_pass_through_the_router(vision):
+    expected = answer(ask(vision, A, QUESTION))
+    items = [{"type": "input_image", "image_url": data_url(A)}]
+    items += [{"type": "input_text", "text": QUESTION}]
+    with router([vision]) as port:
+        for route, body in {
+            CHAT: {"messages": [saying(A, QUESTION)], **GREEDY},
+            "/v1/responses": {"input": [{"role": "user", "content": items}], **GREEDY},
+            "/generate": {"text": RAW, "image_data": in_base64(A), "sampling_params": GREEDY},
+        }.items():
+            reply = vision.http.post(f"http://127.0.0.1:{port}{route}", json=body)
+            assert f'"{expected}"' in reply.text, route
+
+
 GIVE_FILE = """([kind, bytes]) => {
     const data = new DataTransfer();
     data.items.add(new File([new Uint8Array(bytes)], `${kind}.png`, {type: "image/png"}));
     const options = {bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data};
-    const event = kind === "paste" ? new ClipboardEvent(kind, options) : new DragEvent(kind, options);
+    const event = new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options);
     document.getElementById("prompt").dispatchEvent(event);
 }"""
 

@@ -125,7 +125,7 @@ class Gemma3Images(ImageProcessor):
         one: Spelling = ("\n\n", self.placeholder_id, self.token_id, self.end_id, "\n\n")
         if not boxes:
             return ImageLayout((), crops, one)
-        # The model was trained with these words.
+        # The model expects these very words, which its processor writes.
         text = ("Here is the original image ", *one, " and here are some crops to help you see")
         return ImageLayout((), crops, (*text, " better", *(" ", *one) * len(boxes)))
 

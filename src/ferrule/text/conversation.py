@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -128,13 +128,14 @@ def _rearranged(
     chat: list[Message], spell: turns.SpellCalls, images: ChatImages | None
 ) -> Iterator[list[Message]]:
     """A call keeps the template's own form for as long as any order of turns allows that."""
-    for fit_calls in (
-        list[Message],
+    ways: list[Callable[[list[Message]], list[Message]]] = [
+        list,
         turns.one_call_a_turn,
         *([images.after_results] if images else []),
         turns.results_as_text,
         lambda chat: turns.results_as_text(turns.calls_as_text(chat, spell)),
-    ):
+    ]
+    for fit_calls in ways:
         yield (fitted := fit_calls(chat))
         for fit_system in (turns.system_first, turns.no_system):
             yield (moved := fit_system(fitted))
