@@ -8,6 +8,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -34,6 +35,10 @@ using Floats = Values<float>;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Mask = Values<int32_t>;
 using HiddenPool = nb::ndarray<uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using HalfPanels =
+    nb::ndarray<const uint32_t, nb::shape<-1, -1, kHalfPanel>, nb::c_contig, nb::device::cpu>;
+// The weight's number, the part's, A, B, and the first half of a panel that B covers.
+using AdapterPart = std::tuple<int, int, HalfPanels, HalfPanels, int>;
 using Counter = nb::ndarray<uint64_t, nb::shape<1>, nb::device::cpu>;
 
 // The threads and the weights' memory. One call uses them at a time.
@@ -332,8 +337,23 @@ struct PyCpuModel : Holdings {
     return {ids, logprobs};
   }
 
+  void set_adapter(int slot, const std::vector<AdapterPart>& parts) {
+    const auto lock = device->claim();
+    cpu_model.adapters().clear(slot);
+    for (const auto& [weight, part, a, b, first_half] : slot_parts[slot] = parts) {
+      require(a.shape(1) < 1 << 24 && b.shape(0) < 1 << 24 && 0 < b.shape(1) &&
+                  b.shape(1) < 1 << 12 && 2 * b.shape(1) <= a.shape(0) * kHalfPanel,
+              "an adapter's A and B do not agree");
+      const int rank = static_cast<int>(2 * b.shape(1)), half_count = static_cast<int>(b.shape(0));
+      cpu_model.adapters().set(slot, weight, part,
+                               {a.data(), b.data(), rank, first_half, half_count},
+                               static_cast<int>(a.shape(1)));
+    }
+  }
+
   std::shared_ptr<Device> device;
   CpuModel cpu_model;
+  std::map<int, std::vector<AdapterPart>> slot_parts;  // keeps each slot's arrays alive
 };
 
 void bind_values(nb::module_& m) {
@@ -517,6 +537,32 @@ void bind_streams(nb::class_<PyCpuModel>& cpu_model) {
       "streams"_a);
 }
 
+void bind_adapters(nb::class_<PyCpuModel>& cpu_model) {
+  cpu_model
+      .def(
+          "enable_adapters",
+          [](PyCpuModel& m, int slots, int rank, int row_sets) {
+            const auto lock = m.device->claim();
+            m.cpu_model.enable_adapters(slots, rank, row_sets);
+          },
+          "slots"_a, "rank"_a, "row_sets"_a)
+      .def(
+          "add_adapted_weight",
+          [](PyCpuModel& m, int columns, int parts) {
+            const auto lock = m.device->claim();
+            return m.cpu_model.adapters().add_weight(columns, parts);
+          },
+          "columns"_a, "parts"_a)
+      .def("set_adapter", &PyCpuModel::set_adapter, "slot"_a, "parts"_a)
+      .def(
+          "assign_adapters",
+          [](PyCpuModel& m, const std::vector<Ints32>& slots) {
+            const auto lock = m.device->claim();
+            m.cpu_model.adapters().assign(slots);
+          },
+          "slots"_a);
+}
+
 // Buffers are written to, so a converted copy would be of no use: they are taken as they are.
 void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   const auto out = "out"_a.noconvert(), x = "x"_a.noconvert();
@@ -618,11 +664,14 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   cpu_model.def(
       "linear",
       [](PyCpuModel& m, Buffer out, Buffer x, const Weight& weight, Activation activation,
-         float scale, Over over) {
-        m.add(
-            Linear{m.over(out, over), m.over(x, over), m.matrix(weight), activation, scale, over});
+         float scale, Over over, std::optional<std::pair<int, int>> adapted) {
+        Linear op{m.over(out, over), m.over(x, over), m.matrix(weight), activation, scale, over};
+        if (adapted)
+          op.lora = m.cpu_model.adapters().lora(adapted->first, op.x.width, adapted->second);
+        m.add(op);
       },
-      out, x, "weight"_a, "activation"_a.sig("...") = Activation{}, "scale"_a = 1.0f, over);
+      out, x, "weight"_a, "activation"_a.sig("...") = Activation{}, "scale"_a = 1.0f, over,
+      "adapted"_a = nb::none());
   cpu_model.def(
       "head_linear",
       [](PyCpuModel& m, Buffer out, Buffer x, const std::vector<Weight>& weights, int kept) {
@@ -854,4 +903,5 @@ NB_MODULE(_native, m) {
         return self.cpu_model.op_seconds();
       });
   bind_ops(cpu_model);
+  bind_adapters(cpu_model);
 }

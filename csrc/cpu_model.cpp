@@ -177,7 +177,23 @@ void CpuModel::add(const Clamp& op) {
 
 void CpuModel::add(const Linear& op) {
   require(op.x.width == op.weight->columns && op.out.width == op.weight->rows, kWidths);
-  append(kernels_.linear, op);
+  if (!op.lora.rows) return append(kernels_.linear, op);
+  reserve(kernels_.linear, op);
+  append([run = kernels_.linear.run, op](const Context& context) {
+    require(!op.lora.rows->tiles.size || op.lora.rows->slots.size == context.batch.count(op.over),
+            "each row needs an adapter slot");
+    run(op, context);
+  });
+}
+
+void CpuModel::enable_adapters(int slots, int rank, int row_sets) {
+  require(!adapters_, "adapters are enabled once");
+  adapters_.emplace(slots, rank, row_sets);
+}
+
+AdapterTable& CpuModel::adapters() {
+  require(adapters_.has_value(), "the model takes no adapters");
+  return *adapters_;
 }
 
 void CpuModel::add(const HeadLinear& op) {
@@ -394,6 +410,7 @@ void CpuModel::keep_logit_rows(const std::vector<Rows>& carried) {
         if (from[row] != row) std::copy_n(x[from[row]] + first, count, x[row] + first);
     });
   }
+  if (adapters_) adapters_->keep_rows({from, static_cast<size_t>(rows)});
   kept_.faults.assign(rows, 0);
   kept_.indices.resize(rows);
   kept_.slots.resize(rows);

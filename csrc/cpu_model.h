@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <vector>
 
+#include "adapters.h"
 #include "batch_builder.h"
 #include "mailboxes.h"
 #include "ops.h"
@@ -82,6 +84,10 @@ class CpuModel {
   // Brings recurrent state and its checkpoints up to the accepted nodes. `forward` does so too.
   void replay();
 
+  // Call this once, before any linear that takes adapters is added.
+  void enable_adapters(int slots, int rank, int row_sets);
+  AdapterTable& adapters();
+
   void discard_scratch() const { shared_.discard(), own_.discard(); }
 
   const Limits& limits() const { return limits_; }
@@ -131,6 +137,7 @@ class CpuModel {
   } kept_;  // the same, once the batch is down to its logit rows
   bool drops_rows_ = false;
   HiddenStates states_{};
+  std::optional<AdapterTable> adapters_;
   Context context_{};
   std::vector<std::function<void(const Context&)>> ops_;
   std::vector<std::function<void(const Context&)>> replays_;

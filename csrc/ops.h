@@ -240,12 +240,40 @@ struct Move {
   size_t from, to;
 };
 
+// An adapter's A and B for one part of a weight, in bf16. Each is in halves of a panel:
+// [half][input pair][16 rows][2]. A gated weight's halves are the gate's, and then the others.
+struct LoraPart {
+  const uint32_t *a, *b;
+  int rank;                    // even; 0 if the adapter leaves this part alone
+  int first_half, half_count;  // that B covers, with zeros in the rows of other parts
+};
+
+constexpr int kAdapterTile = 4;
+
+// Rows that use one adapter.
+struct AdapterTile {
+  int slot, count;
+  int32_t rows[kAdapterTile];
+};
+
+struct AdapterRows {
+  List<int32_t> slots;  // of each row; -1 is the base model
+  List<AdapterTile> tiles;
+};
+
+struct Lora {
+  const AdapterRows* rows;  // null if the linear takes no adapter
+  const LoraPart* parts;    // [slot][part]
+  int part_count, rank;     // the highest rank, as a multiple of 16
+};
+
 struct Linear {
   Rows out, x;
   const Matrix* weight;
   Activation activation;  // of the gate, if the weight has one; else of the scaled output
   float scale;
   Over over;
+  Lora lora{};
 };
 
 // Each head of x goes through its own matrix, but for its last `kept` dims, which follow.

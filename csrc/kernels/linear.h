@@ -8,11 +8,19 @@ namespace ferrule::FERRULE_ISA {
 inline void linear(const Linear& op, const Context& context) {
   const int rows = context.batch.count(op.over);
   Product product{op.weight, op.out, op.x, rows, op.activation, op.scale};
-  multiply(&product, 1, Carver(context.shared), context);
+  Carver scratch(context.shared);
+  const LoraTerms terms(op.lora, rows, scratch);
+  if (op.lora.rows && op.lora.rows->tiles.size) {
+    shrink(terms, op.x, context);
+    product.lora = &terms;
+  }
+  multiply(&product, 1, scratch, context);
 }
 
 inline Needs linear_needs(const Linear& op, const Context&, const Limits& limits) {
-  return product_needs(Carver(), limits.count(op.over), 1, op.x.width);
+  Carver scratch;
+  LoraTerms(op.lora, limits.count(op.over), scratch);
+  return product_needs(scratch, limits.count(op.over), 1, op.x.width);
 }
 
 inline void head_linear(const HeadLinear& op, const Context& context) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activations.h"
+#include "lora.h"
 #include "panel.h"
 #include "plane_product.h"
 
@@ -32,6 +33,7 @@ struct Product {
   float scale = 1;
   const int32_t *out_rows = nullptr, *x_rows = nullptr;
   bool has_parts = true;  // experts and heads make tasks enough without
+  const LoraTerms* lora = nullptr;
 
   // Set by multiply. The first four count inputs; `turn` is 0 unless panels take turns.
   int slice = 0, part = 0, block = 0, turn = 0;
@@ -91,16 +93,18 @@ INLINE void prefetch_outputs(const Product& product, int panel, int first, int r
   }
 }
 
-// Applies the factors, the bias, the scale and the activation, and writes a tile's outputs.
+// Applies the factors, adapters, bias, scale and activation, and writes a tile's outputs.
 inline void finish_tile(const Product& product, int panel, int first, int rows, Sums sums) {
   const Matrix& weight = *product.weight;
+  const float* const factors = product.lora ? nullptr : weight.factors;
+  if (product.lora) expand_into(sums, *product.lora, weight, panel, first, rows);
   const auto finish = [&](bool gated, Activation activation) INLINE_LAMBDA {
     const int width = kPanel >> gated;
     for (int r = 0; r < rows; ++r) {
       float* out = output_row(product, first + r);
       const auto value = [&](int lane) INLINE_LAMBDA {
         Vec sum = load(sums[r] + lane);
-        if (weight.factors) sum *= load(weight.factors + panel * kPanel + lane);
+        if (factors) sum *= load(factors + panel * kPanel + lane);
         return weight.bias ? sum + load(weight.bias + panel * kPanel + lane) : sum;
       };
       for (int lane = 0, at = panel * width; lane < width; lane += kLanes, at += kLanes) {

@@ -5,7 +5,7 @@ import atexit
 import os
 import threading
 from base64 import b64encode
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -14,13 +14,15 @@ from typing import Any, NamedTuple, Self, TypeVar, cast
 import msgspec
 
 from ferrule.config import logs
+from ferrule.config.lora import AdapterSpec
 from ferrule.config.options import settings_from
 from ferrule.dialects.base import Dialect
 from ferrule.dialects.generation import Generation
 from ferrule.dialects.pooling.embeddings import RawVectors
 from ferrule.dialects.pooling.scores import LabelScores, RerankPairs
 from ferrule.dialects.sglang.generate import Generate
-from ferrule.engine.info import model_info, server_info
+from ferrule.engine.adapters import AdapterRegistry
+from ferrule.engine.info import adapters_info, model_info, server_info
 from ferrule.engine.input.json_body import Json, convert_body
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.output.stream import Stream
@@ -123,6 +125,15 @@ class Engine:
         """Forget the cached prefixes. Refused, with False, while requests run or wait."""
         return self._wait(_called(self._service.flush_cache))
 
+    def load_lora_adapter(self, lora_name: str, lora_path: object, pinned: bool = False) -> Json:
+        """From a folder or the hub. Gives /load_lora_adapter's reply, or raises BadRequest."""
+        spec = AdapterSpec(str(lora_name), str(lora_path), bool(pinned))
+        return self._wait(self._change_adapters(lambda adapters: adapters.load(spec)))
+
+    def unload_lora_adapter(self, lora_name: str) -> Json:
+        """Waits for the adapter's requests to end."""
+        return self._wait(self._change_adapters(lambda adapters: adapters.unload(lora_name)))
+
     def get_model_info(self) -> dict[str, Any]:
         return model_info(self._processor)
 
@@ -185,6 +196,10 @@ class Engine:
         self._refuse_if_forked()
         generation = await asyncio.to_thread(self._prepare, dialect, body)
         return await self._wait_async(self._collect(generation))
+
+    async def _change_adapters(self, change: Callable[[AdapterRegistry], Awaitable[None]]) -> Json:
+        await change(self._service.adapters)
+        return adapters_info(self._service.adapters)
 
     async def _check(self, generation: Generation) -> None:
         with PendingCall([self._service.pending]) as call:

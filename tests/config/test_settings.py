@@ -93,8 +93,10 @@ def test_a_bad_value_names_its_flag_and_what_is_allowed(name, value):
         ({"model": "n"}, "--model-path is given twice"),
         ({"ssl_keyfile": "k"}, "needs --ssl-certfile"),
         ({"pp_size": 2}, "needs pipeline parallelism"),
-        ({"enable_lora": True}, "needs LoRA"),
-        ({"lora_paths": ["a"]}, "needs LoRA"),
+        ({"grpc_mode": True}, "needs gRPC"),
+        ({"lora_paths": ["a=b", "a=c"]}, "two adapters named 'a'"),
+        ({"lora_paths": ['{"lora_path": "b"}']}, "lora_name"),
+        ({"lora_paths": ["a", "b"], "max_loaded_loras": 1}, "--max-host-loras is 1"),
         ({"max_totl_tokens": 1}, "did you mean --max-total-tokens"),
     ],
 )

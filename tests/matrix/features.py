@@ -22,6 +22,7 @@ FEATURES = {
     "token map": {"off": "", "on": ""},
     "grammar": {"off": "", "on": ""},
     "logprobs": {"off": "", "on": ""},
+    "LoRA": {"off": "", "on": ""},
     "TP": {"1": "", "2": "--tp-size 2"},
     "DP attention": {"off": "", "on": "--attn-dp-size 2"},
     "EP": {"off": "", "on": "--ep-size 2", "DeepEP": "--moe-a2a-backend deepep"},
@@ -89,13 +90,14 @@ def runs_of(name):
 def pooling_runs():
     """For a model that pools: the features that apply, each choice at least once."""
     names = "weights", "KV", "executor", "radix cache", "chunks", "TP", "DP attention"
-    names += "step overlap", "shared pool", "worker"
+    names += "LoRA", "step overlap", "shared pool", "worker"
     usual = {name: next(iter(FEATURES[name])) for name in names}
     return [
         usual | {"chunks": "small", "worker": "killed"},
-        usual | {"executor": "torch", "weights": "FP4", "TP": "2", "worker": "killed"},
+        usual
+        | {"executor": "torch", "weights": "FP4", "TP": "2", "LoRA": "on", "worker": "killed"},
         usual | {"weights": "FP8", "KV": "FP8", "radix cache": "off", "shared pool": "on"},
-        usual | {"TP": "2", "DP attention": "on", "step overlap": "off"},
+        usual | {"TP": "2", "DP attention": "on", "LoRA": "on", "step overlap": "off"},
         usual | {"TP": "2", "worker": "killed"},
     ]
 

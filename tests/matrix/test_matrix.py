@@ -13,6 +13,7 @@ import pytest
 from ferrule import Engine
 from tests.matrix.features import DRAFTS, FEATURES, NEEDS, covering_runs, page, runs_of
 from tests.matrix.kinds import KINDS
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import with_tokenizer
 from tests.support.crowd import crowd, seeded
 from tests.support.families import FAMILIES, write_clearly_routed, write_family
@@ -48,8 +49,8 @@ def flags_of(run, *features):
     return [word for name in names for word in FEATURES[name][run[name]].split()]
 
 
-def plain_replies(folder, run, bodies):
-    """With no feature but the formats and the executor."""
+def plain_replies(folder, run, bodies, adapters):
+    """With no feature but the formats, the executor and the adapters."""
     flags = flags_of(run | {"drafter": "none"}, "weights", "KV", "executor", "drafter")
     if [run[name] for name in ("executor", "KV", "DP attention")] == ["native", "FP8", "off"]:
         # An FP8 cache magnifies the rounding of split attention tenfold, which would hide a fault.
@@ -57,7 +58,7 @@ def plain_replies(folder, run, bodies):
         flags += flags_of(run, "TP")
     pairs = zip(flags[::2], flags[1::2], strict=True)
     options = {f[2:].replace("-", "_"): int(v) if v.isdigit() else v for f, v in pairs}
-    with Engine(folder, device="cpu", cpu_threads=1, **options) as engine:
+    with Engine(folder, device="cpu", cpu_threads=1, lora_paths=adapters, **options) as engine:
         return [engine.generate(**body) for body in bodies]
 
 
@@ -111,10 +112,17 @@ def test_a_covering_run(run, models, tmp_path):
         plain[1]["sampling_params"]["regex"] = PATTERN
     if scored:
         plain[0] |= {"logprob_start_len": 3, "top_logprobs_num": 2}
+    adapters = []
+    if run["LoRA"] == "on":  # The first two prompts begin alike, and the third is for the base.
+        for seed, name in enumerate("ab"):
+            # A clearly routed model's routers read the first channels.
+            adapters.append(f"{name}={write_adapter(tmp_path / name, folder, seed, spared=16)}")
+            plain[seed]["lora_path"] = name
+        flags += ["--lora-paths", *adapters]
 
     with ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor())
-        reference, bodies = pool.submit(plain_replies, folder, run, plain), plain
+        reference, bodies = pool.submit(plain_replies, folder, run, plain, adapters), plain
         if apart := run["disaggregation"] == "on":
             prefill = stack.enter_context(prefill_server(folder, *flags, wait=False))
             bodies = [sent_to(prefill.bootstrap_port, body) for body in bodies]

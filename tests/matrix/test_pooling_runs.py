@@ -8,6 +8,7 @@ import pytest
 from ferrule import Engine
 from tests.matrix.features import FEATURES, pooling_runs
 from tests.matrix.kinds import POOLING_KINDS
+from tests.support.adapters import write_adapter
 from tests.support.pooling import random_prompts, write_pooler
 from tests.support.server import Server, wait_until
 
@@ -26,10 +27,14 @@ def test_a_pooling_run(kind, run, tmp_path):
     formats = [FEATURES[name][run[name]].split() for name in ("weights", "KV", "executor")]
     words = [word for each in formats for word in each]
     options = {f[2:].replace("-", "_"): v for f, v in zip(words[::2], words[1::2], strict=True)}
+    adapter = "a" if run["LoRA"] == "on" else None
+    if adapter:
+        options["lora_paths"] = f"a={write_adapter(tmp_path / 'adapter', tmp_path)}"
+        flags += ["--lora-paths", options["lora_paths"]]
     with Engine(
         tmp_path, skip_tokenizer_init=True, device="cpu", cpu_threads=1, **options
     ) as plain:
-        expected = [plain.encode(input_ids=prompt)["embedding"] for prompt in PROMPTS]
+        expected = [plain.encode(input_ids=p, lora_path=adapter)["embedding"] for p in PROMPTS]
 
     copies, killed = 8, run["worker"] == "killed"
     with Server(tmp_path, "--skip-tokenizer-init", "--cpu-threads", 1, *flags) as server:
@@ -37,7 +42,9 @@ def test_a_pooling_run(kind, run, tmp_path):
         with ThreadPoolExecutor() as pool:
             if killed:  # It is stopped first, so that it dies with the request unanswered.
                 worker.suspend()
-            reply = pool.submit(server.post, "/encode", input_ids=PROMPTS * copies)
+            reply = pool.submit(
+                server.post, "/encode", input_ids=PROMPTS * copies, lora_path=adapter
+            )
             if killed:
                 wait_until(lambda: sum(r["num_reqs"] for r in server.http.get("/get_load").json()))
                 worker.kill()

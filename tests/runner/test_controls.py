@@ -5,11 +5,10 @@ import threading
 
 import pytest
 
-from ferrule.distributed import rank_worker
 from ferrule.protocol.executor import ControlError
 from ferrule.protocol.request import Logprobs, Request
 from ferrule.protocol.step import NewSequence, Resize, ScheduledSequence, Step
-from ferrule.runner import model_runner
+from ferrule.runner.controls import RankControls
 from tests.support.driver import Driver
 
 REQUEST = Request([5, 6, 7], 4, logprobs=Logprobs())
@@ -20,7 +19,7 @@ def sockets(driver):
     return [channel.socket for channel in driver.executor._followers.channels.values()]
 
 
-def refuse(control, backends):
+def refuse(controls, control):
     raise ControlError("Not now.")
 
 
@@ -48,7 +47,7 @@ def test_a_control_runs_after_the_step_before_it_and_before_the_next(tiny_llama,
 
 
 def test_a_refused_control_leaves_the_steps_running(tiny_llama, executor, monkeypatch):
-    monkeypatch.setattr(model_runner, "apply_control", refuse)
+    monkeypatch.setattr(RankControls, "apply", refuse)
     with Driver(tiny_llama, executor=executor, cpu_threads=1) as driver:
         before = driver.run(REQUEST)
         future = driver.executor.control(Resize(0))
@@ -72,9 +71,9 @@ def test_a_failed_step_fails_all_that_follows(tiny_llama):
 def test_a_control_reaches_the_ranks_of_its_group(tiny_llama, monkeypatch, groups):
     with Driver(tiny_llama, tp_size=2, attn_dp_size=groups, cpu_threads=1) as driver:
         before, control = driver.run(REQUEST, REQUEST), driver.executor.control
-        monkeypatch.setattr(rank_worker, "apply_control", lambda *_: "rank 0")
+        monkeypatch.setattr(RankControls, "apply", lambda *_: "rank 0")
         results = [control(Resize(group, rest=True)).result() for group in range(groups)]
-        monkeypatch.setattr(rank_worker, "apply_control", refuse)
+        monkeypatch.setattr(RankControls, "apply", refuse)
 
         with pytest.raises(ControlError, match="Rank 0: Not now"):
             control(Resize(0)).result()

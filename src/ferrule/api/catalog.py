@@ -18,9 +18,11 @@ class Catalog:
 
     def find(self, name: str | None, exactly: bool = False) -> InputProcessor:
         """No name means the first model. A server of one model answers to any, as SGLang does."""
+        if name and name not in self.processors and (base := self._base_of(name, exactly)):
+            return base
         if name and ":" in name and name not in self.processors:
             raise NoSuchModel(
-                f"{name!r:.80} names an adapter after its colon, and this server has none. "
+                f"{name!r:.80} names an adapter after its colon, and its model has none. "
                 f"Use {' or '.join(map(repr, self.processors))}."
             )
         if not name or (len(self.processors) == 1 and not exactly):
@@ -39,7 +41,40 @@ class Catalog:
         """The model that `?model=` names."""
         return self.find(request.query_params.get("model"))
 
-    def card(self, processor: InputProcessor) -> Json:
+    def cards(self) -> list[Json]:
+        """Each model's, followed by those of its adapters."""
+        cards = []
+        for name, processor in self.processors.items():
+            cards.append(base := self._card(processor))
+            for spec in (adapter.spec for adapter in processor.service.adapters.loaded):
+                # If its own name means another model or its adapter, only the full name will do.
+                is_own = self.find(spec.lora_name) is processor
+                own = spec.lora_name if is_own else f"{name}:{spec.lora_name}"
+                cards.append(base | {"id": own, "root": spec.lora_path, "parent": name})
+        return cards
+
+    def card(self, name: str) -> Json:
+        processor = self.find(name, exactly=True)
+        ids, base = [name], processor.model_name
+        if (adapter := processor.service.adapters.named_by(name)) is not None:
+            ids = [adapter, f"{base}:{adapter}"]
+        own = (card for card in self.cards() if base in (card["id"], card["parent"]))
+        if not (found := next((card for card in own if card["id"] in ids), None)):
+            raise NoSuchModel(f"There is no model {name!r:.80}. /v1/models lists them.")
+        return found
+
+    def _base_of(self, name: str, exactly: bool) -> InputProcessor | None:
+        """The model of which this names an adapter."""
+        for base, processor in self.processors.items():
+            adapters = processor.service.adapters
+            any_base = ":" in name and len(self.processors) == 1 and not exactly
+            if adapters.has_served(name) or (
+                adapters.enabled and (any_base or name.startswith(f"{base}:"))
+            ):
+                return processor
+        return None
+
+    def _card(self, processor: InputProcessor) -> Json:
         return {
             "id": processor.model_name,
             "object": "model",

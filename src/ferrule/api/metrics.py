@@ -112,7 +112,13 @@ class Metrics:
                 ("num_decode_transfer_queue_reqs", active if decodes else 0, "Those that fetch."),
                 ("num_prefill_inflight_queue_reqs", 0 if decodes else active, "Those that send."),
             ]
+        if plan.adapters:
+            rows.append(("num_loaded_loras", len(service.adapters.loaded), "Adapters loaded."))
         yield _FIRST_RANK, rows
+        for adapter in service.adapters.loaded:
+            live = len(service.adapters.live(adapter))
+            rows = [("lora_num_reqs", live, "An adapter's sequences that run or wait.")]
+            yield {"lora_name": adapter.spec.lora_name}, rows
 
     def _counters(self) -> Iterator[tuple[Labels, list[Row]]]:
         stats = self._service.stats
@@ -133,6 +139,9 @@ class Metrics:
                 ("tenant_generation_tokens", usage.generated_tokens, "Tokens generated for it."),
             ]
             yield {"tenant": tenant}, rows
+        for adapter in self._service.adapters.loaded:
+            rows = [("lora_requests", adapter.sequences, "An adapter's sequences since its load.")]
+            yield {"lora_name": adapter.spec.lora_name}, rows
         rows = [("cached_tokens", stats.cached_tokens, "Prompt tokens found in the cache.")]
         yield {"cache_source": "device"}, rows
         yield _FIRST_RANK, [("num_retracted_requests", stats.preemptions, "Pre-emptions.")]

@@ -15,6 +15,7 @@ from ferrule.api.metrics import CONTENT_TYPE, Metrics, Refusals, render
 from ferrule.api.openapi import describe_api
 from ferrule.api.page import keep_polls_out_of_log, page_endpoints
 from ferrule.api.replies import EventStream, json_response, while_connected, whole_reply
+from ferrule.api.sglang.adapters import adapter_endpoints
 from ferrule.api.sglang.routes import SglangRoutes
 from ferrule.api.sglang.tokens import chat_tokens
 from ferrule.api.stored_responses import stored_response_endpoints
@@ -73,6 +74,7 @@ class Api:
             Endpoint("user", "GET", "/v1/models", self.models),
             Endpoint("user", "GET", "/v1/models/{model:path}", self.model),
             *SglangRoutes(self._catalog, self._bodies).endpoints,
+            *adapter_endpoints(self._catalog, self._bodies),
             Endpoint("open", "GET", "/health", self.health, None, ()),
             Endpoint("open", "GET", "/health_generate", self.health_generate, None, ()),
             Endpoint("open", "GET", "/metrics", self.metrics, None, (TEXT,)),
@@ -90,14 +92,12 @@ class Api:
         return json_response({"input_tokens": len(tokens)})
 
     async def models(self, request: Request) -> Response:
-        """List the models."""
-        cards = list(map(self._catalog.card, self._catalog.processors.values()))
-        return json_response({"object": "list", "data": cards})
+        """List the models and their adapters."""
+        return json_response({"object": "list", "data": self._catalog.cards()})
 
     async def model(self, request: Request) -> Response:
         """Describe the model of this name."""
-        processor = self._catalog.find(request.path_params["model"], exactly=True)
-        return json_response(self._catalog.card(processor))
+        return json_response(self._catalog.card(request.path_params["model"]))
 
     async def health(self, request: Request) -> Response:
         """Pass unless the engine is starting, stopping, dead or stalled. `?model=` asks of one."""

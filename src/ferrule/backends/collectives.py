@@ -5,17 +5,18 @@ to the MLP or the experts, gets their results, and `all_gather_rows` shares them
 rank order and experts' results return one by one, so no batch or mode changes a row's bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from ferrule.backends.transport import Arrays, Index, Rows, Transport
 from ferrule.config.mesh import Mesh, even_share
 from ferrule.program.ops import Collective
-from ferrule.protocol.step import CommStats
+from ferrule.protocol.step import AdapterRuns, CommStats
 
 BY_ASSIGNMENT = ("give_back", "collect")
 """These kinds see their values with a row for each head: one for each expert that a row chose."""
@@ -31,6 +32,7 @@ class Communicator:
         self.group, self._all = mesh.group(rank), range(mesh.ranks)
         self.gathered = 0  # rows, for the ops that follow a `gather` or a `receive`
         self.low_latency = False
+        self.adapter_runs: Sequence[AdapterRuns] = ()
         self.expert_rows = arrays.counters(experts if mesh.ep_size > 1 else 0)
         self._comm_stats = CommStats()
         self._owned: list[range] = []  # by rank, among its group's rows
@@ -40,9 +42,9 @@ class Communicator:
         self._expert_ranks: list[Index] = []
         self._expert_count = 0
 
-    def begin(self, rows: list[int]) -> None:
-        """Before each forward pass, with every group's rows in it."""
-        mesh = self.mesh
+    def begin(self, rows: list[int], adapter_runs: Sequence[AdapterRuns] = ()) -> None:
+        """Before each forward pass, with every group's rows in it, and their adapters if any."""
+        mesh, self.adapter_runs = self.mesh, adapter_runs
         if mesh.groups == 1 and mesh.dispatch == "none":
             return
         size, comm_stats = mesh.group_size, self._comm_stats
@@ -80,6 +82,15 @@ class Communicator:
             part = self._micro_batches[micro_batch][self.rank]
             rows = rows[part.start : part.stop]
         return x[rows.start * each : rows.stop * each]
+
+    def as_gathered(self, by_group: list[NDArray[np.int32]]) -> list[NDArray[np.int32]]:
+        """A number for each group's each row, in the order in which each micro-batch gathers."""
+        size = self.mesh.group_size
+        owned = [by_group[r // size][own.start : own.stop] for r, own in enumerate(self._owned)]
+        return [
+            np.concatenate([own[p.start : p.stop] for own, p in zip(owned, parts, strict=True)])
+            for parts in self._micro_batches
+        ]
 
     # Within a group.
 

@@ -39,6 +39,10 @@ def run(arguments: Sequence[str]) -> None:
         from ferrule.api.server import load_certificate
 
         load_certificate(settings)
+    if settings.lora_paths:
+        from ferrule.weights.adapters import find_first_adapters
+
+        settings, _ = find_first_adapters(settings)
     report = _report(settings, _hardware(settings, own.device_memory))
     print(json.dumps(report, indent=2) if own.json else "\n".join(_lines(report)))
     if not report["fits"]:

@@ -34,7 +34,7 @@ class Flag:
     aliases: Words = ()
     low: float = 1
     high: float = 2**31 - 1
-    form: Literal["text", "path", "json", "secret", "names", "route"] = "text"  # of a string
+    form: Literal["text", "path", "json", "secret", "names", "route", "adapter"] = "text"
     synonyms: Mapping[str, str] = field(default_factory=dict)  # SGLang's spellings of our values
     tuning_values: Words = ()  # SGLang's values that change no result; they give the default
     in_sglang: str = ""  # how SGLang differs
@@ -142,6 +142,8 @@ class Flag:
             if not self.low <= number <= self.high:  # NaN fails this too
                 raise ValueError
             return number
+        if self.form == "adapter":
+            return tuple(map(_text, _adapter_entries(value)))
         if self.type == Words:
             words = tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
             if self.form == "path":
@@ -220,6 +222,19 @@ def _named_values(value: object) -> Iterator[tuple[object, object]]:
             yield name, rest if equals else None
     else:
         yield value, None
+
+
+def _adapter_entries(value: object) -> Iterator[object]:
+    """Python and YAML may give a mapping of names to paths, or an object for each adapter."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _adapter_entries(item)
+    elif isinstance(value, Mapping) and "lora_path" in value:
+        yield json.dumps(dict(value), default=os.fspath)
+    elif isinstance(value, Mapping):
+        yield from _adapter_entries([{"lora_name": k, "lora_path": v} for k, v in value.items()])
+    else:
+        yield value
 
 
 def _one_of(value: object, words: Words) -> str:

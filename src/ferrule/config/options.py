@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ferrule.config.flags import Flag, as_text, dashed, either, is_off, quoted, resolve
 from ferrule.config.images import check_image_settings
+from ferrule.config.lora import adapter_specs, uses_lora
 from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import FLAGS, SECRETS, SPELLINGS, Settings
 from ferrule.config.sglang_flags import (
@@ -62,6 +63,10 @@ def settings_from(
         raise StartError("--disable-elastic-memory and --memory-pool do not combine; remove one.")
     if settings.sleep_after and settings.nnodes > 1:
         raise StartError("--sleep-after and --nnodes do not combine; remove one.")
+    if not uses_lora(settings):
+        idle = (name for name in values if "lora" in name and values[name])
+        notes += (f"Ignoring {dashed(name)}: it needs --enable-lora." for name in idle)
+    adapter_specs(settings)
     mesh_of(settings)
     check_tenants(settings)
     check_image_settings(settings)

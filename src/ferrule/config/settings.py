@@ -26,6 +26,7 @@ Algorithm = Literal["AUTO", "NONE", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "N
 _model = partial(Flag, "The model")
 _scheduling = partial(Flag, "Memory and scheduling")
 _speculation = partial(Flag, "Speculative decoding")
+_lora = partial(Flag, "LoRA adapters")
 _sharing = partial(Flag, "Sharing memory")
 _ranks = partial(Flag, "Several devices")
 _apart = partial(Flag, "Prefill and decode apart")
@@ -286,6 +287,48 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     speculative_num_draft_tokens: Annotated[
         int | None, _speculation("The nodes in the tree, with its root.", low=2, high=256)
+    ] = None
+
+    lora_paths: Annotated[
+        tuple[str, ...],
+        _lora(
+            "PEFT adapters to load at the start, from folders or the Hub: each is PATH, NAME=PATH, "
+            "or JSON with lora_name, lora_path and pinned.",
+            form="adapter",
+        ),
+    ] = ()
+    enable_lora: Annotated[
+        bool, _lora("Keep room for adapters that are loaded later. --lora-paths implies it.")
+    ] = False
+    max_lora_rank: Annotated[
+        int | None,
+        _lora("The highest rank, if not that of --lora-paths, or 64 without those.", high=1024),
+    ] = None
+    lora_target_modules: Annotated[
+        tuple[str, ...],
+        _lora(
+            "The linears that adapters may change, such as q_proj, or all. By default those that "
+            "--lora-paths needs, or all without those.",
+            form="names",
+        ),
+    ] = ()
+    max_device_loras: Annotated[
+        int,
+        _lora(
+            "The most adapters in a step. Requests for others wait.",
+            aliases=("max_loras_per_batch",),
+            high=1024,
+            in_sglang="Counts the base model as one.",
+        ),
+    ] = 8
+    max_host_loras: Annotated[
+        int | None,
+        _lora(
+            "The most adapters that are loaded at once, if not eight more than --lora-paths has.",
+            aliases=("max_loaded_loras",),
+            high=2**16,
+            in_sglang="Has no limit by default.",
+        ),
     ] = None
 
     memory_pool: Annotated[

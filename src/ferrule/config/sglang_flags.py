@@ -58,6 +58,10 @@ _IGNORED = {
         --speculative-ngram-branch-length X  --speculative-ngram-max-trie-depth X
         --speculative-ngram-capacity X
     """,
+    "adapters have one kernel, and leave their slots by last use": """
+        --lora-backend X  --device-lora-eviction-policy|--lora-eviction-policy X
+        --max-lora-chunk-size X  --enable-lora-overlap-loading
+    """,
     "transfers have no such control": """
         --disaggregation-ib-device X  --disaggregation-decode-polling-interval X
         --disaggregation-decode-enable-radix-cache  --disaggregation-decode-tp X
@@ -89,10 +93,6 @@ _REFUSED = {
     "scales for the KV cache": "--quantization-param-path X",
     "torchao": "--torchao-config X",
     "other tokenizer libraries": "--tokenizer-mode =auto,slow",
-    "LoRA": """
-        --enable-lora  --lora-paths X...  --max-loras-per-batch X  --max-lora-rank X
-        --lora-target-modules X...  --lora-backend X
-    """,
     "hidden states in replies": "--enable-return-hidden-states",
     "reading files outside --allowed-local-media-path": "--allow-local-media-files",
     "custom logit processors": "--enable-custom-logit-processor",

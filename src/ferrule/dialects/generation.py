@@ -31,6 +31,7 @@ class Generation:
         self._inputs: list[Any] = dialect.parse()
         for one in self._inputs:
             one.tenant = tenant
+            one.adapter = self.service.adapters.choose(dialect.body.model, one.lora_path)
         self._images = [list(one.images) for one in self._inputs]
         dialect.processor.images.check(self._images)
         self.has_images = any(self._images)

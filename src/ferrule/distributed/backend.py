@@ -26,7 +26,7 @@ from ferrule.distributed.messages import (
 from ferrule.distributed.rank_worker import RankWorker
 from ferrule.protocol.executor import Masks, PageBytes, StateBytes
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Encode, SequenceOutput, Step, StepOutput
+from ferrule.protocol.step import Encode, SequenceOutput, Step, StepOutput, adapter_runs
 
 T = TypeVar("T")
 Pages = list[tuple[int, PageBytes]]
@@ -67,7 +67,10 @@ class DistributedBackend:
         rows = [sum(seq.rows + len(seq.tree) for seq in part.scheduled) for part in parts]
         if max(rows) > self.plan.max_batch_tokens:
             raise ValueError("the step has more rows than the plan")
-        self._send({group: Forward(self._model, part, rows) for group, part in enumerate(parts)})
+        # Each rank runs the MLPs on all groups' rows, so it needs all their adapters.
+        shares_adapters = len(parts) > 1 and any(seq.adapter for seq in step.scheduled)
+        runs = [adapter_runs(part.scheduled) for part in parts if shares_adapters]
+        self._send({g: Forward(self._model, part, rows, runs) for g, part in enumerate(parts)})
 
     def encode(self, encodes: list[Encode]) -> float:
         commands: dict[int, EncodeImages] = {}

@@ -11,7 +11,8 @@ from ferrule.distributed.backend import DistributedBackend
 from ferrule.distributed.followers import Followers
 from ferrule.distributed.messages import ApplyControl
 from ferrule.distributed.rank_worker import RankWorker
-from ferrule.protocol.executor import Control, ControlError
+from ferrule.protocol.controls import Control
+from ferrule.protocol.executor import ControlError
 from ferrule.runner.model_runner import ModelRunner
 
 

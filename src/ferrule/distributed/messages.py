@@ -5,10 +5,10 @@ from typing import Any
 from msgspec import Struct
 
 from ferrule.config.settings import Settings
-from ferrule.protocol.executor import Control
+from ferrule.protocol.controls import Control
 from ferrule.protocol.messages import Failed
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Encode, SequenceOutput, Step
+from ferrule.protocol.step import AdapterRuns, Encode, SequenceOutput, Step
 
 
 class Join(Struct, tag=True, array_like=True):
@@ -47,6 +47,7 @@ class Forward(Struct, tag=True, array_like=True):
     model: int  # 0 is the target, and 1 its draft
     step: Step  # the group's part, with its own request indices
     rows: list[int]  # of every group
+    adapters: list[AdapterRuns] = []  # likewise, if there are several and any has an adapter
 
 
 class EncodeImages(Struct, tag=True, array_like=True):

@@ -14,9 +14,10 @@ from ferrule.distributed.states import StateShard
 from ferrule.planning.caches import on_rank, page_shares
 from ferrule.planning.placement import place
 from ferrule.planning.ranks import sums_in_rings
-from ferrule.protocol.executor import Control, ControlError, Masks, PageBytes, StateBytes
+from ferrule.protocol.controls import Control
+from ferrule.protocol.executor import ControlError, Masks, PageBytes, StateBytes
 from ferrule.protocol.plan import Plan
-from ferrule.runner.controls import apply_control
+from ferrule.runner.controls import RankControls
 from ferrule.runner.model import Model
 
 
@@ -47,13 +48,14 @@ class RankWorker:
     ) -> None:
         self.communicator = communicator
         self.backends = model.start(plan, heartbeat, communicator)
+        self._controls = RankControls(self.backends)
         self.page_shares = page_shares(on_rank(plan.kv, model.programs[0]), plan.mesh.group_size)
         members = range(plan.mesh.group_size if plan.states and plan.transfers else 0)
         self.state_shards = [StateShard(place(model.programs[0], plan.mesh, m)) for m in members]
 
     def apply(self, control: Control) -> ControlResult:
         try:
-            return ControlResult(apply_control(control, self.backends))
+            return ControlResult(self._controls.apply(control))
         except ControlError as error:
             return ControlResult(error=str(error))
 
@@ -61,7 +63,7 @@ class RankWorker:
         """Call the result to wait for the answer."""
         backend = self.backends[command.model]
         if isinstance(command, messages.Forward):
-            self.communicator.begin(command.rows)
+            self.communicator.begin(command.rows, command.adapters)
             if command.step.scheduled:
                 backend.forward(command.step)
             else:

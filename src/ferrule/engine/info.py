@@ -1,6 +1,7 @@
 """What SGLang's info routes, and the Engine's methods of the same names, report."""
 
 from ferrule.config.settings import public_settings
+from ferrule.engine.adapters import AdapterRegistry
 from ferrule.engine.input.json_body import Json
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.service import Service
@@ -24,6 +25,12 @@ def model_info(processor: InputProcessor) -> Json:
         "tool_call_parser": processor.formats and processor.formats.tool_call_parser,
         "reasoning_parser": processor.formats and processor.formats.reasoning_parser,
     }
+
+
+def adapters_info(adapters: AdapterRegistry) -> Json:
+    """After a load or an unload."""
+    loaded = {adapter.spec.lora_name: adapter.spec.lora_path for adapter in adapters.loaded}
+    return {"success": True, "error_message": "", "loaded_adapters": loaded}
 
 
 def loads(service: Service) -> Json:

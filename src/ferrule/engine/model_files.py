@@ -90,6 +90,11 @@ class ModelFiles(TextFiles):
             paths["speculative_draft_model_path"] = find_model(
                 draft, revision, cache, weights, lambda _: _check_configs(settings, folder), unasked
             )
+        self.adapter_folders: list[Path] = []
+        if settings.lora_paths:
+            from ferrule.weights.adapters import find_first_adapters
+
+            settings, self.adapter_folders = find_first_adapters(settings)
         self._worker_settings = replace(settings, **{k: str(path) for k, path in paths.items()})
 
     def look_for_updates(self) -> None:

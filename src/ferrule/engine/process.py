@@ -3,11 +3,13 @@
 import asyncio
 import os
 import signal
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
 from ferrule.engine.spawn import SpawnedWorker
-from ferrule.protocol.messages import Event, Failed, Ready, Report, Start
+from ferrule.protocol.controls import Control
+from ferrule.protocol.messages import ControlDone, Event, Failed, Ready, Report, RunControl, Start
 from ferrule.utils.channel import frame
 from ferrule.utils.errors import StartError
 from ferrule.utils.system import cpu_time_s
@@ -28,7 +30,8 @@ class WorkerProcess(asyncio.Protocol):
         self._spawned = spawned = spawned or SpawnedWorker()
         self._process, self._socket, self.staging = spawned.process, spawned.socket, spawned.staging
         self.pid = self._process.pid
-        self._frames = FrameReader(Report | Ready | Failed)
+        self._frames = FrameReader(Report | ControlDone | Ready | Failed)
+        self._controls: deque[asyncio.Future[str | None]] = deque()  # that await an answer
         self._transport: asyncio.Transport | None = None
         self._answer: Ready | Failed | None = None
         self._answered = asyncio.Event()
@@ -76,6 +79,16 @@ class WorkerProcess(asyncio.Protocol):
             self._transport.write(frame_events(events))
             self._watch()
 
+    def control(self, control: Control) -> asyncio.Future[str | None]:
+        """Sends it now. The future gives a rank's refusal, or None. If the worker dies first, it
+        gives None too, so look at `alive`.
+        """
+        self._controls.append(answer := asyncio.get_running_loop().create_future())
+        if self._gone.is_set():
+            self._answer_control(None)
+        self.send([RunControl(control)])
+        return answer
+
     async def death(self) -> str:
         """Wait until the process is gone and its memory is free, and say how it went."""
         await self._gone.wait()
@@ -107,6 +120,8 @@ class WorkerProcess(asyncio.Protocol):
         for message in self._frames.feed(data):
             if isinstance(message, Report):
                 self._on_report(message)
+            elif isinstance(message, ControlDone):
+                self._answer_control(message.error)
             else:
                 self._answer = message
                 self._answered.set()
@@ -114,6 +129,12 @@ class WorkerProcess(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._answered.set()
         self._gone.set()
+        while self._controls:
+            self._answer_control(None)
+
+    def _answer_control(self, refusal: str | None) -> None:
+        if not (answer := self._controls.popleft()).cancelled():
+            answer.set_result(refusal)
 
     def _watch(self) -> None:
         if not self._watchdog:
@@ -137,7 +158,7 @@ class WorkerProcess(asyncio.Protocol):
             self._process.kill()
         # A worker that has not stirred since our last message owes us work, even if that was the
         # Abort of a client who gave up waiting.
-        elif not self._answer or self._busy() or beats == self._beats_at_send:
+        elif not self._answer or self._busy() or self._controls or beats == self._beats_at_send:
             self._watch()
         else:
             self.stalled_s = self.frozen_s = 0

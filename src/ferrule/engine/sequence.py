@@ -11,9 +11,9 @@ from ferrule.text.parsers import ReplyFormat
 call_ids = count(1)
 
 
-def cache_key_of(cache_salts: tuple[str | None, ...], tenant: str) -> CacheKey:
+def cache_key_of(cache_salts: tuple[str | None, ...], tenant: str, adapter: str) -> CacheKey:
     salts = [salt or "" for salt in cache_salts]
-    return CacheKey(repr(salts) if any(salts) else "", tenant)
+    return CacheKey(repr(salts) if any(salts) else "", tenant, adapter)
 
 
 class TextOptions(Struct, frozen=True):

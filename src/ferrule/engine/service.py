@@ -10,6 +10,8 @@ from msgspec.structs import astuple, replace
 from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
 from ferrule.engine.account import Account
+from ferrule.engine.adapters import AdapterRegistry
+from ferrule.engine.controls import Controls
 from ferrule.engine.disagg.exports import Exporter
 from ferrule.engine.disagg.imports import Import, Importer
 from ferrule.engine.dispatch import Dispatcher
@@ -71,10 +73,12 @@ class Service:
             self.stats_logger = StatsLogger(settings, self.stats, checkpoint.tokenizer)
             self._dispatchers = [Dispatcher(self.stats_logger) for _ in workers]
             host_bytes = free_memory_bytes() if mesh.replicas > 1 else 0
-            self._supervisors = [
-                Supervisor(worker, checkpoint.start_message(n, host_bytes), self._dispatchers[n])
-                for n, worker in enumerate(workers)
-            ]
+            controls = Controls()
+            self._supervisors = controls.supervisors
+            for n, (worker, dispatcher) in enumerate(zip(workers, self._dispatchers, strict=True)):
+                start = checkpoint.start_message(n, host_bytes)
+                self._supervisors.append(Supervisor(worker, start, dispatcher, controls.replay))
+            self.adapters = AdapterRegistry(settings, controls, self._dispatchers)
             undo.pop_all()
 
     async def start(self) -> None:
@@ -82,6 +86,7 @@ class Service:
         try:
             await asyncio.gather(*(supervisor.start() for supervisor in self._supervisors))
             self.account = Account(self.settings, self.plan)
+            await self.adapters.load_first(self.checkpoint.adapter_folders)
             if not self.settings.skip_server_warmup:
                 await self._warm_up()
         except BaseException:
@@ -156,6 +161,7 @@ class Service:
         for tenant, request_id in (seq_input.request_key for seq_input in seq_inputs):
             if any((tenant, request_id) in d.by_request for d in self._dispatchers):
                 raise BadRequest(f"{request_id!r:.80} is the id of a running request.", "rid")
+        self.adapters.admit(seq_inputs)
         return self._open(seq_inputs, transfer)
 
     def abort(self, request_id: str | None, tenant: str | None = None) -> None:

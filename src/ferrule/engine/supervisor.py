@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import os
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from itertools import count
 from time import monotonic
 
@@ -14,7 +15,7 @@ from ferrule.engine.process import WorkerProcess
 from ferrule.engine.staging import Staging
 from ferrule.memory.registry import PoolRegistry
 from ferrule.protocol.messages import Finish, Start
-from ferrule.utils.errors import StartError
+from ferrule.utils.errors import StartError, Unavailable
 
 log = logging.getLogger("ferrule")
 
@@ -22,6 +23,7 @@ log = logging.getLogger("ferrule")
 BACKOFF_S = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0)
 RESTART_WAIT_S = 60.0  # for which accepted requests outlast tries that fail
 SETTLED_S = 10.0  # a worker that lasts this long, or gives a token, resets the pause
+POLL_S = 0.02  # while a control waits for a worker
 
 
 class _Membership:
@@ -50,7 +52,17 @@ class _Membership:
 class Supervisor:
     backend: str
 
-    def __init__(self, worker: WorkerProcess, start: Start, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self,
+        worker: WorkerProcess,
+        start: Start,
+        dispatcher: Dispatcher,
+        replay: Callable[[WorkerProcess], Awaitable[None]],
+    ) -> None:
+        """Each worker goes through `replay` before it gets a sequence."""
+        self._replay = replay
+        self._replayed: WorkerProcess | None = None  # the last one that has
+        self._kept_awake = False
         self.worker = worker
         self._dispatcher = dispatcher
         self.failure: str | None = None  # why there is no worker, until one starts again
@@ -69,6 +81,23 @@ class Supervisor:
             self._task.cancel()
         self._close()
 
+    @asynccontextmanager
+    async def awake(self) -> AsyncIterator[WorkerProcess]:
+        """Waits for a worker, which does not sleep during the block. Raises Unavailable."""
+        dispatcher, self._kept_awake = self._dispatcher, True
+        dispatcher.wanted.set()
+        try:
+            while self.asleep or not (self.worker is self._replayed and self.worker.alive):
+                if self.failure or not self._task or self._task.done():
+                    raise Unavailable(self.failure or "The engine is starting or stopping.")
+                await asyncio.sleep(POLL_S)
+            yield self.worker
+        finally:
+            self._kept_awake = False
+            if not dispatcher.live:
+                dispatcher.wanted.clear()
+                dispatcher.emptied_s = monotonic()
+
     def _configure(self) -> None:
         member = self._membership.renew() if self._membership else ""
         self.worker.configure(replace(self._start, member=member))
@@ -86,6 +115,8 @@ class Supervisor:
         # Sequences are resumed on later workers, which must therefore serve this very model.
         self._start = replace(self._start, identity=ready.identity)
         transfers, worker = ready.plan.transfers, self.worker
+        await self._replay(worker)
+        self._replayed = worker
         if transfers and worker.alive:
             dispatcher.staging = Staging(worker.staging.fileno(), transfers, worker.send)
         dispatcher.resume(ready.plan, worker.send)
@@ -121,7 +152,9 @@ class Supervisor:
         dispatcher, after_s = self._dispatcher, self._start.settings.sleep_after
         dispatcher.emptied_s = monotonic()
         while True:
-            idle_s = 0 if dispatcher.live else monotonic() - dispatcher.emptied_s
+            idle_s = (
+                0 if dispatcher.live or self._kept_awake else monotonic() - dispatcher.emptied_s
+            )
             if after_s and idle_s >= after_s:
                 dispatcher.pause()
                 self.asleep = True

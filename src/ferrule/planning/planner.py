@@ -10,6 +10,7 @@ from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
 from ferrule.memory.registry import ENLARGE_POOL
 from ferrule.planning import gpu
+from ferrule.planning.adapters import ADAPTERS_SET_BY, adapter_bytes, plan_adapters
 from ferrule.planning.caches import cache_groups, on_rank, one_group, state_specs
 from ferrule.planning.indexer import most_scores
 from ferrule.planning.placement import place
@@ -124,7 +125,7 @@ def draft_plan(plan: Plan, draft: Program) -> Plan:
     """A draft model has the target's req_indices, rows and page numbers."""
     kv, size = plan.speculation and plan.speculation.kv, draft.inputs["token_ids"].size
     assert kv
-    return replace(plan, kv=kv, vocab=Vocab(size, size), states=None, vision=None)
+    return replace(plan, kv=kv, vocab=Vocab(size, size), states=None, vision=None, adapters=None)
 
 
 def rank_plan(plan: Plan, placed: Program) -> Plan:
@@ -161,6 +162,8 @@ def _without_pool(
         pooling=Pooling(mode, target.whole.head.width, is_whole) if mode else None,
         **limits._asdict(),
     )
+    if room := plan_adapters(settings):
+        plan = replace(plan, adapters=room, set_by=plan.set_by | ADAPTERS_SET_BY)
     element_bytes = KV_ELEMENT_BYTES[target.whole.dtype] if on_torch else 4
     rings = sums_in_rings(settings, hardware.on_gpu)
     outbox, inbox = box_bytes([model.placed for model in models], plan, element_bytes, rings)
@@ -188,6 +191,8 @@ def _memory_beside_pool(
         "activations": sum(activation_bytes(model.placed, plan) for model in models),
         "processes": gpu.LIBRARY_BYTES if hardware.on_gpu else PROCESS_BYTES,
     }
+    if plan.adapters:
+        memory["adapters"] = adapter_bytes(models[0].placed, plan, on_torch, hardware.on_gpu)
     if kept_bytes := replay_bytes(models[0].placed, plan):
         memory["replay"] = kept_bytes
     if scores := sum(most_scores(model.placed, plan) for model in models):
@@ -203,7 +208,8 @@ def _memory_beside_pool(
         memory["workspace"] = sum(
             gpu.workspace_bytes(model.placed, model.kv, plan, settings) for model in models
         )
-        memory["graphs"] = len(models) * gpu.GRAPH_BYTES * len(plan.graph_rows)
+        graph_sets = len(models) + (1 if plan.adapters else 0)  # Adapters need their own.
+        memory["graphs"] = graph_sets * gpu.GRAPH_BYTES * len(plan.graph_rows)
     if transfers := plan.transfers:
         memory["transfers"] = (
             transfers.staging_buffers * transfers.page_bytes * (not hardware.on_gpu)
@@ -422,6 +428,8 @@ def _shortfall(plan: Plan, hardware: Hardware, bound: str, tokens: int) -> str:
         advice = f"use --context-length {tokens}"
     elif bound == "--mem-fraction-static":
         advice = "raise --mem-fraction-static or leave it out"
+    elif memory.get("adapters", 0) > memory["activations"]:
+        advice = "lower --max-lora-rank, --max-host-loras or --max-device-loras"
     elif memory["weights"] + memory["processes"] < hardware.memory_bytes * 0.9:
         advice = "lower --chunked-prefill-size and --max-running-requests"
     else:

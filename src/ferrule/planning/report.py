@@ -22,6 +22,10 @@ def describe(plan: Plan) -> dict[str, Any]:
         limits["image_slots"] = (plan.vision.slots, "image_tokens")
     if plan.states:
         limits["checkpoints"] = (plan.states.checkpoints, "checkpoints")
+    if plan.adapters:
+        limits["adapters"] = (plan.adapters.loaded, "adapters")
+        limits["adapter_slots"] = (plan.adapters.slots, "adapter_slots")
+        limits["adapter_rank"] = (plan.adapters.rank, "adapter_rank")
     if plan.graph_rows:
         limits["graph_rows"] = (plan.graph_rows[-1], "graph_rows")
     if plan.gathered_rows:

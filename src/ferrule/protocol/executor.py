@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ferrule.protocol.controls import Control, LoadAdapter
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import Encode, Resize, SequenceOutput, Step, StepOutput
 from ferrule.utils.errors import FerruleError
@@ -53,15 +54,8 @@ class StateBytes(NamedTuple):
     data: NDArray[np.uint8]
 
 
-Control = Resize
-"""Work for the ranks that is not a step: tagged structs, which runner/controls.py handles.
-
-One with a `group` field goes to that attention group's ranks, and any other to all the ranks.
-"""
-
-
 class ControlError(FerruleError):
-    """A rank refused a control, and can go on with steps. Other ranks may have applied it."""
+    """A rank refused a control, and can go on with steps. Others may have applied it."""
 
 
 class Executor(Protocol):
@@ -135,8 +129,19 @@ class Backend(Protocol):
     def write_states(self, pieces: list[StateBytes]) -> None: ...
 
 
+class LoadedAdapters(Protocol):
+    def prepare(self, load: LoadAdapter) -> Callable[[], None]:
+        """Reads and checks an adapter. Call the result to make it one that steps can use."""
+
+    def unload(self, adapter: str) -> None: ...
+
+
 class DeviceBackend(Backend, Protocol):
     """One program on this process's device. Controls act on these, on each rank."""
+
+    @property
+    def adapters(self) -> LoadedAdapters | None:
+        """None unless the plan has adapters."""
 
     def load_tower(self, tower: "Tower", checkpoint: Any) -> None:
         """Once, before the first step, if the plan has a vision tower."""

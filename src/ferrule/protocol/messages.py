@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ferrule.config.settings import Settings
+from ferrule.protocol.controls import Control
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Request
 from ferrule.protocol.step import CommStats
@@ -61,7 +62,13 @@ class Sent(Struct, tag=True, array_like=True):
     staging_buffers: list[int]
 
 
-Event = Submit | Abort | Flush | Arrived | Sent
+class RunControl(Struct, tag=True, array_like=True):
+    """The worker answers each with a ControlDone, in order."""
+
+    control: Control
+
+
+Event = Submit | Abort | Flush | Arrived | Sent | RunControl
 
 
 class Finish(Struct, frozen=True, array_like=True):
@@ -112,6 +119,10 @@ class Report(Struct, tag=True, array_like=True):
     comm_stats: CommStats | None = None
     freed: list[int] = []  # staging buffers whose pages have been imported, or dropped
     group_loads: list[Load] = []  # if there are several attention groups
+
+
+class ControlDone(Struct, tag=True, array_like=True):
+    error: str | None = None  # why a rank refused it
 
 
 class Ready(Struct, tag=True, array_like=True):

@@ -176,6 +176,15 @@ class Transfers(Struct, frozen=True):
     empty_pages: bool = False  # the model has no attention, so only a prompt's last page is sent
 
 
+class Adapters(Struct, frozen=True):
+    """Room for LoRA adapters."""
+
+    loaded: int  # the most at once
+    slots: int  # the most in a step, over all attention groups
+    rank: int
+    targets: tuple[str, ...]  # endings of the names of the modules that they may change, or "all"
+
+
 class Elastic(Struct, frozen=True):
     """The pool's pages are address space. The scheduler uses those of the extents it is granted."""
 
@@ -211,6 +220,7 @@ class Plan(Struct, frozen=True):
     transfers: Transfers | None = None
     elastic: Elastic | None = None
     states: StatePool | None = None
+    adapters: Adapters | None = None
     front_end_bytes: int = 2**30  # for the whole server's prompts, logprobs and unsent output
     max_span_tokens: int = 0  # a step has room for one such span, even past max_prefill_tokens
     pooling: Pooling | None = None

@@ -60,11 +60,20 @@ class ScheduledSequence(Struct):
     pooled_row: int | None = None
     # If any row is a picture's: for each row, the slot of its features, or -1 for text.
     image_slots: list[int] = []
+    adapter: str = ""  # as in its request's CacheKey
 
     @property
     def logit_rows(self) -> int:
         """They come in this order."""
         return self.scored + self.sample + (self.pooled_row is not None) + len(self.tree)
+
+
+AdapterRuns = list[tuple[str, int]]
+"""For each scheduled sequence: its adapter, and its rows with those of its tree."""
+
+
+def adapter_runs(scheduled: list[ScheduledSequence]) -> AdapterRuns:
+    return [(seq.adapter, seq.rows + len(seq.tree)) for seq in scheduled]
 
 
 PageCopy = tuple[int, int, int]

@@ -6,17 +6,17 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from ferrule.protocol.controls import Control
 from ferrule.protocol.executor import (
     UNCONSTRAINED,
     Backend,
-    Control,
     ControlError,
     DeviceBackend,
     GrammarStates,
     Masks,
 )
 from ferrule.protocol.step import Step, StepOutput
-from ferrule.runner.controls import apply_control
+from ferrule.runner.controls import RankControls
 from ferrule.runner.page_copier import PageCopier
 from ferrule.runner.speculation.model import ModelProposer
 from ferrule.runner.speculation.ngram import NgramProposer
@@ -39,7 +39,7 @@ class ModelRunner:
         `draft_tokens` has the token of each column of the draft's logits, and `staging` is a
         descriptor of the memory for KV transfers.
         """
-        self._backends = backends
+        self._backends, self._controls = backends, RankControls(backends)
         self.target, *drafts = over_ranks or backends
         self.plan = plan = self.target.plan
         self.description = self.target.description
@@ -119,4 +119,4 @@ class ModelRunner:
         return output
 
     def _apply(self, control: Control) -> list[Any]:
-        return [apply_control(control, self._backends)]
+        return [self._controls.apply(control)]

@@ -6,6 +6,7 @@ from itertools import islice
 from math import inf
 
 from ferrule.protocol.plan import Plan
+from ferrule.scheduler.adapters import AdapterLimit
 from ferrule.scheduler.fairness import (
     SHORT_RATIO,
     Fairness,
@@ -44,6 +45,7 @@ class Admission:
         pool: PagePool,
         req_indices: FreeList,
         fairness: Fairness,
+        adapters: AdapterLimit,
         running: Collection[Sequence],
         prefills: Collection[Sequence],
         rows: int,
@@ -51,7 +53,7 @@ class Admission:
         preempt: Callable[[Sequence], None] | None,
     ) -> None:
         self._plan, self._pool, self._req_indices = plan, pool, req_indices
-        self._fairness, self._rows = fairness, rows
+        self._fairness, self._adapters, self._rows = fairness, adapters, rows
         self._allocate, self._preempt = allocate, preempt
         self._running, self._prefills = list(running), list(prefills)
         self._calls: Counter[CallKey] = Counter()  # the running sequences of each, at the start
@@ -94,6 +96,9 @@ class Admission:
                 return
             if self._is_held_back(tenant, sequence):
                 return
+            if sequence.adapter and not self._adapters.admits(sequence):
+                self.pause = 0  # Another attention group may free a slot, with no event here.
+                continue
             if len(sequence.tokens) - sequence.hit * page_size < too_long:
                 uncached = len(sequence.tokens) - pool.match(sequence)
                 wanted = pool.key(sequence, sequence.hit, sequence.reusable)

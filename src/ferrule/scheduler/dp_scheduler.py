@@ -10,6 +10,7 @@ from ferrule.config.settings import Settings
 from ferrule.protocol.messages import Arrived, Load, Submit, Update
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import NewSequence, ScheduledSequence, SequenceOutput, Step
+from ferrule.scheduler.adapters import AdapterLimit
 from ferrule.scheduler.admission import Admission
 from ferrule.scheduler.fairness import SHORT_RATIO, Fairness, begin_turn
 from ferrule.scheduler.free_list import FreeList
@@ -42,9 +43,15 @@ class DpScheduler:
     """
 
     def __init__(
-        self, plan: Plan, settings: Settings, number: int, transfers: TransferScheduler, empty: bool
+        self,
+        plan: Plan,
+        settings: Settings,
+        number: int,
+        transfers: TransferScheduler,
+        adapters: AdapterLimit,
+        empty: bool,
     ) -> None:
-        self._plan, self._transfers = plan, transfers
+        self._plan, self._transfers, self._adapters = plan, transfers, adapters
         self._first_req_index = number * plan.max_running_requests
         self._priority_sign = 1 if settings.schedule_low_priority_values_first else -1
         caching = not (settings.disable_radix_cache or (plan.pooling and plan.pooling.whole))
@@ -181,6 +188,9 @@ class DpScheduler:
             self._prefill(in_flight)
         if self._depth and in_flight.decoders:
             self._leave_room_for_drafts(in_flight)
+        if self._plan.adapters:
+            for sequence, seq in zip(in_flight.sequences, in_flight.step.scheduled, strict=True):
+                seq.adapter = sequence.adapter
         if self.pool.states:
             self._plan_checkpoints(in_flight)
         if self._exporting:
@@ -353,6 +363,7 @@ class DpScheduler:
             self.pool,
             self._req_indices,
             self._fairness,
+            self._adapters,
             self._running(),
             prefills,
             self._prefill_budget.rows(decoders, position, backlog),
@@ -420,6 +431,8 @@ class DpScheduler:
     def _allocate(self, sequence: Sequence) -> None:
         self._waiting -= 1
         self.pool.acquire(sequence)
+        if sequence.adapter:
+            self._adapters.start(sequence)
         sequence.req_index = self._first_req_index + self._req_indices.take()
         (self._importing if sequence.imports else self._prefilling)[sequence.id] = sequence
         if sequence.imports or sequence.exports:
@@ -455,6 +468,8 @@ class DpScheduler:
     def _free_unless_in_flight(self, sequence: Sequence) -> None:
         if sequence.computed == sequence.planned:
             self.pool.release(sequence)
+            if sequence.adapter:
+                self._adapters.release(sequence)
             self._req_indices.give(sequence.req_index - self._first_req_index)
             sequence.req_index = NO_REQ_INDEX
             self._pause = 0

@@ -8,6 +8,7 @@ from ferrule.config.settings import Settings
 from ferrule.protocol.messages import Abort, Arrived, Event, Flush, Load, Report, Sent, Submit
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import Step, StepOutput
+from ferrule.scheduler.adapters import AdapterLimit
 from ferrule.scheduler.dp_scheduler import DpScheduler
 from ferrule.scheduler.transfers import TransferScheduler
 
@@ -19,7 +20,9 @@ class Scheduler:
         """If `empty`, each group has only the pages that it is granted."""
         self._transfers = TransferScheduler(plan)
         numbers = range(plan.mesh.groups)
-        self.groups = [DpScheduler(plan, settings, n, self._transfers, empty) for n in numbers]
+        self._adapters = AdapterLimit(plan.adapters.slots if plan.adapters else 0)
+        shared = self._transfers, self._adapters
+        self.groups = [DpScheduler(plan, settings, n, *shared, empty) for n in numbers]
         self.usable_pages = 0  # for the load; set by whoever knows a memory pool's size
         self._group_of: dict[int, DpScheduler] = {}  # of each sequence that has not stopped
         # Each step, and which groups have how many of its runs.
@@ -87,7 +90,7 @@ class Scheduler:
                 step.state_exports += part.state_exports
                 shares.append((group, len(part.scheduled)))
         if not (shares or step.imports or step.state_imports):
-            return None
+            return self.next_step() if self._adapters.give_up_slot() else None
         self._in_flight.append((step, shares))
         return step
 

@@ -30,7 +30,13 @@ OTHER_TOKENIZER_FILES = (
 )
 # The first pattern that matches anything wins. Mistral's repositories hold the weights twice,
 # as model-*.safetensors and as consolidated.safetensors.
-WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.pt")
+WEIGHT_FILES = (
+    "model*.safetensors",
+    "*.safetensors",
+    "pytorch_model*.bin",
+    "adapter_model.bin",
+    "*.pt",
+)
 INDEXED = ("model.safetensors", "pytorch_model.bin")
 COMMIT = re.compile(r"[0-9a-f]{40}")
 

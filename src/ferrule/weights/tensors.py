@@ -66,14 +66,20 @@ def list_tensors(folder: Path, load_format: str = "auto") -> dict[str, Stored]:
         return gguf_tensors(open_gguf(folder))
     tensors: dict[str, Stored] = {}
     for path in weight_files(folder, load_format):
-        found = _list_safetensors(path) if path.suffix == ".safetensors" else _list_pytorch(path)
-        for name, stored in found.items():
-            if not (name.isprintable() and _is_shape(stored.shape)):
-                raise StartError(f"{path} is damaged at {quoted(name)}; download it again.")
+        found = list_file(path)
         if twice := found.keys() & tensors.keys():
             raise StartError(f"The tensor {min(twice)} is in {path.name} and in another file too.")
         tensors |= found
     return tensors
+
+
+def list_file(path: Path) -> dict[str, Stored]:
+    """The tensors of one safetensors or PyTorch file."""
+    found = _list_safetensors(path) if path.suffix == ".safetensors" else _list_pytorch(path)
+    for name, stored in found.items():
+        if not (name.isprintable() and _is_shape(stored.shape)):
+            raise StartError(f"{path} is damaged at {quoted(name)}; download it again.")
+    return found
 
 
 def _is_shape(sizes: tuple[int, ...]) -> bool:

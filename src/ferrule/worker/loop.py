@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NoReturn
 
-from ferrule.protocol.executor import Executor
-from ferrule.protocol.messages import Abort, Report
+from ferrule.protocol.executor import ControlError, Executor
+from ferrule.protocol.messages import Abort, ControlDone, Report, RunControl
 from ferrule.protocol.step import Step, StepOutput
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.worker.grammars import Grammars
@@ -38,7 +38,10 @@ def serve(
             # Wake often while a KV transfer or a mask is awaited, or the watchdog will restart us.
             timeout_s = WAKE_S
         for event in grammars.screen(link.receive(wait, timeout_s)):
-            scheduler.handle(event)
+            if isinstance(event, RunControl):
+                link.send(_run_control(executor, event))
+            else:
+                scheduler.handle(event)
         heartbeat[0] += 1
         timeout_s = resizer.tend() if resizer else None
         step = scheduler.next_step() if overlap or not running else None
@@ -61,6 +64,14 @@ def serve(
             scheduler.handle(Abort(update.sequence_id))
         if endings or (wait and scheduler.load != load):
             send(Report(endings, load := scheduler.load))
+
+
+def _run_control(executor: Executor, event: RunControl) -> ControlDone:
+    try:
+        executor.control(event.control).result()
+    except ControlError as error:
+        return ControlDone(str(error))
+    return ControlDone()
 
 
 def _admitted(step: Step) -> list[int]:

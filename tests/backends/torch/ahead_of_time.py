@@ -96,7 +96,7 @@ MODELS = [
     (DEEPSEEK | SPARSE, {"dtype": "bfloat16", **FP8}),
     (COMPRESSED, {"dtype": "bfloat16", **FP8}),
     (BLOCK_SPARSE, {"dtype": "float32"}),
-    ({}, {"dtype": "float16", "quantization": "int4"}),
+    ({}, {"dtype": "float16", "quantization": "int4", "enable_lora": True}),
     ({"head_dim": 256, "hidden_act": "gelu_pytorch_tanh"}, {"dtype": "bfloat16", **INVARIANT}),
     (AWKWARD, {"dtype": "float32", **INVARIANT}),
     ({}, {"dtype": "float32"}),

@@ -55,7 +55,8 @@ class CpuExecutor:
             shared = target.shared if target else Shared.new(self._cpus, plan, communicator)
             self.shared: Shared = shared
             lowered = lower(program, checkpoint, plan, shared, self.kernels, heartbeat)
-            self.cpu_model, self.logits, self.weight_bytes, self._buffers, self.states = lowered
+            self.cpu_model, self.logits, self.weight_bytes, self._buffers = lowered[:4]
+            self.states, self.adapters = lowered.states, lowered.adapters
             if self.states and settings.disable_elastic_memory:
                 self.states.space.fill()
             self._memory = PoolMemory(plan)
@@ -92,6 +93,8 @@ class CpuExecutor:
 
     def forward(self, step: Step) -> None:
         self._began, self._step = time.perf_counter(), step
+        if self.adapters:
+            self.adapters.assign(step.scheduled)
         self.cpu_model.forward(*native_step(step, self.plan.vision))
 
     def sample(self, masks: Masks) -> Callable[[], StepOutput]:
@@ -102,6 +105,8 @@ class CpuExecutor:
         return lambda: step_output
 
     def idle(self) -> None:
+        if self.adapters:
+            self.adapters.assign([])
         self.cpu_model.idle()
 
     def accept(self, nodes: Mapping[int, int], masks: Masks) -> list[SequenceOutput]:
@@ -147,7 +152,7 @@ class CpuExecutor:
         return self._memory.resize(change)
 
     def close(self) -> None:
-        del self.cpu_model, self.shared, self._memory, self.states, self._tower
+        del self.cpu_model, self.shared, self._memory, self.states, self._tower, self.adapters
 
     def _page(self, page: int, kv_bytes: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         states = self.shared.states.reshape(self.plan.pages, -1)[page]

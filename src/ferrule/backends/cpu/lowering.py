@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ferrule.backends.collectives import BY_ASSIGNMENT, Communicator
 from ferrule.backends.cpu import _native
+from ferrule.backends.cpu.adapters import CpuAdapters
 from ferrule.backends.cpu.kernels import packs_bf12
 from ferrule.backends.cpu.mailboxes import SharedMemory
 from ferrule.backends.cpu.packing import NativeSearch, pack
@@ -51,6 +52,7 @@ class Lowered(NamedTuple):
     weight_bytes: list[int]  # of each op's packed matrices
     buffers: list[NDArray[np.float32]]
     states: HostStates | None  # the recurrent ones
+    adapters: CpuAdapters | None
 
 
 def lower(
@@ -107,6 +109,9 @@ def lower(
     m = _native.CpuModel(device, kernels, *limits, kv.page_bytes, logits, sampled, heartbeat, known)
     tail, scores = logit_tail(program), most_scores(program, plan)
     states = HostStates(plan) if plan.states else None
+    adapters = None
+    if plan.adapters:
+        adapters = CpuAdapters(m, program, plan, shared.communicator, heartbeat)
 
     def recurrence(op: ops.Recurrence) -> _native.Recurrence:
         assert states
@@ -147,7 +152,8 @@ def lower(
             case ops.Linear():
                 weight = counted(packed(op.weight, op.gate is not None))
                 activation = native_activation(op.gate or op.activation)
-                m.linear(out, rows(op.x), weight, activation, op.scale, over)
+                adapted = adapters.place_of(op) if adapters else None
+                m.linear(out, rows(op.x), weight, activation, op.scale, over, adapted)
             case ops.HeadLinear():
                 heads = list(map(counted, each_packed(op.weights, False)))
                 m.head_linear(out, rows(op.x), heads, op.kept)
@@ -248,7 +254,7 @@ def lower(
                 assert_never(op)
         if whole and not isinstance(op, ops.Attention):
             m.drop_rows(whole)
-    return Lowered(m, logits, weight_bytes, buffers, states)
+    return Lowered(m, logits, weight_bytes, buffers, states, adapters)
 
 
 def _collective(

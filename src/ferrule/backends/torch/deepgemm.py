@@ -59,21 +59,23 @@ class DeepGemm:
 
     def bind(
         self, op: Linear, out: Tensor, x: Tensor, weight: Stack, wide: Tensor
-    ) -> Callable[[int], None] | None:
-        """The op as a function of the step's rows, if it is one that DeepGEMM can do."""
+    ) -> Callable[[int, Tensor | None], None] | None:
+        """The op as a function of the step's rows and adapters' terms, if DeepGEMM can do it."""
         plain = op.weight.role == "hidden" and not op.weight.bias and op.scale == 1
         if not plain or op.activation or (scales := _block_scales(weight)) is None:
             return None
         blocks, columns = (weight.values[0].view(torch.float8_e4m3fn), scales), weight.columns
         product = wide if op.gate else out
 
-        def run(rows: int) -> None:
+        def run(rows: int, terms: Tensor | None = None) -> None:
             size = next(size for size in self._sizes if size >= rows)
             codes = self._codes[: size * columns].view(size, columns)
             # Column by column, each aligned to 16 bytes; it would copy any other layout.
             scales = self._scales.as_strided((size, columns // BLOCK), (1, -(-size // 4) * 4))
             self._kernels.to_fp8(codes[:rows], scales[:rows], x[:rows])
             self._multiply((codes.view(torch.float8_e4m3fn), scales), blocks, product[:size])
+            if terms is not None:
+                product[:rows] += terms
             if op.gate:
                 self._kernels.gate(out[:rows], product[:rows], op.gate)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ferrule.backends.collectives import Communicator
 from ferrule.backends.cpu.steps import add_pooled, earlier_nodes
+from ferrule.backends.torch.adapters import TorchAdapters
 from ferrule.backends.torch.batch import (
     FAULT,
     NAMED_SCORES,
@@ -114,6 +115,9 @@ class TorchExecutor:
             self._images = ImageInputs(device, plan.max_batch_tokens, plan.vision, program.dtype)
         extras = communicator, recurrent, self._images
         lowering = Lowering(program, checkpoint, plan, kernels, *memory, *extras)
+        if plan.adapters:
+            lowering.adapters = TorchAdapters(program, plan, communicator, heartbeat, device)
+        self.adapters, self._short_rows = lowering.adapters, tiling.short_rows
         deepep, self._kernels = find_deepep(lowering), kernels
         self._calls = lowering.lower(heartbeat, deepep.lower if deepep else None)
         if deepep:
@@ -136,6 +140,11 @@ class TorchExecutor:
         self._scores = torch.zeros(plan.logit_rows, SCORE_WIDTH, device=device.place)
         self._warm_up(communicator)
         self._graphs = {shape(rows): self._capture(shape(rows)) for rows in plan.graph_rows}
+        self._adapter_graphs = {}  # Steps of the base model alone keep graphs with no such kernel.
+        if self.adapters:
+            self.adapters.active = True
+            self._warm_up(communicator)
+            self._adapter_graphs = {each: self._capture(each) for each in self._graphs}
         self._running: tuple[BatchLayout, Batch, list[Any]] | None = None
         self._sampled: tuple[BatchLayout, Tensor] | None = None  # and its rows' faults, on the host
         graphs = f"graphs up to {plan.graph_rows[-1]} rows" if self._graphs else "no graphs"
@@ -172,8 +181,12 @@ class TorchExecutor:
             self._images.send(layout.rope_positions, layout.image_slots)
         if self._recurrent:
             self._recurrent.send(self._packer.builder.state_arrays())
+        graphs = self._graphs
+        if self.adapters:
+            self.adapters.assign(step.scheduled, layout.short_rows, layout.shape.rows)
+            graphs = self._adapter_graphs if self.adapters.active else graphs
         if bucket:
-            batch, replay = self._graphs[bucket]
+            batch, replay = graphs[bucket]
             replay()
         else:
             spans = [Span(*data) for data in layout.spans.tolist()]
@@ -269,6 +282,8 @@ class TorchExecutor:
         device.drain()
 
     def idle(self) -> None:
+        if self.adapters:
+            self.adapters.assign([], self._short_rows, self._one_row.rows)
         self._run(self._blank(self._one_row, []))
 
     def _pieces(self, pages: list[tuple[int, PageBytes]]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -60,21 +60,24 @@ class KernelSet:
         scale: float,
         activation: Activation | None,
         wide: Tensor,
+        terms: Tensor | None = None,  # of adapters
     ) -> None:
         """The Linear op. With a gate, `wide` has room for the product; else it has no columns."""
         values, bias = weight.values[0], None if weight.bias is None else weight.bias[0]
         # Torch's products need one type throughout, and choose their order of sums by the batch.
         uniform = out.dtype == x.dtype == values.dtype
-        if uniform and self.compiled and len(x) in self.compiled_rows:
+        if uniform and terms is None and self.compiled and len(x) in self.compiled_rows:
             self.compiled(out, x, values, bias, scale, activation)
         elif self.own_products or not uniform:
-            self.product(out, x, weight, scale, activation)
+            self.product(out, x, weight, scale, activation, None, terms)
         else:
             product = wide if wide.shape[1] else out
             if bias is None:
                 product.addmm_(x, values.T, beta=0, alpha=scale)
             else:
                 torch.addmm(bias, x, values.T, beta=scale, alpha=scale, out=product)
+            if terms is not None:
+                product.add_(terms, alpha=scale)
             if product is wide:
                 self.gate(out, product, activation)
             elif activation:

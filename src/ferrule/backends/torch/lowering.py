@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ferrule.backends.collectives import BY_ASSIGNMENT, Communicator
 from ferrule.backends.progress import loading
+from ferrule.backends.torch.adapters import TorchAdapters
 from ferrule.backends.torch.batch import Assignments, Batch, State
 from ferrule.backends.torch.cache import ELEMENTS, Cache, Entries, Scoring
 from ferrule.backends.torch.deepgemm import DeepGemm, find_deepgemm
@@ -70,6 +71,7 @@ class Lowering:
         self.staged = states.new_empty(plan.max_batch_tokens, plan.hidden_width)
         self.indexer_scores = self._empty(most_scores(program, plan), torch.float32)
         self.deepgemm: DeepGemm | None = None
+        self.adapters: TorchAdapters | None = None  # set before `lower`
 
     def lower(
         self,
@@ -223,12 +225,17 @@ def _linear(low: Lowering, op: ops.Linear) -> Call:
     out = low.write(op.out, None if op.weight.role == "hidden" else torch.float32)
     count = low.count(op.out)
     wide = low.scratch(op.weight.rows if op.gate else 0)
-    if low.deepgemm and (run := low.deepgemm.bind(op, out, x, weight, wide)):
-        return lambda batch: run(n) if (n := count(batch)) else None
+    by_deepgemm = low.deepgemm.bind(op, out, x, weight, wide) if low.deepgemm else None
+    terms_of = low.adapters.bind(op, kernels.product) if low.adapters else None
+    activation = op.gate or op.activation
 
     def call(batch: Batch) -> None:
         if n := count(batch):
-            kernels.linear(out[:n], x[:n], weight, op.scale, op.gate or op.activation, wide[:n])
+            terms = terms_of(x[:n]) if terms_of else None
+            if by_deepgemm:
+                by_deepgemm(n, terms)
+            else:
+                kernels.linear(out[:n], x[:n], weight, op.scale, activation, wide[:n], terms)
 
     return call
 

@@ -33,6 +33,7 @@ class BatchLayout:
     logit_rows: int
     firsts: list[int]  # for each sequence, in the step's order: its first row,
     logprobs: list[Logprobs | None]  # and what it wants
+    short_rows: int  # sequences with at most so many rows come first
     rope_positions: Int32Array  # these two are as ImageInputs takes them
     image_slots: Int32Array
 
@@ -70,6 +71,7 @@ class BatchPacker:
             len(built["logits_indices"]),
             firsts.tolist(),
             [self._logprobs.get(seq.req_index) for seq in step.scheduled],
+            short_rows,
             *images,
         )
 

@@ -102,8 +102,9 @@ def product(
     scale: float = 1.0,
     activation: Activation | None = None,
     assignments: Assignments | None = None,
+    terms: Tensor | None = None,
 ) -> None:
-    """out = activation(scale * (x W^T + bias)), rounded only then; gated if out is half as wide.
+    """out = activation(scale * (x W^T + terms + bias)), rounded only then; gated if half as wide.
 
     With `assignments`, `out` has a row for each, and `x` one for each or for each row of the step.
     Else both are [row, column] for one matrix, or [row, head, column] for several.
@@ -111,6 +112,7 @@ def product(
 
     def through(matrix: int, inputs: Tensor) -> Tensor:
         total = inputs.double() @ weight.expand(matrix).double().T
+        total = total if terms is None else total + terms
         total = scale * (total if weight.bias is None else total + weight.bias[matrix])
         finish = _gated if total.shape[1] > out.shape[-1] else _activated
         return finish(total, activation).to(out.dtype)

@@ -99,7 +99,7 @@ def upload(
         first = 0
         for part in matrix.parts:
             for name, array in _arrays(part).items():
-                _copy(getattr(stack, name)[index, first : first + len(array)], array)
+                copy_bytes(getattr(stack, name)[index, first : first + len(array)], array)
             first += len(array)
         if stack.bias is not None:
             stack.bias[index] = torch.tensor(matrix.bias)
@@ -111,7 +111,7 @@ def upload(
     return stack
 
 
-def _copy(home: Tensor, array: Array) -> None:
+def copy_bytes(home: Tensor, array: Array) -> None:
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # it is read-only
         home.view(-1).view(torch.uint8).copy_(torch.from_numpy(array.reshape(-1).view(np.uint8)))
 

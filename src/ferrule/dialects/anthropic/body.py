@@ -180,3 +180,4 @@ class MessagesBody(CountTokensBody, kw_only=True):
     cache_salt: Name | None = None
     extra_key: Name | None = None
     prompt_cache_key: Name | None = None
+    lora_path: Name | None = None

@@ -67,6 +67,7 @@ class AnthropicMessages(Dialect):
                 lowers_max_tokens=True,  # Claude Code asks for 32,000, whatever the model
                 priority=body.priority or 0,
                 cache_salts=(body.cache_salt, body.extra_key, body.prompt_cache_key),
+                lora_path=body.lora_path,
                 field_names={"prompt": "messages", "stop": "stop_sequences"},
             )
         ]

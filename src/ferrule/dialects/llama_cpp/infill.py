@@ -59,6 +59,7 @@ class InfillBody(SamplingOptions, kw_only=True):
     response_fields: Annotated[list[FieldPath], Meta(max_length=64)] | None = None
     return_tokens: bool | None = None
     cache_salt: Name | None = None
+    lora_path: Name | None = None
     priority: Integer | None = None
 
 
@@ -89,6 +90,7 @@ class Infill(Dialect):
                 time_limit_s=max(body.t_max_predict_ms or 0, 0) / 1000,
                 priority=body.priority or 0,
                 cache_salts=(body.cache_salt, None, None),
+                lora_path=body.lora_path,
                 field_names={"prompt": "input_prefix", "max_tokens": "n_predict"},
             )
         ]

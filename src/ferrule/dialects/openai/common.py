@@ -54,6 +54,7 @@ class OpenAiBody(SamplingOptions, kw_only=True):
     cache_salt: Name | None = None
     extra_key: Name | None = None
     prompt_cache_key: Name | None = None  # the only one of the three that any router forwards
+    lora_path: Name | None = None
     routed_dp_rank: Count | None = None
     data_parallel_rank: Count | None = None
     bootstrap_host: Hosts = None
@@ -120,6 +121,7 @@ class OpenAiDialect(Dialect):
                 request_id=self._envelope["id"],
                 priority=body.priority or 0,
                 cache_salts=(body.cache_salt, body.extra_key, body.prompt_cache_key),
+                lora_path=body.lora_path,
                 routing=body,
                 field_names=names | {"prompt": name},
                 **fields,

@@ -31,6 +31,7 @@ class PoolingBody(Struct, kw_only=True):
     rid: Name | None = None
     priority: Integer | None = None
     cache_salt: Name | None = None
+    lora_path: Name | None = None
     extra_key: Name | None = None
 
     stream: ClassVar[bool] = False
@@ -61,7 +62,7 @@ class PoolingDialect(Dialect):
             cache_salts=(body.cache_salt, body.extra_key, None),
             **options,
         )
-        inputs = [EmbedInput(prompt, field, shared) for prompt, field in prompts]
+        inputs = [EmbedInput(prompt, field, shared, body.lora_path) for prompt, field in prompts]
         for one in inputs:
             if not (one.prompt.strip() if isinstance(one.prompt, str) else one.prompt):
                 raise BadRequest("The input is blank.", one.field)

@@ -74,6 +74,7 @@ class Responses(Dialect):
             cumulative=self.streams,  # a stream's last events repeat all of its text
             priority=body.priority or 0,
             cache_salts=(body.cache_salt, body.extra_key, body.prompt_cache_key),
+            lora_path=body.lora_path,
             routing=body,
             field_names={"prompt": "input", "max_tokens": limit},
         )

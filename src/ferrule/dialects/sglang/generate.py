@@ -54,6 +54,7 @@ class GenerateBody(Struct, kw_only=True):
     priority: Integer | None = None
     cache_salt: Name | list[Name] | None = None
     extra_key: Name | list[Name] | None = None
+    lora_path: Name | list[Name | None] | None = None
     routed_dp_rank: Count | None = None
     data_parallel_rank: Count | None = None
     bootstrap_host: Hosts = None
@@ -114,6 +115,7 @@ class Generate(Dialect):
         rids = each(body.rid or "", "rid")
         salts = each(body.cache_salt or "", "cache_salt")
         keys = each(body.extra_key or "", "extra_key")
+        adapters: list[str | None] = each(body.lora_path, "lora_path")
 
         images = _images_by_prompt(body.image_data, len(prompts), is_batch)
 
@@ -132,6 +134,7 @@ class Generate(Dialect):
                 priority=body.priority or 0,
                 cache_salts=(salts[i], keys[i], None),
                 cumulative=self._cumulative,
+                lora_path=adapters[i],
                 routing=body,
                 field_names=_FIELD_NAMES | {"prompt": name},
             )

@@ -30,6 +30,8 @@ class EmbedInput(Struct):
     prompt: Prompt | TextPair
     field: str  # where the body has it
     options: EmbedOptions
+    lora_path: str | None = None  # this and the next are as in a GenerateInput
+    adapter: str = ""
     tenant: str = ""  # from the request's key, never from its body
 
     # What a GenerateInput may have to wait for, and this never does.

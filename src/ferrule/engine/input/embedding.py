@@ -53,7 +53,8 @@ class EmbedProcessor:
         most = min(most, options.truncate_to or most)
         skipped = 0 if self._pipeline.pools_prompt else self._prompt_length(prompt)
         has_types = self._config.get("type_vocab_size") != 1
-        key, seq_inputs, total = cache_key_of(options.cache_salts, inputs[0].tenant), [], 0
+        key = cache_key_of(options.cache_salts, inputs[0].tenant, inputs[0].adapter)
+        seq_inputs, total = [], 0
         for one, (ids, second) in self._encode(inputs, prompt, most, truncates):
             if not ids:
                 raise BadRequest("The input has no tokens.", one.field)

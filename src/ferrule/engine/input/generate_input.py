@@ -67,6 +67,8 @@ class GenerateInput(Struct, kw_only=True):
     priority: int = 0
     cache_salts: tuple[str | None, str | None, str | None] = (None, None, None)
     tenant: str = ""  # from the request's key, never from its body
+    lora_path: str | None = None  # an adapter's name
+    adapter: str = ""  # the id of that adapter, or of one that the body's `model` names
     routing: Routed | None = None
     field_names: dict[str, str] = {}  # the dialect's, where they differ from ours
 

@@ -209,7 +209,7 @@ class InputProcessor:
             priority=one.priority,
             call_id=call_id,
             images=images,
-            cache_key=cache_key_of(one.cache_salts, one.tenant),
+            cache_key=cache_key_of(one.cache_salts, one.tenant, one.adapter),
         )
 
     @cached_property

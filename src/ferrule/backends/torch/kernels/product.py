@@ -23,6 +23,7 @@ def product(
     scale: float = 1.0,
     activation: Activation | None = None,
     assignments: Assignments | None = None,
+    terms: Tensor | None = None,
     *,
     invariant: bool = False,
 ) -> None:
@@ -44,7 +45,8 @@ def product(
     tiles = min(count, triton.cdiv(count, rows) + experts - 1)
     _product[tiles, triton.cdiv(outputs, lanes), heads](
         out, x, weight.values, weight.scales, weight.row_scales, weight.zeros, weight.order,
-        weight.bias, assignments and assignments.sorted, assignments and assignments.ends, count,
+        weight.bias, assignments and assignments.sorted, assignments and assignments.ends, terms,
+        count,
         out.stride(0), x.stride(0), out.stride(-2), x.stride(-2), scale,
         OUTPUTS=outputs, INPUTS=weight.columns, CODE=weight.code, GROUP=weight.group,
         GATE=outputs > out.shape[-1], **constants(activation),
@@ -67,7 +69,7 @@ def _own_assignments(ends, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.
 
 @triton.jit(do_not_specialize=["count"])
 def _product(
-    out, x, values, scales, row_scales, zeros, order, bias, assignments, ends, count,
+    out, x, values, scales, row_scales, zeros, order, bias, assignments, ends, terms, count,
     out_stride, x_stride, out_head_stride, x_head_stride, scale,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
     GATE: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, SHARING: tl.constexpr,
@@ -109,6 +111,8 @@ def _product(
             total = tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
     if row_scales is not None:
         total *= tl.load(row_scales + lanes)[:, None]
+    if terms is not None:  # They are [row, output], for one matrix.
+        total += tl.load(terms + lanes[:, None] + rows * OUTPUTS, live[None, :], 0).to(tl.float32)
     if bias is not None:
         total += tl.load(bias + lanes).to(tl.float32)[:, None]
 
