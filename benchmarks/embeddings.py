@@ -25,9 +25,11 @@ from tests.support.server import Server
 BATCH, CLIENTS = 32, 4
 
 
-def paragraphs(model, count):
+def paragraphs(model, count, prose):
     found = {" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")}
     texts = sorted(text for text in found if len(text) >= 20)
+    if prose:
+        texts = [t for t in texts if sum(c.isalpha() or c == " " for c in t) > 0.9 * len(t)]
     random.Random(0).shuffle(texts)
     lengths = map(len, model.tokenizer(texts, verbose=False)["input_ids"])
     fitting = [(t, n) for t, n in zip(texts, lengths, strict=True) if n <= model.max_seq_length]
@@ -87,10 +89,11 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--onnx", help="the same model as an ONNX file")
     parser.add_argument("--texts", type=int, default=1024)
+    parser.add_argument("--prose", action="store_true", help="leave out code and tables")
     parser.add_argument("--rounds", type=int, default=3)
     options, flags = parser.parse_known_args()
     model = SentenceTransformer(options.model, device="cpu")
-    texts, lengths = paragraphs(model, options.texts)
+    texts, lengths = paragraphs(model, options.texts, options.prose)
     print(f"{len(texts)} texts of {min(lengths)} to {max(lengths)} tokens; {sum(lengths):,} in all")
     by_size = [n for _, n in sorted(zip(texts, lengths, strict=True), key=lambda t: -len(t[0]))]
     print(f"With padding, the others compute {sum(len(b) * max(b) for b in batches(by_size)):,}.")
