@@ -97,7 +97,7 @@ def test_100_waiting_prompts_of_60000_tokens_take_under_300_mb(roomy):
 def test_a_reply_holds_its_memory_until_it_is_read_or_its_client_leaves(roomy):
     body = LARGE_REPLIES["echo"][1] | {"logprobs": 128, "prompt": PROMPT * 2}
     # It reserves nearly all that requests may have, and stops at its first token.
-    wide = {"prompt": "Hi", "n": 1820, "max_tokens": 4096, "logit_bias": {2: 100}, "stream": True}
+    wide = {"prompt": "Hi", "n": 1668, "max_tokens": 4096, "logit_bias": {2: 100}, "stream": True}
 
     def status():
         with roomy.http.stream("POST", TEXT, json=wide) as reply:

@@ -95,6 +95,14 @@ class Generation:
             stream.abort(self._aborted)
         return stream
 
+    async def submit_row(self, call_id: int, background: bool) -> Stream:
+        """In place of `submit`, for a row of the job that has this call id."""
+        for index, seq_input in enumerate(self.seq_inputs):
+            if not seq_input.choice:  # The other choices share its Request.
+                request = replace(seq_input.request, call_id=call_id, background=background)
+            self.seq_inputs[index] = replace(seq_input, request=request)
+        return await self.service.submit_row(self.seq_inputs)
+
     async def collect(self, stream: Stream) -> Json | list[Json]:
         deltas = await stream.collect()
         for delta in deltas:

@@ -10,6 +10,7 @@ from typing import Self
 from ferrule.config.settings import Settings
 from ferrule.config.tenants import keys_by_tenant
 from ferrule.engine import limits
+from ferrule.engine.job_memory import JobMemory, RowReservation
 from ferrule.engine.quota import Quota
 from ferrule.engine.sequence import SequenceInput
 from ferrule.protocol.logprobs import row_format
@@ -22,6 +23,7 @@ SMALL_BYTES = 256 << 10  # a call of one sequence that reserves no more is a sma
 GROWTH_PART = 8  # an eighth of the memory is for growth
 STORE_PART = 8  # and an eighth for stored responses
 IMAGE_CACHE_PART = 8  # and, with a vision tower, an eighth for recent pictures
+BACKGROUND_PART = 16  # and a sixteenth for the rows of batches
 
 CALL_BYTES = 24 << 10  # its connection and its tasks
 SEQUENCE_BYTES = 4 << 10  # its objects in both processes
@@ -87,8 +89,8 @@ class Reservation:
 class ImageReservation:
     """What a call's pictures hold until the end of its `with` block, when it is submitted."""
 
-    def __init__(self, memory: Quota, tenant: str) -> None:
-        self._memory, self.tenant, self._size = memory, tenant, 0
+    def __init__(self, memory: Quota, tenant: str, of_job: bool) -> None:
+        self._memory, self.tenant, self.of_job, self._size = memory, tenant, of_job, 0
 
     def __enter__(self) -> Self:
         return self
@@ -120,7 +122,10 @@ class Account:
         store_bytes = plan.front_end_bytes // STORE_PART
         image_bytes = plan.front_end_bytes // IMAGE_CACHE_PART if plan.vision else 0
         rest_bytes = plan.front_end_bytes - growth_bytes - store_bytes - image_bytes
-        self.memory = Quota.within(rest_bytes, tenants)
+        background_bytes = plan.front_end_bytes // BACKGROUND_PART
+        self.memory = Quota.within(rest_bytes - background_bytes, tenants)
+        self.background = JobMemory(background_bytes)
+        self.jobs = JobMemory(self.memory.limit)  # Such jobs run only where no client calls.
         self.image_cache_share_bytes = image_bytes // tenants
         self.store_share_bytes = store_bytes // tenants
         self.growth = Quota.within(growth_bytes, tenants)
@@ -133,6 +138,20 @@ class Account:
                 f"{self.queue.limit}: --max-running-requests plus --max-queued-requests.",
                 "n",
             )
+        return Reservation(self, seq_inputs, self._size_of(seq_inputs))
+
+    async def reserve_row(self, seq_inputs: list[SequenceInput]) -> RowReservation:
+        """Waits for the memory of a job's row. Raises BadRequest if it can never fit."""
+        memory = self.background if seq_inputs[0].request.background else self.jobs
+        outputs = list(map(_usual_output_bytes, seq_inputs))
+        return await memory.reserve(self._size_of(seq_inputs), outputs, seq_inputs[0].streams)
+
+    def for_images(self, tenant: str, of_job: bool = False) -> ImageReservation:
+        """A job loads the pictures of only a few rows at once, so each row is limited alone."""
+        memory = Quota(self.memory.limit, 1) if of_job else self.memory
+        return ImageReservation(memory, tenant, of_job)
+
+    def _size_of(self, seq_inputs: list[SequenceInput]) -> int:
         if (size := self._call_bytes(seq_inputs)) > self.memory.limit:
             has_images = any(seq_input.request.images for seq_input in seq_inputs)
             prompts = "pictures, prompts" if has_images else "prompts"
@@ -141,10 +160,7 @@ class Account:
                 f"--front-end-memory leaves one request {self.memory.limit / 1e6:,.1f} MB. "
                 "Split it up, or ask for fewer tokens or logprobs."
             )
-        return Reservation(self, seq_inputs, size)
-
-    def for_images(self, tenant: str) -> ImageReservation:
-        return ImageReservation(self.memory, tenant)
+        return size
 
     def _call_bytes(self, seq_inputs: list[SequenceInput]) -> int:
         outputs = sum(map(_usual_output_bytes, seq_inputs)) + self._pooled_bytes * len(seq_inputs)

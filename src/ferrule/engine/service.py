@@ -15,6 +15,7 @@ from ferrule.engine.controls import Controls
 from ferrule.engine.disagg.exports import Exporter
 from ferrule.engine.disagg.imports import Import, Importer
 from ferrule.engine.dispatch import Dispatcher
+from ferrule.engine.job_memory import RowReservation
 from ferrule.engine.model_files import ModelFiles
 from ferrule.engine.output.events import ABORTED, SHUT_DOWN
 from ferrule.engine.output.state import OutputState, Transfer
@@ -164,15 +165,31 @@ class Service:
         self.adapters.admit(seq_inputs)
         return self._open(seq_inputs, transfer)
 
+    async def submit_row(self, seq_inputs: list[SequenceInput]) -> Stream:
+        """As `submit`, for a row of a job, which waits for room and may repeat an id."""
+        with ExitStack() as undo:
+            reservation = await self.account.reserve_row(seq_inputs)
+            undo.callback(reservation.release)
+            if refusal := self._refusal or self.failure:
+                raise Unavailable(refusal)
+            self.adapters.admit(seq_inputs)
+            stream = self._open(seq_inputs, reserved=reservation)
+            undo.pop_all()
+        return stream
+
     def abort(self, request_id: str | None, tenant: str | None = None) -> None:
-        """End a tenant's request with Finish "abort". For either, None stands for every one."""
+        """End a tenant's request with Finish "abort". For either, None stands for every one.
+
+        A batch's rows go on, or their cut replies would be stored as its results.
+        """
         for call in self.pending:
             call.abort(request_id, tenant)
         if self.exporter and request_id:
             for transfer_id in self.exporter.rooms.transfers_of(request_id):
                 self.abort(transfer_id, tenant)
         for d in self._dispatchers:
-            own = (one for one in d.live if tenant in (None, one.seq_input.tenant))
+            calls = (one for one in d.live if not one.seq_input.request.background)
+            own = (one for one in calls if tenant in (None, one.seq_input.tenant))
             d.end((one for one in own if request_id in (None, one.seq_input.request_id)), ABORTED)
 
     def flush_cache(self) -> bool:
@@ -236,8 +253,13 @@ class Service:
             if delta.finish and delta.finish.message:
                 raise StartError(f"The warm-up request failed: {delta.finish.message}")
 
-    def _open(self, seq_inputs: list[SequenceInput], transfer: Transfer | None = None) -> Stream:
-        reservation = self.account.reserve(seq_inputs)
+    def _open(
+        self,
+        seq_inputs: list[SequenceInput],
+        transfer: Transfer | None = None,
+        reserved: RowReservation | None = None,
+    ) -> Stream:
+        reservation = reserved or self.account.reserve(seq_inputs)
         sequences, plan, dp_ranks = [], self.plan, self._open_dp_ranks() or self.dp_ranks
         for index, seq_input in enumerate(seq_inputs):
             allowed = dp_ranks if seq_input.dp_rank is None else [self.dp_ranks[seq_input.dp_rank]]

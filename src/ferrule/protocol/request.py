@@ -86,6 +86,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     logprobs: Logprobs | None = None
     grammar: Grammar | None = None
     priority: int = 0  # higher goes first
+    background: bool = False  # a batch's row, which gives way to every request that is not one
     cache_key: CacheKey = CacheKey()
     call_id: int = 0  # the same for all prompts and choices of one client call
     images: tuple[PromptImage, ...] = ()  # in the prompt's order; they never overlap

@@ -103,7 +103,7 @@ class ImageLoader:
             return await loop.run_in_executor(own.threads, self._decode, own, source, None)
         from ferrule.images.download import download  # Importing aiohttp would slow every start.
 
-        with self._service.account.for_images(reservation.tenant) as file:
+        with self._service.account.for_images(reservation.tenant, reservation.of_job) as file:
             async with own.downloads:
                 data = await download(source.source, self._settings, file.add, source.field)
             return await loop.run_in_executor(own.threads, self._decode, own, source, data)

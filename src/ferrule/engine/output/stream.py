@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Self
 
 from ferrule.engine.account import Reservation
+from ferrule.engine.job_memory import RowReservation
 from ferrule.engine.output.events import ABORTED, Delta
 from ferrule.engine.output.state import OutputState
 from ferrule.protocol.messages import Finish
@@ -26,7 +27,7 @@ class Stream:
         sequences: list[OutputState],
         interval: int,
         end: Callable[[list[OutputState], Finish], None],
-        reservation: Reservation,
+        reservation: Reservation | RowReservation,
     ) -> None:
         self.express: Callable[[Callable[[], Delta]], bool] | None = None
         """While the reader waits, this may take a Delta in its place, and says whether it did.
@@ -46,6 +47,16 @@ class Stream:
     @property
     def running(self) -> bool:
         return self._running > 0
+
+    @property
+    def usage(self) -> tuple[int, int, int]:
+        """Its prompt, cached and output tokens. A prompt counts once, whatever `n`."""
+        firsts = [one for one in self._sequences if not one.seq_input.choice]
+        return (
+            sum(len(one.seq_input.request.prompt) for one in firsts),
+            sum(one.cached_tokens for one in firsts),
+            sum(len(one.tokens) for one in self._sequences),
+        )
 
     def __enter__(self) -> Self:
         return self
