@@ -13,9 +13,11 @@ class Kind:
     # "module:function", which takes (folder, family, **changes) and returns the path to serve.
     # The folder already holds a tokenizer. By default, experts are clearly routed.
     writer: str = ""
+    placeholder: int | None = None  # if set, prompts hold a picture, which this token stands for
 
 
 ROUTED = "tests.support.families.sinks_and_chunks:write_clearly_routed"
+TOWER = "tests.support.towers:write_tower"
 # A window is so short that every long prompt leaves a page behind.
 KINDS = {
     "dense": Kind("qwen3"),
@@ -44,6 +46,8 @@ KINDS = {
         nextn=True,
         writer="tests.support.families:write_family",
     ),
+    "pictures with three positions": Kind("qwen3_5", nextn=True, writer=TOWER, placeholder=300),
+    "pictures seen whole": Kind("gemma3", {"sliding_window": 28}, writer=TOWER, placeholder=301),
     "GGUF": Kind(
         "llama",
         lacks=(("weights", "FP8"), ("weights", "FP4")),

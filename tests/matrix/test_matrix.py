@@ -18,6 +18,7 @@ from tests.support.checkpoints import with_tokenizer
 from tests.support.crowd import crowd, seeded
 from tests.support.families import FAMILIES, write_clearly_routed, write_family
 from tests.support.fleet import decode_server, prefill_server, sent_to
+from tests.support.images import data_url, noise
 from tests.support.random_drafts import write_draft
 from tests.support.server import Server, events
 
@@ -106,6 +107,10 @@ def test_a_covering_run(run, models, tmp_path):
         flags += ["--speculative-token-map", tmp_path / "map.json"]
     scored, killed = run["logprobs"] == "on", run["worker"] == "killed"
     plain = [seeded(p, 1 + 2 * n, 10, return_logprob=scored) for n, p in enumerate(PROMPTS)]
+    if placeholder := KINDS[run["family"]].placeholder:
+        for n, body in enumerate(plain[:2]):  # Their tokens are the same, and their pictures not.
+            body["input_ids"] = [*PROMPTS[n][:20], placeholder, *PROMPTS[n][20:]]
+            body["image_data"] = data_url(noise(28, 16, seed=n))
     if killed:  # long enough that the kill comes before the end
         plain[1]["sampling_params"]["max_new_tokens"] = 40
     if run["grammar"] == "on":
@@ -131,6 +136,8 @@ def test_a_covering_run(run, models, tmp_path):
             prefill.wait_until_ready()
         replies = crowd(server.port, bodies)
         assert (server.metric("prefilled_tokens_total") == 0) == apart
+        if placeholder:
+            assert server.metric("encoded_images_total") == (0 if apart else 2)
         alone = [
             through_a_kill(server, body) if killed and n == 1 else server.post("/generate", **body)
             for n, body in enumerate(bodies)
@@ -155,7 +162,8 @@ def test_a_covering_run(run, models, tmp_path):
         assert ("spec_verify_ct" in reply["meta_info"]) == speculates
         assert ("output_token_logprobs" in reply["meta_info"]) == scored
     if scored:
-        assert len(replies[0]["meta_info"]["input_token_logprobs"]) == len(PROMPTS[0]) - 3
+        length = replies[0]["meta_info"]["prompt_tokens"] if placeholder else len(PROMPTS[0])
+        assert len(replies[0]["meta_info"]["input_token_logprobs"]) == length - 3
     if run["grammar"] == "on":
         assert re.fullmatch(f"{PATTERN} ?", replies[1]["text"])
 

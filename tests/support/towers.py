@@ -132,7 +132,8 @@ TOWERS = {
     "gemma3": SmallTower(
         "gemma3",
         {"vision_config": SIGLIP | {"vision_use_head": False}}
-        | {"mm_tokens_per_image": 25, "image_token_index": IMAGE},
+        | {"mm_tokens_per_image": 25, "image_token_index": IMAGE}
+        | {"boi_token_index": IMAGE + 1, "eoi_token_index": IMAGE + 2},
         GEMMA | {"tie_word_embeddings": True},
         SCALING
         | {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 20, "width": 20}}

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from ferrule.config.options import settings_from
@@ -19,6 +20,7 @@ from ferrule.scheduler import images
 from ferrule.utils.errors import StartError
 from tests.support.driver import Driver
 from tests.support.families import each_family
+from tests.support.random_drafts import write_draft
 from tests.support.towers import TOWERS, asking, text
 
 SOME = each_family("gemma3", "qwen3_vl", among=TOWERS)
@@ -147,6 +149,45 @@ def test_ranks_agree_with_one(name, groups, tower):
             found.append([s.logprob for a in driver.run(*requests) for s in a.prompt_scores])
 
     np.testing.assert_allclose(*found, atol=0.05)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("algorithm", ["EAGLE", "EAGLE3"])
+def test_a_draft_model_changes_no_bit_after_deepstack(algorithm, tower, tmp_path):
+    folder, requests = tower("qwen3_vl"), varied("qwen3_vl")
+    draft = {"speculative_draft_model_path": str(write_draft(tmp_path / "d", folder, algorithm))}
+    with Driver(folder, cpu_threads=1) as driver:
+        expected = driver.run(*requests)
+    with Driver(
+        folder, speculative_algorithm=algorithm, speculative_num_steps=2, **draft
+    ) as driver:
+        drafted = driver.run(*requests)
+
+    assert drafted == expected
+    assert any(answer.most_drafted for answer in drafted)
+
+
+@pytest.mark.parametrize("part", ["language_model.layers", "visual.blocks"])
+def test_a_quantized_checkpoint_gives_what_its_floats_do(part, tower, tmp_path):
+    """Publishers quantize the text model alone, or the tower's layers too."""
+    tensors, folders = load_file(tower("qwen3_vl") / "model.safetensors"), []
+    chosen = [name for name, tensor in tensors.items() if part in name and tensor.ndim == 2]
+    codes = {name: tensors[name].to(torch.float8_e4m3fn) for name in chosen}
+    scales = {f"{name}_scale": torch.ones(()) for name in chosen}
+    for changes in ({name: code.bfloat16() for name, code in codes.items()}, codes | scales):
+        folders.append(shutil.copytree(tower("qwen3_vl"), tmp_path / str(len(folders))))
+        save_file(tensors | changes, folders[-1] / "model.safetensors")
+    config = json.loads((folders[1] / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    (folders[1] / "config.json").write_text(json.dumps(config))
+    found = []
+    for folder in folders:
+        with Driver(folder, cpu_threads=1, enable_multimodal=True) as driver:
+            (answer,) = driver.run(asking("qwen3_vl", text(4), 0, text(9), scored=True))
+            found.append([score.logprob for score in answer.prompt_scores])
+
+    assert chosen
+    np.testing.assert_allclose(*found, atol=0.02)
 
 
 def plan_of(folder, memory_bytes=2**34, **options):

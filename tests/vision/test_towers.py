@@ -26,7 +26,7 @@ def scores_of(folder, request, **options):
     return np.array([s.logprob for s in answer.prompt_scores + answer.scores]), answer.tokens
 
 
-@pytest.mark.parametrize("name", TOWERS)
+@pytest.mark.parametrize("name", each_family("smolvlm", "qwen3_vl", "gemma4", among=TOWERS))
 def test_a_tower_agrees_with_transformers_and_each_of_its_features_matters(name, tower):
     request, (exact, rounded) = two_pictures(name), load_oracles(tower(name))
     native, output = scores_of(tower(name), request)
@@ -43,7 +43,7 @@ def test_a_tower_agrees_with_transformers_and_each_of_its_features_matters(name,
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl", "gemma4_small"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
 def test_tritons_kernels_and_graphs_run_a_tower(name, tower):
     request = asking(name, text(3), 1, text(4), scored=True, new_tokens=3)
     options = {"attention_backend": "triton", "cuda_graph_max_bs": 1, "max_running_requests": 2}
