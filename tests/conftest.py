@@ -19,10 +19,11 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if has_gpu() else "1")
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    """Keeps the tests' digests and weights out of the user's cache, but shares its downloads."""
+    """Keeps what the tests store out of the user's home, but shares the user's downloads."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 

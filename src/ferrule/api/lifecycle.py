@@ -43,6 +43,7 @@ async def _serve(
     async def live() -> None:
         await asyncio.gather(*(service.start() for service in services))
         api.started.set()
+        api.batches.start()
         gc.freeze()  # what is loaded by now stays, so no collection need look at it again
         for service in services:
             name = repr(service.settings.served_model_name) if len(services) > 1 else "The model"
@@ -57,6 +58,7 @@ async def _serve(
     living, stopped = asyncio.create_task(live()), asyncio.create_task(stopping.wait())
     await asyncio.wait((serving, living, stopped), return_when=asyncio.FIRST_COMPLETED)
     living.cancel()
+    await api.batches.close()  # They go on after a restart, so no drain waits for them.
     if stopping.is_set():
         log.info("Shutting down once the running requests end. Signal again to abort them.")
         await asyncio.gather(*(service.drain() for service in services))

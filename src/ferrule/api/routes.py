@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from ferrule.api.auth import TENANT
+from ferrule.api.batches import BatchRoutes
 from ferrule.api.bodies import INLINE_BYTES, BodyReader
 from ferrule.api.catalog import Catalog
 from ferrule.api.errors import handle_error
@@ -20,6 +21,7 @@ from ferrule.api.sglang.routes import SglangRoutes
 from ferrule.api.sglang.tokens import chat_tokens
 from ferrule.api.stored_responses import stored_response_endpoints
 from ferrule.api.table import EVENTS, JSON, TEXT, AuthenticatedApp, Endpoint
+from ferrule.batch.queue import BatchQueue
 from ferrule.config.tenants import keys_by_tenant
 from ferrule.dialects.anthropic.body import CountTokensBody
 from ferrule.dialects.anthropic.messages import AnthropicMessages
@@ -53,6 +55,7 @@ class Api:
         self.started = asyncio.Event()
         """Requests that come while the model loads wait for this."""
         store = ResponseStore(lambda: sum(each.account.store_share_bytes for each in services))
+        self.batches = BatchQueue(self._catalog)
         self._endpoints = [
             self._generating("POST", "/v1/chat/completions", ChatCompletions),
             self._generating("POST", "/v1/completions", Completions),
@@ -71,6 +74,7 @@ class Api:
             self._generating("POST", "/v1/classify", Classify),
             self._generating("POST PUT", "/v1/rerank", Rerank),
             self._generating("POST", "/v1/score", LabelScores),
+            *BatchRoutes(self.batches, self._bodies, services[0].settings, address).endpoints,
             Endpoint("user", "GET", "/v1/models", self.models),
             Endpoint("user", "GET", "/v1/models/{model:path}", self.model),
             *SglangRoutes(self._catalog, self._bodies).endpoints,

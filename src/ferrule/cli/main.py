@@ -12,6 +12,7 @@ from ferrule.utils.errors import FerruleError, StartError
 # Each is a module of this package with a `run(arguments)`, imported only when it is chosen.
 COMMANDS = {
     "serve": "Serve one model, or several, over HTTP.",
+    "run-batch": "Answer a file of requests in OpenAI's batch format, and resume after a kill.",
     "route": "Start sglang-router in front of several servers.",
     "chat": "Talk to a running server in the terminal.",
     "bench": "Measure any OpenAI-compatible server under load, or its accuracy on GSM8K.",

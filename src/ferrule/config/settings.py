@@ -656,13 +656,31 @@ class Settings(Struct, frozen=True, kw_only=True):
     open_admin_routes: Annotated[
         bool,
         _http(
-            "Off loopback and with no key, let any client abort requests and flush the cache.",
+            "Off loopback and with no key, let any client abort requests, flush the cache, and "
+            "use files and batches.",
             in_sglang="Always does.",
         ),
     ] = False
     fastapi_root_path: Annotated[
         str, _http("A proxy's prefix. Routes answer with and without it.", form="route")
     ] = ""
+    file_storage_path: Annotated[
+        str | None,
+        _http(
+            "The folder for /v1/files and /v1/batches, if not ~/.local/state/ferrule/batches/PORT.",
+            form="path",
+            in_sglang="Has no such routes.",
+        ),
+    ] = None
+    file_storage_size: Annotated[
+        int,
+        _http(
+            "The bytes in that folder, such as 50G. 0 turns those routes off.",
+            low=0,
+            high=2**50,
+            in_sglang="Has no such flag.",
+        ),
+    ] = 10**10
     skip_server_warmup: Annotated[bool, _http("Send no request before the ready line.")] = False
 
     log_level: Annotated[

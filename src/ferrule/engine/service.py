@@ -137,6 +137,11 @@ class Service:
         return self._supervisors[0].backend
 
     @property
+    def identity(self) -> dict[str, str]:
+        """Digests and names of what the worker computes with. Known from `start` on."""
+        return self._supervisors[0].identity
+
+    @property
     def load(self) -> Load:
         return Load(*map(sum, zip(*(astuple(d.load) for d in self._dispatchers), strict=True)))
 

@@ -72,6 +72,10 @@ class Supervisor:
         self._membership = _Membership(pool) if (pool := start.settings.memory_pool) else None
         self._configure()
 
+    @property
+    def identity(self) -> dict[str, str]:
+        return self._start.identity
+
     async def start(self) -> None:
         await self._connect()
         self._task = asyncio.create_task(self._supervise())
