@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from ferrule.protocol.plan import Adapters
 from ferrule.protocol.request import CacheKey, Request
@@ -29,7 +30,8 @@ def test_all_requests_end_with_any_number_of_adapters(seed):
     rig = rig_with(slots, pages=20)
     for number in range(2 * QUEUE_DEPTH):
         adapter, tenant = rng.choice(["", *"abcdef"]), rng.choice("xy")
-        rig.submit(request(adapter, rng.randrange(1, 20), number, tenant, rng.randrange(2)))
+        sent = request(adapter, rng.randrange(1, 20), number, tenant, rng.randrange(2))
+        rig.submit(replace(sent, background=rng.random() < 0.3))
         if rng.random() < 0.3:
             rig.turn()
         if rig.live and rng.random() < 0.05:
@@ -38,6 +40,18 @@ def test_all_requests_end_with_any_number_of_adapters(seed):
 
     assert not rig.live
     assert most_in_a_step(rig) == slots
+
+
+def test_a_batch_gives_up_its_adapter_s_slot_at_once():
+    rig = rig_with(1)
+    for _ in range(20):
+        rig.submit(replace(request("batch", 100), background=True))
+    rig.turn(), rig.turn()
+
+    chat = rig.submit(request("chat", 2, 1))
+    rig.run()
+
+    assert rig.clients[chat].turns[0] <= 4
 
 
 @pytest.mark.parametrize("tenant", ["", "other"])

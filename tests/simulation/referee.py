@@ -16,9 +16,9 @@ class Referee:
         method, watcher = getattr(self.group, name), getattr(self, name)
         setattr(self.group, name, lambda *args, **named: watcher(method, *args, **named))
 
-    def next_step(self, next_step, paced):
+    def next_step(self, next_step, *arguments):
         self.victims = []
-        return next_step(paced)
+        return next_step(*arguments)
 
     def _preempt_for_pages(self, preempt):
         self.lacks_pages = True
@@ -30,13 +30,19 @@ class Referee:
         assert not self.rig.in_flight(victim.id), "pre-empted in flight"
         self.rig.seen["gave way for its mask"] += victim.id in self.group._masks.giving_way
         if not (self.lacks_pages or victim.late or victim.id in self.group._masks.giving_way):
-            assert victim.computed > self.reached.get(victim.id, -1), "pre-empted with no progress"
+            progressed = victim.computed > self.reached.get(victim.id, -1)
+            gives_way = victim.background and self.group._interactive.has_waiting
+            assert progressed or gives_way, "pre-empted with no progress"
             self.reached[victim.id] = victim.computed
             self.victims.append(victim)
         preempt(victim)
 
     def _allocate(self, allocate, sequence):
         for victim in self.victims:
+            assert victim.background or not sequence.background, "gave way to background work"
+            if victim.background:
+                self.rig.seen["background gave way"] += 1
+                continue
             if victim.tenant != sequence.tenant:
                 self.rig.seen["gave way to a tenant"] += 1
                 continue

@@ -81,6 +81,7 @@ class Rig:
         self.tenants = [""]  # those that random traffic comes from
         self.served = Counter()  # each tenant's rows and accepted draft tokens
         self.referees = [Referee(self, group) for group in self.scheduler.groups]
+        self.background_share = 0  # of random traffic
         self._quiet_turns = 0
 
     def submit(self, request, choice=0, replayed=0, group=0, **transfer):

@@ -82,6 +82,7 @@ def random_request(rng, rig):
         priority=rng.choice([0, 0, 0, 1, -1]),
         cache_key=CacheKey(rng.choice(["", "", "", "salt"]), rng.choice(rig.tenants)),
         call_id=rng.choice([0, 0, len(rig.clients)]),
+        background=bool(rig.background_share) and rng.random() < rig.background_share,
     )
 
 

@@ -15,6 +15,7 @@ from ferrule.scheduler.fairness import (
     holdings,
     is_owed,
     is_protected,
+    is_transferring,
 )
 from ferrule.scheduler.free_list import FreeList
 from ferrule.scheduler.pages import PagePool
@@ -33,7 +34,7 @@ MOST_SEARCHES = 8
 
 
 class Admission:
-    """One pass over the queues, for one step.
+    """One pass over the queues of interactive or of background sequences, for one step.
 
     Nobody is pre-empted while a step is in flight. So a pass without `preempt` only notes that it
     would, and the scheduler makes another once its steps are committed.
@@ -55,13 +56,17 @@ class Admission:
         self._plan, self._pool, self._req_indices = plan, pool, req_indices
         self._fairness, self._adapters, self._rows = fairness, adapters, rows
         self._allocate, self._preempt = allocate, preempt
-        self._running, self._prefills = list(running), list(prefills)
+        self._running, self._prefills = fairness.own(running), fairness.own(prefills)
+        others = [sequence for sequence in running if sequence.background != fairness.background]
+        # Those that keep their room, and those that give it up, the last one first.
+        self._above = others if fairness.background else []
+        self._below = [] if fairness.background else [s for s in others if not is_transferring(s)]
         self._calls: Counter[CallKey] = Counter()  # the running sequences of each, at the start
         self._under_way: set[Key | None] = set()  # the next page of each running sequence
         self._headroom: int | None = None
         self._contested: bool | None = None
         self._backlog: Counter[str] = Counter()  # each tenant's admitted tokens yet to plan
-        for sequence in prefills:
+        for sequence in self._prefills:
             self._backlog[sequence.tenant] += sequence.remaining_tokens
         # Tenants with a sequence that must wait, and the tokens that each holds if it lacks room.
         self._kept_waiting: dict[Tenant, int] = {}
@@ -96,7 +101,9 @@ class Admission:
                 return
             if self._is_held_back(tenant, sequence):
                 return
-            if sequence.adapter and not self._adapters.admits(sequence):
+            if sequence.adapter and not self._has_adapter_slot(sequence):
+                if self.wants_preemption:
+                    return
                 self.pause = 0  # Another attention group may free a slot, with no event here.
                 continue
             if len(sequence.tokens) - sequence.hit * page_size < too_long:
@@ -124,6 +131,13 @@ class Admission:
                 return  # Room is kept for it from now on.
             passed.append(sequence)
 
+    def _has_adapter_slot(self, sequence: Sequence) -> bool:
+        while not self._adapters.admits(sequence):
+            victims = self._adapters.sole_holders(self._below)
+            if not (victims and self._give_way(victims)):
+                return False
+        return True
+
     def _start(self, sequence: Sequence) -> None:
         self._allocate(sequence)
         self._running.append(sequence)
@@ -142,7 +156,7 @@ class Admission:
         return self._is_contested() and any(is_protected(s) or is_owed(s) for s in self._running)
 
     def _may_admit(self) -> bool:
-        return bool(self._req_indices) or self._is_contested()
+        return bool(self._req_indices or self._below) or self._is_contested()
 
     def _is_contested(self) -> bool:
         if self._contested is None:
@@ -186,10 +200,10 @@ class Admission:
     def _pages_short(self, sequence: Sequence) -> int:
         pool = self._pool
         needed = pool.pages_needed(sequence)
-        if self._running:
+        if self._running or self._above:
             if self._headroom is None:
                 reserve = self._reserve if self._preempt else pool.headroom
-                self._headroom = sum(map(reserve, self._running))
+                self._headroom = sum(map(reserve, self._running + self._above))
             needed += self._headroom + pool.headroom(sequence)
         return needed - pool.available
 
@@ -200,7 +214,16 @@ class Admission:
         return self._pages_short(sequence) <= 0
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Pre-empt those that must give way, but nobody if that would not be enough."""
+        """Pre-empt those that must give way, but nobody if that would not be enough.
+
+        Background sequences go in any case: they get no rows while an interactive one waits.
+        """
+        while self._below:
+            if not self._give_way([self._below[-1]]):
+                return False
+            self._pool.match(sequence)
+            if self._fits(sequence):
+                return True
         states = self._pool.states
         if not self._is_contested() or (states and not states.admits(sequence)):
             return False
@@ -219,6 +242,17 @@ class Admission:
         self._headroom = self._contested = None
         self._pool.match(sequence)
         return self._fits(sequence)
+
+    def _give_way(self, victims: list[Sequence]) -> bool:
+        """Pre-empt background sequences, or note that a later pass should."""
+        if not self._preempt:
+            self.wants_preemption = True
+            return False
+        for victim in victims:
+            self._below.remove(victim)
+            self._preempt(victim)
+        self._contested = None
+        return True
 
     def _enough_victims(self, sequence: Sequence) -> list[Sequence]:
         pool, held = self._pool, holdings(self._running, protect=True)

@@ -12,6 +12,7 @@ from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import NewSequence, ScheduledSequence, SequenceOutput, Step
 from ferrule.scheduler.adapters import AdapterLimit
 from ferrule.scheduler.admission import Admission
+from ferrule.scheduler.background import UNLIMITED
 from ferrule.scheduler.fairness import SHORT_RATIO, Fairness, begin_turn
 from ferrule.scheduler.free_list import FreeList
 from ferrule.scheduler.images import ImageCache, note_images
@@ -31,6 +32,7 @@ class InFlightStep(Struct):
     prefill_work: float = 0.0
     decoders: int = 0
     encode_work: float = 0.0
+    background_rows: int = 0  # work of the vision tower counts as one
     exports: list[tuple[Sequence, list[int], bool]] = []  # staging buffers; is it the last?
     flush: bool = False  # it pins an ended sequence's pages, which a Flush must still forget
 
@@ -56,7 +58,10 @@ class DpScheduler:
         self._priority_sign = 1 if settings.schedule_low_priority_values_first else -1
         caching = not (settings.disable_radix_cache or (plan.pooling and plan.pooling.whole))
         self.pool = PagePool(plan, caching, empty)
-        self._fairness = Fairness(plan, cache_aware=settings.schedule_policy == "lpm")
+        cache_aware = settings.schedule_policy == "lpm"
+        self._interactive = Fairness(plan, cache_aware)
+        self._background = Fairness(plan, cache_aware, background=True)
+        self._most_background_rows = UNLIMITED  # in the step that is being built
         self._prefill_budget = PrefillBudget(plan)
         self._cache_groups = len(plan.caches)
         self._depth = plan.speculation.depth if plan.speculation else 0
@@ -78,8 +83,23 @@ class DpScheduler:
         self.draining = False  # it admits nobody, until it is down to its share of memory
 
     @property
+    def has_background(self) -> bool:
+        return bool(self._background.tenants)
+
+    @property
+    def background_rows_in_flight(self) -> int:
+        return sum(in_flight.background_rows for in_flight in self._in_flight)
+
+    @property
     def decoding(self) -> bool:
-        return bool(self._decoding)
+        """Whether an interactive sequence decodes."""
+        return any(not sequence.background for sequence in self._decoding.values())
+
+    @property
+    def first_token_due(self) -> bool:
+        """Whether an interactive sequence waits or has prompt left."""
+        prefills = self._prefilling.values()
+        return self._interactive.has_waiting or any(not s.background for s in prefills)
 
     @property
     def awaits_peer(self) -> bool:
@@ -108,7 +128,8 @@ class DpScheduler:
         # A sequence that may pre-empt another needs its pages first.
         admissions = len(self._req_indices) or int(self._pause < 1 or self._wants_preemption)
         if self._waiting and admissions:
-            front = [s for tenant in self._fairness.tenants.values() for s in tenant.queue.front()]
+            tenants = *self._interactive.tenants.values(), *self._background.tenants.values()
+            front = [s for tenant in tenants for s in tenant.queue.front()]
             needs = sorted(plan.pages_to_run(len(s.tokens)) + pool.headroom(s) for s in front)
             # The cache decides which of them go first, so it may be the largest.
             pages += sum(map(pool.headroom, self._running()))
@@ -128,7 +149,7 @@ class DpScheduler:
         assert sequence.id not in self._sequences
         assert sequence.max_length <= self._plan.context_length
         self._sequences[sequence.id] = sequence
-        self._fairness.enter(sequence)
+        self._fairness_of(sequence).enter(sequence)
         self._enqueue(sequence)
         self._pause = 0
 
@@ -162,12 +183,17 @@ class DpScheduler:
             in_flight.flush = any(sequence.stopped for sequence in in_flight.sequences)
         self._pause = 0
 
-    def next_step(self, paced: bool) -> Step | None:
+    def next_step(self, paced: bool, background_rows: int) -> Step | None:
         """None means that nothing can run before the next commit or event.
 
         `paced` says that another group decodes, and would wait for a long step of ours.
+        Background sequences get at most `background_rows`.
         """
-        self._prefill_budget.shares_steps = paced
+        if background_rows and not self._most_background_rows:
+            self._pause = 0  # None of them has been considered meanwhile.
+        self._most_background_rows = background_rows
+        # An interactive request that arrives waits for this step, so background work is paced too.
+        self._prefill_budget.shares_steps = paced or bool(background_rows and self.has_background)
         lacks_room = self._waiting and (self._pause > 0 or not self._req_indices)
         if lacks_room and (victim := self._masks.victim()):
             self._preempt(victim)
@@ -198,9 +224,9 @@ class DpScheduler:
         if not (in_flight.sequences or in_flight.exports or in_flight.step.encodes):
             if not self._in_flight and self._prefills_lack_pages():
                 self._preempt_for_pages()  # No step is left whose commit could free a page.
-                return self.next_step(paced)
+                return self.next_step(paced, background_rows)
             if self._wants_preemption and not self._in_flight:
-                return self.next_step(paced)
+                return self.next_step(paced, background_rows)
             return None
         self._in_flight.append(in_flight)
         return in_flight.step
@@ -237,8 +263,9 @@ class DpScheduler:
             if sequence.late and not sequence.stopped:  # The executor has a token that it lacks.
                 self._preempt(sequence)
                 sequence.late = False
-        if len(self._fairness.tenants) > 1:
-            self._fairness.charge(in_flight.sequences, in_flight.step.scheduled, results)
+        for fairness in (self._interactive, self._background):
+            if len(fairness.tenants) > 1:
+                fairness.charge(in_flight.sequences, in_flight.step.scheduled, results)
         for sequence, buffers, last in in_flight.exports:
             if update := self._transfers.commit_export(sequence, buffers, last):
                 updates.append(update)
@@ -256,6 +283,9 @@ class DpScheduler:
 
     def _running(self) -> Collection[Sequence]:
         return (self._decoding | self._prefilling | self._importing).values()
+
+    def _fairness_of(self, sequence: Sequence) -> Fairness:
+        return self._background if sequence.background else self._interactive
 
     def _make_room(self) -> bool:
         """Pre-empt until every decoder can have its next slot. False: commit a step first.
@@ -276,13 +306,15 @@ class DpScheduler:
         return True
 
     def _prefills_lack_pages(self) -> bool:
-        prefills = self._prefilling.values()
+        prefills = self._prefill_order(self._most_background_rows)
         if not (prefills and self.pool.windows):
             return False
         return all(s.awaits_image or self.pool.rows_with_pages(s) < s.least_rows for s in prefills)
 
     def _preempt_for_pages(self) -> Sequence:
-        victim = self._fairness.last_in_line((self._decoding | self._prefilling).values())
+        running = (self._decoding | self._prefilling).values()
+        fairness = self._background if self._background.own(running) else self._interactive
+        victim = fairness.last_in_line(fairness.own(running))
         self._preempt(victim)
         victim.overtaken = MOST_OVERTAKES  # Others would only fill the pool again.
         return victim
@@ -299,7 +331,7 @@ class DpScheduler:
             self._enqueue(victim)
 
     def _enqueue(self, sequence: Sequence) -> None:
-        self._fairness.enqueue(sequence, self._prefilling.values())
+        self._fairness_of(sequence).enqueue(sequence, self._prefilling.values())
         self._waiting += 1
 
     def _decode(self, in_flight: InFlightStep) -> None:
@@ -311,6 +343,10 @@ class DpScheduler:
                 continue  # its last token is in flight
             if sequence.awaits_mask or sequence.late:
                 continue
+            if sequence.background:
+                if in_flight.background_rows >= self._most_background_rows:
+                    continue
+                in_flight.background_rows += 1
             seq = ScheduledSequence(sequence.req_index, sequence.id, 1, [], True)
             if sequence.planned == sequence.pages_sent * page_size:
                 seq.pages = self.pool.allocate(sequence, sequence.planned + 1)
@@ -354,15 +390,24 @@ class DpScheduler:
         if self.draining or any(in_flight.flush for in_flight in self._in_flight):
             self._pause = 0
             return
+        pause = self._admit_from(self._interactive, decoders, may_preempt)
+        has_rows = self._most_background_rows and not self._wants_preemption
+        if has_rows and self._background.has_waiting and not self._interactive.has_waiting:
+            pause = min(pause, self._admit_from(self._background, decoders, may_preempt))
+        # No second pass in this step: it could ask for a pre-emption that this one ruled out.
+        self._pause = max(pause, may_preempt)
+
+    def _admit_from(self, fairness: Fairness, decoders: int, may_preempt: bool) -> float:
+        """Gives the steps in which another pass would change nothing."""
         # One that waits for the vision tower leaves its rows to others.
-        prefills = [sequence for sequence in self._prefilling.values() if not sequence.awaits_image]
+        prefills = [s for s in fairness.own(self._prefilling.values()) if not s.awaits_image]
         position = prefills[0].planned if prefills else 0
         backlog = sum(sequence.remaining_tokens for sequence in prefills)
         admission = Admission(
             self._plan,
             self.pool,
             self._req_indices,
-            self._fairness,
+            fairness,
             self._adapters,
             self._running(),
             prefills,
@@ -372,21 +417,30 @@ class DpScheduler:
         )
         admission.run()
         self._wants_preemption = admission.wants_preemption
-        # No second pass in this step: it could ask for a pre-emption that this one ruled out.
-        self._pause = max(admission.pause, may_preempt)
+        return admission.pause
+
+    def _prefill_order(self, background_rows: int) -> list[Sequence]:
+        prefills = self._prefilling.values()
+        order = self._interactive.prefill_order(prefills)
+        return order + self._background.prefill_order(prefills) if background_rows else order
 
     def _prefill(self, in_flight: InFlightStep) -> None:
         """Share the rest of the step in order. Up to half goes to short prefills."""
         pool, images = self.pool, self._images
+        background_rows = self._most_background_rows - in_flight.background_rows
+        if not (order := self._prefill_order(background_rows)):
+            return
         if images:
             images.begin_step()
-        first, *others = self._fairness.prefill_order(self._prefilling.values())
+        first, *others = order
         short = [s for s in others if s.remaining_tokens * SHORT_RATIO <= first.remaining_tokens]
         short.sort(key=lambda sequence: sequence.remaining_tokens)
         sequences = dict.fromkeys([first, *short, *others])
         backlog = sum(sequence.remaining_tokens for sequence in sequences)
         position = max(sequence.planned for sequence in sequences)
         rows = self._prefill_budget.rows(in_flight.decoders, position, backlog)
+        if order[-1].background:
+            rows = min(rows, background_rows)
         logit_rows = self._plan.logit_rows - self._plan.draft_rows - in_flight.decoders
         short_rows = sum(sequence.remaining_tokens for sequence in short)
         for sequence in sequences:
@@ -414,12 +468,15 @@ class DpScheduler:
             in_flight.sequences.append(sequence)
             in_flight.prefill_work += work_of(seq.rows, start)
             self._prefilled += seq.rows if sequence.remaining_tokens else seq.rows - 1
+            in_flight.background_rows += seq.rows if sequence.background else 0
             rows -= seq.rows
             logit_rows -= seq.logit_rows
             if not sequence.remaining_tokens:
                 self._decoding[sequence.id] = self._prefilling.pop(sequence.id)
         if images:
             in_flight.step.encodes, in_flight.encode_work = images.encodes, images.work
+            if images.encodes and order[-1].background:
+                in_flight.background_rows += 1
 
     def _export(self, in_flight: InFlightStep) -> None:
         for sequence in self._exporting.values():
@@ -450,11 +507,11 @@ class DpScheduler:
         if sequence.id in self._masks.unqueued:
             del self._masks.unqueued[sequence.id]
         elif sequence.req_index == NO_REQ_INDEX:
-            self._fairness.tenants[sequence.tenant].queue.remove(sequence)
+            self._fairness_of(sequence).tenants[sequence.tenant].queue.remove(sequence)
             self._waiting -= 1
         else:
             self._withdraw(sequence)
-        self._fairness.leave(sequence)
+        self._fairness_of(sequence).leave(sequence)
 
     def _withdraw(self, sequence: Sequence) -> None:
         """Plan no more runs for an admitted sequence."""

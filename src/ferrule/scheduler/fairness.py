@@ -42,12 +42,20 @@ class Holding(NamedTuple):
 
 
 class Fairness:
-    """The tenant that has been served the fewest tokens goes first: a virtual token counter."""
+    """The tenant that has been served the fewest tokens goes first: a virtual token counter.
 
-    def __init__(self, plan: Plan, cache_aware: bool) -> None:
+    Interactive and background sequences each have one.
+    """
+
+    def __init__(self, plan: Plan, cache_aware: bool, background: bool = False) -> None:
+        self.background = background
         self.tenants: dict[str, Tenant] = {}  # those with a sequence
         self.most_lead = LEAD_STEPS * plan.max_batch_tokens
         self._cache_aware = cache_aware
+
+    @property
+    def has_waiting(self) -> bool:
+        return any(tenant.queue.calls for tenant in self.tenants.values())
 
     def enter(self, sequence: Sequence) -> None:
         if sequence.tenant not in self.tenants:
@@ -59,6 +67,9 @@ class Fairness:
         tenant.sequences -= 1
         if not tenant.sequences:
             del self.tenants[sequence.tenant]
+
+    def own(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        return [sequence for sequence in sequences if sequence.background == self.background]
 
     def enqueue(self, sequence: Sequence, prefills: Iterable[Sequence]) -> None:
         tenant = self.tenants[sequence.tenant]
@@ -72,7 +83,7 @@ class Fairness:
         Tokens count only between tenants that want more. So one that wanted no more has saved
         nothing up, and owes little for what nobody else could use.
         """
-        prefilling = {sequence.tenant for sequence in prefills}
+        prefilling = {sequence.tenant for sequence in self.own(prefills)}
         wanting = [t for name, t in self.tenants.items() if t.queue.calls or name in prefilling]
         if tenant in wanting:
             return
@@ -88,12 +99,13 @@ class Fairness:
     ) -> None:
         """Count a step's rows and its accepted draft tokens."""
         for sequence, seq, result in zip(sequences, runs, outs, strict=True):
-            if tenant := self.tenants.get(sequence.tenant):
+            tenant = self.tenants.get(sequence.tenant)
+            if tenant and sequence.background == self.background:
                 tenant.served += seq.rows + max(0, len(result.tokens) - 1)
 
     def prefill_order(self, prefills: Iterable[Sequence]) -> list[Sequence]:
         """The least served tenant's first, then by priority, then as given."""
-        return sorted(prefills, key=lambda s: (self.tenants[s.tenant].served, s.order[0]))
+        return sorted(self.own(prefills), key=lambda s: (self.tenants[s.tenant].served, s.order[0]))
 
     def last_in_line(self, running: Collection[Sequence]) -> Sequence:
         """Whom to pre-empt when running sequences lack pages: one of the tenant with the most."""
@@ -217,10 +229,13 @@ def is_owed(sequence: Sequence) -> bool:
     return sequence.overtaken >= MOST_OVERTAKES and sequence.computed < start + LONGEST_TURN_TOKENS
 
 
+def is_transferring(sequence: Sequence) -> bool:
+    """A peer is sending or fetching its pages."""
+    return sequence.imports or (sequence.exports and not sequence.remaining_tokens)
+
+
 def is_protected(sequence: Sequence) -> bool:
-    """It is in its turn, or a peer is sending or fetching its pages."""
-    is_transferring = sequence.imports or (sequence.exports and not sequence.remaining_tokens)
-    return is_transferring or sequence.computed < sequence.turn_end
+    return is_transferring(sequence) or sequence.computed < sequence.turn_end
 
 
 def begin_turn(sequence: Sequence) -> None:

@@ -22,6 +22,7 @@ class TowerPass(Struct):
     key: ImageKey
     tokens: int
     slots: list[int]
+    background: bool  # the sequence that began it is
     next_op: int = 0
 
 
@@ -85,12 +86,15 @@ class ImageCache:
         if not self._caching:
             self.flush()
         if self._pass and self._pass.key not in self._wanted():
-            self._free.give_all(self._pass.slots)
-            self._pass = None
+            self._drop_pass(self._pass)
 
     def flush(self) -> None:
         for key in self._ready.keys() - self._wanted():
             self._free.give_all(self._ready.pop(key))
+
+    def _drop_pass(self, tower_pass: TowerPass) -> None:
+        self._free.give_all(tower_pass.slots)
+        self._pass = None
 
     def _wanted(self) -> set[ImageKey]:
         return {_key(s, image) for s in self._prefills for image in _images_ahead(s)}
@@ -98,15 +102,18 @@ class ImageCache:
     def _encode(self, sequence: Sequence, image: PromptImage) -> bool:
         """Finishes any pass under way, and then the picture's, as far as this step's time goes."""
         key = _key(sequence, image)
+        if self._pass and self._pass.key != key and self._pass.background > sequence.background:
+            self._drop_pass(self._pass)
         while key not in self._ready:
             if self.encodes and self.work >= self._budget:
                 return False
             encode = Encode(self._group, sequence.id, 0, 0)
             if not self._pass:
-                if not self._make_room(image.length):
+                if not self._make_room(image.length, sequence.background):
                     return False
                 slots = [self._free.take() for _ in range(image.length)]
-                self._pass, encode.image = TowerPass(key, image.length, slots), image
+                self._pass = TowerPass(key, image.length, slots, sequence.background)
+                encode.image = image
             self._advance(self._pass, encode)
         return True
 
@@ -124,11 +131,12 @@ class ImageCache:
             self._pass = None
             self.encoded += 1
 
-    def _make_room(self, tokens: int) -> bool:
+    def _make_room(self, tokens: int, background: bool) -> bool:
         """A sequence's next picture stays, so that each pass is followed by progress."""
         if len(self._free) >= tokens:
             return True
-        upcoming = ((s, next(_images_ahead(s), None)) for s in self._prefills)
+        rivals = (s for s in self._prefills if background or not s.background)
+        upcoming = ((s, next(_images_ahead(s), None)) for s in rivals)
         kept = self._read | {_key(s, image) for s, image in upcoming if image}
         spare = [key for key in self._ready if key not in kept]
         if len(self._free) + sum(len(self._ready[key]) for key in spare) < tokens:

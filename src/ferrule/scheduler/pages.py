@@ -207,7 +207,7 @@ class PagePool:
             if node.pages is not pages:  # It was computed twice, and the tree has the other copy.
                 self.free.give_all(pages)
         self.free.give_all(chain.from_iterable(sequence.pages[len(path) :]))
-        self.tree.release(path)
+        self.tree.release(path, sequence.background)
         sequence.pages, sequence.cached_prefix = [], []
         sequence.pages_sent = sequence.computed = sequence.planned = 0
 

@@ -17,6 +17,7 @@ class RadixNode(Struct, eq=False, gc=False):
     pages: Pages  # of the full groups, if there are any
     ref_count: int = 0
     evicted: bool = False
+    interactive: bool = False  # such a sequence has held it, and so also all of its ancestors
 
 
 Key = tuple[RadixNode | CacheKey, bytes]
@@ -33,6 +34,9 @@ class RadixTree:
     def __init__(self) -> None:
         self.nodes: dict[Key, RadixNode] = {}
         self.idle: OrderedDict[RadixNode, None] = OrderedDict()  # held by nobody, oldest first
+        # Those of them that only background work has held. They go first, so that a batch does
+        # not push out the chats' earlier turns.
+        self._expendable: OrderedDict[RadixNode, None] = OrderedDict()
 
     def insert(self, key: Key, pages: Pages) -> tuple[RadixNode, Pages]:
         """Offer pages and hold their node. Also gives any pages that they replace.
@@ -45,7 +49,7 @@ class RadixTree:
         if node is None:
             node = self.nodes[key] = RadixNode(key, pages)
         elif not node.ref_count:
-            del self.idle[node]
+            self._end_idle(node)
             replaced, node.pages = node.pages, pages
         node.ref_count += 1
         return node, replaced
@@ -53,21 +57,28 @@ class RadixTree:
     def hold(self, cached_prefix: list[RadixNode]) -> None:
         for node in cached_prefix:
             if not node.ref_count:
-                del self.idle[node]
+                self._end_idle(node)
             node.ref_count += 1
 
-    def release(self, cached_prefix: list[RadixNode]) -> None:
+    def release(self, cached_prefix: list[RadixNode], background: bool = False) -> None:
         for node in reversed(cached_prefix):
             node.ref_count -= 1
+            node.interactive |= not background
             if not node.ref_count:
                 self.idle[node] = None
+                if not node.interactive:
+                    self._expendable[node] = None
 
     def evict(self) -> RadixNode:
         """Remove the least recently used leaf."""
-        node, _ = self.idle.popitem(last=False)
+        self._end_idle(node := next(iter(self._expendable or self.idle)))
         del self.nodes[node.key]
         node.evicted = True
         return node
+
+    def _end_idle(self, node: RadixNode) -> None:
+        del self.idle[node]
+        self._expendable.pop(node, None)
 
 
 class Attachment(Struct, eq=False, gc=False):

@@ -9,6 +9,7 @@ from ferrule.protocol.messages import Abort, Arrived, Event, Flush, Load, Report
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import Step, StepOutput
 from ferrule.scheduler.adapters import AdapterLimit
+from ferrule.scheduler.background import UNLIMITED, BackgroundBudget
 from ferrule.scheduler.dp_scheduler import DpScheduler
 from ferrule.scheduler.transfers import TransferScheduler
 
@@ -23,10 +24,11 @@ class Scheduler:
         self._adapters = AdapterLimit(plan.adapters.slots if plan.adapters else 0)
         shared = self._transfers, self._adapters
         self.groups = [DpScheduler(plan, settings, n, *shared, empty) for n in numbers]
+        self._budget = BackgroundBudget()
         self.usable_pages = 0  # for the load; set by whoever knows a memory pool's size
         self._group_of: dict[int, DpScheduler] = {}  # of each sequence that has not stopped
-        # Each step, and which groups have how many of its runs.
-        self._in_flight: deque[tuple[Step, list[tuple[DpScheduler, int]]]] = deque()
+        # Each step, which groups have how many of its runs, and whether the budget learns from it.
+        self._in_flight: deque[tuple[Step, list[tuple[DpScheduler, int]], bool]] = deque()
 
     @property
     def idle(self) -> bool:
@@ -77,12 +79,31 @@ class Scheduler:
 
     def next_step(self) -> Step | None:
         """None means that nothing can run before the next commit or event."""
+        if self._background_rows_in_flight:
+            return None  # A request that arrives now would have to wait for two such steps.
+        if not any(group.has_background for group in self.groups):
+            return self._build(UNLIMITED, False)
+        due = any(group.first_token_due for group in self.groups)
+        decoding = any(group.decoding for group in self.groups)
+        rows, learns = self._budget.rows(due, decoding), decoding and not due
+        step = self._build(rows, learns)
+        if step and learns:
+            self._budget.built()
+        if not (step or rows or self._in_flight):  # The interactive sequences cannot run either.
+            return self._build(self._budget.allowance if decoding else UNLIMITED, False)
+        return step
+
+    @property
+    def _background_rows_in_flight(self) -> int:
+        return max(group.background_rows_in_flight for group in self.groups)
+
+    def _build(self, background_rows: int, learns: bool) -> Step | None:
         transfers, shares = self._transfers, []
         step = Step([], [], transfers.imports, [], transfers.state_imports)
         transfers.imports, transfers.state_imports = [], []
         decoding = [group for group in self.groups if group.decoding]
         for group in self.groups:
-            if part := group.next_step(paced=any(g is not group for g in decoding)):
+            if part := group.next_step(any(g is not group for g in decoding), background_rows):
                 step.new_sequences += part.new_sequences
                 step.scheduled += part.scheduled
                 step.exports += part.exports
@@ -90,12 +111,15 @@ class Scheduler:
                 step.state_exports += part.state_exports
                 shares.append((group, len(part.scheduled)))
         if not (shares or step.imports or step.state_imports):
-            return self.next_step() if self._adapters.give_up_slot() else None
-        self._in_flight.append((step, shares))
+            return self._build(background_rows, learns) if self._adapters.give_up_slot() else None
+        self._in_flight.append((step, shares, learns))
         return step
 
     def commit(self, step_output: StepOutput) -> Report:
-        (step, shares), updates, first = self._in_flight.popleft(), [], 0
+        (step, shares, learns), updates, first = self._in_flight.popleft(), [], 0
+        if learns:  # Only the newest step can have background rows.
+            rows = 0 if self._in_flight else self._background_rows_in_flight
+            self._budget.record(rows, step_output.seconds)
         for group, count in shares:
             results = step_output.results[first : first + count]
             updates += group.commit(results, step_output.seconds, step_output.encode_seconds)

@@ -23,6 +23,7 @@ class Sequence:
         self.choice = submit.choice
         self.tenant = request.cache_key.tenant
         self.adapter = request.cache_key.adapter
+        self.background = request.background
         self.call: CallKey = self.tenant, request.call_id, request.priority
         self.order = order  # priority, arrival: the lowest is admitted first and pre-empted last
         # As Updates have reported them. Until it has output, it shares its request's array.
