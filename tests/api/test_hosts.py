@@ -1,7 +1,6 @@
 """One model on several hosts, started by hand or by Ray."""
 
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -17,6 +16,7 @@ import pytest
 from tests.support.checkpoints import write_llama
 from tests.support.crowd import crowd, outputs, seeded
 from tests.support.hosts import hosts
+from tests.support.local_ray import local_ray_env
 from tests.support.server import READY, Server, free_port, wait_until
 
 BODIES = [seeded([7 + seed] * 30, seed, tokens=300) for seed in range(3)]
@@ -93,11 +93,9 @@ def test_two_hosts_give_one_host_s_bits_and_outlive_any_rank(model, tmp_path, ra
 
 
 @pytest.mark.full
-def test_ray_places_the_ranks_and_replaces_one_that_is_killed(model):
+def test_ray_places_the_ranks_and_replaces_one_that_is_killed(model, tmp_path):
     expected, port = on_one_host(model, 3), free_port()
-    env = os.environ | {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_USAGE_STATS_ENABLED": "0"}
-    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-    env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # which keeps it on the loopback
+    env = os.environ | local_ray_env(tmp_path) | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
     start = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", "--num-cpus=3"]
     start += [f"--port={port}", "--include-dashboard=false", "--node-ip-address=127.0.0.1"]
 

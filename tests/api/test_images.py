@@ -129,6 +129,12 @@ async def test_the_engine_takes_its_callers_objects_and_guards_strings(folder, v
         replies = engine.generate([RAW] * 4, GREEDY, image_data=forms)
         replies.append(await engine.async_generate(RAW, GREEDY, image_data=[A]))
         assert {reply["text"] for reply in replies} == {expected}
+        parts = [{"type": "image_url", "image_url": url} for url in (A, {"url": path}, saved(A))]
+        question = {"type": "text", "text": QUESTION}
+        chats = ([{"role": "user", "content": [part, question]}] for part in parts * 2)
+        assert [r["choices"][0]["message"]["content"] for r in engine.chat(chats, GREEDY)] == [
+            expected
+        ] * 6
         with pytest.raises(ferrule.BadRequest, match="--allowed-local-media-path"):
             engine.generate(RAW, image_data=str(path))
         with pytest.raises(ferrule.BadRequest, match="No such file"):

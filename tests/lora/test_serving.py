@@ -207,6 +207,12 @@ def test_copies_load_an_adapter_all_or_none(tiny_llama, folders, monkeypatch):
         body = seeded(PROMPT, 1, lora_path="b")
         first, second = outputs([engine.generate(**body, routed_dp_rank=n) for n in range(2)])
         assert first == second != outputs([engine.generate(**seeded(PROMPT, 1))])[0]
+        chats, greedy = (
+            [[{"role": "user", "content": "Hi"}]] * 2,
+            {"temperature": 0, "max_tokens": 2},
+        )
+        tuned, base = engine.chat(chats, [{"lora_path": "b"}, {}], logprobs=True, **greedy)
+        assert tuned["choices"][0]["logprobs"] != base["choices"][0]["logprobs"]
         assert engine.unload_lora_adapter("b")["loaded_adapters"] == {}
 
 

@@ -94,9 +94,9 @@ class Feeder:
         self._taken.clear()
         return results
 
-    def close(self) -> None:
+    def close(self, reason: str = "The job has been stopped.") -> None:
         """Abort the rows that have not finished. Safe to repeat."""
-        self._failure = self._failure or Unavailable("The job has been stopped.")
+        self._failure = self._failure or Unavailable(reason)
         self._changed.set()
         if self._submitting:
             self._submitting.cancel()

@@ -1,6 +1,7 @@
 """The errors that users can cause. Each holds a sentence that is fit to show them."""
 
 from pathlib import Path
+from typing import Any, Self
 
 
 class FerruleError(Exception):
@@ -23,6 +24,24 @@ class ContextOverflow(BadRequest):
     """The prompt, or the prompt and its answer, do not fit the context."""
 
     code = "context_length_exceeded"
+
+
+class RowsFailed(BadRequest):
+    """Some rows of an Engine's batch have failed, and all the others have finished."""
+
+    results: list[Any]  # as the call would have given them, with None for what failed
+    errors: dict[int, Exception]  # by the row's index
+
+    @classmethod
+    def of(cls, results: list[Any], errors: dict[int, Exception], rows: int) -> Self:
+        errors = dict(sorted(errors.items()))
+        row, first = next(iter(errors.items()))
+        kept = "This error's `errors` has each by its index" + (
+            ", and its `results` has the rows that finished." if results else "."
+        )
+        failed = cls(f"{len(errors):,} of {rows:,} rows failed, first row {row}: {first} {kept}")
+        failed.results, failed.errors, failed.field = results, errors, getattr(first, "field", None)
+        return failed
 
 
 class GrammarError(FerruleError):

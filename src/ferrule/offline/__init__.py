@@ -1,0 +1,1 @@
+"""`ferrule.Engine`: the model as Python calls, with no HTTP server."""
