@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 import pytest_asyncio
 
-from ferrule.dialects.feeder import Feeder, Row
+from ferrule.dialects.feeder import Feeder, JobRow
 from ferrule.dialects.sglang.generate import Generate
 from ferrule.engine.input.json_body import convert_body
 from ferrule.engine.input.processor import InputProcessor
@@ -30,7 +30,7 @@ async def processor(tiny_llama):
 def row(processor, key, text="Hi", tokens=2, **params):
     params |= {"max_new_tokens": tokens, "ignore_eos": True, "sampling_seed": key}
     body = {"text": text, "sampling_params": params, "rid": "the same"}
-    return Row(key, lambda: Generate(convert_body(body, Generate.BODY), processor))
+    return JobRow(key, lambda: Generate(convert_body(body, Generate.BODY), processor))
 
 
 async def run(feeder, rows, watch=lambda: None):

@@ -27,7 +27,7 @@ from ferrule.batch.journal import FinishedRow, Journal, RowTotals
 from ferrule.batch.models import DIALECTS, JobModels, ModelName, ServedModels
 from ferrule.batch.output import error_line, reply_line
 from ferrule.dialects.base import Dialect
-from ferrule.dialects.feeder import Feeder, Row, RowResult
+from ferrule.dialects.feeder import Feeder, JobRow, RowResult
 from ferrule.utils.errors import FerruleError
 
 # A prefix is computed once for each window, and a window is all that a job holds of its input.
@@ -76,7 +76,7 @@ class BatchRunner:
                 results = []
             else:
                 given = [queue.popleft() for _ in range(min(feeder.room, len(queue)))]
-                rows = [Row(one, partial(self._dialect, one)) for one in given]
+                rows = [JobRow(one, partial(self._dialect, one)) for one in given]
                 results = await feeder.exchange(rows)
             on_saved(*await disk.call(self._save, results))
         await disk.call(self._journal.write_out, True)

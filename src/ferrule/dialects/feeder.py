@@ -25,7 +25,7 @@ CHUNK_ROWS = 32  # are prepared together, which spreads the cost of waking a thr
 SLOW_ROWS, SLOW_BACKGROUND_ROWS = 4, 1
 
 
-class Row(NamedTuple):
+class JobRow(NamedTuple):
     key: Any  # the caller's own; it comes back in the result
     dialect: Callable[[], Dialect]  # called on a thread; what it raises is the row's error
 
@@ -73,7 +73,7 @@ class Feeder:
         is_full = self.held + CHUNK_ROWS > self.window
         return 0 if is_full or self._submitting or self._failure else CHUNK_ROWS
 
-    async def exchange(self, rows: list[Row]) -> list[RowResult]:
+    async def exchange(self, rows: list[JobRow]) -> list[RowResult]:
         """Take rows, wait for results or for room, and give the results as they finished.
 
         Unavailable is no row's fault, so it is raised, once the results before it are taken.
@@ -113,7 +113,7 @@ class Feeder:
             self._failure = self._failure or error
         self._changed.set()
 
-    async def _submit_all(self, rows: list[Row]) -> None:
+    async def _submit_all(self, rows: list[JobRow]) -> None:
         at_once = SLOW_BACKGROUND_ROWS if self._background else SLOW_ROWS
         while rows:
             parsed = await asyncio.to_thread(self._parse_some, rows, at_once)
@@ -126,7 +126,7 @@ class Feeder:
             for key, one in parsed:
                 await self._submit(key, one)
 
-    def _parse_some(self, rows: list[Row], most_slow: int) -> list[_Parsed]:
+    def _parse_some(self, rows: list[JobRow], most_slow: int) -> list[_Parsed]:
         """Also prepares them, unless pictures must be loaded first."""
         parsed: list[_Parsed] = []
         for key, dialect in rows:

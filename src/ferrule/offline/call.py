@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any, NamedTuple, NoReturn
 
 from ferrule.dialects.base import Dialect
-from ferrule.dialects.feeder import Feeder, Row, RowResult
+from ferrule.dialects.feeder import Feeder, JobRow, RowResult
 from ferrule.engine.input.json_body import Json, convert_body
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.offline.arguments import Arguments
@@ -111,16 +111,18 @@ class EngineCall:
         if self._errors:
             raise RowsFailed.of(self._results, self._errors, self._rows)
 
-    def _read(self, room: int) -> list[Row]:
-        rows: list[Row] = []
+    def _read(self, room: int) -> list[JobRow]:
+        rows: list[JobRow] = []
         deadline_s = monotonic() + MOST_READ_S
         for values in islice(self._unread or (), room):
             place, width = _Place(self._rows, self._places), 1
             try:
                 width = self._arguments.width(body := self._arguments.body(values))
-                rows.append(Row(place, partial(_dialect, self._arguments, body, self._processor)))
+                rows.append(
+                    JobRow(place, partial(_dialect, self._arguments, body, self._processor))
+                )
             except BadRequest as error:
-                rows.append(Row(place, partial(_raise, error)))
+                rows.append(JobRow(place, partial(_raise, error)))
             self._rows, self._places = place.row + 1, place.first_result + width
             self._results += [] if self.is_lazy else [None] * width
             if self._arguments.is_batch and monotonic() > deadline_s:
