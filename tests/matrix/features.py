@@ -31,7 +31,11 @@ FEATURES = {
     "disaggregation": {"off": "", "on": ""},
     "shared pool": {"off": "", "on": "--memory-pool matrix"},
     "worker": {"lives": "", "killed": ""},
+    "weight update": {"off": "", "on": ""},
 }
+# These are dealt out over the runs that the others need, and so add none.
+DEALT = ("weight update",)
+DRAWN = {name: choices for name, choices in FEATURES.items() if name not in DEALT}
 EXPERTS = [("family", "MoE"), ("family", "MLA")]
 # A choice that means something only with others: it needs one from each list.
 NEEDS = {
@@ -56,16 +60,31 @@ def is_whole(run):
 def covering_runs():
     """Greedily, from a seeded sample. Also gives the pairs that no run can hold."""
     rng = random.Random(0)
-    draws = ({name: rng.choice(list(c)) for name, c in FEATURES.items()} for _ in range(16000))
+    draws = ({name: rng.choice(list(c)) for name, c in DRAWN.items()} for _ in range(16000))
     sample = [(run, pairs(run)) for run in draws if is_whole(run)]
-    every = [(name, choice) for name, choices in FEATURES.items() for choice in choices]
+    every = [(name, choice) for name, choices in DRAWN.items() for choice in choices]
     left, runs = {(a, b) for a, b in combinations(every, 2) if a[0] != b[0]}, []
     while True:
         run, covered = max(sample, key=lambda entry: len(entry[1] & left))
         if not covered & left:
-            return with_fewest_kills(runs), left
+            return with_fewest_kills(with_dealt(runs, rng)), left
         runs.append(run)
         left -= covered
+
+
+def with_dealt(runs, rng):
+    """Each choice of each DEALT feature meets every choice of the other features."""
+    for name in DEALT:
+        choices, others = list(FEATURES[name]), {item for run in runs for item in run.items()}
+        for _ in range(20000):
+            dealt = rng.choices(choices, k=len(runs))
+            met = {(own, *i) for own, run in zip(dealt, runs, strict=True) for i in run.items()}
+            if len(met) == len(choices) * len(others):
+                break
+        else:
+            raise AssertionError(f"The runs are too few to deal out {name}; draw it instead.")
+        runs = [run | {name: own} for own, run in zip(dealt, runs, strict=True)]
+    return runs
 
 
 def runs_of(name):

@@ -21,6 +21,7 @@ from tests.support.fleet import decode_server, prefill_server, sent_to
 from tests.support.images import data_url, noise
 from tests.support.random_drafts import write_draft
 from tests.support.server import Server, events
+from tests.support.updates import copy_with, push, tensors_of
 
 RUNS, UNCOVERED = covering_runs()
 RUNS += [
@@ -125,15 +126,31 @@ def test_a_covering_run(run, models, tmp_path):
             plain[seed]["lora_path"] = name
         flags += ["--lora-paths", *adapters]
 
+    first, second, updated = folder, folder, run["weight update"] == "on"
+    # It starts with two wrong tensors. A checkpoint mends one, and a push the other.
+    if pushes := updated and run["family"] != "GGUF":
+        matrices = {n: t for n, t in tensors_of(folder).items() if ".0." in n and t.ndim == 2}
+        wrong = [{name: -matrices[name]} for name in (min(matrices), max(matrices))]
+        second = copy_with(tmp_path / "second", folder, wrong[0])
+        first = copy_with(tmp_path / "first", second, wrong[1])
+
     with ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor())
         reference, bodies = pool.submit(plain_replies, folder, run, plain, adapters), plain
         if apart := run["disaggregation"] == "on":
-            prefill = stack.enter_context(prefill_server(folder, *flags, wait=False))
+            prefill = stack.enter_context(prefill_server(first, *flags, wait=False))
             bodies = [sent_to(prefill.bootstrap_port, body) for body in bodies]
-        server = stack.enter_context((decode_server if apart else Server)(folder, *flags))
+        server = stack.enter_context((decode_server if apart else Server)(first, *flags))
         if apart:
             prefill.wait_until_ready()
+        if updated:
+            warming = seeded(PROMPTS[0], 1, 1, lora_path=plain[0].get("lora_path"))
+            warming = sent_to(prefill.bootstrap_port, warming) if apart else warming
+            server.post("/generate", **warming)
+            for each in [server, prefill] if apart else [server]:
+                each.post("/update_weights_from_disk", model_path=str(second))
+                if pushes:
+                    push(each, {name: matrices[name] for name in wrong[0]}).raise_for_status()
         replies = crowd(server.port, bodies)
         assert (server.metric("prefilled_tokens_total") == 0) == apart
         if placeholder:

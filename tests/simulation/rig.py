@@ -110,6 +110,25 @@ class Rig:
     def flush(self):
         self.scheduler.handle(Flush())
 
+    def update_weights(self):
+        """As the front end and the loop do it: the sequences are taken back, and then replayed.
+
+        The new back end's pool holds nothing, so a page that stayed in the cache spoils a token.
+        """
+        retracted = [(self.clients[n], self.scheduler._group_of[n]) for n in sorted(self.live)]
+        self.seen["update amid a step"] += any(map(self.in_flight, self.live))
+        for sequence_id in sorted(self.live):
+            self.abort(sequence_id)
+        self.run()
+        self.seen["update with a cache"] += self.scheduler.load.cached_pages > 0
+        self.flush()
+        for values in (*self.executor.pages, *self.executor.checkpoints):
+            values[:] = [POISON] * len(values)
+        for client, group in retracted:
+            number = self.scheduler.groups.index(group)
+            self.submit(client.request, client.choice, len(client.tokens), number)
+            self.seen["sequence across an update"] += bool(client.tokens)
+
     def in_flight(self, sequence_id):
         in_flight = self.executor.in_flight
         return any(seq.sequence_id == sequence_id for work in in_flight for seq, *_ in work)
@@ -150,7 +169,9 @@ class Rig:
                     assert state.tokens == [*client.request.prompt, *client.tokens], "tokens differ"
         # Even one row a step gets some prefill to its end within this many turns.
         self._quiet_turns = self._quiet_turns + 1 if self.live and not self.masks.due else 0
-        assert self._quiet_turns <= 2 * self.plan.context_length + 4 + 200 * bool(
+        # After an update, each tenant may have a whole context to recompute, and they take turns.
+        contexts = max(2, len(self.tenants) * bool(self.seen["sequence across an update"]))
+        assert self._quiet_turns <= contexts * self.plan.context_length + 4 + 200 * bool(
             self.plan.transfers or self.plan.elastic
         ), "no progress"
 

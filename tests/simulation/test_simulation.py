@@ -57,10 +57,13 @@ HARD_CASES = [
     "pre-emption amid prompt scores",
     "prompt only",
     "replay",
+    "sequence across an update",
     "state export",
     "state import",
     "stop",
     "stop with a run in flight",
+    "update amid a step",
+    "update with a cache",
 ]
 
 

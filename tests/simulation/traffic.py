@@ -120,6 +120,7 @@ def simulate(seed, make_rig=random_rig):
     """Run one seed to its end, and give the count of each hard case that it met."""
     rng = random.Random(seed)
     rig = make_rig(rng)
+    trainer = random.Random(-seed)
     arrivals, rate = rng.randint(4, 24), rng.choice([0.15, 0.4, 0.9])
     try:
         while len(rig.clients) < arrivals or not rig.scheduler.idle or rig.peer.busy:
@@ -130,6 +131,8 @@ def simulate(seed, make_rig=random_rig):
             if rng.random() < 0.02:
                 rig.seen["flush"] += rig.scheduler.load.cached_pages > 0
                 rig.flush()
+            if trainer.random() < 0.004:
+                rig.update_weights()
             rig.peer.act(rng)
             rig.turn()
         rig.run()

@@ -19,6 +19,7 @@ from ferrule.api.replies import EventStream, json_response, while_connected, who
 from ferrule.api.sglang.adapters import adapter_endpoints
 from ferrule.api.sglang.routes import SglangRoutes
 from ferrule.api.sglang.tokens import chat_tokens
+from ferrule.api.sglang.trainers import TrainerRoutes
 from ferrule.api.stored_responses import stored_response_endpoints
 from ferrule.api.table import EVENTS, JSON, TEXT, AuthenticatedApp, Endpoint
 from ferrule.batch.queue import BatchQueue
@@ -79,6 +80,7 @@ class Api:
             Endpoint("user", "GET", "/v1/models/{model:path}", self.model),
             *SglangRoutes(self._catalog, self._bodies).endpoints,
             *adapter_endpoints(self._catalog, self._bodies),
+            *TrainerRoutes(self._catalog, self._bodies).endpoints,
             Endpoint("open", "GET", "/health", self.health, None, ()),
             Endpoint("open", "GET", "/health_generate", self.health_generate, None, ()),
             Endpoint("open", "GET", "/metrics", self.metrics, None, (TEXT,)),
@@ -115,7 +117,8 @@ class Api:
         """As /health, and an idle engine must also generate a token."""
         service = self._catalog.asked(request).service
         busy = service.load.running or service.load.waiting or self._probing.locked()
-        if not (busy or service.settings.sleep_after):  # A probe would keep it awake.
+        # A probe would keep it awake, wait out a pause, or load half of an update.
+        if not (busy or service.settings.sleep_after or service.weights.holds_requests):
             probe = SequenceInput(f"health-{uuid.uuid4().hex}", service.smallest_request)
             async with self._probing:
                 # After a timeout, /health knows whether the engine is stalled or only busy.

@@ -74,6 +74,12 @@ class AdapterPool(ABC, Generic[Packed]):
         if (slot := self._slots.pop(adapter, None)) is not None:
             self._fill(slot, None)
 
+    def saved(self) -> tuple[dict[str, Packed], set[str]]:
+        return self._loaded, self._pinned
+
+    def restore(self, saved: tuple[dict[str, Packed], set[str]]) -> None:
+        self._loaded, self._pinned = saved
+
     def row_slots(
         self, scheduled: list[ScheduledSequence], short_rows: int = 0
     ) -> list[NDArray[np.int32]]:

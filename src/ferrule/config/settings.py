@@ -88,6 +88,9 @@ class Settings(Struct, frozen=True, kw_only=True):
             in_sglang="Has more formats, and quantizes to fp8 without blocks.",
         ),
     ] = "auto"
+    weight_version: Annotated[
+        str, _model("What replies call the weights, until an update gives another name.")
+    ] = "default"
     weight_cache_size: Annotated[
         int,
         _model(

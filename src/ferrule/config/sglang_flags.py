@@ -34,12 +34,15 @@ _IGNORED = {
         --sampling-backend X  --moe-runner-backend X  --fp8-gemm-backend X  --mm-attention-backend X
         --gpu-id-step X  --cuda-graph-max-bs-prefill X
         --cuda-graph-bs X...  --cuda-graph-bs-decode X...  --cuda-graph-bs-prefill X...
-        --disable-prefill-cuda-graph  --enable-memory-saver
+        --disable-prefill-cuda-graph
         --disable-cuda-graph-padding  --enable-piecewise-cuda-graph  --disable-piecewise-cuda-graph
         --enable-flashinfer-mla  --enable-flashmla  --flashinfer-mla-disable-ragged
         --enable-flashinfer-allreduce-fusion  --disable-flashinfer-autotune
         --triton-attention-reduce-in-fp32  --triton-attention-num-kv-splits X
         --disable-shared-experts-fusion  --cpu-offload-gb X
+    """,
+    "memory can always be released, and weights are then read again from disk": """
+        --enable-memory-saver  --enable-weights-cpu-backup  --enable-draft-weights-cpu-backup
     """,
     "the ranks have no such control": """
         --load-balance-method X  --deepep-config X  --moe-dense-tp-size X

@@ -12,7 +12,7 @@ from ferrule.distributed.followers import Followers
 from ferrule.distributed.messages import ApplyControl
 from ferrule.distributed.rank_worker import RankWorker
 from ferrule.protocol.controls import Control
-from ferrule.protocol.executor import ControlError
+from ferrule.protocol.executor import Backend, ControlError
 from ferrule.runner.model_runner import ModelRunner
 
 
@@ -25,14 +25,16 @@ class DistributedExecutor(ModelRunner):
         staging: int,
     ) -> None:
         self._rank_worker, self._followers = rank_worker, followers
-        models = range(len(rank_worker.backends) if followers.have_draft else 1)
-        over_ranks = [DistributedBackend(model, rank_worker, followers) for model in models]
-        super().__init__(rank_worker.backends, draft_tokens, staging, over_ranks)
+        super().__init__(rank_worker.model, draft_tokens, staging)
 
     def close(self) -> None:
         super().close()
         self._followers.close()
         self._rank_worker.communicator.transport.close()
+
+    def _step_backends(self) -> Sequence[Backend]:
+        models = range(len(self._model.backends) if self._followers.have_draft else 1)
+        return [DistributedBackend(model, self._rank_worker, self._followers) for model in models]
 
     def _apply(self, control: Control) -> list[Any]:
         mesh, group = self.plan.mesh, getattr(control, "group", None)

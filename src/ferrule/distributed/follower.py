@@ -33,7 +33,8 @@ def follow(join: Join, starter: Channel | None) -> None:
     logger.setLevel(max(logger.level, logging.WARNING))
     weights = settings.load_format != "dummy"
     found = settings.model_path, settings.revision, settings.download_dir, weights
-    model = Model(settings, Path(join.folder) if join.folder else find_model(*found), join.share)
+    folder = Path(join.folder) if join.folder else find_model(*found)
+    model = Model(settings, folder, join.share, weights=join.weights)
     identity = rendezvous.identity(model) if join.address else {}
     leader = rendezvous.call_leader(join.address, settings) if join.address else starter
     assert leader

@@ -84,7 +84,7 @@ def _gather(
     near, far = mesh.host(0)[1:], range(mesh.host(0).stop, mesh.ranks)
     for rank in near:
         share = model.share[0] + rank, model.share[1]
-        join = Join(settings, str(model.folder), rank, share, boxes=boxes)
+        join = Join(settings, str(model.folder), rank, share, boxes=boxes, weights=model.weights)
         followers.processes[rank], followers.channels[rank] = spawn_rank(join, ToLeader)
     hellos = [Hello(0, socket.gethostname(), model.hardware.memory_bytes, {})]
     if far:

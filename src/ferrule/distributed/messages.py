@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from ferrule.config.settings import Settings
-from ferrule.protocol.controls import Control
+from ferrule.protocol.controls import Control, Weights
 from ferrule.protocol.messages import Failed
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import AdapterRuns, Encode, SequenceOutput, Step
@@ -20,6 +20,7 @@ class Join(Struct, tag=True, array_like=True):
     share: tuple[int, int]  # its number among the ranks on its host, and their count
     address: tuple[str, int] | None = None  # of rank 0, if that is not the process that started it
     boxes: int = -1  # an inherited descriptor, of the memory that ranks on one host share
+    weights: Weights | None = None  # as in Start
 
 
 class Hello(Struct, tag=True, array_like=True):

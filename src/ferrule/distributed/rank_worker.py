@@ -15,10 +15,11 @@ from ferrule.planning.caches import on_rank, page_shares
 from ferrule.planning.placement import place
 from ferrule.planning.ranks import sums_in_rings
 from ferrule.protocol.controls import Control
-from ferrule.protocol.executor import ControlError, Masks, PageBytes, StateBytes
+from ferrule.protocol.executor import ControlError, DeviceBackend, Masks, PageBytes, StateBytes
 from ferrule.protocol.plan import Plan
 from ferrule.runner.controls import RankControls
 from ferrule.runner.model import Model
+from ferrule.runner.rank_model import RankModel
 
 
 def shares_memory(model: Model) -> bool:
@@ -47,11 +48,15 @@ class RankWorker:
         self, model: Model, plan: Plan, communicator: Communicator, heartbeat: NDArray[np.uint64]
     ) -> None:
         self.communicator = communicator
-        self.backends = model.start(plan, heartbeat, communicator)
-        self._controls = RankControls(self.backends)
+        self.model = RankModel(model, plan, heartbeat, communicator)
+        self._controls = RankControls(self.model)
         self.page_shares = page_shares(on_rank(plan.kv, model.programs[0]), plan.mesh.group_size)
         members = range(plan.mesh.group_size if plan.states and plan.transfers else 0)
         self.state_shards = [StateShard(place(model.programs[0], plan.mesh, m)) for m in members]
+
+    @property
+    def backends(self) -> list[DeviceBackend]:
+        return self.model.backends
 
     def apply(self, control: Control) -> ControlResult:
         try:

@@ -14,11 +14,15 @@ from collections.abc import Callable, Iterable
 from itertools import count
 from time import monotonic
 
+from msgspec.structs import replace
+
 from ferrule.engine.output.state import OutputState
 from ferrule.engine.staging import Staging
 from ferrule.engine.stats import StatsLogger
+from ferrule.protocol.controls import Weights
 from ferrule.protocol.messages import Abort, Event, Finish, Load, Report, Update
 from ferrule.protocol.plan import Plan
+from ferrule.protocol.request import Request
 from ferrule.protocol.step import CommStats
 
 log = logging.getLogger("ferrule")
@@ -26,6 +30,14 @@ log = logging.getLogger("ferrule")
 SUSPECT_AFTER_CRASHES = 2
 # A SIGKILL from outside is hardly ever a request's doing, but the out-of-memory killer's can be.
 GUILTY_AFTER_KILLS = 10
+
+
+def on_weights(plan: Plan, weights: Weights) -> Plan:
+    """With the identity that a peer must have to exchange KV with a worker on these weights."""
+    if not (transfers := plan.transfers):
+        return plan
+    identity = transfers.identity | weights.identity
+    return replace(plan, transfers=replace(transfers, identity=identity))
 
 
 class Dispatcher:
@@ -47,12 +59,48 @@ class Dispatcher:
         self._sent: dict[int, OutputState] = {}
         self._ids = count()
         self._suspect: OutputState | None = None
+        self.weight_version = ""
+        self._weights_digest = ""  # as in CacheKey
+        self._running: set[OutputState] | None = None  # during a hold, those that may go on
+
+    @property
+    def has_submitted(self) -> bool:
+        return bool(self._sent)
+
+    @property
+    def has_running(self) -> bool:
+        """Whether any sequence has yet to end that was let go on when the hold began."""
+        return bool(self._running)
+
+    @property
+    def has_held(self) -> bool:
+        return self._running is not None and len(self.live) > len(self._running)
+
+    def hold(self, retract: bool) -> None:
+        """New sequences wait until `let_go`. With `retract`, so do those that the worker has."""
+        if retract:
+            self._running, self._suspect = set(), None
+            self._withdraw(list(self._sent.values()))
+        elif self._running is None:
+            self._running = set(self.live)
+
+    def let_go(self) -> None:
+        was_held, self._running = self._running is not None, None
+        if was_held and not self._sent:
+            self._next_turn()
+        elif was_held and not self._suspect:
+            self._submit(one for one in self.live if one.sequence_id is None)
+
+    def use_weights(self, weights: Weights, version: str) -> None:
+        """The worker has these from now on. It holds no sequence."""
+        self._weights_digest, self.weight_version = weights.digest, version
+        self.plan = on_weights(self.plan, weights)
 
     def add(self, sequences: list[OutputState]) -> None:
         for sequence in sequences:
             self.empty.clear()
             self.wanted.set()
-            self.live[sequence] = None
+            self.live[sequence], sequence.weight_version = None, self.weight_version
             self.by_request.setdefault(sequence.seq_input.request_key, set()).add(sequence)
             self.stats_logger.arrived(sequence)
         self._end_too_long(sequences)
@@ -68,6 +116,8 @@ class Dispatcher:
             self.stats_logger.ended(sequence)
             sequence.dp_rank.release(sequence.seq_input.request, ran=not sequence.queued)
             del self.live[sequence]
+            if self._running:
+                self._running.discard(sequence)
             siblings = self.by_request[sequence.seq_input.request_key]
             siblings.remove(sequence)
             if not siblings:
@@ -145,7 +195,7 @@ class Dispatcher:
     def _update(self, sequence: OutputState, update: Update, now_s: float) -> None:
         if sequence.transfer:
             sequence.transfer.on_update(update, sequence, self.staging)
-        before = len(sequence.tokens)
+        before, sequence.weight_version = len(sequence.tokens), self.weight_version
         if self.plan.speculation and before and update.tokens:
             sequence.speculation = sequence.speculation.after(update)
             self.stats_logger.verified(update)
@@ -167,7 +217,7 @@ class Dispatcher:
 
     def _next_turn(self) -> None:
         """Give the worker, which holds nothing, the next suspect, or else every sequence."""
-        suspects = (sequence for sequence in self.live if sequence.crashes >= SUSPECT_AFTER_CRASHES)
+        suspects = (one for one in self._unheld(self.live) if one.crashes >= SUSPECT_AFTER_CRASHES)
         self._suspect = next(suspects, None)
         self._submit([self._suspect] if self._suspect else self.live)
 
@@ -175,11 +225,20 @@ class Dispatcher:
         if not self._send:
             return
         events: list[Event] = []
-        for sequence in sequences:
+        keyed: tuple[Request, Request] | None = None  # Choices go on sharing one Request.
+        for sequence in self._unheld(sequences):
             sequence_id = next(self._ids)
             self._sent[sequence_id] = sequence
-            events.append(sequence.submit(sequence_id, self.plan.context_length))
+            events.append(submit := sequence.submit(sequence_id, self.plan.context_length))
+            if self._weights_digest:
+                if not keyed or keyed[0] is not submit.request:
+                    key = replace(submit.request.cache_key, weights=self._weights_digest)
+                    keyed = submit.request, replace(submit.request, cache_key=key)
+                submit.request = keyed[1]
         self._send(events)
+
+    def _unheld(self, sequences: Iterable[OutputState]) -> Iterable[OutputState]:
+        return sequences if self._running is None else filter(self._running.__contains__, sequences)
 
     def _withdraw(self, sequences: Iterable[OutputState]) -> None:
         """Take sequences from the worker. Updates that are already on their way are dropped."""

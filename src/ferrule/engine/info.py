@@ -11,14 +11,15 @@ from ferrule.utils.version import VERSION
 
 def model_info(processor: InputProcessor) -> Json:
     settings, checkpoint = processor.settings, processor.checkpoint
+    current = processor.service.weights.current
     return {
-        "model_path": settings.model_path,
+        "model_path": current.model_path,
         "tokenizer_path": settings.tokenizer_path or settings.model_path,
         "served_model_name": processor.model_name,
         "is_generation": checkpoint.pipeline.task == "generate",
         "model_type": checkpoint.config.get("model_type"),
         "architectures": checkpoint.config.get("architectures"),
-        "weight_version": "default",
+        "weight_version": current.version,
         "preferred_sampling_params": checkpoint.sampling_defaults or None,
         "has_image_understanding": processor.service.plan.vision is not None,
         "has_audio_understanding": False,
@@ -63,6 +64,8 @@ def server_info(processor: InputProcessor) -> Json:
         state["avg_spec_accept_length"] = service.stats.speculation.length
     return public_settings(processor.settings) | {
         "version": VERSION,
+        "model_path": service.weights.current.model_path,
+        "weight_version": service.weights.current.version,
         "served_model_name": processor.model_name,
         "context_length": plan.context_length,
         "dp_size": len(service.dp_ranks),

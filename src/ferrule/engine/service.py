@@ -14,7 +14,7 @@ from ferrule.engine.adapters import AdapterRegistry
 from ferrule.engine.controls import Controls
 from ferrule.engine.disagg.exports import Exporter
 from ferrule.engine.disagg.imports import Import, Importer
-from ferrule.engine.dispatch import Dispatcher
+from ferrule.engine.dispatch import Dispatcher, on_weights
 from ferrule.engine.job_memory import RowReservation
 from ferrule.engine.model_files import ModelFiles
 from ferrule.engine.output.events import ABORTED, SHUT_DOWN
@@ -27,6 +27,8 @@ from ferrule.engine.sequence import SequenceInput
 from ferrule.engine.spawn import SpawnedWorker
 from ferrule.engine.stats import Stats, StatsLogger
 from ferrule.engine.supervisor import Supervisor
+from ferrule.engine.update_groups import UpdateGroups
+from ferrule.engine.weights import WeightControls
 from ferrule.protocol.messages import Finish, Flush, Load
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Request, as_tokens
@@ -65,7 +67,7 @@ class Service:
         with ExitStack() as undo:
             if settings.disaggregation_mode == "prefill":
                 exporter = Exporter(
-                    settings, self.stats.transfers, lambda: self.plan, self.submit, self._is_stuck
+                    settings, self.stats.transfers, self._next_plan, self.submit, self._is_stuck
                 )
                 self.exporter = undo.enter_context(closing(exporter))
             given = [spawned, *[None] * (mesh.replicas - 1)]
@@ -80,6 +82,8 @@ class Service:
                 start = checkpoint.start_message(n, host_bytes)
                 self._supervisors.append(Supervisor(worker, start, dispatcher, controls.replay))
             self.adapters = AdapterRegistry(settings, controls, self._dispatchers)
+            self.weights = WeightControls(settings, controls, self._dispatchers, self._abort_all)
+            self.update_groups = UpdateGroups(settings, self.weights, lambda: self.plan)
             undo.pop_all()
 
     async def start(self) -> None:
@@ -87,6 +91,7 @@ class Service:
         try:
             await asyncio.gather(*(supervisor.start() for supervisor in self._supervisors))
             self.account = Account(self.settings, self.plan)
+            self.weights.start()
             await self.adapters.load_first(self.checkpoint.adapter_folders)
             if not self.settings.skip_server_warmup:
                 await self._warm_up()
@@ -198,8 +203,12 @@ class Service:
             d.end((one for one in own if request_id in (None, one.seq_input.request_id)), ABORTED)
 
     def flush_cache(self) -> bool:
-        """Forget the cached prefixes. Refused, with False, while sequences run or wait."""
-        if self._live():
+        """Forget the cached prefixes. Refused, with False, while sequences run or wait.
+
+        Those that wait for the end of a pause are no obstacle, unless that keeps them in place.
+        """
+        weights = self.weights
+        if self._live() and (weights.paused == "in_place" or not weights.stopped):
             return False
         self._router.flush()
         for supervisor in self._supervisors:
@@ -210,6 +219,8 @@ class Service:
         """Refuse new requests, and wait for the rest to end. `shutdown` cuts the wait short."""
         self._refusal = SHUT_DOWN.message
         for dispatcher in self._dispatchers:
+            if self.weights.stopped:  # Nobody may ever let them go on.
+                dispatcher.end(dispatcher.live, SHUT_DOWN)
             await dispatcher.empty.wait()
         if self.exporter:
             await self.exporter.drain()
@@ -226,6 +237,15 @@ class Service:
         for supervisor, dispatcher in zip(self._supervisors, self._dispatchers, strict=True):
             supervisor.stop()
             dispatcher.end(dispatcher.live, SHUT_DOWN)
+        self.update_groups.close()
+        self.weights.close()
+
+    def _next_plan(self) -> Plan:
+        """For a request that comes now, which may be the first on new weights."""
+        return on_weights(self.plan, self.weights.current.weights)
+
+    def _abort_all(self) -> None:
+        self.abort(None)
 
     def _live(self) -> int:
         return sum(len(dispatcher.live) for dispatcher in self._dispatchers)
@@ -279,6 +299,7 @@ class Service:
         stream = Stream(sequences, self.settings.stream_interval, self._end, reservation)
         for dispatcher, own in self._by_replica(sequences):
             dispatcher.add(own)
+        self.weights.on_arrival()
         return stream
 
     def _end(self, sequences: list[OutputState], finish: Finish) -> None:

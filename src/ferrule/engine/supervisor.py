@@ -14,6 +14,7 @@ from ferrule.engine.dispatch import Dispatcher
 from ferrule.engine.process import WorkerProcess
 from ferrule.engine.staging import Staging
 from ferrule.memory.registry import PoolRegistry
+from ferrule.protocol.controls import Weights
 from ferrule.protocol.messages import Finish, Start
 from ferrule.utils.errors import StartError, Unavailable
 
@@ -69,6 +70,8 @@ class Supervisor:
         self.asleep = False  # or waking
         self._task: asyncio.Task[None] | None = None
         self._start = start
+        self.may_start = asyncio.Event()  # cleared while a trainer has the memory
+        self.may_start.set()
         self._membership = _Membership(pool) if (pool := start.settings.memory_pool) else None
         self._configure()
 
@@ -84,6 +87,16 @@ class Supervisor:
         if self._task:
             self._task.cancel()
         self._close()
+
+    @property
+    def start_message(self) -> Start:
+        """What the next worker gets."""
+        return self._start
+
+    def use_weights(self, weights: Weights) -> None:
+        """For every later worker, which may well start where the last could not."""
+        if weights != self._start.weights:
+            self._start, self.failure = replace(self._start, weights=weights), None
 
     @asynccontextmanager
     async def awake(self) -> AsyncIterator[WorkerProcess]:
@@ -114,7 +127,7 @@ class Supervisor:
 
     async def _connect(self) -> None:
         dispatcher = self._dispatcher
-        ready = await self.worker.ready(dispatcher.report, busy=lambda: bool(dispatcher.live))
+        ready = await self.worker.ready(dispatcher.report, busy=lambda: dispatcher.has_submitted)
         self.backend = ready.backend
         # Sequences are resumed on later workers, which must therefore serve this very model.
         self._start = replace(self._start, identity=ready.identity)
@@ -181,7 +194,10 @@ class Supervisor:
         """Tries until a worker is ready: files and memory that are gone may come back."""
         first_failure_s, logged = None, ""
         for tries in count(1):
-            worker, spare = spare, None
+            if not self.may_start.is_set():
+                self.asleep = True
+                await self.may_start.wait()
+            worker, spare, weights = spare, None, self._start.weights
             try:
                 self.worker = worker = worker or WorkerProcess()
                 self._configure()
@@ -194,6 +210,8 @@ class Supervisor:
             self.worker.close()
             if self._membership:
                 self._membership.clear()
+            if weights is not self._start.weights:
+                continue
             if reason != logged:
                 log.error("%s Trying again until it starts.", logged := reason)
             first_failure_s = first_failure_s or monotonic()

@@ -22,6 +22,7 @@ from ferrule.offline.arguments import (
 )
 from ferrule.offline.call import EngineCall
 from ferrule.offline.service_thread import ServiceThread
+from ferrule.offline.training import TrainerMethods
 from ferrule.text.tokenizer import Tokenizer
 
 Value = TypeVar("Value")
@@ -35,7 +36,7 @@ class ScoreResult(NamedTuple):
     prompt_tokens: int
 
 
-class Engine:
+class Engine(TrainerMethods):
     """A loaded model. Keywords are the server's flags, with underscores for dashes.
 
     Any thread and any event loop may call it. A forked child's calls raise Unavailable.

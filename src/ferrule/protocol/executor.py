@@ -135,6 +135,11 @@ class LoadedAdapters(Protocol):
 
     def unload(self, adapter: str) -> None: ...
 
+    def saved(self) -> Any:
+        """The loaded adapters, for `restore` on a new back end of the same program."""
+
+    def restore(self, saved: Any) -> None: ...
+
 
 class DeviceBackend(Backend, Protocol):
     """One program on this process's device. Controls act on these, on each rank."""

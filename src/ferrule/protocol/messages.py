@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ferrule.config.settings import Settings
-from ferrule.protocol.controls import Control
+from ferrule.protocol.controls import Control, Weights
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Request
 from ferrule.protocol.step import CommStats
@@ -24,6 +24,7 @@ class Start(Struct, tag=True, array_like=True):
     member: str = ""  # its id in the --memory-pool
     tokenizer_digest: str = ""  # of the files that the front end read
     identity: dict[str, str] = {}  # of the model that an earlier worker served, and this one must
+    weights: Weights | None = None  # if they have been updated
 
 
 class Submit(Struct, tag=True, array_like=True):

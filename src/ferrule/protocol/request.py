@@ -58,6 +58,7 @@ class CacheKey(Struct, frozen=True, omit_defaults=True):
     salt: str = ""
     tenant: str = ""  # the name of the key that the request came with; no client field sets it
     adapter: str = ""  # the id of the request's LoRA adapter: a digest of its name and its files
+    weights: str = ""  # a digest of their content, once they have been updated
 
 
 class PromptImage(Struct, frozen=True, array_like=True):

@@ -12,25 +12,27 @@ from ferrule.protocol.controls import (
     Conclude,
     Control,
     LoadAdapter,
+    LoadWeights,
     Prepare,
+    ReleaseMemory,
     UnloadAdapter,
 )
-from ferrule.protocol.executor import ControlError, DeviceBackend
+from ferrule.protocol.executor import ControlError, LoadedAdapters
 from ferrule.protocol.step import Resize
+from ferrule.runner.rank_model import RankModel
 from ferrule.utils.errors import StartError
 
 
 class RankControls:
-    def __init__(self, backends: list[DeviceBackend]) -> None:
-        """`backends` are the rank's own, for the target and then any draft."""
-        self._backends = backends
+    def __init__(self, model: RankModel) -> None:
+        self._model = model
         self._commit: Callable[[], None] | None = None  # of the change that is prepared
 
     def apply(self, control: Control) -> Any:
         """The result may have to travel as msgpack. Raises ControlError to refuse the control."""
         match control:
             case Resize():
-                return all(backend.resize(control) for backend in self._backends)
+                return self._model.resize(control)
             case Prepare(change):
                 self._commit = None
                 try:
@@ -48,13 +50,22 @@ class RankControls:
         return None
 
     def _prepare(self, change: Change) -> Callable[[], None]:
-        """Gives the call that applies the change, which must not fail."""
-        if not (adapters := self._backends[0].adapters):
-            raise ControlError("The server was started without --enable-lora.")
+        """Gives the call that applies the change, and whose failure ends the rank."""
         match change:
             case LoadAdapter():
-                return adapters.prepare(change)
+                return self._adapters().prepare(change)
             case UnloadAdapter():
-                return partial(adapters.unload, change.adapter)
+                return partial(self._adapters().unload, change.adapter)
+            case LoadWeights():
+                return self._model.prepare(change.weights)
+            case ReleaseMemory():
+                return self._model.release
             case _:
                 assert_never(change)
+
+    def _adapters(self) -> LoadedAdapters:
+        if not self._model.backends:
+            raise ControlError("The model's memory is released; resume all of it first.")
+        if not (adapters := self._model.backends[0].adapters):
+            raise ControlError("The server was started without --enable-lora.")
+        return adapters

@@ -17,6 +17,7 @@ from ferrule.models.drafts import storing_hidden
 from ferrule.planning.planner import Hardware, keeps_limits, make_plan
 from ferrule.planning.ranks import check_layout
 from ferrule.planning.vision import PlannedTower
+from ferrule.protocol.controls import Weights
 from ferrule.protocol.plan import Plan
 from ferrule.runner.speculation.drafts import Draft, open_draft, read_draft
 from ferrule.runner.vision_files import VisionFiles
@@ -28,8 +29,9 @@ from ferrule.weights.dummy import DummyCheckpoint
 from ferrule.weights.gguf.model import is_gguf, open_gguf
 from ferrule.weights.gguf.tensors import expansion_note
 from ferrule.weights.hub import find_model
-from ferrule.weights.identity import config_digest
+from ferrule.weights.identity import config_digest, digest_of, weights_digest
 from ferrule.weights.pipeline import read_pipeline
+from ferrule.weights.pushed import with_pushed
 from ferrule.weights.schemes import Scheme, read_scheme
 from ferrule.weights.sizes import weight_bytes
 from ferrule.weights.tensors import weight_files
@@ -51,8 +53,13 @@ class ModelPrograms:
         has_weights: Callable[[str], bool] = lambda _: True,
         store_hidden: bool = False,
         config_file: str = "config.json",
+        weights: Weights | None = None,
     ) -> None:
-        """Raises StartError. Random weights stand in for a model's unless `has_weights(name)`."""
+        """Raises StartError. Random weights stand in for a model's unless `has_weights(name)`.
+
+        `weights` may have pushed tensors for the checkpoint in `folder`.
+        """
+        self._settings = settings
         if settings.load_format == "gguf" and not is_gguf(folder):
             raise StartError(
                 f"--load-format gguf: {settings.model_path} is no GGUF model. Name a .gguf file, "
@@ -71,13 +78,15 @@ class ModelPrograms:
         with _naming_gguf(folder):
             asked, sees = settings.context_length, bool(self.vision.tower)
             program = build_program(config, dtype, True, asked, sees, pipeline)
+        tensors = with_pushed(folder, weights) if weights and weights.pushed else None
+        self._replaced = folder if weights and not weights.files else None
         self.target = program  # without the ops that a draft adds
         draft_name = settings.speculative_draft_model_path or settings.model_path
         real_draft = real and has_weights(draft_name)
         draft = None
         with optional_by_default(settings):
             if not program.pooling:
-                draft = read_draft(settings, program, folder, config, native, real_draft)
+                draft = read_draft(settings, program, folder, config, native, real_draft, tensors)
         if store_hidden:
             program = storing_hidden(program)
         self.programs = [program]
@@ -90,11 +99,11 @@ class ModelPrograms:
         self._add_source(folder, described, load_format, *program.side_folders)
         with _naming_gguf(folder):
             self.checkpoints = [
-                Checkpoint(folder, program, scheme, settings.load_format)
+                Checkpoint(folder, program, scheme, settings.load_format, None, tensors)
                 if stored
                 else DummyCheckpoint(program, scheme)
             ]
-        self.vision.open(self.target, scheme, settings.load_format if stored else "dummy")
+        self.vision.open(self.target, scheme, load_format, tensors)
         self._folders = [folder, draft.folder] if draft else [folder]
         self.checkpoints[0].for_cache(program, settings.kv_cache_dtype)  # refuses unusable scales
         self.draft_tokens: Sequence[int] = ()  # one for each column of the draft's logits
@@ -104,6 +113,35 @@ class ModelPrograms:
                 self._add_source(draft.folder, draft.config, load_format)
             with optional_by_default(settings):
                 self._add_draft(draft, settings, load_format)
+
+    def network(self) -> dict[str, str]:
+        """The parts of the identity that no update may change."""
+        # The default's draft is left out, since a restarted worker may have no room for it.
+        program = self.programs[0] if len(self.sources) > 1 else self.target
+        # A draft adds ops to the network.
+        return {"the network": digest_of(repr(program.ops)), "the dtype": program.dtype}
+
+    def contents(self) -> dict[str, str]:
+        """The FILE_FACTS. This waits for the weights to be hashed, unless that was done before."""
+        (config, weights), *draft = [
+            (source.config_digest, weights_digest(source.weight_files, self.digests))
+            for source in self.sources
+        ]
+        settings = self._settings
+        draft_form = settings.speculative_algorithm, settings.speculative_draft_model_quantization
+        return {
+            "the checkpoint": weights,
+            "the config": config,
+            "the draft": digest_of([draft, draft_form]) if draft else "none",
+        }
+
+    def check_contents(self, weights: Weights) -> None:
+        """Raises StartError unless the files are those that `weights` was made of."""
+        if weights.files and weights.files != self.contents():
+            raise StartError(
+                f"The files of {self._folders[0]} have changed since they were loaded. Put them "
+                "back, or update all the weights."
+            )
 
     def notes(self) -> list[str]:
         """What the log and the plan should say of the model's files and of its draft's."""
@@ -156,7 +194,8 @@ class ModelPrograms:
         self, folder: Path, config: dict[str, Any], load_format: str, *sides: str
     ) -> None:
         """Comes before the headers are read, so that any later change of a file is noticed."""
-        folders = [] if load_format == "dummy" else [folder, *(folder / side for side in sides)]
+        is_unread = load_format == "dummy" or folder == self._replaced
+        folders = [] if is_unread else [folder, *(folder / side for side in sides)]
         paths = [path for each in folders for path in weight_files(each, load_format)]
         self.digests.add(paths)
         self.sources.append(Source(config_digest(folder, config), paths))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ from ferrule.config.settings import Settings
 from ferrule.planning.placement import place
 from ferrule.planning.planner import draft_plan, rank_plan
 from ferrule.program.ops import Program
+from ferrule.protocol.controls import Weights
 from ferrule.protocol.executor import DeviceBackend
 from ferrule.protocol.plan import Plan
 from ferrule.runner.files import ModelPrograms, optional_by_default
@@ -27,6 +29,7 @@ from ferrule.utils.version import VERSION
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.disk_cache import WeightCache, code_digest
 from ferrule.weights.identity import digest_of, weights_digest
+from ferrule.weights.sizes import weight_bytes
 
 if TYPE_CHECKING:
     from ferrule.backends.collectives import Communicator
@@ -50,22 +53,51 @@ class Model:
         share: tuple[int, int],
         store_hidden: bool = False,
         heartbeat: NDArray[np.uint64] | None = None,
+        weights: Weights | None = None,
     ) -> None:
         """`share` is the rank's number among those on its host, and their count.
 
-        `heartbeat` counts up while the weights are hashed.
+        `heartbeat` counts up while the weights are hashed. `weights` are those of an update.
         """
         self.settings, self.folder, self.share = settings, folder, share
         self.mesh = mesh_of(settings)
         self.device, self.hardware = open_device(settings, share[0])
-        files = ModelPrograms(settings, folder, not self.device, store_hidden=store_hidden)
-        self.programs, self.draft_tokens = files.programs, files.draft_tokens
-        self._files = files
-        self.digests = files.digests
-        for note in files.notes() if share[0] == 0 else ():
+        self._store_hidden, self._heartbeat = store_hidden, heartbeat
+        self._open(weights)
+        for note in self._files.notes() if share[0] == 0 else ():
             logger.warning("%s", note)
-        if heartbeat is not None:
-            self.digests.progress = partial(_beat, heartbeat)
+
+    def with_weights(self, weights: Weights, plan: Plan) -> "Model":
+        """The same model on other weights, which must fit the plan. Raises StartError."""
+        new = copy(self)
+        new._open(weights)
+        # The default's draft is optional, and trainers often leave its layer out.
+        pairs = zip(self._sizes(), new._sizes(), strict=False)
+        if new._files.network() != self._files.network() or any(a != b for a, b in pairs):
+            raise StartError("The new weights are of another network or format than the old ones.")
+        if plan.vision and new._files.vision.loadable != self._files.vision.loadable:
+            raise StartError("The new weights lack the model's vision tower.")
+        return new
+
+    def _open(self, weights: Weights | None) -> None:
+        settings, folder = self.settings, self.folder
+        if weights:
+            settings = structs.replace(settings, load_format=weights.load_format)
+            folder = Path(weights.folder or folder)
+        self.weights = weights
+        self._files = files = ModelPrograms(
+            settings, folder, not self.device, store_hidden=self._store_hidden, weights=weights
+        )
+        self.programs, self.draft_tokens = files.programs, files.draft_tokens
+        self.digests = files.digests
+        if self._heartbeat is not None:
+            self.digests.progress = partial(_beat, self._heartbeat)
+        if weights:
+            files.check_contents(weights)
+
+    def _sizes(self) -> list[int]:
+        schemes = (checkpoint.scheme for checkpoint in self._files.checkpoints)
+        return list(map(weight_bytes, self.programs, schemes))
 
     def identity(self) -> dict[str, str]:
         """What two processes must agree on to compute the same values.
@@ -73,25 +105,17 @@ class Model:
         This waits for every byte of the weights to be hashed, unless an earlier start did that.
         """
         settings = self.settings
-        (config, weights), *draft = [
-            (source.config_digest, weights_digest(source.weight_files, self.digests))
-            for source in self._files.sources
-        ]
-        # The default's draft is left out, since a restarted worker may have no room for it.
-        program = self.programs[0] if draft else self._files.target
-        draft_form = settings.speculative_algorithm, settings.speculative_draft_model_quantization
+        files, has_draft = self._files, len(self._files.sources) > 1
         return {
             "the version": VERSION,
-            "the checkpoint": weights,
-            "the config": config,
-            "the network": digest_of(repr(program.ops)),  # A draft adds ops to it.
-            "the dtype": program.dtype,
+            **files.contents(),
+            **(self.weights.identity if self.weights else {}),
+            **files.network(),
             "--quantization": settings.quantization,
             "--kv-cache-dtype": settings.kv_cache_dtype,
             "the kernel set": self._kernel_set,
             "DeepEP": str(self.mesh.dispatch != "none" and bool(find_spec("deep_ep"))),
-            "the draft": digest_of([draft, draft_form]) if draft else "none",
-            "the token map": digest_of(list(self.draft_tokens)) if draft else "none",
+            "the token map": digest_of(list(self.draft_tokens)) if has_draft else "none",
         }
 
     @cached_property
@@ -141,7 +165,7 @@ class Model:
             load(self.programs[0] if has_room or len(self.programs) == 1 else self._files.target)
             if plan.vision:
                 self._files.vision.load(backends[0], native=not self.device)
-            if has_room:
+            if has_room and len(self.programs) > 1:
                 with optional_by_default(self.settings):
                     load(self.programs[1])
             self.digests.check_unchanged()
@@ -154,7 +178,9 @@ class Model:
         """For the target's checkpoint or the draft's. A failed start adds nothing to the cache."""
         settings, checkpoint = self.settings, self._files.checkpoints[index]
         sources = self._files.sources[: index + 1]  # A draft borrows from its target.
+        # A trainer's weights are loaded once, and would push those of other models out.
         is_stored = all(source.weight_files for source in sources)
+        is_stored = is_stored and (not self.weights or self.weights.are_first)
         if not (settings.weight_cache_size and checkpoint.scheme.at_load and is_stored):
             yield
             return

@@ -11,13 +11,13 @@ from ferrule.protocol.executor import (
     UNCONSTRAINED,
     Backend,
     ControlError,
-    DeviceBackend,
     GrammarStates,
     Masks,
 )
 from ferrule.protocol.step import Step, StepOutput
 from ferrule.runner.controls import RankControls
 from ferrule.runner.page_copier import PageCopier
+from ferrule.runner.rank_model import RankModel
 from ferrule.runner.speculation.model import ModelProposer
 from ferrule.runner.speculation.ngram import NgramProposer
 from ferrule.runner.speculation.speculator import Speculator
@@ -27,28 +27,14 @@ from ferrule.runner.thread import RunnerThread
 class ModelRunner:
     """The Executor of one rank. DistributedExecutor extends it to several."""
 
-    def __init__(
-        self,
-        backends: list[DeviceBackend],
-        draft_tokens: Sequence[int],
-        staging: int,
-        over_ranks: Sequence[Backend] = (),
-    ) -> None:
-        """`backends` are the target's and then any draft's. Steps go to `over_ranks` if given.
-
-        `draft_tokens` has the token of each column of the draft's logits, and `staging` is a
+    def __init__(self, model: RankModel, draft_tokens: Sequence[int], staging: int) -> None:
+        """`draft_tokens` has the token of each column of the draft's logits, and `staging` is a
         descriptor of the memory for KV transfers.
         """
-        self._backends, self._controls = backends, RankControls(backends)
-        self.target, *drafts = over_ranks or backends
-        self.plan = plan = self.target.plan
-        self.description = self.target.description
-        self.speculator: Speculator | None = None
-        if drafts:
-            self.speculator = Speculator(self.target, ModelProposer(drafts[0], draft_tokens, plan))
-        elif plan.speculation:
-            self.speculator = Speculator(self.target, NgramProposer(plan.speculation.top_k))
-        self._copier = PageCopier(self.target, staging) if plan.transfers else None
+        self._model, self._controls = model, RankControls(model)
+        self._draft_tokens, self._staging = draft_tokens, staging
+        self._bind()
+        self.plan, self.description = self.target.plan, self.target.description
         self._step = Step([], [])
         self._forward_s = self._encode_s = 0.0
         # A plain step on a GPU only queues work, so it is spared the hop to another thread.
@@ -73,10 +59,10 @@ class ModelRunner:
 
     def control(self, control: Control) -> Future[list[Any]]:
         if self._thread:
-            return self._thread.submit(partial(self._apply, control))
+            return self._thread.submit(partial(self._control, control))
         future: Future[list[Any]] = Future()
         try:
-            future.set_result(self._apply(control))
+            future.set_result(self._control(control))
         except ControlError as error:
             future.set_exception(error)
         return future
@@ -84,8 +70,31 @@ class ModelRunner:
     def close(self) -> None:
         if self._thread:
             self._thread.close()
-        for backend in reversed(self._backends):  # A draft uses its target's memory.
+        for backend in reversed(self._model.backends):  # A draft uses its target's memory.
             backend.close()
+
+    def _step_backends(self) -> Sequence[Backend]:
+        """Those that steps go to: the target's, and then any draft's."""
+        return self._model.backends
+
+    def _bind(self) -> None:
+        """Makes all that holds a back end. A change of weights replaces those."""
+        self._bound = self._model.backends[0]
+        self.target, *drafts = self._step_backends()
+        plan = self.target.plan
+        self.speculator: Speculator | None = None
+        if drafts:
+            proposer = ModelProposer(drafts[0], self._draft_tokens, plan)
+            self.speculator = Speculator(self.target, proposer)
+        elif plan.speculation:
+            self.speculator = Speculator(self.target, NgramProposer(plan.speculation.top_k))
+        self._copier = PageCopier(self.target, self._staging) if plan.transfers else None
+
+    def _control(self, control: Control) -> list[Any]:
+        results = self._apply(control)
+        if self._model.backends and self._model.backends[0] is not self._bound:
+            self._bind()
+        return results
 
     def _forward(self, step: Step) -> None:
         self._step = step

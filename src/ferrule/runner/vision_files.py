@@ -26,6 +26,7 @@ from ferrule.utils.errors import StartError
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.dummy import DummyCheckpoint
 from ferrule.weights.schemes import Scheme
+from ferrule.weights.stored import Stored
 
 # Attention then takes most of the tower's time, and would take sixteen times that at the next size.
 MOST_CPU_TOKENS = 4096
@@ -54,7 +55,9 @@ class VisionFiles:
             _check_agreement(tower, processor)
             self.tower = tower
 
-    def open(self, target: Program, scheme: Scheme, load_format: str) -> None:
+    def open(
+        self, target: Program, scheme: Scheme, load_format: str, stored: dict[str, Stored] | None
+    ) -> None:
         """Checks the tower's tensors. --quantization leaves them as they are stored."""
         if not (tower := self.tower):
             return
@@ -65,8 +68,12 @@ class VisionFiles:
             self._checkpoint = (
                 DummyCheckpoint(whole, replace(scheme, reader=lambda _: None))
                 if load_format == "dummy"
-                else Checkpoint(self._folder, whole, scheme, load_format)
+                else Checkpoint(self._folder, whole, scheme, load_format, None, stored)
             )
+
+    @property
+    def loadable(self) -> Tower | None:
+        return None if self._obstacle else self.tower
 
     def plan(
         self, alone: Plan, make: Callable[[PlannedTower], Plan], target: Program, hardware: Hardware

@@ -53,6 +53,11 @@ def numa_nodes(cpus: Collection[int], root: Path = ROOT) -> list[int]:
     return [_numa_node(cpu, root) for cpu in cpus]
 
 
+def allowed_cpus() -> Collection[int]:
+    """This thread's, for `run_on`."""
+    return os.sched_getaffinity(0) if sys.platform == "linux" else ()
+
+
 def run_on(cpus: Collection[int]) -> None:
     """Keeps this thread, and those that it starts, on these CPUs. None means no change."""
     if cpus and sys.platform == "linux":
@@ -61,7 +66,7 @@ def run_on(cpus: Collection[int]) -> None:
 
 @contextmanager
 def running_on(cpus: Collection[int]) -> Iterator[None]:
-    before = os.sched_getaffinity(0) if cpus and sys.platform == "linux" else ()
+    before = allowed_cpus() if cpus else ()
     run_on(cpus)
     try:
         yield

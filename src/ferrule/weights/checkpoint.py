@@ -62,10 +62,14 @@ class Checkpoint:
         scheme: Scheme = FLOAT,
         load_format: str = "auto",
         borrower: Program | None = None,
+        stored: dict[str, Stored] | None = None,
     ) -> None:
-        """Refuses a checkpoint that does not match the program, before any weight is read."""
+        """Refuses a checkpoint that does not match the program, before any weight is read.
+
+        `stored` stands for the tensors in the folder's own files.
+        """
         self._folder, self._dtype = folder, DTYPES[program.dtype]
-        stored = list_tensors(folder, load_format)
+        stored = stored or list_tensors(folder, load_format)
         self._prefix, tensors = _renamed(stored, program)
         for side in program.side_folders:
             found = list_tensors(folder / side, load_format)
@@ -334,6 +338,17 @@ class Checkpoint:
                 f"has the shape {list(stored.shape)}; config.json calls for {list(need.shape)}",
             )
         self._unclaimed.discard(self._prefix + name)
+
+
+def tied_names(stored: dict[str, Stored], program: Program) -> dict[str, str]:
+    """For each name that a tied head may be stored under, the stored name of the embedding."""
+    linears = (weight for weight in program.weights if isinstance(weight, Weight))
+    if program.pooling or any(p.module.endswith(HEAD) for w in linears for p in w.parts):
+        return {}
+    prefix, tensors = _renamed(stored, program)
+    table = tensors.get(f"{prefix}{program.embedding.parts[0].module}.weight")
+    heads = {f"{HEAD}.weight", *(name for name in stored if name.endswith(f".{HEAD}.weight"))}
+    return {head: name for head in sorted(heads) for name in stored if stored[name] is table}
 
 
 def _renamed(stored: dict[str, Stored], program: Program) -> tuple[str, dict[str, Stored]]:

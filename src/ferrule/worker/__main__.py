@@ -18,6 +18,7 @@ import numpy as np
 from ferrule.config import logs
 from ferrule.memory.budget import LostPool, PoolMember
 from ferrule.memory.registry import PoolRegistry
+from ferrule.protocol.controls import FILE_FACTS
 from ferrule.protocol.messages import Failed, Ready, Start
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import Resize
@@ -42,7 +43,8 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
     identity: dict[str, str] = {}
 
     def accept(found: dict[str, str]) -> None:
-        check_same(start.identity, found)
+        updated = FILE_FACTS if start.weights else ()  # The model has checked those.
+        check_same({k: v for k, v in start.identity.items() if k not in updated}, found)
         identity.update(found)
 
     def lose_rank(reason: str, killed: bool) -> None:
@@ -58,7 +60,7 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
             check_tokenizer(Path(start.tokenizer_folder), start.tokenizer_digest)
         model = Path(start.folder), start.tokenizer_size, np.frombuffer(heartbeat, np.uint64)
         host = start.replica, start.host_bytes
-        executor = load_executor(settings, *model, *host, lose_rank, staging, accept)
+        executor = load_executor(settings, *model, *host, lose_rank, staging, accept, start.weights)
         member = _join_pool(start, executor.plan)
     except StartError as error:
         link.send(Failed(str(error)))
@@ -82,7 +84,8 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
 
 def _check_folders(start: Start) -> None:
     """A folder that is away would otherwise read as one whose files have changed."""
-    for folder in filter(None, (start.folder, start.tokenizer_folder)):
+    model = (start.weights and start.weights.folder) or start.folder
+    for folder in filter(None, (model, start.tokenizer_folder)):
         # An unmounted folder is empty. A GGUF file stands for one.
         if not (os.path.isfile(folder) or any(Path(folder).glob("*"))):  # noqa: PTH113
             raise StartError(f"The folder {folder} is gone, empty or unreadable; put it back.")

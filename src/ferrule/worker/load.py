@@ -15,10 +15,12 @@ from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
 from ferrule.distributed.followers import OnLoss
 from ferrule.planning.planner import MIB
+from ferrule.protocol.controls import Weights
 from ferrule.protocol.executor import DeviceBackend, Executor
 from ferrule.protocol.plan import Plan
 from ferrule.runner.model import Model
 from ferrule.runner.model_runner import ModelRunner
+from ferrule.runner.rank_model import RankModel
 from ferrule.utils.errors import StartError
 
 logger = logging.getLogger("ferrule")
@@ -34,6 +36,7 @@ def load_executor(
     on_loss: OnLoss | None = None,
     staging: int = -1,
     on_identity: Callable[[dict[str, str]], None] | None = None,
+    weights: Weights | None = None,
 ) -> Executor:
     """Raises StartError. `heartbeat` counts up with each weight loaded and each op run.
 
@@ -41,7 +44,7 @@ def load_executor(
     if their digests are remembered, and otherwise afterwards, as they are hashed meanwhile.
     """
     share = mesh_of(settings).share_of_host(0, replica)
-    model = Model(settings, folder, share, heartbeat=heartbeat)
+    model = Model(settings, folder, share, heartbeat=heartbeat, weights=weights)
     if on_identity and model.digests.begin():
         on_identity(model.identity())
         on_identity = None
@@ -56,8 +59,8 @@ def load_executor(
 
         executor = lead(model, tokenizer_size, heartbeat, on_loss, staging)
     else:
-        backends = _start_alone(model, tokenizer_size, heartbeat)
-        executor = ModelRunner(backends, model.draft_tokens, staging)
+        alone = _start_alone(model, tokenizer_size, heartbeat)
+        executor = ModelRunner(alone, model.draft_tokens, staging)
     _log_loaded(executor.plan, began)
     if on_identity:
         on_identity(model.identity())
@@ -82,16 +85,16 @@ def load_backend(
         raise StartError("This command needs a model that generates, and this one gives vectors.")
     if not model.device:
         note_gpu_flags(settings)
-    (backend,) = _start_alone(model, tokenizer_size, heartbeat)
+    (backend,) = _start_alone(model, tokenizer_size, heartbeat).backends
     _log_loaded(backend.plan, began)
     return backend
 
 
 def _start_alone(
     model: Model, tokenizer_size: int | None, heartbeat: NDArray[np.uint64]
-) -> list[DeviceBackend]:
+) -> RankModel:
     memory_bytes = model.hardware.shared_by(model.share[1]).memory_bytes
-    return model.start(model.plan(memory_bytes, tokenizer_size), heartbeat)
+    return RankModel(model, model.plan(memory_bytes, tokenizer_size), heartbeat)
 
 
 def _log_loaded(plan: Plan, began: float) -> None:

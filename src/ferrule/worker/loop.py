@@ -1,10 +1,12 @@
 """The one loop that joins the scheduler and the executor."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import NoReturn
 
+from ferrule.protocol.controls import discards_kv
 from ferrule.protocol.executor import ControlError, Executor
-from ferrule.protocol.messages import Abort, ControlDone, Report, RunControl
+from ferrule.protocol.messages import Abort, ControlDone, Flush, Report, RunControl
 from ferrule.protocol.step import Step, StepOutput
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.worker.grammars import Grammars
@@ -25,6 +27,7 @@ def serve(
 ) -> NoReturn:
     """Run steps until the link closes. With overlap, step n+1 starts before n is committed."""
     running: Callable[[], StepOutput] | None = None
+    controls: deque[RunControl] = deque()
     load = scheduler.load
     wait, timeout_s = False, None
 
@@ -39,9 +42,15 @@ def serve(
             timeout_s = WAKE_S
         for event in grammars.screen(link.receive(wait, timeout_s)):
             if isinstance(event, RunControl):
-                link.send(_run_control(executor, event))
+                controls.append(event)
             else:
                 scheduler.handle(event)
+        while controls:
+            if discards_kv(controls[0].control):
+                if not scheduler.idle:  # Its sequences were taken back; their last step runs.
+                    break
+                scheduler.handle(Flush())
+            link.send(_run_control(executor, controls.popleft()))
         heartbeat[0] += 1
         timeout_s = resizer.tend() if resizer else None
         step = scheduler.next_step() if overlap or not running else None

@@ -153,6 +153,7 @@ class CpuExecutor:
 
     def close(self) -> None:
         del self.cpu_model, self.shared, self._memory, self.states, self._tower, self.adapters
+        del self.logits, self._buffers
 
     def _page(self, page: int, kv_bytes: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         states = self.shared.states.reshape(self.plan.pages, -1)[page]

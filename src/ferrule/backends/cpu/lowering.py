@@ -254,6 +254,7 @@ def lower(
                 assert_never(op)
         if whole and not isinstance(op, ops.Attention):
             m.drop_rows(whole)
+    checkpoint.adapt = None  # It would keep the device, and so the weights, after a release.
     return Lowered(m, logits, weight_bytes, buffers, states, adapters)
 
 

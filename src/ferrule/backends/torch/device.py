@@ -114,6 +114,7 @@ class Gpu(Cpu):
     def drain(self) -> None:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
+        self._graph_pool = torch.cuda.graph_pool_handle()  # A pool ends with its last graph.
 
 
 Device = Cpu | Gpu

@@ -162,7 +162,7 @@ class Generate(Dialect):
             "reasoning_tokens": delta.reasoning_tokens,
             "cached_tokens": delta.cached_tokens,
             "num_retractions": delta.preemptions,
-            "weight_version": "default",
+            "weight_version": delta.weight_version,
         }
         if delta.finish:
             meta["e2e_latency"] = ended_s - self._began_s

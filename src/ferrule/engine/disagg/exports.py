@@ -176,7 +176,9 @@ class Exporter:
 
     async def _answer(self, peer: Wire, pull: Pull, name: str) -> End | Declined:
         images: list[PromptImage] = []
-        if fault := self._fault(pull) or await self._receive_images(peer, pull, images):
+        fault = self._fault(pull) or await self._receive_images(peer, pull, images)
+        # The weights may have changed while the pictures came.
+        if fault := fault or (self._fault(pull) if images else ""):
             self._stats.failures += 1
             return Declined(fault)
         logprobs = Logprobs(pull.top, pull.named, pull.score_from) if pull.score_from else None

@@ -89,3 +89,4 @@ class Delta(Struct):
     speculation: SpeculationStats = SpeculationStats()
     events: list[OutputEvent] = []  # set by the OutputProcessor
     pooled: bytes = b""  # float32, from a model that pools
+    weight_version: str = "default"

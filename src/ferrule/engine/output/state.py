@@ -49,6 +49,7 @@ class OutputState:
         self.counted = COUNT_EVERY  # tokens for which its call has reserved memory
         self.cached_tokens = 0
         self.pooled = b""
+        self.weight_version = ""  # of the weights that gave its newest token
         self.speculation = SpeculationStats()
         self.finish: Finish | None = None
         self.on_change: Callable[[OutputState], None] = _ignore  # tells the reader
@@ -149,6 +150,7 @@ class OutputState:
             self._reasoning.tokens if self._reasoning else 0,
             self.speculation,
             pooled=self.pooled,
+            weight_version=self.weight_version,
         )
         self.taken = len(self.tokens)
         self._text.clear()

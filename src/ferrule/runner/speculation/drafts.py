@@ -15,6 +15,7 @@ from ferrule.weights.config import read_config
 from ferrule.weights.dummy import DummyCheckpoint
 from ferrule.weights.hub import find_model, find_tokenizer
 from ferrule.weights.schemes import FLOAT, Scheme, read_scheme
+from ferrule.weights.stored import Stored
 from ferrule.weights.tensors import list_tensors
 from ferrule.weights.token_map import read_token_map, vocabulary_fingerprint
 
@@ -27,6 +28,7 @@ class Draft:
     program: Program
     scheme: Scheme
     token_map: tuple[int, ...]
+    stored: dict[str, Stored] | None = None  # as in Checkpoint
 
 
 def find_draft(settings: Settings, weights: bool) -> Path | None:
@@ -44,8 +46,12 @@ def read_draft(
     target_config: dict[str, Any],
     native: bool,
     weights: bool,
+    stored: dict[str, Stored] | None = None,
 ) -> Draft | None:
-    """Reads configs and, if `weights`, the names of the tensors. Raises StartError."""
+    """Reads configs and, if `weights`, the names of the tensors. Raises StartError.
+
+    `stored` stands for the tensors in the target's folder.
+    """
     algorithm = settings.speculative_algorithm
     if algorithm == "AUTO" and native and _tries_own_layer(settings, target_config):
         algorithm = "NEXTN"
@@ -61,7 +67,8 @@ def read_draft(
     folder, tokenizer = own or target_folder, find_tokenizer(settings, target_folder)
     with _as_draft_error():
         config = read_config(folder) if own else target_config
-        names = list_tensors(folder, settings.load_format) if weights else None
+        stored = stored if folder == target_folder else None
+        names = (stored or list_tensors(folder, settings.load_format)) if weights else None
         pair = _pair(algorithm, target, config, names)
         if pair.draft.recurrences:
             raise StartError(
@@ -83,7 +90,7 @@ def read_draft(
         if not ids:
             raise StartError(f"--speculative-token-map: the draft knows no token of {name}.")
         program = drafts.with_head_rows(program, ids)
-    return Draft(folder, config, pair.target, program, scheme, ids)
+    return Draft(folder, config, pair.target, program, scheme, ids, stored)
 
 
 def open_draft(
@@ -95,7 +102,9 @@ def open_draft(
         checkpoint = (
             DummyCheckpoint(draft.program, draft.scheme)
             if load_format == "dummy"
-            else Checkpoint(draft.folder, draft.program, draft.scheme, load_format, draft.target)
+            else Checkpoint(
+                draft.folder, draft.program, draft.scheme, load_format, draft.target, draft.stored
+            )
         )
         checkpoint.lender, lender.lender = lender, checkpoint
         offsets = checkpoint.integers("d2t")
