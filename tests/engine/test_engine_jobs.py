@@ -163,6 +163,22 @@ async def test_chat_takes_one_conversation_or_many(engine):
     assert "".join(texts) == one["message"]["content"]
 
 
+@pytest.mark.full
+def test_a_chat_is_shown_its_tools_and_made_to_call_one(tiny_llama, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(
+        "{{ tools | tojson }}{{ messages[0].content }}"
+    )
+    tools = [
+        {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
+    ]
+    with start(tiny_llama, chat_template=template, tool_call_parser="qwen25") as engine:
+        params = {"tool_choice": "required", "temperature": 0, "max_tokens": 12}
+        reply = engine.chat(asking("Hi"), params, tools=tools, return_token_ids=True)["choices"][0]
+
+        assert "look_up" in engine.get_tokenizer().decode(reply["prompt_token_ids"])
+        assert engine.get_tokenizer().decode(reply["token_ids"]).startswith("<tool_call>")
+
+
 def test_progress_counts_rows_and_failures(engine, capsys):
     engine.generate(["a", "b"], ONE)
     assert not capsys.readouterr().err

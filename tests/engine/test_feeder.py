@@ -14,7 +14,10 @@ from ferrule.engine.input.json_body import convert_body
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.job_memory import JobMemory
 from ferrule.utils.errors import BadRequest, Unavailable
-from tests.support.service import generate, running, seq_input, until
+from tests.support.checkpoints import with_tokenizer
+from tests.support.families import write_family
+from tests.support.random_drafts import write_draft
+from tests.support.service import generate, output_of, running, seq_input, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -76,6 +79,32 @@ async def test_a_batch_leaves_clients_their_queue_ignores_aborts_and_is_replayed
     assert service.stats.restarts == 1
     for key, result in expected.items():
         assert results[key].reply["output_ids"] == result.reply["output_ids"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("family", "drafter"), [("qwen3", "EAGLE"), ("lfm2", "NGRAM")])
+async def test_pauses_and_preemptions_change_no_token_of_a_batch(family, drafter, smollm, tmp_path):
+    folder = write_family(with_tokenizer(tmp_path, smollm), family, vocab_size=49152)
+    settings = {"max_running_requests": 4, "speculative_algorithm": drafter}
+    if drafter == "EAGLE":
+        settings["speculative_draft_model_path"] = str(write_draft(tmp_path / "d", folder, drafter))
+    async with running(folder, **settings) as service:
+        processor, chat = InputProcessor(service), seq_input(0, tokens=8)
+        rows = [row(processor, n, "a b " * 20, tokens=60, temperature=n % 2) for n in range(8)]
+        expected, alone = (
+            await run(Feeder(service), rows),
+            output_of(*await generate(service, chat)),
+        )
+
+        job = asyncio.create_task(run(Feeder(service, background=True), rows))
+        await until(lambda: service.load.running == 4)
+        while not job.done():
+            assert output_of(*await generate(service, chat)) == alone
+            await asyncio.sleep(0.01)
+
+        assert service.stats.preemptions
+    for key, result in job.result().items():
+        assert result.reply["output_ids"] == expected[key].reply["output_ids"]
 
 
 async def test_closing_aborts_the_rows_and_frees_their_memory(processor):

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from ferrule.config.options import settings_from
 from ferrule.protocol.messages import Abort, Flush, Submit
@@ -61,6 +62,8 @@ def test_pictures_in_a_crowded_pool(seed):
     settings = settings_from({"model_path": "none", "disable_radix_cache": seed % 5 == 0})
     scheduler, features, running = Scheduler(plan, settings), Features(), None
     events = [Submit(number, random_request(rng)) for number in range(24)]
+    for event in events[::2] if seed % 4 == 3 else ():
+        event.request = replace(event.request, background=True)
     for event in [Flush(), *map(Abort, range(4))]:
         events.insert(rng.randrange(8, len(events)), event)
 
@@ -75,3 +78,17 @@ def test_pictures_in_a_crowded_pool(seed):
 
     assert scheduler.load.encoded_images > 4
     assert scheduler.load.used_pages == 0
+
+
+def test_a_batch_s_picture_does_not_keep_the_tower_from_a_chat_s():
+    plan = make_plan(vision=VISION)
+    scheduler, features = Scheduler(plan, settings_from({"model_path": "none"})), Features()
+    for number, background in enumerate([True, False]):
+        image = PromptImage(bytes([number]), 0, 3, 1, 3, bytes(9))
+        scheduler.handle(
+            Submit(number, Request([2] * 3, 1, background=background, images=(image,)))
+        )
+        step = scheduler.next_step()
+        scheduler.commit(StepOutput(features.run(step), 0.1, None, 3))
+
+        assert [(encode.image, encode.end_op) for encode in step.encodes] == [(image, 1)]

@@ -140,7 +140,7 @@ def ignore_the_salt(key):
 
 
 def evict_parents_first(release):
-    return lambda tree, cached_prefix: release(tree, cached_prefix[::-1])
+    return lambda tree, cached_prefix, *rest: release(tree, cached_prefix[::-1], *rest)
 
 
 def free_pages_in_flight(free):
