@@ -569,10 +569,9 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
   const auto over = "over"_a = Over::kStep;
   cpu_model.def(
       "embed",
-      [](PyCpuModel& m, Buffer out, const Weight& table, float scale, int first, Lookup by) {
-        m.add(Embed{m.step(out), m.matrix(table), scale, first, by});
-      },
-      out, "table"_a, "scale"_a, "first"_a = 0, "by"_a = Lookup::kTokens);
+      [](PyCpuModel& m, Buffer out, const Weight& table, float scale, int first, Lookup by,
+         int padding) { m.add(Embed{m.step(out), m.matrix(table), scale, first, by, padding}); },
+      out, "table"_a, "scale"_a, "first"_a = 0, "by"_a = Lookup::kTokens, "padding"_a = -1);
   cpu_model.def(
       "angles",
       [](PyCpuModel& m, Buffer out, Floats frequencies, float magnitude, int ratio,

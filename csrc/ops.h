@@ -130,6 +130,7 @@ struct Embed {
   float scale;
   int first;  // the id of the table's first row. One that it lacks gives zeros.
   Lookup by;
+  int padding = -1;  // as in ferrule.program.ops.Embed; -1 is none
 };
 
 // Each row's cosines, then its sines.

@@ -62,13 +62,23 @@ void read_row(const Matrix& table, int row, float scale, float* out) {
   }
 }
 
+// The step has all of an encoder's sequence, so the row's earlier tokens lie just before it.
+inline int position_without(int padding, const Batch& batch, int row) {
+  if (batch.tokens[row] == padding) return 0;
+  int position = 0;
+  for (int at = row; at >= 0 && at >= row - batch.positions[row]; --at)
+    position += batch.tokens[at] != padding;
+  return position;
+}
+
 inline void embed(const Embed& op, const Context& context) {
   const Batch& batch = context.batch;
   const int32_t* ids = op.by == Lookup::kTokens      ? batch.tokens
                        : op.by == Lookup::kPositions ? batch.positions
                                                      : batch.token_types;
   for_rows(context, batch.rows, [&](int row) {
-    const int own = ids[row] - op.first;
+    const int own =
+        (op.padding < 0 ? ids[row] : position_without(op.padding, batch, row)) - op.first;
     if (own < 0 || own >= op.table->rows) {
       __builtin_memset(op.out[row], 0, op.out.width * sizeof(float));
       return;

@@ -65,6 +65,16 @@ def test_the_second_segment_has_its_own_token_type(written, executor):
     assert np.abs(got - expected(ids)).max() > 0.1
 
 
+def test_robertas_positions_pass_over_its_pad_token(written, executor):
+    folder, expected = written("xlm-roberta")
+    prompts = [[5, 1, 6, 1, 1, 7], [1, 8, 9], [1], [5, 6, 7], [*PROMPTS[2], 1, *PROMPTS[3], 1]]
+
+    with Driver(folder, executor=executor, dtype="float32") as driver:
+        got = pooled(driver, *(Request(prompt, 0) for prompt in prompts))
+
+    np.testing.assert_allclose(got, list(map(expected, prompts)), rtol=0, atol=BOUNDS[executor])
+
+
 @pytest.mark.parametrize("name", POOLERS)
 def test_a_vector_has_the_same_bits_alone_and_in_any_batch(written, name):
     folder, _ = written(name)

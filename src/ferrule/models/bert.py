@@ -12,12 +12,13 @@ from ferrule.program.splits import Column, KvHeads, QueryHeads, Row
 from ferrule.weights.unapplied import any_value
 
 
-def bert(b: Builder, c: Config, first_position: int = 0) -> None:
+def bert(b: Builder, c: Config, padding: int | None = None) -> None:
     no_rope(c)
     c.choice("position_embedding_type", ["absolute"], "absolute")
     if c.flag("is_decoder"):
         c.refuse("is_decoder", "false")
     eps, inner = c.number("layer_norm_eps"), c.size("intermediate_size")
+    first_position = 0 if padding is None else padding + 1
     positions = c.size("max_position_embeddings", least=first_position + 1)
     c.raw["max_position_embeddings"] = positions - first_position  # so many are usable
 
@@ -29,7 +30,7 @@ def bert(b: Builder, c: Config, first_position: int = 0) -> None:
     x += tables.learned(
         "token_type_embeddings", "token_type_ids", c.size("type_vocab_size"), c.hidden
     )
-    x += tables.learned("position_embeddings", "positions", positions, c.hidden, first_position)
+    x += tables.learned("position_embeddings", "positions", positions, c.hidden, padding)
     x = normed(tables, x)
     for layer in b.each("encoder.layer", c.layers):
         x += attention(layer.at("attention"), c, x.value)
@@ -54,7 +55,7 @@ def attention(b: Builder, c: Config, x: Value) -> Value:
 
 def roberta(b: Builder, c: Config) -> None:
     b.ignore("pooler")
-    bert(b, c, first_position=c.size("pad_token_id", 1, least=0) + 1)
+    bert(b, c, padding=c.size("pad_token_id", 1, least=0))
 
 
 def classifier(

@@ -93,11 +93,17 @@ class Builder:
         ids = ops.Input("token_ids", table.rows)
         return Residual(self._emit(ops.Embed(self._new(table.columns), ids, table, scale)))
 
-    def learned(self, name: str, by: str, rows: int, width: int, offset: int = 0) -> Value:
-        """A table's row for each row's entry of "positions" or "token_type_ids", plus `offset`."""
+    def learned(
+        self, name: str, by: str, rows: int, width: int, padding: int | None = None
+    ) -> Value:
+        """A table's row for each row's entry of "positions" or "token_type_ids".
+
+        A `padding` token has the row of its own id, and the positions of the others follow that.
+        """
         table = replace(self._weight([Part(name, rows, Replicated())], width), role="small")
+        offset = padding or 0
         ids = ops.Input(by, rows - offset)
-        return self._emit(ops.Embed(self._new(width), ids, table, 1.0, offset))
+        return self._emit(ops.Embed(self._new(width), ids, table, 1.0, offset, padding))
 
     def load_hidden(self, width: int) -> Residual:
         """The hidden state that was stored for the previous token."""

@@ -300,6 +300,8 @@ class Embed:
     table: Weight
     scale: float
     offset: int = 0
+    # For RoBERTa's positions: this token has the position 0, and the others count from 1.
+    padding: int | None = None
 
 
 @dataclass(frozen=True)

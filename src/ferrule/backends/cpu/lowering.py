@@ -131,7 +131,8 @@ def lower(
         match op:
             case ops.Embed():
                 first, by = op.table.held.rows[0].start - op.offset, _native.Lookup[op.ids.name]
-                m.embed(out, packed(op.table, False), op.scale, first, by)
+                padding = -1 if op.padding is None else op.padding
+                m.embed(out, packed(op.table, False), op.scale, first, by, padding)
             case ops.Angles():
                 frequencies = np.array(op.rope.frequencies, np.float32)
                 m.angles(out, frequencies, op.rope.magnitude, op.ratio, op.rope.axes)

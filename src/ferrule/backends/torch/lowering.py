@@ -152,10 +152,18 @@ def _embed(low: Lowering, op: ops.Embed) -> Call:
     ids = attrgetter(LOOKUPS[op.ids.name])
 
     def call(batch: Batch) -> None:
-        own = replace(batch, tokens=ids(batch))
-        embed(out[: batch.shape.rows], table, op.scale, own, state, first)
+        rows = ids(batch) if op.padding is None else _positions_without(op.padding, batch)
+        embed(out[: batch.shape.rows], table, op.scale, replace(batch, tokens=rows), state, first)
 
     return call
+
+
+def _positions_without(padding: int, batch: Batch) -> Tensor:
+    """The step has all of an encoder's sequence, so a row's earlier tokens lie just before it."""
+    counted = (batch.tokens != padding).int()
+    counts = counted.cumsum(0, dtype=torch.int32)
+    starts = (torch.arange(len(counts), device=counts.device) - batch.positions).clamp(min=0)
+    return (counts - (counts - counted)[starts]) * counted
 
 
 def _angles(low: Lowering, op: ops.Angles) -> Call:
