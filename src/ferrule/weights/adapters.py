@@ -212,6 +212,8 @@ def _pairs(folder: Path) -> dict[str, _StoredPair]:
 
 def _own_name(module: str, program: Program) -> str:
     """The program's name for a module that may lie inside a wrapper, as in a checkpoint."""
+    if program.pooling and module.startswith("layers."):  # of a decoder without its head
+        module = f"model.{module}"
     for stored_as, wanted_as in program.renames:
         module = module.replace(stored_as, wanted_as)
     return module.removeprefix(next((p for p in program.prefixes if module.startswith(p)), ""))
