@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ferrule.config.options import settings_from
+from ferrule.distributed.backend import split_step
 from ferrule.planning import vision
 from ferrule.planning.planner import Hardware
 from ferrule.planning.report import describe
@@ -149,6 +150,9 @@ def test_ranks_agree_with_one(name, groups, tower):
             found.append([s.logprob for a in driver.run(*requests) for s in a.prompt_scores])
 
     np.testing.assert_allclose(*found, atol=0.05)
+    parts = (part for step in driver.steps for part in split_step(step, driver.executor.plan)[0])
+    sent = [new.request.images[0].pixels for part in parts for new in part.new_sequences]
+    assert sent == [b"", b""]  # The tower has had them.
 
 
 @pytest.mark.full

@@ -26,7 +26,14 @@ from ferrule.distributed.messages import (
 from ferrule.distributed.rank_worker import RankWorker
 from ferrule.protocol.executor import Masks, PageBytes, StateBytes
 from ferrule.protocol.plan import Plan
-from ferrule.protocol.step import Encode, SequenceOutput, Step, StepOutput, adapter_runs
+from ferrule.protocol.step import (
+    Encode,
+    NewSequence,
+    SequenceOutput,
+    Step,
+    StepOutput,
+    adapter_runs,
+)
 
 T = TypeVar("T")
 Pages = list[tuple[int, PageBytes]]
@@ -35,6 +42,8 @@ Place = tuple[int, int]
 
 
 def split_step(step: Step, plan: Plan) -> tuple[list[Step], list[Place]]:
+    if plan.vision:
+        step = replace(step, new_sequences=list(map(_without_pixels, step.new_sequences)))
     if plan.mesh.groups == 1:
         return [step], [(0, index) for index in range(len(step.scheduled))]
     parts, places = [Step([], []) for _ in range(plan.mesh.groups)], []
@@ -46,6 +55,12 @@ def split_step(step: Step, plan: Plan) -> tuple[list[Step], list[Place]]:
         places.append((group, len(parts[group].scheduled)))
         parts[group].scheduled.append(replace(seq, req_index=req_index))
     return parts, places
+
+
+def _without_pixels(new: NewSequence) -> NewSequence:
+    """Only the tower reads them. Each choice would send each rank a copy that no plan counts."""
+    images = tuple(replace(image, pixels=b"") for image in new.request.images)
+    return replace(new, request=replace(new.request, images=images))
 
 
 class DistributedBackend:
