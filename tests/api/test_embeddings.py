@@ -80,6 +80,12 @@ def test_a_long_reply_and_many_clients_change_no_bit(server):
     assert np.array_equal(vectors(server, texts), alone)
 
 
+def test_truncation_reads_only_the_start_of_a_text_with_few_tokens(server):
+    endless = "fox" + " " * 10**6 + "wolf"
+
+    assert np.array_equal(vectors(server, [endless], truncate=True), vectors(server, ["fox"]))
+
+
 def test_dimensions_cut_and_then_normalize(server):
     front = vectors(server, "hello")[0, :32]
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from ferrule.config.flags import either, quoted
 from ferrule.engine import limits
 from ferrule.engine.input.embed_input import EmbedInput, EmbedOptions, TextPair
@@ -108,7 +110,9 @@ class EmbedProcessor:
         """In order. An input may still be too long."""
         is_plain = self._pipeline.task != "generate" and not self._pipeline.uses_template
         for batch in _batches(inputs, len(prompt)):
-            if not truncates:
+            if truncates:
+                batch = [_start_of(one, most) for one in batch]  # noqa: PLW2901
+            else:
                 for one in batch:
                     self._refuse_far_too_long(one, prompt, most)
             if is_plain and all(map(_texts, batch)):
@@ -171,6 +175,14 @@ def _texts(one: EmbedInput) -> list[str]:
     if isinstance(one.prompt, TextPair):
         return list(one.prompt)
     return [one.prompt] if isinstance(one.prompt, str) else []
+
+
+def _start_of(one: EmbedInput, tokens: int) -> EmbedInput:
+    """WordPiece gives spaces no token and a long word one, so it would read such a text whole."""
+    most = max(tokens * limits.MAX_CHARACTERS_PER_TOKEN, BATCH_CHARACTERS)
+    if isinstance(one.prompt, TextPair):
+        return replace(one, prompt=TextPair(*(text[:most] for text in one.prompt)))
+    return replace(one, prompt=one.prompt[:most]) if isinstance(one.prompt, str) else one
 
 
 def _batches(inputs: list[EmbedInput], prompt_characters: int) -> Iterator[list[EmbedInput]]:
