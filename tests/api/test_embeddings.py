@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pydoc_data.topics import topics
 
 import httpx
@@ -232,3 +233,18 @@ def test_the_router_passes_on_every_route_and_field(server):
         assert post("/v1/embeddings", calls["/v1/embeddings"]).json()["usage"]["total_tokens"] == 9
         assert post("/v1/rerank", {"query": "a", "documents": ["b"]}).json()[0]["document"] == "b"
         assert post("/encode", {"text": "a"}, key="wrong").status_code == 401
+
+
+@pytest.mark.full
+def test_the_router_chooses_a_server_of_the_model_that_is_named(tmp_path):
+    servers = {}
+    with ExitStack() as stack:
+        for name in ("bert", "xlm-roberta"):
+            write_pooler(tmp_path / name, name)
+            flags = "--served-model-name", name, "--skip-tokenizer-init", "--cpu-threads", 1
+            servers[name] = stack.enter_context(Server(tmp_path / name, *flags))
+        url = f"http://127.0.0.1:{stack.enter_context(router(servers.values()))}/v1/embeddings"
+
+        for name in [*servers] * 8:
+            reply = httpx.post(url, json={"model": name, "input": [5, 6]}, trust_env=False)
+            assert reply.json() == servers[name].post("/v1/embeddings", input=[5, 6])

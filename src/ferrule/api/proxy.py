@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import aiohttp
+import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -71,6 +73,8 @@ class Upstream:
             able = [w for w in workers if w["is_healthy"] and w["worker_type"] != "prefill"]
             if not able:
                 return ErrorResponse(503, "No server is healthy.")
+            if len({worker["model_id"] for worker in able}) > 1:
+                able = await asyncio.to_thread(_with_model, able, body) or able
             urls = random.sample(list(map(_url_of, able)), len(able))  # so that ties spread
             url = min(urls, key=self._under_way.__getitem__)
             return _Relay(Upstream(self.session, url), request, body, self._counting(url))
@@ -120,6 +124,19 @@ class Upstream:
             yield
         finally:
             self._under_way[url] -= 1
+
+
+class _NamedModel(msgspec.Struct):
+    model: str = ""
+
+
+def _with_model(workers: list[dict[str, Any]], body: bytes) -> list[dict[str, Any]]:
+    """A server of one model answers to any name, and would give another model's vectors."""
+    try:
+        name = msgspec.json.decode(body.removeprefix(BOM_UTF8), type=_NamedModel).model
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        return []
+    return [worker for worker in workers if f"{name}:".startswith(f"{worker['model_id']}:")]
 
 
 def _url_of(worker: dict[str, Any]) -> str:

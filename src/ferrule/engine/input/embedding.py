@@ -111,7 +111,7 @@ class EmbedProcessor:
         is_plain = self._pipeline.task != "generate" and not self._pipeline.uses_template
         for batch in _batches(inputs, len(prompt)):
             if truncates:
-                batch = [_start_of(one, most) for one in batch]  # noqa: PLW2901
+                batch = [_start_of(one, most) for one in batch]
             else:
                 for one in batch:
                     self._refuse_far_too_long(one, prompt, most)
