@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from ferrule.config.settings import Settings
 from ferrule.dialects.generation import Generation
 from ferrule.dialects.openai.chat import ChatCompletions
+from ferrule.engine.adapters import AdapterRegistry
 from ferrule.engine.input.json_body import convert_body
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.model_files import ModelFiles
@@ -15,6 +16,7 @@ from ferrule.protocol.messages import Finish, Update
 from ferrule.protocol.plan import Vocab
 from ferrule.text.infill import infill_format
 from ferrule.text.template import ChatTemplate
+from ferrule.weights.pipeline import Pipeline
 
 
 def chat_parser(tokenizer, template_file=None, context=99999, **settings):
@@ -24,12 +26,18 @@ def chat_parser(tokenizer, template_file=None, context=99999, **settings):
         infill=infill_format(settings.get("completion_template"), tokenizer),
         sampling_defaults={},
         end_tokens=frozenset([2]),
+        config={},
+        pipeline=Pipeline(),
+        image_processor=None,
     )
-    plan = SimpleNamespace(context_length=context, vocab=Vocab(tokenizer.size, tokenizer.size))
+    vocab = Vocab(tokenizer.size, tokenizer.size)
+    plan = SimpleNamespace(
+        context_length=context, vocab=vocab, pooling=None, vision=None, no_vision=""
+    )
     settings = Settings(model_path="m", **settings)
-    return InputProcessor(
-        SimpleNamespace(settings=settings, checkpoint=checkpoint, plan=plan, dp_ranks=[None])
-    )
+    service = SimpleNamespace(settings=settings, checkpoint=checkpoint, plan=plan, dp_ranks=[None])
+    service.adapters = AdapterRegistry(settings, None, [])
+    return InputProcessor(service)
 
 
 def chat_call(processor, **body):
