@@ -29,12 +29,13 @@ FEATURES = {
     "two-batch overlap": {"off": "", "on": "--enable-two-batch-overlap"},
     "step overlap": {"on": "", "off": "--disable-overlap-schedule"},
     "disaggregation": {"off": "", "on": ""},
+    "tiered cache": {"off": "", "on": ""},
     "shared pool": {"off": "", "on": "--memory-pool matrix"},
     "worker": {"lives": "", "killed": ""},
     "weight update": {"off": "", "on": ""},
 }
 # These are dealt out over the runs that the others need, and so add none.
-DEALT = ("weight update",)
+DEALT = ("weight update", "tiered cache")
 DRAWN = {name: choices for name, choices in FEATURES.items() if name not in DEALT}
 EXPERTS = [("family", "MoE"), ("family", "MLA")]
 # A choice that means something only with others: it needs one from each list.
@@ -44,6 +45,7 @@ NEEDS = {
     ("DP attention", "on"): [[("TP", "2")]],
     ("EP", "on"): [[("TP", "2")], EXPERTS],
     ("EP", "DeepEP"): [[("TP", "2")], EXPERTS],
+    ("tiered cache", "on"): [[("radix cache", "on")]],
     ("two-batch overlap", "on"): [[("DP attention", "on"), ("EP", "DeepEP")]],
 }
 
@@ -73,24 +75,24 @@ def covering_runs():
 
 
 def with_dealt(runs, rng):
-    """Each choice of each DEALT feature meets every choice of the other features."""
+    """Each choice of each DEALT feature meets every choice of the others that it can."""
     for name in DEALT:
-        choices, others = list(FEATURES[name]), {item for run in runs for item in run.items()}
+        every = [[run | {name: own} for own in FEATURES[name]] for run in runs]
+        options = [list(filter(is_whole, each)) for each in every]
+        wanted = {(run[name], *item) for each in options for run in each for item in run.items()}
         for _ in range(20000):
-            dealt = rng.choices(choices, k=len(runs))
-            met = {(own, *i) for own, run in zip(dealt, runs, strict=True) for i in run.items()}
-            if len(met) == len(choices) * len(others):
+            runs = list(map(rng.choice, options))
+            if {(run[name], *item) for run in runs for item in run.items()} == wanted:
                 break
         else:
             raise AssertionError(f"The runs are too few to deal out {name}; draw it instead.")
-        runs = [run | {name: own} for own, run in zip(dealt, runs, strict=True)]
     return runs
 
 
 def runs_of(name):
     """For a further kind of model: runs that between them hold every choice that it can take.
 
-    The first is the one that always runs. It has the usual formats, and a kill.
+    The first is the one that always runs. It has the usual formats, tiers, and a kill.
     """
     kind, rng = KINDS[name], random.Random(0)
     like = "MLA" if kind.nextn else "MoE" if kind.experts else "dense"
@@ -99,6 +101,7 @@ def runs_of(name):
     sample = [run for run in whole if run.items().isdisjoint(kind.lacks)]
     usual = {feature: next(iter(choices)) for feature, choices in FEATURES.items()}
     runs = [usual | {"family": name, "chunks": "small", "logprobs": "on", "worker": "killed"}]
+    runs[0]["tiered cache"] = "on"
     left = {choice for run in sample for choice in run.items()} - runs[0].items()
     while left:
         runs.append(max(sample, key=lambda run: len(left & run.items())))

@@ -21,6 +21,7 @@ from tests.support.fleet import decode_server, prefill_server, sent_to
 from tests.support.images import data_url, noise
 from tests.support.random_drafts import write_draft
 from tests.support.server import Server, events
+from tests.support.tiers import in_folder, keep_only_files
 from tests.support.updates import copy_with, push, tensors_of
 
 RUNS, UNCOVERED = covering_runs()
@@ -106,6 +107,8 @@ def test_a_covering_run(run, models, tmp_path):
     if run["token map"] == "on":
         (tmp_path / "map.json").write_text(json.dumps(list(range(0, 49152, 3))))
         flags += ["--speculative-token-map", tmp_path / "map.json"]
+    if tiered := run["tiered cache"] == "on":
+        flags += in_folder(tmp_path)
     scored, killed = run["logprobs"] == "on", run["worker"] == "killed"
     plain = [seeded(p, 1 + 2 * n, 10, return_logprob=scored) for n, p in enumerate(PROMPTS)]
     if placeholder := KINDS[run["family"]].placeholder:
@@ -155,10 +158,17 @@ def test_a_covering_run(run, models, tmp_path):
         assert (server.metric("prefilled_tokens_total") == 0) == apart
         if placeholder:
             assert server.metric("encoded_images_total") == (0 if apart else 2)
-        alone = [
-            through_a_kill(server, body) if killed and n == 1 else server.post("/generate", **body)
-            for n, body in enumerate(bodies)
-        ]
+        alone, computing = [], prefill if apart else server
+        for n, body in enumerate(bodies):
+            if tiered:
+                keep_only_files(computing)
+                server.http.post("/flush_cache?timeout=60").raise_for_status()
+            if killed and n == 1:
+                alone.append(through_a_kill(server, body))
+            else:
+                alone.append(server.post("/generate", **body))
+        if tiered:
+            assert computing.metric("cached_tokens_total", cache_source="storage_file") >= 32
         server.wait_until_idle()
         assert server.metric("num_worker_restarts_total") == killed
 

@@ -71,7 +71,8 @@ class FakeExecutor:
         self.accepts = lambda most: most
         self.size = plan.kv.page_size
         self.windows = [group.window or plan.context_length for group in plan.caches]
-        self.parts = range(plan.transfers.state_parts if plan.transfers else 1)
+        layout = plan.transfers or (plan.tiers and plan.tiers.host)
+        self.parts = range(layout.state_parts if layout else 1)
         # The pools of all DP ranks, one after the other.
         self.pages = [[POISON] * self.size for _ in range(plan.mesh.groups * plan.pages)]
         checkpoints = plan.mesh.groups * plan.states.checkpoints if plan.states else 0
@@ -80,6 +81,7 @@ class FakeExecutor:
         self.unmasked = []  # runs in flight whose masks are late, so that they sample a wrong token
         self.sequences = {}
         self.staging_buffers = {}
+        self.host_cache = {}
         self.committed = set(range(plan.mesh.groups * plan.pages))
         self.steps = deque()  # in flight
         self.in_flight = deque()  # for each step: (run, sequence, first row, page tables) of each
@@ -114,7 +116,7 @@ class FakeExecutor:
             (length,) = set(map(len, own.tables))
             assert needed <= length <= most, "wrong count of pages"
         copies = step.imports or step.exports or step.state_imports or step.state_exports
-        assert work or copies, "an empty step"
+        assert work or copies or step.offloads or step.restores, "an empty step"
         self.steps.append(step)
         for dp_rank in {self._dp_rank(seq) for seq in step.scheduled}:
             self._check_limits([item for item in work if self._dp_rank(item[0]) == dp_rank])
@@ -130,6 +132,7 @@ class FakeExecutor:
             self.pages[page] = self.staging_buffers.pop(staging_buffer)
         for checkpoint, part, staging_buffer in step.state_imports:
             self.checkpoints[checkpoint][part] = self.staging_buffers.pop(staging_buffer)[0]
+        self._copy_tiers(step)
         work = self.in_flight.popleft()
         if self.plan.states:
             self._start_states(step, work)
@@ -139,6 +142,18 @@ class FakeExecutor:
         for checkpoint, part, staging_buffer in step.state_exports:
             self.staging_buffers[staging_buffer] = [self.checkpoints[checkpoint][part]]
         return StepOutput(results, seconds)
+
+    def _copy_tiers(self, step):
+        for page, group, buffer in step.offloads.pages:
+            self.host_cache[buffer] = group, self.pages[page].copy()
+        for checkpoint, part, buffer in step.offloads.states:
+            self.host_cache[buffer] = None, self.checkpoints[checkpoint][part]
+        for page, group, buffer in step.restores.pages:
+            held_group, content = self.host_cache[buffer]
+            self.pages[page] = content.copy() if held_group == group else [POISON] * self.size
+        for checkpoint, part, buffer in step.restores.states:
+            group, content = self.host_cache[buffer]
+            self.checkpoints[checkpoint][part] = content if group is None else POISON
 
     def _dp_rank(self, seq):
         return seq.req_index // self.plan.max_running_requests

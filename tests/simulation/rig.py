@@ -12,6 +12,7 @@ from ferrule.protocol.request import CacheKey, Request
 from ferrule.protocol.step import NULL_PAGE
 from ferrule.scheduler.scheduler import Scheduler
 from ferrule.worker.pool_resizer import RETRY_S
+from tests.simulation.disk import Disk
 from tests.simulation.executor import POISON, VOCAB, FakeExecutor, answer
 from tests.simulation.masks import LateMasks
 from tests.simulation.peer import Peer
@@ -56,6 +57,7 @@ class Client:
     prompt_scores: list
     finish: Finish | None = None
     cached_tokens: int = 0
+    restored: tuple = (0, 0)
     preemptions: int = 0
     rows: int = 0  # computed for it
     turns: list = field(default_factory=list)  # at which it had a run
@@ -78,6 +80,7 @@ class Rig:
         self.seen = Counter()  # the hard cases that have happened
         self.peer, self.role = Peer(self), None
         self.masks = LateMasks(self)
+        self.disk = Disk(self)
         self.tenants = [""]  # those that random traffic comes from
         self.served = Counter()  # each tenant's rows and accepted draft tokens
         self.referees = [Referee(self, group) for group in self.scheduler.groups]
@@ -144,12 +147,13 @@ class Rig:
         self.turns += 1
         was_running = bool(self.executor.in_flight)
         self.masks.arrive()
+        self.disk.act()
         lacks_memory = self.tend() == RETRY_S
         step = self.scheduler.next_step()
         if notices := self.scheduler.take_notices():
             self.peer.hear(notices)
         waits = self.scheduler.idle or self.peer.busy or lacks_memory or self.masks.due
-        assert step or was_running or waits, "the scheduler is stuck"
+        assert step or was_running or waits or self.disk.busy, "the scheduler is stuck"
         if step:
             self._start(step)
         self._check_pages()
@@ -168,7 +172,8 @@ class Rig:
                     client = self.clients[seq.sequence_id]
                     assert state.tokens == [*client.request.prompt, *client.tokens], "tokens differ"
         # Even one row a step gets some prefill to its end within this many turns.
-        self._quiet_turns = self._quiet_turns + 1 if self.live and not self.masks.due else 0
+        waits = self.masks.due or self.disk.busy or (step and step.restores)
+        self._quiet_turns = self._quiet_turns + 1 if self.live and not waits else 0
         # After an update, each tenant may have a whole context to recompute, and they take turns.
         contexts = max(2, len(self.tenants) * bool(self.seen["sequence across an update"]))
         assert self._quiet_turns <= contexts * self.plan.context_length + 4 + 200 * bool(
@@ -227,6 +232,8 @@ class Rig:
             client.scores += PackedLogprobs(update.scores)
             client.prompt_scores += PackedLogprobs(update.prompt_scores)
             client.cached_tokens, client.preemptions = update.cached_tokens, update.preemptions
+            client.restored = update.restored
+            assert 0 <= min(client.restored) <= sum(client.restored) <= client.cached_tokens
             assert client.cached_tokens <= len(client.request.prompt), "too many cached tokens"
             self._quiet_turns = 0
             if update.finish:
@@ -294,13 +301,15 @@ class Rig:
         named = (seq.checkpoints for step in group._in_flight for seq in step.step.scheduled)
         own = {number for checkpoints in named for _, number in checkpoints}
         own |= {held.transfer for held in states.held.values()} - {None}
+        own |= {number for held in states.held.values() for number in held.restored}
         hits = (states.initial(sequence) for sequence, held in states.held.items() if held.hit)
         in_use = Counter((number,) for number in (*own, *hits))
         every = numbers_in(states.free) + check_attachments(states.cached, nodes, in_use)
         assert sorted(every) == list(range(states.free.size)), "checkpoints are not conserved"
         first = self.scheduler.groups.index(group) * states.free.size
-        for attachment in states.cached.of.values():
-            state = self.executor.checkpoints[first + attachment.numbers[0]]
+        coming = {copy[0] for step in self.executor.steps for copy in step.restores.states}
+        for number in {first + one.numbers[0] for one in states.cached.of.values()} - coming:
+            state = self.executor.checkpoints[number]
             assert POISON not in state, "a cached checkpoint was never written"
         self.seen["no free checkpoint"] += not states.free
 

@@ -114,6 +114,14 @@ class Metrics:
             ]
         if plan.adapters:
             rows.append(("num_loaded_loras", len(service.adapters.loaded), "Adapters loaded."))
+        if tiers := plan.tiers:
+            load, buffers = service.load, tiers.host.staging_buffers * plan.mesh.replicas
+            used, total = map(plan.kv.tokens_in, (load.host_buffers, buffers))
+            rows += [
+                ("hicache_host_used_tokens", used, "Slots of the host cache in use."),
+                ("hicache_host_total_tokens", total, "Slots in the host cache."),
+                ("hicache_pending_offloads", load.pending_offloads, "Pages yet to be saved."),
+            ]
         yield _FIRST_RANK, rows
         for adapter in service.adapters.loaded:
             live = len(service.adapters.live(adapter))
@@ -142,8 +150,17 @@ class Metrics:
         for adapter in self._service.adapters.loaded:
             rows = [("lora_requests", adapter.sequences, "An adapter's sequences since its load.")]
             yield {"lora_name": adapter.spec.lora_name}, rows
-        rows = [("cached_tokens", stats.cached_tokens, "Prompt tokens found in the cache.")]
-        yield {"cache_source": "device"}, rows
+        sources = {"device": stats.cached_tokens - stats.host_tokens - stats.storage_tokens}
+        if self._service.plan.tiers:
+            sources |= {"host": stats.host_tokens, "storage_file": stats.storage_tokens}
+            rows = [
+                ("hicache_file_writes", stats.file_writes, "Files of pages that were written."),
+                ("hicache_file_faults", stats.file_faults, "Reads and writes that failed."),
+            ]
+            yield {}, rows
+        for source, tokens in sources.items():
+            rows = [("cached_tokens", tokens, "Prompt tokens found in the cache.")]
+            yield {"cache_source": source}, rows
         yield _FIRST_RANK, [("num_retracted_requests", stats.preemptions, "Pre-emptions.")]
         rows = [
             ("prefilled_tokens", stats.prefilled_tokens, "Prompt tokens computed, but the last."),

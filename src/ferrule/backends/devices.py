@@ -31,6 +31,8 @@ def open_device(settings: Settings, local_rank: int = 0) -> tuple["Cpu | None", 
 
         device = Gpu(settings, local_rank) if on_gpu else Cpu(settings)
     hardware = device.hardware if device else Hardware(free_memory_bytes())
+    if on_gpu:
+        hardware = replace(hardware, host_bytes=free_memory_bytes())
     return device, replace(hardware, pool_bytes=pool_size(settings.memory_pool))
 
 

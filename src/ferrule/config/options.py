@@ -22,6 +22,7 @@ from ferrule.config.sglang_flags import (
     spelled,
 )
 from ferrule.config.tenants import check_tenants
+from ferrule.config.tiers import check_tiers
 from ferrule.utils.errors import StartError
 
 logger = logging.getLogger("ferrule")
@@ -56,6 +57,7 @@ def settings_from(
     if "ssl_keyfile" in values and "ssl_certfile" not in values:
         raise StartError("--ssl-keyfile needs --ssl-certfile too.")
     notes += _check_speculation(values)
+    notes += check_tiers(values)
     settings = Settings(**_from_environment(values) | values)
     if settings.memory_pool_size and not settings.memory_pool:
         settings = replace(settings, memory_pool=own_pool())

@@ -28,6 +28,7 @@ _scheduling = partial(Flag, "Memory and scheduling")
 _speculation = partial(Flag, "Speculative decoding")
 _lora = partial(Flag, "LoRA adapters")
 _sharing = partial(Flag, "Sharing memory")
+_tiers = partial(Flag, "Tiered cache")
 _ranks = partial(Flag, "Several devices")
 _apart = partial(Flag, "Prefill and decode apart")
 _gpus = partial(Flag, "GPUs")
@@ -485,6 +486,66 @@ class Settings(Struct, frozen=True, kw_only=True):
             in_sglang="Has only SGLANG_DISAGGREGATION_WAITING_TIMEOUT, and fails the request.",
         ),
     ] = 300.0
+
+    enable_hierarchical_cache: Annotated[
+        bool,
+        _tiers(
+            "Keep cached prefixes in host memory too, and bring them back from there.",
+            aliases=("enable_hicache",),
+        ),
+    ] = False
+    hicache_ratio: Annotated[
+        float,
+        _tiers(
+            "The host cache's size, as a multiple of the KV pool's. It takes at most half of the "
+            "memory that is left.",
+            low=0,
+            high=1000,
+        ),
+    ] = 2.0
+    hicache_size: Annotated[
+        float,
+        _tiers(
+            "The host cache's size in GB, for the whole server. 0 leaves it to --hicache-ratio.",
+            low=0,
+            high=10**6,
+            in_sglang="Is for each rank.",
+        ),
+    ] = 0.0
+    hicache_storage_backend: Annotated[
+        str | None,
+        _tiers(
+            "file also keeps the prefixes in files, which outlive the server.",
+            in_sglang="Has more, whose names Ferrule ignores.",
+        ),
+    ] = None
+    hicache_storage_dir: Annotated[
+        str | None,
+        _tiers(
+            "Where the files go, if not under ~/.cache/ferrule.",
+            form="path",
+            in_sglang="Has only the variable, and uses the temporary folder.",
+        ),
+    ] = None
+    hicache_storage_size: Annotated[
+        int,
+        _tiers(
+            "The most bytes, such as 100G, in the files of all servers that share the folder.",
+            high=2**60,
+            in_sglang="Has only the variable.",
+        ),
+    ] = 32 * 10**9
+    hicache_storage_prefetch_policy: Annotated[
+        Literal["timeout", "wait_complete"],
+        _tiers(
+            "timeout computes a prefix once the disk has not answered for 2 seconds.",
+            tuning_values=("best_effort",),
+        ),
+    ] = "timeout"
+    hicache_storage_backend_extra_config: Annotated[
+        str | None,
+        _tiers("A JSON object, or @FILE. Its file_storage_path stands for --hicache-storage-dir."),
+    ] = None
 
     device: Annotated[
         Literal["auto", "cpu", "cuda"],

@@ -70,9 +70,8 @@ _IGNORED = {
         --disaggregation-decode-enable-radix-cache  --disaggregation-decode-tp X
         --disaggregation-decode-dp X  --disaggregation-prefill-pp X  --num-reserved-decode-tokens X
     """,
-    "the prefix cache has one tier": """
-        --enable-hierarchical-cache  --hicache-ratio X  --hicache-size X  --hicache-write-policy X
-        --hicache-io-backend X  --hicache-mem-layout X  --hicache-storage-backend X
+    "the tiered cache always writes through, a page at a time": """
+        --hicache-write-policy X  --hicache-io-backend X  --hicache-mem-layout X
     """,
     "loading and tokenizing have no such control": """
         --model-loader-extra-config X  --weight-loader-disable-mmap  --model-impl X
@@ -120,6 +119,8 @@ DISPATCH_VARIABLE = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
 SETTING_VARIABLES = {  # a flag wins
     DISPATCH_VARIABLE: "deepep_max_dispatch_tokens",
     "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "disaggregation_timeout",
+    "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": "hicache_storage_dir",
+    "SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE": "hicache_storage_size",
     "KVCACHED_GPU_UTILIZATION": "mem_fraction_static",
 }
 KVCACHED_VARIABLES = ("ENABLE_KVCACHED", "KVCACHED_AUTOPATCH")

@@ -68,7 +68,7 @@ class DistributedBackend:
         self._model, self._rank_worker, self._followers = model, rank_worker, followers
         self._own = own = rank_worker.backends[model]
         self.plan, self.enter_thread = own.plan, own.enter_thread
-        mesh = self.plan.mesh
+        self._page_shares, mesh = rank_worker.page_shares[model], self.plan.mesh
         self.description = f"{mesh.ranks} ranks, each {own.description}"
         self._counts_comm_stats = mesh.ep_size > 1 or mesh.groups > 1
         self.waits = own.waits or self._counts_comm_stats
@@ -122,7 +122,7 @@ class DistributedBackend:
         return [columns for columns, _ in merged], [logprobs for _, logprobs in merged]
 
     def read_pages(self, pages: Pages) -> None:
-        shares, size = self._rank_worker.page_shares, self.plan.mesh.group_size
+        shares, size = self._page_shares, self.plan.mesh.group_size
         # Where ranks hold the same KV heads, the first of them serves.
         firsts = {shares.index(own) for own in shares}
         serving = [(r, own) for r, own in self._by_rank(pages) if r % size in firsts]
@@ -197,7 +197,7 @@ class DistributedBackend:
 
     def _heads(self, whole: PageBytes, rank: int) -> list[NDArray[np.uint8]]:
         """For each layer of a page, a view of the KV heads that the rank holds."""
-        shares = self._rank_worker.page_shares[rank % self.plan.mesh.group_size][whole.group]
+        shares = self._page_shares[rank % self.plan.mesh.group_size][whole.group]
         return [whole.kv[share] for share in shares] or [whole.kv[:0]]
 
     def _share(self, by_sequence: Mapping[int, T]) -> dict[int, dict[int, T]]:

@@ -50,8 +50,14 @@ class RankWorker:
         self.communicator = communicator
         self.model = RankModel(model, plan, heartbeat, communicator)
         self._controls = RankControls(self.model)
-        self.page_shares = page_shares(on_rank(plan.kv, model.programs[0]), plan.mesh.group_size)
-        members = range(plan.mesh.group_size if plan.states and plan.transfers else 0)
+        layouts = plan.kv, plan.speculation.kv if plan.speculation else None
+        self.page_shares = [  # of the target, and then of any draft
+            page_shares(on_rank(kv, program), plan.mesh.group_size)
+            for kv, program in zip(layouts, model.programs, strict=False)
+            if kv
+        ]
+        copies_states = plan.states and (plan.transfers or plan.tiers)
+        members = range(plan.mesh.group_size if copies_states else 0)
         self.state_shards = [StateShard(place(model.programs[0], plan.mesh, m)) for m in members]
 
     @property

@@ -141,6 +141,8 @@ class Dispatcher:
         self.stats_logger.stats.prefilled_tokens += report.load.prefilled - self.load.prefilled
         encoded = report.load.encoded_images - self.load.encoded_images
         self.stats_logger.stats.encoded_images += encoded
+        self.stats_logger.stats.file_writes += report.load.file_writes - self.load.file_writes
+        self.stats_logger.stats.file_faults += report.load.file_faults - self.load.file_faults
         self.load, self.comm_stats = report.load, report.comm_stats or self.comm_stats
         self.group_loads = report.group_loads or [report.load]
         for sequence_id in report.admitted:

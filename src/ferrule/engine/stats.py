@@ -56,6 +56,10 @@ class Stats(Usage):
     prefilled_tokens: int = 0
     encoded_images: int = 0
     restarts: int = 0
+    host_tokens: int = 0  # the cached tokens that came from the tiered cache's host memory
+    storage_tokens: int = 0  # and from its files
+    file_writes: int = 0
+    file_faults: int = 0
     transfers: TransferStats = field(default_factory=TransferStats)
     speculation: SpeculationStats = SpeculationStats()
     by_dp_rank: dict[DpRank, Usage] = field(default_factory=lambda: defaultdict(Usage))
@@ -118,6 +122,8 @@ class StatsLogger:
                 usage.prompt_tokens += len(sequence.seq_input.request.prompt)
                 usage.cached_tokens += sequence.cached_tokens
         if sequence.last_token_s is None:
+            self.stats.host_tokens += sequence.restored[0]
+            self.stats.storage_tokens += sequence.restored[1]
             self.observe("first_token", sequence, now_s - sequence.arrived_s)
         else:
             for _ in range(tokens):

@@ -17,6 +17,7 @@ from ferrule.planning.placement import place
 from ferrule.planning.ranks import BOXES, box_bytes, check_layout, rank_rows, sums_in_rings
 from ferrule.planning.states import replay_bytes, with_states
 from ferrule.planning.steps import step_limits
+from ferrule.planning.tiers import DRAFT_MARK_BYTES, host_cache_memory, least_tiers, with_host_cache
 from ferrule.planning.vision import PlannedTower
 from ferrule.program.ops import Program
 from ferrule.protocol.footprint import CHUNK_BYTES
@@ -52,11 +53,12 @@ class Hardware:
     executor: Literal["native", "torch"] = "native"
     on_gpu: bool = False  # the memory is a GPU's, and no other program is expected to want it
     pool_bytes: int | None = None  # the size of --memory-pool, if that has members already
+    host_bytes: int | None = None  # free on a GPU's host, if that is known
 
     def shared_by(self, ranks: int) -> "Hardware":
         """What each of a host's ranks can count on."""
         memory_bytes = self.memory_bytes // (1 if self.on_gpu else ranks)
-        return Hardware(memory_bytes, self.executor, self.on_gpu, self.pool_bytes)
+        return Hardware(memory_bytes, self.executor, self.on_gpu, self.pool_bytes, self.host_bytes)
 
 
 class DoesNotFit(StartError):
@@ -110,7 +112,8 @@ def make_plan(
     plan = _with_front_end(plan, models, settings, hardware)
     if specs := state_specs(models[0].placed):
         plan = with_states(plan, specs, settings, _state_room(plan, models, settings, hardware))
-    return _with_pool(plan, models, settings, hardware)
+    plan = _with_pool(plan, models, settings, hardware)
+    return _with_host_cache(plan, settings, hardware) if plan.tiers else plan
 
 
 def keeps_limits(drafted: Plan, alone: Plan) -> bool:
@@ -174,6 +177,11 @@ def _without_pool(
         plan = replace(plan, graph_rows=graph_rows, split_slots=gpu.SPLIT_SLOTS, set_by=set_by)
     if settings.disaggregation_mode != "null":
         plan = replace(plan, transfers=_transfers(plan, target.whole))
+    if settings.enable_hierarchical_cache and not is_whole:
+        draft_bytes = on_rank(draft_kv, models[1].whole).page_bytes if draft_kv else 0
+        draft_bytes += DRAFT_MARK_BYTES if draft_kv else 0
+        layout = _transfers(plan, target.whole, draft_bytes)
+        plan = replace(plan, tiers=least_tiers(plan, layout, draft_bytes, settings))
     return plan
 
 
@@ -214,7 +222,7 @@ def _memory_beside_pool(
         memory["transfers"] = (
             transfers.staging_buffers * transfers.page_bytes * (not hardware.on_gpu)
         )
-    return memory
+    return memory | host_cache_memory(plan, hardware.on_gpu)
 
 
 def _with_front_end(
@@ -290,6 +298,16 @@ def _with_pool(
     return _within_budget(plan, page_bytes, settings, hardware) if settings.memory_pool else plan
 
 
+def _with_host_cache(plan: Plan, settings: Settings, hardware: Hardware) -> Plan:
+    if hardware.on_gpu:
+        left = hardware.host_bytes and hardware.host_bytes // plan.mesh.replicas
+    else:
+        taken = sum(plan.memory_bytes.values()) - plan.memory_bytes["host_cache"]
+        left = (hardware.memory_bytes - taken) * len(plan.mesh.host(0))
+    plan = with_host_cache(plan, settings, left)
+    return replace(plan, memory_bytes=plan.memory_bytes | host_cache_memory(plan, hardware.on_gpu))
+
+
 def _longest_sequence(plan: Plan, pages: int, settings: Settings) -> int:
     """In whole pages of tokens, up to the context."""
     size = plan.kv.page_size
@@ -320,18 +338,18 @@ def _within_budget(plan: Plan, page_bytes: int, settings: Settings, hardware: Ha
     )
 
 
-def _transfers(plan: Plan, whole: Program) -> Transfers:
+def _transfers(plan: Plan, whole: Program, draft_bytes: int = 0) -> Transfers:
     """Stage two prefill chunks: one fills while the other is sent."""
     kv = on_rank(plan.kv, whole)
     chunk_pages = plan.mesh.groups * len(kv.groups) * kv.pages_for(plan.max_prefill_tokens)
-    page_bytes = kv.page_bytes + plan.page_hidden_bytes or MIB
+    page_bytes = kv.page_bytes + plan.page_hidden_bytes + draft_bytes or MIB
     state_bytes = StatePool(state_specs(whole), 0).entry_bytes
     return Transfers(
         max(LEAST_STAGING_BUFFERS, 2 * chunk_pages),
         page_bytes,
         state_parts=-(-state_bytes // page_bytes),
         state_bytes=state_bytes,
-        empty_pages=not (kv.page_bytes or plan.page_hidden_bytes),
+        empty_pages=not (kv.page_bytes or plan.page_hidden_bytes or draft_bytes),
     )
 
 
@@ -424,7 +442,9 @@ def _least_context(kv: KvLayout, settings: Settings, bound: str, tokens: int, co
 
 def _shortfall(plan: Plan, hardware: Hardware, bound: str, tokens: int) -> str:
     memory = plan.memory_bytes
-    if tokens >= LEAST_CONTEXT:
+    if memory.get("host_cache", 0) > hardware.memory_bytes // 4:
+        advice = "lower --hicache-size"
+    elif tokens >= LEAST_CONTEXT:
         advice = f"use --context-length {tokens}"
     elif bound == "--mem-fraction-static":
         advice = "raise --mem-fraction-static or leave it out"

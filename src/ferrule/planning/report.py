@@ -26,6 +26,10 @@ def describe(plan: Plan) -> dict[str, Any]:
         limits["adapters"] = (plan.adapters.loaded, "adapters")
         limits["adapter_slots"] = (plan.adapters.slots, "adapter_slots")
         limits["adapter_rank"] = (plan.adapters.rank, "adapter_rank")
+    if tiers := plan.tiers:
+        limits["host_cache_bytes"] = (tiers.host_bytes, "host_cache")
+        if tiers.storage_bytes:
+            limits["storage_bytes"] = (tiers.storage_bytes, "storage")
     if plan.graph_rows:
         limits["graph_rows"] = (plan.graph_rows[-1], "graph_rows")
     if plan.gathered_rows:

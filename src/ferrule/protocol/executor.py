@@ -63,6 +63,7 @@ class Executor(Protocol):
 
     plan: Plan
     description: str  # for the start-up log
+    host_cache: NDArray[np.uint8]  # the tiered cache's buffers, if the plan has tiers
 
     def execute(self, step: Step) -> None:
         """Start a step, up to its logits. The caller computes grammar masks meanwhile."""

@@ -96,6 +96,7 @@ class Update(Struct, array_like=True):
     wants: int | None = None  # it has pages for its import, and lacks the KV from this page on
     staging_buffers: list[int] = []  # hold the next pages of its export
     pooled: bytes = b""  # float32; it comes with the finish, from a model that pools
+    restored: tuple[int, int] = (0, 0)  # the cached tokens from host memory, and from files
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -109,6 +110,10 @@ class Load(Struct, frozen=True, array_like=True):
     prefilled: int = 0  # likewise: rows of prompts, but for the last, which gives the first token
     usable_pages: int = 0  # of each group, within its memory pool's present size; 0 if not known
     encoded_images: int = 0  # passes of the vision tower, since the worker started
+    host_buffers: int = 0  # of the tiered cache, in use
+    pending_offloads: int = 0  # on their way to its last tier
+    file_writes: int = 0  # since the worker started
+    file_faults: int = 0  # likewise: reads and writes that failed
 
 
 class Report(Struct, tag=True, array_like=True):

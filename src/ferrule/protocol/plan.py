@@ -8,6 +8,7 @@ from ferrule.config.mesh import Mesh
 from ferrule.program.cache import PagedSpec, RecurrentState
 from ferrule.protocol.footprint import Footprint
 from ferrule.protocol.request import PromptImage
+from ferrule.protocol.step import Copies
 
 if TYPE_CHECKING:  # The front end reads plans, and starts sooner without the ops.
     from ferrule.program.ops import Rows
@@ -185,6 +186,21 @@ class Adapters(Struct, frozen=True):
     targets: tuple[str, ...]  # endings of the names of the modules that they may change, or "all"
 
 
+class Tiers(Struct, frozen=True):
+    """The tiered cache. Host memory is staging buffers that keep what they were given."""
+
+    host: Transfers  # Its identity is what two servers must have in common to share files.
+    # The buffers of each kind of entry: the full groups' pages, each window's, and a checkpoint.
+    widths: tuple[int, ...]
+    step_buffers: int  # a step copies so many each way, and then finishes its last entry
+    draft_bytes: int = 0  # at the end of a buffer
+    storage_bytes: int = 0  # of files
+
+    @property
+    def host_bytes(self) -> int:
+        return self.host.staging_buffers * self.host.page_bytes
+
+
 class Elastic(Struct, frozen=True):
     """The pool's pages are address space. The scheduler uses those of the extents it is granted."""
 
@@ -218,6 +234,7 @@ class Plan(Struct, frozen=True):
     outbox_bytes: int = 0  # the most that a rank sends in one collective
     inbox_bytes: int = 0  # and the most that it receives
     transfers: Transfers | None = None
+    tiers: Tiers | None = None
     elastic: Elastic | None = None
     states: StatePool | None = None
     adapters: Adapters | None = None
@@ -263,6 +280,20 @@ class Plan(Struct, frozen=True):
             firsts = [(0, pages - 1)]
         order = [(page, group) for page in range(pages) for group, first in firsts if page >= first]
         return order + [(pages, part) for part in range(self.transfers.state_parts) if length > 1]
+
+    def add_copies(
+        self, copies: Copies, dp_rank: int, kind: int, numbers: tuple[int, ...], buffers: list[int]
+    ) -> None:
+        """For one entry of the tiered cache, whose pages or checkpoint are these `numbers`."""
+        assert self.tiers
+        widths = self.tiers.widths
+        if self.states and kind == len(widths) - 1:
+            checkpoint = dp_rank * self.states.checkpoints + numbers[0]
+            copies.states += [(checkpoint, part, buffer) for part, buffer in enumerate(buffers)]
+            return
+        first_group = len(self.caches) - sum(widths[kind:-1])
+        for group, (page, buffer) in enumerate(zip(numbers, buffers, strict=True), first_group):
+            copies.pages.append((dp_rank * self.pages + page, group, buffer))
 
     def extent(self, number: int) -> range:
         assert self.elastic

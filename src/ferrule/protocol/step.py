@@ -1,6 +1,6 @@
 """What the scheduler and an executor say to each other: a Step goes in, a StepOutput comes out."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ferrule.protocol.request import PromptImage, Request
 
@@ -83,6 +83,16 @@ StateCopy = tuple[int, int, int]
 """A checkpoint (numbered likewise), which part of its bytes, and a staging buffer."""
 
 
+class Copies(Struct):
+    """Between the device and the tiered cache, whose host memory stands for the staging buffers."""
+
+    pages: list[PageCopy] = []
+    states: list[StateCopy] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.pages or self.states)
+
+
 class Encode(Struct):
     """Runs the ops [first_op, end_op) of an attention group's vision tower, on one picture."""
 
@@ -104,6 +114,8 @@ class Step(Struct):
     state_imports: list[StateCopy] = []  # before any NewSequence reads its checkpoint
     state_exports: list[StateCopy] = []
     encodes: list[Encode] = []  # in this order, before the runs
+    offloads: Copies = field(default_factory=Copies)  # to host memory, after the imports
+    restores: Copies = field(default_factory=Copies)  # and from it, after those and before the runs
 
 
 class Resize(Struct, tag=True, array_like=True):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ferrule.backends.devices import open_device
 from ferrule.config.mesh import mesh_of
-from ferrule.config.settings import Settings
+from ferrule.config.settings import Settings, asks_for_deepgemm
 from ferrule.planning.placement import place
 from ferrule.planning.planner import draft_plan, rank_plan
 from ferrule.program.ops import Program
@@ -129,6 +129,9 @@ class Model:
     def plan(self, memory_bytes: int, tokenizer_size: int | None) -> Plan:
         hardware = replace(self.hardware, memory_bytes=memory_bytes)
         plan = self._files.plan(self.settings, hardware, tokenizer_size)
+        if plan.tiers and plan.tiers.storage_bytes:
+            host = structs.replace(plan.tiers.host, identity=self._files_identity(plan))
+            plan = structs.replace(plan, tiers=structs.replace(plan.tiers, host=host))
         if not plan.transfers:
             return plan
         kv, size, facts = plan.kv, plan.transfers.page_bytes, self.identity()
@@ -138,6 +141,28 @@ class Model:
             "the KV layout": f"{self.hardware.executor}, {kv.element}, {size} bytes a page",
         } | {name: value for name, value in facts.items() if name not in NOT_OF_KV}
         return structs.replace(plan, transfers=structs.replace(plan.transfers, identity=identity))
+
+    def _files_identity(self, plan: Plan) -> dict[str, str]:
+        """All that the bits of a stored page depend on, beside its request."""
+        assert plan.tiers
+        settings, mesh, host, vision = self.settings, self.mesh, plan.tiers.host, plan.vision
+        layout = plan.kv, plan.hidden_width, host.page_bytes, host.state_bytes
+        kernels: tuple[object, ...]
+        if self.device:
+            kernels = self.device.arithmetic, settings.attention_backend, asks_for_deepgemm()
+            kernels += (settings.enable_deterministic_inference, settings.enable_torch_compile)
+        else:  # A build of the same version may have other kernels.
+            native = find_spec("ferrule.backends.cpu._native")
+            kernels = (code_digest([Path(native.origin)] if native and native.origin else []),)
+        return self.identity() | {
+            "the KV layout": digest_of(repr(layout)),
+            "the ranks": str((mesh.ranks, mesh.groups, mesh.ep_size, mesh.dispatch)),
+            "the adapters' rank": str(plan.adapters and plan.adapters.rank),
+            "the kernels": str(kernels),
+            "the pixels' scale": str(vision and (vision.mean, vision.std)),
+            # Its pages may have been computed by a prefill server with other ranks.
+            "a decode server": str(settings.disaggregation_mode == "decode"),
+        }
 
     def start(
         self, plan: Plan, heartbeat: NDArray[np.uint64], communicator: "Communicator | None" = None

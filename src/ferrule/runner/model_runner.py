@@ -16,7 +16,7 @@ from ferrule.protocol.executor import (
 )
 from ferrule.protocol.step import Step, StepOutput
 from ferrule.runner.controls import RankControls
-from ferrule.runner.page_copier import PageCopier
+from ferrule.runner.page_copier import PageCopier, TierCopier, reserve_host_cache
 from ferrule.runner.rank_model import RankModel
 from ferrule.runner.speculation.model import ModelProposer
 from ferrule.runner.speculation.ngram import NgramProposer
@@ -33,12 +33,13 @@ class ModelRunner:
         """
         self._model, self._controls = model, RankControls(model)
         self._draft_tokens, self._staging = draft_tokens, staging
+        self.host_cache = reserve_host_cache(model.backends[0].plan)
         self._bind()
         self.plan, self.description = self.target.plan, self.target.description
         self._step = Step([], [])
         self._forward_s = self._encode_s = 0.0
         # A plain step on a GPU only queues work, so it is spared the hop to another thread.
-        blocks = self.target.waits or self.speculator or self._copier
+        blocks = self.target.waits or self.speculator or self._copier or self._tiers
         self._thread = RunnerThread(self.target.enter_thread) if blocks else None
 
     def execute(self, step: Step) -> None:
@@ -83,12 +84,15 @@ class ModelRunner:
         self.target, *drafts = self._step_backends()
         plan = self.target.plan
         self.speculator: Speculator | None = None
-        if drafts:
-            proposer = ModelProposer(drafts[0], self._draft_tokens, plan)
+        proposer = ModelProposer(drafts[0], self._draft_tokens, plan) if drafts else None
+        if proposer:
             self.speculator = Speculator(self.target, proposer)
         elif plan.speculation:
             self.speculator = Speculator(self.target, NgramProposer(plan.speculation.top_k))
-        self._copier = PageCopier(self.target, self._staging) if plan.transfers else None
+        self._copier = (
+            PageCopier.for_transfers(self.target, self._staging) if plan.transfers else None
+        )
+        self._tiers = TierCopier(self.target, proposer, self.host_cache) if plan.tiers else None
 
     def _control(self, control: Control) -> list[Any]:
         results = self._apply(control)
@@ -104,6 +108,10 @@ class ModelRunner:
                 self.speculator.proposer.recycle([page for page, *_ in step.imports])
         if self._copier and step.state_imports:
             self._copier.copy_states_in(step.state_imports)
+        if self._tiers and step.offloads:
+            self._tiers.offload(step.offloads)
+        if self._tiers and step.restores:
+            self._tiers.restore(step.restores)
         self._encode_s = self.target.encode(step.encodes) if step.encodes else 0.0
         if step.scheduled:
             if self.speculator:

@@ -50,12 +50,13 @@ class Admission:
         running: Collection[Sequence],
         prefills: Collection[Sequence],
         rows: int,
+        match: Callable[[Sequence], int],
         allocate: Callable[[Sequence], None],
         preempt: Callable[[Sequence], None] | None,
     ) -> None:
         self._plan, self._pool, self._req_indices = plan, pool, req_indices
         self._fairness, self._adapters, self._rows = fairness, adapters, rows
-        self._allocate, self._preempt = allocate, preempt
+        self._match, self._allocate, self._preempt = match, allocate, preempt
         self._running, self._prefills = fairness.own(running), fairness.own(prefills)
         others = [sequence for sequence in running if sequence.background != fairness.background]
         # Those that keep their room, and those that give it up, the last one first.
@@ -107,7 +108,7 @@ class Admission:
                 self.pause = 0  # Another attention group may free a slot, with no event here.
                 continue
             if len(sequence.tokens) - sequence.hit * page_size < too_long:
-                uncached = len(sequence.tokens) - pool.match(sequence)
+                uncached = len(sequence.tokens) - self._match(sequence)
                 wanted = pool.key(sequence, sequence.hit, sequence.reusable)
                 if wanted and wanted in self._under_way:
                     self.pause = 0  # another sequence is computing its next page
@@ -144,7 +145,7 @@ class Admission:
         self._under_way.add(self._next_page(sequence))
         if self._headroom is not None:
             self._headroom += self._pool.headroom(sequence)
-        if not sequence.imports:
+        if not (sequence.imports or sequence.restore_to):
             self._prefills.append(sequence)
             self._backlog[sequence.tenant] += sequence.remaining_tokens
         self._contested = None
@@ -221,7 +222,7 @@ class Admission:
         while self._below:
             if not self._give_way([self._below[-1]]):
                 return False
-            self._pool.match(sequence)
+            self._match(sequence)
             if self._fits(sequence):
                 return True
         states = self._pool.states
@@ -240,7 +241,7 @@ class Admission:
             self._under_way.discard(self._next_page(victim))
             self._preempt(victim)
         self._headroom = self._contested = None
-        self._pool.match(sequence)
+        self._match(sequence)
         return self._fits(sequence)
 
     def _give_way(self, victims: list[Sequence]) -> bool:

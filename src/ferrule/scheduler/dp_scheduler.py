@@ -21,6 +21,7 @@ from ferrule.scheduler.pages import PagePool
 from ferrule.scheduler.prefill_budget import PrefillBudget, work_of
 from ferrule.scheduler.queue import MOST_OVERTAKES
 from ferrule.scheduler.sequence import NO_REQ_INDEX, Sequence
+from ferrule.scheduler.tiers import TierScheduler
 from ferrule.scheduler.transfers import TransferScheduler
 
 
@@ -51,9 +52,11 @@ class DpScheduler:
         number: int,
         transfers: TransferScheduler,
         adapters: AdapterLimit,
+        tiers: TierScheduler | None,
         empty: bool,
     ) -> None:
         self._plan, self._transfers, self._adapters = plan, transfers, adapters
+        self._number, self._tiers = number, tiers
         self._first_req_index = number * plan.max_running_requests
         self._priority_sign = 1 if settings.schedule_low_priority_values_first else -1
         caching = not (settings.disable_radix_cache or (plan.pooling and plan.pooling.whole))
@@ -69,6 +72,8 @@ class DpScheduler:
         self._arrivals = count()
         self._sequences: dict[int, Sequence] = {}  # all that have not stopped
         self._importing: dict[int, Sequence] = {}  # admitted, and waiting for their KV
+        self._looking_up: dict[int, Sequence] = {}  # not queued until it is known what files have
+        self._restoring: dict[int, Sequence] = {}  # admitted, and waiting for the tiered cache
         self._exporting: dict[int, Sequence] = {}  # also in one of the next two
         self._prefilling: dict[int, Sequence] = {}  # in order of admission
         self._decoding: dict[int, Sequence] = {}  # every known token is planned, but the newest
@@ -103,11 +108,12 @@ class DpScheduler:
 
     @property
     def awaits_peer(self) -> bool:
-        return bool(self._importing or self._exporting)
+        """Or a disk."""
+        return bool(self._importing or self._exporting or self._looking_up or self._restoring)
 
     @property
     def load(self) -> Load:
-        waiting = self._waiting + len(self._masks.unqueued)
+        waiting = self._waiting + len(self._masks.unqueued) + len(self._looking_up)
         cached = self.pool.cached
         used = self.pool.granted - len(self.pool.free) - cached
         running = len(self._sequences) - waiting
@@ -135,7 +141,7 @@ class DpScheduler:
             pages += sum(map(pool.headroom, self._running()))
             pages += sum(needs[-admissions:])
         elif pool.windows:  # A prefill takes its window pages step by step.
-            pages += sum(map(pool.headroom, self._prefilling.values()))
+            pages += sum(map(pool.headroom, (self._prefilling | self._restoring).values()))
         return pages
 
     def grant(self, pages: list[int]) -> None:
@@ -150,7 +156,14 @@ class DpScheduler:
         assert sequence.max_length <= self._plan.context_length
         self._sequences[sequence.id] = sequence
         self._fairness_of(sequence).enter(sequence)
-        self._enqueue(sequence)
+        if self._tiers and self._tiers.submit(sequence, self.pool, self._number):
+            self._looking_up[sequence.id] = sequence
+        else:
+            self._enqueue(sequence)
+        self._pause = 0
+
+    def looked_up(self, sequence_id: int) -> None:
+        self._enqueue(self._looking_up.pop(sequence_id))
         self._pause = 0
 
     def abort(self, sequence_id: int) -> None:
@@ -194,6 +207,8 @@ class DpScheduler:
         self._most_background_rows = background_rows
         # An interactive request that arrives waits for this step, so background work is paced too.
         self._prefill_budget.shares_steps = paced or bool(background_rows and self.has_background)
+        if self._restoring:
+            self._requeue_failed_restores()
         lacks_room = self._waiting and (self._pause > 0 or not self._req_indices)
         if lacks_room and (victim := self._masks.victim()):
             self._preempt(victim)
@@ -210,6 +225,8 @@ class DpScheduler:
             self._pause -= 1
             if self._pause < 0:
                 self._admit(in_flight.decoders, may_preempt=False)
+        if self._restoring:
+            self._restore()
         if self._prefilling:
             self._prefill(in_flight)
         if self._depth and in_flight.decoders:
@@ -254,6 +271,8 @@ class DpScheduler:
             update = sequence.accept(result)
             if sequence.computed % page_size < rows and result.fault is None:
                 self.pool.commit(sequence)
+                if self._tiers:
+                    self._tiers.offer(sequence, sequence.cached_prefix)
             if states:
                 states.commit(sequence, seq, rows if result.fault is None else 0)
             if update:
@@ -282,7 +301,7 @@ class DpScheduler:
         return updates
 
     def _running(self) -> Collection[Sequence]:
-        return (self._decoding | self._prefilling | self._importing).values()
+        return (self._decoding | self._prefilling | self._importing | self._restoring).values()
 
     def _fairness_of(self, sequence: Sequence) -> Fairness:
         return self._background if sequence.background else self._interactive
@@ -412,6 +431,7 @@ class DpScheduler:
             self._running(),
             prefills,
             self._prefill_budget.rows(decoders, position, backlog),
+            self._tiers.match if self._tiers else self.pool.match,
             self._allocate,
             self._preempt if may_preempt else None,
         )
@@ -491,6 +511,30 @@ class DpScheduler:
         if sequence.adapter:
             self._adapters.start(sequence)
         sequence.req_index = self._first_req_index + self._req_indices.take()
+        if self._tiers:
+            self._tiers.admit(sequence)
+        if sequence.restore_to:
+            self._restoring[sequence.id] = sequence
+        else:
+            self._begin(sequence)
+
+    def _restore(self) -> None:
+        assert self._tiers
+        for sequence in list(self._restoring.values()):
+            if self._tiers.restore(sequence):
+                self.pool.finish_restore(self._restoring.pop(sequence.id))
+                self._begin(sequence)
+                self._pause = 0
+
+    def _requeue_failed_restores(self) -> None:
+        """Such a sequence is admitted again, with what the tiers do have."""
+        assert self._tiers
+        for sequence in list(self._restoring.values()):
+            if self._tiers.restores.of[sequence].failed:
+                self._withdraw(sequence)
+                self._enqueue(sequence)
+
+    def _begin(self, sequence: Sequence) -> None:
         (self._importing if sequence.imports else self._prefilling)[sequence.id] = sequence
         if sequence.imports or sequence.exports:
             self._transfers.start(sequence)
@@ -506,6 +550,8 @@ class DpScheduler:
         del self._sequences[sequence.id]
         if sequence.id in self._masks.unqueued:
             del self._masks.unqueued[sequence.id]
+        elif sequence.id in self._looking_up:
+            del self._looking_up[sequence.id]
         elif sequence.req_index == NO_REQ_INDEX:
             self._fairness_of(sequence).tenants[sequence.tenant].queue.remove(sequence)
             self._waiting -= 1
@@ -517,6 +563,7 @@ class DpScheduler:
         """Plan no more runs for an admitted sequence."""
         for admitted in (self._importing, self._exporting, self._prefilling, self._decoding):
             admitted.pop(sequence.id, None)
+        self._restoring.pop(sequence.id, None)
         self._masks.giving_way.pop(sequence.id, None)
         if self._images:
             self._images.drop_unwanted()
@@ -524,9 +571,12 @@ class DpScheduler:
 
     def _free_unless_in_flight(self, sequence: Sequence) -> None:
         if sequence.computed == sequence.planned:
+            path = sequence.cached_prefix
             self.pool.release(sequence)
             if sequence.adapter:
                 self._adapters.release(sequence)
+            if self._tiers:
+                self._tiers.release(sequence, path)
             self._req_indices.give(sequence.req_index - self._first_req_index)
             sequence.req_index = NO_REQ_INDEX
             self._pause = 0

@@ -230,8 +230,9 @@ def is_owed(sequence: Sequence) -> bool:
 
 
 def is_transferring(sequence: Sequence) -> bool:
-    """A peer is sending or fetching its pages."""
-    return sequence.imports or (sequence.exports and not sequence.remaining_tokens)
+    """A peer or the tiered cache is sending its pages, or a peer is fetching them."""
+    receives = sequence.imports or sequence.restore_to > 0
+    return receives or (sequence.exports and not sequence.remaining_tokens)
 
 
 def is_protected(sequence: Sequence) -> bool:

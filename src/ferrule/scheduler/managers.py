@@ -11,7 +11,7 @@ from msgspec import Struct
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import NULL_PAGE, ScheduledSequence
 from ferrule.scheduler.free_list import FreeList
-from ferrule.scheduler.radix import Attachments, Pages
+from ferrule.scheduler.radix import Attachments, Pages, RadixNode
 from ferrule.scheduler.sequence import Sequence
 
 
@@ -64,7 +64,7 @@ class WindowManager:
     def pages_needed(self, sequence: Sequence) -> int:
         """The most that a matched sequence takes from the available pages during its prefill."""
         first = self._first_page(sequence, sequence.hit)
-        held = (self.cached.of[node] for node in sequence.cached_prefix[first : sequence.hit])
+        held = (self.cached.of[node] for node in self._hit_nodes(sequence, first))
         shared = sum(1 for attachment in held if attachment.ref_count)
         pages = self._kv.pages_for(len(sequence.tokens)) - first - shared
         return self.width * min(pages, self._most_in_prefill)
@@ -80,7 +80,7 @@ class WindowManager:
 
     def acquire(self, sequence: Sequence) -> None:
         first = self._first_page(sequence, sequence.hit)
-        held = [self.cached.hold(node) for node in sequence.cached_prefix[first:]]
+        held = [self.cached.hold(node) for node in self._hit_nodes(sequence, first)]
         pages = [self._null] * first + held
         self.tables[sequence] = WindowTable(pages, first, len(pages))
 
@@ -113,8 +113,14 @@ class WindowManager:
 
     def _first_page(self, sequence: Sequence, hit: int) -> int:
         """An import runs nothing before the prompt's last token, wherever its hit ends."""
-        start = len(sequence.tokens) - 1 if sequence.imports else hit * self._kv.page_size
-        return self._kv.first_page(self._window, start)
+        start = (sequence.restore_to or hit) * self._kv.page_size
+        return self._kv.first_page(
+            self._window, len(sequence.tokens) - 1 if sequence.imports else start
+        )
+
+    def _hit_nodes(self, sequence: Sequence, first: int) -> list[RadixNode]:
+        """Those whose pages it shares. A restore brings the whole window."""
+        return [] if sequence.restore_to else sequence.cached_prefix[first : sequence.hit]
 
     def _drop_first(self, sequence: Sequence, table: WindowTable, wanted: bool) -> None:
         path, index = sequence.cached_prefix, table.first
@@ -130,6 +136,7 @@ class WindowManager:
 class SequenceCheckpoints(Struct):
     hit: int = 0  # it holds the checkpoint after this many pages, until its first run has ended
     transfer: int | None = None  # its own, for the state before the prompt's last token
+    restored: tuple[int, ...] = ()  # its own, while the tiered cache fills it
     latest: int = 0  # the pages before the last checkpoint that it wrote, if that is temporary
 
 
@@ -144,22 +151,40 @@ class StateManager:
     def usable(self, sequence: Sequence, count: int) -> int:
         if sequence.imports:
             return count  # Its state comes from the peer.
-        if sequence.exports:  # A run must reach the position whose state it sends.
-            count = min(count, max(0, len(sequence.tokens) - 2) // self._page_size)
+        count = self.latest_start(sequence, count)
         while count and sequence.cached_prefix[count - 1] not in self.cached.of:
             count -= 1
         return count
 
+    def latest_start(self, sequence: Sequence, count: int) -> int:
+        """Up to `count` pages. An export's run must reach the position whose state it sends."""
+        if sequence.exports:
+            return min(count, max(0, len(sequence.tokens) - 2) // self._page_size)
+        return count
+
     def admits(self, sequence: Sequence) -> bool:
-        """A transfer needs a checkpoint of its own, beside that of its hit."""
-        return not (sequence.imports or sequence.exports) or len(self.free) + self.cached.idle > 1
+        """A transfer needs a checkpoint of its own, beside that of its hit. So does a restore."""
+        needed = 2 if sequence.imports or sequence.exports else 1 if sequence.restore_to else 0
+        return len(self.free) + self.cached.idle >= needed
 
     def acquire(self, sequence: Sequence) -> None:
-        held = self.held[sequence] = SequenceCheckpoints(0 if sequence.imports else sequence.hit)
+        brings_own = sequence.imports or sequence.restore_to
+        held = self.held[sequence] = SequenceCheckpoints(0 if brings_own else sequence.hit)
+        if sequence.restore_to:
+            held.restored = (self._take(),)
         if held.hit:
             self.cached.hold(sequence.cached_prefix[-1])
         if (sequence.imports or sequence.exports) and len(sequence.tokens) > 1:
             held.transfer = self._take()
+
+    def finish_restore(self, sequence: Sequence) -> None:
+        """The restored checkpoint becomes that of its hit."""
+        held, node = self.held[sequence], sequence.cached_prefix[-1]
+        replaced = self.cached.insert(node, held.restored)
+        if replaced is None:
+            self.cached.hold(node)
+        self.free.give_all(held.restored if replaced is None else replaced)
+        held.hit, held.restored = sequence.hit, ()
 
     def initial(self, sequence: Sequence) -> int | None:
         """The checkpoint that its first run starts from."""
@@ -196,7 +221,7 @@ class StateManager:
 
     def release(self, sequence: Sequence) -> None:
         self._release_initial(sequence, release_transfer=True)
-        del self.held[sequence]
+        self.free.give_all(self.held.pop(sequence).restored)
 
     def _take(self) -> int:
         # A checkpoint's memory is committed when it is first used, and a long answer leaves one

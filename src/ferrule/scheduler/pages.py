@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from ferrule.protocol.plan import Plan
+from ferrule.protocol.tiers import FULL
 from ferrule.scheduler.free_list import FreeList
 from ferrule.scheduler.managers import CacheManager, StateManager, WindowManager
 from ferrule.scheduler.radix import Key, Pages, RadixNode, RadixTree
@@ -82,12 +83,10 @@ class PagePool:
 
     def key(self, sequence: Sequence, index: int, within: int) -> Key | None:
         """The edge after `index` nodes of its prefix, if its first `within` tokens fill a page."""
-        end = (index + 1) * self._page_size
-        if end > within or not self._caching:
+        if (index + 1) * self._page_size > within or not self._caching:
             return None
         parent = sequence.cached_prefix[index - 1] if index else sequence.request.cache_key
-        tokens = sequence.tokens[end - self._page_size : end].tobytes()
-        return parent, tokens + sequence.image_keys.get(index, b"")
+        return parent, sequence.page_content(index, self._page_size)
 
     def match(self, sequence: Sequence) -> int:
         """Set a waiting sequence's cached prefix and its hit, and give the hit's tokens.
@@ -99,7 +98,7 @@ class PagePool:
             path.pop()
         while (key := self.key(sequence, len(path), reusable)) and (node := nodes.get(key)):
             path.append(node)
-        hit = len(path)
+        hit, sequence.restore_to = len(path), 0
         while self._managers and (usable := self._usable(sequence, hit)) < hit:
             hit = usable
         sequence.hit = hit
@@ -144,7 +143,9 @@ class PagePool:
         """Give a matched sequence its hit, and the full groups' pages for every token it has."""
         path, hit, count = sequence.cached_prefix, sequence.hit, len(sequence.tokens)
         # Where it resumed, where it leaves another prompt, and where a repeat of it would resume.
-        sequence.likely_hits = hit, len(path), (sequence.prompt_length - 1) // self._page_size
+        repeat = (sequence.prompt_length - 1) // self._page_size
+        leaves = max(len(path), sequence.known_pages)
+        sequence.likely_hits = sequence.restore_to or hit, leaves, repeat
         if self.states:
             # A chat's next turn may leave out the prompt's last tokens, such as "<think>", and a
             # state cannot be cut back. So there is also a checkpoint half a page or more earlier.
@@ -156,10 +157,41 @@ class PagePool:
             manager.acquire(sequence)
         sequence.pages = [node.pages for node in path]
         sequence.pages += self._take(self._pages_for(count) - hit, self._full_groups)
-        if sequence.imports:  # Its pages come whenever the peer sends them.
-            for window in self.windows:
-                window.allocate(sequence, len(sequence.pages))
+        for window in self.windows:  # An import's pages come whenever the peer sends them.
+            window.allocate(
+                sequence, len(sequence.pages) if sequence.imports else sequence.restore_to
+            )
         sequence.computed = sequence.planned = hit * self._page_size
+
+    def to_restore(self, sequence: Sequence) -> Iterator[tuple[int, int, tuple[int, ...]]]:
+        """What an admitted sequence lacks: the index, the kind of entry, and where it goes."""
+        end = sequence.restore_to
+        for index in range(sequence.hit, end):
+            yield index, FULL, sequence.pages[index]
+        for kind, window in enumerate(self.windows, 1):
+            table = window.tables[sequence]
+            yield from ((index, kind, table.pages[index]) for index in range(table.first, end))
+        if self.states:
+            yield end - 1, len(self._managers), self.states.held[sequence].restored
+
+    def finish_restore(self, sequence: Sequence) -> None:
+        sequence.hit, sequence.restore_to = sequence.restore_to, 0
+        sequence.computed = sequence.planned = sequence.hit * self._page_size
+        self.commit(sequence)
+        if self.states:
+            self.states.finish_restore(sequence)
+
+    def numbers(self, node: RadixNode, kind: int) -> tuple[int, ...]:
+        """The pages, or the checkpoint, that a node has for a kind of entry. Empty if evicted."""
+        if kind == FULL:
+            return () if node.evicted else node.pages
+        attachment = self._managers[kind - 1].cached.of.get(node)
+        return attachment.numbers if attachment else ()
+
+    def is_wanted(self, node: RadixNode, kind: int) -> bool:
+        """Whether a likely hit needs the node's window pages or checkpoint."""
+        attachment = self._managers[kind - 1].cached.of.get(node)
+        return attachment is not None and attachment.wanted
 
     def rows_with_pages(self, sequence: Sequence) -> int:
         """How many more rows the window groups can have pages for, if there are such groups."""

@@ -8,9 +8,11 @@ from ferrule.config.settings import Settings
 from ferrule.protocol.messages import Abort, Arrived, Event, Flush, Load, Report, Sent, Submit
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import Step, StepOutput
+from ferrule.protocol.tiers import FileEvent
 from ferrule.scheduler.adapters import AdapterLimit
 from ferrule.scheduler.background import UNLIMITED, BackgroundBudget
 from ferrule.scheduler.dp_scheduler import DpScheduler
+from ferrule.scheduler.tiers import TierScheduler
 from ferrule.scheduler.transfers import TransferScheduler
 
 
@@ -20,9 +22,10 @@ class Scheduler:
     def __init__(self, plan: Plan, settings: Settings, empty: bool = False) -> None:
         """If `empty`, each group has only the pages that it is granted."""
         self._transfers = TransferScheduler(plan)
+        self.tiers = TierScheduler(plan) if plan.tiers else None
         numbers = range(plan.mesh.groups)
         self._adapters = AdapterLimit(plan.adapters.slots if plan.adapters else 0)
-        shared = self._transfers, self._adapters
+        shared = self._transfers, self._adapters, self.tiers
         self.groups = [DpScheduler(plan, settings, n, *shared, empty) for n in numbers]
         self._budget = BackgroundBudget()
         self.usable_pages = 0  # for the load; set by whoever knows a memory pool's size
@@ -46,7 +49,8 @@ class Scheduler:
     @property
     def load(self) -> Load:
         loads = (astuple(group.load) for group in self.groups)
-        return replace(Load(*map(sum, zip(*loads, strict=True))), usable_pages=self.usable_pages)
+        load = replace(Load(*map(sum, zip(*loads, strict=True))), usable_pages=self.usable_pages)
+        return self.tiers.add_to(load) if self.tiers else load
 
     def handle(self, event: Event) -> None:
         match event:
@@ -65,6 +69,14 @@ class Scheduler:
             case Flush():
                 for group in self.groups:
                     group.flush()
+                if self.tiers:
+                    self.tiers.host.flush()
+
+    def hear(self, event: FileEvent) -> None:
+        assert self.tiers
+        for sequence_id in self.tiers.hear(event):
+            if group := self._group_of.get(sequence_id):
+                group.looked_up(sequence_id)
 
     def await_mask(self, sequence_id: int, late: bool = False, gives_way: bool = False) -> None:
         """Plan no run for a sequence that has sampled, until `mask_ready`.
@@ -101,6 +113,8 @@ class Scheduler:
         transfers, shares = self._transfers, []
         step = Step([], [], transfers.imports, [], transfers.state_imports)
         transfers.imports, transfers.state_imports = [], []
+        if self.tiers:
+            self.tiers.begin_step(step)
         decoding = [group for group in self.groups if group.decoding]
         for group in self.groups:
             if part := group.next_step(any(g is not group for g in decoding), background_rows):
@@ -110,7 +124,9 @@ class Scheduler:
                 step.encodes += part.encodes
                 step.state_exports += part.state_exports
                 shares.append((group, len(part.scheduled)))
-        if not (shares or step.imports or step.state_imports):
+        if not (shares or step.imports or step.state_imports or step.offloads or step.restores):
+            if self.tiers:
+                self.tiers.cancel_step()
             return self._build(background_rows, learns) if self._adapters.give_up_slot() else None
         self._in_flight.append((step, shares, learns))
         return step
@@ -120,6 +136,8 @@ class Scheduler:
         if learns:  # Only the newest step can have background rows.
             rows = 0 if self._in_flight else self._background_rows_in_flight
             self._budget.record(rows, step_output.seconds)
+        if self.tiers:
+            self.tiers.commit()
         for group, count in shares:
             results = step_output.results[first : first + count]
             updates += group.commit(results, step_output.seconds, step_output.encode_seconds)

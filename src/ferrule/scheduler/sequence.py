@@ -53,6 +53,10 @@ class Sequence:
         self.pages_sent = 0  # the entries of each table that the executor knows of
         self.cached_prefix: list[RadixNode] = []  # held only while it is admitted
         self.hit = 0  # the nodes of that prefix from which every cache can resume, at admission
+        # With a tiered cache: the pages of a longer hit, until they are restored; the pages whose
+        # tokens any tier has seen; and the cached tokens that came from host memory and from files.
+        self.restore_to = self.known_pages = 0
+        self.restored = 0, 0
         self.likely_hits: tuple[int, ...] = ()  # counts of pages at which later ones may resume
         self.computed = 0  # leading tokens whose KV is committed
         self.planned = 0  # the most that it can be, once the steps in flight have ended
@@ -86,6 +90,11 @@ class Sequence:
         """Of its next chunk, which cannot end inside a bidirectional span."""
         at = self.planned
         return next((end - at for start, end in self.spans if start <= at < end), 1)
+
+    def page_content(self, index: int, page_size: int) -> bytes:
+        """All that sets a page apart from others after the same prefix."""
+        tokens = self.tokens[index * page_size : (index + 1) * page_size]
+        return tokens.tobytes() + self.image_keys.get(index, b"")
 
     def plan_prefill(self, rows: int, logit_rows: int) -> ScheduledSequence | None:
         """Plan the longest chunk within both limits. The caller adds the pages."""
@@ -135,4 +144,5 @@ class Sequence:
         prompt_scores = pack_logprobs(result.prompt_scores) if result.prompt_scores else b""
         update = Update(self.id, result.tokens, scores, prompt_scores, *counts, finish)
         update.drafted, update.pooled = result.drafted, result.pooled
+        update.restored = self.restored
         return update

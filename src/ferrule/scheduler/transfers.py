@@ -55,7 +55,9 @@ class TransferScheduler:
             return None
         counts = sequence.cached_tokens, sequence.preemptions
         finish = Finish("length") if last else None
-        return Update(sequence.id, [], b"", b"", *counts, finish, staging_buffers=buffers)
+        update = Update(sequence.id, [], b"", b"", *counts, finish, staging_buffers=buffers)
+        update.restored = sequence.restored
+        return update
 
     def _plan_copies(
         self,

@@ -31,6 +31,7 @@ from ferrule.worker.link import Link
 from ferrule.worker.load import load_executor
 from ferrule.worker.loop import serve
 from ferrule.worker.pool_resizer import PoolResizer
+from ferrule.worker.storage import StorageThreads
 
 logger = logging.getLogger("ferrule")
 
@@ -75,11 +76,15 @@ def run(link: Link, heartbeat: mmap.mmap, staging: int) -> None:
     if resizer and member:
         link.wake_on(member.bell, resizer.ring)
     grammars = Grammars(start, plan, scheduler, link.wake)
+    storage = None
+    if plan.tiers and plan.tiers.storage_bytes:
+        storage = StorageThreads(settings, scheduler, executor.host_cache, link.wake)
     gc.freeze()  # Full collections would otherwise walk every imported module between two steps.
     ready = True
     link.send(Ready(plan, executor.description, identity))
     overlap = not settings.disable_overlap_schedule
-    serve(link, scheduler, executor, grammars, resizer, memoryview(heartbeat).cast("Q"), overlap)
+    beats = memoryview(heartbeat).cast("Q")
+    serve(link, scheduler, executor, grammars, resizer, beats, overlap, storage)
 
 
 def _check_folders(start: Start) -> None:

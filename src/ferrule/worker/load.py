@@ -114,6 +114,10 @@ def _log_loaded(plan: Plan, began: float) -> None:
         logger.info("The vision tower takes %d tokens at a time (set by %s).", tokens, set_by)
     elif plan.no_vision:
         logger.info("Serving text only. %s", plan.no_vision)
+    if tiers := plan.tiers:
+        size, set_by = tiers.host_bytes / MIB, plan.set_by["host_cache"]
+        files = f", and files {tiers.storage_bytes / MIB:.0f} MiB" if tiers.storage_bytes else ""
+        logger.info("The host cache holds %.0f MiB (set by %s)%s.", size, set_by, files)
     if plan.states:
         logger.info(
             "Recurrent state takes %.1f MiB a sequence. %d sequences can run at once, "

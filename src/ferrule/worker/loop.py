@@ -12,6 +12,7 @@ from ferrule.scheduler.scheduler import Scheduler
 from ferrule.worker.grammars import Grammars
 from ferrule.worker.link import Link
 from ferrule.worker.pool_resizer import PoolResizer
+from ferrule.worker.storage import StorageThreads
 
 WAKE_S = 0.05
 
@@ -24,6 +25,7 @@ def serve(
     resizer: PoolResizer | None,
     heartbeat: memoryview,
     overlap: bool,
+    storage: StorageThreads | None = None,
 ) -> NoReturn:
     """Run steps until the link closes. With overlap, step n+1 starts before n is committed."""
     running: Callable[[], StepOutput] | None = None
@@ -38,7 +40,7 @@ def serve(
 
     while True:
         if wait and (scheduler.awaits_peer or grammars.in_use):
-            # Wake often while a KV transfer or a mask is awaited, or the watchdog will restart us.
+            # Wake often while a peer, a disk or a mask is awaited, or the watchdog restarts us.
             timeout_s = WAKE_S
         for event in grammars.screen(link.receive(wait, timeout_s)):
             if isinstance(event, RunControl):
@@ -51,9 +53,13 @@ def serve(
                     break
                 scheduler.handle(Flush())
             link.send(_run_control(executor, controls.popleft()))
+        if storage:
+            storage.exchange()
         heartbeat[0] += 1
         timeout_s = resizer.tend() if resizer else None
         step = scheduler.next_step() if overlap or not running else None
+        if storage:
+            storage.start_jobs()
         if notices := scheduler.take_notices():
             send(notices)
         if step:

@@ -15,7 +15,10 @@ from ferrule.api.sglang.tokens import DetokenizeBody, TokenizeBody, detokenize, 
 from ferrule.api.table import TEXT, Endpoint
 from ferrule.engine.info import loads, model_info, server_info
 from ferrule.engine.input.sampling_options import Name
-from ferrule.utils.errors import BadRequest
+from ferrule.memory.page_files import PageFiles, storage_folder
+from ferrule.utils.errors import BadRequest, Unavailable
+
+CLEAR_STORAGE = "/hicache/storage-backend/clear /clear_hicache_storage_backend"
 
 
 class AbortBody(Struct):
@@ -35,6 +38,7 @@ class SglangRoutes:
             Endpoint("user", "GET", "/v1/loads", self.loads),
             Endpoint("owner", "POST", "/abort_request", self.abort, AbortBody, ()),
             Endpoint("admin", "GET POST", "/flush_cache", self.flush_cache, None, (TEXT,)),
+            Endpoint("admin", "POST", CLEAR_STORAGE, self.clear_storage, None, (TEXT,)),
         ]
 
     async def tokenize(self, request: Request) -> Response:
@@ -86,3 +90,18 @@ class SglangRoutes:
                 raise BadRequest("The cache cannot be flushed while requests run or wait.")
             await asyncio.sleep(0.05)
         return PlainTextResponse("Cache flushed.\n")
+
+    async def clear_storage(self, request: Request) -> Response:
+        """Delete the tiered cache's files, also those that other servers wrote to its folder."""
+        every = (service.settings for service in self._services)
+        folders = {
+            storage_folder(settings) for settings in every if settings.hicache_storage_backend
+        }
+        if not folders:
+            raise BadRequest("The server was started without --hicache-storage-backend file.")
+        for folder in folders:
+            try:
+                await asyncio.to_thread(PageFiles(folder, 0).clear)
+            except OSError as error:
+                raise Unavailable(f"The files cannot be deleted: {error.strerror}.") from None
+        return PlainTextResponse("Hierarchical cache storage backend cleared.\n")

@@ -24,6 +24,11 @@ class Cpu:
         self.name = "cpu"
         self.hardware = Hardware(free_memory_bytes(), executor="torch")
 
+    @property
+    def arithmetic(self) -> str:
+        """What decides how its kernels round."""
+        return f"{self.name}, torch {torch.__version__}"
+
     def enter_thread(self) -> None:
         """Sets what torch keeps for each thread."""
         torch.set_num_threads(self._threads)

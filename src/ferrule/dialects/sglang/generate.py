@@ -161,6 +161,7 @@ class Generate(Dialect):
             "completion_tokens": delta.completion_tokens,
             "reasoning_tokens": delta.reasoning_tokens,
             "cached_tokens": delta.cached_tokens,
+            "cached_tokens_details": _cached_details(delta),
             "num_retractions": delta.preemptions,
             "weight_version": delta.weight_version,
         }
@@ -240,6 +241,14 @@ def _images_by_prompt(value: Any, count: int, is_batch: bool) -> list[list[Image
         message = f"Give {count} values, one for each prompt, not {len(value)}."
         raise BadRequest(message, "image_data")
     return [sources(entry, f"image_data[{n}]") for n, entry in enumerate(value)]
+
+
+def _cached_details(delta: Delta) -> Json | None:
+    if not delta.cached_tokens:
+        return None
+    host, storage = delta.restored
+    details: Json = {"device": delta.cached_tokens - host - storage, "host": host}
+    return details | {"storage": storage, "storage_backend": "file" if storage else None}
 
 
 def _finish_reason(finish: Finish, tokens: int) -> Json:

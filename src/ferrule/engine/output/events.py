@@ -90,3 +90,4 @@ class Delta(Struct):
     events: list[OutputEvent] = []  # set by the OutputProcessor
     pooled: bytes = b""  # float32, from a model that pools
     weight_version: str = "default"
+    restored: tuple[int, int] = (0, 0)  # the cached tokens from host memory, and from files

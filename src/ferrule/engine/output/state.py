@@ -47,7 +47,7 @@ class OutputState:
         self.tokens = as_tokens()
         self.taken = 0  # tokens that the reader has had
         self.counted = COUNT_EVERY  # tokens for which its call has reserved memory
-        self.cached_tokens = 0
+        self.cached_tokens, self.restored = 0, (0, 0)
         self.pooled = b""
         self.weight_version = ""  # of the weights that gave its newest token
         self.speculation = SpeculationStats()
@@ -99,6 +99,7 @@ class OutputState:
         """Take in a step's results, and say whether they end the sequence."""
         if not self.tokens:  # A replay finds its own earlier work in the cache.
             self.cached_tokens, self.pooled = update.cached_tokens, update.pooled
+            self.restored = update.restored
             self._prompt_scores += update.prompt_scores
         if update.preemptions:
             self._preemptions = self._earlier_preemptions + update.preemptions
@@ -151,6 +152,7 @@ class OutputState:
             self.speculation,
             pooled=self.pooled,
             weight_version=self.weight_version,
+            restored=self.restored,
         )
         self.taken = len(self.tokens)
         self._text.clear()

@@ -38,7 +38,7 @@ class ModelProposer:
         self._page_size = plan.kv.page_size
         self._last_token = backend.plan.vocab.config_size - 1
         self._sampled = min(plan.vocab.tokenizer_size, self._last_token + 1)
-        self._filled = bytearray(plan.pages * plan.mesh.groups)  # a page has all of its draft KV
+        self.filled = bytearray(plan.pages * plan.mesh.groups)  # a page has all of its draft KV
         self._progress: dict[int, _Progress] = {}
 
     def admit(self, state: DraftState) -> None:
@@ -46,14 +46,14 @@ class ModelProposer:
 
     def recycle(self, pages: list[int]) -> None:
         for page in pages:
-            self._filled[page] = False
+            self.filled[page] = False
 
     def backlog(self, state: DraftState) -> int:
         progress, size = self._progress[state.req_index], self._page_size
         while (
             not progress.tokens_sent
             and progress.computed + size <= state.computed
-            and self._filled[state.first_page + state.pages[progress.computed // size]]
+            and self.filled[state.first_page + state.pages[progress.computed // size]]
         ):
             progress.computed += size
         return state.computed - progress.computed
@@ -100,7 +100,7 @@ class ModelProposer:
             new = NewSequence(state.req_index, request, 0, [], progress.computed)
             step.new_sequences.append(new)
         for page in state.pages[progress.computed // size : (progress.computed + rows) // size]:
-            self._filled[state.first_page + page] = True
+            self.filled[state.first_page + page] = True
         progress.computed += rows
         progress.tokens_sent, progress.pages_sent = len(state.tokens), len(state.pages)
         step.scheduled.append(seq)
