@@ -115,8 +115,9 @@ def parse_line(text: str) -> Json:
     else:
         if isinstance(value, dict):
             return value
-        problem = "It must be one JSON object, with custom_id, url and body."
-    raise BadRow("invalid_json_line", problem)
+        problem = "It is not an object."
+    advice = "Each line must be one whole JSON object, with custom_id, url and body."
+    raise BadRow("invalid_json_line", f"{problem} {advice}")
 
 
 def custom_id_of(request: Json) -> CustomId:
@@ -134,7 +135,8 @@ def body_of(request: Json, urls: list[str]) -> Json:
     """Raises BadRow."""
     method, url, body = request.get("method") or "POST", request.get("url"), request.get("body")
     if not (isinstance(method, str) and method.upper() == "POST"):
-        raise BadRow("invalid_method", "It must be POST.", "method")
+        given = f", not {method!r:.40}" if isinstance(method, str) else ""
+        raise BadRow("invalid_method", f"It must be POST{given}.", "method")
     if url not in urls:
         given = f"This batch does not take {url!r:.80}" if isinstance(url, str) else "It is missing"
         raise BadRow("invalid_url", f"{given}. Use {' or '.join(urls)}.", "url")
