@@ -20,8 +20,8 @@ from huggingface_hub import snapshot_download
 from tests.support.batches import SMALLEST, as_jsonl, results_in, row
 from tests.support.checkpoints import with_tokenizer, write_llama
 
-SHOTS, QUESTIONS, PREFIXES = 5, 600, 4
-POOL_TOKENS = 2048  # too few for all of the prefixes
+# The scheduler by itself keeps a few prefixes apart, so there are many, and the pool holds two.
+SHOTS, QUESTIONS, PREFIXES, POOL_TOKENS = 5, 600, 30, 2048
 
 
 def run(folder, model, rows, *flags):

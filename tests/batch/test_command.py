@@ -263,6 +263,17 @@ def test_results_of_another_adapter_of_the_same_name_are_not_mixed(tmp_path, cap
     assert "the adapter changed" in refusal(job, capsys)
 
 
+@pytest.mark.full
+def test_a_model_that_fills_in_code_is_the_same_in_another_process(tmp_path):
+    job, template = Job(tmp_path, [row(1, prompt="a", suffix="b")]), tmp_path / "markers.json"
+    markers = {f"fim_{part}_token": f"<{part}>" for part in ("begin", "middle", "end")}
+    template.write_text(json.dumps(markers | {"name": "test", "fim_position": "END"}))
+    line = job.line("--completion-template", template)
+
+    assert main(line) == 0
+    assert subprocess.run([sys.executable, "-m", "ferrule", *line], check=False).returncode == 0
+
+
 def test_results_of_another_input_are_not_mixed(copy, capsys):
     copy.input.write_bytes(as_jsonl(ROWS[::-1]))
 

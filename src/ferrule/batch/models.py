@@ -152,7 +152,7 @@ def _facts_of(processor: InputProcessor) -> dict[str, str]:
         "--context-length": str(service.plan.context_length),  # which is less if memory is short
         "the tokenizer": files.tokenizer_digest,
         "the chat template": digest_of(files.template and files.template.source),
-        "the completion template": digest_of(repr(files.infill)),
+        "the completion template": digest_of(files.infill and files.infill.markers),
         "the generation config": digest_of([files.sampling_defaults, sorted(files.end_tokens)]),
         "the pooling": digest_of(repr(files.pipeline)),
         "the image processor": digest_of(repr(files.image_processor)),

@@ -79,13 +79,13 @@ class InfillFormat:
     """Any number of threads may share one."""
 
     def __init__(self, markers: InfillMarkers, tokenizer: Tokenizer) -> None:
-        self._markers, self._tokenizer, added = markers, tokenizer, tokenizer.added_tokens
+        self.markers, self._tokenizer, added = markers, tokenizer, tokenizer.added_tokens
         self.end_tokens = frozenset(added[t] for t in (*markers, *_ENDINGS) if t in added)
         self._names_files = _REPOSITORY in added and _FILE in added
 
     def encode(self, code: InfillPrompt) -> list[int]:
         """A control token that the code spells is plain text in it."""
-        marker, markers = new_marker(), self._markers
+        marker, markers = new_marker(), self.markers
 
         def plain(text: str) -> str:
             return self._control.mark(text, marker, frozenset(), parts=False)
@@ -107,7 +107,7 @@ class InfillFormat:
 
     @cached_property
     def _control(self) -> ControlTokens:
-        written = " ".join((*self._markers, *_ENDINGS))
+        written = " ".join((*self.markers, *_ENDINGS))
         return ControlTokens(self._tokenizer.backend, self._tokenizer.special_ids, written)
 
     @cached_property
