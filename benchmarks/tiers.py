@@ -1,7 +1,7 @@
 """Times the tiered cache: a prefix that comes back from files, and a workload that never hits.
 
     python -m benchmarks.tiers restore MODEL [--tokens 4096] [flags for the servers]
-    python -m benchmarks.tiers misses MODEL [--rounds 40] [flags for the servers]
+    python -m benchmarks.tiers misses MODEL [--rounds 30] [flags for the servers]
 
 `restore` reads the files after /flush_cache, after a restart, and after a restart that finds them
 only on the disk. `misses` gives a server with files and a plain one the same new prompts in turns.
