@@ -102,6 +102,12 @@ def test_a_batch_answers_as_the_server_does_and_keeps_its_errors_apart(client):
         client.batches.cancel(batch.id)
 
 
+def test_the_description_has_each_method_of_a_path(server):
+    reply = server.http.get("/openapi.json", headers={"Authorization": "Bearer key-a"})
+
+    assert reply.json()["paths"]["/v1/batches"].keys() >= {"get", "post"}
+
+
 def test_embeddings_go_to_the_model_that_makes_them(client):
     rows = [row(n, "/v1/embeddings", input=[f"Text {n}", "More"]) for n in range(3)]
 

@@ -35,7 +35,8 @@ def describe_api(endpoints: Sequence[Endpoint], prefix: str) -> Json:
                 for name in re.findall(r"{(\w+)}", path)
             ]
             methods = endpoint.methods.lower().split()
-            paths[path] = {"parameters": parameters} | dict.fromkeys(methods, operation)
+            operations = paths.setdefault(path, {"parameters": parameters})
+            operations |= dict.fromkeys(methods, operation)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Ferrule", "version": VERSION},
