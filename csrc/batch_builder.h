@@ -20,7 +20,7 @@ struct NewSequence {
   Ints32 tokens;  // the prompt, then any output
   int prompt_length = 0;
   int cached = 0;
-  Sampling sampling{0, 1, 0, 0, 1, 0, 0, 0};
+  Sampling sampling{0, 1, 0, 0, 1, 0, 0, 0, false};
   Ints32 bias_ids;
   std::vector<float> biases;
   Ints32 stop_ids;

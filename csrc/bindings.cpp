@@ -409,9 +409,9 @@ void bind_values(nb::module_& m) {
       .def(nb::init<int, RouterScore, bool, float, int, int, int>(), "top_k"_a, "score"_a,
            "normalize"_a, "scale"_a, "groups"_a, "kept_groups"_a, "group_best"_a);
   nb::class_<Sampling>(m, "Sampling")
-      .def(nb::init<float, float, float, int, float, float, float, uint64_t>(), "temperature"_a,
-           "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a, "frequency_penalty"_a,
-           "presence_penalty"_a, "key"_a);
+      .def(nb::init<float, float, float, int, float, float, float, uint64_t, bool>(),
+           "temperature"_a, "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a,
+           "frequency_penalty"_a, "presence_penalty"_a, "key"_a, "original_logprobs"_a = false);
   using Ids = Ints32;
   using Spans = decltype(NewSequence::spans);
   nb::class_<NewSequence>(m, "NewSequence")
@@ -629,10 +629,12 @@ void bind_ops(nb::class_<PyCpuModel>& cpu_model) {
       out, x, "add"_a.noconvert().none(), "scale"_a);
   cpu_model.def(
       "store_hidden",
-      [](PyCpuModel& m, Buffer x, HiddenPool states, bool on_logit_rows) {
-        m.add(StoreHidden{on_logit_rows ? m.logit(x) : m.step(x), m.states(states), on_logit_rows});
+      [](PyCpuModel& m, Buffer x, HiddenPool states, bool on_logit_rows, int offset,
+         bool integers) {
+        const Rows rows = on_logit_rows ? m.logit(x) : m.step(x);
+        m.add(StoreHidden{rows, m.states(states), on_logit_rows, offset, integers});
       },
-      x, "states"_a.noconvert(), "on_logit_rows"_a);
+      x, "states"_a.noconvert(), "on_logit_rows"_a, "offset"_a = 0, "integers"_a = false);
   cpu_model.def(
       "load_hidden",
       [](PyCpuModel& m, Buffer out, HiddenPool states) {

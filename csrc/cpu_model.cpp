@@ -154,13 +154,13 @@ void CpuModel::add(const Add& op) {
 }
 
 void CpuModel::add(const StoreHidden& op) {
-  require(op.x.width == op.states.width, kWidths);
+  require(0 <= op.offset && op.offset <= op.states.width - op.x.width, kWidths);
   states_ = op.states;
   append(kernels_.store_hidden, op);
 }
 
 void CpuModel::add(const LoadHidden& op) {
-  require(op.out.width == op.states.width, kWidths);
+  require(op.out.width <= op.states.width, kWidths);
   append(kernels_.load_hidden, op);
 }
 

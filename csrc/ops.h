@@ -214,6 +214,8 @@ struct StoreHidden {
   Rows x;
   HiddenStates states;
   bool on_logit_rows;
+  int offset;     // of its first column in a slot's row
+  bool integers;  // stored as uint16, since bf16 is exact only up to 256
 };
 
 // Each row gets the state of the token before it.
@@ -453,6 +455,7 @@ struct Sampling {
   int top_k;
   float repetition_penalty, frequency_penalty, presence_penalty;
   uint64_t key;
+  bool original_logprobs;  // those of a temperature of 1
 };
 
 // One logit row's work: sample a token, or score the given one.

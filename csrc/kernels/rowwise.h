@@ -137,8 +137,12 @@ inline void store_hidden(const StoreHidden& op, const Context& context) {
   const Batch& batch = context.batch;
   for_rows(context, op.on_logit_rows ? batch.logit_rows : batch.rows, [&](int at) {
     const int row = op.on_logit_rows ? batch.logits_indices[at] : at;
-    Bf16* state = op.states.data + static_cast<size_t>(batch.slots[row]) * op.x.width;
-    for (int i = 0; i < op.x.width; ++i) state[i] = to_bf16(op.x[at][i]);
+    Bf16* state = op.states.data + static_cast<size_t>(batch.slots[row]) * op.states.width;
+    const float* x = op.x[at];
+    for (int i = 0; i < op.x.width; ++i)
+      state[op.offset + i] =
+          op.integers ? bits_as<Bf16>(static_cast<uint16_t>(x[i] >= 0 && x[i] < 65536 ? x[i] : 0))
+                      : to_bf16(x[i]);
   });
 }
 
@@ -146,7 +150,7 @@ inline void load_hidden(const LoadHidden& op, const Context& context) {
   const Batch& batch = context.batch;
   for_rows(context, batch.rows, [&](int row) {
     const int slot = batch.parent_slots[row];
-    const Bf16* state = op.states.data + static_cast<size_t>(greater(slot, 0)) * op.out.width;
+    const Bf16* state = op.states.data + static_cast<size_t>(greater(slot, 0)) * op.states.width;
     for (int i = 0; i < op.out.width; ++i) op.out[row][i] = slot < 0 ? 0 : to_float(state[i]);
   });
 }

@@ -43,10 +43,17 @@ class Sampler {
     const bool random = temperature > 0 && sampling->top_k != 1;
     if (sampling) task.token = best;
     if (!random && !task.score) return;
-    const float total =
-        weigh(logits_[best], temperature > 0 ? 1 / greater(temperature, 1e-30f) : 1);
+    const float coldness = temperature > 0 ? 1 / greater(temperature, 1e-30f) : 1;
+    float total = weigh(logits_[best], coldness);
     if (random) task.token = race(*sampling, task.position, cutoff(*sampling, total));
-    if (task.score) score(task, log(splat(total))[0]);
+    if (!task.score) return;
+    if (coldness != 1 && sampling->original_logprobs) {
+      // Starting again gives the very bits of a temperature of 1, which scaling back would not.
+      read(task.logits);
+      adjust(task);
+      total = weigh(logits_[best_allowed(task)], 1);
+    }
+    score(task, log(splat(total))[0]);
   }
 
  private:

@@ -126,5 +126,3 @@ def test_sglangs_variables_are_logged_or_refused(run, refusal, monkeypatch):
     ]
     monkeypatch.setenv("SGLANG_USE_MODELSCOPE", "true")
     assert "SGLANG_USE_MODELSCOPE needs" in refusal("serve m")
-    monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", "1")
-    assert "SGLANG_RETURN_ORIGINAL_LOGPROB needs" in refusal("serve m")

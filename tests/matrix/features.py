@@ -23,6 +23,7 @@ FEATURES = {
     "grammar": {"off": "", "on": ""},
     "logprobs": {"off": "", "on": ""},
     "LoRA": {"off": "", "on": ""},
+    "captures": {"off": "", "on": "--enable-return-hidden-states"},
     "TP": {"1": "", "2": "--tp-size 2"},
     "DP attention": {"off": "", "on": "--attn-dp-size 2"},
     "EP": {"off": "", "on": "--ep-size 2", "DeepEP": "--moe-a2a-backend deepep"},
@@ -35,7 +36,7 @@ FEATURES = {
     "weight update": {"off": "", "on": ""},
 }
 # These are dealt out over the runs that the others need, and so add none.
-DEALT = ("weight update", "tiered cache")
+DEALT = ("weight update", "tiered cache", "captures")
 DRAWN = {name: choices for name, choices in FEATURES.items() if name not in DEALT}
 EXPERTS = [("family", "MoE"), ("family", "MLA")]
 # A choice that means something only with others: it needs one from each list.

@@ -52,9 +52,20 @@ def flags_of(run, *features):
     return [word for name in names for word in FEATURES[name][run[name]].split()]
 
 
+def capture_flags(run):
+    """Hidden states, and routed experts wherever they are served."""
+    routed = KINDS[run["family"]].experts and (
+        run["DP attention"] == "off" or run["EP"] == "DeepEP"
+    )
+    return flags_of(run, "captures") + ["--enable-return-routed-experts"] * (
+        routed and run["captures"] == "on"
+    )
+
+
 def plain_replies(folder, run, bodies, adapters):
     """With no feature but the formats, the executor and the adapters."""
     flags = flags_of(run | {"drafter": "none"}, "weights", "KV", "executor", "drafter")
+    flags += [word for flag in capture_flags(run) for word in (flag, "true")]
     if [run[name] for name in ("executor", "KV", "DP attention")] == ["native", "FP8", "off"]:
         # An FP8 cache magnifies the rounding of split attention tenfold, which would hide a fault.
         # So split it here too; test_layouts.py compares that with one rank.
@@ -75,12 +86,23 @@ def assert_close(reply, expected, bound):
             for meta in (reply["meta_info"], expected["meta_info"])
         )
         np.testing.assert_allclose(got, wanted, rtol=0, atol=bound)
+    if "hidden_states" in reply["meta_info"]:
+        got, wanted = (
+            np.vstack(r["meta_info"]["hidden_states"][: same + 1]) for r in (reply, expected)
+        )
+        # They are bf16, so the least difference can be a step of 2^-7.
+        np.testing.assert_allclose(got, wanted, rtol=2**-7, atol=bound * np.abs(wanted).max())
+    if "routed_experts" in reply["meta_info"] and same == len(pairs):
+        assert len(reply["meta_info"]["routed_experts"]) == len(
+            expected["meta_info"]["routed_experts"]
+        )
     return same == len(pairs)
 
 
 def answer(reply):
-    logprobs = {key: value for key, value in reply["meta_info"].items() if "logprobs" in key}
-    return json.loads(json.dumps([reply["output_ids"], reply["text"], logprobs]))
+    exact = "logprobs", "hidden_states", "routed_experts"
+    values = {key: value for key, value in reply["meta_info"].items() if key.endswith(exact)}
+    return json.loads(json.dumps([reply["output_ids"], reply["text"], values]))
 
 
 def through_a_kill(server, body):
@@ -115,6 +137,11 @@ def test_a_covering_run(run, models, tmp_path):
         for n, body in enumerate(plain[:2]):  # Their tokens are the same, and their pictures not.
             body["input_ids"] = [*PROMPTS[n][:20], placeholder, *PROMPTS[n][20:]]
             body["image_data"] = data_url(noise(28, 16, seed=n))
+    flags += capture_flags(run)[1:]
+    captured = [
+        flag.removeprefix("--enable-return-").replace("-", "_") for flag in capture_flags(run)
+    ]
+    plain = [body | {f"return_{name}": True for name in captured} for body in plain]
     if killed:  # long enough that the kill comes before the end
         plain[1]["sampling_params"]["max_new_tokens"] = 40
     if run["grammar"] == "on":
@@ -188,6 +215,7 @@ def test_a_covering_run(run, models, tmp_path):
     for reply in replies:
         assert ("spec_verify_ct" in reply["meta_info"]) == speculates
         assert ("output_token_logprobs" in reply["meta_info"]) == scored
+        assert all(reply["meta_info"][name] for name in captured)
     if scored:
         length = replies[0]["meta_info"]["prompt_tokens"] if placeholder else len(PROMPTS[0])
         assert len(replies[0]["meta_info"]["input_token_logprobs"]) == length - 3

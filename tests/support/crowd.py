@@ -22,7 +22,8 @@ def crowd(port, bodies, host="127.0.0.1"):
         head, _, reply = (await reader.read()).partition(b"\r\n\r\n")
         writer.close()
         assert head.split()[1] == b"200", (head, reply)
-        return json.loads(reply)
+        # A long reply comes in chunks, each after a line with its size. JSON holds no line end.
+        return json.loads(b"".join(reply.split(b"\r\n")[1::2]) if b"chunked" in head else reply)
 
     async def everyone():
         return await asyncio.gather(*map(client, bodies))

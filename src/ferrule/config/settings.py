@@ -639,6 +639,26 @@ class Settings(Struct, frozen=True, kw_only=True):
         bool, _requests("Stream only what is new from /generate.", aliases=("stream_output",))
     ] = False
     stream_interval: Annotated[int, _requests("Tokens that a stream's chunk waits for.")] = 1
+    enable_return_hidden_states: Annotated[
+        bool, _requests("Keep each token's last hidden state, for `return_hidden_states`.")
+    ] = False
+    enable_return_routed_experts: Annotated[
+        bool, _requests("Keep the experts that each token chose, for `return_routed_experts`.")
+    ] = False
+    enable_memory_saver: Annotated[
+        bool,
+        _requests(
+            "Only shows in `/server_info`, where slime checks it. Memory can always be released.",
+            in_sglang="Is needed to release memory.",
+        ),
+    ] = False
+    return_original_logprob: Annotated[
+        bool,
+        _requests(
+            "Give logprobs that the temperature does not scale.",
+            in_sglang="Has only the variable SGLANG_RETURN_ORIGINAL_LOGPROB.",
+        ),
+    ] = False
 
     limit_mm_data_per_request: Annotated[
         str,

@@ -42,7 +42,7 @@ _IGNORED = {
         --disable-shared-experts-fusion  --cpu-offload-gb X
     """,
     "memory can always be released, and weights are then read again from disk": """
-        --enable-memory-saver  --enable-weights-cpu-backup  --enable-draft-weights-cpu-backup
+        --enable-weights-cpu-backup  --enable-draft-weights-cpu-backup
     """,
     "the ranks have no such control": """
         --load-balance-method X  --deepep-config X  --moe-dense-tp-size X
@@ -95,7 +95,6 @@ _REFUSED = {
     "scales for the KV cache": "--quantization-param-path X",
     "torchao": "--torchao-config X",
     "other tokenizer libraries": "--tokenizer-mode =auto,slow",
-    "hidden states in replies": "--enable-return-hidden-states",
     "reading files outside --allowed-local-media-path": "--allow-local-media-files",
     "custom logit processors": "--enable-custom-logit-processor",
     "server-wide sampling overrides": "--preferred-sampling-params X",
@@ -121,6 +120,7 @@ SETTING_VARIABLES = {  # a flag wins
     "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "disaggregation_timeout",
     "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": "hicache_storage_dir",
     "SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE": "hicache_storage_size",
+    "SGLANG_RETURN_ORIGINAL_LOGPROB": "return_original_logprob",
     "KVCACHED_GPU_UTILIZATION": "mem_fraction_static",
 }
 KVCACHED_VARIABLES = ("ENABLE_KVCACHED", "KVCACHED_AUTOPATCH")
@@ -137,7 +137,6 @@ IGNORED_VARIABLES = {
 }
 REFUSED_VARIABLES = {
     "SGLANG_USE_MODELSCOPE": "downloads from ModelScope",
-    "SGLANG_RETURN_ORIGINAL_LOGPROB": "logprobs that the temperature does not scale",
 }
 
 

@@ -1,7 +1,7 @@
 """Writes JSON whose long lists are made a batch at a time, while the client reads."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -21,6 +21,13 @@ class LazyList:
     def batches(self) -> Iterator[list[Any]]:
         while batch := list(islice(self._items, self._batch_size)):
             yield batch
+
+
+class LazyString:
+    """A JSON string that can be encoded once, from pieces that need no escapes."""
+
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self.pieces = pieces
 
 
 class GrowingList:
@@ -43,12 +50,12 @@ class GrowingList:
 
 
 class ReplyEncoder:
-    """For one reply. `encode` leaves a gap for each LazyList, and `pieces` fills the gaps."""
+    """For one reply. `encode` leaves a gap for each lazy value, and `pieces` fills the gaps."""
 
     def __init__(self) -> None:
-        gaps: list[LazyList] = []
+        gaps: list[LazyList | LazyString] = []
 
-        def leave_gap(items: LazyList) -> msgspec.Raw:
+        def leave_gap(items: LazyList | LazyString) -> msgspec.Raw:
             gaps.append(items)
             return msgspec.Raw(_GAP)
 
@@ -74,6 +81,9 @@ class ReplyEncoder:
         head, *tails = encoded.split(_GAP)
         yield head
         for items, tail in zip(gaps, tails, strict=True):
+            if isinstance(items, LazyString):
+                yield from chain([b'"'], items.pieces, [b'"', tail])
+                continue
             yield b"["
             for number, batch in enumerate(items.batches()):
                 yield b"," if number else b""

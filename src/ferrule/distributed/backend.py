@@ -17,6 +17,7 @@ from ferrule.distributed.messages import (
     EncodeImages,
     Forward,
     Read,
+    ReadHidden,
     ReadStates,
     Sample,
     TopLogits,
@@ -176,6 +177,21 @@ class DistributedBackend:
                 continue
             contents = [(checkpoint, at, bytearray(data.data)) for checkpoint, at, data in own]
             self._followers.send([rank], WriteStates(self._model, contents))
+
+    def read_hidden(self, pages: list[int]) -> NDArray[np.uint16]:
+        """A group's ranks all hold the same, so the first of them serves."""
+        plan = self.plan
+        groups, numbers = np.divmod(pages, plan.pages)
+        states = np.empty((len(pages), plan.kv.page_size, plan.hidden_width), np.uint16)
+        for group in np.unique(groups).tolist():
+            own = numbers[groups == group].tolist()
+            if rank := group * plan.mesh.group_size:
+                self._followers.send([rank], ReadHidden(self._model, own))
+                held = np.frombuffer(self._followers.receive(rank).states[0], np.uint16)
+            else:
+                held = self._own.read_hidden(own)
+            states[groups == group] = held.reshape(-1, *states.shape[1:])
+        return states.reshape(-1, plan.hidden_width)
 
     def _states_by_rank(self, pieces: list[StateBytes]) -> dict[int, list[StateBytes]]:
         """Each rank's bytes of its group's checkpoints, under the numbers that they have there."""

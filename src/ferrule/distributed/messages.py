@@ -94,6 +94,13 @@ class ReadStates(Struct, tag=True, array_like=True):
     pieces: list[tuple[int, int, int]]
 
 
+class ReadHidden(Struct, tag=True, array_like=True):
+    """The rank answers this with the hidden states of its pages."""
+
+    model: int
+    pages: list[int]
+
+
 class WriteStates(Struct, tag=True, array_like=True):
     model: int
     pieces: list[tuple[int, int, bytearray]]  # (checkpoint, offset, bytes)
@@ -123,6 +130,7 @@ class Answer(Struct, tag=True, array_like=True):
 
 Command = (
     Forward | Sample | Accept | TopLogits | Read | Write | ReadStates | WriteStates | EncodeImages
-)
+    | ReadHidden
+)  # fmt: skip
 ToFollower = Join | Go | Failed | Command | ApplyControl
 ToLeader = Hello | Loading | Failed | Answer | ControlResult

@@ -95,6 +95,8 @@ class RankWorker:
             pieces = [StateBytes(c, at, np.empty(size, np.uint8)) for c, at, size in command.pieces]
             backend.read_states(pieces)
             answer = Answer(states=[piece.data.tobytes() for piece in pieces])
+        elif isinstance(command, messages.ReadHidden):
+            answer = Answer(states=[backend.read_hidden(command.pages).tobytes()])
         elif isinstance(command, messages.Read):
             kv, states = backend.plan.kv.page_bytes, backend.plan.page_hidden_bytes
             pages = [

@@ -155,6 +155,8 @@ class Account:
         if (size := self._call_bytes(seq_inputs)) > self.memory.limit:
             has_images = any(seq_input.request.images for seq_input in seq_inputs)
             prompts = "pictures, prompts" if has_images else "prompts"
+            if any(seq_input.request.captures for seq_input in seq_inputs):
+                prompts += ", hidden states or routed experts"
             raise BadRequest(
                 f"The request's {prompts}, output and logprobs need {size / 1e6:,.1f} MB, and "
                 f"--front-end-memory leaves one request {self.memory.limit / 1e6:,.1f} MB. "
@@ -165,7 +167,8 @@ class Account:
     def _call_bytes(self, seq_inputs: list[SequenceInput]) -> int:
         outputs = sum(map(_usual_output_bytes, seq_inputs)) + self._pooled_bytes * len(seq_inputs)
         size = CALL_BYTES + SEQUENCE_BYTES * len(seq_inputs) + outputs + seq_inputs[0].held_bytes
-        if len(seq_inputs) > 1 or seq_inputs[0].request.logprobs:
+        first = seq_inputs[0].request
+        if len(seq_inputs) > 1 or first.logprobs or first.captures:
             size += min(3 * limits.PIECE_BYTES, 8 * outputs)  # as JSON, on its way to the socket
         copies = 2 + min(self._replicas, len(seq_inputs))  # here, on the link, and in the workers
         for one in {id(one.request): one for one in seq_inputs}.values():
@@ -190,6 +193,10 @@ def output_bytes(seq_input: SequenceInput, tokens: int, unread: int, text_bytes:
         size += (scored + unread) * row_format(logprobs.top, named).size
         if seq_input.cumulative:
             size += (scored + tokens) * (1 + logprobs.top + named) * JSON_ENTRY_BYTES
+    for capture in seq_input.request.captures:
+        # A cached prompt's rows come at once, so the worker and the link hold them too.
+        rows = 3 * (len(seq_input.request.prompt) - capture.start) + tokens
+        size += rows * capture.row_bytes
     return size
 
 

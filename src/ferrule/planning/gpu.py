@@ -50,7 +50,7 @@ def activation_bytes(program: Program, plan: Plan) -> int:
     gated = [op.weight.rows for op in program.ops if isinstance(op, Linear) and op.gate]
     element = 4 if program.dtype == "float32" else 2
     scratch = plan.most_rows * element * max(gated, default=0)
-    return 4 * values + scratch + 2 * plan.max_batch_tokens * program.hidden_width
+    return 4 * values + scratch + 2 * plan.max_batch_tokens * plan.hidden_width
 
 
 def collective_bytes(program: Program, mesh: Mesh) -> int:

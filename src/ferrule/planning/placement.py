@@ -465,7 +465,7 @@ def _end_of_mlp(all_ops: Sequence[Op], start: int) -> int:
         op = all_ops[index]
         if isinstance(op, ops.Combine) or (Row() in _splits(op) and not _is_shared(all_ops, index)):
             return index + 1
-        if not isinstance(op, Linear | ops.Multiply | ops.Route | ops.Experts):
+        if not isinstance(op, Linear | ops.Multiply | ops.Route | ops.Experts | ops.StoreHidden):
             break
     raise _refusal(
         f"{_name(all_ops[start])} begins an MLP that no Row() linear ends before {_name(op)}"

@@ -12,6 +12,7 @@ from ferrule.memory.registry import ENLARGE_POOL
 from ferrule.planning import gpu
 from ferrule.planning.adapters import ADAPTERS_SET_BY, adapter_bytes, plan_adapters
 from ferrule.planning.caches import cache_groups, on_rank, one_group, state_specs
+from ferrule.planning.captures import with_captures
 from ferrule.planning.indexer import most_scores
 from ferrule.planning.placement import place
 from ferrule.planning.ranks import BOXES, box_bytes, check_layout, rank_rows, sums_in_rings
@@ -105,6 +106,7 @@ def make_plan(
 
     plan = _without_pool(models, vocab, settings, hardware)
     plan = replace(plan, memory_bytes=_memory_beside_pool(plan, models, settings, hardware))
+    plan = with_captures(plan, program)
     if tower:
         memory, set_by = tower.memory_bytes, plan.set_by | {"image_tokens": tower.set_by}
         plan = replace(plan, memory_bytes=plan.memory_bytes | memory)

@@ -50,6 +50,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "page_bytes": plan.kv.page_bytes,
         "caches": _caches(plan),
         "pooling": plan.pooling and {"mode": plan.pooling.mode, "width": plan.pooling.width},
+        "captured_token_bytes": {kind: 2 * width for kind, (_, width) in plan.captures.items()},
         "full_context_sequences": _full_context_sequences(plan),
         "limits": {k: {"value": n, "set_by": plan.set_by[key]} for k, (n, key) in limits.items()},
     }

@@ -683,6 +683,9 @@ class StoreHidden:
     """
 
     out: Value
+    offset: int = 0  # of its first column in the slot's row
+    # What a reply calls it, unless it is for a draft. Experts' numbers are stored as uint16.
+    capture: Literal["hidden_states", "routed_experts"] | None = None
 
 
 @dataclass(frozen=True)
@@ -795,7 +798,8 @@ class Program:
 
     @property
     def hidden_width(self) -> int:
-        return next((op.out.width for op in self.ops if isinstance(op, StoreHidden)), 0)
+        stores = (op for op in self.ops if isinstance(op, StoreHidden))
+        return max((op.offset + op.out.width for op in stores), default=0)
 
     @property
     def weights(self) -> list[Parameter]:

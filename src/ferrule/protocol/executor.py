@@ -129,6 +129,9 @@ class Backend(Protocol):
 
     def write_states(self, pieces: list[StateBytes]) -> None: ...
 
+    def read_hidden(self, pages: list[int]) -> NDArray[np.uint16]:
+        """What StoreHidden stored in each slot of these pages, as the bits of bf16 values."""
+
 
 class LoadedAdapters(Protocol):
     def prepare(self, load: LoadAdapter) -> Callable[[], None]:
@@ -160,6 +163,3 @@ class DeviceBackend(Backend, Protocol):
 
     def close(self) -> None:
         """Wait for work in flight and free everything."""
-
-    def read_hidden(self, pages: list[int]) -> NDArray[np.uint16]:
-        """What StoreHidden stored in each slot of these pages, as the bits of bf16 values."""

@@ -8,7 +8,7 @@ from ferrule.config.settings import Settings
 from ferrule.protocol.controls import Control, Weights
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.request import Request
-from ferrule.protocol.step import CommStats
+from ferrule.protocol.step import CapturedRows, CommStats
 
 
 class Start(Struct, tag=True, array_like=True):
@@ -97,6 +97,7 @@ class Update(Struct, array_like=True):
     staging_buffers: list[int] = []  # hold the next pages of its export
     pooled: bytes = b""  # float32; it comes with the finish, from a model that pools
     restored: tuple[int, int] = (0, 0)  # the cached tokens from host memory, and from files
+    captured: list[CapturedRows] = []
 
 
 class Load(Struct, frozen=True, array_like=True):

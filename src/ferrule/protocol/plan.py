@@ -7,7 +7,7 @@ from msgspec import Struct
 from ferrule.config.mesh import Mesh
 from ferrule.program.cache import PagedSpec, RecurrentState
 from ferrule.protocol.footprint import Footprint
-from ferrule.protocol.request import PromptImage
+from ferrule.protocol.request import CaptureKind, PromptImage
 from ferrule.protocol.step import Copies
 
 if TYPE_CHECKING:  # The front end reads plans, and starts sooner without the ops.
@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # The front end reads plans, and starts sooner without the op
 
 KvType = Literal["bfloat16", "float16", "float32", "fp8_e4m3"]
 KV_ELEMENT_BYTES: dict[KvType, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8_e4m3": 1}
+CAPTURE_PAGES = 256  # whose hidden states are read back at once
 
 
 class CacheGroup(Struct, frozen=True):
@@ -243,6 +244,9 @@ class Plan(Struct, frozen=True):
     pooling: Pooling | None = None
     vision: Vision | None = None
     no_vision: str = ""  # why the model's vision tower is not loaded, as a sentence
+    # What requests may ask for, and its (first column, width) in a slot's hidden state.
+    captures: dict[CaptureKind, tuple[int, int]] = {}
+    routed_layers: tuple[bool, ...] = ()  # if experts are captured: whether each layer has any
 
     def takes_images(self, images: tuple[PromptImage, ...]) -> bool:
         return all(self.vision and self.vision.takes(image) for image in images)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
@@ -43,6 +43,23 @@ class Logprobs(Struct, frozen=True, omit_defaults=True):
     top: int = 0
     token_ids: tuple[int, ...] = ()  # scored at every position
     prompt_start: int | None = None  # the first prompt position to score, 1 or more
+    original: bool = False  # the temperature does not scale them
+
+
+CaptureKind = Literal["hidden_states", "routed_experts"]
+
+
+class Capture(Struct, frozen=True, array_like=True):
+    """Asks for a row of 16-bit values for each token that is computed, from `start` on."""
+
+    kind: CaptureKind
+    start: int
+    width: int
+    last_only: bool = False  # the reply holds only the last row
+
+    @property
+    def row_bytes(self) -> int:
+        return 2 * self.width
 
 
 class Grammar(Struct, frozen=True):
@@ -96,6 +113,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     spans: tuple[tuple[int, int], ...] = ()
     second_segment: int = 0  # tokens from here on have the token type 1; 0 if there are none
     pool_from: int = 0  # pooling leaves out the tokens before this one
+    captures: tuple[Capture, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, array):

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from ferrule.protocol.request import PromptImage, Request
+from ferrule.protocol.request import CaptureKind, PromptImage, Request
 
 NULL_PAGE = -1
 """In a page table: a page behind its group's window, which the sequence never had."""
@@ -139,6 +139,14 @@ class TokenLogprobs(Struct, array_like=True):
 FLOOR_LOGPROB = -9999.0
 
 
+class CapturedRows(Struct, array_like=True):
+    """Rows of a Capture, for consecutive positions. They replace any that came before."""
+
+    kind: CaptureKind
+    start: int
+    data: bytes
+
+
 class SequenceOutput(Struct):
     """What one ScheduledSequence gave."""
 
@@ -148,6 +156,7 @@ class SequenceOutput(Struct):
     fault: str | None = None  # values were not finite, after any `tokens`: cache nothing
     drafted: int = 0  # nodes that the step verified for it
     pooled: bytes = b""  # float32, if it has a pooled_row
+    captured: list[CapturedRows] = []
 
 
 class CommStats(Struct, array_like=True):

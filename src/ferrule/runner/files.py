@@ -11,12 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings
 from ferrule.models import build_program
 from ferrule.models.drafts import storing_hidden
 from ferrule.planning.planner import Hardware, keeps_limits, make_plan
 from ferrule.planning.ranks import check_layout
 from ferrule.planning.vision import PlannedTower
+from ferrule.program.captures import capturing
 from ferrule.protocol.controls import Weights
 from ferrule.protocol.plan import Plan
 from ferrule.runner.speculation.drafts import Draft, open_draft, read_draft
@@ -113,6 +115,11 @@ class ModelPrograms:
                 self._add_source(draft.folder, draft.config, load_format)
             with optional_by_default(settings):
                 self._add_draft(draft, settings, load_format)
+        captures = settings.enable_return_hidden_states, settings.enable_return_routed_experts
+        if any(captures) and not store_hidden:
+            _check_captures(settings, pools)
+            self.target = capturing(self.target, *captures)
+            self.programs[0] = capturing(self.programs[0], *captures)
 
     def network(self) -> dict[str, str]:
         """The parts of the identity that no update may change."""
@@ -210,6 +217,19 @@ def _check_pooling(settings: Settings) -> None:
             raise StartError(
                 f"This model embeds or classifies, and generates nothing; remove {flag} {value}."
             )
+
+
+def _check_captures(settings: Settings, pools: bool) -> None:
+    mesh, experts = mesh_of(settings), settings.enable_return_routed_experts
+    if pools:
+        flag = "--enable-return-routed-experts" if experts else "--enable-return-hidden-states"
+        raise StartError(f"This model embeds or classifies, and generates nothing; remove {flag}.")
+    # There the routers run on the rows of all groups, and know no row's slot.
+    if experts and mesh.groups > 1 and mesh.dispatch == "none":
+        raise StartError(
+            "--enable-return-routed-experts and DP attention combine only with "
+            "--moe-a2a-backend deepep; add that, or remove one of them."
+        )
 
 
 @contextmanager

@@ -135,8 +135,10 @@ class Model:
         if not plan.transfers:
             return plan
         kv, size, facts = plan.kv, plan.transfers.page_bytes, self.identity()
+        captured = sum(width for _, width in plan.captures.values())
         identity = {
-            "the kept states' width (an EAGLE draft)": str(plan.hidden_width),
+            "the kept states' width (an EAGLE draft)": str(plan.hidden_width - captured),
+            "--enable-return-hidden-states and --enable-return-routed-experts": str(plan.captures),
             "the cache groups' windows": str([group.window for group in kv.groups]),
             "the KV layout": f"{self.hardware.executor}, {kv.element}, {size} bytes a page",
         } | {name: value for name, value in facts.items() if name not in NOT_OF_KV}

@@ -15,6 +15,7 @@ from ferrule.protocol.executor import (
     Masks,
 )
 from ferrule.protocol.step import Step, StepOutput
+from ferrule.runner.captures import CaptureReader
 from ferrule.runner.controls import RankControls
 from ferrule.runner.page_copier import PageCopier, TierCopier, reserve_host_cache
 from ferrule.runner.rank_model import RankModel
@@ -39,7 +40,8 @@ class ModelRunner:
         self._step = Step([], [])
         self._forward_s = self._encode_s = 0.0
         # A plain step on a GPU only queues work, so it is spared the hop to another thread.
-        blocks = self.target.waits or self.speculator or self._copier or self._tiers
+        reads_pages = self._copier or self._tiers or self._captures
+        blocks = self.target.waits or self.speculator or reads_pages
         self._thread = RunnerThread(self.target.enter_thread) if blocks else None
 
     def execute(self, step: Step) -> None:
@@ -93,6 +95,7 @@ class ModelRunner:
             PageCopier.for_transfers(self.target, self._staging) if plan.transfers else None
         )
         self._tiers = TierCopier(self.target, proposer, self.host_cache) if plan.tiers else None
+        self._captures = CaptureReader(self.target) if plan.captures else None
 
     def _control(self, control: Control) -> list[Any]:
         results = self._apply(control)
@@ -128,6 +131,8 @@ class ModelRunner:
             if self.speculator:
                 verify_s = self._forward_s + perf_counter() - began  # without the wait for masks
                 self.speculator.accept(output, grammar_states, verify_s)
+            if self._captures:
+                self._captures.add_rows(step, output.results)
         if self._copier and step.exports:
             self._copier.copy_out(step.exports)
         if self._copier and step.state_exports:

@@ -139,10 +139,11 @@ class Sequence:
         done = length >= self.max_length and (result.tokens or self.computed == length)
         if done and not (finish or self.exports):  # An export ends with its last page.
             finish = Finish("length")
-        if not (result.tokens or result.prompt_scores or finish):
+        if not (result.tokens or result.prompt_scores or result.captured or finish):
             return None
         prompt_scores = pack_logprobs(result.prompt_scores) if result.prompt_scores else b""
         update = Update(self.id, result.tokens, scores, prompt_scores, *counts, finish)
         update.drafted, update.pooled = result.drafted, result.pooled
         update.restored = self.restored
+        update.captured = result.captured
         return update

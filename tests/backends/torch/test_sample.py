@@ -57,6 +57,8 @@ def random_request(rng, vocab):
         seed=rng.getrandbits(64),
     )
     logprobs = rng.choice([None, Logprobs(), Logprobs(4, tuple(some(3)))])
+    if logprobs and sampling.seed % 2:
+        logprobs = Logprobs(logprobs.top, logprobs.token_ids, original=True)
     return Request([1], 9, sampling, frozenset(some(vocab // 2)), rng.choice([0, 3]), logprobs)
 
 

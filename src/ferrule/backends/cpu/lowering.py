@@ -248,7 +248,8 @@ def lower(
                 # x + (factor - 1) x, which keeps 11 bits or more of a factor from 2^-14
                 m.add(out, out, out, op.factor - 1)
             case ops.StoreHidden():
-                m.store_hidden(out, shared.states, over == _native.Over.logit)
+                on_logits, integers = over == _native.Over.logit, op.capture == "routed_experts"
+                m.store_hidden(out, shared.states, on_logits, op.offset, integers)
             case ops.LoadHidden():
                 m.load_hidden(out, shared.states)
             case _:

@@ -90,6 +90,7 @@ def _admission(new: NewSequence) -> _native.NewSequence:
         s.frequency_penalty,
         s.presence_penalty,
         noise_key(s.seed, new.choice),
+        bool(logprobs and logprobs.original),
     )
     return _native.NewSequence(
         new.req_index,

@@ -34,11 +34,12 @@ class Rule(IntEnum):
     FREQUENCY = auto()
     PRESENCE = auto()
     BAN_UNTIL = auto()  # the first position that may hold a stop token
-    SCORED = auto()  # whether logprobs are wanted
+    SCORED = auto()  # whether logprobs are wanted: 0, 1 or ORIGINAL
     TOP = auto()
     NAMED = auto()  # how many ids follow the rules
 
 
+ORIGINAL = 2  # logprobs that the temperature does not scale
 NO_LIMIT = 2**30
 STOP_BIT = 2**30  # set in the count of a stop token
 TASK_SIZE = 4

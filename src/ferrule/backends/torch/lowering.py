@@ -264,7 +264,7 @@ def _head_linear(low: Lowering, op: ops.HeadLinear) -> Call:
 
 
 def _route(low: Lowering, op: ops.Route) -> Call:
-    """The choices stay in the Assignments. Expert parallelism and Multiply need them as a value."""
+    """The choices stay in the Assignments. Some later ops need them as a value."""
     logits, out, top_k = low.read(op.logits), low.write(op.out, torch.float32), op.routing.top_k
     bias, scales = (low.vector(vector) if vector else None for vector in (op.bias, op.scales))
     assignments = low.assignments(top_k, op.logits.width)
@@ -279,7 +279,7 @@ def _route(low: Lowering, op: ops.Route) -> Call:
             faults = batch.faults if unread is None else unread[:n]
             own = None if listed is None else listed[:n]
             route(assignments, logits[:n], bias, op.routing, faults, scales, own)
-            if shares or op.routing.weighs_input:
+            if shares or op.routing.weighs_input or low.plan.routed_layers:
                 out[:n, :top_k] = assignments.experts[: n * top_k].view(n, top_k)
                 out[:n, top_k:] = assignments.weights[: n * top_k].view(n, top_k)
 
@@ -516,7 +516,10 @@ def _scale(low: Lowering, op: ops.Scale) -> Call:
 
 
 def _store_hidden(low: Lowering, op: ops.StoreHidden) -> Call:
-    x, states, staged = low.read(op.out), low.states, low.staged
+    # As bf16, a number is exact only up to 256.
+    element = torch.int16 if op.capture == "routed_experts" else torch.bfloat16
+    x, columns = low.read(op.out), slice(op.offset, op.offset + op.out.width)
+    states, staged = (rows.view(element)[:, columns] for rows in (low.states, low.staged))
     on_logits = low.program.rows_of(op.out) == "logit"
 
     def call(batch: Batch) -> None:
@@ -531,7 +534,8 @@ def _load_hidden(low: Lowering, op: ops.LoadHidden) -> Call:
 
     def call(batch: Batch) -> None:
         n = batch.shape.rows
-        out[:n].copy_(torch.index_select(states, 0, batch.parent_slots, out=staged[:n]))
+        torch.index_select(states, 0, batch.parent_slots, out=staged[:n])
+        out[:n].copy_(staged[:n, : op.out.width])
 
     return call
 

@@ -133,7 +133,7 @@ def _admission(new: NewSequence, state: State, vocab: int) -> list[Int32Array]:
         Rule.KEY_HIGH: key >> 32,
         Rule.ADJUSTED: _is_adjusted(new),
         Rule.BAN_UNTIL: min(len(request.prompt) + request.min_new_tokens, batch.NO_LIMIT),
-        Rule.SCORED: request.logprobs is not None,
+        Rule.SCORED: batch.ORIGINAL if logprobs.original else request.logprobs is not None,
         Rule.TOP: min(logprobs.top, vocab),
         Rule.NAMED: len(logprobs.token_ids),
     }

@@ -17,6 +17,7 @@ from ferrule.backends.torch.batch import (
     LARGEST_RANK,
     NAMED_SCORES,
     NO_LIMIT,
+    ORIGINAL,
     SAMPLE,
     STOP_BIT,
     TOP_IDS,
@@ -395,10 +396,12 @@ def sample(
             sound = bool(row.max() > -math.inf)
         token = 0
         if sound:
-            row = (row - row.max()) * (floats[Rule.INV_TEMPERATURE] if target == SAMPLE else 1)
+            original = row - row.max()
+            row = original * (floats[Rule.INV_TEMPERATURE] if target == SAMPLE else 1)
             token = _drawn(row, integers, floats, position) if target == SAMPLE else target
             if integers[Rule.SCORED]:
                 named = state.data[req_index, len(Rule) : len(Rule) + integers[Rule.NAMED]]
+                row = original if integers[Rule.SCORED] == ORIGINAL else row
                 _score(scores[index], row, token, integers[Rule.TOP], named)
         tokens[index] = token if sound else FAULT
         if target == SAMPLE:

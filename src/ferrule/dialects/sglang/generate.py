@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Iterable
 from itertools import chain
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct, field
 
@@ -34,6 +34,7 @@ class SamplingParams(SamplingOptions, kw_only=True):
 
 
 ImageData = str | ImageUrl
+HiddenStates = bool | Literal["last"]
 
 
 class GenerateBody(Struct, kw_only=True):
@@ -50,6 +51,9 @@ class GenerateBody(Struct, kw_only=True):
     top_logprobs_num: TopLogprobs | list[TopLogprobs] | None = None
     token_ids_logprob: list[int | list[int] | None] | None = None
     return_text_in_logprobs: bool | None = None
+    return_hidden_states: HiddenStates | list[HiddenStates] | None = None
+    return_routed_experts: bool | list[bool] | None = None
+    routed_experts_start_len: Count | list[Count] | None = None
     rid: Name | list[Name] | None = None
     priority: Integer | None = None
     cache_salt: Name | list[Name] | None = None
@@ -112,6 +116,9 @@ class Generate(Dialect):
         start = -1 if body.logprob_start_len is None else body.logprob_start_len
         starts = each(start, "logprob_start_len")
         tops = each(body.top_logprobs_num or 0, "top_logprobs_num")
+        hidden: list[Any] = each(body.return_hidden_states or False, "return_hidden_states")
+        routed = each(body.return_routed_experts or False, "return_routed_experts")
+        routed_starts = each(body.routed_experts_start_len or 0, "routed_experts_start_len")
         rids = each(body.rid or "", "rid")
         salts = each(body.cache_salt or "", "cache_salt")
         keys = each(body.extra_key or "", "extra_key")
@@ -131,6 +138,9 @@ class Generate(Dialect):
                 top_logprobs=tops[i],
                 logprob_token_ids=[named[i]] if isinstance(named[i], int) else named[i] or [],
                 logprob_start=starts[i],
+                return_hidden_states=hidden[i],
+                return_routed_experts=routed[i],
+                routed_experts_start=routed_starts[i],
                 priority=body.priority or 0,
                 cache_salts=(salts[i], keys[i], None),
                 cumulative=self._cumulative,
@@ -170,6 +180,12 @@ class Generate(Dialect):
         if delta.finish and (steps := delta.speculation.steps):
             meta["spec_verify_ct"], meta["spec_accept_rate"] = steps, delta.speculation.rate
             meta["spec_accept_length"] = delta.completion_tokens / steps
+            meta["spec_accept_token_num"] = delta.speculation.accepted
+            meta["spec_draft_token_num"] = delta.speculation.drafted
+        if delta.captured:  # The front end starts sooner without numpy.
+            from ferrule.dialects.sglang.captures import captured_fields
+
+            meta |= captured_fields(self, delta)
         text, first = delta.text, bool(delta.events) and isinstance(delta.events[0], Started)
         lists = {"output_ids": self.listed(delta.token_ids, len(delta.token_ids))}
         if seq_input.request.logprobs:

@@ -29,6 +29,7 @@ def carry_fields(path: str, data: bytes) -> bytes:
         if any(message.keys() - _MESSAGE_FIELDS for message in messages):
             fields["messages"] = messages
         body.pop("image_data", None)  # Sent twice, pictures would have only half of a body.
+        body.pop("return_hidden_states", None)  # The router takes only a bool, and not "last".
         body[_FIELD] = {_KEY: json.dumps(fields, ensure_ascii=False)}
         # Half of a surrogate pair goes as JSON's escape for it, which the router refuses.
         return json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")

@@ -88,7 +88,8 @@ class OptionChecker:
             return None
         # The token at `start` is listed without a logprob, wherever it is.
         prompt_start = start + 1 if 0 <= start < length - 1 else None
-        return Logprobs(one.top_logprobs, tuple(ids), prompt_start)
+        original = self.service.settings.return_original_logprob
+        return Logprobs(one.top_logprobs, tuple(ids), prompt_start, original)
 
     def _tokens_in(self, stop: list[str]) -> frozenset[int]:
         """The added tokens that stop strings spell. Left out of the text, they could not match."""

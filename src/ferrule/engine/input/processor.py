@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from msgspec import structs
 
 from ferrule.engine import limits
+from ferrule.engine.input.captures import captures_of
 from ferrule.engine.input.chat import callable_tools, conversation_of, last_text
 from ferrule.engine.input.embedding import EmbedProcessor
 from ferrule.engine.input.generate_input import ChatPrompt, GenerateInput, ToolSpec
@@ -209,6 +210,7 @@ class InputProcessor:
             priority=one.priority,
             call_id=call_id,
             images=images,
+            captures=captures_of(one, len(prompt), self.service.plan),
             cache_key=cache_key_of(one.cache_salts, one.tenant, one.adapter),
         )
 

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from ferrule.protocol.logprobs import NO_LOGPROBS, PackedLogprobs
 from ferrule.protocol.messages import Finish, Update
-from ferrule.protocol.request import Tokens, as_tokens
+from ferrule.protocol.request import CaptureKind, Tokens, as_tokens
 
 ABORTED = Finish("abort", message="The request was aborted.")
 SHUT_DOWN = Finish("error", message="The server is shutting down.", unavailable=True)
@@ -91,3 +91,5 @@ class Delta(Struct):
     pooled: bytes = b""  # float32, from a model that pools
     weight_version: str = "default"
     restored: tuple[int, int] = (0, 0)  # the cached tokens from host memory, and from files
+    # In the last Delta: each Capture's rows, and perhaps more than the tokens account for.
+    captured: dict[CaptureKind, bytearray] = {}

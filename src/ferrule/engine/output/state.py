@@ -50,6 +50,7 @@ class OutputState:
         self.cached_tokens, self.restored = 0, (0, 0)
         self.pooled = b""
         self.weight_version = ""  # of the weights that gave its newest token
+        self._captures = {c.kind: (c, bytearray()) for c in seq_input.request.captures}
         self.speculation = SpeculationStats()
         self.finish: Finish | None = None
         self.on_change: Callable[[OutputState], None] = _ignore  # tells the reader
@@ -103,6 +104,10 @@ class OutputState:
             self._prompt_scores += update.prompt_scores
         if update.preemptions:
             self._preemptions = self._earlier_preemptions + update.preemptions
+        for rows in update.captured:
+            capture, held = self._captures[rows.kind]
+            at = (rows.start - capture.start) * capture.row_bytes
+            held[at : at + len(rows.data)] = rows.data
         finish = update.finish
         tokens = update.tokens
         if self._detokenizer:
@@ -130,7 +135,8 @@ class OutputState:
         if self._stops:
             self._text += self._stops.flush().encode()
         if not self.tokens and finish.kind in ("abort", "error"):
-            self._prompt_scores.clear()  # They may be incomplete.
+            self._prompt_scores.clear()  # These may be incomplete.
+            self._captures.clear()
         self.finish = finish
         self.on_change(self)
         self.on_change = _ignore  # breaks the cycle with the reader, so memory is freed at once
@@ -154,6 +160,8 @@ class OutputState:
             weight_version=self.weight_version,
             restored=self.restored,
         )
+        if self.finish and self._captures:
+            delta.captured = {kind: held for kind, (_, held) in self._captures.items()}
         self.taken = len(self.tokens)
         self._text.clear()
         if self._scores:

@@ -28,6 +28,7 @@ NAMED_SCORES, SCORE_WIDTH = tl.constexpr(batch.NAMED_SCORES), tl.constexpr(batch
 SAMPLE, FAULT = tl.constexpr(batch.SAMPLE), tl.constexpr(batch.FAULT)
 STOP_BIT, NO_LIMIT = tl.constexpr(batch.STOP_BIT), tl.constexpr(batch.NO_LIMIT)
 LARGEST, LEAST_LOGPROB = tl.constexpr(LARGEST_LOGIT), tl.constexpr(FLOOR_LOGPROB)
+ORIGINAL = tl.constexpr(batch.ORIGINAL)
 TASK_SIZE, INFINITY = tl.constexpr(batch.TASK_SIZE), tl.constexpr(math.inf)
 
 
@@ -189,6 +190,9 @@ def _sample(
             token = tl.where(doubtful, rival, token)
 
         if scored:
+            if (tl.load(rules + SCORED) == ORIGINAL) & (coldness != 1.0):
+                coldness = tl.full((), 1.0, tl.float32)
+                _, total, winner = _race(row, -INFINITY, peak, coldness, floor, a, b, VOCAB, BLOCK)
             out = scores + task * SCORE_WIDTH
             tl.store(out, _logprob(tl.load(row + token), peak, coldness, total))
             places = tl.arange(0, MOST_NAMED)
