@@ -9,6 +9,9 @@ import pytest
 
 from tests.support.server import Server
 
+# These would make all later requests wait, or make the server call a host with a random name.
+LEFT_OUT = "pause_generation|release_memory|update_weights_from_disk|init_weights_update_group"
+
 
 @pytest.mark.parametrize(
     ("examples", "phases", "at_least"),
@@ -25,7 +28,7 @@ def test_no_request_gets_a_5xx(tiny_llama, tmp_path, examples, phases, at_least)
         command += [f"{server.url}/openapi.json", "--checks", "not_a_server_error", "--seed", "1"]
         command += ["--max-examples", str(examples), "--phases", phases, "--no-color"]
         command += ["--suppress-health-check", "all", "--generation-database", "none"]
-        command += ["--request-timeout", "600"]
+        command += ["--request-timeout", "600", "--exclude-path-regex", LEFT_OUT]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
 
         assert done.returncode == 0, done.stdout[-6000:] + done.stderr

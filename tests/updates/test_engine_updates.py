@@ -120,6 +120,7 @@ def test_a_bad_checkpoint_leaves_the_old_weights(engine, fresh, old, new, tmp_pa
         (copy_with(tmp_path / "shape", new, {K: torch.zeros(3, 3)}), "has the shape"),
         (write_llama(tmp_path / "rope", rope_theta=5.0), "differs from the served model"),
         (tmp_path / "nothing", "nothing"),
+        (tmp_path / "no\0thing", "thing"),
     ]:
         with pytest.raises(BadRequest, match=message):
             engine.update_weights_from_disk(folder)
@@ -283,3 +284,39 @@ def test_adapters_and_quantizing_outlast_an_update_under_tp(old, new, tmp_path):
         engine.release_memory_occupation()
         engine.resume_memory_occupation()
         assert both(engine) == expected
+
+
+@pytest.mark.full
+def test_copies_with_random_weights_take_a_checkpoint_and_outlast_a_long_pause(fresh, old, new):
+    options = OPTIONS | {"load_format": "dummy", "dp_size": 2, "watchdog_timeout": 2}
+    with Engine(old, **options) as engine, ThreadPoolExecutor() as pool:
+        with pytest.raises(BadRequest, match="from disk first"):
+            engine.update_weights_from_tensor(tensors_of(new))
+        engine.update_weights_from_disk(new)
+        engine.pause_generation()
+        held = [pool.submit(engine.generate, **BODIES[0], routed_dp_rank=n) for n in (0, 1)]
+        time.sleep(3)
+        engine.continue_generation()
+
+        assert outputs([reply.result() for reply in held]) == fresh(new)[:1] * 2
+        assert engine._service.stats.restarts == 0
+
+
+@pytest.mark.full
+def test_the_torch_executor_frees_its_weights_and_loads_others(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 8192}
+    old, new = (write_llama(tmp_path / str(seed), seed, **sizes) for seed in (1, 2))
+    options = OPTIONS | {"executor": "torch", "dtype": "float32"}
+    with Engine(new, **options) as engine:
+        expected = answers(engine)
+    with Engine(old, **options) as engine:
+        assert answers(engine) != expected
+        worker = psutil.Process(engine._service.worker_pid)
+        loaded = worker.memory_info().rss
+        engine.release_memory_occupation()
+        freed = loaded - worker.memory_info().rss
+        engine.update_weights_from_tensor(tensors_of(new))
+        engine.resume_memory_occupation()
+
+        assert answers(engine) == expected
+        assert freed > 0.9 * 2 * (old / "model.safetensors").stat().st_size

@@ -118,7 +118,8 @@ class Api:
         service = self._catalog.asked(request).service
         busy = service.load.running or service.load.waiting or self._probing.locked()
         # A probe would keep it awake, wait out a pause, or load half of an update.
-        if not (busy or service.settings.sleep_after or service.weights.holds_requests):
+        unwelcome = service.settings.sleep_after or service.weights.holds_requests
+        if self.started.is_set() and not (busy or unwelcome):
             probe = SequenceInput(f"health-{uuid.uuid4().hex}", service.smallest_request)
             async with self._probing:
                 # After a timeout, /health knows whether the engine is stalled or only busy.
