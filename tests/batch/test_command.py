@@ -14,9 +14,10 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
+from tokenizers import Tokenizer
 
 from ferrule.batch import runner
-from ferrule.batch.journal import Journal
+from ferrule.batch.journal import Journal, RowTotals
 from ferrule.cli.main import main
 from tests.support.adapters import write_adapter
 from tests.support.batches import SMALLEST, answers, as_jsonl, results_in, row, sampled_rows
@@ -170,6 +171,23 @@ def test_a_resume_keeps_the_seeds_that_a_job_has_drawn(tmp_path, monkeypatch):
     assert answers(Job(other, rows).run()) == answers(results)
     assert len({one["seed"] for one in results}) == 4
     assert len({choice["text"] for _, choices in answers(results) for choice in choices}) == 8
+
+
+def test_a_resume_on_a_later_day_keeps_the_date_in_the_prompts(tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(
+        "{{ messages[0].content }} {{ strftime_now('%Y') }}"
+    )
+    messages = [{"role": "user", "content": "Hi"}]
+    chat = row(1, "/v1/chat/completions", messages=messages, max_tokens=1, return_token_ids=True)
+    job = Job(tmp_path, [chat])
+    job.output.touch()
+    with closing(Journal(job.journal, 0o600)) as journal:
+        journal._commit(began_at=1e9, totals=RowTotals(completed=1))  # It has begun.
+
+    ((_, (choice,)),) = answers(job.run("--chat-template", template))
+
+    tokenizer = Tokenizer.from_file(str(SMALLEST / "tokenizer.json"))
+    assert tokenizer.decode(choice["prompt_token_ids"]).endswith("Hi 2001")
 
 
 def test_each_dialect_answers_and_each_bad_line_costs_only_its_row(tmp_path, capsys):

@@ -11,6 +11,7 @@ from ferrule.api.batches import _refusal
 from ferrule.config.settings import Settings
 from tests.support.batches import SMALLEST, answers, as_jsonl, results_in, row, sampled_rows
 from tests.support.server import Server, wait_until
+from tests.support.updates import push, tensors_of
 
 ENDED = ("completed", "failed", "cancelled")
 SLOW = ("--cpu-threads", 1, "--max-running-requests", 2)
@@ -244,6 +245,33 @@ def test_a_batch_waits_for_its_own_settings_and_key(tmp_path):
         results = download(client, poll(client, batch).output_file_id)
         assert len(results) == waiting.request_counts.completed >= batch.request_counts.completed
         assert server.metric("generation_tokens_total") == 0
+
+
+def test_a_batch_keeps_no_row_of_other_weights_and_an_update_does_not_wait_for_it(tmp_path):
+    asked = {"prompt": "Hi", "max_tokens": 100, "ignore_eos": True, "logprobs": 0, "seed": 1}
+    name, tensor = max(tensors_of(SMALLEST).items())
+    with Server(SMALLEST, "--file-storage-path", tmp_path / "store", *SLOW) as server:
+        client, rows = server.openai(), [row(n, **asked) for n in range(5000)]
+        batch = poll(client, start(client, rows), lambda batch: batch.request_counts.completed)
+        server.post("/pause_generation", mode="retract")
+        push(server, {name: -tensor}).raise_for_status()
+        server.post("/continue_generation")
+
+        def waits(batch):
+            return batch.errors and "the checkpoint changed" in batch.errors.data[0].message
+
+        before = poll(client, batch, waits).request_counts.completed
+        server.post("/update_weights_from_disk", model_path=str(SMALLEST))
+        poll(client, batch, lambda batch: batch.request_counts.completed > before + 2)
+        seen = len(server.log)
+        server.post("/update_weights_from_disk", model_path=str(SMALLEST))
+        wait_until(lambda: "The weights are being updated" in server.log[seen:])
+        client.batches.cancel(batch.id)
+        batch = poll(client, batch)
+
+        choices = [choices for _, choices in answers(download(client, batch.output_file_id))]
+        assert choices == [server.post("/v1/completions", **asked)["choices"]] * len(choices)
+        assert batch.request_counts.failed == 0
 
 
 def test_a_folder_that_cannot_be_made_costs_only_these_routes(tmp_path):

@@ -4,6 +4,7 @@ A row is committed here as soon as it ends. It moves to the output once all earl
 """
 
 import secrets
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from operator import add
 from pathlib import Path
@@ -52,6 +53,7 @@ class FinishedRow(NamedTuple):
 class JournalState(Struct, frozen=True):
     input_digest: str = ""
     seed: int = field(default_factory=lambda: secrets.randbits(63))
+    began_at: float = field(default_factory=time.time)
     totals: RowTotals = RowTotals()
     next_row: int = 0  # the first that no output has
     written: tuple[Written, ...] = (Written(), Written())  # for each output

@@ -29,7 +29,7 @@ from ferrule.weights.identity import digest_of
 # the facts. Any other setting, and so any new one, must stay as it was.
 _FREE_TOPICS = (
     *("Memory and scheduling", "Speculative decoding", "LoRA adapters", "Sharing memory"),
-    *("Prefill and decode apart", "HTTP", "Logs"),
+    *("Prefill and decode apart", "Tiered cache", "HTTP", "Logs"),
 )
 _FREE_SETTINGS = """
     model_path tokenizer_path served_model_name revision download_dir dtype weight_cache_size
@@ -103,6 +103,7 @@ class JobModels:
         self._served, self._journal = served, journal
         self._facts_of = cache(_facts_of)
         self._with_adapters: dict[ModelName, dict[str, str]] = {}
+        self._weights = {service: service.weights.current.weights for service in served.services}
         is_new = True
         for stored, first in journal.models():
             name, is_new = ModelName(*json.loads(stored)), False
@@ -118,6 +119,15 @@ class JobModels:
             _check_same(name, first, facts)
             if first["the adapter"]:
                 self._with_adapters[name] = first
+
+    def check_answered(self, name: ModelName) -> None:
+        """Raises ModelChanged unless the rows that have just ended under this name may be kept."""
+        self.check(name)
+        with suppress(NoSuchModel):
+            service = self._find(name).service
+            # Even if they are equal again, a row may have met others in between.
+            if service.weights.current.weights is not self._weights[service]:
+                raise ModelChanged("The weights were updated while its rows ran.")
 
     def dialect(self, url: str, body: Json, drawn_seed: int | None) -> Dialect:
         """Any thread may call this. Raises BadRequest, NoSuchModel or ModelChanged."""
@@ -135,13 +145,18 @@ class JobModels:
     def _facts(self, name: ModelName) -> dict[str, str] | None:
         with suppress(NoSuchModel, BadRequest):
             processor = self._find(name)
-            adapter = processor.service.adapters.choose(name.model, name.lora_path)
-            return self._facts_of(processor) | {"the adapter": adapter}
+            service = processor.service
+            changing = service.weights.current.weights.identity | {
+                "the adapter": service.adapters.choose(name.model, name.lora_path),
+                # It is less if memory is short, even for a worker that is only restarted.
+                "--context-length": str(service.plan.context_length),
+            }
+            return self._facts_of(processor) | changing
         return None
 
 
 def _facts_of(processor: InputProcessor) -> dict[str, str]:
-    """All that an answer depends on, beside its row."""
+    """What an answer depends on, beside its row, that stays the same while a server runs."""
     service, files = processor.service, processor.checkpoint
     facts = {name: fact for name, fact in service.identity.items() if name not in _OF_SPECULATION}
     for name, value in public_settings(service.settings).items():
@@ -149,7 +164,6 @@ def _facts_of(processor: InputProcessor) -> dict[str, str]:
             facts[dashed(name)] = str(value)
     return facts | {
         "--random-seed": str(service.settings.random_seed),
-        "--context-length": str(service.plan.context_length),  # which is less if memory is short
         "the tokenizer": files.tokenizer_digest,
         "the chat template": digest_of(files.template and files.template.source),
         "the completion template": digest_of(files.infill and files.infill.markers),

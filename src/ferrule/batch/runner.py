@@ -28,6 +28,7 @@ from ferrule.batch.models import DIALECTS, JobModels, ModelName, ServedModels
 from ferrule.batch.output import error_line, reply_line
 from ferrule.dialects.base import Dialect
 from ferrule.dialects.feeder import Feeder, JobRow, RowResult
+from ferrule.text.clock import fixed_time
 from ferrule.utils.errors import FerruleError
 
 # A prefix is computed once for each window, and a window is all that a job holds of its input.
@@ -41,6 +42,7 @@ SEED_BITS = 53  # what every JSON reader keeps exactly
 class _PendingRow:
     line: InputLine  # parsed again at its turn, since the text is several times smaller
     custom_id: CustomId | None = None
+    model: ModelName | None = None
     drawn_seed: int | None = None
     error: BadRow | None = None
 
@@ -68,6 +70,7 @@ class BatchRunner:
         Cancelling this, or any error, loses only the rows in flight.
         """
         disk.held.callback(self._write_what_is_ready)
+        fixed_time.set(self._journal.state.began_at)  # The feeder's tasks and threads inherit it.
         queue: deque[_PendingRow] = deque()
         has_more = True
         while has_more or queue or feeder.held:
@@ -95,17 +98,16 @@ class BatchRunner:
         # A saved row's id was committed before the row was.
         saved = self._journal.saved_rows(lines[0].row, lines[-1].row)
         rows = [_PendingRow(line) for line in lines if line.row not in saved]
-        names: set[ModelName] = set()
-        prompts = [self._look_at(one, names) for one in rows]
-        for name in names:
+        prompts = list(map(self._look_at, rows))
+        for name in {one.model for one in rows if one.model}:
             self._models.check(name)
         self._refuse_repeats(rows)
         self._journal.save([_failed(one, one.error) for one in rows if one.error])
         queue.extend(rows[index] for index in order_by_prefix(prompts) if not rows[index].error)
         return True
 
-    def _look_at(self, one: _PendingRow, names: set[ModelName]) -> str:
-        """Fills the row in, notes its model's name, and gives the text to order it by."""
+    def _look_at(self, one: _PendingRow) -> str:
+        """Fills the row in, and gives the text to order it by."""
         try:
             request = parse_line(one.line.text)
             one.custom_id = custom_id_of(request)
@@ -113,7 +115,7 @@ class BatchRunner:
         except BadRow as error:
             one.error = error.with_traceback(None)
             return ""
-        names.add(ModelName.of(request["url"], body))
+        one.model = ModelName.of(request["url"], body)
         if body.get("seed") is None and "seed" in DIALECTS[request["url"]].BODY.__struct_fields__:
             # By its id, so that a row keeps its answer when others are added, removed or moved.
             drawn = xxh3_64_intdigest(str(one.custom_id).encode(), self._seed)
@@ -134,6 +136,8 @@ class BatchRunner:
 
     def _save(self, results: list[RowResult]) -> tuple[RowTotals, int]:
         if results:
+            for name in {result.key.model for result in results}:
+                self._models.check_answered(name)
             self._journal.save(list(map(_finished, results)))
         if time.monotonic() >= self._written_s + WRITE_INTERVAL_S:
             self._journal.write_out()

@@ -33,6 +33,7 @@ TAGS = ("kv_cache", "weights", "cuda_graph")
 LOAD_FORMATS = {None: "auto", "auto": "auto", "safetensors": "auto", "pt": "pt", "gguf": "gguf"}
 POLL_S = 0.01  # while an update waits for running requests
 OTHER_WEIGHTS = Finish("error", message="its weights were updated meanwhile")
+UPDATING = Finish("error", message="The weights are being updated.", unavailable=True)
 
 
 class Revision(NamedTuple):
@@ -241,6 +242,9 @@ class WeightControls:
     async def _switch(self, new: Revision, abort: bool, now: bool) -> None:
         if abort:
             self._abort_all()
+        # A batch keeps no row that ends after an update, and every request would wait for these.
+        for d in self._dispatchers:
+            d.end([one for one in d.live if one.seq_input.request.background], UPDATING)
         if now and not self._released:
             try:
                 await self._load(new)

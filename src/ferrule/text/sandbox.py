@@ -1,12 +1,12 @@
 """The Jinja environment that chat templates are written for. Importing it takes a while."""
 
 import json
-import time
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, ext, nodes, parser, sandbox, utils
 from jinja2.exceptions import SecurityError
 
+from ferrule.text.clock import strftime_now
 from ferrule.utils.errors import BadRequest
 
 
@@ -68,7 +68,7 @@ def compile_template(source: str) -> Template:
         dict=_Dict(),
         namespace=_Namespace,
         raise_exception=_raise_exception,
-        strftime_now=time.strftime,
+        strftime_now=strftime_now,
     )
     try:
         return environment.from_string(source)
