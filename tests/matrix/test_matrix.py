@@ -14,13 +14,14 @@ from ferrule import Engine
 from tests.matrix.features import DRAFTS, FEATURES, NEEDS, covering_runs, page, runs_of
 from tests.matrix.kinds import KINDS
 from tests.support.adapters import write_adapter
+from tests.support.batches import as_jsonl, results_in, row
 from tests.support.checkpoints import with_tokenizer
 from tests.support.crowd import crowd, seeded
 from tests.support.families import FAMILIES, write_clearly_routed, write_family
 from tests.support.fleet import decode_server, prefill_server, sent_to
 from tests.support.images import data_url, noise
 from tests.support.random_drafts import write_draft
-from tests.support.server import Server, events
+from tests.support.server import Server, events, wait_until
 from tests.support.tiers import in_folder, keep_only_files
 from tests.support.updates import copy_with, push, tensors_of
 
@@ -116,9 +117,33 @@ def through_a_kill(server, body):
     return events(lines)[-1]
 
 
+def as_a_batch(server, bodies, meanwhile):
+    """The bodies' tokens and logprobs as rows of a batch, with `meanwhile` called until it ends."""
+    rows = []
+    for n, body in enumerate(bodies):
+        params = dict(body["sampling_params"])
+        params |= {"max_tokens": params.pop("max_new_tokens"), "seed": params.pop("sampling_seed")}
+        params |= {"logprobs": 0, "return_token_ids": True, "lora_path": body.get("lora_path")}
+        rows.append(row(n, prompt=body["input_ids"], **params))
+    file = server.http.post("/v1/files", files={"file": as_jsonl(rows)}, data={"purpose": "batch"})
+    batch = server.post("/v1/batches", input_file_id=file.json()["id"], endpoint="/v1/completions")
+
+    def ended():
+        meanwhile()
+        batch.update(server.http.get(f"/v1/batches/{batch['id']}").json())
+        return batch["completed_at"] or batch["errors"]
+
+    wait_until(ended)
+    assert batch["request_counts"]["completed"] == len(rows), batch
+    results = results_in(server.http.get(f"/v1/files/{batch['output_file_id']}/content").content)
+    choices = [one["response"]["body"]["choices"][0] for one in results]
+    return [(one["token_ids"], one["logprobs"]["token_logprobs"]) for one in choices]
+
+
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: " ".join(run.values()))
 def test_a_covering_run(run, models, tmp_path):
     folder, flags = models(run["family"]), [*flags_of(run), "--cpu-threads", 1]
+    flags += ["--file-storage-path", tmp_path / "batches"]
     if (drafter := run["drafter"]) in DRAFTS:
         if drafter != "STANDALONE":
             draft = write_draft(tmp_path / "d", folder, drafter)
@@ -196,12 +221,22 @@ def test_a_covering_run(run, models, tmp_path):
                 alone.append(server.post("/generate", **body))
         if tiered:
             assert computing.metric("cached_tokens_total", cache_source="storage_file") >= 32
+        texts = slice(2 if placeholder else 0, None)  # A completion takes no picture.
+        batched = as_a_batch(server, plain[texts], lambda: server.post("/generate", **bodies[2]))
         server.wait_until_idle()
         assert server.metric("num_worker_restarts_total") == killed
 
     expected = reference.result()
     if native := run["executor"] == "native":
         assert list(map(answer, alone)) == list(map(answer, replies))
+    tipped = 0
+    for (tokens, logprobs), reply in zip(batched, replies[texts], strict=True):
+        tipped += tokens != reply["output_ids"]
+        if scored and tokens == reply["output_ids"]:
+            wanted = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+            bound = 0 if native else 0.2 if run["KV"] == "FP8" else 2e-3  # twice that below
+            np.testing.assert_allclose(logprobs, wanted, rtol=0, atol=bound)
+    assert tipped <= (0 if native else 1)
     if native and run["TP"] == "1":
         assert list(map(answer, replies)) == list(map(answer, expected))
     else:
