@@ -199,6 +199,18 @@ def test_a_pause_that_aborts_gives_the_output_so_far_and_keeps_new_requests(engi
     assert later.result() == fresh(old)
 
 
+def test_a_pause_during_a_drain_ends_the_requests(old):
+    with ThreadPoolExecutor() as pool, Engine(old, **OPTIONS) as engine:
+        _, reply = begun(engine, pool)
+        drained = pool.submit(engine._thread.wait, engine._service.drain())
+        wait_until(lambda: not engine._service.healthy)
+        engine.pause_generation("retract")
+
+        drained.result(60)
+        with pytest.raises(Unavailable, match="shutting down"):
+            reply.result()
+
+
 def test_a_new_worker_has_the_new_weights_or_serves_nothing(fresh, old, new, tmp_path):
     tensors, folder = tensors_of(new), shutil.copytree(old, tmp_path / "model")
     mixed = copy_with(tmp_path / "mixed", old, {K: tensors[K]})

@@ -35,6 +35,7 @@ _FREE_SETTINGS = """
     model_path tokenizer_path served_model_name revision download_dir dtype weight_cache_size
     context_length json_model_override_args chat_template completion_template device executor
     base_gpu_id dist_init_addr dist_timeout use_ray stream_interval incremental_streaming_output
+    weight_version
 """.split()  # noqa: SIM905
 _OF_SPECULATION = ("the network", "the draft", "the token map")
 

@@ -218,9 +218,8 @@ class Service:
     async def drain(self) -> None:
         """Refuse new requests, and wait for the rest to end. `shutdown` cuts the wait short."""
         self._refusal = SHUT_DOWN.message
+        self.weights.drain()
         for dispatcher in self._dispatchers:
-            if self.weights.stopped:  # Nobody may ever let them go on.
-                dispatcher.end(dispatcher.live, SHUT_DOWN)
             await dispatcher.empty.wait()
         if self.exporter:
             await self.exporter.drain()

@@ -16,6 +16,7 @@ from ferrule.config.flags import either, quoted
 from ferrule.config.settings import Settings
 from ferrule.engine.controls import Controls
 from ferrule.engine.dispatch import Dispatcher
+from ferrule.engine.output.events import SHUT_DOWN
 from ferrule.protocol.controls import FILE_FACTS, LoadWeights, ReleaseMemory, Weights
 from ferrule.protocol.messages import Finish
 from ferrule.utils.errors import BadRequest, FerruleError, StartError, Unavailable
@@ -59,7 +60,7 @@ class WeightControls:
         self.paused: PauseMode | None = None
         self._released: set[str] = set()
         self._behind = False  # whether the ranks have yet to load `current`
-        self._loading = self._catching_up = False
+        self._loading = self._catching_up = self._draining = False
         self._staged: Revision | str | None = None  # from `begin` to `end`; a string is a refusal
         self._checks: WeightChecks | None = None
         self._store: PushedFolder | None = None
@@ -235,6 +236,11 @@ class WeightControls:
             self._catching_up = True
             self._spawn(self._catch_up())
 
+    def drain(self) -> None:
+        """From now on a pause or a release ends requests, since nobody may ever let them go on."""
+        self._draining = True
+        self._hold()
+
     def close(self) -> None:
         if self._store:
             self._store.close()
@@ -302,6 +308,8 @@ class WeightControls:
                 dispatcher.hold(retract=self.stopped)
             else:
                 dispatcher.let_go()
+            if self._draining and self.stopped:
+                dispatcher.end(dispatcher.live, SHUT_DOWN)
 
     async def _alone(self, work: Coroutine[Any, Any, Value]) -> Value:
         """One change at a time. It runs to its end even if its caller leaves."""

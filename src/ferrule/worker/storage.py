@@ -97,13 +97,18 @@ class StorageThreads:
         self._files = PageFiles(storage_folder(settings), settings.hicache_storage_size)
         self._gives_up = settings.hicache_storage_prefetch_policy != "wait_complete"
         self._logged: set[int | None] = set()
+        self._skipped: list[FileEvent] = []  # answers to lookups that were not made
         self._lookups, self._reads, self._writes = (_JobThread(self._run, wake) for _ in range(3))
 
     def start_jobs(self) -> bool:
         """Says whether any was a lookup."""
         threads = {Lookup: self._lookups, ReadEntry: self._reads}
+        skips = self._gives_up and self._lookups.is_stalled
         for job in self._jobs:
-            threads.get(type(job), self._writes).put(job)
+            if skips and isinstance(job, Lookup):  # They would pile up behind a disk that hangs.
+                self._skipped.append(LookedUp(job.sequence_id, 0, set()))
+            else:
+                threads.get(type(job), self._writes).put(job)
         looks_up = any(isinstance(job, Lookup) for job in self._jobs)
         self._jobs.clear()
         return looks_up
@@ -111,7 +116,8 @@ class StorageThreads:
     def exchange(self) -> None:
         """Call before each step is built."""
         events = self._lookups.answers(LOOKUP_WAIT_S if self.start_jobs() else 0)
-        events += self._reads.answers() + self._writes.answers()
+        events += self._reads.answers() + self._writes.answers() + self._skipped
+        self._skipped = []
         if self._gives_up and (self._lookups.is_stalled or self._reads.is_stalled):
             events.append(Stalled())
         for event in events:
