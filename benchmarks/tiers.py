@@ -88,7 +88,7 @@ def main():
     parser.add_argument("case", choices=["restore", "misses"])
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=30)
     arguments, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         (restore if arguments.case == "restore" else misses)(arguments, flags, folder)

@@ -82,6 +82,7 @@ class FakeExecutor:
         self.sequences = {}
         self.staging_buffers = {}
         self.host_cache = {}
+        self.releases = []  # the pages that go once a step in flight has run, with that step
         self.committed = set(range(plan.mesh.groups * plan.pages))
         self.steps = deque()  # in flight
         self.in_flight = deque()  # for each step: (run, sequence, first row, page tables) of each
@@ -126,6 +127,14 @@ class FakeExecutor:
     def pinned(self):
         return {page for work in self.in_flight for item in work for page in self._live(*item)}
 
+    def release(self, pages):
+        """As any control, it follows the steps that were given, which may still copy the pages."""
+        if self.steps:
+            self.releases.append((self.steps[-1], pages))
+            return
+        for page in pages:
+            self.pages[page] = [POISON] * self.size
+
     def step_output(self, seconds):
         step = self.steps.popleft()
         for page, _, staging_buffer in step.imports:
@@ -141,6 +150,9 @@ class FakeExecutor:
             self.staging_buffers[staging_buffer] = self.pages[page].copy()
         for checkpoint, part, staging_buffer in step.state_exports:
             self.staging_buffers[staging_buffer] = [self.checkpoints[checkpoint][part]]
+        while self.releases and self.releases[0][0] is step:
+            for page in self.releases.pop(0)[1]:
+                self.pages[page] = [POISON] * self.size
         return StepOutput(results, seconds)
 
     def _copy_tiers(self, step):

@@ -11,7 +11,6 @@ from ferrule.protocol.footprint import CHUNK_BYTES
 from ferrule.protocol.plan import Elastic
 from ferrule.protocol.request import Request
 from ferrule.worker.pool_resizer import TRIM_S, PoolResizer
-from tests.simulation.executor import POISON
 from tests.simulation.rig import Rig, make_plan
 from tests.simulation.traffic import random_rig, simulate
 
@@ -52,8 +51,7 @@ class Neighbours:
         )
         assert not leaving & executor.pinned(), "a page in flight is released"
         executor.committed = (executor.committed | coming) - leaving
-        for page in leaving:
-            executor.pages[page] = [POISON] * executor.size
+        executor.release(leaving)
         seen["shrunk under load"] += bool(leaving and executor.in_flight)
         seen["failed commit"] += (failed := bool(coming) and self.rng.random() < 0.1)
         return not failed
