@@ -24,7 +24,8 @@ endif()
 set(FLAGS -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  csrc/bindings.cpp csrc/isa.cpp csrc/cpu_model.cpp csrc/mailboxes.cpp csrc/pack.cpp csrc/planes.cpp
+  csrc/python/module.cpp csrc/python/ops.cpp
+  csrc/isa.cpp csrc/cpu_model.cpp csrc/mailboxes.cpp csrc/pack.cpp csrc/planes.cpp
   csrc/pool.cpp csrc/arena.cpp csrc/rates.cpp csrc/batch_builder.cpp csrc/state_updates.cpp
   csrc/adapters.cpp csrc/sampler.cpp csrc/bf12.cpp csrc/system.cpp)
 target_compile_options(_native PRIVATE ${FLAGS})

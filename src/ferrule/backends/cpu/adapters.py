@@ -15,7 +15,7 @@ from ferrule.weights.floats import BF16, Array
 
 HALF_PANEL = 16  # rows, as in csrc/matrix.h
 HalfPanels = NDArray[np.uint32]
-NativeParts = list[tuple[int, int, HalfPanels, HalfPanels, int]]  # as AdapterPart in bindings.cpp
+NativeParts = list[tuple[int, int, HalfPanels, HalfPanels, int]]  # as AdapterPart in csrc/
 
 
 class CpuAdapters(AdapterPool[NativeParts]):
