@@ -62,7 +62,7 @@ struct StateRuns {
   const StateUpdate* updates = nullptr;
 };
 
-// Which rows an op works on. As ferrule.program.ops.Rows.
+// Which rows an op works on. As ferrule.program.values.Rows.
 enum class Over { kStep, kLogit, kGathered };
 
 struct Batch {
@@ -121,7 +121,7 @@ struct Needs {
   size_t shared_bytes, own_bytes;
 };
 
-// What a table is looked up by. As the names of ferrule.program.ops.Input.
+// What a table is looked up by. As the names of ferrule.program.values.Input.
 enum class Lookup { kTokens, kPositions, kTokenTypes };
 
 struct Embed {
@@ -162,7 +162,7 @@ struct SumSquares {
   float scale;
 };
 
-// As ferrule.program.ops.Curve.
+// As ferrule.program.rules.Curve.
 struct Activation {
   enum class Function {
     kIdentity,
@@ -288,7 +288,7 @@ struct HeadLinear {
 
 enum class RouterScore { kSoftmax, kSigmoid, kSqrtSoftplus };
 
-// As ferrule.program.ops.Routing.
+// As ferrule.program.rules.Routing.
 struct Routing {
   int top_k;
   RouterScore score;
@@ -333,7 +333,7 @@ struct Attention {
   bool leading;        // the rotated dims are a head's first, not its last
   bool chunked;        // a row sees back to the last multiple of `window`
   const float* sinks;  // for each head, a score with no value; or null
-  float tuning_scale;  // as ferrule.program.ops.TemperatureTuning; 0 is none
+  float tuning_scale;  // as ferrule.program.rules.TemperatureTuning; 0 is none
   int tuning_period;
   Rows chosen;  // if any: for each KV head, the blocks of positions that an Indexer chose
   int block;

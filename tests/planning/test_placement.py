@@ -10,17 +10,9 @@ from ferrule.models import build_program
 from ferrule.planning.placement import place, share_heads, share_width
 from ferrule.planning.planner import Hardware, make_plan
 from ferrule.program.builder import Builder, ExpertNames
-from ferrule.program.ops import (
-    Collective,
-    Experts,
-    Linear,
-    Multiply,
-    Norm,
-    Part,
-    Rope,
-    Routing,
-    SumSquares,
-)
+from ferrule.program.ops import Collective, Experts, Linear, Multiply, Norm, SumSquares
+from ferrule.program.parameters import Part
+from ferrule.program.rules import Rope, Routing
 from ferrule.program.splits import Column, KvHeads, QueryHeads, Replicated, Row
 from ferrule.utils.errors import StartError
 from ferrule.weights.schemes import FLOAT

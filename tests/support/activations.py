@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ferrule.program.ops import ClampedSwiglu, SoftCap
+from ferrule.program.rules import ClampedSwiglu, SoftCap
 
 
 def sigmoid(x):

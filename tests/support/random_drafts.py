@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from ferrule.models import build_program, drafts
-from ferrule.program.ops import ExpertWeights, HeadWeights, Vector
+from ferrule.program.parameters import ExpertWeights, HeadWeights, Vector
 from ferrule.weights.config import read_config
 
 

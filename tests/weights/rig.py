@@ -1,7 +1,7 @@
 """Opens a checkpoint and reads all its matrices, with no executor."""
 
 from ferrule.models import build_program
-from ferrule.program.ops import Vector, Weight
+from ferrule.program.parameters import Vector, Weight
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config
 from ferrule.weights.floats import to_float32

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ferrule.program.ops import ExpertWeights, HeadWeights, Vector
+from ferrule.program.parameters import ExpertWeights, HeadWeights, Vector
 from ferrule.utils.errors import StartError
 from ferrule.weights.config import read_config
 from ferrule.weights.dummy import DummyCheckpoint

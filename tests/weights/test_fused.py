@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from ferrule.program.builder import Builder, ExpertNames, fused_parts
-from ferrule.program.ops import Routing, Shard
+from ferrule.program.parameters import Shard
+from ferrule.program.rules import Routing
 from ferrule.program.splits import Column
 from ferrule.utils.errors import StartError
 from ferrule.weights.checkpoint import Checkpoint

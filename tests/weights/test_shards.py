@@ -7,7 +7,7 @@ import pytest
 
 from ferrule.config.mesh import Mesh
 from ferrule.planning.placement import place
-from ferrule.program.ops import Weight
+from ferrule.program.parameters import Weight
 from ferrule.weights.forms import Quantized
 from ferrule.weights.quantize import QUANTIZERS
 from tests.support.checkpoints import write_llama

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ferrule.backends.collectives import Communicator
 from ferrule.program import ops
 from ferrule.program.lora import adapted_weights
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.protocol.controls import LoadAdapter
 from ferrule.protocol.executor import ControlError
 from ferrule.protocol.plan import Plan

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from ferrule.backends import patches
 from ferrule.planning.vision import pass_plans
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.program.tower import Tower
 from ferrule.protocol.plan import KvType, Plan
 from ferrule.protocol.request import PromptImage, Request, as_tokens

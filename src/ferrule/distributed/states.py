@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.protocol.executor import StateBytes
 
 

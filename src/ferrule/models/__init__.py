@@ -43,8 +43,9 @@ from ferrule.models.config import Config, Family, architecture
 from ferrule.models.multimodal import text_model
 from ferrule.models.rope import context_length
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Dtype, Program
+from ferrule.program.program import Program
 from ferrule.program.tower import Tower
+from ferrule.program.values import Dtype
 from ferrule.utils.errors import StartError
 from ferrule.weights.pipeline import CLASSIFIER, HEADLESS, Pipeline, plain_pipeline
 

@@ -7,8 +7,10 @@ from ferrule.models.config import Config, Family
 from ferrule.models.pooling import TANH
 from ferrule.models.rope import no_rope
 from ferrule.program.builder import Builder, Residual
-from ferrule.program.ops import Part, PoolingMode, Value
+from ferrule.program.parameters import Part
+from ferrule.program.rules import PoolingMode
 from ferrule.program.splits import Column, KvHeads, QueryHeads, Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import any_value
 
 

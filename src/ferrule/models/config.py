@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 
 from ferrule.models import inert
 from ferrule.program.builder import Builder, Residual
-from ferrule.program.ops import Activation, ClampedSwiglu, Dtype, PoolingMode, Value
+from ferrule.program.rules import Activation, ClampedSwiglu, PoolingMode
 from ferrule.program.tower import Tower
+from ferrule.program.values import Dtype, Value
 from ferrule.utils.errors import StartError
 from ferrule.weights.spellings import ROPE_KEYS, read_ropes, rope_name
 from ferrule.weights.unapplied import Inert, refuse_unapplied

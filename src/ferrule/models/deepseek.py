@@ -9,8 +9,10 @@ from ferrule.models.llama import gated_mlp
 from ferrule.models.mistral import top_k
 from ferrule.models.rope import read_rope, rope_keys, yarn_gain
 from ferrule.program.builder import Builder, ExpertNames, Residual
-from ferrule.program.ops import Part, Rope, Routing, Value
+from ferrule.program.parameters import Part
+from ferrule.program.rules import Rope, Routing
 from ferrule.program.splits import QueryHeads, Replicated, Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import any_value
 
 LATENT_EPS = 1e-6  # The norms of the two latents do not read rms_norm_eps.

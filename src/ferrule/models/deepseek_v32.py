@@ -9,8 +9,8 @@ from ferrule.models import deepseek
 from ferrule.models.config import LARGEST_COUNT, Config
 from ferrule.models.deepseek import feed_forward, latent_attention, latent_rope, latents
 from ferrule.program.builder import Builder, Residual
-from ferrule.program.ops import Value
 from ferrule.program.splits import Replicated
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import any_value
 
 KEY_EPS = 1e-6  # The indexer's LayerNorm does not read rms_norm_eps.

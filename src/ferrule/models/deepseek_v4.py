@@ -14,8 +14,10 @@ from ferrule.models.config import LARGEST_COUNT, Config, Family, Keys
 from ferrule.models.mistral import top_k
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder, ExpertNames, Residual
-from ferrule.program.ops import ClampedSwiglu, Part, Rope, Routing, Value
+from ferrule.program.parameters import Part
+from ferrule.program.rules import ClampedSwiglu, Rope, Routing
 from ferrule.program.splits import Column, QueryHeads, Replicated, Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import any_value
 
 CSA, HCA = "compressed_sparse_attention", "heavily_compressed_attention"

@@ -14,8 +14,11 @@ from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program import ops
 from ferrule.program.builder import Builder, Residual
-from ferrule.program.ops import Op, Part, Program, Value, Weight
+from ferrule.program.ops import Op
+from ferrule.program.parameters import Part, Weight
+from ferrule.program.program import Program
 from ferrule.program.splits import Replicated
+from ferrule.program.values import Buffer, Value
 from ferrule.weights.unapplied import Inert, any_value
 
 FORMAT_VERSION = 1
@@ -126,7 +129,7 @@ def with_head_rows(draft: Program, rows: tuple[int, ...]) -> Program:
     """FR-Spec: the head scores these tokens only."""
     head = _head(draft)
     out, buffers = replace(head.out, width=len(rows)), list(draft.buffers)
-    buffers[out.buffer] = ops.Buffer(len(rows), "logit")
+    buffers[out.buffer] = Buffer(len(rows), "logit")
     head = replace(head, out=out, weight=replace(head.weight, row_ids=rows))
     outputs = draft.outputs | {"logits": out}
     return replace(draft, ops=(*draft.ops[:-1], head), buffers=tuple(buffers), outputs=outputs)
@@ -160,7 +163,7 @@ def _storing_features(target: Program, c: Config) -> Program:
     part = Part("fc", c.hidden, Replicated())
     fc = Weight((part,), features.width, c.flag("bias"), borrowed=True)
     tapped += [ops.Linear(mixed, features, fc), ops.StoreHidden(mixed), *target.ops[-2:]]
-    buffers = (*target.buffers, ops.Buffer(features.width), ops.Buffer(mixed.width))
+    buffers = (*target.buffers, Buffer(features.width), Buffer(mixed.width))
     return replace(target, ops=tuple(tapped), buffers=buffers)
 
 

@@ -4,7 +4,7 @@ from ferrule.models.config import Config, Family
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Rope
+from ferrule.program.rules import Rope
 from ferrule.weights.unapplied import any_value
 
 

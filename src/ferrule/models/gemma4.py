@@ -11,8 +11,10 @@ from ferrule.models.config import LARGEST_COUNT, Config, Family, Keys
 from ferrule.models.llama import gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder, ExpertNames, Residual
-from ferrule.program.ops import Part, Rope, Routing, Value
+from ferrule.program.parameters import Part
+from ferrule.program.rules import Rope, Routing
 from ferrule.program.splits import KvHeads, QueryHeads, Replicated, Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import any_value
 
 

@@ -6,9 +6,11 @@ from math import isqrt
 from ferrule.models import vision
 from ferrule.models.config import LARGEST_COUNT, Config, Keys
 from ferrule.program.builder import Builder, Residual
-from ferrule.program.ops import Dtype, Reshape, Rope, Value
+from ferrule.program.parameters import Reshape
+from ferrule.program.rules import Rope
 from ferrule.program.splits import Replicated
 from ferrule.program.tower import PositionTable, Tower
+from ferrule.program.values import Dtype, Value
 
 SIGLIP = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
 SIGLIP |= {"num_attention_heads": 12, "image_size": 224, "patch_size": 16}

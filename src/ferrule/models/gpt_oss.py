@@ -5,8 +5,9 @@ from ferrule.models.llama import qkv
 from ferrule.models.mistral import top_k
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder, ExpertNames
-from ferrule.program.ops import ClampedSwiglu, Rope, Routing, Value
+from ferrule.program.rules import ClampedSwiglu, Rope, Routing
 from ferrule.program.splits import Row
+from ferrule.program.values import Value
 from ferrule.weights.spellings import TRAINED_LENGTH
 from ferrule.weights.unapplied import any_value
 

@@ -9,8 +9,8 @@ from ferrule.models.mamba import MambaKeys, mamba2
 from ferrule.models.mistral import mixture
 from ferrule.models.rope import no_rope, read_rope, rope_keys
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Value
 from ferrule.program.splits import Column, Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import any_value
 
 MAMBA = MambaKeys(

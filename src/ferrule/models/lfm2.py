@@ -8,8 +8,9 @@ from ferrule.models.llama import qkv
 from ferrule.models.mistral import EXPERTS, top_k
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Rope, Routing, Value
+from ferrule.program.rules import Rope, Routing
 from ferrule.program.splits import Column, QueryHeads, Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import Inert, any_value
 
 MOST_TAPS = 16

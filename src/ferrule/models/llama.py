@@ -3,8 +3,10 @@
 from ferrule.models.config import Config, Family
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Part, Rope, Value
+from ferrule.program.parameters import Part
+from ferrule.program.rules import Rope
 from ferrule.program.splits import Column, KvHeads, QueryHeads, Row
+from ferrule.program.values import Value
 
 
 def llama(b: Builder, c: Config) -> None:

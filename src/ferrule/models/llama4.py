@@ -8,8 +8,9 @@ from ferrule.models.llama import gated_mlp, qkv
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.models.smollm3 import rope_layers
 from ferrule.program.builder import Builder, ExpertNames
-from ferrule.program.ops import Rope, Routing, TemperatureTuning, Value
+from ferrule.program.rules import Rope, Routing, TemperatureTuning
 from ferrule.program.splits import Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import any_value
 
 ROUTING = Routing(1, "sigmoid", normalize=False, weighs_input=True)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from ferrule.models.config import LARGEST_COUNT, LARGEST_NUMBER, Config
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Value
 from ferrule.program.splits import KvHeads, QueryHeads, Row
+from ferrule.program.values import Value
 
 INFINITY = {"__float__": "Infinity"}  # as transformers 5 writes it
 

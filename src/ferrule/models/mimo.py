@@ -5,8 +5,8 @@ from ferrule.models.config import Config, Family, MtpLayer
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder, Residual
-from ferrule.program.ops import Value
 from ferrule.program.splits import Replicated
+from ferrule.program.values import Value
 
 MTP_KEY = "num_nextn_predict_layers"
 

@@ -5,8 +5,9 @@ from ferrule.models.config import LARGEST_COUNT, Config, Family
 from ferrule.models.llama import gated_mlp, qkv
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Rope, Value
+from ferrule.program.rules import Rope
 from ferrule.program.splits import Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import any_value
 
 ROTATED_SHARE = 0.334

@@ -5,7 +5,8 @@ from ferrule.models.llama import attention
 from ferrule.models.mistral import EXPERTS, top_k
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Routing, Value
+from ferrule.program.rules import Routing
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import any_value
 
 

@@ -8,8 +8,10 @@ from ferrule.models.llama import qkv
 from ferrule.models.mistral import top_k
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder, ExpertNames
-from ferrule.program.ops import ClampedSwiglu, Part, Rope, Routing, Value
+from ferrule.program.parameters import Part
+from ferrule.program.rules import ClampedSwiglu, Rope, Routing
 from ferrule.program.splits import Column, KvHeads, Replicated, Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import any_value
 
 NAMES = ExpertNames("experts.{}.w1", "experts.{}.w3", "experts.{}.w2")

@@ -4,7 +4,8 @@ from ferrule.models.config import LARGEST_COUNT, Config, Family
 from ferrule.models.llama import attention, gated_mlp
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder, ExpertNames
-from ferrule.program.ops import Routing, Value
+from ferrule.program.rules import Routing
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import Inert
 
 EXPERTS = ExpertNames(gate="experts.{}.w1", up="experts.{}.w3", down="experts.{}.w2")

@@ -3,8 +3,9 @@
 from ferrule.models.config import ACTIVATIONS, Config, Family
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder, Residual
-from ferrule.program.ops import PoolingMode, Rope, Value
+from ferrule.program.rules import PoolingMode, Rope
 from ferrule.program.splits import Column, KvHeads, QueryHeads, Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import any_value
 
 SLIDES = {"sliding_attention": True, "full_attention": False}

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from ferrule.models.config import Config, Family
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Dtype
 from ferrule.program.tower import Tower
+from ferrule.program.values import Dtype
 from ferrule.weights.unapplied import any_value
 
 # The encoders of other inputs, and what joins them to the text model.

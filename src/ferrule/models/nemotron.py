@@ -8,8 +8,8 @@ from ferrule.models.llama import attention
 from ferrule.models.mamba import MambaKeys, mamba2
 from ferrule.models.rope import no_rope
 from ferrule.program.builder import Builder, ExpertNames, Residual
-from ferrule.program.ops import Value
 from ferrule.program.splits import Column, Replicated, Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import Inert, any_value
 
 MAMBA = MambaKeys(

@@ -3,8 +3,9 @@
 from ferrule.models.config import Config, Family
 from ferrule.models.rope import read_rope, rope_keys
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Rope, Value
+from ferrule.program.rules import Rope
 from ferrule.program.splits import Column, KvHeads, QueryHeads, Row
+from ferrule.program.values import Value
 
 
 def phi3(b: Builder, c: Config) -> None:

@@ -3,7 +3,8 @@
 from ferrule.config.flags import either, quoted
 from ferrule.models.config import Config, Family
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Activation, PoolingMode, SoftCap, Value
+from ferrule.program.rules import Activation, PoolingMode, SoftCap
+from ferrule.program.values import Value
 from ferrule.utils.errors import StartError
 from ferrule.weights.pipeline import Dense, Pipeline
 from ferrule.weights.unapplied import any_value

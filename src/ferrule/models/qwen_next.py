@@ -8,8 +8,9 @@ from ferrule.models.llama import gated_mlp
 from ferrule.models.mistral import mixture
 from ferrule.models.rope import read_rope, rope_keys, with_image_axes
 from ferrule.program.builder import Builder, ExpertNames, Residual, fused_parts
-from ferrule.program.ops import Part, Value
+from ferrule.program.parameters import Part
 from ferrule.program.splits import KvHeads, QueryHeads, Replicated, Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import Inert, any_value
 
 LAYER_TYPES = ("linear_attention", "full_attention")

@@ -6,9 +6,9 @@ from ferrule.models import vision
 from ferrule.models.config import LARGEST_COUNT, Config, Keys
 from ferrule.models.vision import dense
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Dtype, Value
 from ferrule.program.splits import KvHeads, QueryHeads
 from ferrule.program.tower import PositionTable, Tower
+from ferrule.program.values import Dtype, Value
 
 EPS = 1e-6
 MOST_TOKENS = 16384  # as in the published processors

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.models.config import LARGEST_NUMBER, LARGEST_SIZE, SMALLEST_NUMBER, Config, Keys
-from ferrule.program.ops import Rope
+from ferrule.program.rules import Rope
 from ferrule.weights.spellings import TRAINED_LENGTH
 
 KINDS = ["default", "linear", "llama3", "yarn", "dynamic", "proportional", "longrope", "su"]

@@ -7,9 +7,9 @@ from ferrule.models.llama import llama
 from ferrule.models.multimodal import text_model
 from ferrule.models.vision import finish, siglip
 from ferrule.program.builder import Builder
-from ferrule.program.ops import Dtype
 from ferrule.program.splits import Replicated
 from ferrule.program.tower import Tower
+from ferrule.program.values import Dtype
 from ferrule.weights.unapplied import any_value
 
 SIGLIP = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12}

@@ -7,8 +7,9 @@ from ferrule.models.llama import qkv
 from ferrule.models.multimodal import text_model
 from ferrule.models.rope import PARTIAL, read_rope, rope_keys
 from ferrule.program.builder import Builder, ExpertNames
-from ferrule.program.ops import Activation, ClampedSwiglu, Rope, Routing, Value
+from ferrule.program.rules import Activation, ClampedSwiglu, Rope, Routing
 from ferrule.program.splits import Column, QueryHeads, Row
+from ferrule.program.values import Value
 from ferrule.weights.unapplied import any_value
 
 EXPERTS = ExpertNames(

@@ -6,9 +6,12 @@ from ferrule.models import inert
 from ferrule.models.config import ACTIVATIONS, LARGEST_COUNT, Keys
 from ferrule.models.llama import qkv
 from ferrule.program.builder import Builder, Residual
-from ferrule.program.ops import Activation, Dtype, Program, Reshape, Rope, Value
+from ferrule.program.parameters import Reshape
+from ferrule.program.program import Program
+from ferrule.program.rules import Activation, Rope
 from ferrule.program.splits import Replicated
 from ferrule.program.tower import PositionTable
+from ferrule.program.values import Dtype, Value
 from ferrule.weights.unapplied import Inert, any_value
 
 ROW, COLUMN = 1, 2  # as Rope.axes numbers them

@@ -3,7 +3,7 @@
 from ferrule.config.lora import uses_lora
 from ferrule.config.settings import Settings
 from ferrule.program.lora import adapted_weights
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.protocol.plan import KV_ELEMENT_BYTES, Adapters, Plan
 
 USUAL_RANK = 64  # where no adapter at the start says what is needed

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ferrule.planning.placement import share_heads
 from ferrule.program.cache import PagedSpec, RecurrentState, WindowKV, cache_specs
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.protocol.plan import CacheGroup, KvLayout
 
 # The share of a lifetime's pages that may stay empty. Less would give Gemma 3 1B (4 full and 22

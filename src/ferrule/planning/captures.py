@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from ferrule.program import ops
 from ferrule.program.captures import routed_layers
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.protocol.plan import CAPTURE_PAGES, Plan
 from ferrule.protocol.request import CaptureKind
 

@@ -2,7 +2,8 @@
 
 from ferrule.config.mesh import Mesh
 from ferrule.config.settings import Settings, asks_for_deepgemm
-from ferrule.program.ops import Linear, Program, Route
+from ferrule.program.ops import Linear, Route
+from ferrule.program.program import Program
 from ferrule.protocol.plan import KvLayout, Plan
 
 MIB, GIB = 2**20, 2**30

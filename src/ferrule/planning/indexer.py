@@ -1,6 +1,7 @@
 """The scratch memory for an indexer's scores, which would otherwise be rows times the context."""
 
-from ferrule.program.ops import Indexer, Program
+from ferrule.program.ops import Indexer
+from ferrule.program.program import Program
 from ferrule.protocol.plan import Plan
 
 # 128 MiB of fp32: at a context of 200,000, a row for each core or for each SM of an H100.

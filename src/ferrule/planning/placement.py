@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 from ferrule.config.mesh import Mesh, even_share
 from ferrule.program import ops
-from ferrule.program.ops import Collective, Linear, Op, Program, Value, Vector, Weight
+from ferrule.program.ops import Collective, Linear, Op
+from ferrule.program.parameters import Shard, Vector, Weight
+from ferrule.program.program import Program
 from ferrule.program.splits import (
     Column,
     HeadSplit,
@@ -22,6 +24,7 @@ from ferrule.program.splits import (
     Split,
     VocabParallel,
 )
+from ferrule.program.values import Buffer, Rows, Value
 from ferrule.utils.errors import StartError
 
 
@@ -70,9 +73,9 @@ class _Placer:
         self._member = rank % mesh.group_size
         self._ops: list[Op] = []
         # Values that shared a buffer still do, if they are still of one shape.
-        self._buffers: dict[tuple[int, ops.Buffer], int] = {}
+        self._buffers: dict[tuple[int, Buffer], int] = {}
         self._divided: dict[int, list[_Held]] = {}  # the contents of each buffer that is not whole
-        self._rows: ops.Rows | None = None  # in place of each buffer's own
+        self._rows: Rows | None = None  # in place of each buffer's own
         self._listed: Value | None = None  # a Route's, for the rows that were gathered last
 
     def run(self) -> Program:
@@ -408,7 +411,7 @@ class _Placer:
 
     def _narrow(self, value: Value, width: int, key: int | None = None) -> Value:
         """A `key` names a buffer that the unplaced program does not have."""
-        buffer = ops.Buffer(width, self._rows or self._program.rows_of(value))
+        buffer = Buffer(width, self._rows or self._program.rows_of(value))
         home = value.buffer if key is None else key, buffer
         return Value(self._buffers.setdefault(home, len(self._buffers)), width)
 
@@ -523,5 +526,5 @@ def _vocabulary(weight: Weight, ranks: int, rank: int) -> Weight:
 
 
 def _cut(weight: Weight, rows: tuple[range, ...] = (), columns: range | None = None) -> Weight:
-    shard = ops.Shard(rows or weight.held.rows, columns or weight.held.columns)
+    shard = Shard(rows or weight.held.rows, columns or weight.held.columns)
     return replace(weight, shard=shard)

@@ -20,7 +20,7 @@ from ferrule.planning.states import replay_bytes, with_states
 from ferrule.planning.steps import step_limits
 from ferrule.planning.tiers import DRAFT_MARK_BYTES, host_cache_memory, least_tiers, with_host_cache
 from ferrule.planning.vision import PlannedTower
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.protocol.footprint import CHUNK_BYTES
 from ferrule.protocol.plan import (
     KV_ELEMENT_BYTES,

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from ferrule.config.mesh import Mesh, mesh_of
 from ferrule.config.settings import Settings
-from ferrule.program.ops import Collective, Experts, Linear, Program
+from ferrule.program.ops import Collective, Experts, Linear
+from ferrule.program.program import Program
 from ferrule.program.splits import Column, HeadSplit, VocabParallel
 from ferrule.protocol.plan import Plan
 from ferrule.utils.errors import StartError

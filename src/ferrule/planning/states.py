@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from ferrule.config.settings import Settings
 from ferrule.program.cache import RecurrentState
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.protocol.plan import Plan, StatePool
 from ferrule.utils.errors import StartError
 

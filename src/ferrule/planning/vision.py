@@ -6,8 +6,10 @@ from typing import NamedTuple
 from ferrule.planning import gpu
 from ferrule.planning.caches import one_group
 from ferrule.program import ops
-from ferrule.program.ops import Op, Program, Value
+from ferrule.program.ops import Op
+from ferrule.program.program import Program
 from ferrule.program.tower import Tower
+from ferrule.program.values import Value
 from ferrule.protocol.plan import KV_ELEMENT_BYTES, KvLayout, KvType, Plan, Vision, Vocab
 from ferrule.weights.schemes import Scheme
 from ferrule.weights.sizes import weight_bytes

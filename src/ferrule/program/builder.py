@@ -9,7 +9,26 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ferrule.program import ops
-from ferrule.program.ops import Activation, Buffer, Op, Part, Program, Rope, Value, Vector, Weight
+from ferrule.program.ops import Op
+from ferrule.program.parameters import (
+    ExpertWeights,
+    FusedRows,
+    HeadWeights,
+    Part,
+    Reshape,
+    Vector,
+    Weight,
+)
+from ferrule.program.program import Program
+from ferrule.program.rules import (
+    Activation,
+    Mask,
+    PoolingMode,
+    Rope,
+    Routing,
+    SoftCap,
+    TemperatureTuning,
+)
 from ferrule.program.splits import (
     Column,
     HeadSplit,
@@ -19,6 +38,7 @@ from ferrule.program.splits import (
     Split,
     VocabParallel,
 )
+from ferrule.program.values import Buffer, Dtype, Input, Rows, Scaled, Value
 
 
 @dataclass(frozen=True)
@@ -31,7 +51,7 @@ class ExpertNames:
     stacked_gate_up: str | tuple[str, str] = "experts.gate_up_proj"
     stacked_down: str = "experts.down_proj"
     bias: bool = False
-    transposed: bool = False  # these two as in ops.ExpertWeights
+    transposed: bool = False  # these two as in ExpertWeights
     interleaved: bool = False
 
 
@@ -39,7 +59,7 @@ def fused_parts(name: str, pieces: Sequence[tuple[int, Split]], repeats: int = 1
     """The parts of one stored linear, whose rows are `repeats` times an equal share of each."""
     total, start, parts = sum(rows for rows, _ in pieces), 0, []
     for rows, split in pieces:
-        within = ops.FusedRows(total, start, rows // repeats, total // repeats)
+        within = FusedRows(total, start, rows // repeats, total // repeats)
         parts.append(Part(name, rows, split, within))
         start += within.run
     return parts
@@ -50,10 +70,10 @@ class Residual:
 
     def __init__(self, value: Value) -> None:
         self.value = value
-        self.pending: list[ops.Scaled] = []
+        self.pending: list[Scaled] = []
 
-    def __iadd__(self, branch: Value | ops.Scaled) -> Self:
-        self.pending.append(branch if isinstance(branch, ops.Scaled) else 1.0 * branch)
+    def __iadd__(self, branch: Value | Scaled) -> Self:
+        self.pending.append(branch if isinstance(branch, Scaled) else 1.0 * branch)
         return self
 
 
@@ -90,7 +110,7 @@ class Builder:
         return self.look_up(self._vocabulary(name, vocab, width), scale)
 
     def look_up(self, table: Weight, scale: float = 1.0) -> Residual:
-        ids = ops.Input("token_ids", table.rows)
+        ids = Input("token_ids", table.rows)
         return Residual(self._emit(ops.Embed(self._new(table.columns), ids, table, scale)))
 
     def learned(
@@ -102,18 +122,16 @@ class Builder:
         """
         table = replace(self._weight([Part(name, rows, Replicated())], width), role="small")
         offset = padding or 0
-        ids = ops.Input(by, rows - offset)
+        ids = Input(by, rows - offset)
         return self._emit(ops.Embed(self._new(width), ids, table, 1.0, offset, padding))
 
     def load_hidden(self, width: int) -> Residual:
         """The hidden state that was stored for the previous token."""
-        return Residual(
-            self._emit(ops.LoadHidden(self._new(width), ops.Input("hidden_states", width)))
-        )
+        return Residual(self._emit(ops.LoadHidden(self._new(width), Input("hidden_states", width))))
 
     def load_input(self, name: str, width: int) -> Residual:
         assert all(isinstance(op, ops.LoadInput) for op in self._ops), "its buffer must be unused"
-        return Residual(self._emit(ops.LoadInput(self._new(width), ops.Input(name, width))))
+        return Residual(self._emit(ops.LoadInput(self._new(width), Input(name, width))))
 
     def load_image(self, x: Residual, level: int = 0) -> None:
         """Puts pictures' features in place of their embeddings. Later levels are added to x."""
@@ -170,7 +188,7 @@ class Builder:
     def select(self, x: Value) -> Value:
         return self._emit(ops.Select(self._new(x.width, "logit"), x))
 
-    def pool(self, x: Value, mode: ops.PoolingMode) -> Value:
+    def pool(self, x: Value, mode: PoolingMode) -> Value:
         """One logit row for each sequence. The step names the row that it starts from."""
         if mode in ("cls", "last"):
             return self.select(x)
@@ -230,7 +248,7 @@ class Builder:
         return self.linears(x, Part(name, width, split), bias=bias, activation=activation)[0]
 
     def reshaped_linear(
-        self, name: str, x: Value, width: int, stored: ops.Reshape | None, bias: bool = False
+        self, name: str, x: Value, width: int, stored: Reshape | None, bias: bool = False
     ) -> Value:
         """A linear, whole on every rank, whose matrix may be stored in another shape."""
         stored = stored and replace(stored, tensor=self._path + stored.tensor)
@@ -283,7 +301,7 @@ class Builder:
         *,
         chunk: int = 0,
         sinks: str | None = None,
-        tuning: ops.TemperatureTuning | None = None,
+        tuning: TemperatureTuning | None = None,
         chosen: Value | None = None,
         bidirectional: bool = False,
     ) -> Value:
@@ -294,7 +312,7 @@ class Builder:
         scale = q.head_dim**-0.5 if scale is None else scale
         op = self._attention(self._heads(q.heads, v.head_dim), q, k, v, rope, scale, chosen)
         kind: Any = "window" if window else "chunked" if chunk else "causal"
-        mask = ops.Mask(kind, window or chunk, bidirectional)
+        mask = Mask(kind, window or chunk, bidirectional)
         vector = Vector(self._path + sinks, q.heads) if sinks else None
         return self._emit(replace(op, mask=mask, sinks=vector, tuning=tuning))
 
@@ -361,7 +379,7 @@ class Builder:
     ) -> Value:
         out, scale = self._heads(q.heads, q.head_dim), q.head_dim**-0.5
         op = self._attention(out, q, kv, None, rope, scale, chosen)
-        op = replace(op, mask=ops.Mask("window", window), sinks=self.vector(sinks, q.heads))
+        op = replace(op, mask=Mask("window", window), sinks=self.vector(sinks, q.heads))
         back = self._angles_of(Rope(tuple(-f for f in rope.frequencies), rope.magnitude))
         layer, ratio = self._entries_of(entry) or (0, 0)
         return self._emit(
@@ -374,7 +392,7 @@ class Builder:
         """Each group of x's heads gives `width` outputs of its own."""
         x = replace(x, heads=groups)
         weight = self._weight([Part(name, groups * width, QueryHeads(groups, 1))], x.head_dim)
-        each = ops.HeadWeights(weight, groups, 0, width, transposed=False)
+        each = HeadWeights(weight, groups, 0, width, transposed=False)
         return self._emit(ops.HeadLinear(self._heads(groups, width), x, each))
 
     def stream_weights(self, name: str, x: Value, eps: float, iterations: int = 0) -> Value:
@@ -415,8 +433,8 @@ class Builder:
         rank, key_dim = latent.width - rope_dim, q.head_dim - rope_dim
         part = Part(name, q.heads * (key_dim + value_dim), QueryHeads(q.heads, kv_heads=1))
         weight = self._weight([part], rank)
-        keys = ops.HeadWeights(weight, q.heads, 0, key_dim, transposed=True)
-        values = ops.HeadWeights(weight, q.heads, key_dim, value_dim, transposed=False)
+        keys = HeadWeights(weight, q.heads, 0, key_dim, transposed=True)
+        values = HeadWeights(weight, q.heads, key_dim, value_dim, transposed=False)
         q = self._emit(ops.HeadLinear(self._heads(q.heads, latent.width), q, keys, kept=rope_dim))
         out, rope = self._heads(q.heads, rank), replace(rope, leading=False)
         mixed = self._emit(self._attention(out, q, latent, None, rope, scale, chosen))
@@ -457,7 +475,7 @@ class Builder:
         names: ExpertNames,
         x: Value,
         logits: Value,
-        routing: ops.Routing,
+        routing: Routing,
         width: int,
         activation: Activation,
         bias: str | None = None,
@@ -468,16 +486,16 @@ class Builder:
         """The MLPs that `logits` choose. `bias`, `scales` and `listed` are as in ops.Route."""
         count = logits.width
 
-        def weights(parts: list[Part], columns: int, *stacked: str) -> ops.ExpertWeights:
+        def weights(parts: list[Part], columns: int, *stacked: str) -> ExpertWeights:
             weight, full = (
                 self._weight(parts, columns, names.bias),
                 (self._path + n for n in stacked),
             )
-            return ops.ExpertWeights(
+            return ExpertWeights(
                 weight, count, tuple(full), None, names.transposed, names.interleaved
             )
 
-        def route(rule: ops.Routing) -> Value:
+        def route(rule: Routing) -> Value:
             biases, factors = (
                 self.vector(name, count) if name else None for name in (bias, scales)
             )
@@ -510,7 +528,7 @@ class Builder:
         embedding = next(op.table for op in self._ops if isinstance(op, ops.Embed))
         own = self._vocabulary(name, vocab, embedding.columns)
         return self.head(
-            self.select(x), embedding if tied else own, scale, ops.SoftCap(cap) if cap else None
+            self.select(x), embedding if tied else own, scale, SoftCap(cap) if cap else None
         )
 
     def head(
@@ -529,7 +547,7 @@ class Builder:
     def take_output(self, name: str) -> Value:
         return self._outputs.pop(name)
 
-    def finish(self, context_length: int, dtype: ops.Dtype) -> Program:
+    def finish(self, context_length: int, dtype: Dtype) -> Program:
         program_ops, buffers, outputs = _share_buffers(self._ops, self._buffers, self._outputs)
         return Program(program_ops, buffers, outputs, context_length, dtype, tuple(self._ignored))
 
@@ -577,7 +595,7 @@ class Builder:
     def _heads(self, heads: int, dim: int) -> Value:
         return replace(self._new(heads * dim), heads=heads)
 
-    def _new(self, width: int, rows: ops.Rows = "step") -> Value:
+    def _new(self, width: int, rows: Rows = "step") -> Value:
         self._buffers.append(Buffer(width, rows))
         return Value(len(self._buffers) - 1, width)
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 if TYPE_CHECKING:  # The front end reads specs, and starts sooner without the ops.
-    from ferrule.program.ops import Attention, Program
+    from ferrule.program.ops import Attention
+    from ferrule.program.program import Program
 
 
 class _KV(Struct, frozen=True, tag=True):

@@ -8,7 +8,9 @@ import re
 from dataclasses import replace
 
 from ferrule.program import ops
-from ferrule.program.ops import Op, Program
+from ferrule.program.ops import Op
+from ferrule.program.parameters import ExpertWeights, HeadWeights, Parameter, Vector
+from ferrule.program.program import Program
 from ferrule.utils.errors import StartError
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
@@ -54,9 +56,9 @@ def routed_layers(program: Program) -> tuple[bool, ...]:
     return tuple(layer in routed for layer in range(1 + max(map(_layer_of, program.weights))))
 
 
-def _layer_of(weight: ops.Parameter) -> int:
+def _layer_of(weight: Parameter) -> int:
     """As its name in the checkpoint says, or -1."""
-    if isinstance(weight, ops.ExpertWeights | ops.HeadWeights):
+    if isinstance(weight, ExpertWeights | HeadWeights):
         weight = weight.weight
-    found = _LAYER.search(weight.name if isinstance(weight, ops.Vector) else weight.parts[0].module)
+    found = _LAYER.search(weight.name if isinstance(weight, Vector) else weight.parts[0].module)
     return int(found[1]) if found else -1

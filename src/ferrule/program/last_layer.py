@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from ferrule.program import ops
-from ferrule.program.ops import Op, Program, Value
+from ferrule.program.ops import Op
+from ferrule.program.program import Program
+from ferrule.program.values import Value
 
 ROW_BY_ROW = (
     ops.Norm | ops.Linear | ops.HeadLinear | ops.Route | ops.Experts | ops.Combine

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection
 
-from ferrule.program.ops import Linear, Program, Weight
+from ferrule.program.ops import Linear
+from ferrule.program.parameters import Weight
+from ferrule.program.program import Program
 
 # SGLang's names for linears that it fuses, each with the name of one part here.
 _FUSED = {"qkv_proj": "q_proj", "gate_up_proj": "gate_proj"}

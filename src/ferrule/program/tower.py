@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ferrule.program.ops import Program, Vector
+from ferrule.program.parameters import Vector
+from ferrule.program.program import Program
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ferrule.protocol.request import CaptureKind, PromptImage
 from ferrule.protocol.step import Copies
 
 if TYPE_CHECKING:  # The front end reads plans, and starts sooner without the ops.
-    from ferrule.program.ops import Rows
+    from ferrule.program.values import Rows
 
 KvType = Literal["bfloat16", "float16", "float32", "fp8_e4m3"]
 KV_ELEMENT_BYTES: dict[KvType, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8_e4m3": 1}

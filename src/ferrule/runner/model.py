@@ -19,7 +19,7 @@ from ferrule.config.mesh import mesh_of
 from ferrule.config.settings import Settings, asks_for_deepgemm
 from ferrule.planning.placement import place
 from ferrule.planning.planner import draft_plan, rank_plan
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.protocol.controls import Weights
 from ferrule.protocol.executor import DeviceBackend
 from ferrule.protocol.plan import Plan

@@ -18,7 +18,8 @@ from ferrule.images.processors import ImageProcessor
 from ferrule.models import build_tower, has_tower
 from ferrule.planning.planner import Hardware
 from ferrule.planning.vision import PlannedTower, in_short_ops, plan_tower
-from ferrule.program.ops import Add, Program
+from ferrule.program.ops import Add
+from ferrule.program.program import Program
 from ferrule.program.tower import Tower
 from ferrule.protocol.executor import DeviceBackend
 from ferrule.protocol.plan import Plan

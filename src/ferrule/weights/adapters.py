@@ -14,7 +14,7 @@ from ferrule.config.flags import quoted
 from ferrule.config.lora import adapter_specs
 from ferrule.config.settings import Settings
 from ferrule.program.lora import adapted_weights
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.protocol.controls import LoadAdapter
 from ferrule.protocol.plan import Adapters
 from ferrule.utils.errors import StartError

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ferrule.program.ops import Attention, Op, Program, Scale
+from ferrule.program.ops import Attention, Op, Scale
+from ferrule.program.program import Program
 from ferrule.utils.errors import StartError
 from ferrule.weights.floats import Array, to_float32
 from ferrule.weights.stored import FLOATS, TYPES, Stored

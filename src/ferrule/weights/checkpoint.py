@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.config.flags import either
-from ferrule.program.ops import (
+from ferrule.program.parameters import (
     ExpertWeights,
     FusedRows,
     HeadWeights,
     Parameter,
     Part,
-    Program,
     Vector,
     Weight,
 )
+from ferrule.program.program import Program
 from ferrule.utils.errors import StartError
 from ferrule.weights import cache_scales
 from ferrule.weights.disk_cache import WeightCache

@@ -5,7 +5,8 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.program.ops import Part, Program, Vector, Weight
+from ferrule.program.parameters import Part, Vector, Weight
+from ferrule.program.program import Program
 from ferrule.weights.blocks import BLOCK_TYPES, Blocks
 from ferrule.weights.cache_scales import CacheScales
 from ferrule.weights.checkpoint import Checkpoint

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.weights.floats import Array, to_float32
 from ferrule.weights.readers import Bytes, QuantReader
 from ferrule.weights.schemes import Scheme

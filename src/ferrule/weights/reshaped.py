@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from ferrule.program.ops import Program, Reshape, Weight
+from ferrule.program.parameters import Reshape, Weight
+from ferrule.program.program import Program
 from ferrule.utils.errors import StartError
 from ferrule.weights.floats import Array
 from ferrule.weights.stored import FLOATS, Stored

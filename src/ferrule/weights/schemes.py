@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ferrule.config.flags import either, quoted
-from ferrule.program.ops import ExpertWeights, Weight
+from ferrule.program.parameters import ExpertWeights, Weight
 from ferrule.utils.errors import StartError
 from ferrule.utils.files import read_json
 from ferrule.weights.blocks import MIXED_ROWS

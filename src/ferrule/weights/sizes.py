@@ -1,7 +1,8 @@
 """How much memory a program's weights take, known without reading any."""
 
-from ferrule.program import ops
-from ferrule.program.ops import Parameter, Program, Vector, Weight
+from ferrule.program.parameters import ExpertWeights, HeadWeights, Parameter, Vector, Weight
+from ferrule.program.program import Program
+from ferrule.program.values import Dtype
 from ferrule.weights.blocks import BLOCK_TYPES
 from ferrule.weights.floats import DTYPES
 from ferrule.weights.forms import BLOCKS
@@ -12,15 +13,15 @@ def weight_bytes(program: Program, scheme: Scheme) -> int:
     return sum(_bytes(weight, program.dtype, scheme) for weight in program.weights)
 
 
-def _bytes(weight: Parameter, dtype: ops.Dtype, scheme: Scheme) -> int:
+def _bytes(weight: Parameter, dtype: Dtype, scheme: Scheme) -> int:
     if isinstance(weight, Vector):
         return 4 * weight.held_size
     if isinstance(weight, Weight) and weight.original:
         return 0
-    if isinstance(weight, ops.HeadWeights):
+    if isinstance(weight, HeadWeights):
         return weight.count * weight.rows * weight.weight.columns * DTYPES[dtype].itemsize
     one, count = (
-        (weight.weight, len(weight.held)) if isinstance(weight, ops.ExpertWeights) else (weight, 1)
+        (weight.weight, len(weight.held)) if isinstance(weight, ExpertWeights) else (weight, 1)
     )
     columns, form = one.held.columns, scheme.form(weight)
     if form == BLOCKS:

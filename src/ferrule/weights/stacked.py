@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ferrule.program.builder import fused_parts
-from ferrule.program.ops import ExpertWeights, FusedRows
+from ferrule.program.parameters import ExpertWeights, FusedRows
 from ferrule.utils.errors import StartError
 from ferrule.weights.floats import Array
 from ferrule.weights.stored import FLOATS, Stored

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ferrule.program.ops import FusedRows
+from ferrule.program.parameters import FusedRows
 from ferrule.weights.floats import Array
 from ferrule.weights.forms import Coded
 from ferrule.weights.quantize import BLOCK

@@ -5,7 +5,7 @@ import pytest
 
 from ferrule.backends.cpu.lowering import native_activation, native_routing
 from ferrule.backends.cpu.packing import pack
-from ferrule.program.ops import Routing
+from ferrule.program.rules import Routing
 from ferrule.weights.forms import Matrix
 from tests.backends.cpu.rig import Rig, every_kernel_set
 

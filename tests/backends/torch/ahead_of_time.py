@@ -29,7 +29,7 @@ from ferrule.backends.torch.kernels import (
 )
 from ferrule.backends.torch.states import LayerStates
 from ferrule.backends.torch.weights import Stack, upload
-from ferrule.program.ops import Mask, Routing
+from ferrule.program.rules import Mask, Routing
 from ferrule.runner import model
 from ferrule.weights.forms import Matrix
 from tests.backends.torch.rig import Scene, integers, normal, random_matrix

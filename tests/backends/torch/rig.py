@@ -9,7 +9,7 @@ import torch
 from ferrule.backends.torch.batch import Batch, Shape, Span, State, Tiling, batch_size_int32, carve
 from ferrule.backends.torch.cache import Cache, Scoring
 from ferrule.program.cache import FullKV
-from ferrule.program.ops import Mask
+from ferrule.program.rules import Mask
 from ferrule.protocol.plan import CacheGroup, KvLayout, Plan, Vocab
 from ferrule.weights.forms import CODE_BITS, CODE_VALUES, Form, Matrix
 

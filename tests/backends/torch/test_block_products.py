@@ -13,7 +13,7 @@ from ferrule.backends.torch import reference
 from ferrule.backends.torch.batch import State
 from ferrule.backends.torch.kernels import rowwise
 from ferrule.backends.torch.weights import upload
-from ferrule.program.ops import Routing
+from ferrule.program.rules import Routing
 from ferrule.weights.blocks import BLOCK_TYPES
 from ferrule.weights.forms import Matrix
 from tests.backends.torch.test_products import assert_same_product, routed

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ferrule.program.ops import TemperatureTuning
+from ferrule.program.rules import TemperatureTuning
 from tests.backends.torch.rig import (
     DTYPES,
     PLACE,

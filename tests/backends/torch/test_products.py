@@ -23,7 +23,7 @@ from ferrule.backends.torch import reference
 from ferrule.backends.torch.batch import Assignments, State
 from ferrule.backends.torch.kernels import experts, product, rowwise
 from ferrule.backends.torch.weights import Stack, upload
-from ferrule.program.ops import Routing
+from ferrule.program.rules import Routing
 
 each_form = pytest.mark.parametrize("form", FORMS)
 each_router = pytest.mark.parametrize("kernel", [experts.route, reference.route])

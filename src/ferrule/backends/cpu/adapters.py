@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from ferrule.backends.adapters import AdapterPool
 from ferrule.backends.collectives import Communicator
 from ferrule.backends.cpu import _native
-from ferrule.program.ops import Linear, Program
+from ferrule.program.ops import Linear
+from ferrule.program.program import Program
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import ScheduledSequence
 from ferrule.utils.system import reserve_memory

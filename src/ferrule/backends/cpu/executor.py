@@ -17,7 +17,7 @@ from ferrule.backends.cpu.tower import NativePass, store_features
 from ferrule.backends.tower import TowerRunner
 from ferrule.config.settings import Settings
 from ferrule.memory.pool_memory import HostSpace, PoolMemory
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.program.tower import Tower
 from ferrule.protocol.executor import NOT_FINITE, Masks, PageBytes, StateBytes
 from ferrule.protocol.plan import Plan

@@ -20,7 +20,10 @@ from ferrule.memory.pool_memory import HostSpace
 from ferrule.planning.indexer import most_scores
 from ferrule.program import ops
 from ferrule.program.last_layer import logit_tail
-from ferrule.program.ops import Program, Value, Weight
+from ferrule.program.parameters import ExpertWeights, HeadWeights, Vector, Weight
+from ferrule.program.program import Program
+from ferrule.program.rules import Activation, Curve, Routing
+from ferrule.program.values import Value
 from ferrule.protocol.plan import Plan
 from ferrule.utils.system import numa_nodes
 from ferrule.weights.checkpoint import Checkpoint
@@ -71,8 +74,8 @@ def lower(
     def rows(value: Value) -> NDArray[np.float32]:
         return buffers[value.buffer][:, value.offset : value.offset + value.width]
 
-    def operand(x: Value | ops.Vector | None, count: int) -> NDArray[np.float32] | None:
-        if isinstance(x, ops.Vector):  # the same memory for each row
+    def operand(x: Value | Vector | None, count: int) -> NDArray[np.float32] | None:
+        if isinstance(x, Vector):  # the same memory for each row
             return as_strided(checkpoint.vector(x), (count, x.held_size), (0, 4))
         return rows(x) if x else None
 
@@ -97,9 +100,7 @@ def lower(
         return matrix
 
     @cache
-    def each_packed(
-        weights: ops.ExpertWeights | ops.HeadWeights, gated: bool
-    ) -> list[_native.Weight]:
+    def each_packed(weights: ExpertWeights | HeadWeights, gated: bool) -> list[_native.Weight]:
         return [pack(device, m, gated, pack_bf12, kernels) for m in checkpoint.matrices(weights)]
 
     kv, logits = plan.kv, rows(program.head)
@@ -281,14 +282,14 @@ def _collective(
         m.call(call, over)
 
 
-def native_activation(activation: ops.Activation | None) -> _native.Activation:
-    curve = ops.Curve.of(activation)
+def native_activation(activation: Activation | None) -> _native.Activation:
+    curve = Curve.of(activation)
     return _native.Activation(
         _native.Function[curve.function], curve.limit, curve.alpha, curve.shift
     )
 
 
-def native_routing(r: ops.Routing) -> _native.Routing:
+def native_routing(r: Routing) -> _native.Routing:
     score, grouping = _native.RouterScore[r.score], (r.groups, r.kept_groups, r.group_best)
     return _native.Routing(r.top_k, score, r.normalize, r.scale, *grouping)
 

@@ -5,7 +5,9 @@ from numpy.typing import NDArray
 
 from ferrule.backends.cpu.lowering import Lowered
 from ferrule.backends.cpu.steps import native_step
-from ferrule.program.ops import LoadInput, Program, Value
+from ferrule.program.ops import LoadInput
+from ferrule.program.program import Program
+from ferrule.program.values import Value
 from ferrule.protocol.step import Step
 from ferrule.weights.floats import BF16, convert
 

@@ -15,7 +15,8 @@ from ferrule.backends.torch.cache import ELEMENTS
 from ferrule.backends.torch.device import Device
 from ferrule.backends.torch.kernel_set import Kernel
 from ferrule.backends.torch.weights import Stack, copy_bytes
-from ferrule.program.ops import Linear, Program
+from ferrule.program.ops import Linear
+from ferrule.program.program import Program
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import ScheduledSequence
 from ferrule.weights.adapters import LowRank

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.protocol.plan import KV_ELEMENT_BYTES, Plan
 from ferrule.protocol.request import MAX_TOP_LOGPROBS
 

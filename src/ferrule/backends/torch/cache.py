@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ferrule.backends.torch.batch import Tiling
 from ferrule.backends.torch.pools import Pools
-from ferrule.program.ops import Mask, TemperatureTuning
+from ferrule.program.rules import Mask, TemperatureTuning
 from ferrule.protocol.plan import KV_ELEMENT_BYTES, Plan
 
 ELEMENTS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}

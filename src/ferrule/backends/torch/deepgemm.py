@@ -11,7 +11,8 @@ from torch import Tensor
 from ferrule.backends.torch.cache import FP8
 from ferrule.backends.torch.kernel_set import Kernel, KernelSet
 from ferrule.backends.torch.weights import Stack
-from ferrule.program.ops import Linear, Program
+from ferrule.program.ops import Linear
+from ferrule.program.program import Program
 
 logger = logging.getLogger("ferrule")
 

@@ -41,7 +41,7 @@ from ferrule.backends.torch.tower import TorchPass
 from ferrule.backends.tower import TowerRunner
 from ferrule.config.settings import Settings
 from ferrule.planning.gpu import PATCHES
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.program.tower import Tower
 from ferrule.protocol.executor import NOT_FINITE, Masks, PageBytes, StateBytes
 from ferrule.protocol.plan import Plan

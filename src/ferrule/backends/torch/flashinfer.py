@@ -16,7 +16,8 @@ from ferrule.backends.torch.batch import Batch, Int32Array, Span
 from ferrule.backends.torch.cache import Layer, Scoring
 from ferrule.backends.torch.kernel_set import Kernel, KernelSet
 from ferrule.planning.gpu import FLASHINFER_BYTES
-from ferrule.program.ops import Attention, Program
+from ferrule.program.ops import Attention
+from ferrule.program.program import Program
 from ferrule.protocol.plan import KvLayout
 
 logger = logging.getLogger("ferrule")

@@ -7,7 +7,7 @@ from torch import Tensor
 from ferrule.backends.torch.batch import Int32Array
 from ferrule.backends.torch.cache import ELEMENTS
 from ferrule.backends.torch.device import Device
-from ferrule.program.ops import Dtype
+from ferrule.program.values import Dtype
 from ferrule.protocol.plan import Vision
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from ferrule.backends.torch import compressed_reference, reference, sparse_reference
 from ferrule.backends.torch.weights import Stack
 from ferrule.config.settings import Settings
-from ferrule.program.ops import Activation, Program
+from ferrule.program.program import Program
+from ferrule.program.rules import Activation
 from ferrule.utils.errors import StartError
 
 logger = logging.getLogger("ferrule")

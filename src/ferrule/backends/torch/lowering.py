@@ -24,12 +24,15 @@ from ferrule.config.settings import asks_for_deepgemm
 from ferrule.planning.gpu import widest_input
 from ferrule.planning.indexer import most_scores, row_scores
 from ferrule.program import ops
-from ferrule.program.ops import Op, Program, Value, Vector, Weight
+from ferrule.program.ops import Op
+from ferrule.program.parameters import ExpertWeights, HeadWeights, Vector, Weight
+from ferrule.program.program import Program
+from ferrule.program.values import Value
 from ferrule.protocol.plan import Plan
 from ferrule.weights.checkpoint import Checkpoint
 
 Call = Callable[[Batch], None]
-Stacks = dict[Weight | ops.ExpertWeights | ops.HeadWeights, Stack]
+Stacks = dict[Weight | ExpertWeights | HeadWeights, Stack]
 LOOKUPS = {"token_ids": "tokens", "positions": "positions", "token_type_ids": "token_types"}
 
 
@@ -117,14 +120,14 @@ class Lowering:
             return lambda _: communicator.gathered
         return attrgetter("shape.logit_rows" if kind == "logit" else "shape.rows")
 
-    def weight(self, weight: Weight | ops.ExpertWeights | ops.HeadWeights) -> Stack:
+    def weight(self, weight: Weight | ExpertWeights | HeadWeights) -> Stack:
         if weight not in self.weights:
             if isinstance(weight, Weight):
                 dtype = torch.float32 if weight.keeps_float32 else self.dtype
                 stack = upload([self.checkpoint.matrix(weight)], 1, dtype, self.place)
             else:
                 matrices = self.checkpoint.matrices(weight)
-                count = len(weight.held) if isinstance(weight, ops.ExpertWeights) else weight.count
+                count = len(weight.held) if isinstance(weight, ExpertWeights) else weight.count
                 stack = upload(matrices, count, self.dtype, self.place)
             self.weights[weight] = stack
         return self.weights[weight]

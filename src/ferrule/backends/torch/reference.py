@@ -31,7 +31,7 @@ from ferrule.backends.torch.batch import (
 from ferrule.backends.torch.cache import FP8, Layer, Scoring
 from ferrule.backends.torch.states import LayerStates
 from ferrule.backends.torch.weights import Stack
-from ferrule.program.ops import Activation, ClampedSwiglu, Routing, SoftCap
+from ferrule.program.rules import Activation, ClampedSwiglu, Routing, SoftCap
 from ferrule.protocol.step import FLOOR_LOGPROB
 
 MOST_SCORES = 2**24  # of attention, at a time

@@ -14,7 +14,7 @@ from ferrule.backends.torch.kernel_set import choose_kernel_set
 from ferrule.backends.torch.lowering import Lowering
 from ferrule.backends.torch.packing import BatchPacker
 from ferrule.config.settings import Settings
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.protocol.plan import Plan
 from ferrule.protocol.step import Step
 from ferrule.weights.checkpoint import Checkpoint

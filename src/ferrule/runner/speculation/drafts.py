@@ -8,7 +8,7 @@ from typing import Any
 
 from ferrule.config.settings import Settings
 from ferrule.models import drafts
-from ferrule.program.ops import Program
+from ferrule.program.program import Program
 from ferrule.utils.errors import StartError
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.config import read_config

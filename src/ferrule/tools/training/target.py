@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from ferrule.config.settings import Settings
 from ferrule.models import build_program
-from ferrule.program.ops import Linear, Weight
+from ferrule.program.ops import Linear
+from ferrule.program.parameters import Weight
 from ferrule.runner.files import fetch_model
 from ferrule.text.generation import end_token_ids
 from ferrule.text.tokenizer import Tokenizer

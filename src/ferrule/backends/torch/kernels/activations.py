@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ferrule.program.ops import Activation, Curve
+from ferrule.program.rules import Activation, Curve
 
 
 def constants(activation: Activation | None) -> dict[str, object]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ferrule.backends.torch.batch import LARGEST_RANK, Assignments
 from ferrule.backends.torch.kernels.activations import softplus
-from ferrule.program.ops import Routing
+from ferrule.program.rules import Routing
 
 BLOCK = 1024
 OUT = tl.constexpr(-math.inf)  # the rank of an expert that is taken, or does not compete

@@ -11,7 +11,7 @@ from ferrule.backends.torch.kernels.activations import activate, constants, gate
 from ferrule.backends.torch.kernels.codes import expand
 from ferrule.backends.torch.kernels.tuning import stages
 from ferrule.backends.torch.weights import Stack
-from ferrule.program.ops import Activation
+from ferrule.program.rules import Activation
 
 FEW_ROWS, MANY_ROWS = 16, 64
 

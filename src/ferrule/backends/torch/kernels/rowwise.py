@@ -9,7 +9,7 @@ from ferrule.backends.torch.cache import Layer
 from ferrule.backends.torch.kernels.activations import activate, constants, gated
 from ferrule.backends.torch.kernels.codes import expand, to_e4m3
 from ferrule.backends.torch.weights import Stack
-from ferrule.program.ops import Activation
+from ferrule.program.rules import Activation
 
 BLOCK = 1024
 POOL_BLOCK = 128  # narrow, so that a few long sequences still make many programs
