@@ -21,6 +21,7 @@ from tests.support.service import running
 class PlainBody(Struct):
     question: str
     budget: int
+    model: str | None = None
     stream: bool = False
 
 
