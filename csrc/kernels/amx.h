@@ -150,13 +150,13 @@ class MatrixUnit {
           sum(k, k + period, dots[turn]);
         }
         if (!k) continue;
-        const auto step = [&](Vec sum, Vec dot, int lane, const auto& span, int half)
-                              INLINE_LAMBDA {
-                                if constexpr (kScaling == Scaling::kGroups)
-                                  return fma(dot - kRounder, splat(span.scales[half]), sum);
-                                else
-                                  return add_dot<kScaling>(sum, dot, behind, lane, span, half);
-                              };
+        const auto step = [&](Vec sum, Vec dot, int lane, const auto& span,
+                              int half) INLINE_LAMBDA {
+          if constexpr (kScaling == Scaling::kGroups)
+            return fma(dot - kRounder, splat(span.scales[half]), sum);
+          else
+            return add_dot<kScaling>(sum, dot, behind.scale(lane), behind, lane, span, half);
+        };
         add_dots(k - period, dots[turn ^ 1], kScaling == Scaling::kGroups ? part : out, step);
         if (kScaling == Scaling::kGroups && ends_group) {
           add_group(part, {behind.scale(0), behind.scale(kLanes)}, out);
