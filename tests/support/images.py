@@ -13,6 +13,7 @@ from ferrule.config.options import settings_from
 from ferrule.dialects.generation import Generation
 from ferrule.dialects.openai.chat import ChatCompletions
 from ferrule.engine.account import Account
+from ferrule.engine.adapters import AdapterRegistry
 from ferrule.engine.input.json_body import convert_body
 from ferrule.engine.input.processor import InputProcessor
 from ferrule.engine.model_files import TextFiles
@@ -103,7 +104,7 @@ def front_end(folder, token_pixels=4, max_tokens=4096, context=9999, **options):
         pooling=None,
     )
     service = SimpleNamespace(settings=settings, checkpoint=files, plan=plan, dp_ranks=[None])
-    service.account = Account(settings, plan)
+    service.account, service.adapters = Account(settings, plan), AdapterRegistry(settings, None, [])
     return InputProcessor(service)
 
 
