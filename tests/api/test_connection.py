@@ -20,7 +20,7 @@ async def connect(monkeypatch):
     monkeypatch.setattr(limits, "READ_TIMEOUT_S", 0.1)
     monkeypatch.setattr(limits, "WRITE_TIMEOUT_S", 0.1)
     monkeypatch.setattr(replies, "KEEP_ALIVE_S", 0.02)
-    dialect = Completions(CompletionBody(prompt="", model="m"), None)
+    dialect = Completions(CompletionBody(prompt="", model="m"), SimpleNamespace(tasks=["generate"]))
     generation = SimpleNamespace(dialect=dialect, chunks=lambda delta: [delta])
 
     async def app(scope, receive, send):

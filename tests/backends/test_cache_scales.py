@@ -124,10 +124,10 @@ def test_scales_for_a_narrower_cache_are_refused(tmp_path):
 def test_a_layer_that_shares_a_cache_uses_its_writer_s_scales(tmp_path, monkeypatch, executor):
     mixed = {}
 
-    def share(b, q, *rest):
+    def share(b, q, *rest, **options):
         """The second layer reads the first one's keys and values."""
         if "layers.0" in b._path:
-            mixed[0] = attention(b, q, *rest)
+            mixed[0] = attention(b, q, *rest, **options)
             return mixed[0]
         return b.shared_attention(q, mixed[0])
 

@@ -21,6 +21,7 @@ from ferrule.backends.torch.kernels import (
     attention,
     compression,
     experts,
+    linear_attention,
     product,
     recurrence,
     rowwise,
@@ -163,6 +164,16 @@ def launch_sparse_attention():
     sparse_attention.attend_chosen(q, q, chosen, 1, 1.0, *state)
 
 
+def launch_linear_attention():
+    """Nor has it Mamba-2 or the delta rule. These are four heads of their published sizes."""
+    keys, gates, rates = normal(1, 256, dtype=torch.bfloat16), normal(1, 4), normal(4)
+    for value_dim, beta, skip in ((64, None, rates), (128, gates, None)):
+        v, pool = normal(1, 4 * value_dim, dtype=torch.bfloat16), normal(2, 1, 4 * value_dim * 128)
+        states = LayerStates(pool, 1, integers([0, 0]), integers([0] * 5))
+        operands = v, keys, keys, v, gates, beta, rates, rates, skip
+        linear_attention.linear_attention(*operands, 128, states)
+
+
 def launch_compression():
     """Nor has it compressed entries or several streams."""
     scene = Scene([(0, 1, [])], 4, 1, (32, 32), torch.bfloat16, latent=True)
@@ -208,6 +219,7 @@ def main(target, count):
     launch_pooling(x, count > 1)
     rowwise.to_fp8(x.byte(), normal(2, 64).T, x)
     launch_sparse_attention()
+    launch_linear_attention()
     launch_compression()
     for form in ["e2m1", "int4, zeros and order"] if count > 1 else []:
         weight = upload([random_matrix(form, 1024, 256, seed=1)], 1, x.dtype, x.device)

@@ -16,7 +16,9 @@ UNNEEDED = ("starlette", "uvicorn", "llguidance", "jsonschema")
 def test_with_tiny_shapes(tmp_path):
     blocker = f"import sys; sys.modules.update(dict.fromkeys({UNNEEDED!r}))"
     (tmp_path / "sitecustomize.py").write_text(blocker)
-    arguments = "ARGS=--tiny --tests 'test_gate or head_size'"
+    arguments = (
+        "ARGS=--tiny --tests 'test_an_activation_as_a_gate_alone_and_in_a_product or head_size'"
+    )
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "OUT": str(tmp_path)}
 
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", arguments]
